@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.25)
+project(zrun VERSION 0.1.0 LANGUAGES CXX)
+
+option(ZRUN_WITH_MPI "Run on several ranks through MPI" ON)
+option(ZRUN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(ZRUN_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+include(cmake/Dependencies.cmake)
+include(cmake/Targets.cmake)
+
+foreach(folder core proto compute comm sharding model data checkpoint runtime cli)
+  add_subdirectory(${folder})
+endforeach()
+
+if(ZRUN_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(test)
+endif()
