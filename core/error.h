@@ -1,0 +1,44 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+namespace zrun {
+
+enum class ExitStatus { done = 0, failed = 1, bad_input = 2 };
+
+// A failure that a user can act on. The message names the object, the cause and the way out.
+class Error : public std::runtime_error {
+ public:
+  Error(ExitStatus status, const std::string& message) : std::runtime_error(message), status_(status) {}
+  ExitStatus status() const { return status_; }
+
+ private:
+  ExitStatus status_;
+};
+
+// Wrong usage, configuration or input.
+class InputError : public Error {
+ public:
+  template <class... Args>
+  explicit InputError(fmt::format_string<Args...> format, Args&&... args)
+      : Error(ExitStatus::bad_input, fmt::format(format, std::forward<Args>(args)...)) {}
+};
+
+// The machine let us down: its disk, its memory or a library.
+class SystemError : public Error {
+ public:
+  template <class... Args>
+  explicit SystemError(fmt::format_string<Args...> format, Args&&... args)
+      : Error(ExitStatus::failed, fmt::format(format, std::forward<Args>(args)...)) {}
+};
+
+// Guards a rule that only a bug in the caller can break.
+inline void expect(bool holds, const char* rule) {
+  if (!holds) throw std::logic_error(std::string("internal error: expected ") + rule);
+}
+
+}  // namespace zrun

@@ -1,0 +1,169 @@
+#include "core/file_system.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "core/descriptor.h"
+#include "core/error.h"
+#include "core/text.h"
+
+namespace zrun {
+namespace {
+
+std::error_code last_error() { return {errno, std::generic_category()}; }
+
+[[noreturn]] void fail_to_write(std::string_view action, const Path& path, std::error_code error) {
+  const bool full = error.value() == ENOSPC || error.value() == EDQUOT;
+  throw SystemError("cannot {} {}: {}{}", action, path.string(), error.message(),
+                    full ? "; free some space or write to another disk" : "");
+}
+
+class LocalFile final : public File {
+ public:
+  LocalFile(Path path, OpenMode mode) : path_(std::move(path)), descriptor_(open_descriptor(path_, mode)) {
+    if (!descriptor_ && mode == OpenMode::read) fail_to_read();
+    if (!descriptor_) fail_to_write("write", path_, last_error());
+    const mode_t kind = status().st_mode;
+    if (!S_ISREG(kind)) {
+      throw InputError("{} is {}; a regular file is needed", path_.string(),
+                       S_ISDIR(kind) ? "a folder" : "a pipe or a device");
+    }
+  }
+
+  int64_t size() const override { return status().st_size; }
+
+  void read_at(int64_t offset, std::span<std::byte> bytes) const override {
+    while (!bytes.empty()) {
+      const ssize_t count = ::pread(descriptor_.get(), bytes.data(), bytes.size(), offset);
+      if (count < 0 && errno == EINTR) continue;
+      if (count < 0) fail_to_read();
+      if (count == 0) {
+        throw InputError("{} is truncated: it ends before byte {}; copy or download it again", path_.string(),
+                         format_count(offset + std::ssize(bytes)));
+      }
+      bytes = bytes.subspan(count);
+      offset += count;
+    }
+  }
+
+  void write_at(int64_t offset, std::span<const std::byte> bytes) override {
+    while (!bytes.empty()) {
+      const ssize_t count = ::pwrite(descriptor_.get(), bytes.data(), bytes.size(), offset);
+      if (count < 0 && errno == EINTR) continue;
+      if (count < 0) fail_to_write("write", path_, last_error());
+      bytes = bytes.subspan(count);
+      offset += count;
+    }
+  }
+
+  void sync() override {
+    if (::fsync(descriptor_.get()) != 0) fail_to_write("write", path_, last_error());
+  }
+
+ private:
+  static int open_descriptor(const Path& path, OpenMode mode) {
+    // Without O_NONBLOCK, opening a pipe would wait for its other end for ever.
+    int flags = O_CLOEXEC | O_NONBLOCK | (mode == OpenMode::read ? O_RDONLY : O_RDWR);
+    if (mode == OpenMode::create) flags |= O_CREAT | O_TRUNC;
+    return ::open(path.c_str(), flags, 0666);
+  }
+
+  struct stat status() const {
+    struct stat result{};
+    if (::fstat(descriptor_.get(), &result) != 0) fail_to_read();
+    return result;
+  }
+
+  [[noreturn]] void fail_to_read() const {
+    const std::error_code error = last_error();
+    const bool relative_and_missing = error.value() == ENOENT && path_.is_relative();
+    throw InputError("cannot read {}: {}{}", path_.string(), error.message(),
+                     relative_and_missing ? " (paths are relative to the working folder)" : "");
+  }
+
+  Path path_;
+  Descriptor descriptor_;
+};
+
+class LocalFileSystem final : public FileSystem {
+ public:
+  std::unique_ptr<File> open(const Path& path, OpenMode mode) override {
+    return std::make_unique<LocalFile>(path, mode);
+  }
+
+  bool exists(const Path& path) override {
+    std::error_code unreachable;
+    return std::filesystem::exists(path, unreachable);
+  }
+
+  std::vector<std::string> list(const Path& folder) override {
+    std::vector<std::string> names;
+    std::error_code error;
+    for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
+      names.push_back(entry.path().filename().string());
+    }
+    if (error && error != std::errc::no_such_file_or_directory) {
+      throw InputError("cannot list {}: {}", folder.string(), error.message());
+    }
+    std::ranges::sort(names);
+    return names;
+  }
+
+  void make_folders(const Path& folder) override {
+    std::error_code error;
+    std::filesystem::create_directories(folder, error);
+    if (error) fail_to_write("create the folder", folder, error);
+  }
+
+  void rename(const Path& from, const Path& to) override {
+    if (::rename(from.c_str(), to.c_str()) != 0) fail_to_write("rename a file to", to, last_error());
+  }
+
+  void remove_all(const Path& path) override {
+    std::error_code error;
+    std::filesystem::remove_all(path, error);
+    if (error) fail_to_write("remove", path, error);
+  }
+
+  void sync_folder(const Path& folder) override {
+    const Descriptor descriptor(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    // Some network and FUSE file systems cannot sync a folder, and say so with EINVAL.
+    if (!descriptor || (::fsync(descriptor.get()) != 0 && errno != EINVAL)) {
+      fail_to_write("sync", folder, last_error());
+    }
+  }
+};
+
+}  // namespace
+
+FileSystem& local_files() {
+  static LocalFileSystem files;
+  return files;
+}
+
+void require_size_within(const Path& path, int64_t size_bytes, int64_t limit_bytes) {
+  if (size_bytes <= limit_bytes) return;
+  throw InputError("{} has {}, and the limit for such a file is {}; check that it is the right file",
+                   path.string(), format_bytes(size_bytes), format_bytes(limit_bytes));
+}
+
+std::string read_file(FileSystem& files, const Path& path, int64_t limit_bytes) {
+  const auto file = files.open(path, OpenMode::read);
+  const int64_t size = file->size();
+  require_size_within(path, size, limit_bytes);
+  std::string contents(size, '\0');
+  file->read_at(0, std::as_writable_bytes(std::span(contents)));
+  return contents;
+}
+
+void write_file(FileSystem& files, const Path& path, std::string_view contents) {
+  const auto file = files.open(path, OpenMode::create);
+  file->write_at(0, bytes_of(contents));
+  file->sync();
+}
+
+}  // namespace zrun

@@ -1,0 +1,140 @@
+#include "core/json.h"
+
+#include "core/text.h"
+#include "core/text_file.h"
+
+namespace zrun {
+namespace {
+
+// The parser takes any depth, but copying and printing a value recurse.
+bool nests_too_deeply(std::string_view text) {
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char letter = text[i];
+    if (letter == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      i += letter == '\\' ? 1 : 0;
+    } else if (letter == '[' || letter == '{') {
+      if (++depth > max_json_depth) return true;
+    } else if (letter == ']' || letter == '}') {
+      --depth;
+    }
+  }
+  return false;
+}
+
+// The library's message, less its error code and its copy of the input, which may be huge.
+std::string_view reason_of(const Json::exception& error) {
+  constexpr size_t longest_bytes = 200;
+  std::string_view reason = error.what();
+  reason.remove_prefix(std::min(reason.find("] ") + 2, reason.size()));
+  if (const size_t dash = reason.find(" - "); dash != std::string_view::npos) reason.remove_prefix(dash + 3);
+  return reason.substr(0, std::min(reason.find("; last read"), longest_bytes));
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, std::string_view origin) {
+  if (nests_too_deeply(text)) {
+    throw InputError("{}: JSON is nested deeper than the limit of {} levels", origin, max_json_depth);
+  }
+  try {
+    return Json::parse(text);
+  } catch (const Json::parse_error& error) {
+    if (error.byte > text.size()) {
+      throw InputError("{}: the JSON {}", origin,
+                       trim(text).empty() ? "is empty" : "ends before it is complete; it may be truncated");
+    }
+    const std::string_view before = text.substr(0, error.byte - 1);
+    const std::string place = text.find('\n') == std::string_view::npos
+                                  ? fmt::format("column {}", error.byte)
+                                  : fmt::format("line {}", std::ranges::count(before, '\n') + 1);
+    throw InputError("{}: invalid JSON at {}: {}", origin, place, reason_of(error));
+  } catch (const Json::exception& error) {
+    throw InputError("{}: invalid JSON: {}", origin, reason_of(error));
+  }
+}
+
+Json read_json_object(const Path& path, int64_t limit_bytes) {
+  Json value = parse_json(read_text_file(path, limit_bytes), path.string());
+  if (!value.is_object())
+    throw InputError("{}: expected a JSON object, not {}", path.string(), describe(value));
+  return value;
+}
+
+std::string describe(const Json& value) {
+  if (value.is_string()) return in_quotes(value.get_ref<const std::string&>());
+  const std::string text = value.dump();
+  return value.is_structured() ? in_quotes(text) : text;
+}
+
+JsonFields::JsonFields(const Json& object, std::string origin)
+    : object_(&object), origin_(std::move(origin)) {
+  if (!object.is_object()) throw InputError("{}: expected a JSON object, not {}", origin_, describe(object));
+}
+
+const Json& JsonFields::optional(std::string_view key) const {
+  static const Json absent;
+  const auto member = object_->find(key);
+  return member == object_->end() ? absent : *member;
+}
+
+const Json& JsonFields::required(std::string_view key) const {
+  if (!has(key)) throw InputError("{}: {} is missing or null", origin_, in_quotes(key));
+  return optional(key);
+}
+
+JsonFields JsonFields::object(std::string_view key) const {
+  return {required(key), fmt::format("{}: {}", origin_, key)};
+}
+
+const Json& JsonFields::array(std::string_view key) const {
+  if (!required(key).is_array()) reject(key, "a list");
+  return required(key);
+}
+
+std::string JsonFields::text(std::string_view key) const {
+  if (!required(key).is_string()) reject(key, "a string");
+  return required(key).get<std::string>();
+}
+
+std::string JsonFields::text_or(std::string_view key, std::string_view fallback) const {
+  return has(key) ? text(key) : std::string(fallback);
+}
+
+bool JsonFields::flag_or(std::string_view key, bool fallback) const {
+  if (!has(key)) return fallback;
+  if (!required(key).is_boolean()) reject(key, "true or false");
+  return required(key).get<bool>();
+}
+
+double JsonFields::positive(std::string_view key) const {
+  if (!required(key).is_number() || required(key).get<double>() <= 0) reject(key, "a positive number");
+  return required(key).get<double>();
+}
+
+double JsonFields::positive_or(std::string_view key, double fallback) const {
+  return has(key) ? positive(key) : fallback;
+}
+
+int64_t JsonFields::integer(std::string_view key, int64_t least, int64_t most) const {
+  const Json& value = required(key);
+  // Compared as a double first, because a huge unsigned value would wrap into range.
+  if (!value.is_number_integer() || value.get<double>() > static_cast<double>(most) ||
+      value.get<int64_t>() < least) {
+    reject(key, fmt::format("a whole number from {} to {}", least, most));
+  }
+  return value.get<int64_t>();
+}
+
+void JsonFields::reject(std::string_view key, std::string_view wanted) const {
+  throw InputError("{}: {} must be {}, not {}", origin_, in_quotes(key), wanted, describe(optional(key)));
+}
+
+void JsonFields::refuse_unsupported(std::string_view key, std::string_view supported) const {
+  throw InputError("{}: {} {} is not supported; {}", origin_, key, describe(optional(key)), supported);
+}
+
+}  // namespace zrun

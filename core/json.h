@@ -1,0 +1,52 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+
+#include "core/error.h"
+#include "core/file_system.h"
+
+namespace zrun {
+
+using Json = nlohmann::json;
+
+constexpr int max_json_depth = 64;
+
+// `origin` starts any error message: a file, or a file and line.
+Json parse_json(std::string_view text, std::string_view origin);
+
+Json read_json_object(const Path& path, int64_t limit_bytes);
+
+// A value for a message, shortened.
+std::string describe(const Json& value);
+
+// Typed access to an object's members, with errors that name the file and the key. Null counts as absent.
+class JsonFields {
+ public:
+  JsonFields(const Json& object, std::string origin);
+
+  const std::string& origin() const { return origin_; }
+  bool has(std::string_view key) const { return !optional(key).is_null(); }
+  bool mentions(std::string_view key) const { return object_->contains(key); }  // Even as null.
+  const Json& optional(std::string_view key) const;
+  const Json& required(std::string_view key) const;
+
+  JsonFields object(std::string_view key) const;
+  const Json& array(std::string_view key) const;
+  std::string text(std::string_view key) const;
+  std::string text_or(std::string_view key, std::string_view fallback) const;
+  bool flag_or(std::string_view key, bool fallback) const;
+  double positive(std::string_view key) const;
+  double positive_or(std::string_view key, double fallback) const;
+  int64_t integer(std::string_view key, int64_t least, int64_t most) const;
+
+  [[noreturn]] void reject(std::string_view key, std::string_view wanted) const;
+  [[noreturn]] void refuse_unsupported(std::string_view key, std::string_view supported) const;
+
+ private:
+  const Json* object_;
+  std::string origin_;
+};
+
+}  // namespace zrun

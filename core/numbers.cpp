@@ -1,0 +1,69 @@
+#include "core/numbers.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "core/error.h"
+
+namespace zrun {
+namespace {
+
+float widen_f16(uint16_t half) {
+  const uint32_t sign = (half & 0x8000U) << 16;
+  const uint32_t magnitude = (half & 0x7fffU) << 13;
+  if ((half & 0x7c00U) == 0x7c00U) return std::bit_cast<float>(sign | 0x7f800000U | magnitude);
+  const bool subnormal = (half & 0x7c00U) == 0;
+  const float value = subnormal ? static_cast<float>(half & 0x3ffU) * 0x1p-24F
+                                : std::bit_cast<float>(magnitude + (112U << 23));
+  return std::bit_cast<float>(sign | std::bit_cast<uint32_t>(value));
+}
+
+uint16_t load_half(const std::byte* bytes, size_t index) {
+  uint16_t half = 0;
+  std::memcpy(&half, bytes + (2 * index), sizeof half);
+  return half;
+}
+
+}  // namespace
+
+std::string_view type_name(DType type) {
+  switch (type) {
+    case DType::f32: return "fp32";
+    case DType::bf16: return "bf16";
+    case DType::f16: return "fp16";
+    case DType::i32: return "int32";
+  }
+  return "unknown";
+}
+
+int64_t ceil_share(double share, int64_t count) {
+  return static_cast<int64_t>(std::ceil(share * static_cast<double>(count) * (1 - 0x1p-50)));
+}
+
+void decode_floats(DType type, std::span<const std::byte> bytes, std::span<float> values) {
+  expect(type != DType::i32 && std::ssize(bytes) == std::ssize(values) * element_bytes(type),
+         "as many floats as stored elements");
+  if (type == DType::f32) {
+    std::ranges::copy(bytes, std::as_writable_bytes(values).begin());
+  } else if (type == DType::bf16) {
+    for (size_t i = 0; i < values.size(); ++i) values[i] = widen(Bf16{load_half(bytes.data(), i)});
+  } else {
+    for (size_t i = 0; i < values.size(); ++i) values[i] = widen_f16(load_half(bytes.data(), i));
+  }
+}
+
+void encode_floats(DType type, std::span<const float> values, std::span<std::byte> bytes) {
+  expect((type == DType::f32 || type == DType::bf16) &&
+             std::ssize(bytes) == std::ssize(values) * element_bytes(type),
+         "room for exactly these floats, in fp32 or bf16");
+  if (type == DType::f32) {
+    std::ranges::copy(std::as_bytes(values), bytes.begin());
+    return;
+  }
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Bf16 rounded = round_to_bf16(values[i]);
+    std::memcpy(bytes.data() + (2 * i), &rounded, sizeof rounded);
+  }
+}
+
+}  // namespace zrun

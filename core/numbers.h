@@ -1,0 +1,81 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace zrun {
+
+using std::int32_t;
+using std::int64_t;
+using std::size_t;
+using std::uint16_t;
+using std::uint32_t;
+using std::uint64_t;
+
+static_assert(std::endian::native == std::endian::little, "file formats are written straight from memory");
+
+// f16 occurs in files only.
+enum class DType { f32, bf16, f16, i32 };
+
+constexpr int64_t element_bytes(DType type) { return type == DType::bf16 || type == DType::f16 ? 2 : 4; }
+
+// The spelling of messages, configuration values and shard names.
+std::string_view type_name(DType type);
+
+constexpr int64_t kibi = int64_t{1} << 10;
+constexpr int64_t mebi = int64_t{1} << 20;
+constexpr int64_t gibi = int64_t{1} << 30;
+
+constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
+
+// ceil(share * count), where 0.07 of 100 is 7 although 0.07 * 100 is a little more.
+int64_t ceil_share(double share, int64_t count);
+
+// The half-open interval [begin, end).
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  constexpr int64_t size() const { return end - begin; }
+  constexpr bool empty() const { return end == begin; }
+  constexpr Range shifted(int64_t by) const { return {begin + by, end + by}; }
+  constexpr Range overlap(Range other) const {
+    const int64_t first = std::max(begin, other.begin);
+    return {first, std::max(first, std::min(end, other.end))};
+  }
+  constexpr bool operator==(const Range&) const = default;
+};
+
+// Calls visit(Range) on consecutive parts of `whole`, each but the last `size` long.
+template <class Visit>
+constexpr void for_each_chunk(Range whole, int64_t size, Visit visit) {
+  for (int64_t begin = whole.begin; begin < whole.end; begin += size) {
+    visit(Range{begin, std::min(begin + size, whole.end)});
+  }
+}
+
+struct Bf16 {
+  uint16_t bits;
+};
+
+constexpr float widen(float value) { return value; }
+constexpr float widen(Bf16 value) { return std::bit_cast<float>(uint32_t{value.bits} << 16); }
+
+// Ties go to even. A NaN stays one, where the carry alone could turn it into zero.
+constexpr Bf16 round_to_bf16(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;
+  const uint32_t rounded = is_nan ? bits | 0x00400000U : bits + 0x7fffU + ((bits >> 16) & 1U);
+  return {static_cast<uint16_t>(rounded >> 16)};
+}
+
+// Host-side conversions between floats and the bytes of as many elements of `type`.
+void decode_floats(DType type, std::span<const std::byte> bytes, std::span<float> values);
+void encode_floats(DType type, std::span<const float> values, std::span<std::byte> bytes);
+
+}  // namespace zrun

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/numbers.h"
+
+namespace zrun {
+
+// Receives one-line remarks for the user. Libraries never print.
+using Notify = std::function<void(const std::string&)>;
+
+struct CodePoint {
+  int32_t value;  // Negative for a byte that is not UTF-8.
+  size_t bytes;
+};
+
+// The character that starts non-empty `text`.
+CodePoint first_code_point(std::string_view text);
+
+// The start of the character that holds byte `offset`.
+size_t character_start(std::string_view text, size_t offset);
+
+// The offset of the first byte that is not UTF-8, if there is one.
+std::optional<size_t> find_invalid_utf8(std::string_view text);
+
+// Escapes what a terminal would act on or hide, apart from line feeds.
+std::string printable(std::string_view text);
+
+// A user's value for a message: printable, on one line, shortened, in quotes.
+std::string in_quotes(std::string_view text);
+
+// The candidate that `word` is probably a misspelling of.
+std::optional<std::string_view> nearest(std::string_view word, std::span<const std::string_view> candidates);
+
+std::string_view trim(std::string_view text);
+std::string to_lower_ascii(std::string_view text);
+
+std::string format_bytes(int64_t bytes);                         // 1.5 GiB
+std::string format_count(int64_t count);                         // 1,234,567
+std::string format_count(int64_t count, std::string_view noun);  // 1 rank, 5 ranks
+std::string format_duration(double seconds);                     // 4:05, 2:04:05
+
+}  // namespace zrun

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/file_system.h"
+
+namespace zrun {
+
+// The one reader of files that people save. It drops a UTF-8 byte order mark, turns CRLF and CR into LF,
+// and refuses other encodings, naming the line. Memory does not grow with the file.
+class TextFile {
+ public:
+  explicit TextFile(Path path);
+
+  // Appends the next block, which ends between characters. False at the end of the file.
+  bool append_block(std::string& text);
+
+  // The next line without its line feed, valid until the next call. Not to be mixed with append_block.
+  std::optional<std::string_view> next_line(int64_t limit_bytes);
+
+  const Path& path() const { return path_; }
+  int64_t size() const { return size_; }
+  int64_t bytes_read() const { return offset_; }
+  int64_t line_number() const { return line_number_; }  // Of the line last returned, from 1.
+
+ private:
+  void check_encoding(std::string_view block) const;
+
+  Path path_;
+  std::unique_ptr<File> file_;
+  int64_t size_;
+  int64_t offset_ = 0;
+  int64_t lines_in_blocks_ = 0;
+  bool after_carriage_return_ = false;
+  std::string unread_lines_;
+  size_t next_line_start_ = 0;
+  int64_t line_number_ = 0;
+};
+
+std::string read_text_file(const Path& path, int64_t limit_bytes);
+
+}  // namespace zrun
