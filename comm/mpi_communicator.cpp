@@ -1,0 +1,203 @@
+#include "comm/mpi_communicator.h"
+
+#include <mpi.h>
+
+#include <array>
+#include <chrono>
+#include <thread>
+
+namespace zrun {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+// MPI counts are ints, and its reductions allocate temporaries as large as their input.
+constexpr int64_t message_bytes = 1 * gibi;
+constexpr int64_t reduction_elements = 4 * mebi;
+
+void check(int code) {
+  if (code == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(code, text.data(), &length);
+  throw SystemError("MPI failed: {}", std::string_view(text.data(), length));
+}
+
+// Operations in flight.
+class Requests {
+ public:
+  MPI_Request* add() { return &requests_.emplace_back(); }
+
+  void send(const Tensor& vector, int peer, MPI_Comm world) {
+    for_each_chunk({0, vector.bytes()}, message_bytes, [&](Range part) {
+      check(MPI_Isend(vector.data + part.begin, static_cast<int>(part.size()), MPI_BYTE, peer, 0, world,
+                      add()));
+    });
+  }
+
+  void receive(const Tensor& vector, int peer, MPI_Comm world) {
+    for_each_chunk({0, vector.bytes()}, message_bytes, [&](Range part) {
+      check(MPI_Irecv(vector.data + part.begin, static_cast<int>(part.size()), MPI_BYTE, peer, 0, world,
+                      add()));
+    });
+  }
+
+  // MPI's own wait spins, on a core that the compute threads need. This one spins only while data moves,
+  // which shows as a slow poll, and otherwise sleeps for a fraction of the time that it has been idle.
+  void finish() {
+    constexpr auto busy_poll = 5us;
+    constexpr auto spin_time = 50us;
+    constexpr auto longest_sleep = 500us;
+    Clock::time_point last_progress = Clock::now();
+    while (true) {
+      const Clock::time_point before = Clock::now();
+      int done = 0;
+      check(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done, MPI_STATUSES_IGNORE));
+      if (done != 0) return;
+      const Clock::time_point now = Clock::now();
+      if (now - before > busy_poll) last_progress = now;
+      const Clock::duration idle = now - last_progress;
+      if (idle > spin_time) std::this_thread::sleep_for(std::min<Clock::duration>(idle / 4, longest_sleep));
+    }
+  }
+
+ private:
+  std::vector<MPI_Request> requests_;
+};
+
+Tensor row_of(const Tensor& matrix, int row) { return matrix.row_range({row, row + 1}); }
+
+class MpiCommunicator final : public Communicator {
+ public:
+  MpiCommunicator() {
+    int started = 0;
+    int thread_support = 0;
+    MPI_Initialized(&started);
+    owns_mpi_ = started == 0;
+    check(owns_mpi_ ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &thread_support)
+                    : MPI_Query_thread(&thread_support));
+    if (thread_support < MPI_THREAD_MULTIPLE) {
+      throw SystemError(
+          "this MPI does not grant MPI_THREAD_MULTIPLE; use a build of Open MPI or MPICH that does");
+    }
+    // The host and the stream each keep their own order of calls, so each has a communicator of its own.
+    for (MPI_Comm* world : {&host_world_, &stream_world_}) {
+      check(MPI_Comm_dup(MPI_COMM_WORLD, world));
+      check(MPI_Comm_set_errhandler(*world, MPI_ERRORS_RETURN));
+    }
+    check(MPI_Comm_rank(host_world_, &rank_));
+    check(MPI_Comm_size(host_world_, &ranks_));
+  }
+
+  ~MpiCommunicator() override {
+    MPI_Comm_free(&stream_world_);
+    MPI_Comm_free(&host_world_);
+    if (owns_mpi_) MPI_Finalize();
+  }
+
+  int rank() const override { return rank_; }
+  int ranks() const override { return ranks_; }
+
+  void all_reduce(Stream& stream, const Tensor& values) override {
+    stream.call([this, values] {
+      for_each_chunk({0, values.elements()}, reduction_elements, [&](Range part) {
+        Requests requests;
+        check(MPI_Iallreduce(MPI_IN_PLACE, values.slice(part).data, static_cast<int>(part.size()), MPI_FLOAT,
+                             MPI_SUM, stream_world_, requests.add()));
+        requests.finish();
+      });
+    });
+  }
+
+  void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& shard) override {
+    stream.call([this, whole, shard] {
+      // Each call covers a stretch of the whole, of which most ranks own nothing.
+      for_each_chunk({0, shard.elements() * ranks_}, reduction_elements, [&](Range stretch) {
+        const auto owned_by = [&](int owner) {
+          return Range{0, shard.elements()}.shifted(shard.elements() * owner).overlap(stretch);
+        };
+        std::vector<int> counts(ranks_);
+        for (int owner = 0; owner < ranks_; ++owner) counts[owner] = static_cast<int>(owned_by(owner).size());
+        const Range own = owned_by(rank_);
+        const Tensor result = own.empty() ? shard : shard.slice(own.shifted(-shard.elements() * rank_));
+        Requests requests;
+        check(MPI_Ireduce_scatter(whole.slice(stretch).data, result.data, counts.data(), MPI_FLOAT, MPI_SUM,
+                                  stream_world_, requests.add()));
+        requests.finish();
+      });
+    });
+  }
+
+  // This and all_to_all are sends and receives: MPI's collectives would pass through a temporary or copy a
+  // rank's own part, and count in ints.
+  void all_gather(Stream& stream, const Tensor& shard, const Tensor& whole) override {
+    stream.call([this, shard, parts = whole.shaped(ranks_, shard.elements())] {
+      Requests requests;
+      for_each_peer([&](int sender, int receiver) {
+        requests.receive(row_of(parts, sender), sender, stream_world_);
+        requests.send(shard, receiver, stream_world_);
+      });
+      std::byte* own = parts.row<std::byte>(rank_);
+      if (own != shard.data) std::copy_n(shard.data, shard.bytes(), own);
+      requests.finish();
+    });
+  }
+
+  void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
+    stream.call([this, outgoing, incoming] {
+      Requests requests;
+      for_each_peer([&](int sender, int receiver) {
+        if (sender < incoming.rows) requests.receive(row_of(incoming, sender), sender, stream_world_);
+        if (rank_ < incoming.rows) requests.send(row_of(outgoing, receiver), receiver, stream_world_);
+      });
+      requests.finish();
+    });
+  }
+
+  std::vector<std::string> exchange(const std::string& message) override {
+    const int size = static_cast<int>(message.size());
+    std::vector<int> sizes(ranks_);
+    Requests size_request;
+    check(MPI_Iallgather(&size, 1, MPI_INT, sizes.data(), 1, MPI_INT, host_world_, size_request.add()));
+    size_request.finish();
+
+    const int64_t total = std::reduce(sizes.begin(), sizes.end(), int64_t{0});
+    expect(total <= message_bytes, "small messages between hosts");
+    std::vector<int> offsets(ranks_);
+    std::exclusive_scan(sizes.begin(), sizes.end(), offsets.begin(), 0);
+    std::string joined(total, '\0');
+    Requests text_request;
+    check(MPI_Iallgatherv(message.data(), size, MPI_BYTE, joined.data(), sizes.data(), offsets.data(),
+                          MPI_BYTE, host_world_, text_request.add()));
+    text_request.finish();
+
+    std::vector<std::string> messages(ranks_);
+    for (int sender = 0; sender < ranks_; ++sender)
+      messages[sender] = joined.substr(offsets[sender], sizes[sender]);
+    return messages;
+  }
+
+  void abort(int exit_status) override { MPI_Abort(MPI_COMM_WORLD, exit_status); }
+
+ private:
+  // Ranks start with different peers, so that no one rank is everyone's first.
+  template <class Visit>
+  void for_each_peer(const Visit& visit) const {
+    for (int distance = 1; distance < ranks_; ++distance) {
+      visit((rank_ + ranks_ - distance) % ranks_, (rank_ + distance) % ranks_);
+    }
+  }
+
+  bool owns_mpi_ = false;
+  MPI_Comm host_world_ = MPI_COMM_NULL;
+  MPI_Comm stream_world_ = MPI_COMM_NULL;
+  int rank_ = 0;
+  int ranks_ = 1;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> make_mpi_communicator() { return std::make_unique<MpiCommunicator>(); }
+
+}  // namespace zrun

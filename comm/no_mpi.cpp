@@ -1,0 +1,10 @@
+#include "comm/mpi_communicator.h"
+
+namespace zrun {
+
+std::unique_ptr<Communicator> make_mpi_communicator() {
+  throw InputError(
+      "this zrun was built without MPI; run it without a launcher, or build with -DZRUN_WITH_MPI=ON");
+}
+
+}  // namespace zrun

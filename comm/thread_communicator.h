@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "comm/communicator.h"
+
+namespace zrun {
+
+// Ranks that are threads of one process, on the CPU device. A group of one is a job without a launcher.
+std::vector<std::unique_ptr<Communicator>> make_thread_communicators(int ranks);
+
+}  // namespace zrun

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "compute/operations.h"
+
+namespace zrun {
+
+// A point in a stream's work. One that was never recorded has been reached.
+class Event {
+ public:
+  virtual ~Event() = default;
+};
+
+// Runs work in order, and later than it is given. One host thread drives a stream. After a failure a stream
+// skips its remaining work, and so does any stream that waits for it; synchronize() throws the cause.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  virtual void run(const Operation& operation) = 0;
+  virtual void call(std::function<void()> host_function) = 0;
+
+  // `bytes` may be reused as soon as this returns.
+  virtual void upload(std::span<const std::byte> bytes, const Tensor& to) = 0;
+  // Returns once the stream has caught up and `bytes` is filled.
+  virtual void download(const Tensor& from, std::span<std::byte> bytes) = 0;
+
+  virtual void record(Event& event) = 0;
+  // Later work waits for the event's latest record so far; recording it again has no effect on this wait.
+  virtual void wait(const Event& event) = 0;
+  virtual void synchronize() = 0;
+};
+
+enum class StreamRole { compute, communication };
+
+using DeviceMemory = std::shared_ptr<std::byte>;
+
+// Memory must outlive the streams that use it.
+class Device {
+ public:
+  virtual ~Device() = default;
+  virtual std::string description() const = 0;
+  // Aligned to 4096 bytes, with unspecified contents.
+  virtual DeviceMemory allocate(int64_t bytes) = 0;
+  virtual std::unique_ptr<Stream> make_stream(StreamRole role) = 0;
+  virtual std::unique_ptr<Event> make_event() = 0;
+};
+
+}  // namespace zrun

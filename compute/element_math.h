@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cmath>
+
+#include "core/numbers.h"
+#include "core/random.h"
+
+// Arithmetic on single elements, written once for every back end. It has no branches, so loops over it
+// vectorise.
+namespace zrun {
+
+// Rounds away from zero with a probability equal to the share of a step that is cut off, so the expected
+// result is `value` itself and updates far below one step still add up. `noise` has 16 random bits.
+constexpr Bf16 round_stochastically(float value, uint32_t noise) {
+  return {static_cast<uint16_t>((std::bit_cast<uint32_t>(value) + noise) >> 16)};
+}
+
+struct AdamWCoefficients {
+  float gradient_scale;  // From clipping.
+  float beta1;
+  float one_minus_beta1;
+  float beta2;
+  float one_minus_beta2;
+  float epsilon;
+  float decay;                     // 1 - rate * weight decay
+  float step_size;                 // rate / (1 - beta1^t)
+  float inverse_sqrt_correction2;  // 1 / sqrt(1 - beta2^t)
+};
+
+struct AdamWElement {
+  float weight;
+  float exp_avg;
+  float exp_avg_sq;
+};
+
+inline AdamWElement adamw_update(AdamWElement old, float raw_gradient, const AdamWCoefficients& c) {
+  const float gradient = raw_gradient * c.gradient_scale;
+  const float exp_avg = (c.beta1 * old.exp_avg) + (c.one_minus_beta1 * gradient);
+  const float exp_avg_sq = (c.beta2 * old.exp_avg_sq) + (c.one_minus_beta2 * gradient * gradient);
+  const float denominator = (std::sqrt(exp_avg_sq) * c.inverse_sqrt_correction2) + c.epsilon;
+  return {(old.weight * c.decay) - (c.step_size * exp_avg / denominator), exp_avg, exp_avg_sq};
+}
+
+// Uniform in (0, 1], so that its logarithm is finite.
+constexpr float to_unit_interval(uint32_t bits) {
+  return static_cast<float>(static_cast<int32_t>(bits >> 8) + 1) * 0x1p-24F;
+}
+
+}  // namespace zrun

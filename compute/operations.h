@@ -1,0 +1,185 @@
+#pragma once
+
+#include <variant>
+
+#include "compute/element_math.h"
+#include "core/tensor.h"
+
+namespace zrun {
+
+enum class Transpose { neither, a, b };
+
+}  // namespace zrun
+
+// Everything that a device can compute. Sums run in fp32 whatever the tensors' types, and in an order that
+// depends on shapes alone. Comments give shapes; "optional" tensors may be left absent.
+namespace zrun::op {
+
+struct Zero {
+  Tensor out;
+};
+
+// Rounds to nearest if `out` is narrower.
+struct Convert {
+  Tensor in;
+  Tensor out;
+};
+
+// out = op(a) op(b) + addend
+struct Matmul {
+  Tensor a;
+  Tensor b;
+  Tensor out;
+  Transpose transpose = Transpose::neither;
+  Tensor addend;  // Optional; may be `out`.
+};
+
+struct AddBias {
+  Tensor bias;  // [width]
+  Tensor out;   // [rows, width], updated in place
+};
+
+struct SumColumns {
+  Tensor in;   // [rows, width]
+  Tensor out;  // [width] f32
+  bool accumulate = false;
+};
+
+// out[i] = table[indices[i]]
+struct GatherRows {
+  Tensor table;
+  Tensor indices;  // [rows] i32
+  Tensor out;
+};
+
+// table[indices[i]] += in[i], in order of i
+struct ScatterAddRows {
+  Tensor in;
+  Tensor indices;  // [rows] i32
+  Tensor table;
+  int64_t skipped_index = -1;
+};
+
+// out = x / sqrt(mean(x^2) + epsilon) * weight + addend
+struct RmsNorm {
+  Tensor x;            // [rows, width]
+  Tensor weight;       // [width]
+  Tensor out;          // [rows, width]
+  Tensor inverse_rms;  // [rows] f32, kept for the backward pass
+  float epsilon = 0;
+  Tensor addend;  // Optional.
+};
+
+struct RmsNormBackward {
+  Tensor x;
+  Tensor weight;
+  Tensor inverse_rms;
+  Tensor d_out;
+  Tensor d_x;       // May be `d_out`.
+  Tensor d_weight;  // f32
+  bool accumulate_d_x = false;
+  bool accumulate_d_weight = false;
+};
+
+// Rotates element i of each head with element i + head_size / 2. The inverse is the backward pass.
+struct Rope {
+  Tensor x;          // [tokens, heads * head_size], updated in place
+  Tensor positions;  // [tokens] i32
+  Tensor table;      // [longest sample, head_size] f32: cosines, then sines
+  bool inverse = false;
+};
+
+// Causal attention that stays inside each sample.
+struct Attention {
+  Tensor q;              // [tokens, heads * head_size]
+  Tensor k;              // [tokens, kv_heads * head_size]
+  Tensor v;              // as k
+  Tensor out;            // as q
+  Tensor log_sums;       // [heads, tokens] f32: each query's log-sum-exp, kept for the backward pass
+  Tensor sample_starts;  // [samples + 1] i32
+  int64_t head_size = 0;
+  int64_t window = 0;  // Tokens that a query sees, itself included; 0 for all.
+};
+
+struct AttentionBackward {
+  Attention forward;
+  Tensor d_out;
+  Tensor d_q;
+  Tensor d_k;
+  Tensor d_v;
+  Tensor d_q_sums;  // Workspace, as q but f32; may be `d_q`.
+  Tensor row_dots;  // Workspace, as log_sums.
+};
+
+// out = silu(gate) * up
+struct SwiGlu {
+  Tensor gate;
+  Tensor up;
+  Tensor out;
+};
+
+// In place: gate and up become their gradients, and d_out becomes the forward result, which need not be kept.
+struct SwiGluBackward {
+  Tensor gate;
+  Tensor up;
+  Tensor d_out;
+};
+
+struct CrossEntropy {
+  Tensor logits;    // [rows, vocabulary] f32, overwritten
+  Tensor targets;   // [rows] i32
+  Tensor losses;    // [rows] f32
+  Tensor d_logits;  // Optional; may be `logits`. The gradient of scale * sum(losses).
+  float scale = 1;
+};
+
+// Adds the rows of `pieces` to `sum` strictly one after another.
+struct Fold {
+  Tensor pieces;  // [count, width] f32
+  Tensor sum;     // [width] f32
+  bool accumulate = false;
+  // Optional: stands in for row `own_row`, which saves a rank copying its own piece.
+  Tensor own_piece;
+  int64_t own_row = 0;
+};
+
+struct SumRowSquares {
+  Tensor in;   // [rows, width]
+  Tensor out;  // [rows] f32
+};
+
+// Adds in double precision.
+struct Sum {
+  Tensor in;   // [count] f32
+  Tensor out;  // [1] f32
+};
+
+// A bf16 weight without a master, and a bf16 moment, are rounded stochastically.
+struct AdamW {
+  Tensor gradient;  // f32
+  Tensor weights;
+  Tensor master;  // Optional f32; `weights` is then its nearest bf16.
+  Tensor exp_avg;
+  Tensor exp_avg_sq;
+  AdamWCoefficients coefficients{};
+  uint64_t random_key = 0;
+  int64_t first_element = 0;  // Where these vectors start in their whole tensor.
+};
+
+struct RandomNormal {
+  Tensor out;  // A vector.
+  float deviation = 1;
+  uint64_t random_key = 0;
+  int64_t first_element = 0;
+};
+
+}  // namespace zrun::op
+
+namespace zrun {
+
+using Operation = std::variant<op::Zero, op::Convert, op::Matmul, op::AddBias, op::SumColumns, op::GatherRows,
+                               op::ScatterAddRows, op::RmsNorm, op::RmsNormBackward, op::Rope, op::Attention,
+                               op::AttentionBackward, op::SwiGlu, op::SwiGluBackward, op::CrossEntropy,
+                               op::Fold, op::SumRowSquares, op::Sum, op::AdamW, op::RandomNormal>;
+
+}  // namespace zrun
