@@ -1,0 +1,81 @@
+#pragma once
+
+#include "compute/arena.h"
+#include "model/spec.h"
+
+namespace zrun {
+
+struct DecoderOptions {
+  DType type = DType::f32;
+  int64_t samples = 1;  // The most in a micro-batch.
+  int64_t longest_sample = 1;
+  bool recompute = false;  // Keep only each layer's input, and compute the rest again for the backward pass.
+};
+
+// The tensor on a norm's far side from the residual stream or the attention, and the norm's statistic.
+struct NormActivations {
+  Tensor values;
+  Tensor inverse_rms;
+};
+
+// What a layer's backward pass needs from its forward pass.
+struct LayerActivations {
+  NormActivations attention_norm;
+  NormActivations query_norm;
+  NormActivations key_norm;
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  Tensor attended;
+  Tensor log_sums;
+  Tensor middle;  // The residual stream between attention and MLP.
+  NormActivations mlp_norm;
+  Tensor gate;
+  Tensor up;
+};
+
+// Buffers that no layer needs once it is done.
+struct LayerScratch {
+  Tensor mlp_hidden;
+  Tensor d_norm;  // The gradient of NormActivations::values.
+  Tensor d_attended;
+  Tensor d_q;
+  Tensor d_k;
+  Tensor d_v;
+  Tensor d_q_sums;
+  Tensor row_dots;
+};
+
+// A MicroBatch on the device.
+struct BatchBuffers {
+  Tensor tokens;
+  Tensor positions;
+  Tensor sample_starts;
+  Tensor target_rows;
+  Tensor targets;
+};
+
+struct HeadActivations {
+  Tensor selected;  // The rows of the residual stream that have a target.
+  NormActivations norm;
+  int64_t chunk_rows = 0;
+  Tensor logits;  // Of one chunk.
+  Tensor d_logits;
+  Tensor losses;
+};
+
+// Every buffer that a decoder computes in: flat, and sized for the largest micro-batch.
+struct Activations {
+  Activations(Arena& arena, const DecoderSpec& spec, const DecoderOptions& options);
+
+  bool recompute;
+  BatchBuffers batch;
+  Tensor rope_table;
+  std::vector<Tensor> hidden;            // The input of each layer, and the output of the last.
+  std::vector<LayerActivations> layers;  // With recomputation, all are the same buffers.
+  LayerScratch scratch;
+  HeadActivations head;
+  Tensor d_hidden;
+};
+
+}  // namespace zrun

@@ -1,0 +1,148 @@
+#include "model/decoder.h"
+
+#include <ranges>
+
+#include "model/layer.h"
+#include "model/rope.h"
+
+namespace zrun {
+namespace {
+
+bool idle(const BatchBuffers& batch) { return batch.tokens.columns == 0; }
+
+}  // namespace
+
+Decoder::Decoder(Stream& stream, const DecoderSpec& spec, const DecoderParameters& parameters,
+                 Activations activations)
+    : spec_(spec), parameters_(parameters), activations_(std::move(activations)) {
+  const std::vector<float> table = rope_table(spec.rope, spec.head_size, activations_.rope_table.rows);
+  stream.upload(std::as_bytes(std::span(table)), activations_.rope_table);
+
+  borrow_order_.push_back(parameters.embedding_unit);
+  for (const LayerParameters& layer : parameters.layers) borrow_order_.push_back(layer.unit);
+  borrow_order_.push_back(parameters.head_unit);
+  for (const LayerParameters& layer : parameters.layers | std::views::reverse)
+    borrow_order_.push_back(layer.unit);
+}
+
+BatchBuffers Decoder::upload(Stream& stream, const MicroBatch& batch) const {
+  if (batch.empty()) return {};
+  expect(!batch.targets.empty(), "a micro-batch with a target");
+  const auto send = [&](const std::vector<int32_t>& values, const Tensor& buffer) {
+    const Tensor filled = buffer.shaped(1, std::ssize(values));
+    stream.upload(std::as_bytes(std::span(values)), filled);
+    return filled;
+  };
+  const BatchBuffers& buffers = activations_.batch;
+  return {.tokens = send(batch.tokens, buffers.tokens),
+          .positions = send(batch.positions, buffers.positions),
+          .sample_starts = send(batch.sample_starts, buffers.sample_starts),
+          .target_rows = send(batch.target_rows, buffers.target_rows),
+          .targets = send(batch.targets, buffers.targets)};
+}
+
+Modules Decoder::borrow(Round& round, int unit) const {
+  return {.stream = round.stream(),
+          .layout = parameters_.layout,
+          .norm_epsilon = spec_.norm_epsilon,
+          .weights = round.borrow(unit)};
+}
+
+Tensor Decoder::d_hidden(const BatchBuffers& batch) const {
+  return activations_.d_hidden.shaped(batch.tokens.columns, spec_.width);
+}
+
+void Decoder::forward(Round& round, const BatchBuffers& batch) const {
+  const Modules embedding = borrow(round, parameters_.embedding_unit);
+  if (!idle(batch)) {
+    round.stream().run(op::GatherRows{embedding.weight(parameters_.embedding), batch.tokens,
+                                      activations_.hidden.front().shaped(batch.tokens.columns, spec_.width)});
+  }
+  for (size_t index = 0; index < spec_.layers.size(); ++index) {
+    const Modules modules = borrow(round, parameters_.layers[index].unit);
+    if (!idle(batch)) Layer(modules, spec_, parameters_, activations_, batch, index).forward();
+  }
+}
+
+// Only rows with a target reach the head, a chunk at a time. With a loss scale each chunk's backward pass
+// follows at once, so the full logits never exist, and d_hidden ends as the gradient of the last layer's
+// output.
+void Decoder::compute_loss(Round& round, Modules head, const BatchBuffers& batch,
+                           std::optional<float> loss_scale) const {
+  Stream& stream = round.stream();
+  const HeadActivations& buffers = activations_.head;
+  const int64_t targets = batch.targets.columns;
+  const Tensor selected = buffers.selected.shaped(targets, spec_.width);
+  const Tensor normed = buffers.norm.values.shaped(targets, spec_.width);
+  const Tensor d_normed = activations_.scratch.d_norm.shaped(targets, spec_.width);
+  const LinearParameters projection{parameters_.head};
+  const Modules final_norm = head;
+
+  stream.run(op::GatherRows{activations_.hidden.back().shaped(batch.tokens.columns, spec_.width),
+                            batch.target_rows, selected});
+  final_norm.norm(parameters_.final_norm, selected, buffers.norm.inverse_rms, normed);
+  for_each_chunk({0, targets}, ceil_div(targets, ceil_div(targets, buffers.chunk_rows)), [&](Range rows) {
+    const Tensor logits = buffers.logits.shaped(rows.size(), spec_.vocabulary);
+    const Tensor d_logits = loss_scale ? buffers.d_logits.shaped(rows.size(), spec_.vocabulary) : Tensor{};
+    head.linear(projection, normed.row_range(rows), logits);
+    stream.run(op::CrossEntropy{logits, batch.targets.slice(rows), buffers.losses.slice(rows), d_logits,
+                                loss_scale.value_or(1)});
+    if (!loss_scale) return;
+    head.linear_backward(projection, normed.row_range(rows), d_logits, d_normed.row_range(rows), false);
+    head.gradients.accumulate = true;
+  });
+  stream.run(op::Sum{buffers.losses.slice({0, targets}), round.loss_sum()});
+  if (!loss_scale) return;
+
+  final_norm.norm_backward(parameters_.final_norm, selected, buffers.norm.inverse_rms, d_normed, d_normed,
+                           false);
+  stream.run(op::Zero{d_hidden(batch)});
+  stream.run(op::ScatterAddRows{d_normed, batch.target_rows, d_hidden(batch)});
+}
+
+void Decoder::backward_layers(Round& round, const BatchBuffers& batch) const {
+  for (size_t index = spec_.layers.size(); index-- > 0;) {
+    const int unit = parameters_.layers[index].unit;
+    Modules modules = borrow(round, unit);
+    modules.gradients = round.open_gradient(unit);
+    if (!idle(batch)) {
+      const Layer layer(modules, spec_, parameters_, activations_, batch, index);
+      // The shared buffers still hold the last layer's activations.
+      if (activations_.recompute && index + 1 < spec_.layers.size()) layer.recompute();
+      layer.backward(d_hidden(batch));
+    }
+    round.submit_gradient(unit);
+  }
+}
+
+void Decoder::train(Round& round, const MicroBatch& batch, float loss_scale) const {
+  const BatchBuffers uploaded = upload(round.stream(), batch);
+  forward(round, uploaded);
+
+  Modules head = borrow(round, parameters_.head_unit);
+  head.gradients = round.open_gradient(parameters_.head_unit);
+  if (!batch.empty()) compute_loss(round, head, uploaded, loss_scale);
+  if (!spec_.tied_embedding) round.submit_gradient(parameters_.head_unit);
+
+  backward_layers(round, uploaded);
+
+  // A tied embedding adds its second gradient to the head's, and is submitted once.
+  const GradientBuffer gradients = spec_.tied_embedding ? GradientBuffer{head.gradients.values, true}
+                                                        : round.open_gradient(parameters_.embedding_unit);
+  if (!batch.empty()) {
+    const Tensor d_embedding = parameters_.layout.view(gradients.values, parameters_.embedding);
+    if (!gradients.accumulate) round.stream().run(op::Zero{d_embedding});
+    round.stream().run(
+        op::ScatterAddRows{d_hidden(uploaded), uploaded.tokens, d_embedding, spec_.padding_token});
+  }
+  round.submit_gradient(parameters_.embedding_unit);
+}
+
+void Decoder::evaluate(Round& round, const MicroBatch& batch) const {
+  const BatchBuffers uploaded = upload(round.stream(), batch);
+  forward(round, uploaded);
+  const Modules head = borrow(round, parameters_.head_unit);
+  if (!batch.empty()) compute_loss(round, head, uploaded, std::nullopt);
+}
+
+}  // namespace zrun

@@ -1,0 +1,189 @@
+#include "model/hf_config.h"
+
+#include <array>
+
+namespace zrun {
+namespace {
+
+constexpr int64_t max_size = int64_t{1} << 24;
+constexpr int64_t max_heads = 4096;
+constexpr int64_t max_layers = 4096;
+
+enum class Biases { none, qkv, attention_option, attention_and_mlp_options };
+enum class Windows { none, every_layer, some_layers };
+
+// The defaults are those of each family's config class in transformers.
+struct Family {
+  std::string_view model_type;
+  std::string_view architecture;
+  Biases biases = Biases::none;
+  Windows windows = Windows::none;
+  QueryKeyNorm query_key_norm = QueryKeyNorm::none;
+  NormPlacement norm_placement = NormPlacement::before_sublayers;
+  double default_norm_epsilon = 1e-6;
+  std::optional<int64_t> default_kv_heads;
+  std::optional<int64_t> default_head_size;
+  std::optional<int64_t> default_padding_token;
+};
+
+constexpr std::array families{Family{.model_type = "llama",
+                                     .architecture = "LlamaForCausalLM",
+                                     .biases = Biases::attention_and_mlp_options},
+                              Family{.model_type = "mistral",
+                                     .architecture = "MistralForCausalLM",
+                                     .windows = Windows::every_layer,
+                                     .default_kv_heads = 8},
+                              Family{.model_type = "qwen2",
+                                     .architecture = "Qwen2ForCausalLM",
+                                     .biases = Biases::qkv,
+                                     .windows = Windows::some_layers,
+                                     .default_kv_heads = 32},
+                              Family{.model_type = "qwen3",
+                                     .architecture = "Qwen3ForCausalLM",
+                                     .biases = Biases::attention_option,
+                                     .windows = Windows::some_layers,
+                                     .query_key_norm = QueryKeyNorm::each_head,
+                                     .default_kv_heads = 32,
+                                     .default_head_size = 128},
+                              Family{.model_type = "olmo2",
+                                     .architecture = "Olmo2ForCausalLM",
+                                     .biases = Biases::attention_option,
+                                     .query_key_norm = QueryKeyNorm::all_heads,
+                                     .norm_placement = NormPlacement::after_sublayers,
+                                     .default_norm_epsilon = 1e-5,
+                                     .default_padding_token = 1}};
+
+// transformers gives a missing key its default, but takes null to mean "none".
+std::optional<int64_t> nullable_integer(const JsonFields& config, std::string_view key, Range allowed,
+                                        std::optional<int64_t> when_missing) {
+  if (config.has(key)) return config.integer(key, allowed.begin, allowed.end - 1);
+  return config.mentions(key) ? std::nullopt : when_missing;
+}
+
+const Family& find_family(const JsonFields& config) {
+  const auto* family = std::ranges::find(families, config.text("model_type"), &Family::model_type);
+  if (family == families.end()) {
+    config.refuse_unsupported("model_type", "zrun trains llama, mistral, qwen2, qwen3 and olmo2");
+  }
+  if (config.has("architectures") && config.array("architectures") != Json::array({family->architecture})) {
+    config.refuse_unsupported("architectures", fmt::format("zrun trains {}", family->architecture));
+  }
+  return *family;
+}
+
+void refuse_unsupported_options(const JsonFields& config) {
+  if (const std::string activation = config.text_or("hidden_act", "silu");
+      activation != "silu" && activation != "swish") {
+    config.refuse_unsupported("hidden_act", "zrun has 'silu' only");
+  }
+  if (config.has("quantization_config")) {
+    config.refuse_unsupported("quantization_config", "start from the model's unquantized weights");
+  }
+  const std::array<std::pair<std::string_view, Json>, 4> only_values{{{"attention_dropout", 0},
+                                                                      {"partial_rotary_factor", 1},
+                                                                      {"rope_interleaved", false},
+                                                                      {"is_causal", true}}};
+  for (const auto& [key, value] : only_values) {
+    if (config.has(key) && config.required(key) != value) {
+      config.refuse_unsupported(key, fmt::format("zrun trains with {} only", value.dump()));
+    }
+  }
+}
+
+RopeSpec parse_rope(const JsonFields& config) {
+  RopeSpec rope{.theta = config.positive_or("rope_theta", RopeSpec{}.theta)};
+  const std::string_view key = config.optional("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
+  if (!config.has(key)) return rope;
+
+  const JsonFields fields = config.object(key);
+  refuse_unsupported_options(fields);
+  rope.theta = fields.positive_or("rope_theta", rope.theta);
+  const std::string_view type_key = fields.has("rope_type") ? "rope_type" : "type";
+  const std::string type = fields.text_or(type_key, "default");
+  if (type == "default") return rope;
+  if (type != "linear" && type != "llama3") {
+    fields.refuse_unsupported(type_key, "zrun has the rope types 'default', 'linear' and 'llama3'");
+  }
+  rope.factor = fields.positive("factor");
+  if (type == "llama3") {
+    rope.bands = {fields.positive("low_freq_factor"), fields.positive("high_freq_factor"),
+                  fields.positive("original_max_position_embeddings")};
+  }
+  return rope;
+}
+
+void set_windows(const JsonFields& config, Windows windows, std::vector<LayerSpec>& layers) {
+  constexpr int64_t default_window = 4096;
+  constexpr int64_t default_full_layers = 28;
+  if (windows == Windows::none) return;
+  if (windows == Windows::some_layers && !config.flag_or("use_sliding_window", false)) return;
+  const int64_t window = nullable_integer(config, "sliding_window", {1, gibi}, default_window).value_or(0);
+
+  if (config.has("layer_types")) {
+    const Json& types = config.array("layer_types");
+    if (types.size() != layers.size()) config.reject("layer_types", "one entry for each layer");
+    for (size_t i = 0; i < layers.size(); ++i) {
+      if (types[i] != "sliding_attention" && types[i] != "full_attention") {
+        config.refuse_unsupported("layer_types", "zrun has 'full_attention' and 'sliding_attention'");
+      }
+      layers[i].window = types[i] == "sliding_attention" ? window : 0;
+    }
+    return;
+  }
+  const int64_t full_layers =
+      windows == Windows::every_layer
+          ? 0
+          : nullable_integer(config, "max_window_layers", {0, max_size}, default_full_layers).value_or(0);
+  for (int64_t i = full_layers; i < std::ssize(layers); ++i) layers[i].window = window;
+}
+
+LayerSpec parse_layer(const JsonFields& config, const Family& family) {
+  LayerSpec layer{.heads = config.integer("num_attention_heads", 1, max_heads),
+                  .mlp_width = config.integer("intermediate_size", 1, max_size),
+                  .query_key_norm = family.query_key_norm,
+                  .norm_placement = family.norm_placement};
+  layer.kv_heads =
+      nullable_integer(config, "num_key_value_heads", {1, max_heads + 1}, family.default_kv_heads)
+          .value_or(layer.heads);
+  if (layer.heads % layer.kv_heads != 0) {
+    config.reject("num_key_value_heads", fmt::format("a divisor of num_attention_heads ({})", layer.heads));
+  }
+  layer.output_bias = family.biases >= Biases::attention_option && config.flag_or("attention_bias", false);
+  layer.qkv_bias = layer.output_bias || family.biases == Biases::qkv;
+  layer.mlp_bias = family.biases == Biases::attention_and_mlp_options && config.flag_or("mlp_bias", false);
+  return layer;
+}
+
+}  // namespace
+
+DecoderSpec parse_hf_config(const JsonFields& config) {
+  const Family& family = find_family(config);
+  refuse_unsupported_options(config);
+  const LayerSpec layer = parse_layer(config, family);
+  DecoderSpec spec{
+      .vocabulary = config.integer("vocab_size", 1, max_size),
+      .width = config.integer("hidden_size", 1, max_size),
+      .layers = std::vector(config.integer("num_hidden_layers", 1, max_layers), layer),
+      .rope = parse_rope(config),
+      .norm_epsilon = static_cast<float>(config.positive_or("rms_norm_eps", family.default_norm_epsilon)),
+      .tied_embedding = config.flag_or("tie_word_embeddings", false),
+      .initial_deviation = static_cast<float>(config.positive_or("initializer_range", 0.02))};
+  set_windows(config, family.windows, spec.layers);
+
+  constexpr int64_t max_head_size = 4096;
+  spec.head_size = nullable_integer(config, "head_dim", {2, max_head_size + 1}, family.default_head_size)
+                       .value_or(spec.width / layer.heads);
+  if (spec.head_size == 0 || spec.head_size % 2 != 0) {
+    throw InputError(
+        "{}: the head size is {}, and rope needs a positive even one; change head_dim or hidden_size",
+        config.origin(), spec.head_size);
+  }
+  // As in PyTorch, a negative index counts from the end.
+  if (const auto padding = nullable_integer(config, "pad_token_id", {-spec.vocabulary, spec.vocabulary},
+                                            family.default_padding_token)) {
+    spec.padding_token = (*padding + spec.vocabulary) % spec.vocabulary;
+  }
+  return spec;
+}
+
+}  // namespace zrun

@@ -1,0 +1,153 @@
+#include "sharding/engine.h"
+
+namespace zrun {
+
+std::optional<int64_t> Round::micro_batch() const {
+  const int rank = engine_.sharding_.rank;
+  return rank < position_.working_ranks ? std::optional(position_.first_micro_batch + rank) : std::nullopt;
+}
+
+Stream& Round::stream() const { return engine_.stream(); }
+
+Tensor Round::borrow(int unit) {
+  expect(borrowed_ < borrow_order_.size() && borrow_order_[borrowed_] == unit,
+         "borrows in the announced order");
+  const bool more = ++borrowed_ < borrow_order_.size() || !position_.last;
+  return engine_.weights_.borrow(
+      unit, more ? std::optional(borrow_order_[borrowed_ % borrow_order_.size()]) : std::nullopt);
+}
+
+GradientBuffer Round::open_gradient(int unit) { return engine_.gradients_.open(unit, position_); }
+
+void Round::submit_gradient(int unit) {
+  engine_.gradients_.submit(unit, position_);
+  if (position_.last) engine_.sum_grain_squares(unit);
+}
+
+Tensor Round::loss_sum() const {
+  return engine_.losses_.slice(Range{0, 1}.shifted(position_.first_micro_batch + engine_.sharding_.rank));
+}
+
+Engine::Buffers::Buffers(Arena& arena, const Sharding& sharding)
+    : weights(arena, sharding),
+      gradients(arena, sharding),
+      optimizer(arena, sharding),
+      statistics(arena.take(
+          MemoryUse::buffers, DType::f32,
+          sharding.layout->grains() + 1 + round_up(sharding.options.micro_batches, sharding.ranks))) {}
+
+Engine::Engine(Device& device, Communicator& communicator, const ModelLayout& layout,
+               const EngineOptions& options, Arena& arena)
+    : sharding_{&layout, options, communicator.rank(), communicator.ranks()},
+      buffers_(arena, sharding_),
+      streams_(device, communicator),
+      weights_(sharding_, streams_, buffers_.weights),
+      gradients_(sharding_, streams_, buffers_.gradients),
+      grain_squares_(buffers_.statistics.slice({0, layout.grains()})),
+      total_squares_(buffers_.statistics.slice(Range{0, 1}.shifted(grain_squares_.elements()))),
+      losses_(buffers_.statistics.slice({grain_squares_.elements() + 1, buffers_.statistics.elements()})) {
+  for (const Tensor& moment : buffers_.optimizer.exp_avgs) stream().run(op::Zero{moment});
+  for (const Tensor& moment : buffers_.optimizer.exp_avg_sqs) stream().run(op::Zero{moment});
+}
+
+void Engine::append_slices(int unit, Range range, std::vector<StateSlice>& slices) const {
+  const Range members = sharding_.layout->units()[unit].parameters;
+  for (int64_t index = members.begin; index < members.end; ++index) {
+    const Range parameter = sharding_.layout->parameters()[index].elements;
+    const Range common = parameter.overlap(range);
+    if (common.empty()) continue;
+    const Range local = common.shifted(-sharding_.held(unit).begin);
+    slices.push_back(
+        {.parameter = static_cast<int>(index),
+         .elements = common.shifted(-parameter.begin),
+         .weights = weights_.held(unit).slice(local),
+         .master = sharding_.has_master() ? buffers_.optimizer.masters[unit].slice(local) : Tensor{},
+         .exp_avg = buffers_.optimizer.exp_avgs[unit].slice(local),
+         .exp_avg_sq = buffers_.optimizer.exp_avg_sqs[unit].slice(local),
+         .gradient = gradients_.held(unit).slice(local)});
+  }
+}
+
+std::vector<StateSlice> Engine::held_slices() const {
+  std::vector<StateSlice> slices;
+  for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit)
+    append_slices(unit, sharding_.held(unit), slices);
+  return slices;
+}
+
+std::vector<StateSlice> Engine::owned_slices() const {
+  std::vector<StateSlice> slices;
+  for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit)
+    append_slices(unit, sharding_.owned(unit), slices);
+  return slices;
+}
+
+void Engine::publish_weights() {
+  for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) weights_.publish(unit);
+}
+
+void Engine::run_rounds(const Pass& pass) {
+  expect(pass.micro_batches > 0 && pass.micro_batches <= pass_capacity(),
+         "a planned number of micro-batches");
+  stream().run(op::Zero{buffers_.statistics});
+  for_each_chunk({0, pass.micro_batches}, sharding_.ranks, [&](Range numbers) {
+    Round round(*this, {numbers.begin, static_cast<int>(numbers.size()), numbers.end == pass.micro_batches},
+                pass.borrow_order);
+    pass.compute(round);
+    expect(round.borrowed_ == pass.borrow_order.size(), "every announced borrow");
+  });
+  streams_.order_communication_after_compute();
+}
+
+void Engine::sum_grain_squares(int unit) {
+  const Range owned = sharding_.owned(unit);
+  if (owned.empty()) return;
+  const Range grains{owned.begin / grain_elements, owned.end / grain_elements};
+  const Tensor gradient = gradients_.held(unit).slice(owned.shifted(-sharding_.held(unit).begin));
+  streams_.communication->run(op::SumRowSquares{
+      .in = gradient.shaped(grains.size(), grain_elements),
+      .out = grain_squares_.slice(grains.shifted(sharding_.layout->units()[unit].first_grain))});
+}
+
+PassResult Engine::read_result(int64_t micro_batches) {
+  std::vector<float> figures(1 + micro_batches);
+  const Range place = Range{0, std::ssize(figures)}.shifted(grain_squares_.elements());
+  streams_.communication->download(buffers_.statistics.slice(place),
+                                   std::as_writable_bytes(std::span(figures)));
+  return {.loss_sums = {figures.begin() + 1, figures.end()}, .gradient_norm = std::sqrt(double{figures[0]})};
+}
+
+// Every statistic comes from one rank and is zero on the others, so all-reducing them is exact in any order.
+PassResult Engine::accumulate_gradients(const Pass& pass) {
+  run_rounds(pass);
+  streams_.communicator.all_reduce(*streams_.communication, buffers_.statistics);
+  streams_.communication->run(op::Sum{grain_squares_, total_squares_});
+  return read_result(pass.micro_batches);
+}
+
+PassResult Engine::evaluate(const Pass& pass) {
+  run_rounds(pass);
+  streams_.communicator.all_reduce(*streams_.communication, losses_);
+  return read_result(pass.micro_batches);
+}
+
+void Engine::finish() {
+  streams_.compute->synchronize();
+  streams_.communication->synchronize();
+}
+
+// Unit by unit, so that one unit's new weights travel while the next is updated.
+void Engine::apply(const AdamWSettings& settings, const Update& update) {
+  std::vector<StateSlice> slices;
+  for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) {
+    slices.clear();
+    append_slices(unit, sharding_.held(unit), slices);
+    for (const StateSlice& slice : slices) {
+      stream().run(
+          adamw_operation(slice, sharding_.layout->parameters()[slice.parameter].info, settings, update));
+    }
+    weights_.publish(unit);
+  }
+}
+
+}  // namespace zrun

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "sharding/gradient_reducer.h"
+#include "sharding/optimizer.h"
+#include "sharding/weight_store.h"
+
+namespace zrun {
+
+class Engine;
+
+// One rank's turn at one micro-batch: all that a model sees of the engine. A rank without a micro-batch makes
+// the same calls and computes nothing, because the calls are collectives.
+class Round {
+ public:
+  std::optional<int64_t> micro_batch() const;
+  Stream& stream() const;
+
+  // A buffer with the unit's weights, valid until the next borrow. Borrows follow the pass's announced order.
+  Tensor borrow(int unit);
+
+  GradientBuffer open_gradient(int unit);
+  // Explicit, because a destructor must not start a collective while unwinding.
+  void submit_gradient(int unit);
+
+  // [1] f32, for the sum of the micro-batch's losses.
+  Tensor loss_sum() const;
+
+ private:
+  friend Engine;
+  Round(Engine& engine, RoundPosition position, std::span<const int> borrow_order)
+      : engine_(engine), position_(position), borrow_order_(borrow_order) {}
+
+  Engine& engine_;
+  RoundPosition position_;
+  std::span<const int> borrow_order_;
+  size_t borrowed_ = 0;
+};
+
+// Some micro-batches, and what the model does with each.
+struct Pass {
+  int64_t micro_batches = 1;
+  std::span<const int> borrow_order;
+  std::function<void(Round&)> compute;
+};
+
+struct PassResult {
+  std::vector<float> loss_sums;  // By micro-batch.
+  double gradient_norm = 0;
+
+  double loss_sum() const { return std::accumulate(loss_sums.begin(), loss_sums.end(), 0.0); }
+  bool finite() const { return std::isfinite(gradient_norm) && std::isfinite(loss_sum()); }
+};
+
+// ZeRO stages 0 to 3. Every rank makes the same calls and gets the same results.
+class Engine {
+ public:
+  struct Buffers {
+    Buffers(Arena& arena, const Sharding& sharding);
+    WeightStore::Buffers weights;
+    GradientReducer::Buffers gradients;
+    OptimizerBuffers optimizer;
+    Tensor statistics;  // Each grain's sum of squares, their total, and each micro-batch's loss.
+  };
+
+  // The moments start at zero. Fill the weights through held_slices(), then call publish_weights().
+  Engine(Device& device, Communicator& communicator, const ModelLayout& layout, const EngineOptions& options,
+         Arena& arena);
+
+  Stream& stream() const { return *streams_.compute; }
+  const Sharding& sharding() const { return sharding_; }
+
+  // What this rank updates, and the part of that which no other rank answers for. Use them on stream().
+  std::vector<StateSlice> held_slices() const;
+  std::vector<StateSlice> owned_slices() const;
+  void publish_weights();
+
+  // Sums the gradients that the pass submits. Reading the result is the only time that a step waits.
+  PassResult accumulate_gradients(const Pass& pass);
+  void apply(const AdamWSettings& settings, const Update& update);
+
+  // A pass without gradients, of at most pass_capacity() micro-batches.
+  PassResult evaluate(const Pass& pass);
+  int64_t pass_capacity() const { return losses_.elements(); }
+
+  // Returns once both streams are idle. Call it before the engine ends, or other ranks may wait for ever.
+  void finish();
+
+ private:
+  friend Round;
+  void append_slices(int unit, Range range, std::vector<StateSlice>& slices) const;
+  void run_rounds(const Pass& pass);
+  void sum_grain_squares(int unit);
+  PassResult read_result(int64_t micro_batches);
+
+  Sharding sharding_;
+  Buffers buffers_;
+  Streams streams_;
+  WeightStore weights_;
+  GradientReducer gradients_;
+  Tensor grain_squares_;
+  Tensor total_squares_;
+  Tensor losses_;
+};
+
+}  // namespace zrun

@@ -1,0 +1,105 @@
+#include "sharding/gradient_reducer.h"
+
+namespace zrun {
+namespace {
+
+// The ordered reduction exchanges a window of each share at a time. That bounds the receive buffer, and the
+// pieces are still in the cache when they are added.
+int64_t window_elements(int ranks) {
+  constexpr int64_t all_windows = 2 * mebi;
+  constexpr int64_t smallest_message = 16 * kibi;
+  return std::max(round_up(all_windows / ranks, grain_elements), smallest_message);
+}
+
+}  // namespace
+
+GradientReducer::Buffers::Buffers(Arena& arena, const Sharding& sharding) {
+  if (sharding.shards_state()) shards = sharding.take_units(arena, MemoryUse::gradients, DType::f32, true);
+  if (!sharding.shards_gradients()) {
+    wholes = sharding.take_units(arena, MemoryUse::gradients, DType::f32, false);
+    return;
+  }
+  slots = sharding.take_slots(arena, DType::f32);
+  const int64_t largest_share = std::ranges::max(shards, {}, &Tensor::elements).elements();
+  received = arena.take(MemoryUse::buffers, DType::f32,
+                        sharding.reduces_in_order()
+                            ? std::min(largest_share, window_elements(sharding.ranks)) * sharding.ranks
+                            : largest_share);
+}
+
+GradientReducer::GradientReducer(const Sharding& sharding, Streams& streams, Buffers buffers)
+    : sharding_(sharding),
+      streams_(streams),
+      buffers_(std::move(buffers)),
+      slot_reduced_(streams.make_events(slot_count)) {}
+
+Tensor GradientReducer::local_buffer(int unit) const {
+  if (!sharding_.shards_gradients()) return buffers_.wholes[unit];
+  return buffers_.slots.at(slot_of(unit)).slice({0, sharding_.partition(unit).padded_elements()});
+}
+
+Tensor GradientReducer::held(int unit) const {
+  const Tensor& sum = sharding_.shards_state() ? buffers_.shards[unit] : buffers_.wholes[unit];
+  return sum.slice({0, sharding_.held(unit).size()});
+}
+
+GradientBuffer GradientReducer::open(int unit, RoundPosition round) {
+  expect(!std::exchange(open_units_.at(slot_of(unit)), unit),
+         "a slot's gradient submitted before the next opens");
+  const Tensor values = local_buffer(unit);
+  if (!sharding_.shards_gradients() && !round.first()) return {values, true};
+
+  streams_.compute->wait(*slot_reduced_[slot_of(unit)]);
+  if (sharding_.rank < round.working_ranks) {
+    // The gaps count towards the norm, and may hold another unit's gradient.
+    for (const Range gap : sharding_.layout->gaps(unit)) streams_.compute->run(op::Zero{values.slice(gap)});
+  } else if (!sharding_.reduces_in_order()) {
+    streams_.compute->run(op::Zero{values});  // The library's reductions take a term from every rank.
+  }
+  return {values, false};
+}
+
+void GradientReducer::submit(int unit, RoundPosition round) {
+  expect(std::exchange(open_units_.at(slot_of(unit)), std::nullopt) == unit, "a submit of an open gradient");
+  if (!sharding_.shards_gradients() && !round.last) return;
+
+  streams_.order_communication_after_compute();
+  if (sharding_.reduces_in_order()) {
+    reduce_in_order(unit, round);
+  } else if (sharding_.shards_state()) {
+    reduce_natively(unit, sharding_.shards_gradients() && !round.first());
+  } else {
+    streams_.communicator.all_reduce(*streams_.communication, held(unit));
+  }
+  if (sharding_.shards_gradients()) streams_.communication->record(*slot_reduced_[slot_of(unit)]);
+}
+
+// Each owner gets its piece of every rank's micro-batch and adds them in rank order, which is micro-batch
+// order. So the sum is ((g0 + g1) + g2) + ... at any number of ranks.
+void GradientReducer::reduce_in_order(int unit, RoundPosition round) {
+  const int64_t share = sharding_.partition(unit).share();
+  const Tensor shares = local_buffer(unit).shaped(sharding_.ranks, share);
+  const Tensor sum = held(unit);
+  for_each_chunk({0, share}, window_elements(sharding_.ranks), [&](Range window) {
+    const Tensor incoming = buffers_.received.shaped(round.working_ranks, window.size());
+    streams_.communicator.all_to_all(*streams_.communication, shares.block({0, shares.rows}, window),
+                                     incoming);
+    const Range owned = window.overlap({0, sum.elements()});
+    if (owned.empty()) return;
+    streams_.communication->run(
+        op::Fold{.pieces = incoming.block({0, incoming.rows}, {0, owned.size()}),
+                 .sum = sum.slice(owned),
+                 .accumulate = !round.first(),
+                 .own_piece = shares.block({sharding_.rank, sharding_.rank + 1}, owned),
+                 .own_row = sharding_.rank});
+  });
+}
+
+void GradientReducer::reduce_natively(int unit, bool accumulate) {
+  const Tensor& shard = buffers_.shards[unit];
+  const Tensor result = accumulate ? buffers_.received.slice({0, shard.elements()}) : shard;
+  streams_.communicator.reduce_scatter(*streams_.communication, local_buffer(unit), result);
+  if (accumulate) streams_.communication->run(op::Fold{.pieces = result, .sum = shard, .accumulate = true});
+}
+
+}  // namespace zrun

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <optional>
+
+#include "sharding/sharding.h"
+#include "sharding/streams.h"
+
+namespace zrun {
+
+// In round k, rank r computes micro-batch k * ranks + r, if the step has that many.
+struct RoundPosition {
+  int64_t first_micro_batch = 0;
+  int working_ranks = 1;
+  bool last = true;
+
+  bool first() const { return first_micro_batch == 0; }
+};
+
+struct GradientBuffer {
+  Tensor values;
+  bool accumulate = false;  // If not, every parameter's gradient must be overwritten.
+};
+
+// Sums the micro-batches' gradients, on the communication stream, into the ranks that update them.
+class GradientReducer {
+ public:
+  struct Buffers {
+    Buffers(Arena& arena, const Sharding& sharding);
+    std::vector<Tensor> wholes;
+    std::vector<Tensor> shards;
+    std::array<Tensor, slot_count> slots;
+    Tensor received;
+  };
+
+  GradientReducer(const Sharding& sharding, Streams& streams, Buffers buffers);
+
+  GradientBuffer open(int unit, RoundPosition round);
+  void submit(int unit, RoundPosition round);
+
+  // The summed gradient of Sharding::held(unit), once the last round has been reduced.
+  Tensor held(int unit) const;
+
+ private:
+  size_t slot_of(int unit) const { return sharding_.layout->units()[unit].slot; }
+  Tensor local_buffer(int unit) const;
+  void reduce_in_order(int unit, RoundPosition round);
+  void reduce_natively(int unit, bool accumulate);
+
+  const Sharding& sharding_;
+  Streams& streams_;
+  Buffers buffers_;
+  std::vector<std::unique_ptr<Event>> slot_reduced_;
+  std::array<std::optional<int>, slot_count> open_units_;
+};
+
+}  // namespace zrun

@@ -1,0 +1,66 @@
+#include "sharding/layout.h"
+
+#include "core/random.h"
+#include "core/text.h"
+
+namespace zrun {
+
+int ModelLayout::add_unit(UnitKind kind) {
+  const int64_t next_parameter = std::ssize(parameters_);
+  units_.push_back({.slot = kind == UnitKind::edge ? slot_count - 1 : units_.size() % 2,
+                    .parameters = {next_parameter, next_parameter},
+                    .first_grain = grains()});
+  return unit_count() - 1;
+}
+
+int ModelLayout::add_parameter(std::string name, Shape shape) {
+  expect(!units_.empty() && !shape.empty(), "a unit to add to, and a shape");
+  TensorInfo info{std::move(name), std::move(shape)};
+  if (info.elements() > max_tensor_elements) {
+    throw InputError("{} would have {} elements, and the limit for one tensor is {}", info.name,
+                     format_count(info.elements()), format_count(max_tensor_elements));
+  }
+  Unit& unit = units_.back();
+  const int64_t begin =
+      unit.parameters.empty() ? 0 : round_up(parameters_.back().elements.end, block_elements);
+  const Range elements{begin, begin + info.elements()};
+  parameters_.push_back({std::move(info), unit_count() - 1, elements});
+  unit.elements = round_up(elements.end, grain_elements);
+  return static_cast<int>(unit.parameters.end++);
+}
+
+std::vector<TensorInfo> ModelLayout::tensors() const {
+  std::vector<TensorInfo> tensors;
+  tensors.reserve(parameters_.size());
+  for (const Parameter& parameter : parameters_) tensors.push_back(parameter.info);
+  return tensors;
+}
+
+int64_t ModelLayout::parameter_count() const {
+  int64_t count = 0;
+  for (const Parameter& parameter : parameters_) count += parameter.elements.size();
+  return count;
+}
+
+int64_t ModelLayout::grains() const {
+  return units_.empty() ? 0 : units_.back().first_grain + (units_.back().elements / grain_elements);
+}
+
+std::vector<Range> ModelLayout::gaps(int unit) const {
+  const Range members = units_[unit].parameters;
+  std::vector<Range> gaps;
+  for (int64_t i = members.begin; i < members.end; ++i) {
+    const Range gap{parameters_[i].elements.end,
+                    i + 1 < members.end ? parameters_[i + 1].elements.begin : units_[unit].elements};
+    if (!gap.empty()) gaps.push_back(gap);
+  }
+  return gaps;
+}
+
+Tensor ModelLayout::view(const Tensor& unit_buffer, int parameter) const {
+  const Parameter& wanted = parameters_[parameter];
+  const int64_t columns = wanted.info.shape.back();
+  return unit_buffer.slice(wanted.elements).shaped(wanted.elements.size() / columns, columns);
+}
+
+}  // namespace zrun

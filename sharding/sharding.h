@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+
+#include "compute/arena.h"
+#include "sharding/layout.h"
+
+namespace zrun {
+
+enum class Reduction { ordered, native };
+
+struct EngineOptions {
+  int stage = 2;
+  Reduction reduction = Reduction::ordered;
+  DType weight_type = DType::f32;
+  DType state_type = DType::f32;
+  int64_t micro_batches = 1;  // The most in one step, over all ranks.
+};
+
+// What one rank keeps of a model. The stage is read here and nowhere else.
+struct Sharding {
+  const ModelLayout* layout = nullptr;
+  EngineOptions options;
+  int rank = 0;
+  int ranks = 1;
+
+  bool shards_state() const { return options.stage >= 1; }
+  bool shards_gradients() const { return options.stage >= 2; }
+  bool shards_weights() const { return options.stage >= 3; }
+  bool reduces_in_order() const { return shards_gradients() && options.reduction == Reduction::ordered; }
+  bool has_master() const { return options.state_type == DType::f32 && options.weight_type != DType::f32; }
+
+  Partition partition(int unit) const { return {layout->units()[unit].elements, ranks}; }
+
+  // The elements that this rank answers for, in the norm and in a checkpoint.
+  Range owned(int unit) const { return partition(unit).owned(rank); }
+  // The elements that this rank updates.
+  Range held(int unit) const { return shards_state() ? owned(unit) : Range{0, partition(unit).elements}; }
+
+  // One buffer for each unit: all of it, or this rank's share.
+  std::vector<Tensor> take_units(Arena& arena, MemoryUse use, DType type, bool sharded) const {
+    std::vector<Tensor> buffers(layout->unit_count());
+    for (int unit = 0; unit < layout->unit_count(); ++unit) {
+      buffers[unit] =
+          arena.take(use, type, sharded ? partition(unit).share() : partition(unit).padded_elements());
+    }
+    return buffers;
+  }
+
+  std::array<Tensor, slot_count> take_slots(Arena& arena, DType type) const {
+    std::array<int64_t, slot_count> sizes{};
+    for (int unit = 0; unit < layout->unit_count(); ++unit) {
+      int64_t& size = sizes.at(layout->units()[unit].slot);
+      size = std::max(size, partition(unit).padded_elements());
+    }
+    std::array<Tensor, slot_count> slots;
+    for (size_t i = 0; i < slot_count; ++i) slots.at(i) = arena.take(MemoryUse::buffers, type, sizes.at(i));
+    return slots;
+  }
+};
+
+}  // namespace zrun
