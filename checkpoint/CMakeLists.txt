@@ -1,0 +1,3 @@
+zrun_add_folder(checkpoint
+  SOURCES checkpoint_reader.cpp folder_writer.cpp manifest.cpp model_files.cpp output_folder.cpp weight_files.cpp
+  USES core proto)

@@ -1,0 +1,96 @@
+#include "checkpoint/folder_writer.h"
+
+#include "core/hash.h"
+
+namespace zrun {
+
+std::string shard_name(DType state_type, int rank) {
+  return fmt::format("{}_zero_pp_rank_{}_optim_states.safetensors", type_name(state_type), rank);
+}
+
+FolderWriter::Target FolderWriter::open(std::string_view name, OpenMode mode, int64_t size) {
+  Target target{files_.open(folder_ / name, mode), record_.add_files()};
+  target.record->set_name(std::string(name));
+  target.record->set_size(size);
+  return target;
+}
+
+proto::Extent& FolderWriter::write_extent(const Target& target, int64_t offset,
+                                          std::span<const std::byte> bytes) {
+  target.file->write_at(offset, bytes);
+  proto::Extent& extent = *target.record->add_extents();
+  extent.set_offset(offset);
+  extent.set_size(std::ssize(bytes));
+  extent.set_sha256(sha256(bytes));
+  return extent;
+}
+
+void FolderWriter::write_slice(const Target& target, int64_t offset, const RankState& state, size_t slice,
+                               StateField field, DType type) {
+  const auto& [tensor, elements] = state.slices[slice];
+  for_each_chunk({0, elements.size()}, extent_elements, [&](Range chunk) {
+    buffer_.resize(chunk.size() * element_bytes(type));
+    state.copy(slice, field, chunk, buffer_);
+    proto::TensorPart& part =
+        *write_extent(target, offset + (chunk.begin * element_bytes(type)), buffer_).mutable_part();
+    part.set_tensor(tensor);
+    part.set_field(field);
+    part.set_type(type == DType::bf16 ? proto::TensorPart::BF16 : proto::TensorPart::FP32);
+    part.set_first_element(elements.begin + chunk.begin);
+  });
+}
+
+void FolderWriter::write_whole_file(std::string_view name, std::string_view contents) {
+  const Target target = open(name, OpenMode::create, std::ssize(contents));
+  write_extent(target, 0, bytes_of(contents));
+  target.file->sync();
+}
+
+void FolderWriter::create_model_files(const ModelFiles& model) {
+  for (const auto& [name, layout] : model.files) {
+    const Target target = open(name, OpenMode::create, layout.file_bytes);
+    write_extent(target, 0, bytes_of(layout.header));
+    target.file->sync();
+  }
+  if (const std::optional<std::string> index = model.index_json())
+    write_whole_file(weights_index_name, *index);
+}
+
+void FolderWriter::write_weights(const ModelFiles& model, const RankState& state) {
+  std::map<size_t, Target> targets;
+  for (size_t slice = 0; slice < state.slices.size(); ++slice) {
+    const auto [file, offset] = model.places[state.slices[slice].tensor];
+    if (!targets.contains(file)) {
+      targets.emplace(file,
+                      open(model.files[file].name, OpenMode::update, model.files[file].layout.file_bytes));
+    }
+    write_slice(targets.at(file), offset + (state.slices[slice].elements.begin * element_bytes(model.type)),
+                state, slice, proto::TensorPart::WEIGHTS, model.type);
+  }
+  for (const auto& entry : targets) entry.second.file->sync();
+}
+
+void FolderWriter::write_shard(const ModelFiles& model, const RankState& state) {
+  std::vector<StateField> fields{proto::TensorPart::EXP_AVG, proto::TensorPart::EXP_AVG_SQ};
+  if (state.has_master) fields.push_back(proto::TensorPart::MASTER);
+  std::vector<TensorInfo> entries;
+  for (const auto& [tensor, elements] : state.slices) {
+    for (const StateField field : fields) {
+      entries.push_back(
+          {fmt::format("{}.{}", field_name(field), model.tensors[tensor].name), {elements.size()}});
+    }
+  }
+  const SafetensorsLayout layout = lay_out_safetensors(
+      entries, state.state_type,
+      {{"format", "pt"}, {"zrun_format_version", std::to_string(checkpoint_format_version)}});
+
+  const Target target = open(shard_name(state.state_type, state.rank), OpenMode::create, layout.file_bytes);
+  write_extent(target, 0, bytes_of(layout.header));
+  for (size_t entry = 0; entry < entries.size(); ++entry) {
+    write_slice(target, layout.offsets[entry], state, entry / fields.size(), fields[entry % fields.size()],
+                state.state_type);
+  }
+  target.file->sync();
+}
+
+}  // namespace zrun

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "checkpoint/manifest.h"
+#include "checkpoint/model_files.h"
+
+namespace zrun {
+
+struct TensorSlice {
+  int tensor = 0;
+  Range elements;
+};
+
+// The state that one rank answers for, wherever it lives.
+struct RankState {
+  int rank = 0;
+  DType state_type = DType::f32;
+  bool has_master = false;
+  std::vector<TensorSlice> slices;
+  // Copies out the elements `part` of slices[slice], counted from the slice's start.
+  std::function<void(size_t slice, StateField field, Range part, std::span<std::byte> bytes)> copy;
+};
+
+std::string shard_name(DType state_type, int rank);
+
+// One rank's writing into a model or checkpoint folder. Each call syncs what it wrote.
+class FolderWriter {
+ public:
+  FolderWriter(FileSystem& files, Path folder) : files_(files), folder_(std::move(folder)) {}
+
+  void write_whole_file(std::string_view name, std::string_view contents);
+
+  // One rank creates the model's files; after that every rank writes its own byte ranges into them.
+  void create_model_files(const ModelFiles& model);
+  void write_weights(const ModelFiles& model, const RankState& state);
+
+  void write_shard(const ModelFiles& model, const RankState& state);
+
+  // The extents written so far, with their hashes.
+  const proto::Manifest& record() const { return record_; }
+
+ private:
+  struct Target {
+    std::unique_ptr<File> file;
+    proto::FileRecord* record;
+  };
+
+  Target open(std::string_view name, OpenMode mode, int64_t size);
+  static proto::Extent& write_extent(const Target& target, int64_t offset, std::span<const std::byte> bytes);
+  void write_slice(const Target& target, int64_t offset, const RankState& state, size_t slice,
+                   StateField field, DType type);
+
+  FileSystem& files_;
+  Path folder_;
+  proto::Manifest record_;
+  std::vector<std::byte> buffer_;
+};
+
+}  // namespace zrun

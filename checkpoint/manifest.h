@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "core/file_system.h"
+#include "proto/checkpoint.pb.h"
+
+namespace zrun {
+
+using StateField = proto::TensorPart::Field;
+
+constexpr std::string_view manifest_name = "manifest.pb";
+constexpr uint32_t checkpoint_format_version = 1;
+
+// A reader checks whole extents, so their size bounds both its memory and what it reads beyond its need.
+constexpr int64_t extent_elements = 1 * mebi;
+
+// The prefix of a field's tensors in a shard.
+std::string_view field_name(StateField field);
+
+// Adds one rank's record of the bytes that it wrote.
+void merge_file_records(proto::Manifest& manifest, const proto::Manifest& record);
+
+std::string encode_manifest(const proto::Manifest& manifest);
+proto::Manifest decode_manifest(const std::string& bytes, const Path& path);
+
+}  // namespace zrun

@@ -1,0 +1,49 @@
+#include "checkpoint/model_files.h"
+
+#include "core/json.h"
+
+namespace zrun {
+
+bool is_weights_file(std::string_view name) {
+  return name == single_weights_name || name == weights_index_name ||
+         (name.starts_with("model-") && name.find("-of-") != std::string_view::npos &&
+          name.ends_with(".safetensors"));
+}
+
+ModelFiles::ModelFiles(std::vector<TensorInfo> model_tensors, DType weight_type, int64_t max_file_bytes)
+    : tensors(std::move(model_tensors)), type(weight_type) {
+  std::vector<std::vector<TensorInfo>> groups;
+  int64_t group_bytes = 0;
+  for (const TensorInfo& tensor : tensors) {
+    const int64_t bytes = tensor.elements() * element_bytes(type);
+    if (groups.empty() || group_bytes + bytes > max_file_bytes) {
+      groups.emplace_back();
+      group_bytes = 0;
+    }
+    groups.back().push_back(tensor);
+    group_bytes += bytes;
+  }
+  for (size_t file = 0; file < groups.size(); ++file) {
+    files.push_back({groups.size() == 1
+                         ? std::string(single_weights_name)
+                         : fmt::format("model-{:05}-of-{:05}.safetensors", file + 1, groups.size()),
+                     lay_out_safetensors(groups[file], type, {{"format", "pt"}})});
+    for (const int64_t offset : files.back().layout.offsets) places.push_back({file, offset});
+  }
+}
+
+std::optional<std::string> ModelFiles::index_json() const {
+  if (files.size() == 1) return std::nullopt;
+  Json weight_map;
+  int64_t elements = 0;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    weight_map[tensors[i].name] = files[places[i].file].name;
+    elements += tensors[i].elements();
+  }
+  const Json index = {
+      {"metadata", {{"total_parameters", elements}, {"total_size", elements * element_bytes(type)}}},
+      {"weight_map", weight_map}};
+  return index.dump(2) + "\n";
+}
+
+}  // namespace zrun

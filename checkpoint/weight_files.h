@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <span>
+
+#include "core/safetensors.h"
+
+namespace zrun {
+
+// The weights in a Hugging Face folder, in one safetensors file or many. Only what is asked for is read.
+class WeightFiles {
+ public:
+  WeightFiles(FileSystem& files, Path folder);
+
+  // Throws unless every tensor is there in its shape and in a float type.
+  void require(std::span<const TensorInfo> tensors) const;
+  std::vector<std::string> names() const;
+
+  void read(const std::string& name, int64_t first_element, std::span<float> values) const;
+
+ private:
+  struct Entry {
+    std::shared_ptr<File> file;
+    StoredTensor stored;
+  };
+
+  Path folder_;
+  std::map<std::string, Entry> entries_;
+};
+
+}  // namespace zrun

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "data/token_cache.h"
+
+namespace zrun {
+
+struct CorpusOptions {
+  std::vector<DatasetSource> sources;
+  RowLimits limits;
+  Path model_folder;
+  Path cache_folder;
+};
+
+// The samples of all datasets, in file order.
+class Corpus {
+ public:
+  // Is told the share of a dataset that has been read.
+  using ReadProgress = std::function<void(double)>;
+
+  // Maps each dataset's cache, making it first if need be. Of several processes that need one, only one makes
+  // it.
+  Corpus(const CorpusOptions& options, const ReadProgress& progress);
+
+  int64_t size() const { return ends_.back(); }
+  Sample sample(int64_t row) const;
+  std::string sha256() const;
+
+  // A line for each dataset: what was kept and what was dropped.
+  const std::vector<std::string>& summaries() const { return summaries_; }
+
+ private:
+  std::vector<TokenCache> caches_;
+  std::vector<int64_t> ends_;
+  std::vector<std::string> summaries_;
+};
+
+}  // namespace zrun

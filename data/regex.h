@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "core/numbers.h"
+
+namespace zrun {
+
+// A pattern from a tokenizer.json, which is written for Oniguruma, run by PCRE2. Not for several threads at
+// once.
+class Regex {
+ public:
+  enum class Syntax { pattern, literal };
+
+  // `origin` starts any error message.
+  Regex(std::string_view pattern, Syntax syntax, std::string_view origin);
+
+  // The first non-empty match at or after byte `from` of valid UTF-8.
+  std::optional<Range> find(std::string_view text, int64_t from) const;
+
+ private:
+  struct Compiled;
+  std::shared_ptr<Compiled> compiled_;
+};
+
+}  // namespace zrun

@@ -1,0 +1,48 @@
+#include "data/sample_order.h"
+
+#include <cmath>
+
+#include "core/error.h"
+#include "core/random.h"
+#include "core/text.h"
+
+namespace zrun {
+
+// A Feistel network permutes a power-of-four range; applying it until the result is in range permutes that.
+int64_t permute(int64_t index, int64_t size, uint64_t key) {
+  constexpr uint64_t rounds = 8;
+  constexpr int least_half_bits = 4;  // Narrower halves mix poorly.
+  const int half_bits =
+      std::max((static_cast<int>(std::bit_width(static_cast<uint64_t>(size))) + 1) / 2, least_half_bits);
+  const uint64_t mask = (uint64_t{1} << half_bits) - 1;
+  auto value = static_cast<uint64_t>(index);
+  do {
+    for (uint64_t round = 0; round < rounds; ++round) {
+      const uint64_t low = value & mask;
+      value = (low << half_bits) | ((value >> half_bits) ^ (mix64(key + (round << 32) + low) & mask));
+    }
+  } while (value >= static_cast<uint64_t>(size));
+  return static_cast<int64_t>(value);
+}
+
+SampleOrder::SampleOrder(int64_t rows, double validation_size, uint64_t seed, bool shuffle)
+    : rows_(rows),
+      validation_rows_(ceil_share(validation_size, validation_size < 1 ? rows : 1)),
+      seed_(seed),
+      shuffle_(shuffle) {
+  if (training_rows() <= 0) {
+    throw InputError("val_set_size {} leaves nothing of the {} to train on; lower it", validation_size,
+                     format_count(rows, "row"));
+  }
+}
+
+int64_t SampleOrder::split_row(int64_t position) const {
+  return shuffle_ ? permute(position, rows_, random_key(seed_, RandomPurpose::validation_split)) : position;
+}
+
+int64_t SampleOrder::training_row(int64_t epoch, int64_t position) const {
+  if (!shuffle_) return position;
+  return split_row(permute(position, training_rows(), random_key(seed_, RandomPurpose::shuffle, epoch)));
+}
+
+}  // namespace zrun

@@ -1,0 +1,139 @@
+#include "data/token_cache.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <cstring>
+
+#include "core/descriptor.h"
+#include "core/random.h"
+
+namespace zrun {
+namespace {
+
+constexpr int64_t header_bytes = sizeof(TokenCacheHeader);
+constexpr int64_t entry_bytes = sizeof(TokenCache::IndexEntry);
+
+int64_t words_for_each_token(const TokenCacheHeader& header) { return header.has_labels != 0 ? 2 : 1; }
+
+int64_t index_offset(const TokenCacheHeader& header) {
+  return header_bytes + (header.tokens * words_for_each_token(header) * element_bytes(DType::i32));
+}
+
+uint32_t checksum(Sample sample) {
+  auto sum = static_cast<uint32_t>(sample.tokens.size());
+  for (size_t i = 0; i < sample.tokens.size(); ++i) {
+    const uint32_t placed = mix32(static_cast<uint32_t>(i)) ^ static_cast<uint32_t>(sample.tokens[i]);
+    sum += mix32(mix32(placed) + static_cast<uint32_t>(sample.labels[i]));
+  }
+  return sum;
+}
+
+template <class Record>
+std::span<const std::byte> record_bytes(const Record& record) {
+  return std::as_bytes(std::span(&record, 1));
+}
+
+}  // namespace
+
+std::optional<TokenCache> TokenCache::open(const Path& path, std::string_view stamp) {
+  const Descriptor descriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  struct stat status{};
+  if (!descriptor || ::fstat(descriptor.get(), &status) != 0 || status.st_size < header_bytes)
+    return std::nullopt;
+  const int64_t size = status.st_size;
+  void* memory = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor.get(), 0);
+  if (memory == MAP_FAILED) {
+    throw SystemError("cannot map {}: {}; set dataset_prepared_path to another disk", path.string(),
+                      std::generic_category().message(errno));
+  }
+  TokenCache cache;
+  cache.path_ = path;
+  cache.mapping_.reset(static_cast<const std::byte*>(memory),
+                       [memory, size](const std::byte*) { ::munmap(memory, size); });
+  std::memcpy(&cache.header_, memory, header_bytes);
+
+  const TokenCacheHeader& header = cache.header_;
+  const bool whole = header.rows >= 0 && header.rows < size && header.tokens >= 0 && header.tokens < size &&
+                     index_offset(header) + (header.rows * entry_bytes) == size;
+  if (header.format != TokenCacheHeader::current_format || !std::ranges::equal(header.stamp, stamp) ||
+      !whole) {
+    return std::nullopt;
+  }
+  return cache;
+}
+
+Sample TokenCache::sample(int64_t row) const {
+  expect(row >= 0 && row < header_.rows, "a row inside its dataset");
+  IndexEntry entry{};
+  std::memcpy(&entry, mapping_.get() + index_offset(header_) + (row * entry_bytes), entry_bytes);
+  if (entry.first_token >= 0 && entry.tokens > 0 && entry.first_token <= header_.tokens - entry.tokens) {
+    const int32_t* words = reinterpret_cast<const int32_t*>(mapping_.get() + header_bytes) +
+                           (entry.first_token * words_for_each_token(header_));
+    const size_t count = entry.tokens;
+    const Sample sample{{words, count}, {header_.has_labels != 0 ? words + count : words, count}};
+    if (checksum(sample) == entry.checksum) return sample;
+  }
+  throw SystemError("the token cache {} is damaged; delete it, and the next run makes it again",
+                    path_.string());
+}
+
+TokenCacheWriter::Spool::Spool(const Path& at) : path(at), file(local_files().open(at, OpenMode::create)) {}
+
+void TokenCacheWriter::Spool::append(std::span<const std::byte> bytes) {
+  pending.insert(pending.end(), bytes.begin(), bytes.end());
+  if (std::ssize(pending) >= mebi) flush();
+}
+
+void TokenCacheWriter::Spool::flush() {
+  file->write_at(written, pending);
+  written += std::ssize(pending);
+  pending.clear();
+}
+
+TokenCacheWriter::TokenCacheWriter(Path path, std::string_view stamp, bool has_labels)
+    : path_(std::move(path)),
+      header_{.has_labels = has_labels ? 1 : 0},
+      rows_(path_.string() + ".rows"),
+      index_(path_.string() + ".index") {
+  expect(stamp.size() == header_.stamp.size(), "a SHA-256 stamp");
+  std::ranges::copy(stamp, header_.stamp.begin());
+  rows_.written = header_bytes;
+}
+
+TokenCacheWriter::~TokenCacheWriter() {
+  std::error_code already_gone;
+  std::filesystem::remove(rows_.path, already_gone);
+  std::filesystem::remove(index_.path, already_gone);
+}
+
+void TokenCacheWriter::add(Sample sample) {
+  const TokenCache::IndexEntry entry{header_.tokens, static_cast<int32_t>(sample.tokens.size()),
+                                     checksum(sample)};
+  index_.append(record_bytes(entry));
+  rows_.append(std::as_bytes(sample.tokens));
+  if (header_.has_labels != 0) rows_.append(std::as_bytes(sample.labels));
+  content_.update(record_bytes(entry.tokens));
+  content_.update(std::as_bytes(sample.tokens));
+  content_.update(std::as_bytes(sample.labels));
+  ++header_.rows;
+  header_.tokens += entry.tokens;
+}
+
+void TokenCacheWriter::finish(const RowCounts& counts) {
+  index_.flush();
+  for_each_chunk({0, index_.written}, mebi, [&](Range part) {
+    std::vector<std::byte> entries(part.size());
+    index_.file->read_at(part.begin, entries);
+    rows_.append(entries);
+  });
+  rows_.flush();
+  header_.counts = counts;
+  std::ranges::copy(content_.finish(), header_.content_sha256.begin());
+  rows_.file->write_at(0, record_bytes(header_));
+  rows_.file->sync();
+  local_files().rename(rows_.path, path_);
+}
+
+}  // namespace zrun

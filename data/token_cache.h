@@ -1,0 +1,79 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+
+#include "core/hash.h"
+#include "data/readers.h"
+
+namespace zrun {
+
+// A dataset's samples in one file: a header, the tokens (and labels) of each row, then an index of the rows.
+// A cache that is stale, damaged or of another version is made again, so the format is no promise.
+struct TokenCacheHeader {
+  static constexpr uint64_t current_format = 0x01'4b'4f'54'4e'55'52'5a;  // "ZRUNTOK", version 1
+
+  uint64_t format = current_format;
+  std::array<char, 32> stamp{};  // A digest of everything that the samples were made from.
+  std::array<char, 32> content_sha256{};
+  int64_t has_labels = 0;
+  int64_t rows = 0;
+  int64_t tokens = 0;
+  RowCounts counts;
+};
+
+// Rows are mapped from the file, so memory does not grow with the corpus.
+class TokenCache {
+ public:
+  // Nothing if the file is missing, has another stamp, or is not whole.
+  static std::optional<TokenCache> open(const Path& path, std::string_view stamp);
+
+  const TokenCacheHeader& header() const { return header_; }
+  // Throws if the row has been damaged since it was written.
+  Sample sample(int64_t row) const;
+
+  struct IndexEntry {
+    int64_t first_token;
+    int32_t tokens;
+    uint32_t checksum;
+  };
+
+ private:
+  Path path_;
+  TokenCacheHeader header_;
+  std::shared_ptr<const std::byte> mapping_;
+};
+
+class TokenCacheWriter {
+ public:
+  // The caller holds the lock for `path`. The cache appears whole or not at all.
+  TokenCacheWriter(Path path, std::string_view stamp, bool has_labels);
+  ~TokenCacheWriter();
+  TokenCacheWriter(const TokenCacheWriter&) = delete;
+  TokenCacheWriter& operator=(const TokenCacheWriter&) = delete;
+
+  void add(Sample sample);
+  void finish(const RowCounts& counts);
+
+ private:
+  // A temporary file that is written front to back.
+  struct Spool {
+    Path path;
+    std::unique_ptr<File> file;
+    int64_t written = 0;
+    std::vector<std::byte> pending;
+
+    explicit Spool(const Path& at);
+    void append(std::span<const std::byte> bytes);
+    void flush();
+  };
+
+  Path path_;
+  TokenCacheHeader header_;
+  Sha256 content_;
+  Spool rows_;
+  Spool index_;
+};
+
+}  // namespace zrun
