@@ -1,0 +1,46 @@
+#include "cli/console.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+#include <memory>
+
+#include "core/descriptor.h"
+
+namespace zrun {
+namespace {
+
+Descriptor find_terminal() {
+  const char* kind = std::getenv("TERM");
+  if (kind != nullptr && std::string_view(kind) == "dumb") return Descriptor();
+  if (::isatty(STDERR_FILENO) != 0) return Descriptor(::fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, 0));
+
+  const std::filesystem::path parent = fmt::format("/proc/{}", ::getppid());
+  std::error_code unreadable;
+  const std::filesystem::path launcher = std::filesystem::read_symlink(parent / "exe", unreadable).filename();
+  const std::string target = std::filesystem::read_symlink(parent / "fd/2", unreadable).string();
+  const bool is_mpirun = launcher == "prte" || launcher == "prterun" || launcher == "orterun";
+  if (!is_mpirun || !(target.starts_with("/dev/pts/") || target.starts_with("/dev/tty"))) return Descriptor();
+  // Opened only to ask for its width; the text still goes through mpirun.
+  return Descriptor(::open(target.c_str(), O_WRONLY | O_NOCTTY | O_NONBLOCK | O_CLOEXEC));
+}
+
+}  // namespace
+
+Console standard_error_console() {
+  return {.write = [](std::string_view text) { std::fwrite(text.data(), 1, text.size(), stderr); },
+          .columns =
+              [terminal = std::make_shared<Descriptor>(find_terminal())] {
+                constexpr int usual_columns = 80;
+                winsize size{};
+                if (::ioctl(terminal->get(), TIOCGWINSZ, &size) != 0) return 0;
+                return size.ws_col > 0 ? int{size.ws_col} : usual_columns;
+              }};
+}
+
+}  // namespace zrun

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "core/progress_display.h"
+
+namespace zrun {
+
+// Standard error. Under mpirun that is a pipe, so it counts as a terminal if mpirun's own is one.
+Console standard_error_console();
+
+}  // namespace zrun

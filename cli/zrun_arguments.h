@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/config.h"
+
+namespace zrun {
+
+struct ZrunArguments {
+  enum class Command { train, preview, print_text };
+
+  Command command = Command::train;
+  Path config;
+  std::vector<Override> overrides;
+  bool json = false;
+  std::string text;  // The help or the version.
+};
+
+// `words` are the arguments after the program's name. Wrong usage is an InputError.
+ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words);
+
+}  // namespace zrun

@@ -1,0 +1,59 @@
+#include <csignal>
+#include <cstdio>
+
+#include "cli/console.h"
+#include "cli/zrun_arguments.h"
+#include "comm/launcher.h"
+#include "core/text.h"
+#include "runtime/job.h"
+#include "runtime/preview.h"
+#include "runtime/trainer.h"
+
+namespace zrun {
+namespace {
+
+void print_result(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    throw SystemError("cannot write to standard output: {}", std::generic_category().message(errno));
+  }
+}
+
+void run(const std::vector<std::string>& words, Communicator& communicator) {
+  const ZrunArguments arguments =
+      make_on_every_rank(communicator, [&] { return parse_zrun_arguments(words); });
+  if (arguments.command == ZrunArguments::Command::print_text) {
+    on_first_rank(communicator, [&] { print_result(arguments.text); });
+    return;
+  }
+  const Config config =
+      make_on_every_rank(communicator, [&] { return load_config(arguments.config, arguments.overrides); });
+  if (arguments.command == ZrunArguments::Command::preview) {
+    const PreviewFormat format = arguments.json ? PreviewFormat::json_lines : PreviewFormat::text;
+    on_first_rank(communicator, [&] { preview(config, format, standard_error_console(), print_result); });
+    return;
+  }
+  std::signal(SIGPIPE, SIG_IGN);  // A reader of the log that goes away must not end the run.
+  train(config, communicator, standard_error_console());
+  on_first_rank(communicator,
+                [&] { print_result(printable("saved the model in " + config.output_dir.string()) + "\n"); });
+}
+
+}  // namespace
+}  // namespace zrun
+
+int main(int argc, char** argv) {
+  std::signal(SIGXFSZ, SIG_IGN);  // A file over the size limit is then an error that can be reported.
+  // Ends after the message is printed, because mpirun kills all ranks once one has exited.
+  std::unique_ptr<zrun::Communicator> communicator;
+  try {
+    communicator = zrun::join_job();
+    zrun::run({argv + 1, argv + argc}, *communicator);
+    return 0;
+  } catch (const std::exception& exception) {
+    const zrun::Error error = zrun::as_error(exception);
+    if ((communicator ? communicator->rank() : zrun::launcher_rank()) == 0) {
+      std::fprintf(stderr, "zrun: error: %s\n", zrun::printable(error.what()).c_str());
+    }
+    return static_cast<int>(error.status());
+  }
+}

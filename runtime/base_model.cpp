@@ -1,0 +1,88 @@
+#include "runtime/base_model.h"
+
+#include <set>
+
+#include "core/text.h"
+#include "core/text_file.h"
+#include "model/hf_config.h"
+
+namespace zrun {
+namespace {
+
+constexpr int64_t max_config_bytes = 16 * mebi;
+constexpr int64_t max_companion_bytes = 256 * mebi;
+
+Json read_config(const Path& folder) {
+  std::error_code unreachable;
+  if (!std::filesystem::is_directory(folder, unreachable)) {
+    throw InputError(
+        "base_model {} is not a folder; for a model on the Hub, run 'hf download ORG/NAME --local-dir "
+        "FOLDER' first",
+        in_quotes(folder.string()));
+  }
+  return read_json_object(folder / "config.json", max_config_bytes);
+}
+
+std::map<std::string, std::string> read_companions(const Path& folder, DType saved_type) {
+  Json config = read_config(folder);
+  const std::string_view type = saved_type == DType::bf16 ? "bfloat16" : "float32";
+  if (config.contains("torch_dtype")) config["torch_dtype"] = type;
+  if (config.contains("dtype") || !config.contains("torch_dtype")) config["dtype"] = type;
+
+  std::map<std::string, std::string> files{{"config.json", config.dump(2) + "\n"}};
+  for (const std::string name :
+       {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+        "added_tokens.json", "chat_template.jinja", "vocab.json", "merges.txt", "tokenizer.model"}) {
+    if (!local_files().exists(folder / name)) continue;
+    // Text loses its byte order mark here, on which transformers would fail.
+    files[name] = name.ends_with(".json") ? read_text_file(folder / name, max_companion_bytes)
+                                          : read_file(local_files(), folder / name, max_companion_bytes);
+  }
+  return files;
+}
+
+// Some tied models store the embedding twice. Separately trained tensors would differ from their first row
+// on.
+bool head_repeats_embedding(const WeightFiles& weights, const TensorInfo& embedding) {
+  const TensorInfo head{std::string(head_tensor_name), embedding.shape};
+  weights.require({&head, 1});
+  std::vector<float> from_head(std::min(embedding.elements(), mebi));
+  std::vector<float> from_embedding(from_head.size());
+  weights.read(head.name, 0, from_head);
+  weights.read(embedding.name, 0, from_embedding);
+  return from_head == from_embedding;
+}
+
+}  // namespace
+
+BaseModel::BaseModel(const Path& model_folder, DType saved_type)
+    : folder(model_folder),
+      companion_files(read_companions(folder, saved_type)),
+      spec(parse_hf_config(JsonFields(read_config(folder), (folder / "config.json").string()))),
+      parameters(spec) {}
+
+WeightFiles BaseModel::open_weights() const {
+  WeightFiles weights(local_files(), folder);
+  const std::vector<TensorInfo> tensors = parameters.layout.tensors();
+  weights.require(tensors);
+  std::set<std::string_view> expected;
+  for (const TensorInfo& tensor : tensors) expected.insert(tensor.name);
+
+  for (const std::string& name : weights.names()) {
+    if (expected.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
+    if (name != head_tensor_name) {
+      throw InputError(
+          "the weights in {} include {}, for which config.json has no place; check that it belongs to them",
+          folder.string(), in_quotes(name));
+    }
+    if (!head_repeats_embedding(weights, tensors[parameters.embedding])) {
+      throw InputError(
+          "{} in {} differs from the embedding that config.json ties it to; set tie_word_embeddings to false "
+          "there",
+          name, folder.string());
+    }
+  }
+  return weights;
+}
+
+}  // namespace zrun

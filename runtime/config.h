@@ -1,0 +1,71 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/source.h"
+#include "sharding/optimizer.h"
+#include "sharding/schedule.h"
+
+namespace zrun {
+
+enum class SaveStrategy { never, steps, epoch };
+
+// A train.cfg. docs/configuration.md says what each key means.
+struct Config {
+  Path base_model;
+  bool reinit_weights = false;
+  bool bf16 = true;
+  bool gradient_checkpointing = false;
+
+  std::vector<DatasetSource> datasets;
+  Path dataset_prepared_path = "last_run_prepared";
+  int64_t sequence_len = 512;
+  ExcessLength excess_length_strategy = ExcessLength::drop;
+  bool shuffle_merged_datasets = true;
+  double val_set_size = 0;
+  uint64_t seed = 42;
+
+  int64_t micro_batch_size = 1;
+  std::optional<int64_t> gradient_accumulation_steps;
+  std::optional<int64_t> global_batch_size;
+  double num_epochs = 1;
+  std::optional<int64_t> max_steps;
+
+  double learning_rate = 0;
+  ScheduleKind lr_scheduler = ScheduleKind::cosine;
+  std::optional<int64_t> warmup_steps;
+  std::optional<double> warmup_ratio;
+  AdamWSettings adamw;
+
+  int zero_stage = 2;
+  std::optional<DType> optimizer_state;
+  Reduction reduction = Reduction::ordered;
+  std::optional<int> threads;
+
+  Path output_dir = "model-out";
+  bool overwrite_output_dir = false;
+  std::optional<Path> resume_from_checkpoint;
+  std::optional<SaveStrategy> save_strategy;
+  std::optional<int64_t> save_total_limit;
+  // Each is a number of steps, or below 1 a share of the run.
+  std::optional<double> save_steps;
+  std::optional<double> eval_steps;
+  std::optional<double> logging_steps;
+
+  std::vector<std::string> notices;
+
+  DType weight_type() const { return bf16 ? DType::bf16 : DType::f32; }
+  DType state_type() const { return optimizer_state.value_or(weight_type()); }
+};
+
+struct Override {
+  std::string key;
+  std::string value;
+};
+
+// Throws one InputError that lists every fault.
+Config load_config(const Path& path, const std::vector<Override>& overrides);
+
+}  // namespace zrun

@@ -1,0 +1,200 @@
+// Reads a train.cfg and the command line's overrides into a Config, collecting every fault on the way.
+
+#include <fmt/ranges.h>
+#include <yaml-cpp/depthguard.h>
+
+#include <set>
+
+#include "core/text.h"
+#include "core/text_file.h"
+#include "runtime/config_keys.h"
+
+namespace zrun {
+namespace {
+
+constexpr int64_t max_config_bytes = 1 * mebi;
+constexpr size_t max_reported_faults = 20;
+constexpr int64_t max_micro_batch_tokens = int64_t{1} << 24;
+
+struct Setting {
+  ConfigValue value;
+  std::string origin;  // The file, or the flag.
+  int line = 0;        // 0 for a flag.
+
+  std::string place() const { return line > 0 ? fmt::format("{}:{}", origin, line) : origin; }
+};
+
+// YAML takes these lines for plain text, and then complains about something else.
+void refuse_other_syntaxes(std::string_view text, const std::string& origin) {
+  constexpr std::string_view key_letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
+  for (int number = 1; !text.empty(); ++number) {
+    const std::string_view line = text.substr(0, text.find('\n'));
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
+    const std::string_view key = line.substr(0, line.find_first_not_of(key_letters));
+    const std::string_view rest = trim(line.substr(key.size()));
+    if (key.empty() || rest.empty()) continue;
+    const bool cramped = rest[0] == ':' && rest.size() > 1 && rest[1] != ' ' && rest[1] != '\t';
+    if (rest[0] == '=' || cramped) {
+      throw InputError("{}:{}: the file is YAML; write {}, not {}", origin, number,
+                       in_quotes(fmt::format("{}: {}", key, trim(rest.substr(1)))), in_quotes(line));
+    }
+  }
+}
+
+YAML::Node parse_yaml(const std::string& text, const std::string& origin) {
+  std::vector<YAML::Node> documents;
+  try {
+    documents = YAML::LoadAll(text);
+  } catch (const YAML::DeepRecursion& error) {
+    throw InputError("{}: YAML is nested deeper than the limit of {} levels", origin, error.depth());
+  } catch (const YAML::Exception& error) {
+    const bool has_tabs = text.find("\n\t") != std::string::npos;
+    throw InputError("{}:{}: invalid YAML: {}{}", origin, error.mark.line + 1, error.msg,
+                     has_tabs ? "; indent with spaces, not tabs" : "");
+  }
+  const auto filled = [](const YAML::Node& document) { return !document.IsNull(); };
+  if (std::ranges::count_if(documents, filled) > 1) {
+    throw InputError("{}: it holds several YAML documents; remove the '---' between them", origin);
+  }
+  const auto document = std::ranges::find_if(documents, filled);
+  return document == documents.end() ? YAML::Node() : *document;
+}
+
+// Values other than lists are taken as typed, so that a path may hold '#' or ':'.
+YAML::Node parse_override(const Override& override_flag, const std::string& origin) {
+  const std::string& value = override_flag.value;
+  if (override_flag.key == "datasets") return parse_yaml(value, origin);
+  return value.empty() || value == "null" ? YAML::Node() : YAML::Node(value);
+}
+
+class ConfigReader {
+ public:
+  Config read(const Path& path, const std::vector<Override>& overrides) {
+    const std::string origin = path.string();
+    const std::string text = read_text_file(path, max_config_bytes);
+    refuse_other_syntaxes(text, origin);
+    const YAML::Node root = parse_yaml(text, origin);
+    if (!root.IsMap() && !root.IsNull()) {
+      throw InputError("{}: expected YAML with 'key: value' lines, as in examples/train.cfg", origin);
+    }
+
+    // Later flags beat earlier ones, and flags beat the file.
+    for (auto flag = overrides.rbegin(); flag != overrides.rend(); ++flag) {
+      const std::string flag_name = "--" + flag->key;
+      apply({{flag->key, parse_override(*flag, flag_name)}, flag_name});
+    }
+    for (const Setting& setting : settings_in(root, origin, true)) apply(setting);
+    check_together(origin);
+
+    if (!faults_.empty()) {
+      const size_t count = faults_.size();
+      faults_.resize(std::min(count, max_reported_faults));
+      throw InputError("{}{}", count > 1 ? fmt::format("{} faults in the configuration:\n  ", count) : "",
+                       fmt::join(faults_, "\n  "));
+    }
+    add_notices();
+    return config_;
+  }
+
+ private:
+  template <class Action>
+  void noting_faults(const std::string& place, const Action& action) {
+    try {
+      action();
+    } catch (const InputError& error) {
+      faults_.push_back(fmt::format("{}: {}", place, error.what()));
+    }
+  }
+
+  std::vector<Setting> settings_in(const YAML::Node& mapping, const std::string& origin, bool has_lines) {
+    std::vector<Setting> settings;
+    std::set<std::string> keys;
+    for (const auto& entry : mapping) {
+      if (faults_.size() > max_reported_faults) break;
+      const Setting setting{
+          {entry.first.Scalar(), entry.second}, origin, has_lines ? entry.first.Mark().line + 1 : 0};
+      if (keys.insert(setting.value.key()).second) {
+        settings.push_back(setting);
+      } else {
+        faults_.push_back(
+            fmt::format("{}: {} is set twice; keep one", setting.place(), in_quotes(setting.value.key())));
+      }
+    }
+    return settings;
+  }
+
+  void apply(const Setting& setting) {
+    const ConfigValue& value = setting.value;
+    if (faults_.size() > max_reported_faults || !seen_.insert(value.key()).second) return;
+    if (!value.node().IsNull()) given_.insert(value.key());
+    noting_faults(setting.place(), [&] {
+      if (apply_key(config_, value) == KeyEffect::none && !value.is_off()) idle_.push_back(value.key());
+      if (value.key() != "datasets" || value.node().IsNull()) return;
+      if (value.node().size() == 0)
+        throw InputError("datasets is empty; add an entry such as '- path: data.jsonl'");
+      for (const YAML::Node& entry : value.node()) {
+        add_dataset({{"a dataset", entry}, setting.origin, setting.line > 0 ? entry.Mark().line + 1 : 0});
+      }
+    });
+  }
+
+  void add_dataset(const Setting& entry) {
+    if (faults_.size() > max_reported_faults) return;
+    noting_faults(entry.place(), [&] {
+      if (!entry.value.node().IsMap()) entry.value.reject("'key: value' lines, as in '- path: data.jsonl'");
+      DatasetSource& source = config_.datasets.emplace_back();
+      const size_t earlier_faults = faults_.size();
+      for (const Setting& setting : settings_in(entry.value.node(), entry.origin, entry.line > 0)) {
+        noting_faults(setting.place(), [&] { apply_dataset_key(source, setting.value); });
+      }
+      if (source.path.empty() && faults_.size() == earlier_faults)
+        throw InputError("this dataset has no 'path'");
+    });
+  }
+
+  // A key with a fault of its own would only be reported twice here.
+  void check_together(const std::string& origin) {
+    if (!faults_.empty()) return;
+    const auto fault = [&](const std::string& text) { faults_.push_back(origin + ": " + text); };
+    for (const char* key : {"base_model", "datasets", "learning_rate"}) {
+      if (!given_.contains(key)) fault(fmt::format("'{}' is missing, and has no default", key));
+    }
+    if (config_.warmup_steps > 0 && config_.warmup_ratio > 0)
+      fault("set warmup_steps or warmup_ratio, not both");
+    if (config_.save_strategy == SaveStrategy::steps && !config_.save_steps)
+      fault("save_strategy: steps needs save_steps");
+    if (config_.micro_batch_size * config_.sequence_len > max_micro_batch_tokens) {
+      fault(fmt::format("micro_batch_size times sequence_len is over the limit of {}; lower one",
+                        max_micro_batch_tokens));
+    }
+  }
+
+  void add_notices() {
+    auto& notices = config_.notices;
+    if (!idle_.empty())
+      notices.push_back(fmt::format("these keys have no effect in zrun: {}", fmt::join(idle_, ", ")));
+    if (config_.lr_scheduler == ScheduleKind::constant &&
+        (config_.warmup_steps > 0 || config_.warmup_ratio > 0)) {
+      notices.emplace_back("lr_scheduler: constant has no warm-up; use constant_with_warmup for one");
+    }
+    if (config_.eval_steps && config_.val_set_size == 0)
+      notices.emplace_back("eval_steps has no effect without val_set_size");
+    if (config_.save_steps && config_.save_strategy == SaveStrategy::epoch) {
+      notices.emplace_back("save_steps has no effect with save_strategy: epoch");
+    }
+  }
+
+  Config config_;
+  std::set<std::string> seen_;
+  std::set<std::string> given_;  // Seen, and not null.
+  std::vector<std::string> idle_;
+  std::vector<std::string> faults_;
+};
+
+}  // namespace
+
+Config load_config(const Path& path, const std::vector<Override>& overrides) {
+  return ConfigReader().read(path, overrides);
+}
+
+}  // namespace zrun

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "comm/communicator.h"
+
+namespace zrun {
+
+// A failure that every rank has learnt of and throws, so one can report it and none is left waiting.
+class SharedError : public Error {
+ public:
+  using Error::Error;
+};
+
+// Any exception as a message and an exit status.
+Error as_error(const std::exception& exception);
+
+std::string host_name();
+
+// Runs `work`, which must make no collective call, on every rank. If it fails anywhere, all ranks throw
+// the failure of the lowest rank as a SharedError.
+void on_every_rank(Communicator& communicator, const std::function<void()>& work);
+
+// The same, returning what `make` gives on this rank.
+template <class Make>
+auto make_on_every_rank(Communicator& communicator, const Make& make) {
+  std::unique_ptr<decltype(make())> made;
+  on_every_rank(communicator, [&] { made = std::make_unique<decltype(make())>(make()); });
+  return std::move(*made);
+}
+
+// The same, but only rank 0 works while the others wait.
+void on_first_rank(Communicator& communicator, const std::function<void()>& work);
+
+}  // namespace zrun

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "checkpoint/checkpoint_reader.h"
+#include "comm/communicator.h"
+#include "core/progress_display.h"
+#include "data/corpus.h"
+#include "data/sample_order.h"
+#include "runtime/base_model.h"
+#include "runtime/step_plan.h"
+
+namespace zrun {
+
+// Where a run's first weights come from. With neither, they are drawn at random.
+struct WeightSource {
+  std::optional<WeightFiles> model;
+  std::unique_ptr<CheckpointReader> checkpoint;
+};
+
+// All of a run's inputs, read and checked before any large allocation. Making one is collective.
+struct RunSetup {
+  RunSetup(const Config& run_config, Communicator& communicator, ProgressDisplay& display);
+
+  // What a resumed run must share with this one to give the same bits.
+  proto::RunFacts facts(int ranks) const;
+
+  Config config;
+  BaseModel model;
+  WeightSource source;
+  Corpus corpus;
+  SampleOrder order;
+  StepPlan plan;
+};
+
+Corpus load_corpus(const Config& config, const BaseModel& model, ProgressDisplay& display);
+
+}  // namespace zrun

@@ -1,0 +1,82 @@
+#include "runtime/state_transfer.h"
+
+#include "model/initial_weights.h"
+
+namespace zrun {
+namespace {
+
+using ReadValues =
+    std::function<void(const std::string& tensor, int64_t first_element, std::span<float> values)>;
+
+const Tensor& field_of(const StateSlice& slice, StateField field) {
+  switch (field) {
+    case proto::TensorPart::MASTER: return slice.master ? slice.master : slice.weights;
+    case proto::TensorPart::EXP_AVG: return slice.exp_avg;
+    case proto::TensorPart::EXP_AVG_SQ: return slice.exp_avg_sq;
+    default: return slice.weights;
+  }
+}
+
+void round_masters_to_weights(const Engine& engine) {
+  for (const StateSlice& slice : engine.held_slices()) {
+    if (slice.master) engine.stream().run(op::Convert{slice.master, slice.weights});
+  }
+}
+
+void load_field(const Engine& engine, StateField field, const ReadValues& read) {
+  std::vector<float> values;
+  std::vector<std::byte> bytes;
+  for (const StateSlice& slice : engine.held_slices()) {
+    const std::string& name = engine.sharding().layout->parameters()[slice.parameter].info.name;
+    for_each_chunk({0, slice.elements.size()}, extent_elements, [&](Range chunk) {
+      const Tensor target = field_of(slice, field).slice(chunk);
+      values.resize(chunk.size());
+      bytes.resize(target.bytes());
+      read(name, slice.elements.begin + chunk.begin, values);
+      encode_floats(target.type, values, bytes);
+      engine.stream().synchronize();  // Keeps one upload in flight, not the whole model.
+      engine.stream().upload(bytes, target);
+    });
+  }
+}
+
+}  // namespace
+
+void draw_weights(const Engine& engine, const DecoderSpec& spec, const DecoderParameters& parameters,
+                  uint64_t seed) {
+  for (const StateSlice& slice : engine.held_slices()) {
+    draw_initial_weights(engine.stream(), spec, parameters, seed, slice.parameter, slice.elements,
+                         field_of(slice, proto::TensorPart::MASTER));
+  }
+  round_masters_to_weights(engine);
+}
+
+void load_weights(const Engine& engine, const WeightFiles& files) {
+  load_field(engine, proto::TensorPart::MASTER, std::bind_front(&WeightFiles::read, &files));
+  round_masters_to_weights(engine);
+}
+
+void load_checkpoint(const Engine& engine, CheckpointReader& checkpoint) {
+  for (const StateField field :
+       {proto::TensorPart::MASTER, proto::TensorPart::EXP_AVG, proto::TensorPart::EXP_AVG_SQ}) {
+    load_field(engine, field, [&](const std::string& tensor, int64_t first_element, std::span<float> values) {
+      checkpoint.read(tensor, field, first_element, values);
+    });
+  }
+  round_masters_to_weights(engine);
+}
+
+RankState owned_state(const Engine& engine) {
+  const Sharding& sharding = engine.sharding();
+  RankState state{
+      .rank = sharding.rank, .state_type = sharding.options.state_type, .has_master = sharding.has_master()};
+  std::vector<StateSlice> slices = engine.owned_slices();
+  for (const StateSlice& slice : slices) state.slices.push_back({slice.parameter, slice.elements});
+  state.copy = [&engine, slices = std::move(slices)](size_t slice, StateField field, Range part,
+                                                     std::span<std::byte> bytes) {
+    engine.stream().download(field_of(slices[slice], field).slice(part), bytes);
+  };
+  return state;
+}
+
+}  // namespace zrun

@@ -1,0 +1,177 @@
+#include "runtime/trainer.h"
+
+#include <chrono>
+
+#include "compute/cpu/cpu_device.h"
+#include "runtime/batch.h"
+#include "runtime/host_cores.h"
+#include "runtime/job.h"
+#include "runtime/replica.h"
+#include "runtime/reporter.h"
+#include "runtime/saver.h"
+#include "runtime/state_transfer.h"
+
+namespace zrun {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+class Trainer {
+ public:
+  Trainer(const Config& config, Communicator& communicator, ProgressDisplay& display, FileSystem& files)
+      : communicator_(communicator),
+        display_(display),
+        saver_(config, communicator, files),
+        setup_(config, communicator, display),
+        reporter_(display, setup_),
+        log_(config, setup_.plan, setup_.model.parameters.layout.parameter_count(), communicator.ranks()) {}
+
+  void run() {
+    start();
+    const bool validates = setup_.order.validation_rows() > 0;
+    if (validates && log_.progress().step() == 0) evaluate();
+    for (int64_t step = log_.progress().step() + 1; step <= setup_.plan.total_steps(); ++step) {
+      take_step(step);
+      if (validates && setup_.plan.evaluates_after(step)) evaluate();
+      if (setup_.plan.saves_after(step)) save_checkpoint();
+    }
+    reporter_.run_done(log_.progress());
+    replica_->engine.finish();
+    saver_.save_model(setup_, log_, owned_state(replica_->engine));
+  }
+
+ private:
+  ReplicaOptions replica_options() const {
+    const Config& config = setup_.config;
+    return {.engine = {config.zero_stage, config.reduction, config.weight_type(), config.state_type(),
+                       setup_.plan.most_micro_batches()},
+            .decoder = {config.weight_type(), config.micro_batch_size, config.sequence_len,
+                        config.gradient_checkpointing}};
+  }
+
+  void start() {
+    const Config& config = setup_.config;
+    const int shared_cores = default_threads(communicator_, [&](const std::string& text) {
+      if (!config.threads) display_.say("note: " + text);
+    });
+    on_every_rank(communicator_, [&] {
+      device_ = make_cpu_device(config.threads.value_or(shared_cores));
+      replica_ = std::make_unique<Replica>(setup_.model.spec, setup_.model.parameters, replica_options(),
+                                           *device_, communicator_);
+      reporter_.describe_run(*device_, replica_->engine.sharding(), replica_->arena.taken());
+      if (setup_.source.checkpoint) {
+        log_.restore(*setup_.source.checkpoint);
+        load_checkpoint(replica_->engine, *setup_.source.checkpoint);
+      } else if (setup_.source.model) {
+        load_weights(replica_->engine, *setup_.source.model);
+      } else {
+        draw_weights(replica_->engine, setup_.model.spec, setup_.model.parameters, config.seed);
+      }
+      replica_->engine.finish();
+    });
+    saver_.remove_earlier_checkpoints();
+    replica_->engine.publish_weights();
+  }
+
+  void take_step(int64_t step) {
+    const Clock::time_point start = Clock::now();
+    const int64_t epoch = setup_.plan.epoch_index(step);
+    const Batch batch{setup_.corpus,
+                      [&](int64_t position) { return setup_.order.training_row(epoch, position); },
+                      setup_.plan.positions(step), setup_.config.micro_batch_size};
+    const TokenCounts tokens = batch.count_tokens();
+    const auto targets = static_cast<double>(tokens.targets);
+    const Decoder& decoder = replica_->decoder;
+    const PassResult result = replica_->engine.accumulate_gradients(
+        {batch.micro_batches(), decoder.training_order(), [&](Round& round) {
+           decoder.train(round, batch.micro_batch(round.micro_batch()), static_cast<float>(1 / targets));
+         }});
+
+    // All ranks hold the same result, so they skip together.
+    const Update update{log_.progress().updates() + 1, setup_.plan.learning_rate(step), result.gradient_norm};
+    if (result.finite()) replica_->engine.apply(setup_.config.adamw, update);
+    const StepRecord record{.step = step,
+                            .loss = result.loss_sum() / targets,
+                            .gradient_norm = result.gradient_norm,
+                            .learning_rate = update.learning_rate,
+                            .skipped = !result.finite(),
+                            .tokens = tokens,
+                            .seconds = seconds_since(start)};
+    reporter_.step_done(record, log_.add_step(record));
+  }
+
+  void evaluate() {
+    const Clock::time_point start = Clock::now();
+    const int64_t rows = setup_.order.validation_rows();
+    const int64_t micro_batch_size = setup_.config.micro_batch_size;
+    const Decoder& decoder = replica_->decoder;
+    double loss_sum = 0;
+    int64_t targets = 0;
+    for_each_chunk({0, rows}, replica_->engine.pass_capacity() * micro_batch_size, [&](Range positions) {
+      if (positions.begin > 0)
+        reporter_.evaluation_progress(static_cast<double>(positions.begin) / static_cast<double>(rows));
+      const Batch batch{setup_.corpus,
+                        [&](int64_t position) { return setup_.order.validation_row(position); }, positions,
+                        micro_batch_size};
+      const PassResult result =
+          replica_->engine.evaluate({batch.micro_batches(), decoder.evaluation_order(), [&](Round& round) {
+                                       decoder.evaluate(round, batch.micro_batch(round.micro_batch()));
+                                     }});
+      // One running sum, because how the micro-batches fall into passes depends on the number of ranks.
+      for (const float loss : result.loss_sums) loss_sum += loss;
+      targets += batch.count_tokens().targets;
+    });
+    const double loss = loss_sum / static_cast<double>(targets);
+    log_.add_evaluation(loss, seconds_since(start));
+    reporter_.evaluation_done(log_.progress().step(), loss);
+  }
+
+  // Stopping here would lose the steps since the last checkpoint, and the disk may have room by the next.
+  void save_checkpoint() {
+    replica_->engine.finish();
+    try {
+      display_.say("saved " + saver_.save_checkpoint(setup_, log_, owned_state(replica_->engine)).string());
+    } catch (const SharedError& error) {
+      display_.say(fmt::format("warning: saving the checkpoint of step {} failed, and the run goes on: {}",
+                               log_.progress().step(), error.what()));
+    }
+  }
+
+  Communicator& communicator_;
+  ProgressDisplay& display_;
+  Saver saver_;
+  RunSetup setup_;
+  Reporter reporter_;
+  TrainingLog log_;
+  std::unique_ptr<Device> device_;
+  std::unique_ptr<Replica> replica_;
+};
+
+}  // namespace
+
+void train(const Config& config, Communicator& communicator, const Console& console, FileSystem& files) {
+  ProgressDisplay display(communicator.rank() == 0 ? console : Console{});
+  for (const std::string& notice : config.notices) display.say("note: " + notice);
+  // Outlives the try block: its streams may be inside a collective, and can only be ended after the abort.
+  std::optional<Trainer> trainer;
+  try {
+    trainer.emplace(config, communicator, display, files).run();
+  } catch (const SharedError&) {
+    display.clear();
+    throw;
+  } catch (const std::exception& exception) {
+    display.clear();
+    if (communicator.ranks() == 1) throw;
+    const Error error = as_error(exception);
+    console.write(fmt::format("zrun: error: rank {} on {}: {}\n", communicator.rank(), host_name(),
+                              printable(error.what())));
+    communicator.abort(static_cast<int>(error.status()));
+    throw;
+  }
+}
+
+}  // namespace zrun

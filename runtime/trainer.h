@@ -1,0 +1,14 @@
+#pragma once
+
+#include "comm/communicator.h"
+#include "core/progress_display.h"
+#include "runtime/config.h"
+
+namespace zrun {
+
+// Trains as one rank of a job, and leaves the model in output_dir. Rank 0 alone reports progress.
+// A SharedError reaches every rank. After any other failure this rank says why and aborts the job.
+void train(const Config& config, Communicator& communicator, const Console& console,
+           FileSystem& files = local_files());
+
+}  // namespace zrun

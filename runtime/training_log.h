@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+
+#include "checkpoint/checkpoint_reader.h"
+#include "core/json.h"
+#include "runtime/batch.h"
+#include "runtime/step_plan.h"
+
+namespace zrun {
+
+constexpr std::string_view trainer_state_name = "trainer_state.json";
+
+struct StepRecord {
+  int64_t step = 0;
+  double loss = 0;
+  double gradient_norm = 0;
+  double learning_rate = 0;
+  bool skipped = false;
+  TokenCounts tokens;
+  double seconds = 0;
+};
+
+// exp(loss) to five places, as axolotl logs it.
+double perplexity(double loss);
+
+// How far a run has come, and its trainer_state.json in the layout that transformers reads.
+class TrainingLog {
+ public:
+  TrainingLog(const Config& config, const StepPlan& plan, int64_t parameters, int ranks)
+      : plan_(plan), micro_batch_size_(config.micro_batch_size), parameters_(parameters), ranks_(ranks) {}
+
+  void restore(CheckpointReader& checkpoint);
+
+  // If the step ends an entry of the log, returns that entry's mean loss.
+  std::optional<double> add_step(const StepRecord& record);
+  void add_evaluation(double loss, double seconds);
+
+  const proto::Progress& progress() const { return progress_; }
+  std::string trainer_state() const;
+
+ private:
+  const StepPlan& plan_;
+  int64_t micro_batch_size_;
+  int64_t parameters_;
+  int ranks_;
+  proto::Progress progress_;
+  Json history_ = Json::array();
+  int64_t unlogged_trainable_tokens_ = 0;
+  double unlogged_seconds_ = 0;
+};
+
+}  // namespace zrun
