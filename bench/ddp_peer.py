@@ -1,6 +1,7 @@
 """One rank of the PyTorch side of throughput.py: transformers under DDP, set up for speed."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -42,7 +43,8 @@ def main(folder: Path, rank: int) -> None:
         (folder / "ddp.json").write_text(
             json.dumps({"losses": (loss_sums / ranks).tolist(), "seconds": seconds})
         )
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Tearing down a Gloo process group sometimes deadlocks on the interpreter lock.
 
 
 if __name__ == "__main__":

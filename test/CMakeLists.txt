@@ -1,0 +1,55 @@
+find_package(Catch2 3 CONFIG REQUIRED)
+set(ZRUN_TEST_PYTHON "" CACHE FILEPATH "A Python with pytest, PyTorch and transformers, for the tests of the programs")
+
+function(zrun_add_test_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE zrun_runtime yaml-cpp::yaml-cpp Catch2::Catch2WithMain)
+  target_compile_definitions(${name} PRIVATE ZRUN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  zrun_set_compile_options(${name})
+endfunction()
+
+function(zrun_add_test name label)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES LABELS ${label} TIMEOUT 900)
+endfunction()
+
+zrun_add_test_program(unit_tests
+  unit/attention_test.cpp unit/checkpoint_test.cpp unit/communicator_test.cpp unit/config_test.cpp
+  unit/core_test.cpp unit/data_test.cpp unit/engine_test.cpp unit/kernels_test.cpp unit/saving_test.cpp
+  unit/sharding_test.cpp unit/stream_test.cpp)
+
+foreach(part core streams kernels communicator sharding engine data checkpoint saving config)
+  zrun_add_test(${part} unit unit_tests "[${part}]")
+endforeach()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  foreach(instructions AVX2 SSE41)
+    zrun_add_test(kernels_${instructions} unit unit_tests "[kernels]")
+    set_tests_properties(kernels_${instructions} PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=${instructions})
+  endforeach()
+endif()
+
+if(NOT ZRUN_WITH_MPI)
+  return()
+endif()
+
+foreach(ranks 1 2 5)
+  zrun_add_test(mpi_on_${ranks}_ranks mpi
+    ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} $<TARGET_FILE:unit_tests> "[mpi]")
+endforeach()
+
+function(zrun_add_program_test name label)
+  zrun_add_test(${name} ${label} ${ZRUN_TEST_PYTHON} -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/programs/test_${name}.py)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "ZRUN=$<TARGET_FILE:zrun>;MPIRUN=${MPIEXEC_EXECUTABLE}")
+endfunction()
+
+if(ZRUN_TEST_PYTHON)
+  foreach(name golden same_bits resume bad_input bf16_state output memory)
+    zrun_add_program_test(${name} train)
+  endforeach()
+  foreach(name tokenizer transformers)
+    zrun_add_program_test(${name} peers)
+  endforeach()
+  zrun_add_program_test(smollm2 download)
+endif()

@@ -1,0 +1,113 @@
+"""Runs the real zrun program, under the real mpirun, and reads what it wrote."""
+
+import json
+import os
+import random
+import subprocess
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+ROOT = Path(__file__).resolve().parents[2]
+MODELS = ROOT / "test" / "fixtures" / "models"
+TINY_LLAMA = ROOT / "examples" / "tiny-llama"
+ZRUN = os.environ.get("ZRUN", str(ROOT / "build" / "bin" / "zrun"))
+MPIRUN = os.environ.get("MPIRUN", "mpirun")
+# Real English that does not change from one commit to the next.
+PROSE = ROOT / "LICENSE"
+
+
+class Job:
+    """A train.cfg in a folder of its own. Keyword arguments of the methods become --key=value."""
+
+    def __init__(self, folder, **config):
+        """Without keys, it uses the train.cfg that is there."""
+        self.folder = folder
+        if not config:
+            return
+        defaults = {"learning_rate": 1e-3, "logging_steps": 1, "threads": 1, "output_dir": "out"}
+        (folder / "train.cfg").write_text(json.dumps(defaults | config, default=str, indent=1))
+
+    def command(self, ranks, *words, **overrides):
+        launcher = [MPIRUN, "-np", str(ranks)] if ranks > 1 else []
+        return [
+            *launcher,
+            ZRUN,
+            *words,
+            "train.cfg",
+            *(f"--{key}={value}" for key, value in overrides.items()),
+        ]
+
+    def launch(self, ranks=1, *words, **overrides):
+        return run(self.command(ranks, *words, **overrides), self.folder)
+
+    def train(self, ranks=1, **overrides):
+        result = self.launch(ranks, **overrides)
+        assert result.returncode == 0, result.stderr
+        return self.folder / overrides.get("output_dir", "out")
+
+    def samples(self, **overrides):
+        result = self.launch(1, "preview", "--json", **overrides)
+        assert result.returncode == 0, result.stderr
+        return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def run(command, folder, **options):
+    return subprocess.run(
+        command, cwd=folder, capture_output=True, text=True, timeout=600, check=False, **options
+    )
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def random_rows(count, vocabulary, longest, seed=0):
+    generator = random.Random(seed)
+    rows = []
+    for _ in range(count):
+        ids = [generator.randrange(vocabulary) for _ in range(generator.randint(3, longest))]
+        prompt = generator.randrange(len(ids) - 1)
+        rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return rows
+
+
+def write_model_config(folder, **changes):
+    folder.mkdir()
+    config = json.loads((TINY_LLAMA / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def logged(output, key):
+    history = json.loads((output / "trainer_state.json").read_text())["log_history"]
+    return [entry[key] for entry in history if key in entry]
+
+
+def read_tensors(path):
+    """Through the safetensors library, which checks the file; bf16 is widened, as NumPy lacks it."""
+    tensors = {}
+    for name, stored in safetensors.deserialize(path.read_bytes()):
+        values = np.frombuffer(stored["data"], {"F32": "<f4", "BF16": "<u2", "I64": "<i8"}[stored["dtype"]])
+        if stored["dtype"] == "BF16":
+            values = (values.astype("<u4") << 16).view("<f4")
+        tensors[name] = values.reshape(stored["shape"])
+    return tensors
+
+
+def read_state(checkpoint):
+    """Each flat tensor of optimizer state, joined from the shards in rank order."""
+    pieces = defaultdict(list)
+    for shard in sorted(
+        checkpoint.glob("*_optim_states.safetensors"), key=lambda path: int(path.name.split("_")[4])
+    ):
+        for name, values in read_tensors(shard).items():
+            pieces[name].append(values)
+    return {name: np.concatenate(parts) for name, parts in pieces.items()}
+
+
+def relative_error(got, want):
+    return np.linalg.norm(np.ravel(got) - np.ravel(want)) / np.linalg.norm(want)

@@ -1,0 +1,121 @@
+"""What a run shows and leaves behind."""
+
+import fcntl
+import os
+import pty
+import re
+import resource
+import shutil
+import struct
+import subprocess
+import termios
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from harness import MODELS, ROOT, Job, logged, random_rows, read_state, read_tensors, run, write_rows
+from safetensors.numpy import save_file
+
+
+@pytest.fixture
+def job(tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", random_rows(20, 100, 12))
+    return Job(tmp_path, base_model=MODELS / "llama", datasets=[{"path": rows}], global_batch_size=4)
+
+
+def test_the_demo_learns_and_writes_five_bf16_shards(tmp_path):
+    shutil.copy(ROOT / "examples" / "train.cfg", tmp_path)
+    command = Job(tmp_path).command(
+        5, output_dir=tmp_path / "out", dataset_prepared_path=tmp_path, max_steps=60
+    )
+    command[command.index("train.cfg")] = "examples/train.cfg"
+    result = run(command, ROOT)
+    assert result.returncode == 0, result.stderr
+    first, last = logged(tmp_path / "out", "eval_loss")
+    assert last < first - 1
+    shards = sorted(path.name for path in (tmp_path / "out" / "checkpoint-60").glob("*optim*"))
+    assert shards == [f"bf16_zero_pp_rank_{rank}_optim_states.safetensors" for rank in range(5)]
+
+
+def test_a_log_gets_plain_lines_from_one_rank(job):
+    result = job.launch(2)
+    assert result.stdout == "saved the model in out\n"
+    steps = re.findall(
+        r"^step (\d)/5  loss \d\.\d{4}  [\d,]+ tokens/s  \d:\d\d left$", result.stderr, re.MULTILINE
+    )
+    assert steps == list("12345")
+    assert "\x1b" not in result.stderr
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_terminal_gets_a_bar_that_fits(job, ranks):
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 70, 0, 0))
+    streams = {"stdin": subprocess.DEVNULL, "stdout": terminal, "stderr": terminal}
+    shown = b""
+    with subprocess.Popen(job.command(ranks), cwd=job.folder, env=os.environ | {"TERM": "xterm"}, **streams):
+        os.close(terminal)
+        with suppress(OSError):  # How the end of a terminal's output reads.
+            while block := os.read(screen, 4096):
+                shown += block
+    os.close(screen)
+    bars = re.findall(r"step \d/5 \[[#-]+\]  loss .* tokens/s  .* left", shown.decode())
+    assert bars
+    assert {len(bar) for bar in bars} == {69}
+
+
+def test_the_log_counts_every_token_once_an_epoch(job):
+    rows = random_rows(20, 100, 12)
+    output = job.train(3, global_batch_size=7, num_epochs=2, logging_steps=3)
+    assert logged(output, "epoch") == [1, 2]
+    assert logged(output, "tokens/total")[-1] == 2 * sum(len(row["labels"]) for row in rows)
+    assert logged(output, "tokens/trainable")[-1] == 2 * sum(
+        label >= 0 for row in rows for label in row["labels"]
+    )
+    each = logged(job.train(global_batch_size=7, num_epochs=2, output_dir="each"), "loss")
+    assert logged(output, "loss") == pytest.approx([np.mean(each[:3]), np.mean(each[3:])], rel=1e-12)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_all_ranks_skip_a_step_that_is_not_finite_on_one(job, stage):
+    shutil.copytree(MODELS / "llama", job.folder / "model")
+    weights = {
+        name: values.copy()
+        for name, values in read_tensors(job.folder / "model" / "model.safetensors").items()
+    }
+    weights["model.embed_tokens.weight"][100] = np.inf
+    save_file(weights, job.folder / "model" / "model.safetensors")
+    settings = {
+        "base_model": "model",
+        "zero_stage": stage,
+        "shuffle_merged_datasets": False,
+        "lr_scheduler": "constant",
+    }
+
+    rows = random_rows(8, 100, 12)
+    write_rows(
+        job.folder / "rows.jsonl", [*rows[:4], *rows[:2], {"input_ids": [1, 100, 2]}, rows[0], *rows[4:]]
+    )
+    result = job.launch(3, **settings)
+    assert result.returncode == 0
+    assert "step 2 was skipped" in result.stderr
+    assert logged(job.folder / "out", "skipped_steps") == [0, 1, 1]
+
+    write_rows(job.folder / "rows.jsonl", rows)
+    clean = job.train(3, **settings, output_dir="clean")
+    assert (job.folder / "out" / "model.safetensors").read_bytes() == (
+        clean / "model.safetensors"
+    ).read_bytes()
+    assert all(
+        np.isfinite(values).all() for values in read_state(job.folder / "out" / "checkpoint-3").values()
+    )
+
+
+def test_a_model_that_does_not_fit_on_the_disk_is_an_error_and_leaves_nothing_half_written(job):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    result = run(job.command(1), job.folder, preexec_fn=limit_files)
+    assert result.returncode == 1
+    assert "model.safetensors: File too large" in result.stderr
+    assert list((job.folder / "out").iterdir()) == []

@@ -1,0 +1,84 @@
+"""In stages 2 and 3, the result does not depend on the cluster."""
+
+import subprocess
+import time
+
+import pytest
+from harness import Job, logged, random_rows, read_state, write_model_config, write_rows
+
+TYPES = {
+    "bf16": {"bf16": True, "optimizer_state": "bf16"},
+    "fp32 master": {"bf16": True, "optimizer_state": "fp32"},
+    "fp32": {"bf16": False, "optimizer_state": "fp32"},
+}
+STEPS = 6
+
+
+def fingerprint(output):
+    state = read_state(output / f"checkpoint-{STEPS}")
+    return {
+        "weights": (output / "model.safetensors").read_bytes().hex(),
+        "state": {name: values.tobytes() for name, values in state.items()},
+        **{key: logged(output, key) for key in ("loss", "grad_norm", "eval_loss", "tokens/total")},
+    }
+
+
+@pytest.fixture(scope="module", params=TYPES)
+def reference(request, tmp_path_factory):
+    """Large enough that kernels are cut among threads; a step is 6 micro-batches, and an epoch's last is 2."""
+    folder = tmp_path_factory.mktemp("same_bits")
+    sizes = {"vocab_size": 1021, "hidden_size": 104, "intermediate_size": 712, "num_hidden_layers": 3}
+    job = Job(
+        folder,
+        base_model=write_model_config(folder / "model", **sizes, tie_word_embeddings=request.param == "bf16"),
+        reinit_weights=True,
+        datasets=[{"path": write_rows(folder / "rows.jsonl", random_rows(52, 1021, 128))}],
+        sequence_len=128,
+        val_set_size=15,
+        micro_batch_size=2,
+        global_batch_size=11,
+        max_steps=STEPS,
+        warmup_steps=2,
+        weight_decay=0.1,
+        logging_steps=2,
+        save_steps=3,
+        overwrite_output_dir=True,
+        **TYPES[request.param],
+    )
+    return job, fingerprint(job.train(output_dir="reference"))
+
+
+def assert_same(output, want):
+    got = fingerprint(output)
+    assert [key for key in want if got[key] != want[key]] == []
+
+
+@pytest.mark.parametrize(("threads", "recompute"), [(1, False), (1, True), (2, False), (2, True)])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5, 7])
+@pytest.mark.parametrize("stage", [2, 3])
+def test_any_ranks_threads_and_recomputation(reference, stage, ranks, threads, recompute):
+    job, want = reference
+    assert_same(job.train(ranks, zero_stage=stage, threads=threads, gradient_checkpointing=recompute), want)
+
+
+@pytest.mark.parametrize(("before", "after"), [((5, 2), (3, 3)), ((2, 3), (7, 2)), ((7, 3), (1, 2))])
+def test_a_resume_at_another_rank_count_and_stage(reference, before, after):
+    job, want = reference
+    first = job.train(before[0], zero_stage=before[1], output_dir="first")
+    # Without global_batch_size the new rank count would imply another, but the saved one is kept.
+    resumed = job.train(
+        after[0], zero_stage=after[1], global_batch_size="", resume_from_checkpoint=first / "checkpoint-3"
+    )
+    assert_same(resumed, want)
+
+
+def test_a_resume_in_place_after_a_kill(reference):
+    job, want = reference
+    output = job.folder / "killed"
+    with subprocess.Popen(job.command(1, output_dir=output, save_steps=1), cwd=job.folder) as process:
+        while not (output / "checkpoint-1").exists():
+            assert process.poll() is None
+            time.sleep(0.001)
+        process.kill()
+    newest = max(output.glob("checkpoint-*"))
+    assert_same(job.train(5, zero_stage=3, output_dir=output, resume_from_checkpoint=newest), want)

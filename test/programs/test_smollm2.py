@@ -1,0 +1,78 @@
+"""examples/smollm2.cfg on the real model, with a short text. Set ZRUN_TEST_TEXT to try another."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from harness import ROOT, Job, logged
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "model.safetensors",
+]
+ROW_TOKENS = 128
+
+
+@pytest.fixture
+def job(tmp_path, download):
+    (tmp_path / "SmolLM2-135M").symlink_to(download("HuggingFaceTB/SmolLM2-135M", *FILES))
+    shutil.copy(ROOT / "examples" / "smollm2.cfg", tmp_path / "train.cfg")
+    # Our own source is text that the model cannot know by heart, as it does a licence.
+    sources = (
+        [Path(os.environ["ZRUN_TEST_TEXT"])]
+        if "ZRUN_TEST_TEXT" in os.environ
+        else sorted(ROOT.glob("sharding/*.cpp"))
+    )
+    (tmp_path / "input.txt").write_text("".join(path.read_text() for path in sources))
+    return Job(tmp_path)
+
+
+@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 2e-3)])
+def test_token_ids_and_the_first_loss_equal_those_of_hugging_face(job, bf16, tolerance):
+    model_folder = job.folder / "SmolLM2-135M"
+    ids = (
+        Tokenizer.from_file(str(model_folder / "tokenizer.json"))
+        .encode((job.folder / "input.txt").read_text())
+        .ids
+    )
+    got = [token for sample in job.samples() for token in sample["input_ids"]]
+    assert got == [*ids, 0][: len(got)]
+    assert len(got) >= len(ids)
+
+    output = job.train(
+        2,
+        bf16=bf16,
+        sequence_len=ROW_TOKENS,
+        max_steps=1,
+        val_set_size=0,
+        shuffle_merged_datasets=False,
+        save_strategy="no",
+        output_dir="out",
+    )
+    batch = torch.tensor(ids[: 4 * ROW_TOKENS]).view(4, ROW_TOKENS)
+    with torch.no_grad():
+        want = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)(
+            batch, labels=batch
+        ).loss.item()
+    print(f"zrun {logged(output, 'loss')[0]}, transformers {want}")
+    assert logged(output, "loss") == pytest.approx([want], rel=tolerance)
+
+
+def test_the_evaluation_loss_falls_and_transformers_generates_from_the_result(job):
+    output = job.train(
+        2, sequence_len=ROW_TOKENS, max_steps=6, val_set_size=6, save_strategy="no", output_dir="out"
+    )
+    first, last = logged(output, "eval_loss")
+    assert last < first
+    prompt = AutoTokenizer.from_pretrained(output)("one, two, three, four,", return_tensors="pt")
+    generated = AutoModelForCausalLM.from_pretrained(output, dtype=torch.float32).generate(
+        **prompt, max_new_tokens=3, do_sample=False
+    )
+    assert AutoTokenizer.from_pretrained(output).decode(generated[0]).endswith("five, six")

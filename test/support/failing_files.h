@@ -1,0 +1,66 @@
+#pragma once
+
+#include <atomic>
+
+#include "core/error.h"
+#include "core/file_system.h"
+
+namespace zrun::test {
+
+// The local file system, except that the operations that change it fail while their number is in `failing`.
+// A failure that never ends stands for a process that was killed at that point.
+class FailingFiles final : public FileSystem {
+ public:
+  explicit FailingFiles(Range failing) : failing_(failing) {}
+
+  bool has_failed() const { return operations_ > failing_.begin; }
+
+  std::unique_ptr<File> open(const Path& path, OpenMode mode) override {
+    if (mode != OpenMode::read) count();
+    return std::make_unique<FailingFile>(*this, local_files().open(path, mode));
+  }
+  bool exists(const Path& path) override { return local_files().exists(path); }
+  std::vector<std::string> list(const Path& folder) override { return local_files().list(folder); }
+  void sync_folder(const Path& /*folder*/) override { count(); }
+  void make_folders(const Path& folder) override {
+    count();
+    local_files().make_folders(folder);
+  }
+  void rename(const Path& from, const Path& to) override {
+    count();
+    local_files().rename(from, to);
+  }
+  void remove_all(const Path& path) override {
+    count();
+    local_files().remove_all(path);
+  }
+
+ private:
+  class FailingFile final : public File {
+   public:
+    FailingFile(FailingFiles& owner, std::unique_ptr<File> inner) : owner_(owner), inner_(std::move(inner)) {}
+    int64_t size() const override { return inner_->size(); }
+    void read_at(int64_t offset, std::span<std::byte> bytes) const override {
+      inner_->read_at(offset, bytes);
+    }
+    void sync() override { owner_.count(); }
+    void write_at(int64_t offset, std::span<const std::byte> bytes) override {
+      owner_.count();
+      inner_->write_at(offset, bytes);
+    }
+
+   private:
+    FailingFiles& owner_;
+    std::unique_ptr<File> inner_;
+  };
+
+  void count() {
+    const int64_t number = operations_++;
+    if (number >= failing_.begin && number < failing_.end) throw SystemError("No space left on device");
+  }
+
+  Range failing_;
+  std::atomic<int64_t> operations_ = 0;
+};
+
+}  // namespace zrun::test

@@ -1,0 +1,117 @@
+#include <random>
+
+#include "core/hash.h"
+#include "core/json.h"
+#include "core/progress_display.h"
+#include "core/safetensors.h"
+#include "core/text.h"
+#include "core/text_file.h"
+#include "test/support/checks.h"
+#include "test/support/scratch_folder.h"
+
+namespace zrun::test {
+namespace {
+
+TEST_CASE("bf16 rounds to nearest, ties to even, and keeps NaN", "[core]") {
+  CHECK(widen(round_to_bf16(1 + 0x1p-8F)) == 1);
+  CHECK(widen(round_to_bf16(1 + 0x3p-8F)) == 1 + 0x1p-6F);
+  CHECK(widen(round_to_bf16(1 + 0x1.1p-8F)) == 1 + 0x1p-7F);
+  CHECK(std::isnan(widen(round_to_bf16(std::bit_cast<float>(0xffffffffU)))));
+}
+
+TEST_CASE("fp16 widens exactly, subnormals and infinity included", "[core]") {
+  const std::vector<uint16_t> halves{0x3c00, 0xc100, 0x0001, 0x7bff, 0x7c00};
+  std::vector<float> values(halves.size());
+  decode_floats(DType::f16, std::as_bytes(std::span(halves)), values);
+  CHECK(values == std::vector<float>{1, -2.5, 0x1p-24F, 65504, std::numeric_limits<float>::infinity()});
+}
+
+TEST_CASE("a share of a count is not rounded up by floating-point noise", "[core]") {
+  for (int percent = 0; percent <= 100; ++percent) CHECK(ceil_share(percent / 100.0, 100) == percent);
+  CHECK(ceil_share(0.001, 10) == 1);
+}
+
+TEST_CASE("SHA-256 gives the standard's digest", "[core]") {
+  CHECK(to_hex(sha256("abc")) == "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
+}
+
+TEST_CASE("text reads the same with any line ends, wherever a block ends", "[core]") {
+  const ScratchFolder folder;
+  const std::string line_end = GENERATE("\n", "\r\n", "\r");
+  for (size_t shift = 0; shift < 16; ++shift) {
+    std::string clean(shift, 'x');
+    std::string saved = "\xef\xbb\xbf" + clean;
+    while (std::ssize(clean) < 300 * kibi) {
+      clean += "é語😀\n\n";
+      saved.append("é語😀").append(line_end).append(line_end);
+    }
+    const Path path = folder.write("text", saved);
+    REQUIRE((read_text_file(path, mebi) == clean));
+    TextFile file(path);
+    std::string joined;
+    while (const auto line = file.next_line(kibi)) joined.append(*line).append("\n");
+    REQUIRE((joined == clean));
+  }
+}
+
+TEST_CASE("other encodings and oversized input are refused by name", "[core]") {
+  const ScratchFolder folder;
+  const auto refusal = [&](const std::string& contents) {
+    return refusal_of([&] { read_text_file(folder.write("a.txt", contents), 100); });
+  };
+  CHECK_THAT(refusal("\xff\xfe"), ContainsSubstring("UTF-16"));
+  CHECK_THAT(refusal("one\r\ncaf\xe9\n"), ContainsSubstring("a.txt:2: byte 0xe9"));
+  CHECK_THAT(refusal(std::string("a\0b\0", 4)), ContainsSubstring("a.txt:1: byte 0x00"));
+  CHECK_THAT(refusal(std::string(101, 'a')), ContainsSubstring("limit"));
+  TextFile file(folder.write("b.txt", "short\n" + std::string(mebi, 'a')));
+  CHECK(file.next_line(100) == "short");
+  CHECK_THAT(refusal_of([&] { file.next_line(100); }), ContainsSubstring("b.txt:2: the line is longer"));
+}
+
+TEST_CASE("JSON faults name their place", "[core]") {
+  const auto refusal = [](const std::string& text) { return refusal_of([&] { parse_json(text, "f"); }); };
+  CHECK_THAT(refusal("{\n\"a\": 1,\n}"), ContainsSubstring("line 3"));
+  CHECK_THAT(refusal("{\"a\": [1, 2"), ContainsSubstring("truncated"));
+  CHECK_THAT(refusal(std::string(100000, '[')), ContainsSubstring("nested"));
+  CHECK(parse_json("\"\\\"" + std::string(100, '[') + "\"", "f").is_string());
+}
+
+TEST_CASE("a user's text cannot steer the terminal", "[core]") {
+  CHECK(printable("a\x1b[2J\r語\xff\n") == "a\\u001b[2J\\u000d語\\xff\n");
+  CHECK(in_quotes("a\nb") == "'a\\nb'");
+  CHECK(!find_invalid_utf8(in_quotes(std::string(99, 'a') + "語語")));
+}
+
+TEST_CASE("a damaged safetensors header is refused or stays inside the file", "[core]") {
+  const ScratchFolder folder;
+  const std::vector<TensorInfo> tensors{{"a", {3, 5}}, {"b", {7}}};
+  const SafetensorsLayout layout = lay_out_safetensors(tensors, DType::bf16, {{"format", "pt"}});
+  const std::string whole = layout.header + std::string(44, '\0');
+  const auto read = [&](const std::string& contents) {
+    const Path path = folder.write("m", contents);
+    return read_safetensors_header(*local_files().open(path, OpenMode::read), path);
+  };
+  CHECK(read(whole).at("b").bytes == Range{layout.offsets[1], layout.file_bytes});
+  for (size_t size = 0; size < whole.size(); ++size) {
+    REQUIRE_THAT(refusal_of([&] { read(whole.substr(0, size)); }), ContainsSubstring("truncated"));
+  }
+  std::mt19937 generator(1);
+  for (int trial = 0; trial < 2000; ++trial) {
+    std::string damaged = whole;
+    damaged[generator() % layout.header.size()] = "0129-e.[]{}\",\x01"[generator() % 14];
+    refusal_of([&] {
+      for (const auto& entry : read(damaged)) REQUIRE(entry.second.bytes.end <= layout.file_bytes);
+    });
+  }
+}
+
+TEST_CASE("the bar fits any width, and drops its last details first", "[core]") {
+  const Progress progress{"step 5/10", 0.5, {"loss 1.2345", "1,000 tokens/s", "0:05 left"}};
+  for (int columns = 1; columns < 200; ++columns)
+    REQUIRE(std::ssize(render_bar(progress, columns)) < columns);
+  CHECK(render_bar(progress, 63) == "step 5/10 [#####-----]  loss 1.2345  1,000 tokens/s  0:05 left");
+  CHECK(render_bar(progress, 30) == "step 5/10  loss 1.2345");
+}
+
+}  // namespace
+}  // namespace zrun::test

@@ -1,0 +1,128 @@
+#include <set>
+
+#include "data/corpus.h"
+#include "data/sample_order.h"
+#include "test/support/checks.h"
+#include "test/support/scratch_folder.h"
+
+namespace zrun::test {
+namespace {
+
+using Ids = std::vector<int32_t>;
+
+Ids ids_of(std::span<const int32_t> values) { return {values.begin(), values.end()}; }
+
+struct DataFixture {
+  Corpus load(const Path& path, RowType type = RowType::tokenized,
+              ExcessLength excess = ExcessLength::drop) const {
+    return {{.sources = {{path.string(), type}},
+             .limits = {1024, 4, excess},
+             .model_folder = source_path("examples/tiny-llama"),
+             .cache_folder = folder.path() / "cache"},
+            [](double) {}};
+  }
+
+  Path cache_file() const {
+    const auto names = local_files().list(folder.path() / "cache");
+    return folder.path() / "cache" /
+           *std::ranges::find_if(names, [](const auto& name) { return name.ends_with(".tokens"); });
+  }
+
+  ScratchFolder folder;
+};
+
+TEST_CASE("every epoch takes each training row once, in a new order, and never a validation row", "[data]") {
+  const int64_t rows = GENERATE(2, 3, 16, 255, 256, 257, 5000);
+  const SampleOrder order(rows, 0.1, 42, true);
+  CHECK(order.validation_rows() == ceil_div(rows, 10));
+  std::set<std::vector<int64_t>> distinct_orders;
+  for (int64_t epoch = 0; epoch < 3; ++epoch) {
+    std::vector<int64_t> taken(rows);
+    for (int64_t i = 0; i < rows; ++i) {
+      taken[i] = i < order.training_rows() ? order.training_row(epoch, i)
+                                           : order.validation_row(i - order.training_rows());
+    }
+    distinct_orders.insert(taken);
+    std::ranges::sort(taken);
+    for (int64_t i = 0; i < rows; ++i) REQUIRE(taken[i] == i);
+  }
+  if (rows >= 16) CHECK(distinct_orders.size() == 3);
+}
+
+TEST_CASE("a shuffle puts each row first equally often", "[data]") {
+  std::vector<int> firsts(7);
+  for (int64_t epoch = 0; epoch < 7000; ++epoch) ++firsts[SampleOrder(7, 0, 1, true).training_row(epoch, 0)];
+  for (const int count : firsts) CHECK_THAT(count, WithinAbs(1000, 120));
+}
+
+TEST_CASE_METHOD(DataFixture, "pre-tokenized rows lose their padding, and every dropped row is counted",
+                 "[data]") {
+  const Path path = folder.write("rows.jsonl", R"({"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}
+
+{"input_ids": [0, 4.0, 5, 0, 0], "attention_mask": [0, 1, 1, 0, 0]}
+{"input_ids": [1, 2], "labels": [1, -100]}
+{"input_ids": []}
+{"input_ids": [1, 2, 3, 4, 5]})");
+  const Corpus corpus = load(path);
+  REQUIRE(corpus.size() == 2);
+  CHECK(ids_of(corpus.sample(0).labels) == Ids{-100, -100, 3});
+  CHECK(ids_of(corpus.sample(1).tokens) == Ids{4, 5});
+  CHECK_THAT(
+      corpus.summaries()[0],
+      ContainsSubstring("1 row dropped as longer than sequence_len; 2 rows dropped for having no target"));
+  CHECK(ids_of(load(path, RowType::tokenized, ExcessLength::truncate).sample(2).tokens) == Ids{1, 2, 3, 4});
+  CHECK_THAT(refusal_of([&] { load(path, RowType::tokenized, ExcessLength::raise); }),
+             ContainsSubstring("rows.jsonl:6: the row has 5 tokens"));
+}
+
+TEST_CASE_METHOD(DataFixture, "a bad row is named by file and line, and leaves no cache", "[data]") {
+  const auto [row, message] = GENERATE(table<std::string, std::string>({
+      {R"({"input_ids": [1, 1024]})", "input_ids[1] is 1024, outside the model's vocabulary (0 to 1023)"},
+      {R"({"input_ids": [-100, 1]})", "input_ids[0] is -100"},
+      {R"({"input_ids": [1, 4294967297]})", "input_ids[1] is 4294967297"},
+      {R"({"input_ids": [1, 2], "labels": [1, -1]})", "labels[1] is -1"},
+      {R"({"input_ids": [1, 2], "labels": [1]})", "'labels' has 1 entries but 'input_ids' has 2"},
+      {R"({"input_ids": [1, 2.5]})", "input_ids[1] must be a whole number"},
+      {R"({"input_ids": "1 2"})", "'input_ids' must be a list"},
+      {R"({"input_ids": [1, 2, 3], "attention_mask": [1, 2, 2]})", "'attention_mask' must be ones"},
+      {R"({"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]})", "'position_ids' must be 0, 1, 2"},
+      {R"({"text": "words"})", "'input_ids' is missing; for rows of text, add 'type: completion'"},
+      {R"({"input_ids": [1, 2)", "the JSON ends before it is complete"},
+      {R"([{"input_ids": [1, 2]}])", "expected JSON Lines"},
+  }));
+  const Path path = folder.write("rows.jsonl", "{\"input_ids\": [1, 2]}\r\n\r\n" + row);
+  CHECK_THAT(refusal_of([&] { load(path); }), ContainsSubstring("rows.jsonl:3: " + message));
+  CHECK(local_files().list(folder.path() / "cache").size() == 1);  // The lock.
+}
+
+TEST_CASE_METHOD(DataFixture, "a cache is reused, replaced when stale or cut, and never trusted when damaged",
+                 "[data]") {
+  const Path path = folder.write("rows.jsonl", R"({"input_ids": [1, 2]})");
+  load(path);
+  const auto made_at = std::filesystem::last_write_time(cache_file());
+  load(path);
+  CHECK(std::filesystem::last_write_time(cache_file()) == made_at);
+
+  folder.write("rows.jsonl", R"({"input_ids": [3, 45]})");
+  CHECK(ids_of(load(path).sample(0).tokens) == Ids{3, 45});
+  CHECK(local_files().list(folder.path() / "cache").size() == 2);
+
+  std::filesystem::resize_file(cache_file(), std::filesystem::file_size(cache_file()) - 1);
+  CHECK(ids_of(load(path).sample(0).tokens) == Ids{3, 45});
+
+  local_files().open(cache_file(), OpenMode::update)->write_at(sizeof(TokenCacheHeader), bytes_of("\x07"));
+  CHECK_THROWS_WITH(load(path).sample(0), ContainsSubstring("is damaged; delete it"));
+}
+
+TEST_CASE_METHOD(DataFixture, "a pattern takes its files in order, and a name with brackets is just a name",
+                 "[data]") {
+  folder.write("b.jsonl", R"({"input_ids": [2, 2]})");
+  folder.write("a.jsonl", R"({"input_ids": [1, 1]})");
+  const Path bracketed = folder.write("[ab].jsonl", R"({"input_ids": [3, 3]})");
+  const Corpus both = load(folder.path() / "?.jsonl");
+  CHECK(Ids{both.sample(0).tokens[0], both.sample(1).tokens[0]} == Ids{1, 2});
+  CHECK(load(bracketed).sample(0).tokens[0] == 3);
+}
+
+}  // namespace
+}  // namespace zrun::test

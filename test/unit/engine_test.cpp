@@ -1,0 +1,134 @@
+// The engine and the decoder together, with ranks as threads on a device that exposes missing waits.
+
+#include <map>
+
+#include "core/json.h"
+#include "runtime/base_model.h"
+#include "runtime/replica.h"
+#include "runtime/state_transfer.h"
+#include "test/support/checks.h"
+#include "test/support/ranks.h"
+#include "test/support/scratch_folder.h"
+#include "test/support/uneven_device.h"
+
+namespace zrun::test {
+namespace {
+
+constexpr int64_t row_tokens = 24;
+
+// A golden batch, one row to a micro-batch, cut into the samples of its packed_position_ids.
+std::vector<MicroBatch> read_packed_rows(const Path& folder) {
+  const Path path = folder / "expected.safetensors";
+  const auto file = local_files().open(path, OpenMode::read);
+  const auto read = [&](const std::string& name) {
+    const Range bytes = read_safetensors_header(*file, path).at(name).bytes;
+    std::vector<int64_t> values(bytes.size() / sizeof(int64_t));
+    file->read_at(bytes.begin, std::as_writable_bytes(std::span(values)));
+    return std::vector<int32_t>(values.begin(), values.end());
+  };
+  const std::vector<int32_t> tokens = read("input_ids");
+  const std::vector<int32_t> labels = read("labels");
+  const std::vector<int32_t> positions = read("packed_position_ids");
+  std::vector<MicroBatch> rows(tokens.size() / row_tokens);
+  for (size_t begin = 0, end = 1; begin < tokens.size(); ++end) {
+    if (end < tokens.size() && positions[end] != 0) continue;
+    rows[begin / row_tokens].add_sample(std::span(tokens).subspan(begin, end - begin),
+                                        std::span(labels).subspan(begin, end - begin));
+    begin = end;
+  }
+  std::erase_if(rows, [](const MicroBatch& row) { return row.targets.empty(); });
+  return rows;
+}
+
+struct Variant {
+  int ranks = 1;
+  int stage = 2;
+  Reduction reduction = Reduction::ordered;
+  StreamRole slow_stream = StreamRole::compute;
+  bool recompute = false;
+};
+
+// The loss and the gradient norm of each of three steps, as each rank saw them.
+std::vector<std::vector<double>> train_three_steps(const Path& folder, const Variant& variant) {
+  const BaseModel model(folder, DType::f32);
+  const std::vector<MicroBatch> rows = read_packed_rows(folder);
+  double targets = 0;
+  for (const MicroBatch& row : rows) targets += static_cast<double>(row.targets.size());
+  const ReplicaOptions options{{variant.stage, variant.reduction, DType::f32, DType::f32, std::ssize(rows)},
+                               {DType::f32, row_tokens, row_tokens, variant.recompute}};
+
+  return on_ranks(variant.ranks, [&](Communicator& communicator) {
+    UnevenDevice device(1, variant.slow_stream);
+    Replica replica(model.spec, model.parameters, options, device, communicator);
+    expect(replica.arena.taken() ==
+               plan_memory(model.spec, model.parameters, options, communicator.rank(), variant.ranks),
+           "the planned memory");
+    load_weights(replica.engine, model.open_weights());
+    replica.engine.publish_weights();
+    const Pass pass{std::ssize(rows), replica.decoder.training_order(), [&](Round& round) {
+                      const auto number = round.micro_batch();
+                      replica.decoder.train(round, number ? rows[*number] : MicroBatch{},
+                                            static_cast<float>(1 / targets));
+                    }};
+    std::vector<double> figures;
+    for (int64_t step = 1; step <= 3; ++step) {
+      const PassResult result = replica.engine.accumulate_gradients(pass);
+      replica.engine.apply({}, {step, 2e-3, result.gradient_norm});
+      figures.insert(figures.end(), {result.loss_sum() / targets, result.gradient_norm});
+    }
+    replica.engine.finish();
+    return figures;
+  });
+}
+
+TEST_CASE("samples in one micro-batch do not see each other", "[engine]") {
+  const Path folder = source_path("test/fixtures/models") /
+                      GENERATE("llama", "llama-tied", "qwen2", "qwen3", "mistral", "olmo2");
+  const Json want = read_json_object(folder / "expected.json", mebi)["packed"];
+  const std::vector<double> got = train_three_steps(folder, {})[0];
+  CHECK_THAT(got[0], WithinRel(want["loss"].get<double>(), 1e-5));
+  CHECK_THAT(got[1], WithinRel(want["grad_norm"].get<double>(), 1e-4));
+}
+
+TEST_CASE("results do not depend on ranks, stage or which stream lags", "[engine]") {
+  const Path folder = source_path("test/fixtures/models") / GENERATE("llama-tied", "olmo2");
+  static std::map<Path, std::vector<double>> references;
+  if (!references.contains(folder)) references[folder] = train_three_steps(folder, {})[0];
+  const std::vector<double>& want = references[folder];
+
+  const auto [stage, reduction] = GENERATE(table<int, Reduction>({{0, Reduction::native},
+                                                                  {1, Reduction::native},
+                                                                  {2, Reduction::native},
+                                                                  {3, Reduction::native},
+                                                                  {2, Reduction::ordered},
+                                                                  {3, Reduction::ordered}}));
+  // With 11 ranks, some have no micro-batch at all and own nothing of any unit.
+  const int ranks = GENERATE(2, 11);
+  const StreamRole slow_stream = GENERATE(StreamRole::compute, StreamRole::communication);
+  CAPTURE(folder, stage, reduction, ranks, slow_stream);
+  const auto by_rank = train_three_steps(folder, {ranks, stage, reduction, slow_stream, ranks == 2});
+  CHECK(by_rank == std::vector(ranks, by_rank[0]));
+  const double limit = reduction == Reduction::ordered ? 0 : 1e-5;
+  for (size_t i = 0; i < want.size(); ++i) CHECK(std::abs((by_rank[0][i] / want[i]) - 1) <= limit);
+}
+
+TEST_CASE("each stage shards one more kind of memory", "[engine]") {
+  const DecoderSpec spec{.vocabulary = 50'000,
+                         .width = 2048,
+                         .head_size = 128,
+                         .layers = std::vector(16, LayerSpec{.heads = 16, .kv_heads = 4, .mlp_width = 8192})};
+  const DecoderParameters parameters(spec);
+  const int stage = GENERATE(0, 1, 2, 3);
+  const MemoryPlan plan = plan_memory(
+      spec, parameters, {{stage, Reduction::ordered, DType::bf16, DType::bf16}, {DType::bf16}}, 0, 5);
+  const auto bytes_for_each_parameter = [&](MemoryUse use) {
+    return static_cast<double>(plan.bytes(use)) / static_cast<double>(parameters.layout.parameter_count());
+  };
+  CHECK_THAT(bytes_for_each_parameter(MemoryUse::optimizer_state), WithinRel(stage >= 1 ? 0.8 : 4, 1e-3));
+  CHECK_THAT(bytes_for_each_parameter(MemoryUse::gradients),
+             WithinRel(std::array{4.0, 4.8, 0.8, 0.8}.at(stage), 1e-3));
+  CHECK_THAT(bytes_for_each_parameter(MemoryUse::weights), WithinRel(stage == 3 ? 0.4 : 2, 1e-3));
+}
+
+}  // namespace
+}  // namespace zrun::test
