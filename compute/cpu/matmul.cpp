@@ -49,16 +49,35 @@ op::Matmul part_of(const op::Matmul& op, Range rows, Range columns, Range depth)
           .addend = op.addend ? op.addend.block(rows, columns) : Tensor{}};
 }
 
-void multiply_widened(const op::Matmul& op) {
-  // Widened blocks of this depth stay in the cache until sgemm has packed them.
-  constexpr int64_t block_depth = 384;
+// For tiles of this size sgemm reads its operands in place. Walking down rows that lie a multiple of 1 KiB
+// apart then uses only a few cache sets, which halves its speed on AVX2.
+bool needs_copy(const Tensor& operand, bool read_down_rows) {
+  constexpr int64_t aliasing_stride = 256;
+  return operand.type != DType::f32 || (read_down_rows && operand.stride % aliasing_stride == 0);
+}
+
+// An fp32 copy whose rows lie an odd number of cache lines apart.
+Tensor staggered_copy(const Tensor& operand, size_t slot) {
+  constexpr int64_t line_elements = 16;
+  const int64_t stride = round_up(operand.columns, line_elements) | line_elements;
+  const Tensor copy = scratch_tile(slot, operand.rows, stride).block({0, operand.rows}, {0, operand.columns});
+  convert_tile(operand, copy);
+  return copy;
+}
+
+void multiply_with_sgemm(const op::Matmul& op) {
+  // Copies of this depth stay in the cache until sgemm has used them.
+  constexpr int64_t block_depth = 512;
+  const bool copies_a = needs_copy(op.a, op.transpose == Transpose::a);
+  const bool copies_b = needs_copy(op.b, op.transpose != Transpose::b);
   const Tensor sum = op.out.type == DType::f32 ? op.out : scratch_tile(sum_slot, op.out.rows, op.out.columns);
   if (op.addend) convert_tile(op.addend, sum);
   const int64_t depth = depth_of(op.a, op.transpose);
-  const int64_t step = op.a.type == DType::f32 ? depth : ceil_div(depth, ceil_div(depth, block_depth));
+  const int64_t step = copies_a || copies_b ? ceil_div(depth, ceil_div(depth, block_depth)) : depth;
   for_each_chunk({0, depth}, step, [&](Range block) {
     const op::Matmul part = part_of(op, {0, sum.rows}, {0, sum.columns}, block);
-    multiply_tiles(widened_tile(part.a, a_slot), widened_tile(part.b, b_slot), sum, op.transpose, 1,
+    multiply_tiles(copies_a ? staggered_copy(part.a, a_slot) : part.a,
+                   copies_b ? staggered_copy(part.b, b_slot) : part.b, sum, op.transpose, 1,
                    op.addend || block.begin > 0);
   });
   convert_tile(sum, op.out);
@@ -162,7 +181,7 @@ void execute(Workers& workers, const op::Matmul& op) {
       thread_local Bf16Multiplier multiplier;
       multiplier.multiply(part);
     } else {
-      multiply_widened(part);
+      multiply_with_sgemm(part);
     }
   });
 }

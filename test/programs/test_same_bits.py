@@ -25,7 +25,7 @@ def fingerprint(output):
 
 @pytest.fixture(scope="module", params=TYPES)
 def reference(request, tmp_path_factory):
-    """Large enough that kernels are cut among threads; a step is 6 micro-batches, and an epoch's last is 2."""
+    """Large enough to be cut among threads. A step is 6 micro-batches, and an epoch's last is 2."""
     folder = tmp_path_factory.mktemp("same_bits")
     sizes = {"vocab_size": 1021, "hidden_size": 104, "intermediate_size": 712, "num_hidden_layers": 3}
     job = Job(

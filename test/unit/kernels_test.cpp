@@ -39,8 +39,14 @@ TEST_CASE("matrix products", "[kernels]") {
                                                 {DType::bf16, DType::f32, Bf16Matmul::fastest},
                                                 {DType::bf16, DType::bf16, Bf16Matmul::widened},
                                                 {DType::bf16, DType::f32, Bf16Matmul::widened}}));
-  const auto sizes = GENERATE(values<std::array<int64_t, 3>>(
-      {{1, 1, 1}, {1, 70, 33}, {37, 1, 5}, {9, 11, 1}, {23, 101, 799}, {515, 701, 7}, {1, 70001, 3}}));
+  const auto sizes = GENERATE(values<std::array<int64_t, 3>>({{1, 1, 1},
+                                                              {1, 70, 33},
+                                                              {37, 1, 5},
+                                                              {9, 11, 1},
+                                                              {23, 101, 799},
+                                                              {515, 701, 7},
+                                                              {1, 70001, 3},
+                                                              {256, 256, 513}}));
   const Transpose transpose = GENERATE(Transpose::neither, Transpose::a, Transpose::b);
   CAPTURE(type, out_type, path, sizes, transpose);
   Workbench bench(2, path);
