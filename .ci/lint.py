@@ -44,7 +44,10 @@ def tidy(source: Path, command: str, toolchain: bytes) -> bool:
     passed = TIDY_CACHE / digest.hexdigest()
     if passed.exists():
         return True
-    result = subprocess.run(["clang-tidy", "--quiet", "-p", BUILD, source], capture_output=True, text=True)
+    # conda's g++ searches its own prefix without being told, so the compile commands leave it out.
+    libraries = f"--extra-arg=-isystem{os.environ['CONDA_PREFIX']}/include"
+    arguments = ["clang-tidy", "--quiet", "-p", str(BUILD), libraries, str(source)]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout + result.stderr, flush=True)
         return False

@@ -43,7 +43,7 @@ bool TextFile::append_block(std::string& text) {
 void TextFile::check_encoding(std::string_view block) const {
   const size_t offset = std::min(find_invalid_utf8(block).value_or(block.size()), block.find('\0'));
   if (offset == block.size()) return;
-  throw InputError("{}:{}: byte 0x{:02x} is not UTF-8 text; if this is a text file, save it as UTF-8",
+  throw InputError("{}:{}: byte 0x{:02x} is not UTF-8 text; save the file as UTF-8, without NUL bytes",
                    path_.string(), lines_in_blocks_ + std::ranges::count(block.substr(0, offset), '\n') + 1,
                    static_cast<unsigned char>(block[offset]));
 }

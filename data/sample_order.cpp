@@ -1,6 +1,6 @@
 #include "data/sample_order.h"
 
-#include <cmath>
+#include <utility>
 
 #include "core/error.h"
 #include "core/random.h"
@@ -12,8 +12,7 @@ namespace zrun {
 int64_t permute(int64_t index, int64_t size, uint64_t key) {
   constexpr uint64_t rounds = 8;
   constexpr int least_half_bits = 4;  // Narrower halves mix poorly.
-  const int half_bits =
-      std::max((static_cast<int>(std::bit_width(static_cast<uint64_t>(size))) + 1) / 2, least_half_bits);
+  const int half_bits = std::max<int>((std::bit_width(static_cast<uint64_t>(size)) + 1) / 2, least_half_bits);
   const uint64_t mask = (uint64_t{1} << half_bits) - 1;
   auto value = static_cast<uint64_t>(index);
   do {
@@ -21,7 +20,7 @@ int64_t permute(int64_t index, int64_t size, uint64_t key) {
       const uint64_t low = value & mask;
       value = (low << half_bits) | ((value >> half_bits) ^ (mix64(key + (round << 32) + low) & mask));
     }
-  } while (value >= static_cast<uint64_t>(size));
+  } while (std::cmp_greater_equal(value, size));
   return static_cast<int64_t>(value);
 }
 

@@ -30,9 +30,15 @@ void refuse_other_syntaxes(std::string_view text, const std::string& origin) {
   for (int number = 1; !text.empty(); ++number) {
     const std::string_view line = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(line.size() + 1, text.size()));
+    if (line.starts_with("```"))
+      throw InputError("{}:{}: remove the Markdown fence {}", origin, number, in_quotes(line));
     const std::string_view key = line.substr(0, line.find_first_not_of(key_letters));
     const std::string_view rest = trim(line.substr(key.size()));
     if (key.empty() || rest.empty()) continue;
+    if (rest.starts_with(":\xc2\xa0")) {
+      throw InputError("{}:{}: a non-breaking space follows {}; type a plain one", origin, number,
+                       in_quotes(key));
+    }
     const bool cramped = rest[0] == ':' && rest.size() > 1 && rest[1] != ' ' && rest[1] != '\t';
     if (rest[0] == '=' || cramped) {
       throw InputError("{}:{}: the file is YAML; write {}, not {}", origin, number,

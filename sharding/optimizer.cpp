@@ -20,8 +20,8 @@ op::AdamW adamw_operation(const StateSlice& slice, const TensorInfo& tensor, con
                               ? std::min(1.0, settings.max_grad_norm / (update.gradient_norm + norm_guard))
                               : 1;
   const double weight_decay = tensor.shape.size() >= 2 ? settings.weight_decay : 0;
-  const double correction1 = 1 - std::pow(settings.beta1, update.number);
-  const double correction2 = 1 - std::pow(settings.beta2, update.number);
+  const double correction1 = 1 - std::pow(settings.beta1, static_cast<double>(update.number));
+  const double correction2 = 1 - std::pow(settings.beta2, static_cast<double>(update.number));
   return {.gradient = slice.gradient,
           .weights = slice.weights,
           .master = slice.master,
