@@ -39,8 +39,9 @@ void CheckpointReader::reject(const Path& path, std::string_view fault) const {
 }
 
 void CheckpointReader::index_file(const proto::FileRecord& file) {
-  if (Path(file.name()) != Path(file.name()).filename())
+  if (Path(file.name()) != Path(file.name()).filename()) {
     reject(manifest_name, "names a file outside its folder");
+  }
   bool holds_state = false;
   for (const proto::Extent& extent : file.extents()) {
     if (extent.offset() < 0 || extent.size() < 0 || extent.offset() > file.size() ||
@@ -79,8 +80,9 @@ void CheckpointReader::require(std::span<const TensorInfo> tensors) const {
   for (const TensorInfo& tensor : tensors) {
     const auto match = saved.extract(tensor.name);
     if (match.empty()) refuse("it lacks " + tensor.name);
-    if (match.mapped() != tensor.shape)
+    if (match.mapped() != tensor.shape) {
       refuse(fmt::format("{} is {}, not {}", tensor.name, match.mapped(), tensor.shape));
+    }
   }
   if (!saved.empty()) refuse("it also has " + in_quotes(saved.begin()->first));
 }
@@ -103,12 +105,13 @@ std::span<const std::byte> CheckpointReader::load(Located place) {
 
 void CheckpointReader::read(const std::string& tensor, StateField field, int64_t first_element,
                             std::span<float> values) {
-  if (field == proto::TensorPart::MASTER && !parts_.contains({tensor, field}))
+  if (field == proto::TensorPart::MASTER && !parts_.contains({tensor, field})) {
     field = proto::TensorPart::WEIGHTS;
+  }
   const std::map<int64_t, Located>& parts = parts_[{tensor, field}];
   while (!values.empty()) {
-    auto part = parts.upper_bound(first_element);
-    if (part == parts.begin() || elements_of(*(--part)->second.extent).end <= first_element) {
+    const auto part = std::make_reverse_iterator(parts.upper_bound(first_element));
+    if (part == parts.rend() || elements_of(*part->second.extent).end <= first_element) {
       reject(manifest_name, fmt::format("lacks part of the {} of {}", field_name(field), tensor));
     }
     const Range stored = elements_of(*part->second.extent);

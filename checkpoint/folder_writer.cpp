@@ -52,8 +52,9 @@ void FolderWriter::create_model_files(const ModelFiles& model) {
     write_extent(target, 0, bytes_of(layout.header));
     target.file->sync();
   }
-  if (const std::optional<std::string> index = model.index_json())
+  if (const std::optional<std::string> index = model.index_json()) {
     write_whole_file(weights_index_name, *index);
+  }
 }
 
 void FolderWriter::write_weights(const ModelFiles& model, const RankState& state) {

@@ -4,8 +4,9 @@
 
 namespace zrun {
 
-bool is_weights_file(std::string_view name) {
-  return name == single_weights_name || name == weights_index_name ||
+bool is_model_file(std::string_view name) {
+  return name == config_name || name == trainer_state_name || std::ranges::count(companion_names, name) > 0 ||
+         name == single_weights_name || name == weights_index_name ||
          (name.starts_with("model-") && name.find("-of-") != std::string_view::npos &&
           name.ends_with(".safetensors"));
 }

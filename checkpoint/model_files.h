@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,8 +12,15 @@ namespace zrun {
 constexpr std::string_view single_weights_name = "model.safetensors";
 constexpr std::string_view weights_index_name = "model.safetensors.index.json";
 
-// Whether a file of this name is part of a model's weights.
-bool is_weights_file(std::string_view name);
+constexpr std::string_view config_name = "config.json";
+constexpr std::string_view trainer_state_name = "trainer_state.json";
+// Copied from the base model, where it has them.
+constexpr auto companion_names = std::to_array<std::string_view>(
+    {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+     "added_tokens.json", "chat_template.jinja", "vocab.json", "merges.txt", "tokenizer.model"});
+
+// Whether a saved model can have a file of this name.
+bool is_model_file(std::string_view name);
 
 // Where each tensor lies in the files that from_pretrained loads. Every rank computes the same.
 struct ModelFiles {

@@ -3,20 +3,20 @@
 #include <charconv>
 #include <optional>
 
+#include "checkpoint/manifest.h"
 #include "checkpoint/model_files.h"
 
 namespace zrun {
 namespace {
 
 constexpr std::string_view checkpoint_prefix = "checkpoint-";
-constexpr std::string_view replaced_prefix = ".zrun-replaced-";
+
 constexpr std::string_view model_written_name = ".zrun-model-written";
 constexpr std::string_view model_moving_name = ".zrun-model-moving";
-constexpr std::string_view config_name = "config.json";
 
-std::optional<int64_t> step_in(std::string_view name, std::string_view prefix) {
-  if (!name.starts_with(prefix)) return std::nullopt;
-  name.remove_prefix(prefix.size());
+std::optional<int64_t> step_in(std::string_view name) {
+  if (!name.starts_with(checkpoint_prefix)) return std::nullopt;
+  name.remove_prefix(checkpoint_prefix.size());
   int64_t step = 0;
   std::from_chars(name.data(), name.data() + name.size(), step);
   return std::to_string(step) == name ? std::optional(step) : std::nullopt;
@@ -27,31 +27,29 @@ std::optional<int64_t> step_in(std::string_view name, std::string_view prefix) {
 Path OutputFolder::checkpoint(int64_t step) const {
   return folder_ / fmt::format("{}{}", checkpoint_prefix, step);
 }
-Path OutputFolder::replaced(int64_t step) const {
-  return folder_ / fmt::format("{}{}", replaced_prefix, step);
-}
 
 std::vector<int64_t> OutputFolder::checkpoint_steps() const {
   std::vector<int64_t> steps;
   for (const std::string& name : files_.list(folder_)) {
-    if (const std::optional<int64_t> step = step_in(name, checkpoint_prefix)) steps.push_back(*step);
+    if (const std::optional<int64_t> step = step_in(name)) steps.push_back(*step);
   }
   std::ranges::sort(steps);
   return steps;
 }
 
-bool OutputFolder::holds_model() const { return std::ranges::any_of(files_.list(folder_), is_weights_file); }
+std::vector<int64_t> OutputFolder::own_checkpoint_steps() const {
+  std::vector<int64_t> steps = checkpoint_steps();
+  std::erase_if(steps, [&](int64_t step) { return !files_.exists(checkpoint(step) / manifest_name); });
+  return steps;
+}
+
+std::vector<std::string> OutputFolder::model_files() const {
+  std::vector<std::string> names = files_.list(folder_);
+  std::erase_if(names, std::not_fn(is_model_file));
+  return names;
+}
 
 void OutputFolder::recover() {
-  for (const std::string& name : files_.list(folder_)) {
-    const std::optional<int64_t> step = step_in(name, replaced_prefix);
-    if (!step) continue;
-    if (files_.exists(checkpoint(*step))) {
-      files_.remove_all(replaced(*step));
-    } else {
-      files_.rename(replaced(*step), checkpoint(*step));
-    }
-  }
   move_model_in();
   files_.remove_all(doomed());
   discard_staging();
@@ -66,11 +64,8 @@ void OutputFolder::discard_staging() { files_.remove_all(staging()); }
 
 void OutputFolder::publish_checkpoint(int64_t step) {
   files_.sync_folder(staging());
-  // A folder cannot be renamed over another. If the process dies in between, recover() puts the old one back.
-  if (files_.exists(checkpoint(step))) files_.rename(checkpoint(step), replaced(step));
   files_.rename(staging(), checkpoint(step));
   files_.sync_folder(folder_);
-  files_.remove_all(replaced(step));
 }
 
 void OutputFolder::publish_model() {
@@ -86,9 +81,7 @@ void OutputFolder::move_model_in() {
   if (files_.exists(folder_ / model_written_name)) {
     files_.sync_folder(folder_);
     files_.remove_all(folder_ / config_name);
-    for (const std::string& name : files_.list(folder_)) {
-      if (is_weights_file(name)) files_.remove_all(folder_ / name);
-    }
+    for (const std::string& name : model_files()) files_.remove_all(folder_ / name);
     files_.rename(folder_ / model_written_name, moving);
   }
   if (!files_.exists(moving)) return;
@@ -101,16 +94,33 @@ void OutputFolder::move_model_in() {
   files_.remove_all(moving);
 }
 
-void OutputFolder::keep_checkpoints(int64_t count, int64_t step) {
-  std::vector<int64_t> steps = checkpoint_steps();
-  std::erase_if(steps, [&](int64_t other) { return other > step; });
-  for (int64_t i = 0; i + count < std::ssize(steps); ++i) remove_checkpoint(steps[i]);
+Path OutputFolder::set_aside(std::span<const int64_t> steps) {
+  Path subfolder;
+  for (int number = 1; subfolder.empty() || files_.exists(subfolder); ++number) {
+    subfolder = folder_ / fmt::format("superseded-{}", number);
+  }
+  files_.make_folders(subfolder);
+  for (const int64_t step : steps) files_.rename(checkpoint(step), subfolder / checkpoint(step).filename());
+  files_.sync_folder(subfolder);
+  files_.sync_folder(folder_);
+  return subfolder;
+}
+
+void OutputFolder::remove_set_aside(const Path& subfolder) {
+  const OutputFolder aside(files_, subfolder);
+  for (const int64_t step : aside.own_checkpoint_steps()) remove_checkpoint(aside.checkpoint(step));
+  if (files_.list(subfolder).empty()) files_.remove_all(subfolder);
+}
+
+void OutputFolder::keep_newest_checkpoints(int64_t count) {
+  const std::vector<int64_t> steps = own_checkpoint_steps();
+  for (int64_t i = 0; i + count < std::ssize(steps); ++i) remove_checkpoint(checkpoint(steps[i]));
 }
 
 // Renamed first, so that a kill cannot leave half a checkpoint under its name.
-void OutputFolder::remove_checkpoint(int64_t step) {
+void OutputFolder::remove_checkpoint(const Path& checkpoint_folder) {
   files_.remove_all(doomed());
-  files_.rename(checkpoint(step), doomed());
+  files_.rename(checkpoint_folder, doomed());
   files_.remove_all(doomed());
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "core/file_system.h"
@@ -13,12 +14,16 @@ class OutputFolder {
   OutputFolder(FileSystem& files, Path folder) : files_(files), folder_(std::move(folder)) {}
 
   const Path& path() const { return folder_; }
+  Path lock_file() const { return folder_ / ".zrun-lock"; }
   Path staging() const { return folder_ / ".zrun-incomplete"; }
   Path checkpoint(int64_t step) const;
 
-  // Ascending.
+  // Ascending, and including those of other trainers.
   std::vector<int64_t> checkpoint_steps() const;
-  bool holds_model() const;
+  // Those that zrun wrote, which alone it ever deletes.
+  std::vector<int64_t> own_checkpoint_steps() const;
+  // The files that publishing a model would replace or remove.
+  std::vector<std::string> model_files() const;
 
   // Finishes or undoes what a killed run left half done.
   void recover();
@@ -28,13 +33,15 @@ class OutputFolder {
   void publish_checkpoint(int64_t step);
   void publish_model();
 
-  // Keeps the newest `count` checkpoints up to `step`. Later ones are another run's future, and stay.
-  void keep_checkpoints(int64_t count, int64_t step);
-  void remove_checkpoint(int64_t step);
+  // Moves checkpoints into a new subfolder, and returns that.
+  Path set_aside(std::span<const int64_t> steps);
+  // Deletes the checkpoints in such a subfolder, and the subfolder if that empties it.
+  void remove_set_aside(const Path& subfolder);
+  void keep_newest_checkpoints(int64_t count);
 
  private:
   void move_model_in();
-  Path replaced(int64_t step) const;
+  void remove_checkpoint(const Path& checkpoint_folder);
   Path doomed() const { return folder_ / ".zrun-removing"; }
 
   FileSystem& files_;

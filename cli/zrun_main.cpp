@@ -34,8 +34,10 @@ void run(const std::vector<std::string>& words, Communicator& communicator) {
   }
   std::signal(SIGPIPE, SIG_IGN);  // A reader of the log that goes away must not end the run.
   train(config, communicator, standard_error_console());
-  on_first_rank(communicator,
-                [&] { print_result(printable("saved the model in " + config.output_dir.string()) + "\n"); });
+  // Not print_result: the run has succeeded, whether or not anyone still reads this.
+  if (communicator.rank() == 0) {
+    std::puts(printable("saved the model in " + config.output_dir.string()).c_str());
+  }
 }
 
 }  // namespace

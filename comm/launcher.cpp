@@ -27,8 +27,9 @@ std::optional<int> number_in(const char* variable) {
   const char* text = std::getenv(variable);
   if (text == nullptr) return std::nullopt;
   int number = 0;
-  if (std::from_chars(text, text + std::char_traits<char>::length(text), number).ec != std::errc{})
+  if (std::from_chars(text, text + std::char_traits<char>::length(text), number).ec != std::errc{}) {
     return std::nullopt;
+  }
   return number;
 }
 

@@ -138,7 +138,7 @@ class MpiCommunicator final : public Communicator {
         requests.receive(row_of(parts, sender), sender, stream_world_);
         requests.send(shard, receiver, stream_world_);
       });
-      std::byte* own = parts.row<std::byte>(rank_);
+      auto* own = parts.row<std::byte>(rank_);
       if (own != shard.data) std::copy_n(shard.data, shard.bytes(), own);
       requests.finish();
     });
@@ -173,8 +173,9 @@ class MpiCommunicator final : public Communicator {
     text_request.finish();
 
     std::vector<std::string> messages(ranks_);
-    for (int sender = 0; sender < ranks_; ++sender)
+    for (int sender = 0; sender < ranks_; ++sender) {
       messages[sender] = joined.substr(offsets[sender], sizes[sender]);
+    }
     return messages;
   }
 

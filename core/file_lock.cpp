@@ -2,27 +2,50 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 
 #include <cerrno>
 
+#include "core/error.h"
+
 namespace zrun {
+namespace {
 
-FileLock::FileLock(const Path& path) : descriptor_(::open(path.c_str(), O_RDWR | O_CLOEXEC)) {
-  // NFS locks only what is open for writing, which a folder cannot be.
-  if (!descriptor_) descriptor_ = Descriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+bool is_still_at(const Descriptor& descriptor, const Path& path) {
+  struct stat held{};
+  struct stat named{};
+  return ::fstat(descriptor.get(), &held) == 0 && ::stat(path.c_str(), &named) == 0 &&
+         held.st_ino == named.st_ino;
 }
 
-FileLock FileLock::wait_for(const Path& path) {
-  FileLock lock(path);
-  while (::flock(lock.descriptor_.get(), LOCK_EX) != 0 && errno == EINTR) {
+// No descriptor if the lock is taken and `operation` does not wait.
+Descriptor acquire(const Path& path, int operation) {
+  // The last holder removes the file, so the one that was locked may be gone. The tries are bounded because
+  // some FUSE file systems have no stable inode numbers.
+  constexpr int most_tries = 100;
+  for (int tries = 1;; ++tries) {
+    Descriptor descriptor(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+    if (!descriptor) {
+      throw SystemError("cannot write {}: {}", path.string(), std::generic_category().message(errno));
+    }
+    const int error = ::flock(descriptor.get(), operation) == 0 ? 0 : errno;
+    if (error == EWOULDBLOCK) return Descriptor();
+    if (error != EINTR && (is_still_at(descriptor, path) || tries >= most_tries)) return descriptor;
   }
-  return lock;
 }
+
+}  // namespace
+
+FileLock FileLock::wait_for(const Path& path) { return {path, acquire(path, LOCK_EX)}; }
 
 std::optional<FileLock> FileLock::try_for(const Path& path) {
-  FileLock lock(path);
-  if (::flock(lock.descriptor_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return std::nullopt;
-  return lock;
+  Descriptor descriptor = acquire(path, LOCK_EX | LOCK_NB);
+  if (!descriptor) return std::nullopt;
+  return FileLock(path, std::move(descriptor));
+}
+
+FileLock::~FileLock() {
+  if (descriptor_) ::unlink(path_.c_str());
 }
 
 }  // namespace zrun

@@ -7,16 +7,22 @@
 
 namespace zrun {
 
-// An advisory lock on an existing file or folder, which ends with this object or its process.
-// Where the file system has no locks, taking one succeeds and protects nothing.
+// An advisory lock that ends with this object or its process. Its file exists only while it is held, or after
+// a kill. Where the file system has no locks, taking one succeeds and protects nothing.
 class FileLock {
  public:
   static FileLock wait_for(const Path& path);
   // Nothing if another process holds the lock.
   static std::optional<FileLock> try_for(const Path& path);
 
+  FileLock(FileLock&&) = default;
+  FileLock& operator=(FileLock&&) = delete;
+  ~FileLock();
+
  private:
-  explicit FileLock(const Path& path);
+  FileLock(Path path, Descriptor descriptor) : path_(std::move(path)), descriptor_(std::move(descriptor)) {}
+
+  Path path_;
   Descriptor descriptor_;
 };
 

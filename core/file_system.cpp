@@ -1,7 +1,9 @@
 #include "core/file_system.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -20,6 +22,11 @@ std::error_code last_error() { return {errno, std::generic_category()}; }
   const bool full = error.value() == ENOSPC || error.value() == EDQUOT;
   throw SystemError("cannot {} {}: {}{}", action, path.string(), error.message(),
                     full ? "; free some space or write to another disk" : "");
+}
+
+bool is_on_nfs(const Path& path) {
+  struct statfs volume{};
+  return ::statfs(path.c_str(), &volume) == 0 && volume.f_type == NFS_SUPER_MAGIC;
 }
 
 class LocalFile final : public File {
@@ -69,6 +76,8 @@ class LocalFile final : public File {
     // Without O_NONBLOCK, opening a pipe would wait for its other end for ever.
     int flags = O_CLOEXEC | O_NONBLOCK | (mode == OpenMode::read ? O_RDONLY : O_RDWR);
     if (mode == OpenMode::create) flags |= O_CREAT | O_TRUNC;
+    // Unless writes are synchronous, the NFS client widens them to whole pages, over another host's bytes.
+    if (mode == OpenMode::update && is_on_nfs(path)) flags |= O_DSYNC;
     return ::open(path.c_str(), flags, 0666);
   }
 

@@ -26,7 +26,7 @@ class File {
 enum class OpenMode {
   read,
   create,  // Empties a file that exists.
-  update,  // Writes into a file that exists.
+  update,  // Writes into a file that exists, while other hosts may write other bytes of it.
 };
 
 // The seam through which results reach the disk, so that tests can fail any one operation.

@@ -59,8 +59,9 @@ Json parse_json(std::string_view text, std::string_view origin) {
 
 Json read_json_object(const Path& path, int64_t limit_bytes) {
   Json value = parse_json(read_text_file(path, limit_bytes), path.string());
-  if (!value.is_object())
+  if (!value.is_object()) {
     throw InputError("{}: expected a JSON object, not {}", path.string(), describe(value));
+  }
   return value;
 }
 

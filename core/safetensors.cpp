@@ -19,8 +19,9 @@ constexpr std::array<std::pair<DType, std::string_view>, 4> stored_names{
 std::vector<int64_t> sizes_in(const JsonFields& fields, std::string_view key) {
   std::vector<int64_t> sizes;
   for (const Json& size : fields.array(key)) {
-    if (!size.is_number_unsigned() || size.get<double>() > max_file_bytes)
+    if (!size.is_number_unsigned() || size.get<double>() > max_file_bytes) {
       fields.reject(key, "a list of sizes");
+    }
     sizes.push_back(size.get<int64_t>());
   }
   return sizes;

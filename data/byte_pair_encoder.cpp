@@ -110,8 +110,9 @@ std::vector<int32_t> BytePairEncoder::merge_bytes(std::string_view word) const {
   std::vector<Symbol> symbols;
   for (const char byte : word) {
     const auto index = static_cast<int32_t>(symbols.size());
-    if (const auto id = byte_ids_[static_cast<unsigned char>(byte)])
+    if (const auto id = byte_ids_[static_cast<unsigned char>(byte)]) {
       symbols.push_back({*id, index - 1, index + 1});
+    }
   }
   const auto count = static_cast<int32_t>(symbols.size());
   const auto merge_at = [&](int32_t left) {

@@ -61,22 +61,22 @@ class CacheFinder {
   }
 
   FileLock lock_cache(const Path& cache) const {
-    const Path path = cache.string() + ".lock";
     try {
       local_files().make_folders(options_.cache_folder);
-      local_files().open(path, OpenMode::create);
+      return FileLock::wait_for(cache.string() + ".lock");
     } catch (const SystemError& error) {
       throw InputError("{}; set dataset_prepared_path to a folder for the token cache", error.what());
     }
-    return FileLock::wait_for(path);
   }
 
   void make(const DatasetSource& source, const std::vector<Path>& files, TokenCacheWriter&& writer) {
     std::vector<int64_t> starts{0};
-    for (const Path& file : files)
+    for (const Path& file : files) {
       starts.push_back(starts.back() + local_files().open(file, OpenMode::read)->size());
-    if (source.type == RowType::completion && !tokenizer_)
+    }
+    if (source.type == RowType::completion && !tokenizer_) {
       tokenizer_ = std::make_unique<Tokenizer>(tokenizer_files());
+    }
 
     size_t current = 0;
     int64_t reported = 0;
@@ -134,8 +134,9 @@ Sample Corpus::sample(int64_t row) const {
 
 std::string Corpus::sha256() const {
   Sha256 hash;
-  for (const TokenCache& cache : caches_)
+  for (const TokenCache& cache : caches_) {
     hash.update(std::as_bytes(std::span(cache.header().content_sha256)));
+  }
   return hash.finish();
 }
 

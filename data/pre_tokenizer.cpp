@@ -21,8 +21,9 @@ void for_each_step(const JsonFields& component, std::string_view list_key,
     visit(component);
     return;
   }
-  for (const Json& step : component.array(list_key))
+  for (const Json& step : component.array(list_key)) {
     for_each_step({step, component.origin()}, list_key, visit);
+  }
 }
 
 Normalizer::Normalizer(const JsonFields& tokenizer) {
@@ -39,8 +40,9 @@ Normalizer::Normalizer(const JsonFields& tokenizer) {
 
 std::string Normalizer::normalize(std::string_view text) const {
   std::string result(text);
-  if (std::ranges::all_of(text, [](char letter) { return static_cast<unsigned char>(letter) < 0x80U; }))
+  if (std::ranges::all_of(text, [](char letter) { return static_cast<unsigned char>(letter) < 0x80U; })) {
     return result;
+  }
   for (const int form : forms_) {
     utf8proc_uint8_t* mapped = nullptr;
     const auto length = utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(result.data()),
@@ -62,16 +64,18 @@ PreTokenizer::PreTokenizer(const JsonFields& tokenizer) {
       byte_level = step.text("type") == "ByteLevel";
     });
   }
-  if (!byte_level)
+  if (!byte_level) {
     tokenizer.refuse_unsupported("pre_tokenizer", "zrun has byte-level BPE; use a pre-tokenized dataset");
+  }
 }
 
 PreTokenizer::Step PreTokenizer::parse_step(const JsonFields& fields) {
   const std::string type = fields.text("type");
   if (type == "ByteLevel") {
     Step step{.add_prefix_space = fields.flag_or("add_prefix_space", true)};
-    if (fields.flag_or("use_regex", true))
+    if (fields.flag_or("use_regex", true)) {
       step.regex.emplace(byte_level_pattern, Regex::Syntax::pattern, fields.origin());
+    }
     return step;
   }
   if (type == "Digits") {

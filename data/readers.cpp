@@ -18,7 +18,7 @@ Range unpadded_part(const JsonFields& row, size_t tokens) {
   require_one_for_each_token(row, "attention_mask", tokens);
   const Json& mask = row.array("attention_mask");
   const auto is_padding = [](const Json& flag) { return flag == 0 || flag == false; };
-  const auto first = std::find_if_not(mask.begin(), mask.end(), is_padding);
+  const auto first = std::ranges::find_if_not(mask, is_padding);
   const auto last =
       std::find_if(first, mask.end(), [](const Json& flag) { return flag != 1 && flag != true; });
   if (!std::all_of(last, mask.end(), is_padding)) {
@@ -38,11 +38,23 @@ void refuse_packed_row(const JsonFields& row, size_t tokens, Range part) {
   }
 }
 
+// Ignoring these would train the very tokens that they are meant to leave out.
+void refuse_other_masks(const JsonFields& row) {
+  for (const std::string_view key :
+       {"completion_mask", "assistant_masks", "loss_mask", "label", "lables", "Labels"}) {
+    if (!row.optional(key).is_array()) continue;
+    throw InputError("{}: {} is not supported; give 'labels' in its place, with -100 for no target",
+                     row.origin(), in_quotes(key));
+  }
+}
+
 }  // namespace
 
 void SampleReader::read(const Path& path) {
   const FileFormat format = format_of(source_, path);
-  TextFile& file = file_.emplace(path);
+  file_ = std::make_unique<TextFile>(path);
+  TextFile& file = *file_;
+  rows_have_labels_.reset();
   if (format == FileFormat::text) {
     extend_document(tokenizer_->prefix());
     encode_text_file(file, *tokenizer_, [this](std::span<const int32_t> ids) { extend_document(ids); });
@@ -91,6 +103,12 @@ void SampleReader::read_tokenized_row(const JsonFields& row) {
   if (!row.has("input_ids")) {
     throw InputError("{}: 'input_ids' is missing; for rows of text, add 'type: completion' to the dataset",
                      row.origin());
+  }
+  refuse_other_masks(row);
+  if (std::exchange(rows_have_labels_, row.has("labels")) == !row.has("labels")) {
+    throw InputError(
+        "{}: only some rows have 'labels'; give them in every row, or in none to train every token",
+        row.origin());
   }
   const std::vector<int32_t> tokens = read_ids(row, "input_ids", false);
   if (row.has("labels")) require_one_for_each_token(row, "labels", tokens.size());

@@ -49,7 +49,8 @@ class SampleReader {
   Tokenizer* tokenizer_;
   Sink sink_;
   RowCounts counts_;
-  std::optional<TextFile> file_;
+  std::unique_ptr<TextFile> file_;
+  std::optional<bool> rows_have_labels_;
   std::vector<int32_t> document_tail_;  // The tokens since the document's last full row.
 };
 

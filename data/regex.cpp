@@ -69,8 +69,9 @@ std::optional<Range> Regex::find(std::string_view text, int64_t from) const {
   int result = match(0);
   if (result == PCRE2_ERROR_JIT_STACKLIMIT) result = match(PCRE2_NO_JIT);
   if (result == PCRE2_ERROR_NOMATCH) return std::nullopt;
-  if (result < 0)
+  if (result < 0) {
     throw InputError("the tokenizer's pattern gave up on this text: {}", describe_error(result));
+  }
   const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(compiled_->match.get());
   return Range{static_cast<int64_t>(bounds[0]), static_cast<int64_t>(bounds[1])};
 }

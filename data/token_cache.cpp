@@ -40,8 +40,9 @@ std::span<const std::byte> record_bytes(const Record& record) {
 std::optional<TokenCache> TokenCache::open(const Path& path, std::string_view stamp) {
   const Descriptor descriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   struct stat status{};
-  if (!descriptor || ::fstat(descriptor.get(), &status) != 0 || status.st_size < header_bytes)
+  if (!descriptor || ::fstat(descriptor.get(), &status) != 0 || status.st_size < header_bytes) {
     return std::nullopt;
+  }
   const int64_t size = status.st_size;
   void* memory = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor.get(), 0);
   if (memory == MAP_FAILED) {

@@ -87,8 +87,9 @@ void Tokenizer::read_template(const JsonFields& step) {
     }
     const JsonFields token = step.object("special_tokens").object(piece.object("SpecialToken").text("id"));
     for (const Json& id : token.array("ids")) {
-      if (!id.is_number_unsigned() || id.get<uint64_t>() > max_token_id)
+      if (!id.is_number_unsigned() || id.get<uint64_t>() > max_token_id) {
         token.reject("ids", "a list of token ids");
+      }
       (after_text ? suffix_ : before).push_back(id.get<int32_t>());
     }
   }

@@ -21,8 +21,9 @@ Decoder::Decoder(Stream& stream, const DecoderSpec& spec, const DecoderParameter
   borrow_order_.push_back(parameters.embedding_unit);
   for (const LayerParameters& layer : parameters.layers) borrow_order_.push_back(layer.unit);
   borrow_order_.push_back(parameters.head_unit);
-  for (const LayerParameters& layer : parameters.layers | std::views::reverse)
+  for (const LayerParameters& layer : parameters.layers | std::views::reverse) {
     borrow_order_.push_back(layer.unit);
+  }
 }
 
 BatchBuffers Decoder::upload(Stream& stream, const MicroBatch& batch) const {

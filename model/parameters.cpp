@@ -45,8 +45,9 @@ DecoderParameters::DecoderParameters(const DecoderSpec& spec)
       head(embedding) {
   const auto add_final_norm = [&] { final_norm = layout.add_parameter("model.norm.weight", {spec.width}); };
   if (spec.tied_embedding) add_final_norm();
-  for (size_t index = 0; index < spec.layers.size(); ++index)
+  for (size_t index = 0; index < spec.layers.size(); ++index) {
     layers.push_back(add_layer(layout, spec, index));
+  }
   if (spec.tied_embedding) return;
   head_unit = layout.add_unit(UnitKind::edge);
   head = layout.add_parameter(std::string(head_tensor_name), {spec.vocabulary, spec.width});

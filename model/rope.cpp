@@ -21,8 +21,9 @@ double frequency(const RopeSpec& rope, int64_t pair, int64_t head_size) {
 std::vector<float> rope_table(const RopeSpec& rope, int64_t head_size, int64_t positions) {
   const int64_t half = head_size / 2;
   std::vector<float> frequencies(half);
-  for (int64_t pair = 0; pair < half; ++pair)
+  for (int64_t pair = 0; pair < half; ++pair) {
     frequencies[pair] = static_cast<float>(frequency(rope, pair, head_size));
+  }
 
   std::vector<float> table(positions * head_size);
   for (int64_t position = 0; position < positions; ++position) {

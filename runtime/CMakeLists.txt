@@ -1,6 +1,8 @@
 zrun_add_folder(runtime
-  SOURCES base_model.cpp batch.cpp config_file.cpp config_keys.cpp config_value.cpp host_cores.cpp job.cpp preview.cpp
-          replica.cpp reporter.cpp run_setup.cpp saver.cpp state_transfer.cpp step_plan.cpp trainer.cpp training_log.cpp
+  SOURCES base_model.cpp batch.cpp config_file.cpp config_keys.cpp config_value.cpp host_cores.cpp job.cpp
+          output_claim.cpp preview.cpp
+          replica.cpp reporter.cpp run_facts.cpp run_setup.cpp saver.cpp
+          state_transfer.cpp step_plan.cpp trainer.cpp training_log.cpp
   USES core proto compute comm sharding model data checkpoint
   PRIVATE yaml-cpp::yaml-cpp)
 target_compile_definitions(zrun_runtime PUBLIC ZRUN_VERSION="${PROJECT_VERSION}")

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "checkpoint/model_files.h"
 #include "core/text.h"
 #include "core/text_file.h"
 #include "model/hf_config.h"
@@ -20,7 +21,7 @@ Json read_config(const Path& folder) {
         "FOLDER' first",
         in_quotes(folder.string()));
   }
-  return read_json_object(folder / "config.json", max_config_bytes);
+  return read_json_object(folder / config_name, max_config_bytes);
 }
 
 std::map<std::string, std::string> read_companions(const Path& folder, DType saved_type) {
@@ -29,14 +30,13 @@ std::map<std::string, std::string> read_companions(const Path& folder, DType sav
   if (config.contains("torch_dtype")) config["torch_dtype"] = type;
   if (config.contains("dtype") || !config.contains("torch_dtype")) config["dtype"] = type;
 
-  std::map<std::string, std::string> files{{"config.json", config.dump(2) + "\n"}};
-  for (const std::string name :
-       {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-        "added_tokens.json", "chat_template.jinja", "vocab.json", "merges.txt", "tokenizer.model"}) {
+  std::map<std::string, std::string> files{{std::string(config_name), config.dump(2) + "\n"}};
+  for (const std::string_view name : companion_names) {
     if (!local_files().exists(folder / name)) continue;
     // Text loses its byte order mark here, on which transformers would fail.
-    files[name] = name.ends_with(".json") ? read_text_file(folder / name, max_companion_bytes)
-                                          : read_file(local_files(), folder / name, max_companion_bytes);
+    files[std::string(name)] = name.ends_with(".json")
+                                   ? read_text_file(folder / name, max_companion_bytes)
+                                   : read_file(local_files(), folder / name, max_companion_bytes);
   }
   return files;
 }
@@ -55,10 +55,10 @@ bool head_repeats_embedding(const WeightFiles& weights, const TensorInfo& embedd
 
 }  // namespace
 
-BaseModel::BaseModel(const Path& model_folder, DType saved_type)
-    : folder(model_folder),
+BaseModel::BaseModel(Path model_folder, DType saved_type)
+    : folder(std::move(model_folder)),
       companion_files(read_companions(folder, saved_type)),
-      spec(parse_hf_config(JsonFields(read_config(folder), (folder / "config.json").string()))),
+      spec(parse_hf_config(JsonFields(read_config(folder), (folder / config_name).string()))),
       parameters(spec) {}
 
 WeightFiles BaseModel::open_weights() const {

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 #include <yaml-cpp/depthguard.h>
 
+#include <ranges>
 #include <set>
 
 #include "core/text.h"
@@ -30,8 +31,9 @@ void refuse_other_syntaxes(std::string_view text, const std::string& origin) {
   for (int number = 1; !text.empty(); ++number) {
     const std::string_view line = text.substr(0, text.find('\n'));
     text.remove_prefix(std::min(line.size() + 1, text.size()));
-    if (line.starts_with("```"))
+    if (line.starts_with("```")) {
       throw InputError("{}:{}: remove the Markdown fence {}", origin, number, in_quotes(line));
+    }
     const std::string_view key = line.substr(0, line.find_first_not_of(key_letters));
     const std::string_view rest = trim(line.substr(key.size()));
     if (key.empty() || rest.empty()) continue;
@@ -85,9 +87,9 @@ class ConfigReader {
     }
 
     // Later flags beat earlier ones, and flags beat the file.
-    for (auto flag = overrides.rbegin(); flag != overrides.rend(); ++flag) {
-      const std::string flag_name = "--" + flag->key;
-      apply({{flag->key, parse_override(*flag, flag_name)}, flag_name});
+    for (const Override& flag : overrides | std::views::reverse) {
+      const std::string flag_name = "--" + flag.key;
+      apply({{flag.key, parse_override(flag, flag_name)}, flag_name});
     }
     for (const Setting& setting : settings_in(root, origin, true)) apply(setting);
     check_together(origin);
@@ -136,8 +138,9 @@ class ConfigReader {
     noting_faults(setting.place(), [&] {
       if (apply_key(config_, value) == KeyEffect::none && !value.is_off()) idle_.push_back(value.key());
       if (value.key() != "datasets" || value.node().IsNull()) return;
-      if (value.node().size() == 0)
+      if (value.node().size() == 0) {
         throw InputError("datasets is empty; add an entry such as '- path: data.jsonl'");
+      }
       for (const YAML::Node& entry : value.node()) {
         add_dataset({{"a dataset", entry}, setting.origin, setting.line > 0 ? entry.Mark().line + 1 : 0});
       }
@@ -153,8 +156,9 @@ class ConfigReader {
       for (const Setting& setting : settings_in(entry.value.node(), entry.origin, entry.line > 0)) {
         noting_faults(setting.place(), [&] { apply_dataset_key(source, setting.value); });
       }
-      if (source.path.empty() && faults_.size() == earlier_faults)
+      if (source.path.empty() && faults_.size() == earlier_faults) {
         throw InputError("this dataset has no 'path'");
+      }
     });
   }
 
@@ -165,10 +169,12 @@ class ConfigReader {
     for (const char* key : {"base_model", "datasets", "learning_rate"}) {
       if (!given_.contains(key)) fault(fmt::format("'{}' is missing, and has no default", key));
     }
-    if (config_.warmup_steps > 0 && config_.warmup_ratio > 0)
+    if (config_.warmup_steps > 0 && config_.warmup_ratio > 0) {
       fault("set warmup_steps or warmup_ratio, not both");
-    if (config_.save_strategy == SaveStrategy::steps && !config_.save_steps)
+    }
+    if (config_.save_strategy == SaveStrategy::steps && !config_.save_steps) {
       fault("save_strategy: steps needs save_steps");
+    }
     if (config_.micro_batch_size * config_.sequence_len > max_micro_batch_tokens) {
       fault(fmt::format("micro_batch_size times sequence_len is over the limit of {}; lower one",
                         max_micro_batch_tokens));
@@ -177,14 +183,16 @@ class ConfigReader {
 
   void add_notices() {
     auto& notices = config_.notices;
-    if (!idle_.empty())
+    if (!idle_.empty()) {
       notices.push_back(fmt::format("these keys have no effect in zrun: {}", fmt::join(idle_, ", ")));
+    }
     if (config_.lr_scheduler == ScheduleKind::constant &&
         (config_.warmup_steps > 0 || config_.warmup_ratio > 0)) {
       notices.emplace_back("lr_scheduler: constant has no warm-up; use constant_with_warmup for one");
     }
-    if (config_.eval_steps && config_.val_set_size == 0)
+    if (config_.eval_steps && config_.val_set_size == 0) {
       notices.emplace_back("eval_steps has no effect without val_set_size");
+    }
     if (config_.save_steps && config_.save_strategy == SaveStrategy::epoch) {
       notices.emplace_back("save_steps has no effect with save_strategy: epoch");
     }

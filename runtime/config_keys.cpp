@@ -98,7 +98,7 @@ constexpr auto top_keys = std::to_array<Key<Config>>({
 
     {"output_dir", [](Config& c, Value v) { c.output_dir = v.path(); }},
     {"overwrite_output_dir", [](Config& c, Value v) { c.overwrite_output_dir = v.flag(); }},
-    {"resume_from_checkpoint", [](Config& c, Value v) { c.resume_from_checkpoint = v.path(); }},
+    {"resume_from_checkpoint", [](Config& c, Value v) { if (!v.is("false")) c.resume_from_checkpoint = v.path(); }},
     {"save_strategy",
      [](Config& c, Value v) {
        c.save_strategy = v.is("false") ? SaveStrategy::never
@@ -131,8 +131,8 @@ constexpr auto dataset_keys = std::to_array<Key<DatasetSource>>({
 // Choices of kernel, loader and padding, which cannot change what is computed here.
 constexpr auto idle_keys = std::to_array<std::string_view>(
     {"dataloader_num_workers", "dataloader_pin_memory", "dataloader_prefetch_factor", "dataset_processes",
-     "flash_attention", "pad_to_sequence_len", "sdp_attention", "tf32", "trust_remote_code",
-     "xformers_attention"});
+     "eval_batch_size", "flash_attention", "pad_to_sequence_len", "save_safetensors", "sdp_attention",
+     "strict", "tf32", "trust_remote_code", "xformers_attention"});
 
 // Features of axolotl and DeepSpeed that zrun lacks. They are accepted while they are left off.
 constexpr auto unsupported_keys = std::to_array<std::string_view>({"activation_offloading",
@@ -166,7 +166,11 @@ constexpr auto unsupported_keys = std::to_array<std::string_view>({"activation_o
                                                                    "test_datasets",
                                                                    "train_on_inputs",
                                                                    "use_tensorboard",
-                                                                   "wandb_project"});
+                                                                   "wandb_entity",
+                                                                   "wandb_log_model",
+                                                                   "wandb_name",
+                                                                   "wandb_project",
+                                                                   "wandb_watch"});
 
 constexpr auto unsupported_dataset_keys = std::to_array<std::string_view>(
     {"chat_template", "data_files", "field_messages", "message_field_training", "message_property_mappings",

@@ -34,8 +34,9 @@ std::optional<double> ConfigValue::parsed_number() const {
   if (digits.starts_with('+')) digits.erase(0, 1);
   double number = 0;
   const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
-  if (error != std::errc{} || end != digits.data() + digits.size() || !std::isfinite(number))
+  if (error != std::errc{} || end != digits.data() + digits.size() || !std::isfinite(number)) {
     return std::nullopt;
+  }
   return number;
 }
 
@@ -46,8 +47,9 @@ bool ConfigValue::flag() const {
 }
 
 std::string ConfigValue::text() const {
-  if (!node_.IsScalar() || node_.Scalar().empty() || node_.Scalar().find('\0') != std::string::npos)
+  if (!node_.IsScalar() || node_.Scalar().empty() || node_.Scalar().find('\0') != std::string::npos) {
     reject("text");
+  }
   return node_.Scalar();
 }
 
@@ -95,8 +97,9 @@ double ConfigValue::count_or_share() const {
 
 void ConfigValue::require_one_of(std::initializer_list<std::string_view> names,
                                  std::initializer_list<std::string_view> unsupported) const {
-  if (std::ranges::none_of(names, [&](std::string_view name) { return is(name); }))
+  if (std::ranges::none_of(names, [&](std::string_view name) { return is(name); })) {
     reject_choice(names, unsupported);
+  }
 }
 
 void ConfigValue::reject(std::string_view wanted) const {

@@ -27,7 +27,11 @@ void preview(const Config& config, PreviewFormat format, const Console& console,
   for (const std::string& summary : corpus.summaries()) display.say(summary);
 
   std::optional<Tokenizer> tokenizer;
-  if (format == PreviewFormat::text) tokenizer.emplace(TokenizerFiles::read(model.folder));
+  try {
+    if (format == PreviewFormat::text) tokenizer.emplace(TokenizerFiles::read(model.folder));
+  } catch (const InputError&) {
+    display.say("note: showing ids, because the model has no tokenizer that zrun can read");
+  }
   for (int64_t row = 0; row < corpus.size(); ++row) {
     const Sample sample = corpus.sample(row);
     write(tokenizer ? describe_sample(row, sample, *tokenizer)

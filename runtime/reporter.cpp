@@ -35,6 +35,11 @@ void Reporter::describe_run(const Device& device, const Sharding& sharding, cons
                            format_bytes(memory.total_bytes())));
   display_.say(fmt::format("engine   ZeRO stage {}, {} reduction; optimizer state {}", config.zero_stage,
                            sharding.reduces_in_order() ? "ordered" : "native", describe_state(sharding)));
+  if (const Schedule& schedule = setup_.plan.schedule();
+      schedule.rate(schedule.total_steps) < schedule.peak_rate &&
+      schedule.warmup_steps >= schedule.total_steps) {
+    display_.say("note: the run ends during its warm-up, before it reaches learning_rate");
+  }
   if (const int64_t busy = setup_.plan.most_micro_batches(); busy < sharding.ranks) {
     display_.say(
         fmt::format("note: a step has work for only {} of the {} ranks; raise global_batch_size or lower "

@@ -21,10 +21,7 @@ struct WeightSource {
 
 // All of a run's inputs, read and checked before any large allocation. Making one is collective.
 struct RunSetup {
-  RunSetup(const Config& run_config, Communicator& communicator, ProgressDisplay& display);
-
-  // What a resumed run must share with this one to give the same bits.
-  proto::RunFacts facts(int ranks) const;
+  RunSetup(Config run_config, Communicator& communicator, ProgressDisplay& display);
 
   Config config;
   BaseModel model;

@@ -1,20 +1,16 @@
 #include "runtime/saver.h"
 
 #include "runtime/job.h"
+#include "runtime/run_facts.h"
 
 namespace zrun {
 namespace {
-
-bool same_folder(const Path& a, const Path& b) {
-  std::error_code missing;
-  return std::filesystem::equivalent(a, b, missing);
-}
 
 proto::Manifest make_manifest(const RunSetup& setup, const TrainingLog& log,
                               const std::vector<std::string>& records) {
   proto::Manifest manifest;
   *manifest.mutable_progress() = log.progress();
-  *manifest.mutable_run() = setup.facts(static_cast<int>(records.size()));
+  *manifest.mutable_run() = describe_run(setup, static_cast<int>(records.size()));
   for (const Parameter& parameter : setup.model.parameters.layout.parameters()) {
     proto::TensorRecord& tensor = *manifest.add_tensors();
     tensor.set_name(parameter.info.name);
@@ -30,12 +26,16 @@ proto::Manifest make_manifest(const RunSetup& setup, const TrainingLog& log,
 
 }  // namespace
 
-Saver::Saver(const Config& config, Communicator& communicator, FileSystem& files)
-    : config_(config), communicator_(communicator), files_(files), folder_(files, config.output_dir) {
+Saver::Saver(const Config& config, Communicator& communicator, FileSystem& files, Notify notify)
+    : config_(config),
+      communicator_(communicator),
+      files_(files),
+      notify_(std::move(notify)),
+      folder_(files, config.output_dir) {
   const Path probe = folder_.staging() / "probe";
   on_first_rank(communicator_, [&] {
     try {
-      claim_folder();
+      claim_.emplace(config, files);
       folder_.begin_staging();
       write_file(files_, probe, "zrun");
     } catch (const SystemError& error) {
@@ -50,47 +50,18 @@ Saver::Saver(const Config& config, Communicator& communicator, FileSystem& files
   on_first_rank(communicator_, [&] { folder_.discard_staging(); });
 }
 
-void Saver::claim_folder() {
-  files_.make_folders(folder_.path());
-  lock_ = FileLock::try_for(folder_.path());
-  if (!lock_) {
-    throw InputError("another job is writing to output_dir {}; wait for it, or choose another",
-                     folder_.path().string());
-  }
-  folder_.recover();
-  refuse_to_overwrite();
-}
-
-bool Saver::resumes_in_place() const {
-  return config_.resume_from_checkpoint &&
-         same_folder(*config_.resume_from_checkpoint / "..", folder_.path());
-}
-
-void Saver::refuse_to_overwrite() const {
-  const std::vector<int64_t> steps = folder_.checkpoint_steps();
-  const auto is_base_model = [&](int64_t step) {
-    return same_folder(config_.base_model, folder_.checkpoint(step));
-  };
-  if (same_folder(config_.base_model, folder_.path()) ||
-      (!resumes_in_place() && std::ranges::any_of(steps, is_base_model))) {
-    throw InputError("output_dir {} holds base_model, which the run would replace; choose another",
-                     folder_.path().string());
-  }
-  if (config_.overwrite_output_dir || resumes_in_place() || (steps.empty() && !folder_.holds_model())) return;
-  const std::string resume = steps.empty() ? ""
-                                           : fmt::format("continue with --resume_from_checkpoint={}, ",
-                                                         folder_.checkpoint(steps.back()).string());
-  throw InputError(
-      "output_dir {} holds an earlier run's results; {}choose another folder, or replace them with "
-      "--overwrite_output_dir=true",
-      folder_.path().string(), resume);
-}
-
-void Saver::remove_earlier_checkpoints() {
-  on_first_rank(communicator_, [&] {
-    if (!config_.overwrite_output_dir || resumes_in_place()) return;
-    for (const int64_t step : folder_.checkpoint_steps()) folder_.remove_checkpoint(step);
+void Saver::make_way() {
+  on_every_rank(communicator_, [&] {
+    if (claim_) claim_->make_way(notify_);
   });
+}
+
+void Saver::try_to(std::string_view action, const std::function<void()>& collective_work) {
+  try {
+    collective_work();
+  } catch (const SharedError& error) {
+    notify_(fmt::format("warning: {} failed, and the run goes on: {}", action, error.what()));
+  }
 }
 
 void Saver::stage(Contents contents, const RunSetup& setup, const TrainingLog& log, const RankState& state) {
@@ -120,19 +91,35 @@ void Saver::stage(Contents contents, const RunSetup& setup, const TrainingLog& l
   }
 }
 
-Path Saver::save_checkpoint(const RunSetup& setup, const TrainingLog& log, const RankState& state) {
+void Saver::save_checkpoint(const RunSetup& setup, const TrainingLog& log, const RankState& state) {
   const int64_t step = log.progress().step();
-  stage(Contents::checkpoint, setup, log, state);
-  on_first_rank(communicator_, [&] {
-    folder_.publish_checkpoint(step);
-    if (config_.save_total_limit) folder_.keep_checkpoints(*config_.save_total_limit, step);
+
+  try_to(fmt::format("saving the checkpoint of step {}", step), [&] {
+    stage(Contents::checkpoint, setup, log, state);
+    on_first_rank(communicator_, [&] { folder_.publish_checkpoint(step); });
+    saved_step_ = step;
+    pruning_due_ = true;
+    notify_("saved " + folder_.checkpoint(step).string());
   });
-  return folder_.checkpoint(step);
+}
+
+void Saver::prune_checkpoints() {
+  if (!std::exchange(pruning_due_, false)) return;
+  try_to("deleting an old checkpoint", [&] {
+    on_first_rank(communicator_, [&] {
+      if (config_.save_total_limit) folder_.keep_newest_checkpoints(*config_.save_total_limit);
+    });
+  });
 }
 
 void Saver::save_model(const RunSetup& setup, const TrainingLog& log, const RankState& state) {
   stage(Contents::model, setup, log, state);
   on_first_rank(communicator_, [&] { folder_.publish_model(); });
+  try_to("deleting an earlier run's checkpoints", [&] {
+    on_every_rank(communicator_, [&] {
+      if (claim_) claim_->finish(notify_);
+    });
+  });
 }
 
 }  // namespace zrun

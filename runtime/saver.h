@@ -3,8 +3,7 @@
 #include <optional>
 
 #include "checkpoint/folder_writer.h"
-#include "checkpoint/output_folder.h"
-#include "core/file_lock.h"
+#include "runtime/output_claim.h"
 #include "runtime/run_setup.h"
 #include "runtime/training_log.h"
 
@@ -15,27 +14,37 @@ namespace zrun {
 class Saver {
  public:
   // Claims output_dir, and checks that all ranks can write there and that no earlier result is in the way.
-  Saver(const Config& config, Communicator& communicator, FileSystem& files);
+  Saver(const Config& config, Communicator& communicator, FileSystem& files, Notify notify);
 
-  // With overwrite_output_dir. It is a call of its own, so that a run which fails to start removes nothing.
-  void remove_earlier_checkpoints();
+  // See OutputClaim::make_way.
+  void make_way();
 
-  Path save_checkpoint(const RunSetup& setup, const TrainingLog& log, const RankState& state);
+  // A failure is only a warning: stopping would lose the steps since the last checkpoint, and the disk may
+  // have room by the next.
+  void save_checkpoint(const RunSetup& setup, const TrainingLog& log, const RankState& state);
+
+  bool has_saved_since(int64_t step) const { return saved_step_ >= step; }
+
+  // Applies save_total_limit. Call it once the newest checkpoint's weights have given a finite step, so that
+  // a diverged run cannot push out its last good checkpoint.
+  void prune_checkpoints();
+
   void save_model(const RunSetup& setup, const TrainingLog& log, const RankState& state);
 
  private:
   enum class Contents { model, checkpoint };
 
-  void claim_folder();
-  void refuse_to_overwrite() const;
-  bool resumes_in_place() const;
   void stage(Contents contents, const RunSetup& setup, const TrainingLog& log, const RankState& state);
+  void try_to(std::string_view action, const std::function<void()>& collective_work);
 
   const Config& config_;
   Communicator& communicator_;
   FileSystem& files_;
+  Notify notify_;
   OutputFolder folder_;
-  std::optional<FileLock> lock_;
+  std::optional<OutputClaim> claim_;  // On rank 0.
+  int64_t saved_step_ = 0;
+  bool pruning_due_ = false;
 };
 
 }  // namespace zrun

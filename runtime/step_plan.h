@@ -9,6 +9,7 @@ class StepPlan {
  public:
   StepPlan(const Config& config, int64_t training_rows, int64_t global_batch_size);
 
+  const Schedule& schedule() const { return schedule_; }
   int64_t total_steps() const { return schedule_.total_steps; }
   int64_t global_batch_size() const { return global_batch_size_; }
   int64_t most_micro_batches() const { return ceil_div(positions(1).size(), micro_batch_size_); }

@@ -8,6 +8,7 @@
 #include "runtime/job.h"
 #include "runtime/replica.h"
 #include "runtime/reporter.h"
+#include "runtime/run_facts.h"
 #include "runtime/saver.h"
 #include "runtime/state_transfer.h"
 
@@ -25,7 +26,8 @@ class Trainer {
   Trainer(const Config& config, Communicator& communicator, ProgressDisplay& display, FileSystem& files)
       : communicator_(communicator),
         display_(display),
-        saver_(config, communicator, files),
+        notify_([&display](const std::string& text) { display.say(text); }),
+        saver_(config, communicator, files, notify_),
         setup_(config, communicator, display),
         reporter_(display, setup_),
         log_(config, setup_.plan, setup_.model.parameters.layout.parameter_count(), communicator.ranks()) {}
@@ -36,11 +38,14 @@ class Trainer {
     if (validates && log_.progress().step() == 0) evaluate();
     for (int64_t step = log_.progress().step() + 1; step <= setup_.plan.total_steps(); ++step) {
       take_step(step);
+      if (skips_in_a_row_ == 0) saver_.prune_checkpoints();
+      if (has_diverged(step)) stop_diverged(step);
       if (validates && setup_.plan.evaluates_after(step)) evaluate();
       if (setup_.plan.saves_after(step)) save_checkpoint();
     }
     reporter_.run_done(log_.progress());
     replica_->engine.finish();
+    if (skips_in_a_row_ == 0) saver_.prune_checkpoints();
     saver_.save_model(setup_, log_, owned_state(replica_->engine));
   }
 
@@ -55,16 +60,20 @@ class Trainer {
 
   void start() {
     const Config& config = setup_.config;
+    require_ranks_to_agree(setup_, communicator_);
     const int shared_cores = default_threads(communicator_, [&](const std::string& text) {
       if (!config.threads) display_.say("note: " + text);
     });
     on_every_rank(communicator_, [&] {
+      if (setup_.source.checkpoint) {
+        compare_with_checkpoint(setup_, setup_.source.checkpoint->manifest(), display_);
+      }
       device_ = make_cpu_device(config.threads.value_or(shared_cores));
       replica_ = std::make_unique<Replica>(setup_.model.spec, setup_.model.parameters, replica_options(),
                                            *device_, communicator_);
       reporter_.describe_run(*device_, replica_->engine.sharding(), replica_->arena.taken());
       if (setup_.source.checkpoint) {
-        log_.restore(*setup_.source.checkpoint);
+        log_.restore(*setup_.source.checkpoint, notify_);
         load_checkpoint(replica_->engine, *setup_.source.checkpoint);
       } else if (setup_.source.model) {
         load_weights(replica_->engine, *setup_.source.model);
@@ -73,7 +82,7 @@ class Trainer {
       }
       replica_->engine.finish();
     });
-    saver_.remove_earlier_checkpoints();
+    saver_.make_way();
     replica_->engine.publish_weights();
   }
 
@@ -94,6 +103,7 @@ class Trainer {
     // All ranks hold the same result, so they skip together.
     const Update update{log_.progress().updates() + 1, setup_.plan.learning_rate(step), result.gradient_norm};
     if (result.finite()) replica_->engine.apply(setup_.config.adamw, update);
+    skips_in_a_row_ = result.finite() ? 0 : skips_in_a_row_ + 1;
     const StepRecord record{.step = step,
                             .loss = result.loss_sum() / targets,
                             .gradient_norm = result.gradient_norm,
@@ -112,8 +122,9 @@ class Trainer {
     double loss_sum = 0;
     int64_t targets = 0;
     for_each_chunk({0, rows}, replica_->engine.pass_capacity() * micro_batch_size, [&](Range positions) {
-      if (positions.begin > 0)
+      if (positions.begin > 0) {
         reporter_.evaluation_progress(static_cast<double>(positions.begin) / static_cast<double>(rows));
+      }
       const Batch batch{setup_.corpus,
                         [&](int64_t position) { return setup_.order.validation_row(position); }, positions,
                         micro_batch_size};
@@ -130,25 +141,39 @@ class Trainer {
     reporter_.evaluation_done(log_.progress().step(), loss);
   }
 
-  // Stopping here would lose the steps since the last checkpoint, and the disk may have room by the next.
   void save_checkpoint() {
+    // While steps are skipped the state stands still, and more checkpoints of it would only fill the disk.
+    if (saver_.has_saved_since(log_.progress().step() - skips_in_a_row_)) return;
     replica_->engine.finish();
-    try {
-      display_.say("saved " + saver_.save_checkpoint(setup_, log_, owned_state(replica_->engine)).string());
-    } catch (const SharedError& error) {
-      display_.say(fmt::format("warning: saving the checkpoint of step {} failed, and the run goes on: {}",
-                               log_.progress().step(), error.what()));
-    }
+    saver_.save_checkpoint(setup_, log_, owned_state(replica_->engine));
+  }
+
+  // One bad batch passes. Weights that have gone bad never recover, and must not end as "the model".
+  bool has_diverged(int64_t step) const {
+    constexpr int64_t most_skips = 20;
+    return skips_in_a_row_ >= (step < setup_.plan.total_steps() ? most_skips : std::min<int64_t>(step, 2));
+  }
+
+  [[noreturn]] void stop_diverged(int64_t step) {
+    save_checkpoint();  // In case the data is at fault, and the weights are sound.
+    replica_->engine.finish();
+    throw SharedError(
+        ExitStatus::failed,
+        fmt::format("every step from {} on had a loss or gradient that is not finite; check the weights and "
+                    "the data, or resume from an earlier checkpoint with a lower learning_rate",
+                    step - skips_in_a_row_ + 1));
   }
 
   Communicator& communicator_;
   ProgressDisplay& display_;
+  Notify notify_;
   Saver saver_;
   RunSetup setup_;
   Reporter reporter_;
   TrainingLog log_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Replica> replica_;
+  int64_t skips_in_a_row_ = 0;
 };
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <limits>
 
+#include "checkpoint/model_files.h"
+
 namespace zrun {
 
 double perplexity(double loss) {
@@ -10,10 +12,16 @@ double perplexity(double loss) {
   return std::round(std::exp(loss) * places) / places;
 }
 
-void TrainingLog::restore(CheckpointReader& checkpoint) {
+void TrainingLog::restore(CheckpointReader& checkpoint, const Notify& notify) {
   progress_ = checkpoint.manifest().progress();
-  const Json state = parse_json(checkpoint.read_whole_file(trainer_state_name), trainer_state_name);
-  history_ = JsonFields(state, std::string(trainer_state_name)).array("log_history");
+  try {
+    const Json state = parse_json(checkpoint.read_whole_file(trainer_state_name), trainer_state_name);
+    history_ = JsonFields(state, std::string(trainer_state_name)).array("log_history");
+  } catch (const InputError&) {
+    // Training needs nothing from that file, so it must not cost the checkpoint.
+    notify(fmt::format("warning: the checkpoint's {} is missing or changed, so the log starts anew",
+                       trainer_state_name));
+  }
 }
 
 std::optional<double> TrainingLog::add_step(const StepRecord& record) {

@@ -70,15 +70,17 @@ void Engine::append_slices(int unit, Range range, std::vector<StateSlice>& slice
 
 std::vector<StateSlice> Engine::held_slices() const {
   std::vector<StateSlice> slices;
-  for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit)
+  for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) {
     append_slices(unit, sharding_.held(unit), slices);
+  }
   return slices;
 }
 
 std::vector<StateSlice> Engine::owned_slices() const {
   std::vector<StateSlice> slices;
-  for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit)
+  for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) {
     append_slices(unit, sharding_.owned(unit), slices);
+  }
   return slices;
 }
 
@@ -131,7 +133,7 @@ PassResult Engine::evaluate(const Pass& pass) {
   return read_result(pass.micro_batches);
 }
 
-void Engine::finish() {
+void Engine::finish() const {
   streams_.compute->synchronize();
   streams_.communication->synchronize();
 }

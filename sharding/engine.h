@@ -86,7 +86,7 @@ class Engine {
   int64_t pass_capacity() const { return losses_.elements(); }
 
   // Returns once both streams are idle. Call it before the engine ends, or other ranks may wait for ever.
-  void finish();
+  void finish() const;
 
  private:
   friend Round;

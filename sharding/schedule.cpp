@@ -13,8 +13,9 @@ double Schedule::rate(int64_t step) const {
   if (kind == ScheduleKind::constant_with_warmup) return peak_rate;
 
   const auto decay_steps = static_cast<double>(std::max<int64_t>(total_steps - warmup_steps, 1));
-  if (kind == ScheduleKind::linear)
+  if (kind == ScheduleKind::linear) {
     return peak_rate * (static_cast<double>(total_steps - done) / decay_steps);
+  }
   const double progress = static_cast<double>(done - warmup_steps) / decay_steps;
   return peak_rate * (0.5 * (1 + std::cos(std::numbers::pi * progress)));
 }

@@ -161,8 +161,9 @@ void multiply_tiles(const Tensor& a, const Tensor& b, const Tensor& out, Transpo
       dnnl_sgemm(transpose == Transpose::a ? 'T' : 'N', transpose == Transpose::b ? 'T' : 'N', out.rows,
                  out.columns, depth_of(a, transpose), scale, a.row<float>(), a.stride, b.row<float>(),
                  b.stride, accumulate ? 1 : 0, out.row<float>(), out.stride);
-  if (status != dnnl_success)
+  if (status != dnnl_success) {
     throw SystemError("oneDNN's sgemm failed with status {}", static_cast<int>(status));
+  }
 }
 
 void execute(Workers& workers, const op::Matmul& op) {

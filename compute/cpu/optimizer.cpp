@@ -28,7 +28,7 @@ void update_elements(const op::AdamW& op, Weight* weights, Range range) {
   const AdamWCoefficients coefficients = op.coefficients;
   const uint64_t key = op.random_key;
   const auto first = static_cast<uint32_t>(op.first_element);
-#pragma GCC ivdep
+#pragma omp simd
   for (int64_t i = range.begin; i < range.end; ++i) {
     const AdamWElement next =
         adamw_update({widen(weights[i]), widen(exp_avg[i]), widen(exp_avg_sq[i])}, gradient[i], coefficients);

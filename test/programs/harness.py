@@ -46,7 +46,7 @@ class Job:
     def train(self, ranks=1, **overrides):
         result = self.launch(ranks, **overrides)
         assert result.returncode == 0, result.stderr
-        return self.folder / overrides.get("output_dir", "out")
+        return self.folder / str(overrides.get("output_dir", "out"))
 
     def samples(self, **overrides):
         result = self.launch(1, "preview", "--json", **overrides)

@@ -53,7 +53,7 @@ def change_model(job, **changes):
         ("train.cfg", "    type: completion", ["tokenizer.json is missing"]),
         ("rows.jsonl", '{"input_ids": [1, 2', ["rows.jsonl:7", "truncated"]),
         ("rows.jsonl", "{'input_ids': [1, 2]}", ["rows.jsonl:7", "invalid JSON at column 2"]),
-        ("rows.jsonl", '{"input_ids": [1, 101]}', ["rows.jsonl:7", "101", "vocabulary"]),
+        ("rows.jsonl", '{"input_ids": [1, 101], "labels": [1, 2]}', ["rows.jsonl:7", "101", "vocabulary"]),
     ],
 )
 def test_a_bad_line(job, name, line, words):
@@ -132,16 +132,23 @@ def test_earlier_results_are_kept_unless_overwriting_is_asked_for_and_the_run_ca
 def test_an_output_folder_that_cannot_be_used(job):
     assert_refused(job.launch(RANKS, output_dir="rows.jsonl/out"), "output_dir")
     (job.folder / "out").mkdir()
-    folder = os.open(job.folder / "out", os.O_RDONLY)
-    fcntl.flock(folder, fcntl.LOCK_EX)
-    assert_refused(job.launch(RANKS), "another job")
-    os.close(folder)
+    with (job.folder / "out" / ".zrun-lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert_refused(job.launch(RANKS), "another job")
+    (job.folder / "out" / "config.json").write_text("{}")
+    assert_refused(job.launch(), "already holds config.json")
+
+
+@pytest.mark.parametrize("key", ["save_steps", "learning_rate", "zero_stage"])
+def test_ranks_with_different_configs(job, key):
+    result = run([*job.command(2), ":", "-np", "1", *job.command(1, **{key: 1})], job.folder)
+    assert_refused(result, "rank 2", f"differs from rank 0 in {key}")
 
 
 def test_ranks_that_do_not_share_their_files(job, tmp_path_factory):
     elsewhere = tmp_path_factory.mktemp("other_host")
     shutil.copytree(job.folder, elsewhere, dirs_exist_ok=True)
-    append(elsewhere / "rows.jsonl", '{"input_ids": [1, 2]}\n')
+    append(elsewhere / "rows.jsonl", '{"input_ids": [1, 2], "labels": [1, 2]}\n')
 
     def launch(**overrides):
         return run(
@@ -158,7 +165,7 @@ def test_ranks_that_do_not_share_their_files(job, tmp_path_factory):
         )
 
     assert_refused(launch(), "rank 2", "does not see output_dir")
-    assert_refused(launch(output_dir=job.folder / "out"), "rank 2 reads other data")
+    assert_refused(launch(output_dir=job.folder / "out"), "rank 2", "datasets")
 
 
 def test_wrong_usage(job):

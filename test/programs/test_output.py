@@ -94,7 +94,8 @@ def test_all_ranks_skip_a_step_that_is_not_finite_on_one(job, stage):
 
     rows = random_rows(8, 100, 12)
     write_rows(
-        job.folder / "rows.jsonl", [*rows[:4], *rows[:2], {"input_ids": [1, 100, 2]}, rows[0], *rows[4:]]
+        job.folder / "rows.jsonl",
+        [*rows[:4], *rows[:2], {"input_ids": [1, 100, 2], "labels": [1, 100, 2]}, rows[0], *rows[4:]],
     )
     result = job.launch(3, **settings)
     assert result.returncode == 0

@@ -1,5 +1,6 @@
 """In stages 2 and 3, the result does not depend on the cluster."""
 
+import signal
 import subprocess
 import time
 
@@ -38,6 +39,7 @@ def reference(request, tmp_path_factory):
         micro_batch_size=2,
         global_batch_size=11,
         max_steps=STEPS,
+        lr_scheduler="constant_with_warmup",
         warmup_steps=2,
         weight_decay=0.1,
         logging_steps=2,
@@ -75,10 +77,31 @@ def test_a_resume_at_another_rank_count_and_stage(reference, before, after):
 def test_a_resume_in_place_after_a_kill(reference):
     job, want = reference
     output = job.folder / "killed"
-    with subprocess.Popen(job.command(1, output_dir=output, save_steps=1), cwd=job.folder) as process:
-        while not (output / "checkpoint-1").exists():
+    # Far more steps than can pass before the kill. The constant rate makes them the same steps.
+    command = job.command(1, output_dir=output, save_steps=2, max_steps=10_000)
+    with subprocess.Popen(command, cwd=job.folder) as process:
+        while not (output / "checkpoint-2").exists():
             assert process.poll() is None
             time.sleep(0.001)
         process.kill()
-    newest = max(output.glob("checkpoint-*"))
-    assert_same(job.train(5, zero_stage=3, output_dir=output, resume_from_checkpoint=newest), want)
+    assert process.returncode == -signal.SIGKILL
+    resumed = job.train(5, zero_stage=3, output_dir=output, resume_from_checkpoint=output / "checkpoint-2")
+    assert_same(resumed, want)
+
+
+def test_a_unit_that_is_reduced_in_several_windows(tmp_path):
+    job = Job(
+        tmp_path,
+        base_model=write_model_config(tmp_path / "model", vocab_size=40_009, num_hidden_layers=1),
+        reinit_weights=True,
+        datasets=[{"path": write_rows(tmp_path / "rows.jsonl", random_rows(4, 40_009, 16))}],
+        sequence_len=16,
+        bf16=False,
+        global_batch_size=4,
+        max_steps=2,
+        save_strategy="no",
+    )
+    outputs = [
+        job.train(ranks, zero_stage=stage, output_dir=ranks) for ranks, stage in [(1, 2), (3, 2), (5, 3)]
+    ]
+    assert len({(output / "model.safetensors").read_bytes() for output in outputs}) == 1

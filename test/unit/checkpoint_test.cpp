@@ -27,8 +27,9 @@ void write_checkpoint(const Path& folder, const ModelFiles& model, int ranks) {
     state.copy = [&](size_t slice, StateField field, Range part, std::span<std::byte> bytes) {
       const auto [tensor, elements] = state.slices[slice];
       std::vector<float> values(part.size());
-      for (int64_t i = 0; i < part.size(); ++i)
+      for (int64_t i = 0; i < part.size(); ++i) {
         values[i] = value_of(tensor, field, elements.begin + part.begin + i);
+      }
       encode_floats(model.type, values, bytes);
     };
     FolderWriter writer(local_files(), folder);

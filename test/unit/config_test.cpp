@@ -77,7 +77,8 @@ TEST_CASE("a fault in the configuration is named with its line and the way out",
       {"seed: " + std::string(100'000, '['), "nested deeper"},
       {"#" + std::string(mebi, ' '), "limit"},
   }));
-  CHECK_THAT(refusal_of([&] { load(minimal + text + "\n"); }), ContainsSubstring(message));
+  const std::string file = fmt::format("{}{}\n", minimal, text);
+  CHECK_THAT(refusal_of([&] { load(file); }), ContainsSubstring(message));
 }
 
 TEST_CASE("an empty configuration lists what it needs", "[config]") {
@@ -87,8 +88,9 @@ TEST_CASE("an empty configuration lists what it needs", "[config]") {
 
 TEST_CASE("the manual lists every key", "[config]") {
   const std::string manual = read_text_file(source_path("docs/configuration.md"), mebi);
-  for (const std::string_view key : supported_keys())
+  for (const std::string_view key : supported_keys()) {
     CHECK_THAT(manual, ContainsSubstring(fmt::format("`{}`", key)));
+  }
 }
 
 TEST_CASE("a model option that zrun lacks is refused by name", "[config]") {

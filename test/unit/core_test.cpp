@@ -107,8 +107,9 @@ TEST_CASE("a damaged safetensors header is refused or stays inside the file", "[
 
 TEST_CASE("the bar fits any width, and drops its last details first", "[core]") {
   const Progress progress{"step 5/10", 0.5, {"loss 1.2345", "1,000 tokens/s", "0:05 left"}};
-  for (int columns = 1; columns < 200; ++columns)
+  for (int columns = 1; columns < 200; ++columns) {
     REQUIRE(std::ssize(render_bar(progress, columns)) < columns);
+  }
   CHECK(render_bar(progress, 63) == "step 5/10 [#####-----]  loss 1.2345  1,000 tokens/s  0:05 left");
   CHECK(render_bar(progress, 30) == "step 5/10  loss 1.2345");
 }

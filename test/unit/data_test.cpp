@@ -23,9 +23,7 @@ struct DataFixture {
   }
 
   Path cache_file() const {
-    const auto names = local_files().list(folder.path() / "cache");
-    return folder.path() / "cache" /
-           *std::ranges::find_if(names, [](const auto& name) { return name.ends_with(".tokens"); });
+    return folder.path() / "cache" / local_files().list(folder.path() / "cache").at(0);
   }
 
   ScratchFolder folder;
@@ -59,10 +57,10 @@ TEST_CASE_METHOD(DataFixture, "pre-tokenized rows lose their padding, and every 
                  "[data]") {
   const Path path = folder.write("rows.jsonl", R"({"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}
 
-{"input_ids": [0, 4.0, 5, 0, 0], "attention_mask": [0, 1, 1, 0, 0]}
+{"input_ids": [0, 4.0, 5, 0, 0], "labels": [0, 4, 5, 0, 0], "attention_mask": [0, 1, 1, 0, 0]}
 {"input_ids": [1, 2], "labels": [1, -100]}
-{"input_ids": []}
-{"input_ids": [1, 2, 3, 4, 5]})");
+{"input_ids": [], "labels": []}
+{"input_ids": [1, 2, 3, 4, 5], "labels": [1, 2, 3, 4, 5]})");
   const Corpus corpus = load(path);
   REQUIRE(corpus.size() == 2);
   CHECK(ids_of(corpus.sample(0).labels) == Ids{-100, -100, 3});
@@ -86,13 +84,21 @@ TEST_CASE_METHOD(DataFixture, "a bad row is named by file and line, and leaves n
       {R"({"input_ids": "1 2"})", "'input_ids' must be a list"},
       {R"({"input_ids": [1, 2, 3], "attention_mask": [1, 2, 2]})", "'attention_mask' must be ones"},
       {R"({"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]})", "'position_ids' must be 0, 1, 2"},
+      {R"({"input_ids": [1, 2], "completion_mask": [0, 1]})", "'completion_mask' is not supported"},
       {R"({"text": "words"})", "'input_ids' is missing; for rows of text, add 'type: completion'"},
       {R"({"input_ids": [1, 2)", "the JSON ends before it is complete"},
       {R"([{"input_ids": [1, 2]}])", "expected JSON Lines"},
   }));
-  const Path path = folder.write("rows.jsonl", "{\"input_ids\": [1, 2]}\r\n\r\n" + row);
+  const Path path = folder.write("rows.jsonl", "\r\n\r\n" + row);
   CHECK_THAT(refusal_of([&] { load(path); }), ContainsSubstring("rows.jsonl:3: " + message));
-  CHECK(local_files().list(folder.path() / "cache").size() == 1);  // The lock.
+  CHECK(local_files().list(folder.path() / "cache").empty());
+}
+
+TEST_CASE_METHOD(DataFixture, "a row that lost its labels is not trained in full", "[data]") {
+  const Path path = folder.write("rows.jsonl", R"({"input_ids": [1, 2], "labels": [-100, 2]}
+{"input_ids": [1, 2], "labels": null})");
+  CHECK_THAT(refusal_of([&] { load(path); }),
+             ContainsSubstring("rows.jsonl:2: only some rows have 'labels'"));
 }
 
 TEST_CASE_METHOD(DataFixture, "a cache is reused, replaced when stale or cut, and never trusted when damaged",
@@ -105,7 +111,7 @@ TEST_CASE_METHOD(DataFixture, "a cache is reused, replaced when stale or cut, an
 
   folder.write("rows.jsonl", R"({"input_ids": [3, 45]})");
   CHECK(ids_of(load(path).sample(0).tokens) == Ids{3, 45});
-  CHECK(local_files().list(folder.path() / "cache").size() == 2);
+  CHECK(local_files().list(folder.path() / "cache").size() == 1);
 
   std::filesystem::resize_file(cache_file(), std::filesystem::file_size(cache_file()) - 1);
   CHECK(ids_of(load(path).sample(0).tokens) == Ids{3, 45});

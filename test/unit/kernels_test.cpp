@@ -253,8 +253,9 @@ TEST_CASE("a fold adds strictly in order", "[kernels]") {
   bench.run(fold);
   CHECK(bench.error(fold.sum, tabulate(1, own.columns, [&](int64_t, int64_t j) {
                       auto sum = static_cast<float>(fold.accumulate ? before(0, j) : 0);
-                      for (int64_t i = 0; i < pieces.rows; ++i)
+                      for (int64_t i = 0; i < pieces.rows; ++i) {
                         sum += static_cast<float>(i == 2 ? own(0, j) : pieces(i, j));
+                      }
                       return sum;
                     })) == 0);
 }

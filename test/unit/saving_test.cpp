@@ -71,8 +71,9 @@ TEST_CASE_METHOD(SavingFixture,
     REQUIRE(errors[0] == errors[1]);
     if (!dying.has_failed()) break;
     REQUIRE_THAT(errors[0], ContainsSubstring("No space left"));
-    if (local_files().exists(config.output_dir / "config.json"))
+    if (local_files().exists(config.output_dir / "config.json")) {
       REQUIRE((weights_in(config.output_dir) == want));
+    }
 
     const std::vector<int64_t> steps = output.checkpoint_steps();
     REQUIRE(!(had_checkpoint && steps.empty()));
@@ -98,27 +99,27 @@ TEST_CASE_METHOD(SavingFixture, "a failed checkpoint is reported and cleared awa
         std::vector<std::string>{"checkpoint-2", "config.json", "model.safetensors", "trainer_state.json"});
 }
 
-TEST_CASE("a kill while results replace older ones leaves the old or the new, never a mixture", "[saving]") {
-  const bool is_model = GENERATE(false, true);
+TEST_CASE("a kill while a model replaces an older one leaves the old or the new, never a mixture",
+          "[saving]") {
   for (int64_t operation = 0;; ++operation) {
-    CAPTURE(is_model, operation);
+    CAPTURE(operation);
     const ScratchFolder folder;
     FailingFiles dying({operation, gibi});
     OutputFolder output(dying, folder.path());
-    const Path target = is_model ? folder.path() : output.checkpoint(1);
-    for (const auto& [place, text] : {std::pair{target, "old"}, {output.staging(), "new"}}) {
-      local_files().make_folders(place);
-      for (const char* name : {"config.json", "model.safetensors"})
-        folder.write((place / name).string(), text);
+    local_files().make_folders(output.staging());
+    for (const char* name : {"config.json", "model.safetensors"}) {
+      folder.write(name, "old");
+      folder.write((output.staging() / name).string(), "new");
     }
+    folder.write("chat_template.jinja", "old");
     try {
-      is_model ? output.publish_model() : output.publish_checkpoint(1);
+      output.publish_model();
     } catch (const SystemError&) {
       OutputFolder(local_files(), folder.path()).recover();
     }
-    const std::string found = read_file(local_files(), target / "config.json", kibi);
-    REQUIRE(read_file(local_files(), target / "model.safetensors", kibi) == found);
-    REQUIRE(local_files().list(folder.path()).size() == (is_model ? 2U : 1U));
+    const std::string found = read_file(local_files(), folder.path() / "config.json", kibi);
+    REQUIRE(read_file(local_files(), folder.path() / "model.safetensors", kibi) == found);
+    REQUIRE(local_files().list(folder.path()).size() == (found == "new" ? 2U : 3U));
     if (dying.has_failed()) continue;
     CHECK(found == "new");
     break;
