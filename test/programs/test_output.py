@@ -13,7 +13,18 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from harness import MODELS, ROOT, Job, logged, random_rows, read_state, read_tensors, run, write_rows
+from harness import (
+    MODELS,
+    ROOT,
+    TINY_LLAMA,
+    Job,
+    logged,
+    random_rows,
+    read_state,
+    read_tensors,
+    run,
+    write_rows,
+)
 from safetensors.numpy import save_file
 
 
@@ -120,3 +131,23 @@ def test_a_model_that_does_not_fit_on_the_disk_is_an_error_and_leaves_nothing_ha
     assert result.returncode == 1
     assert "model.safetensors: File too large" in result.stderr
     assert list((job.folder / "out").iterdir()) == []
+
+
+def test_a_failure_inside_a_step_ends_all_ranks(job):
+    job.samples()
+    (cache,) = (job.folder / "last_run_prepared").iterdir()
+    contents = bytearray(cache.read_bytes())
+    contents[len(contents) // 2] ^= 1
+    cache.write_bytes(contents)
+    result = job.launch(3)
+    assert result.returncode == 1
+    assert "is damaged; delete it" in result.stderr
+
+
+def test_preview_shows_text_or_else_ids(job):
+    assert job.launch(1, "preview").stdout == job.launch(1, "preview", "--json").stdout != ""
+    (job.folder / "text.txt").write_text("Red \x1b[31m é")
+    shown = job.launch(
+        1, "preview", base_model=TINY_LLAMA, datasets="[{path: text.txt, type: completion}]"
+    ).stdout
+    assert shown.endswith("trained\nRed \\u001b[31m é<|endoftext|>\n")

@@ -48,7 +48,7 @@ struct Variant {
   bool recompute = false;
 };
 
-// The loss and the gradient norm of each of three steps, as each rank saw them.
+// The loss and the gradient norm of each of three steps, then an evaluation's loss, as each rank saw them.
 std::vector<std::vector<double>> train_three_steps(const Path& folder, const Variant& variant) {
   const BaseModel model(folder, DType::f32);
   const std::vector<MicroBatch> rows = read_packed_rows(folder);
@@ -65,17 +65,22 @@ std::vector<std::vector<double>> train_three_steps(const Path& folder, const Var
            "the planned memory");
     load_weights(replica.engine, model.open_weights());
     replica.engine.publish_weights();
-    const Pass pass{std::ssize(rows), replica.decoder.training_order(), [&](Round& round) {
-                      const auto number = round.micro_batch();
-                      replica.decoder.train(round, number ? rows[*number] : MicroBatch{},
-                                            static_cast<float>(1 / targets));
-                    }};
+    const auto micro_batch_of = [&](const Round& round) {
+      return round.micro_batch() ? rows[*round.micro_batch()] : MicroBatch{};
+    };
+    const auto train = [&](Round& round) {
+      replica.decoder.train(round, micro_batch_of(round), static_cast<float>(1 / targets));
+    };
+    const Pass pass{std::ssize(rows), replica.decoder.training_order(), train};
     std::vector<double> figures;
     for (int64_t step = 1; step <= 3; ++step) {
       const PassResult result = replica.engine.accumulate_gradients(pass);
       replica.engine.apply({}, {step, 2e-3, result.gradient_norm});
       figures.insert(figures.end(), {result.loss_sum() / targets, result.gradient_norm});
     }
+    const auto evaluate = [&](Round& round) { replica.decoder.evaluate(round, micro_batch_of(round)); };
+    figures.push_back(
+        replica.engine.evaluate({std::ssize(rows), replica.decoder.evaluation_order(), evaluate}).loss_sum());
     replica.engine.finish();
     return figures;
   });
