@@ -39,6 +39,8 @@ def test_the_loss_on_real_text_ends_within_one_percent(job):
         output = job.train(
             reinit_weights=True,
             max_steps=150,
+            learning_rate=5e-4,
+            warmup_steps=20,  # With less, early steps are chaotic, and any two runs drift apart.
             val_set_size=0.15,
             optimizer_state=state,
             output_dir=state,
