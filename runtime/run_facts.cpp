@@ -32,6 +32,7 @@ std::string_view schedule_name(ScheduleKind kind) {
 // What the tensors' names and shapes do not already say.
 Settings model_settings(const DecoderSpec& spec) {
   std::vector<int64_t> windows;
+  windows.reserve(spec.layers.size());
   for (const LayerSpec& layer : spec.layers) windows.push_back(layer.window);
   const auto bands = spec.rope.bands.value_or(RopeSpec::Llama3Bands{});
   return {{"head_dim", text(spec.head_size)},

@@ -251,13 +251,14 @@ TEST_CASE("a fold adds strictly in order", "[kernels]") {
   const Matrix own = bench.read(fold.own_piece);
   const Matrix before = bench.read(fold.sum);
   bench.run(fold);
-  CHECK(bench.error(fold.sum, tabulate(1, own.columns, [&](int64_t, int64_t j) {
-                      auto sum = static_cast<float>(fold.accumulate ? before(0, j) : 0);
-                      for (int64_t i = 0; i < pieces.rows; ++i) {
-                        sum += static_cast<float>(i == 2 ? own(0, j) : pieces(i, j));
-                      }
-                      return sum;
-                    })) == 0);
+  const Matrix want = tabulate(1, own.columns, [&](int64_t, int64_t j) {
+    auto sum = static_cast<float>(fold.accumulate ? before(0, j) : 0);
+    for (int64_t i = 0; i < pieces.rows; ++i) {
+      sum += static_cast<float>(i == 2 ? own(0, j) : pieces(i, j));
+    }
+    return sum;
+  });
+  CHECK(bench.error(fold.sum, want) == 0);
 }
 
 op::AdamW small_update(Workbench& bench, int64_t size) {
