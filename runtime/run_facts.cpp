@@ -85,10 +85,9 @@ Settings job_settings(const RunSetup& setup) {
           {"zrun's version", ZRUN_VERSION}};
 }
 
-template <class Saved>
-std::vector<std::string> changed_names(const Settings& now, const Saved& saved) {
+std::vector<std::string> changed_names(const Settings& now, const proto::RunFacts& saved) {
   std::vector<std::string> names;
-  for (const proto::Setting& setting : saved) {
+  for (const proto::Setting& setting : saved.settings()) {
     const auto match = now.find(setting.name());
     if (match != now.end() && match->second != setting.value()) names.push_back(match->first);
   }
@@ -117,8 +116,7 @@ proto::RunFacts describe_run(const RunSetup& setup, int ranks) {
 }
 
 void compare_with_checkpoint(const RunSetup& setup, const proto::Manifest& saved, ProgressDisplay& display) {
-  if (const auto changed = changed_names(model_settings(setup.model.spec), saved.run().settings());
-      !changed.empty()) {
+  if (const auto changed = changed_names(model_settings(setup.model.spec), saved.run()); !changed.empty()) {
     throw InputError(
         "the checkpoint is of another model than base_model: they differ in {}; set base_model to the one "
         "that it was trained from",
@@ -129,8 +127,7 @@ void compare_with_checkpoint(const RunSetup& setup, const proto::Manifest& saved
         "the checkpoint is at step {}, but this run ends at step {}; raise max_steps or num_epochs",
         saved.progress().step(), setup.plan.total_steps());
   }
-  if (const auto changed = changed_names(training_settings(setup), saved.run().settings());
-      !changed.empty()) {
+  if (const auto changed = changed_names(training_settings(setup), saved.run()); !changed.empty()) {
     display.say(fmt::format(
         "warning: {} changed since the checkpoint, so this run may differ from an uninterrupted one",
         fmt::join(changed, ", ")));
@@ -146,7 +143,7 @@ void require_ranks_to_agree(const RunSetup& setup, Communicator& communicator) {
   const std::string first = communicator.exchange(facts.SerializeAsString()).front();
   on_every_rank(communicator, [&] {
     expect(facts.ParseFromString(first), "rank 0's settings");
-    if (const auto changed = changed_names(own, facts.settings()); !changed.empty()) {
+    if (const auto changed = changed_names(own, facts); !changed.empty()) {
       throw InputError("it differs from rank 0 in {}; give every host the same config, model and data",
                        fmt::join(changed, ", "));
     }

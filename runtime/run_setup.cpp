@@ -19,8 +19,10 @@ WeightSource open_source(const Config& config, const BaseModel& model) {
 // Rank 0 goes first, so that a bad row is found once rather than by each rank in turn.
 Corpus load_shared_corpus(const Config& config, const BaseModel& model, Communicator& communicator,
                           ProgressDisplay& display) {
-  on_first_rank(communicator, [&] { load_corpus(config, model, display); });
-  return make_on_every_rank(communicator, [&] { return load_corpus(config, model, display); });
+  std::optional<Corpus> loaded;
+  on_first_rank(communicator, [&] { loaded = load_corpus(config, model, display); });
+  return make_on_every_rank(
+      communicator, [&] { return loaded ? std::move(*loaded) : load_corpus(config, model, display); });
 }
 
 int64_t choose_global_batch_size(const Config& config, const WeightSource& source, int ranks,

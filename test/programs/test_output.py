@@ -35,7 +35,6 @@ def job(tmp_path):
 
 
 def test_the_demo_learns_and_writes_five_bf16_shards(tmp_path):
-    shutil.copy(ROOT / "examples" / "train.cfg", tmp_path)
     command = Job(tmp_path).command(
         5, output_dir=tmp_path / "out", dataset_prepared_path=tmp_path, max_steps=60
     )
