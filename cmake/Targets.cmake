@@ -1,3 +1,7 @@
+# Kernels are built for AVX-512, AVX2 and the baseline (NEON on Arm). The other targets would only add build time.
+set(zrun_simd_definitions
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE)")
+
 function(zrun_set_compile_options target)
   # Contraction is off so that a loop's vector body and its scalar tail round alike.
   target_compile_options(${target} PRIVATE
