@@ -1,0 +1,42 @@
+"""How the hub behaves."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(slots=True)  # Slots turn a misspelt setting into an error.
+class Settings:
+    """Read at each request, so a test may change any but `tls` while the hub runs."""
+
+    xet: bool = True  # False: the token endpoints answer 404.
+    shards_v2: bool = True
+    multipart: bool = True  # False: basic LFS only.
+    part_bytes: int = 16_000_000  # Larger files go by multipart.
+    url_lifetime_s: int = 86400
+    xet_token_lifetime_s: int = 900
+    page_size: int = 1000
+    ranges: bool = True  # False: downloads of files ignore Range.
+    quota_bytes: int | None = None  # For the large files of all repositories, committed or not.
+    discard: bool = False  # Keep only hashes and sizes of uploaded large files.
+    tls: tuple[str | Path, str | Path] | None = None  # Certificate and key.
+
+    # The network. Rates are in bytes a second.
+    connection_rate: float | None = None
+    total_rate: float | None = None
+    # Divides connection_rate, or else total_rate, for the first connection that carries bulk data.
+    slow_connection_factor: float | None = None
+    failure_share: float = 0.0
+    seed: int = 0
+
+    # What only the real Hub could settle. A client has to survive every answer.
+    urls_survive_restart: bool = True  # False: Hub.client_restarted() voids the multipart URLs.
+    batch_gives_new_upload_id: bool = True
+    batch_cancels_earlier_upload: bool = False
+    completion_repeatable: bool = False
+    completion_error_in_200: bool = False  # The first completion of each upload fails in this way.
+    etag_is_md5: bool = False
+    lfs_max_bytes: int | None = None
+    xorb_head: Literal["all", "referenced", "unsupported"] = "all"
+    checks_sha256: bool = True  # False: a wrong digest is accepted, though still a violation.
+    commits_per_hour: int | None = None
