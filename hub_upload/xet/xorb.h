@@ -1,0 +1,21 @@
+#pragma once
+
+#include <span>
+
+#include "hub_upload/xet/chunker.h"
+#include "hub_upload/xet/hashes.h"
+
+namespace zrun::xet {
+
+// A xorb closes when its next chunk would take it past this many uncompressed bytes. The Hub can only tell
+// which xorbs have arrived if every run cuts the same ones, so this must never change.
+constexpr int64_t max_xorb_bytes = 8 * mebi;
+
+// Room for the 8-byte headers of as many chunks as a xorb can have.
+constexpr int64_t xorb_headroom_bytes = 8 * (max_xorb_bytes / min_chunk_bytes + 1);
+
+// Turns the chunks, whose bytes lie end to end from xorb_headroom_bytes on, into a request body at the start
+// of the same buffer, compressed where that pays. Returns the body's length. Threads may call it at once.
+int64_t encode_xorb_in_place(std::span<std::byte> buffer, std::span<const Chunk> chunks);
+
+}  // namespace zrun::xet
