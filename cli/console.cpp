@@ -11,6 +11,7 @@
 #include <memory>
 
 #include "core/descriptor.h"
+#include "core/error.h"
 
 namespace zrun {
 namespace {
@@ -33,14 +34,22 @@ Descriptor find_terminal() {
 }  // namespace
 
 Console standard_error_console() {
+  const auto size = [terminal = std::make_shared<Descriptor>(find_terminal())] {
+    constexpr winsize usual{.ws_row = 24, .ws_col = 80};
+    winsize found{};
+    if (::ioctl(terminal->get(), TIOCGWINSZ, &found) != 0) return winsize{};
+    return winsize{.ws_row = found.ws_row > 0 ? found.ws_row : usual.ws_row,
+                   .ws_col = found.ws_col > 0 ? found.ws_col : usual.ws_col};
+  };
   return {.write = [](std::string_view text) { std::fwrite(text.data(), 1, text.size(), stderr); },
-          .columns =
-              [terminal = std::make_shared<Descriptor>(find_terminal())] {
-                constexpr int usual_columns = 80;
-                winsize size{};
-                if (::ioctl(terminal->get(), TIOCGWINSZ, &size) != 0) return 0;
-                return size.ws_col > 0 ? int{size.ws_col} : usual_columns;
-              }};
+          .columns = [size] { return int{size().ws_col}; },
+          .rows = [size] { return int{size().ws_row}; }};
+}
+
+void print_result(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    throw SystemError("cannot write to standard output: {}", std::generic_category().message(errno));
+  }
 }
 
 }  // namespace zrun

@@ -12,12 +12,6 @@
 namespace zrun {
 namespace {
 
-void print_result(std::string_view text) {
-  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
-    throw SystemError("cannot write to standard output: {}", std::generic_category().message(errno));
-  }
-}
-
 void run(const std::vector<std::string>& words, Communicator& communicator) {
   const ZrunArguments arguments =
       make_on_every_rank(communicator, [&] { return parse_zrun_arguments(words); });

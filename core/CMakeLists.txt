@@ -3,3 +3,4 @@ zrun_add_folder(core
           text.cpp text_file.cpp
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE OpenSSL::Crypto PkgConfig::utf8proc)
+target_compile_definitions(zrun_core PUBLIC ZRUN_VERSION="${PROJECT_VERSION}")

@@ -8,7 +8,7 @@
 
 namespace zrun {
 
-enum class ExitStatus { done = 0, failed = 1, bad_input = 2 };
+enum class ExitStatus { done = 0, failed = 1, bad_input = 2, try_again = 75 };
 
 // A failure that a user can act on. The message names the object, the cause and the way out.
 class Error : public std::runtime_error {
@@ -35,6 +35,13 @@ class SystemError : public Error {
   explicit SystemError(fmt::format_string<Args...> format, Args&&... args)
       : Error(ExitStatus::failed, fmt::format(format, std::forward<Args>(args)...)) {}
 };
+
+// Any exception as a message and an exit status.
+inline Error as_error(const std::exception& exception) {
+  if (const auto* error = dynamic_cast<const Error*>(&exception)) return *error;
+  const bool out_of_memory = dynamic_cast<const std::bad_alloc*>(&exception) != nullptr;
+  return {ExitStatus::failed, out_of_memory ? "out of memory" : exception.what()};
+}
 
 // Guards a rule that only a bug in the caller can break.
 inline void expect(bool holds, const char* rule) {

@@ -19,12 +19,12 @@ bool is_still_at(const Descriptor& descriptor, const Path& path) {
 }
 
 // No descriptor if the lock is taken and `operation` does not wait.
-Descriptor acquire(const Path& path, int operation) {
+Descriptor acquire(const Path& path, int operation, mode_t permissions) {
   // The last holder removes the file, so the one that was locked may be gone. The tries are bounded because
   // some FUSE file systems have no stable inode numbers.
   constexpr int most_tries = 100;
   for (int tries = 1;; ++tries) {
-    Descriptor descriptor(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+    Descriptor descriptor(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, permissions));
     if (!descriptor) {
       throw SystemError("cannot write {}: {}", path.string(), std::generic_category().message(errno));
     }
@@ -36,10 +36,10 @@ Descriptor acquire(const Path& path, int operation) {
 
 }  // namespace
 
-FileLock FileLock::wait_for(const Path& path) { return {path, acquire(path, LOCK_EX)}; }
+FileLock FileLock::wait_for(const Path& path) { return {path, acquire(path, LOCK_EX, 0666)}; }
 
-std::optional<FileLock> FileLock::try_for(const Path& path) {
-  Descriptor descriptor = acquire(path, LOCK_EX | LOCK_NB);
+std::optional<FileLock> FileLock::try_for(const Path& path, mode_t permissions) {
+  Descriptor descriptor = acquire(path, LOCK_EX | LOCK_NB, permissions);
   if (!descriptor) return std::nullopt;
   return FileLock(path, std::move(descriptor));
 }

@@ -13,7 +13,7 @@ class FileLock {
  public:
   static FileLock wait_for(const Path& path);
   // Nothing if another process holds the lock.
-  static std::optional<FileLock> try_for(const Path& path);
+  static std::optional<FileLock> try_for(const Path& path, mode_t permissions = 0666);
 
   FileLock(FileLock&&) = default;
   FileLock& operator=(FileLock&&) = delete;

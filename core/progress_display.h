@@ -2,9 +2,12 @@
 
 #include <chrono>
 #include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "core/numbers.h"
 
 namespace zrun {
 
@@ -13,29 +16,36 @@ struct Console {
   std::function<void(std::string_view)> write = [](std::string_view /*text*/) {};
   // The terminal's present width, or 0 if this is not a terminal.
   std::function<int()> columns = [] { return 0; };
+  std::function<int()> rows = [] { return 24; };
 };
 
 struct Progress {
-  std::string label;
+  std::string label;  // Printable, on one line.
   double fraction = 0;
   // ASCII, the most important first: a narrow terminal drops the last ones.
   std::vector<std::string> details;
+  bool has_bar = true;
 };
 
 // One line of at most `columns` - 1 characters, so that it never wraps.
 std::string render_bar(const Progress& progress, int columns);
 
-// A bar that stays below the messages on a terminal, and plain lines anywhere else.
+// Bars that stay below the messages on a terminal, and plain lines anywhere else.
 class ProgressDisplay {
  public:
   explicit ProgressDisplay(Console console) : console_(std::move(console)) {}
 
+  int columns() const { return console_.columns(); }
+
   void say(std::string_view message);
 
   // Off a terminal this prints only if `milestone` is set or nothing was printed for some time.
-  void show(const Progress& progress, bool milestone = false);
+  void show(const Progress& progress, bool milestone = false) { show_all({&progress, 1}, milestone); }
 
-  // Takes the bar off the screen.
+  // A line for each. A low terminal drops those before the last.
+  void show_all(std::span<const Progress> lines, bool milestone = false);
+
+  // Takes the bars off the screen.
   void clear();
 
  private:
@@ -43,8 +53,8 @@ class ProgressDisplay {
   void redraw(const std::string& message);
 
   Console console_;
-  std::string bar_;
-  bool bar_on_screen_ = false;
+  std::vector<std::string> bars_;
+  std::vector<int64_t> widths_on_screen_;
   Clock::time_point last_shown_ = Clock::now();
 };
 

@@ -22,6 +22,11 @@ bool is_hidden(int32_t code_point) {
          (category == UTF8PROC_CATEGORY_ZS && code_point != ' ' && code_point != 0x3000);
 }
 
+int columns_of(int32_t code_point) {
+  constexpr int32_t emoji_selector = 0xfe0f;  // It widens the symbol before it.
+  return code_point == emoji_selector ? 1 : utf8proc_charwidth(code_point);
+}
+
 size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
@@ -81,14 +86,47 @@ std::string printable(std::string_view text) {
   return result;
 }
 
+std::string printable_line(std::string_view text) {
+  std::string result;
+  for (const char letter : printable(text)) {
+    result += letter == '\n' ? std::string("\\n") : std::string(1, letter);
+  }
+  return result;
+}
+
+int64_t display_width(std::string_view text) {
+  int64_t columns = 0;
+  while (!text.empty()) {
+    const CodePoint character = first_code_point(text);
+    columns += character.value < 0 ? 1 : columns_of(character.value);
+    text.remove_prefix(character.bytes);
+  }
+  return columns;
+}
+
+std::string shorten_to(std::string_view text, int64_t columns) {
+  if (display_width(text) <= columns) return std::string(text);
+  const std::string gap(std::clamp<int64_t>(columns, 0, 2), '.');
+  const int64_t room = std::max<int64_t>(columns - std::ssize(gap), 0);
+  std::string_view head = text.substr(0, 0);
+  while (display_width(head) < room / 2) {
+    const size_t longer = head.size() + first_code_point(text.substr(head.size())).bytes;
+    if (display_width(text.substr(0, longer)) > room / 2) break;
+    head = text.substr(0, longer);
+  }
+  std::string_view tail = text.substr(head.size());
+  for (int64_t excess = display_width(head) + display_width(tail) - room; excess > 0;) {
+    const size_t bytes = first_code_point(tail).bytes;
+    excess -= display_width(tail.substr(0, bytes));
+    tail.remove_prefix(bytes);
+  }
+  return fmt::format("{}{}{}", head, gap, tail);
+}
+
 std::string in_quotes(std::string_view text) {
   constexpr size_t longest_bytes = 100;
   const size_t kept = character_start(text, std::min(text.size(), longest_bytes));
-  std::string result = "'";
-  for (const char letter : printable(text.substr(0, kept))) {
-    result += letter == '\n' ? std::string("\\n") : std::string(1, letter);
-  }
-  return result + (kept < text.size() ? "...'" : "'");
+  return fmt::format("'{}{}'", printable_line(text.substr(0, kept)), kept < text.size() ? "..." : "");
 }
 
 std::optional<std::string_view> nearest(std::string_view word, std::span<const std::string_view> candidates) {

@@ -30,6 +30,15 @@ std::optional<size_t> find_invalid_utf8(std::string_view text);
 // Escapes what a terminal would act on or hide, apart from line feeds.
 std::string printable(std::string_view text);
 
+// The same, with line feeds escaped too.
+std::string printable_line(std::string_view text);
+
+// The terminal columns that printable text takes.
+int64_t display_width(std::string_view text);
+
+// Printable text in at most `columns`, without its middle if need be: names differ at either end.
+std::string shorten_to(std::string_view text, int64_t columns);
+
 // A user's value for a message: printable, on one line, shortened, in quotes.
 std::string in_quotes(std::string_view text);
 

@@ -5,4 +5,3 @@ zrun_add_folder(runtime
           state_transfer.cpp step_plan.cpp trainer.cpp training_log.cpp
   USES core proto compute comm sharding model data checkpoint
   PRIVATE yaml-cpp::yaml-cpp)
-target_compile_definitions(zrun_runtime PUBLIC ZRUN_VERSION="${PROJECT_VERSION}")

@@ -7,12 +7,6 @@
 
 namespace zrun {
 
-Error as_error(const std::exception& exception) {
-  if (const auto* error = dynamic_cast<const Error*>(&exception)) return *error;
-  const bool out_of_memory = dynamic_cast<const std::bad_alloc*>(&exception) != nullptr;
-  return {ExitStatus::failed, out_of_memory ? "out of memory" : exception.what()};
-}
-
 std::string host_name() {
   std::array<char, HOST_NAME_MAX + 1> name{};
   ::gethostname(name.data(), HOST_NAME_MAX);

@@ -15,9 +15,6 @@ class SharedError : public Error {
   using Error::Error;
 };
 
-// Any exception as a message and an exit status.
-Error as_error(const std::exception& exception);
-
 std::string host_name();
 
 // Runs `work`, which must make no collective call, on every rank. If it fails anywhere, all ranks throw
