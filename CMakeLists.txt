@@ -18,7 +18,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
-foreach(folder core proto compute comm sharding model data checkpoint runtime cli)
+foreach(folder core proto compute comm sharding model data checkpoint hub_upload runtime cli)
   add_subdirectory(${folder})
 endforeach()
 

@@ -1,7 +1,20 @@
-add_executable(zrun console.cpp zrun_arguments.cpp zrun_main.cpp)
-target_link_libraries(zrun PRIVATE zrun_runtime CLI11::CLI11)
-zrun_set_compile_options(zrun)
-set_target_properties(zrun PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-install(TARGETS zrun)
+add_custom_target(programs)
 
-add_custom_target(programs DEPENDS zrun)
+function(zrun_add_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES})
+  zrun_set_compile_options(${name})
+  set_target_properties(${name} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS ${name})
+  add_dependencies(programs ${name})
+endfunction()
+
+zrun_add_folder(cli
+  SOURCES console.cpp interruption.cpp transfer_command.cpp
+  USES core hub_upload
+  PUBLIC CLI11::CLI11)
+
+zrun_add_program(zrun SOURCES zrun_arguments.cpp zrun_main.cpp LIBRARIES zrun_cli zrun_runtime)
+zrun_add_program(zupload SOURCES zupload_main.cpp LIBRARIES zrun_cli)
+zrun_add_program(zckpt SOURCES zckpt_main.cpp LIBRARIES zrun_cli)

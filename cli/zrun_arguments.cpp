@@ -13,7 +13,7 @@ constexpr const char* examples = R"(Examples:
   zrun train.cfg --zero_stage=3    any key of the file can be overridden
   zrun train.cfg --resume_from_checkpoint=out/checkpoint-100
 
-Exit status: 0 done; 2 wrong usage, configuration or input; else 1.
+Exit status: 0 done; 2 wrong usage, configuration or input; 75 worth running again; else 1.
 )";
 
 // Overrides are open-ended, so they are set aside before CLI11 sees the rest. axolotl's flags have dashes.

@@ -1,0 +1,53 @@
+#include "cli/interruption.h"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <chrono>
+
+namespace zrun {
+namespace {
+
+// It wakes the watcher at the end. Its default is to be ignored, so taking it changes nothing.
+constexpr int wake_signal = SIGURG;
+
+bool is_ignored(int signal) {
+  struct sigaction action{};
+  return ::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
+}  // namespace
+
+Interruption::Interruption(std::string last_words) : last_words_(std::move(last_words)) {
+  sigemptyset(&signals_);
+  for (const int signal : {SIGINT, SIGTERM, wake_signal}) sigaddset(&signals_, signal);
+  if (!is_ignored(SIGHUP)) sigaddset(&signals_, SIGHUP);  // As it is under nohup.
+  pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
+  watcher_ = std::thread([this] { watch(); });
+}
+
+Interruption::~Interruption() {
+  finished_ = true;
+  pthread_kill(watcher_.native_handle(), wake_signal);
+  watcher_.join();
+}
+
+void Interruption::watch() {
+  using namespace std::chrono_literals;
+  int signal = wake_signal;
+  while (signal == wake_signal && !finished_) sigwait(&signals_, &signal);
+  if (signal == wake_signal) return;
+  signal_ = signal;
+  stop_source_.request_stop();
+  for (auto waited = 0ms; waited < 500ms; waited += 10ms) {
+    if (finished_) return;
+    std::this_thread::sleep_for(10ms);
+  }
+  // What holds the program up may be standard error itself.
+  pollfd errors{.fd = STDERR_FILENO, .events = POLLOUT};
+  if (::poll(&errors, 1, 0) == 1)
+    std::ignore = ::write(STDERR_FILENO, last_words_.data(), last_words_.size());
+  ::_exit(exit_status(signal));
+}
+
+}  // namespace zrun

@@ -1,0 +1,135 @@
+#include "cli/transfer_command.h"
+
+#include "cli/console.h"
+#include "cli/interruption.h"
+#include "core/json.h"
+#include "hub_upload/transfer_display.h"
+
+namespace zrun {
+namespace {
+
+constexpr std::string_view how_to_go_on = "what has arrived is kept, and the same command goes on from there";
+
+int report_failure(const std::string& program, const Error& error, bool as_json) {
+  std::fprintf(stderr, "%s: error: %s\n", program.c_str(), printable(error.what()).c_str());
+  const int status = static_cast<int>(error.status());
+  if (as_json) {
+    const Json result{{"error", error.what()}, {"exit_status", status}};
+    std::puts(result.dump(-1, ' ', true, Json::error_handler_t::replace).c_str());
+  }
+  return status;
+}
+
+// CLI11's own range check lets NaN through.
+CLI::Validator seconds_from(double least) {
+  static constexpr double most = 1e7;
+  return {[least](const std::string& text) {
+            double seconds = 0;
+            const bool fits = CLI::detail::lexical_cast(text, seconds) && seconds >= least && seconds <= most;
+            return fits ? ""
+                        : fmt::format("{} is not a number of seconds from {} to {:.0f}", in_quotes(text),
+                                      least, most);
+          },
+          ""};
+}
+
+}  // namespace
+
+void add_patterns(CLI::App& app, const std::string& name, std::vector<std::string>& patterns,
+                  const std::string& description) {
+  // Not bound to the vector: CLI11 would read a pattern in brackets as a list.
+  app.add_option_function<std::string>(
+         name, [&patterns](const std::string& pattern) { patterns.push_back(pattern); }, description)
+      ->type_name("PATTERN")
+      ->trigger_on_parse();
+}
+
+void TransferFlags::add_to(CLI::App& app, hub::RepoId& repo, std::string& revision, hub::PathFilter& filter) {
+  app.add_option("--repo-type", repo.type, "model (the default), dataset or space")->type_name("TYPE");
+  app.add_option("--revision", revision, "The branch, if not main")->type_name("NAME");
+  add_patterns(app, "--include", filter.include, "Only files that match; may be repeated");
+  add_patterns(app, "--exclude", filter.exclude, "No files that match; may be repeated");
+  app.add_option("--connections", connections, fmt::format("The most connections at once ({})", connections))
+      ->option_text("N")
+      ->check(CLI::Range(1, 64));
+  app.add_option("--timeout", timeout_s,
+                 fmt::format("Replace a connection that is silent this long ({})", timeout_s))
+      ->type_name("SECONDS")
+      ->check(seconds_from(0.1));
+  app.add_option("--retry-for", retry_for_s,
+                 fmt::format("Give up after this long without progress ({})", retry_for_s))
+      ->type_name("SECONDS")
+      ->check(seconds_from(0));
+  app.add_flag("--json", json, "Print the result as one JSON object");
+  app.add_flag("--quiet", quiet, "Print only warnings, errors and the result");
+}
+
+hub::HubSettings TransferFlags::settings() const {
+  hub::HubSettings settings = hub::HubSettings::from_environment();
+  settings.most_connections = connections;
+  settings.network.silence_limit_s = timeout_s;
+  settings.retry_for_s = retry_for_s;
+  return settings;
+}
+
+std::optional<int> parse_command_line(CLI::App& app, int argc, char** argv) {
+  app.set_version_flag("--version", app.get_name() + " " ZRUN_VERSION);
+  app.get_formatter()->enable_footer_formatting(false);
+  try {
+    app.parse(argc, argv);
+    return std::nullopt;
+  } catch (const CLI::Success& answered) {
+    return app.exit(answered);
+  } catch (const CLI::ParseError& error) {
+    std::string problem = error.what();
+    // The words after an unknown option may be a token.
+    for (const std::string& word : app.remaining(true)) {
+      if (!word.starts_with('-')) continue;
+      problem = "there is no option " + in_quotes(word.substr(0, word.find('=')));
+      if (word.starts_with("--token")) problem += "; a token goes in HF_TOKEN";
+      if (word == "--private") problem += "; a new repository is private unless --public is given";
+      break;
+    }
+    return report_failure(app.get_name(), InputError("{}; see {} --help", problem, app.get_name()), false);
+  }
+}
+
+int run_transfer(const std::string& program, const TransferFlags& flags,
+                 const std::function<std::string(const hub::Observer&)>& transfer) {
+  std::signal(SIGPIPE, SIG_IGN);  // A reader of the log that goes away must not end the transfer.
+  std::signal(SIGXFSZ, SIG_IGN);
+  const std::string interrupted = fmt::format("{}: interrupted; {}\n", program, how_to_go_on);
+  const Interruption interruption(interrupted);
+  ProgressDisplay display(standard_error_console());
+  const hub::Observer shown = hub::display_observer(display);
+  const bool shows_progress = !flags.quiet && !hub::is_switched_on("HF_HUB_DISABLE_PROGRESS_BARS");
+  bool has_progressed = false;
+  const hub::Observer observer{.notify =
+                                   [&](const std::string& message) {
+                                     if (!flags.quiet || message.starts_with("warning:"))
+                                       shown.notify(message);
+                                   },
+                               .progress =
+                                   [&](const hub::TransferProgress& progress) {
+                                     has_progressed |= progress.total.done_bytes > 0;
+                                     if (shows_progress) shown.progress(progress);
+                                   },
+                               .stop = interruption.stop()};
+  try {
+    const std::string result = transfer(observer);
+    display.clear();
+    print_result(result);
+    return 0;
+  } catch (const std::exception& exception) {
+    display.clear();
+    if (const int signal = interruption.signal(); signal != 0) {
+      std::fputs(interrupted.c_str(), stderr);
+      return Interruption::exit_status(signal);
+    }
+    const int status = report_failure(program, as_error(exception), flags.json);
+    if (has_progressed) std::fprintf(stderr, "%s\n", fmt::format("{}: {}", program, how_to_go_on).c_str());
+    return status;
+  }
+}
+
+}  // namespace zrun

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <functional>
+
+#include "core/progress_display.h"
+#include "hub_upload/api/names.h"
+#include "hub_upload/api/progress_board.h"
+#include "hub_upload/api/settings.h"
+
+// What the commands that move files to and from the Hub have in common.
+namespace zrun {
+
+struct TransferFlags {
+  void add_to(CLI::App& app, hub::RepoId& repo, std::string& revision, hub::PathFilter& filter);
+
+  // Those of the environment, with these flags applied.
+  hub::HubSettings settings() const;
+
+  bool json = false;
+  bool quiet = false;
+  int connections = hub::HubSettings().most_connections;
+  double timeout_s = hub::NetworkOptions().silence_limit_s;
+  double retry_for_s = hub::HubSettings().retry_for_s;
+};
+
+// An option that may be repeated, with one pattern each time.
+void add_patterns(CLI::App& app, const std::string& name, std::vector<std::string>& patterns,
+                  const std::string& description);
+
+// The exit status, if the command line is wrong or has been answered.
+std::optional<int> parse_command_line(CLI::App& app, int argc, char** argv);
+
+// Runs `transfer` under a progress display, prints what it returns or why it failed, and gives the exit
+// status. A signal ends it within a second.
+int run_transfer(const std::string& program, const TransferFlags& flags,
+                 const std::function<std::string(const hub::Observer&)>& transfer);
+
+}  // namespace zrun

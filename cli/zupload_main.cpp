@@ -1,0 +1,135 @@
+#include <charconv>
+
+#include "cli/transfer_command.h"
+#include "core/json.h"
+#include "hub_upload/upload.h"
+
+namespace zrun {
+namespace {
+
+constexpr const char* examples = R"(Examples:
+  zupload ./ckpt org/repo                          a folder, to the top of a private repository
+  zupload ./ckpt org/repo step-100                 into a folder of the repository
+  zupload ./ckpt org/repo --exclude '*optim*'      without the optimizer state
+  zupload ./ckpt org/repo --delete '*' --dry-run   what it would take to make the two equal
+
+The token comes from HF_TOKEN or from 'hf auth login'. After any interruption, run the same command again.
+
+Exit status: 0 done; 2 wrong usage, input or token; 75 worth running again; 128 + N after signal N; else 1.
+)";
+
+constexpr std::array<std::string_view, 5> action_names{"added", "updated", "unchanged", "deleted", "ignored"};
+
+std::string_view name_of(hub::FileAction action) { return action_names.at(static_cast<size_t>(action)); }
+
+// Such as 500k, 12MB/s or 1.5MiB.
+double parse_rate(const std::string& text) {
+  const std::map<std::string, double> units{{"", 1},      {"k", 1e3},   {"m", 1e6},  {"g", 1e9},
+                                            {"ki", kibi}, {"mi", mebi}, {"gi", gibi}};
+  double number = 0;
+  const auto [end, error] =
+      std::from_chars(text.data(), text.data() + text.size(), number, std::chars_format::fixed);
+  std::string_view unit = trim(end);
+  if (unit.ends_with("/s")) unit.remove_suffix(2);
+  if (unit.ends_with('B')) unit.remove_suffix(1);  // A small b could mean bits.
+  const auto factor = units.find(to_lower_ascii(unit));
+  const double rate = error == std::errc() && factor != units.end() ? number * factor->second : 0;
+  if (rate >= 1e3 && rate <= 1e12) return rate;
+  throw InputError("--limit-rate takes bytes a second, at least 1k, such as 500k, 12M or 1.5GiB; not {}",
+                   in_quotes(text));
+}
+
+std::string as_json(const hub::UploadResult& result, const hub::UploadOptions& options, double seconds) {
+  nlohmann::ordered_json files = Json::array();
+  for (const hub::FileOutcome& file : result.files) {
+    files.push_back({{"path", file.path}, {"size", file.size}, {"action", name_of(file.action)}});
+  }
+  const nlohmann::ordered_json object{{"url", result.url},
+                                      {"commit", result.commit.empty() ? Json() : Json(result.commit)},
+                                      {"committed", result.committed},
+                                      {"dry_run", options.dry_run},
+                                      {"sent_bytes", result.sent_bytes},
+                                      {"kept_bytes", result.kept_bytes},
+                                      {"retries", result.retries},
+                                      {"seconds", seconds},
+                                      {"files", files}};
+  return object.dump(-1, ' ', true) + "\n";
+}
+
+std::string count_actions(const hub::UploadResult& result) {
+  std::map<hub::FileAction, int64_t> counts;
+  for (const hub::FileOutcome& file : result.files) ++counts[file.action];
+  std::string text;
+  for (const auto& [action, count] : counts) {
+    text += text.empty() ? format_count(count, "file") : ", " + format_count(count);
+    text += fmt::format(" {}", name_of(action));
+  }
+  return text.empty() ? "no files" : text;
+}
+
+std::string summary(const hub::UploadResult& result, const hub::UploadOptions& options, double seconds) {
+  if (options.dry_run)
+    return fmt::format("dry run, so nothing was done; it would be {}", count_actions(result));
+  if (!result.committed) return "nothing to commit: the files are there already";
+  return fmt::format(
+      "committed in {}: {}{}", format_duration(seconds), count_actions(result),
+      result.sent_bytes > 0 ? fmt::format("; sent {} of large files", format_bytes(result.sent_bytes)) : "");
+}
+
+std::string list_files(const hub::UploadResult& result) {
+  std::string text;
+  for (const hub::FileOutcome& file : result.files) {
+    text += fmt::format("{:<9}  {:>10}  {}\n", name_of(file.action), format_bytes(file.size),
+                        printable_line(file.path));
+  }
+  return text;
+}
+
+int run(int argc, char** argv) {
+  hub::UploadOptions options;
+  TransferFlags flags;
+  std::string source;
+  std::string transport = "auto";
+  std::optional<std::string> rate;
+  const std::map<std::string, hub::Transport> transports{
+      {"auto", hub::Transport::automatic}, {"xet", hub::Transport::xet}, {"lfs", hub::Transport::lfs}};
+
+  CLI::App app("Uploads a folder or a file to the Hugging Face Hub, resumably, in one commit.", "zupload");
+  app.usage("Usage: zupload DIR_OR_FILE ORG/REPO [PATH_IN_REPO] [OPTIONS]")->footer(examples);
+  app.add_option("DIR_OR_FILE", source, "What to upload")->required()->option_text(" ");
+  app.add_option("REPO", options.repo.name, "ORG/REPO; it is created if it is missing")
+      ->required()
+      ->option_text(" ");
+  app.add_option("PATH_IN_REPO", options.path_in_repo, "Where it goes, if not to the top")->option_text(" ");
+  app.add_flag("--public", options.make_public, "Make a new repository public, not private");
+  app.add_option("--commit-message", options.commit_message, "The message of the commit");
+  app.add_flag("--create-pr", options.create_pull_request,
+               "Open a pull request instead of changing the branch");
+  add_patterns(app, "--delete", options.delete_patterns,
+               "Remove remote files that match and are not uploaded; may be repeated");
+  app.add_flag("--dry-run", options.dry_run, "List what would change, and change nothing");
+  app.add_option("--transport", transport, "auto (the default), xet or lfs")
+      ->option_text("NAME")
+      ->check(CLI::IsMember(transports));
+  app.add_option("--limit-rate", rate, "The most bytes to send a second, such as 20M")->type_name("RATE");
+  flags.add_to(app, options.repo, options.revision, options.filter);
+  if (const std::optional<int> status = parse_command_line(app, argc, argv)) return *status;
+  options.source = source;
+  options.transport = transports.at(transport);
+
+  return run_transfer(app.get_name(), flags, [&](const hub::Observer& observer) {
+    hub::HubSettings settings = flags.settings();
+    if (rate) settings.network.send_limit_bytes_per_s = parse_rate(*rate);
+    const double started_s = hub::now_s();
+    const hub::UploadResult result = hub::upload(settings, options, observer);
+    const double seconds = hub::now_s() - started_s;
+    observer.notify(summary(result, options, seconds));
+    if (flags.json) return as_json(result, options, seconds);
+    return options.dry_run ? list_files(result) : printable_line(result.url) + "\n";
+  });
+}
+
+}  // namespace
+}  // namespace zrun
+
+int main(int argc, char** argv) { return zrun::run(argc, argv); }

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <atomic>
+#include <limits>
+#include <mutex>
+#include <set>
+
+#include "hub_upload/api/progress_board.h"
+#include "hub_upload/api/replies.h"
+#include "hub_upload/api/settings.h"
+#include "hub_upload/net/connection_pool.h"
+
+namespace zrun::hub {
+
+// For a request on which the server works before it answers.
+constexpr double slow_reply_patience = 10;
+
+// All that the threads of one transfer share of the network: connections, the token and the retry budget.
+class Link {
+ public:
+  Link(HubSettings settings, ProgressBoard& board);
+
+  const HubSettings& settings() const { return settings_; }
+  ProgressBoard& board() { return board_; }
+  ConnectionPool& pool() { return pool_; }
+  int64_t moved_bytes() const { return http_.moved_bytes(); }
+  int64_t retries() const { return retries_; }
+
+  bool is_hub_address(const std::string& url) const;
+
+  // One attempt, through any redirects. An Authorization header stays with the origin that it was meant for.
+  HttpResponse send(HttpRequest request, const Stop& stop);
+  // The same with the user's token, if the address is the Hub's own.
+  HttpResponse send_with_token(HttpRequest request, const Stop& stop);
+
+  // Both again and again, until the answer is final.
+  HttpResponse call(const std::string& action, const HttpRequest& request, const Stop& stop);
+  HttpResponse call_with_token(const std::string& action, const HttpRequest& request, const Stop& stop);
+
+  // Renews the budget of every request that is failing.
+  void note_progress() { progress_s_ = now_s(); }
+
+  void say_once(const std::string& message);
+
+ private:
+  friend class Retry;
+  std::string token();
+  bool token_was_renewed(const std::string& refused);
+
+  HubSettings settings_;
+  ProgressBoard& board_;
+  HttpClient http_;
+  ConnectionPool pool_;
+  std::mutex mutex_;
+  std::string token_;
+  std::set<std::string> said_;
+  std::atomic<bool> was_answered_ = false;
+  std::atomic<double> progress_s_ = 0;
+  std::atomic<double> complained_s_ = -std::numeric_limits<double>::infinity();
+  std::atomic<int64_t> retries_ = 0;
+};
+
+// The failures of one request.
+class Retry {
+ public:
+  Retry(Link& link, std::string action, Stop stop)
+      : link_(link), action_(std::move(action)), stop_(std::move(stop)) {}
+
+  // Repeats `attempt` until its answer is final, or it has been made `most_attempts` times.
+  HttpResponse run(const HttpRequest& request, const std::function<HttpResponse(HttpRequest)>& attempt,
+                   int most_attempts = std::numeric_limits<int>::max());
+
+  // Waits before the next attempt, or throws if the budget is spent.
+  void wait_after(const HttpResponse& failure);
+
+  // Only waits, for a caller that counts attempts itself.
+  void pause_after(const HttpResponse& failure);
+
+  // Gives the next attempt more time where the last ones ran out of it.
+  HttpRequest adjusted(HttpRequest request) const;
+
+ private:
+  void complain(const HttpResponse& failure, double wait_s);
+
+  Link& link_;
+  std::string action_;
+  Stop stop_;
+  int failures_ = 0;
+  int silences_ = 0;
+  int replacements_ = 0;
+  double first_failure_s_ = 0;
+};
+
+}  // namespace zrun::hub

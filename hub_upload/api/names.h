@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+// The names of repositories and of the files in them.
+namespace zrun::hub {
+
+struct RepoId {
+  std::string name;            // ORG/REPO
+  std::string type = "model";  // Or "dataset" or "space".
+};
+
+// The Hub adds to this file by itself.
+constexpr std::string_view attributes_name = ".gitattributes";
+
+bool is_repo_name(std::string_view text);
+
+// Throws unless `repo` and `revision` could name something on the Hub.
+void require_valid(const RepoId& repo, std::string_view revision);
+
+bool is_commit_id(std::string_view text);
+bool is_hex(std::string_view text, size_t digits);
+
+// The parts of a path between its slashes, empty ones included.
+std::vector<std::string_view> path_parts(std::string_view path);
+
+// Patterns as the official client reads them: "*" also matches "/", and "folder/" means all that is in it.
+bool matches_any(const std::string& path, const std::vector<std::string>& patterns);
+
+struct PathFilter {
+  std::vector<std::string> include;  // None means all.
+  std::vector<std::string> exclude;
+
+  bool admits(const std::string& path) const {
+    return (include.empty() || matches_any(path, include)) && !matches_any(path, exclude);
+  }
+};
+
+}  // namespace zrun::hub

@@ -1,0 +1,146 @@
+#include "hub_upload/api/replies.h"
+
+#include <curl/curl.h>
+
+#include <charconv>
+#include <ctime>
+
+#include "core/text.h"
+#include "hub_upload/net/url.h"
+
+namespace zrun::hub {
+namespace {
+
+std::string_view between(std::string_view text, std::string_view opening, std::string_view closers) {
+  const size_t start = text.find(opening);
+  if (start == std::string_view::npos) return {};
+  text.remove_prefix(start + opening.size());
+  return text.substr(0, text.find_first_of(closers));
+}
+
+Json json_or_null(std::string_view text) {
+  try {
+    return parse_json(text, "reply");
+  } catch (const InputError&) {
+    return nullptr;
+  }
+}
+
+std::string words_in(const HttpResponse& response) {
+  const Json body = json_or_null(response.body);
+  std::string words = text_member(body, "error");
+  if (words.empty()) words = text_member(body, "message");
+  if (const Json& errors = member(body, "errors"); errors.is_array()) {
+    for (const Json& error : errors) words += (words.empty() ? "" : "; ") + text_member(error, "message");
+  }
+  if (words.empty()) words = response.header("x-error-message");
+  if (!words.empty()) return words;
+  if (const std::string_view code = between(response.body, "<Code>", "<"); !code.empty()) {
+    return fmt::format("{}: {}", code, between(response.body, "<Message>", "<"));
+  }
+  const std::string_view text = trim(response.body);
+  return std::string(text.starts_with('<') ? between(text, "<title>", "<") : text);
+}
+
+// A server may quote the address that it was called at.
+std::string without_queries(std::string text) {
+  for (size_t start = text.find("://"); start != std::string::npos; start = text.find("://", start + 1)) {
+    const size_t end = std::min(text.find_first_of(" \n\"'", start), text.size());
+    if (const size_t query = text.find('?', start); query < end) text.erase(query, end - query);
+  }
+  return text;
+}
+
+ExitStatus status_for(const HttpResponse& response) {
+  if (is_transient(response)) return ExitStatus::try_again;
+  return response.status == 401 || response.status == 404 ? ExitStatus::bad_input : ExitStatus::failed;
+}
+
+}  // namespace
+
+bool is_transient(const HttpResponse& response) {
+  if (response.mishap != Mishap::none) return response.mishap != Mishap::untrusted;
+  const auto says = [&](std::string_view words) { return response.body.find(words) != std::string::npos; };
+  switch (response.status) {
+    case 400: return says("<Code>RequestTimeout<");
+    case 409: return says("another conflicting operation is in progress");
+    case 408:
+    case 429: return true;
+    case 501:  // Not implemented.
+    case 507:  // No room.
+      return false;
+    default: return response.status >= 500;
+  }
+}
+
+std::optional<int64_t> parse_count(std::string_view text) {
+  int64_t count = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), count);
+  return error == std::errc() && end == text.end() && count >= 0 ? std::optional(count) : std::nullopt;
+}
+
+std::optional<double> requested_wait_s(const HttpResponse& response) {
+  std::string limit = response.header("ratelimit");
+  std::erase(limit, ' ');
+  // There may be several policies, of which one is used up.
+  if (const size_t used_up = limit.find(";r=0;"); used_up != std::string::npos) {
+    const std::optional<int64_t> seconds = parse_count(between(limit.substr(used_up), ";t=", ";,"));
+    if (seconds) return static_cast<double>(*seconds) + 1;
+  }
+  const std::string retry_after = response.header("retry-after");
+  if (const std::optional<int64_t> seconds = parse_count(retry_after)) return static_cast<double>(*seconds);
+  const time_t date = curl_getdate(retry_after.c_str(), nullptr);
+  return date < 0 ? std::nullopt : std::optional(std::max(std::difftime(date, std::time(nullptr)), 0.0));
+}
+
+std::string explain(const HttpResponse& response) {
+  constexpr size_t longest_bytes = 600;
+  if (response.mishap != Mishap::none) {
+    return fmt::format("the connection to {} failed: {}", host_of(response.url), response.mishap_text);
+  }
+  std::string words = words_in(response);
+  words.resize(character_start(words, std::min(words.size(), longest_bytes)));
+  std::string text = fmt::format("{} answered {}", host_of(response.url), response.status);
+  if (const std::string code = response.header("x-error-code"); !code.empty()) text += " " + code;
+  if (!words.empty()) text += fmt::format(": \"{}\"", without_queries(words));
+  if (const std::string id = response.header("x-request-id"); !id.empty()) text += " (request " + id + ")";
+  return printable_line(text);
+}
+
+Refusal::Refusal(std::string_view action, const HttpResponse& response, std::string_view advice)
+    : Error(status_for(response),
+            fmt::format("cannot {}: {}{}{}", action, explain(response), advice.empty() ? "" : "; ", advice)),
+      is_general_(response.mishap != Mishap::none || (response.status >= 401 && response.status <= 403)) {}
+
+void require_ok(std::string_view action, const HttpResponse& response) {
+  if (!response.ok()) throw Refusal(action, response);
+}
+
+Json json_of(std::string_view action, const HttpResponse& response) {
+  require_ok(action, response);
+  Json body = json_or_null(response.body);
+  if (body.is_null()) reject_reply(action, "is not JSON");
+  return body;
+}
+
+const Json& member(const Json& object, std::string_view key) {
+  static const Json absent;
+  const auto found = object.find(key);
+  return found == object.end() ? absent : *found;
+}
+
+std::string text_member(const Json& object, std::string_view key) {
+  const Json& value = member(object, key);
+  return value.is_string() ? value.get<std::string>() : "";
+}
+
+int64_t integer_member(const Json& object, std::string_view key, int64_t fallback) {
+  const Json& value = member(object, key);
+  return value.is_number_integer() ? value.get<int64_t>() : fallback;
+}
+
+void reject_reply(std::string_view action, std::string_view flaw) {
+  throw SystemError("cannot {}: the server's reply {}; check HF_ENDPOINT and any proxy", action, flaw);
+}
+
+}  // namespace zrun::hub

@@ -1,0 +1,112 @@
+#include "hub_upload/api/settings.h"
+
+#include <pwd.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "core/text.h"
+#include "core/text_file.h"
+#include "hub_upload/net/url.h"
+
+namespace zrun::hub {
+namespace {
+
+constexpr int64_t max_token_bytes = 64 * kibi;
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+Path home_folder() {
+  if (const std::string home = variable("HOME"); !home.empty()) return home;
+  const passwd* user = ::getpwuid(::getuid());
+  return user == nullptr ? "/" : user->pw_dir;
+}
+
+// A container's settings pass through no shell, so they can still hold a "~".
+Path path_variable(const char* name, const Path& fallback) {
+  const std::string value = variable(name);
+  if (value == "~" || value.starts_with("~/")) return home_folder().string() + value.substr(1);
+  return value.empty() ? fallback : Path(value);
+}
+
+// The message never quotes the text, which may be nearly a token.
+std::string clean_token(std::string text, const std::string& origin) {
+  std::erase_if(text, [](char letter) { return letter == '\r' || letter == '\n'; });
+  const std::string_view token = trim(text);
+  if (std::ranges::any_of(token, [](char letter) { return letter <= ' ' || letter > '~'; })) {
+    throw InputError("the token in {} has a blank or a character outside ASCII in it; copy it again", origin);
+  }
+  return std::string(token);
+}
+
+void find_token(HubSettings& settings, const Path& hf_home) {
+  for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}) {
+    settings.token = clean_token(variable(name), name);
+    settings.token_origin = name;
+    if (!settings.token.empty()) return;
+  }
+  const Path file = path_variable("HF_TOKEN_PATH", hf_home / "token");
+  settings.token_file = file;
+  settings.token = read_token_file(file);
+  settings.token_origin = file.string();
+}
+
+std::string checked_endpoint(std::string_view text) {
+  const std::string endpoint(text.substr(0, text.find_last_not_of('/') + 1));
+  if (endpoint.find_first_of("@?#") != std::string::npos) {
+    throw InputError("HF_ENDPOINT must have no password or query in it; a token goes in HF_TOKEN");
+  }
+  if (!origin_of(endpoint)) {
+    throw InputError("HF_ENDPOINT must be an address such as https://huggingface.co, not {}",
+                     in_quotes(text));
+  }
+  return endpoint;
+}
+
+std::string find_ca_file() {
+  for (const char* name : {"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}) {
+    if (std::string file = variable(name); !file.empty()) return file;
+  }
+  // A packaged libcurl has a list of its own, without the authorities that were added to this machine.
+  for (const char* file : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"}) {
+    if (local_files().exists(file)) return file;
+  }
+  return "";
+}
+
+}  // namespace
+
+bool is_switched_on(const char* variable_name) {
+  const std::string value = to_lower_ascii(variable(variable_name));
+  return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
+std::string read_token_file(const Path& path) {
+  if (!local_files().exists(path)) return "";
+  return clean_token(read_text_file(path, max_token_bytes), path.string());
+}
+
+HubSettings HubSettings::from_environment() {
+  HubSettings settings;
+  if (const std::string endpoint = variable("HF_ENDPOINT"); !endpoint.empty()) {
+    settings.endpoint = checked_endpoint(trim(endpoint));
+  }
+  const Path caches = path_variable("XDG_CACHE_HOME", home_folder() / ".cache");
+  const Path hf_home = path_variable("HF_HOME", caches / "huggingface");
+  find_token(settings, hf_home);
+  settings.send_token_to_read = !is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN");
+  settings.offline =
+      is_switched_on(variable("HF_HUB_OFFLINE").empty() ? "TRANSFORMERS_OFFLINE" : "HF_HUB_OFFLINE");
+  settings.xet_disabled = is_switched_on("HF_HUB_DISABLE_XET");
+  settings.cache_folder =
+      path_variable("HF_HUB_CACHE", path_variable("HUGGINGFACE_HUB_CACHE", hf_home / "hub"));
+  settings.journal_folder = path_variable("XDG_STATE_HOME", home_folder() / ".local/state") / "zrun/uploads";
+  settings.network.ca_file = find_ca_file();
+  settings.network.ca_folder = variable("SSL_CERT_DIR");
+  return settings;
+}
+
+}  // namespace zrun::hub

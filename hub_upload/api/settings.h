@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/file_system.h"
+#include "hub_upload/net/http_client.h"
+
+namespace zrun::hub {
+
+// How to reach a Hub, whichever way files go.
+struct HubSettings {
+  // The variables and the token file of the official client, with its defaults.
+  static HubSettings from_environment();
+
+  std::string endpoint = "https://huggingface.co";
+  std::string token;  // Empty for none.
+  // Where the token came from, for messages: a variable, or `token_file`.
+  std::string token_origin;
+  // Read again after a refusal, because the official client renews tokens in it.
+  std::optional<Path> token_file;
+  bool send_token_to_read = true;
+  bool offline = false;
+  bool xet_disabled = false;
+  Path cache_folder;
+  Path journal_folder;
+
+  NetworkOptions network;
+  int most_connections = 16;
+  // A request is given up once it has failed, and nothing else has arrived, for this long.
+  double retry_for_s = 900;
+};
+
+// Empty if the file is missing or blank.
+std::string read_token_file(const Path& path);
+
+// Whether the variable is 1, on, yes or true.
+bool is_switched_on(const char* variable_name);
+
+}  // namespace zrun::hub

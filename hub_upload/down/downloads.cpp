@@ -1,0 +1,68 @@
+#include "hub_upload/down/downloads.h"
+
+namespace zrun::hub {
+namespace {
+
+void require_space(const Path& folder, int64_t bytes, std::string_view way_out) {
+  std::error_code unknown;
+  const std::filesystem::space_info space = std::filesystem::space(folder, unknown);
+  // Some network file systems report no size at all.
+  if (unknown || space.capacity == 0 || std::cmp_less_equal(bytes, space.available)) return;
+  throw SystemError("the download needs {}, but {} has {} free; free some space, or {}", format_bytes(bytes),
+                    folder.string(), format_bytes(static_cast<int64_t>(space.available)), way_out);
+}
+
+}  // namespace
+
+HubSettings for_reading(HubSettings settings) {
+  if (!settings.send_token_to_read) {
+    settings.token.clear();
+    settings.token_file.reset();
+  }
+  return settings;
+}
+
+Listing list_for_download(const Repo& repo, const std::string& commit, const Stop& stop) {
+  constexpr int64_t largest_file_bytes = 4096 * gibi;
+  const auto is_unsafe = [](std::string_view part) {
+    return part.empty() || part == "." || part == ".." || to_lower_ascii(part) == ".git" ||
+           part.find('\0') != std::string_view::npos;
+  };
+  Listing listing = repo.list(commit, stop);
+  for (const auto& [path, file] : listing) {
+    if (std::ranges::any_of(path_parts(path), is_unsafe)) {
+      reject_reply("list " + repo.id().name, "has the unsafe path " + in_quotes(path));
+    }
+    if (file.size < 0 || file.size > largest_file_bytes) {
+      reject_reply("list " + repo.id().name, "has no usable size for " + in_quotes(path));
+    }
+  }
+  return listing;
+}
+
+void require_digest(const Repo& repo, const std::string& path, const RemoteFile& file) {
+  if (file.sha256.empty() ? is_hex(file.blob_id, 40) : is_hex(file.sha256, 64)) return;
+  throw InputError("the Hub gives no digest for {}; if {} is gated, accept its terms at {}, and {}",
+                   in_quotes(path), repo.id().name, repo.web_url(), repo.token_advice("read it"));
+}
+
+void fetch_all(ProgressBoard& board, std::span<const Download> downloads, const Path& folder,
+               std::string_view way_to_more_room, const Stop& stop,
+               const std::function<void(const Download&, ProgressBoard::Line&, const Stop&)>& fetch) {
+  int64_t total_bytes = 0;
+  int64_t needed_bytes = 0;
+  for (const Download& download : downloads) {
+    total_bytes += download.remote.size;
+    needed_bytes += missing_bytes(download);
+  }
+  require_space(folder, needed_bytes, way_to_more_room);
+  board.set_phase("fetching");
+  board.expect_files(std::ssize(downloads), total_bytes);
+  for_each_in_parallel(downloads.size(), downloads_at_once, stop, [&](size_t index, const Stop& file_stop) {
+    ProgressBoard::Line line(board, downloads[index].path_in_repo, downloads[index].remote.size);
+    fetch(downloads[index], line, file_stop);
+    line.finish();
+  });
+}
+
+}  // namespace zrun::hub

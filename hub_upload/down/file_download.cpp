@@ -1,0 +1,188 @@
+#include "hub_upload/down/file_download.h"
+
+#include "hub_upload/api/digests.h"
+
+namespace zrun::hub {
+namespace {
+
+constexpr int64_t part_bytes = 8 * mebi;
+constexpr char arrived = '#';
+
+// The version is in the names. The map has a byte for each part, and is only a hint: the digest decides.
+Path data_path(const Download& download) { return download.partial_stem.string() + ".zrun-v1-data"; }
+Path map_path(const Download& download) { return download.partial_stem.string() + ".zrun-v1-parts"; }
+
+std::string read_map(const Download& download) {
+  const int64_t parts = ceil_div(download.remote.size, part_bytes);
+  const bool is_begun = local_files().exists(data_path(download)) && local_files().exists(map_path(download));
+  std::string map = is_begun ? read_file(local_files(), map_path(download), 64 * mebi) : "";
+  map.resize(parts);
+  return map;
+}
+
+Range range_of(int64_t part, int64_t size) {
+  return Range{part * part_bytes, (part + 1) * part_bytes}.overlap({0, size});
+}
+
+// The server sends the whole file, whatever it is asked for.
+struct RangesIgnored {};
+
+class Fetcher {
+ public:
+  Fetcher(const Repo& repo, const Download& download, ProgressBoard::Line& line)
+      : link_(repo.link()),
+        download_(download),
+        line_(line),
+        action_("download " + printable_line(download.path_in_repo)),
+        advice_(repo.token_advice("read it") + "; a gated model also needs its terms accepted at " +
+                repo.web_url()),
+        hub_url_(repo.file_url(download.commit, download.path_in_repo)),
+        url_(hub_url_) {}
+
+  // Whether what arrived is the right file.
+  bool fetch(const Stop& stop) {
+    const std::string map = read_map(download_);
+    const int64_t kept_bytes = size() - missing_bytes(download_);
+    const OpenMode mode = kept_bytes > 0 ? OpenMode::update : OpenMode::create;
+    map_ = local_files().open(map_path(download_), mode);
+    data_ = local_files().open(data_path(download_), mode);
+    if (kept_bytes > 0)
+      say(fmt::format("kept {} of {} from an earlier run", format_bytes(kept_bytes), format_bytes(size())));
+    line_.begin_transfer("fetching", kept_bytes);
+    try {
+      TaskGroup::run(stop, [&](TaskGroup& group) {
+        for (int64_t part = 0; part < std::ssize(map); ++part) {
+          if (map[part] == arrived) continue;
+          Gate::Pass connection = link_.pool().acquire(range_of(part, size()).size(), group.stop());
+          group.start([&, part, held = std::move(connection)] {
+            fetch_range(range_of(part, size()), group.stop());
+            map_->write_at(part, std::as_bytes(std::span(&arrived, 1)));
+          });
+        }
+      });
+    } catch (const RangesIgnored&) {
+      link_.say_once("note: the server sends files only whole, so an interrupted one starts again");
+      line_.begin_transfer("fetching");
+      const Gate::Pass connection = link_.pool().acquire(size(), stop);
+      fetch_range({0, size()}, stop);
+    }
+    if (!has_content(*data_, download_.remote, line_, stop)) return false;
+    data_->sync();
+    return true;
+  }
+
+  void say(std::string_view news) const {
+    link_.board().say(fmt::format("{}: {}", printable_line(download_.path_in_repo), news));
+  }
+
+ private:
+  int64_t size() const { return download_.remote.size; }
+
+  void fetch_range(Range range, const Stop& stop) {
+    ProgressBoard::Share share(line_, range.size());
+    Retry retry(link_, action_, stop);
+    constexpr int most_dead_addresses = 3;
+    int dead_addresses = 0;
+    for (int64_t next = range.begin; next < range.end;) {
+      const int64_t before = next;
+      HttpRequest request = request_for({next, range.end}, next);
+      request.on_progress = [&](int64_t /*moved*/) { share.show(next - range.begin, range.size()); };
+      const HttpResponse response = link_.send_with_token(retry.adjusted(request), stop);
+      // A server without ranges gets here with the whole file only, and gives no credit for a piece of it.
+      if (next > before && (next == range.end || takes_ranges_)) link_.note_progress();
+      if (next == range.end) {
+        remember_address(response.ok() ? response.url : request.url);
+      } else if (response.ok()) {
+        retry.wait_after(
+            {.url = response.url, .mishap = Mishap::broken, .mishap_text = "the reply was too short"});
+      } else if (response.mishap != Mishap::none || is_transient(response)) {
+        retry.wait_after(response);
+      } else if (!link_.is_hub_address(response.url) && ++dead_addresses <= most_dead_addresses) {
+        remember_address(hub_url_);  // Its signature has expired.
+      } else {
+        throw Refusal(action_, response, response.status == 401 || response.status == 403 ? advice_ : "");
+      }
+      if (!takes_ranges_ && next < range.end) next = range.begin;
+    }
+    share.complete();
+  }
+
+  // `next` follows what has been written.
+  HttpRequest request_for(Range range, int64_t& next) {
+    const bool is_whole = range.size() == size();
+    HttpRequest request{
+        .url = address(), .headers = {{"accept-encoding", "identity"}}, .payload_bytes = range.size()};
+    if (!is_whole) request.headers["range"] = fmt::format("bytes={}-{}", range.begin, range.end - 1);
+    request.receive = [this, range, is_whole, &next](const HttpResponse& head,
+                                                     std::span<const std::byte> bytes) {
+      if (!is_whole && head.status != 206) {
+        takes_ranges_ = false;
+        throw RangesIgnored();
+      }
+      const bool starts_right =
+          is_whole || next > range.begin ||
+          head.header("content-range").starts_with(fmt::format("bytes {}-", range.begin));
+      if (!starts_right || std::ssize(bytes) > range.end - next)
+        reject_reply(action_, "is not the part that was asked for");
+      data_->write_at(next, bytes);
+      next += std::ssize(bytes);
+    };
+    return request;
+  }
+
+  // Parts go straight to where the Hub last redirected, since it limits how often it may be asked.
+  std::string address() {
+    const std::scoped_lock lock(mutex_);
+    return url_;
+  }
+
+  void remember_address(const std::string& url) {
+    const std::scoped_lock lock(mutex_);
+    url_ = url;
+  }
+
+  Link& link_;
+  const Download& download_;
+  ProgressBoard::Line& line_;
+  std::string action_;
+  std::string advice_;
+  std::string hub_url_;
+  std::mutex mutex_;
+  std::string url_;
+  std::atomic<bool> takes_ranges_ = true;
+  std::unique_ptr<File> data_;
+  std::unique_ptr<File> map_;
+};
+
+}  // namespace
+
+int64_t missing_bytes(const Download& download) {
+  const std::string map = read_map(download);
+  int64_t bytes = 0;
+  for (int64_t part = 0; part < std::ssize(map); ++part) {
+    if (map[part] != arrived) bytes += range_of(part, download.remote.size).size();
+  }
+  return bytes;
+}
+
+void download_file(const Repo& repo, const Download& download, ProgressBoard::Line& line, const Stop& stop) {
+  constexpr int most_fetches = 3;
+  FileSystem& files = local_files();
+  files.make_folders(download.partial_stem.parent_path());
+  files.make_folders(download.target.parent_path());
+  Fetcher fetcher(repo, download, line);
+  for (int fetches = 1; !fetcher.fetch(stop); ++fetches) {
+    files.remove_all(map_path(download));
+    files.remove_all(data_path(download));
+    if (fetches == most_fetches) {
+      throw SystemError(
+          "{} arrived {} times with another digest than the Hub lists; check any mirror or proxy",
+          download.path_in_repo, fetches);
+    }
+    fetcher.say("fetching it again, because its digest is wrong");
+  }
+  files.rename(data_path(download), download.target);
+  files.remove_all(map_path(download));
+}
+
+}  // namespace zrun::hub

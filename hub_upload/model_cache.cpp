@@ -1,0 +1,137 @@
+#include "hub_upload/model_cache.h"
+
+#include "core/file_lock.h"
+#include "hub_upload/down/downloads.h"
+
+namespace zrun::hub {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A run that has a copy should not wait long for a newer one.
+constexpr double retry_with_copy_for_s = 5;
+
+FileLock wait_for_lock(const Path& path, const Stop& stop) {
+  for (;; sleep_for(0.1, stop)) {
+    if (std::optional<FileLock> lock = FileLock::try_for(path)) return std::move(*lock);
+  }
+}
+
+}  // namespace
+
+CachedModel::CachedModel(const HubSettings& settings, std::string name)
+    : settings_(for_reading(settings)), name_(std::move(name)) {}
+
+std::string CachedModel::folder_name() const {
+  return "models--" + std::string(name_).replace(name_.find('/'), 1, "--");
+}
+
+bool CachedModel::take_cached_commit() {
+  const Path reference = root() / "refs/main";
+  if (!local_files().exists(reference)) return false;
+  commit_ = trim(read_file(local_files(), reference, kibi));
+  if (!is_commit_id(commit_)) return false;
+  for (const std::string& name : local_files().list(folder())) {
+    if (local_files().exists(folder() / name)) listing_[name] = {};
+  }
+  return !listing_.empty();
+}
+
+CachedModel CachedModel::resolve(const HubSettings& settings, const std::string& name,
+                                 const Observer& observer) {
+  require_valid({name}, "main");
+  CachedModel model(settings, name);
+  const bool has_copy = model.take_cached_commit();
+  if (has_copy && settings.offline) return model;
+  HubSettings asking = model.settings_;
+  if (has_copy) asking.retry_for_s = retry_with_copy_for_s;
+  try {
+    ProgressBoard board;
+    board.relay(observer, [&](const Stop& stop) {
+      Link link(asking, board);
+      const Repo repo(link, {name});
+      std::string commit = repo.revision("main", stop).commit;
+      model.listing_ = list_for_download(repo, commit, stop);
+      model.commit_ = std::move(commit);
+    });
+  } catch (const Refusal& refusal) {
+    if (!has_copy) throw;
+    observer.notify(fmt::format("note: using the cached copy of {}; {}", name, refusal.what()));
+  }
+  return model;
+}
+
+std::string CachedModel::serialize() const {
+  Json files = Json::object();
+  for (const auto& [path, file] : listing_) files[path] = Json::array({file.size, file.blob_id, file.sha256});
+  return Json{{"name", name_}, {"commit", commit_}, {"files", files}}.dump(-1, ' ', false,
+                                                                           Json::error_handler_t::replace);
+}
+
+CachedModel CachedModel::parse(const HubSettings& settings, std::string_view serialized) {
+  const Json fields = Json::parse(serialized);
+  CachedModel model(settings, fields["name"]);
+  model.commit_ = fields["commit"];
+  for (const auto& [path, file] : fields["files"].items()) model.listing_[path] = {file[0], file[1], file[2]};
+  return model;
+}
+
+void CachedModel::fetch(const std::vector<std::string>& paths, const Observer& observer) const {
+  const auto is_missing = [&](const std::string& path) {
+    return has(path) && !local_files().exists(folder() / path);
+  };
+  if (std::ranges::none_of(paths, is_missing)) return;  // Such a cache may be read-only.
+  ProgressBoard board;
+  board.relay(observer, [&](const Stop& stop) {
+    const Path locks = settings_.cache_folder / ".locks" / folder_name();
+    local_files().make_folders(locks);
+    board.set_phase("waiting");
+    const FileLock turn = wait_for_lock(locks / "zrun.lock", stop);
+    std::vector<std::string> missing;
+    std::ranges::copy_if(paths, std::back_inserter(missing), is_missing);
+    if (!missing.empty()) fetch_missing(missing, board, stop);
+  });
+}
+
+void CachedModel::fetch_missing(const std::vector<std::string>& paths, ProgressBoard& board,
+                                const Stop& stop) const {
+  Link link(settings_, board);
+  const Repo repo(link, {name_});
+  std::vector<Download> downloads;
+  std::set<Path> blobs;
+  for (const std::string& path : paths) {
+    const RemoteFile& remote = listing_.at(path);
+    require_digest(repo, path, remote);
+    const Path blob = root() / "blobs" / content_id(remote);
+    if (blobs.insert(blob).second && !local_files().exists(blob))
+      downloads.push_back({commit_, path, remote, blob, blob});
+  }
+  fetch_all(board, downloads, settings_.cache_folder, "set HF_HOME to a folder on a larger disk", stop,
+            [&](const Download& download, ProgressBoard::Line& line, const Stop& file_stop) {
+              // The lock that the official client takes.
+              const Path lock =
+                  settings_.cache_folder / ".locks" / folder_name() / (content_id(download.remote) + ".lock");
+              const FileLock turn = wait_for_lock(lock, file_stop);
+              if (!local_files().exists(download.target)) download_file(repo, download, line, file_stop);
+            });
+  for (const std::string& path : paths) link_into_snapshot(path);
+
+  const Path reference = root() / "refs/main";
+  const Path unfinished = root() / ".zrun-main";
+  local_files().make_folders(reference.parent_path());
+  write_file(local_files(), unfinished, commit_);
+  local_files().rename(unfinished, reference);
+}
+
+void CachedModel::link_into_snapshot(const std::string& path) const {
+  const Path blob = root() / "blobs" / content_id(listing_.at(path));
+  const Path pointer = folder() / path;
+  local_files().make_folders(pointer.parent_path());
+  std::error_code error;
+  fs::remove(pointer, error);  // One whose blob was deleted.
+  fs::create_symlink(blob.lexically_relative(pointer.parent_path()), pointer, error);
+  // On a file system without links, the snapshot holds the file itself.
+  if (error && !local_files().exists(pointer)) local_files().rename(blob, pointer);
+}
+
+}  // namespace zrun::hub

@@ -1,0 +1,101 @@
+#include "hub_upload/pull.h"
+
+#include "core/file_lock.h"
+#include "core/hash.h"
+#include "hub_upload/api/digests.h"
+#include "hub_upload/down/downloads.h"
+
+namespace zrun::hub {
+namespace {
+
+// Where the official client keeps its own notes too, so that no upload takes them along.
+Path work_folder(const Path& folder) { return folder / ".cache/huggingface/zrun"; }
+
+std::vector<Download> plan_downloads(const Repo& repo, const PullOptions& options, const std::string& commit,
+                                     const Stop& stop) {
+  std::vector<Download> downloads;
+  for (const auto& [path, remote] : list_for_download(repo, commit, stop)) {
+    if (!options.filter.admits(path)) continue;
+    require_digest(repo, path, remote);
+    const Path target = options.folder / path;
+    std::error_code unreachable;
+    if (std::filesystem::is_directory(target, unreachable)) {
+      throw InputError("{} is a folder, and {} has a file there; move it away", target.string(),
+                       repo.id().name);
+    }
+    const std::string stem = to_hex(sha256(path + "\n" + content_id(remote)));
+    downloads.push_back({commit, path, remote, work_folder(options.folder) / stem, target});
+  }
+  if (downloads.empty()) {
+    throw InputError("{} has no file that --include and --exclude let through", repo.id().name);
+  }
+  return downloads;
+}
+
+// The files that are not there yet, or with other content.
+std::vector<Download> still_needed(ProgressBoard& board, const std::vector<Download>& downloads,
+                                   const Stop& stop) {
+  std::vector<char> is_there(downloads.size());
+  for_each_in_parallel(downloads.size(), downloads_at_once, stop, [&](size_t index, const Stop& file_stop) {
+    const Download& download = downloads[index];
+    if (!local_files().exists(download.target)) return;
+    ProgressBoard::Line line(board, download.path_in_repo, download.remote.size);
+    if (has_content(*local_files().open(download.target, OpenMode::read), download.remote, line, file_stop)) {
+      is_there[index] = 1;
+    } else {
+      board.say(fmt::format("{} differs from the Hub's, which will replace it",
+                            printable_line(download.target.string())));
+    }
+  });
+  std::vector<Download> needed;
+  for (size_t index = 0; index < downloads.size(); ++index) {
+    if (is_there[index] == 0) needed.push_back(downloads[index]);
+  }
+  return needed;
+}
+
+// Removes only what is empty.
+void remove_work_folders(const Path& folder) {
+  std::error_code not_empty;
+  const Path work = work_folder(folder);
+  for (const Path& path : {work, work.parent_path(), work.parent_path().parent_path()}) {
+    std::filesystem::remove(path, not_empty);
+  }
+}
+
+PullResult pull_files(Link& link, const PullOptions& options, const Stop& stop) {
+  const Repo repo(link, options.repo);
+  const std::string commit = repo.revision(options.revision, stop).commit;
+  const std::vector<Download> all = plan_downloads(repo, options, commit, stop);
+
+  local_files().make_folders(work_folder(options.folder));
+  const std::optional<FileLock> lock = FileLock::try_for(work_folder(options.folder) / "lock");
+  if (!lock) {
+    throw Error(
+        ExitStatus::try_again,
+        fmt::format("another download into {} is running; wait for it, or end it", options.folder.string()));
+  }
+  link.board().set_phase("checking");
+  const std::vector<Download> needed = still_needed(link.board(), all, stop);
+  fetch_all(link.board(), needed, options.folder, "use --include", stop,
+            [&](const Download& download, ProgressBoard::Line& line, const Stop& file_stop) {
+              download_file(repo, download, line, file_stop);
+            });
+  return {commit, std::ssize(needed), std::ssize(all) - std::ssize(needed), link.moved_bytes()};
+}
+
+}  // namespace
+
+PullResult pull(const HubSettings& settings, const PullOptions& options, const Observer& observer) {
+  require_valid(options.repo, options.revision);
+  ProgressBoard board;
+  PullResult result;
+  board.relay(observer, [&](const Stop& stop) {
+    Link link(for_reading(settings), board);
+    result = pull_files(link, options, stop);
+  });
+  remove_work_folders(options.folder);
+  return result;
+}
+
+}  // namespace zrun::hub

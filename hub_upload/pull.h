@@ -1,0 +1,27 @@
+#pragma once
+
+#include "hub_upload/api/names.h"
+#include "hub_upload/api/progress_board.h"
+#include "hub_upload/api/settings.h"
+
+namespace zrun::hub {
+
+struct PullOptions {
+  RepoId repo;
+  std::string revision = "main";
+  Path folder;
+  PathFilter filter;
+};
+
+struct PullResult {
+  std::string commit;
+  int64_t fetched_files = 0;
+  int64_t unchanged_files = 0;
+  int64_t received_bytes = 0;
+};
+
+// Makes the folder hold the files of one commit, each checked against its digest. Other files there stay.
+// Whatever ends it early, calling it again goes on from where it was.
+PullResult pull(const HubSettings& settings, const PullOptions& options, const Observer& observer);
+
+}  // namespace zrun::hub

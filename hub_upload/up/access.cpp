@@ -1,0 +1,120 @@
+#include "hub_upload/up/access.h"
+
+namespace zrun::hub {
+namespace {
+
+constexpr int64_t free_private_bytes = 100'000'000'000;
+
+bool is_denial(const HttpResponse& response) { return response.status >= 401 && response.status <= 403; }
+
+bool lacks_revision(const HttpResponse& response) {
+  return response.header("x-error-code") == "RevisionNotFound";
+}
+
+// The Hub does not tell a missing repository from one that is hidden from this token.
+bool lacks_repo(const HttpResponse& response) {
+  return (response.status == 401 || response.status == 404) && !lacks_revision(response);
+}
+
+void require_permitted(const Repo& repo, const std::string& action, const HttpResponse& response) {
+  if (is_denial(response)) {
+    throw InputError("{}", Refusal(action, response, repo.token_advice("write there")).what());
+  }
+  require_ok(action, response);
+}
+
+void create_repo(const Repo& repo, bool is_public, const Stop& stop) {
+  const std::vector<std::string_view> parts = path_parts(repo.id().name);
+  Json body{{"organization", parts[0]},
+            {"name", parts[1]},
+            {"type", repo.id().type},
+            {"visibility", is_public ? "public" : "private"}};
+  if (repo.id().type == "space") body["sdk"] = "gradio";  // It needs one; its README.md can change it.
+  const std::string action = "create " + repo.id().name;
+  Link& link = repo.link();
+  const HttpResponse response =
+      link.call_with_token(action, json_request(link.settings().endpoint + "/api/repos/create", body), stop);
+  if (response.status != 409) require_permitted(repo, action, response);
+}
+
+void require_write_access(const Repo& repo, const Stop& stop) {
+  const std::string action = "write to " + repo.id().name;
+  const HttpResponse response =
+      repo.link().call_with_token(action, {.url = repo.api_url("auth-check/write")}, stop);
+  // Servers that imitate the Hub may lack this call.
+  if (is_denial(response)) require_permitted(repo, action, response);
+}
+
+void create_branch(const Destination& destination, const Stop& stop) {
+  const Repo& repo = destination.repo;
+  const std::string action = "create the branch " + in_quotes(destination.revision);
+  const HttpRequest request = json_request(repo.api_url("branch", destination.revision), Json::object());
+  const HttpResponse response = repo.link().call_with_token(action, request, stop);
+  if (response.status != 409) require_permitted(repo, action, response);
+}
+
+void warn_of_quota(ProgressBoard& board, int64_t total_bytes) {
+  if (total_bytes <= free_private_bytes) return;
+  board.say(
+      fmt::format("warning: these files have {:.1f} GB, and a free account may keep {} GB in private "
+                  "repositories; without "
+                  "a paid plan, upload fewer or use a public repository",
+                  static_cast<double>(total_bytes) / 1e9, free_private_bytes / 1'000'000'000));
+}
+
+void require_valid_token(const Repo& repo, const Stop& stop) {
+  Link& link = repo.link();
+  const std::string action = "sign in";
+  const HttpResponse response =
+      link.call_with_token(action, {.url = link.settings().endpoint + "/api/whoami-v2"}, stop);
+  if (is_denial(response)) require_permitted(repo, action, response);
+}
+
+}  // namespace
+
+std::optional<std::string> open_for_writing(const Destination& destination, const UploadOptions& options,
+                                            int64_t total_bytes, const Stop& stop) {
+  const Repo& repo = destination.repo;
+  ProgressBoard& board = repo.link().board();
+  const bool has_token = !repo.link().settings().token.empty();
+  const std::string_view created = options.dry_run ? "would create" : "created";
+
+  HttpResponse answer = repo.ask_for_revision(destination.revision, stop);
+  const bool is_new = lacks_repo(answer);
+  if (is_new) {
+    if (!options.make_public) warn_of_quota(board, total_bytes);
+    if (!options.dry_run) {
+      create_repo(repo, options.make_public, stop);
+      answer = repo.ask_for_revision(destination.revision, stop);
+    } else if (has_token) {
+      require_valid_token(repo, stop);
+    }
+    if (lacks_repo(answer) && !options.dry_run)
+      repo.revision_in(answer);  // It exists, but not for this token.
+    board.say(fmt::format("{} the {} repository {}", created, options.make_public ? "public" : "private",
+                          repo.id().name));
+    if (options.dry_run) return std::nullopt;
+  }
+  if (!destination.pull_request && has_token) require_write_access(repo, stop);
+
+  if (lacks_revision(answer) && !destination.pull_request && !destination.revision.starts_with("refs/")) {
+    if (!options.dry_run) create_branch(destination, stop);
+    board.say(fmt::format("{} the branch {}", created, in_quotes(destination.revision)));
+    answer = repo.ask_for_revision(options.dry_run ? "main" : destination.revision, stop);
+  }
+  const Revision head = repo.revision_in(answer);
+  if (is_new && !options.make_public && !head.is_private) {
+    throw SystemError(
+        "{} was to be private, but the Hub made it public, so nothing was sent; make it private at "
+        "{}/settings, or pass --public",
+        repo.id().name, repo.web_url());
+  }
+  if (!is_new && head.is_private) warn_of_quota(board, total_bytes);
+  if (!is_new && head.is_private == options.make_public) {
+    board.say(
+        fmt::format("note: {} exists, and stays {}", repo.id().name, head.is_private ? "private" : "public"));
+  }
+  return head.commit;
+}
+
+}  // namespace zrun::hub

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <span>
+
+#include "hub_upload/up/preupload.h"
+
+namespace zrun::hub {
+
+// What a commit has to do to one state of the repository.
+struct Changes {
+  std::vector<const Item*> writes;
+  std::vector<std::string> deletions;
+
+  bool empty() const { return writes.empty() && deletions.empty(); }
+};
+
+// The first line of a commit message, which is also the title of a pull request.
+std::string summary_of(std::string_view message);
+
+// The lines of a commit request. Small files are read as their turn comes, one at a time, and one that has
+// changed ends the request with FileChanged before it is whole.
+HttpBody commit_body(const Changes& changes, const std::string& message, const std::string& parent,
+                     const Stop& stop);
+
+}  // namespace zrun::hub

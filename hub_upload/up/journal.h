@@ -1,0 +1,79 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+
+#include "hub_upload/api/digests.h"
+#include "hub_upload/api/progress_board.h"
+#include "hub_upload/up/record_log.h"
+#include "hub_upload/up/source_file.h"
+#include "hub_upload/xet/hashes.h"
+#include "proto/upload_journal.pb.h"
+
+namespace zrun::hub {
+
+constexpr uint32_t journal_format_version = 1;
+
+// The file of the journal of one path in one repository. It is not named after the local file, so a folder
+// that has been moved or copied still finds it.
+Path journal_path(const Path& folder, const std::string& repo_url, const std::string& path_in_repo);
+
+// Removes the journals that nothing has opened for 30 days.
+void prune_journals(const Path& folder);
+
+// What has been done towards putting one file on the Hub. Threads may share it.
+class Journal {
+ public:
+  // Facts about another version of the file than `source` are dropped.
+  Journal(RecordLog& log, const Path& log_path, std::string repo_url, const SourceFile& source);
+
+  struct Facts {
+    proto::HashedPrefix hashed_prefix;
+    std::string sha256;       // Raw; empty until it is known.
+    proto::HashedPrefix cut;  // What the xorb cuts cover.
+    std::optional<xet::Hash> registered;
+    bool has_stored_xorbs = false;
+    std::optional<proto::MultipartUpload> multipart;
+    std::map<int, std::string> etags;  // By part number.
+    bool basic_started = false;
+  };
+  Facts facts() const;
+  bool is_stored(const xet::Hash& xorb) const;
+
+  // Visits the cuts made so far, in order, with the bytes of the file that each covers.
+  void for_each_cut(const std::function<void(Range, const std::vector<xet::Chunk>&)>& visit);
+
+  // Voids all facts about the local file.
+  void record_source();
+  void record_hashed_prefix(int64_t size, const ResumableSha256& hash);
+  void record_sha256(const std::string& digest);
+  void record_cut(std::span<const xet::Chunk> chunks, int64_t end, const ResumableSha256& hash);
+  void record_registered(const xet::Hash& file_hash);
+  void record_stored(const xet::Hash& xorb);
+  void forget_xorbs();
+  void record_multipart(const proto::MultipartUpload& upload);
+  void record_part(int number, const std::string& etag);
+  void record_basic_started();
+  void end_lfs();
+
+  // Keeps only the SHA-256, which spares reading the file to learn that it has not changed.
+  void reduce_to_digest();
+
+ private:
+  void begin();
+  void record(const proto::JournalRecord& entry);
+  void apply(const proto::JournalRecord& entry);
+
+  RecordLog& log_;
+  std::string repo_url_;
+  const SourceFile& source_;
+  mutable std::mutex mutex_;
+  Facts facts_;
+  std::optional<Stamp> stamp_;
+  std::set<xet::Hash> stored_;
+  int64_t records_ = 0;
+  std::atomic<int64_t> source_record_ = 0;
+};
+
+}  // namespace zrun::hub

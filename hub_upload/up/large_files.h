@@ -1,0 +1,48 @@
+#pragma once
+
+#include "hub_upload/up/preupload.h"
+#include "hub_upload/up/xet_transport.h"
+#include "hub_upload/upload.h"
+
+namespace zrun::hub {
+
+class WrongTransport : public InputError {
+ public:
+  explicit WrongTransport(const std::string& reason)
+      : InputError("{}; leave out --transport to use LFS", reason) {}
+};
+
+// Gets large files into the Hub's storage, by whichever transport suits each. Threads may share it.
+class LargeFiles {
+ public:
+  LargeFiles(const Destination& destination, Transport wanted);
+
+  // Gives `item` its id, once the Hub has its content.
+  void store(Item& item, int64_t place_in_queue, ProgressBoard::Line& line, const Stop& stop);
+
+  // After the commit, only the digest is worth keeping.
+  void shrink_journal(const Item& item);
+
+  int64_t kept_bytes() const { return kept_bytes_; }
+
+ private:
+  enum class XetState { unknown, usable, unreachable, absent };
+
+  void wait_for_log(RecordLog& log, const Path& path, const SourceFile& source, const Stop& stop);
+  void compute_sha256(FileJob& job, const Stop& stop);
+  bool goes_by_xet(const Journal::Facts& facts, const Stop& stop);
+  XetState find_xet_state(const Stop& stop);
+
+  const Destination& destination_;
+  Link& link_;
+  Transport wanted_;
+  XetStore xet_store_;
+  XetTransport xet_;
+  Gate choosing_{1};
+  XetState xet_state_ = XetState::unknown;
+  Gate hashing_;
+  std::atomic<int64_t> kept_bytes_ = 0;
+  std::atomic<bool> warned_of_disk_ = false;
+};
+
+}  // namespace zrun::hub

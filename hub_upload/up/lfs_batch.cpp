@@ -1,0 +1,84 @@
+#include "hub_upload/up/lfs_batch.h"
+
+#include "core/hash.h"
+
+namespace zrun::hub {
+namespace {
+
+proto::LfsAction read_action(const Json& action, const std::string& endpoint) {
+  proto::LfsAction result;
+  std::string url = text_member(action, "href");
+  // Mirrors pass the Hub's own addresses on unchanged.
+  if (const std::string hub = HubSettings().endpoint; url.starts_with(hub + "/")) {
+    url.replace(0, hub.size(), endpoint);
+  }
+  result.set_url(url);
+  for (const auto& [name, value] : member(action, "header").items()) {
+    if (value.is_string()) (*result.mutable_headers())[to_lower_ascii(name)] = value.get<std::string>();
+  }
+  return result;
+}
+
+proto::MultipartUpload read_multipart(const proto::LfsAction& upload, const Json& part_size,
+                                      const FileJob& job) {
+  proto::MultipartUpload result;
+  result.set_part_size(
+      parse_count(part_size.is_string() ? part_size.get<std::string>() : part_size.dump()).value_or(0));
+  result.set_completion_url(upload.url());
+  std::map<int64_t, std::string> urls;
+  for (const auto& [name, value] : upload.headers()) {
+    if (const std::optional<int64_t> number = parse_count(name)) urls[*number] = value;
+  }
+  const bool covers_file = result.part_size() > 0 &&
+                           std::ssize(urls) == (job.size() - 1) / result.part_size() + 1 &&
+                           urls.begin()->first == 1 && urls.rbegin()->first == std::ssize(urls);
+  if (!covers_file) reject_reply(job.action(), "offers parts that do not add up to the file");
+  for (const auto& [number, url] : urls) result.add_part_urls(url);
+  return result;
+}
+
+}  // namespace
+
+HttpRequest lfs_request(std::string url, const Json& body) {
+  HttpRequest request = json_request(std::move(url), body);
+  request.headers["accept"] = request.headers["content-type"] = "application/vnd.git-lfs+json";
+  return request;
+}
+
+LfsOffer ask_for_lfs_upload(const Destination& destination, const FileJob& job, const std::string& sha256,
+                            const Stop& stop) {
+  Json question{{"operation", "upload"},
+                {"transfers", Json::array({"basic", "multipart"})},
+                {"hash_algo", "sha256"},
+                {"objects", Json::array({{{"oid", to_hex(sha256)}, {"size", job.size()}}})}};
+  if (!destination.pull_request) question["ref"] = {{"name", destination.revision}};
+  const HttpRequest request =
+      lfs_request(destination.repo.web_url() + ".git/info/lfs/objects/batch", question);
+  HttpResponse response = job.link.call_with_token(job.action(), request, stop);
+  const Json reply = json_of(job.action(), response);
+  const Json& objects = member(reply, "objects");
+  if (!objects.is_array() || objects.size() != 1) reject_reply(job.action(), "does not mention the file");
+
+  if (const Json& error = member(objects[0], "error"); !error.is_null()) {
+    response.status = static_cast<int>(integer_member(error, "code", 422));
+    response.body = error.dump();
+    throw Refusal(job.action(), response);
+  }
+  const Json& actions = member(objects[0], "actions");
+  const Json& upload = member(actions, "upload");
+  if (upload.is_null()) return AlreadyStored{};
+
+  const std::string& endpoint = job.link.settings().endpoint;
+  BasicUpload basic{.put = read_action(upload, endpoint)};
+  if (const Json& verify = member(actions, "verify"); !verify.is_null())
+    basic.verify = read_action(verify, endpoint);
+  const Json& part_size = member(member(upload, "header"), "chunk_size");
+  if (part_size.is_null()) return basic;
+
+  proto::MultipartUpload multipart = read_multipart(basic.put, part_size, job);
+  multipart.set_sha256(sha256);
+  if (basic.verify) *multipart.mutable_verify() = *basic.verify;
+  return multipart;
+}
+
+}  // namespace zrun::hub

@@ -1,0 +1,208 @@
+#include "hub_upload/up/lfs_transport.h"
+
+#include "core/hash.h"
+#include "hub_upload/up/lfs_batch.h"
+
+namespace zrun::hub {
+namespace {
+
+constexpr int most_restarts = 3;
+constexpr int64_t usual_part_bytes = 16'000'000;
+
+// The server no longer takes what belongs to this upload. Only a new one can go on.
+class UploadLost : public SystemError {
+ public:
+  explicit UploadLost(const std::string& reason) : SystemError("{}", reason) {}
+};
+
+void require_alive(const std::string& action, const HttpResponse& response) {
+  constexpr std::array statuses_of_a_dead_address{400, 401, 403, 404, 409, 410};
+  if (std::ranges::count(statuses_of_a_dead_address, response.status) > 0)
+    throw UploadLost(explain(response));
+  require_ok(action, response);
+}
+
+// S3 can put a failure in the body of a 200.
+HttpResponse with_failure_as_status(HttpResponse response) {
+  const bool failed = response.body.find("<Error>") != std::string::npos ||
+                      !member(Json::parse(response.body, nullptr, false), "error").is_null();
+  if (response.ok() && failed)
+    response.status = response.body.find("NoSuchUpload") != std::string::npos ? 404 : 500;
+  return response;
+}
+
+void add_headers(const proto::LfsAction& action, HttpRequest& request) {
+  for (const auto& [name, value] : action.headers()) request.headers[name] = value;
+}
+
+class LfsSender {
+ public:
+  LfsSender(const Destination& destination, FileJob& job, Stop stop)
+      : destination_(destination), job_(job), stop_(std::move(stop)), sha256_(job.journal.facts().sha256) {}
+
+  void send() {
+    const Journal::Facts facts = job_.journal.facts();
+    std::optional<proto::MultipartUpload> resumed = facts.multipart;
+    if (resumed && resumed->sha256() != sha256_) {
+      restart_reason_ = "it has changed since the last run";
+      resumed.reset();
+    }
+    if (facts.basic_started)
+      restart_reason_ = "it was interrupted, and the server takes it only in one piece";
+    for (int restarts = 0;; ++restarts) {
+      try {
+        if (restarts == 0 && resumed) {
+          send_parts(*resumed);
+        } else {
+          start_afresh();
+        }
+        return job_.journal.end_lfs();
+      } catch (const UploadLost& lost) {
+        job_.journal.end_lfs();
+        if (restarts == most_restarts) {
+          throw SystemError("cannot {}: it was started {} times, and {}", job_.action(), restarts + 1,
+                            lost.what());
+        }
+        restart_reason_ = fmt::format("its upload has expired or was dropped, as {}", lost.what());
+      }
+    }
+  }
+
+ private:
+  // Earlier files go first, and a file asks for its addresses only when its turn has come. On a slow link,
+  // files that shared it evenly would all expire unfinished.
+  Gate::Pass wait_for_turn(int64_t bytes, const Stop& stop) {
+    return job_.link.pool().acquire(bytes, stop, job_.place_in_queue);
+  }
+
+  void start_afresh() {
+    Retry retry(job_.link, job_.action(), stop_);
+    for (int64_t reserved_bytes = std::min(job_.size(), usual_part_bytes);; reserved_bytes = job_.size()) {
+      job_.line.begin_transfer("waiting");
+      Gate::Pass turn = wait_for_turn(reserved_bytes, stop_);
+      const LfsOffer offer = ask_for_lfs_upload(destination_, job_, sha256_, stop_);
+      if (std::holds_alternative<AlreadyStored>(offer)) {
+        if (!has_sent_) job_.kept_bytes = job_.size();
+        return;
+      }
+      if (!restart_reason_.empty()) job_.say("starting again, because " + std::exchange(restart_reason_, ""));
+      if (const auto* multipart = std::get_if<proto::MultipartUpload>(&offer)) {
+        job_.journal.record_multipart(*multipart);
+        turn.reset();
+        return send_parts(*multipart);
+      }
+      if (reserved_bytes == job_.size() && put_whole(std::get<BasicUpload>(offer), retry)) return;
+    }
+  }
+
+  HttpRequest put_request(const std::string& url, Range range, ProgressBoard::Share& share) {
+    has_sent_ = true;
+    return {.method = "PUT",
+            .url = url,
+            .body = job_.source.body(job_.file, range),
+            .payload_bytes = range.size(),
+            .on_progress = [&share, range](int64_t moved) { share.show(moved, range.size()); }};
+  }
+
+  // False if it must be tried again, with a new address: these live for minutes only.
+  bool put_whole(const BasicUpload& upload, Retry& retry) {
+    job_.journal.record_basic_started();
+    job_.begin_sending(0);
+    ProgressBoard::Share share(job_.line, job_.size());
+    HttpRequest request = put_request(upload.put.url(), {0, job_.size()}, share);
+    add_headers(upload.put, request);
+    const HttpResponse response = job_.link.send(retry.adjusted(request), stop_);
+    if (response.mishap != Mishap::none || is_transient(response)) {
+      retry.wait_after(response);
+      if (job_.size() > usual_part_bytes) {
+        restart_reason_ = "the server takes it only in one piece, and " + explain(response);
+      }
+      return false;
+    }
+    require_alive(job_.action(), response);
+    share.complete();
+    job_.link.note_progress();
+    if (upload.verify) verify(*upload.verify);
+    return true;
+  }
+
+  void send_parts(const proto::MultipartUpload& upload) {
+    const auto range_of = [&](int number) {
+      return Range{(number - 1) * upload.part_size(), number * upload.part_size()}.overlap({0, job_.size()});
+    };
+    const std::map<int, std::string> etags = job_.journal.facts().etags;
+    int64_t journalled_bytes = 0;
+    for (const auto& [number, etag] : etags) journalled_bytes += range_of(number).size();
+    job_.begin_sending(journalled_bytes);
+    TaskGroup::run(stop_, [&](TaskGroup& group) {
+      for (int number = 1; number <= upload.part_urls_size(); ++number) {
+        if (etags.contains(number)) continue;
+        Gate::Pass turn = wait_for_turn(range_of(number).size(), group.stop());
+        group.start([&, number, held = std::move(turn)] {
+          put_part(number, upload.part_urls(number - 1), range_of(number), group.stop());
+        });
+      }
+    });
+    job_.line.set_phase("finishing");
+    complete(upload);
+    if (upload.has_verify()) verify(upload.verify());
+  }
+
+  void put_part(int number, const std::string& url, Range range, const Stop& stop) {
+    ProgressBoard::Share share(job_.line, range.size());
+    const HttpResponse response = job_.link.call(job_.action(), put_request(url, range, share), stop);
+    require_alive(job_.action(), response);
+    const std::string etag = response.header("etag");
+    if (etag.empty() || find_invalid_utf8(etag)) reject_reply(job_.action(), "to a part has no ETag");
+    job_.journal.record_part(number, etag);
+    share.complete();
+    job_.link.note_progress();
+  }
+
+  void complete(const proto::MultipartUpload& upload) {
+    constexpr int attempts_before_asking = 4;
+    Json parts = Json::array();
+    for (const auto& [number, etag] : job_.journal.facts().etags) {
+      parts.push_back({{"partNumber", number}, {"etag", etag}});
+    }
+    HttpRequest request = lfs_request(upload.completion_url(), {{"oid", to_hex(sha256_)}, {"parts", parts}});
+    request.reply_patience = slow_reply_patience;
+    const auto attempt = [&](HttpRequest next) {
+      return with_failure_as_status(job_.link.send(std::move(next), stop_));
+    };
+    Retry retry(job_.link, job_.action(), stop_);
+    HttpResponse response = retry.run(request, attempt, attempts_before_asking);
+    if (!response.ok() && (response.mishap != Mishap::none || is_transient(response))) {
+      // An attempt may have worked, and the others fail for that reason. Asking could end the upload, though.
+      if (std::holds_alternative<AlreadyStored>(ask_for_lfs_upload(destination_, job_, sha256_, stop_)))
+        return;
+      response = retry.run(request, attempt);
+    }
+    require_alive(job_.action(), response);
+  }
+
+  void verify(const proto::LfsAction& action) {
+    HttpRequest request = lfs_request(action.url(), {{"oid", to_hex(sha256_)}, {"size", job_.size()}});
+    add_headers(action, request);
+    const HttpResponse response = request.headers.contains("authorization")
+                                      ? job_.link.call(job_.action(), request, stop_)
+                                      : job_.link.call_with_token(job_.action(), request, stop_);
+    require_alive(job_.action(), response);
+  }
+
+  const Destination& destination_;
+  FileJob& job_;
+  Stop stop_;
+  std::string sha256_;
+  // Said only once it is clear that the file must be sent again.
+  std::string restart_reason_;
+  std::atomic<bool> has_sent_ = false;
+};
+
+}  // namespace
+
+void send_by_lfs(const Destination& destination, FileJob& job, const Stop& stop) {
+  LfsSender(destination, job, stop).send();
+}
+
+}  // namespace zrun::hub

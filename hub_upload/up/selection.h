@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "hub_upload/api/repo.h"
+#include "hub_upload/up/source_file.h"
+#include "hub_upload/upload.h"
+
+namespace zrun::hub {
+
+// The local files of an upload, and the remote ones that it removes.
+class Selection {
+ public:
+  // Refuses a file that cannot be read or named on the Hub, before anything is sent.
+  Selection(const UploadOptions& options, const Notify& notify);
+
+  // In the order of their paths in the repository.
+  const std::vector<SourceFile>& files() const { return files_; }
+  int64_t total_bytes() const;
+  std::vector<std::string> paths_in_repo() const;
+
+  bool may_delete() const { return !options_.delete_patterns.empty(); }
+  bool deletes(const std::string& remote_path) const;
+
+ private:
+  void add_folder(const Path& folder, const std::string& relative_prefix, const Notify& notify);
+  void add_file(const Path& path, std::string path_in_repo);
+
+  const UploadOptions& options_;
+  std::string prefix_;  // Empty, or with a slash at its end.
+  std::vector<SourceFile> files_;
+};
+
+}  // namespace zrun::hub

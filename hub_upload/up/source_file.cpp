@@ -1,0 +1,84 @@
+#include "hub_upload/up/source_file.h"
+
+#include <sys/stat.h>
+
+#include <cerrno>
+
+namespace zrun::hub {
+namespace {
+
+constexpr int64_t ns_per_s = 1'000'000'000;
+
+int64_t in_ns(const timespec& time) { return time.tv_sec * ns_per_s + time.tv_nsec; }
+
+// A write in the same tick of the file system's clock would leave the stamp as it is.
+double clock_tick_s(const Stamp& stamp) { return stamp.changed_ns % ns_per_s == 0 ? 2 : 0.02; }
+
+class StampedFile final : public File {
+ public:
+  explicit StampedFile(const SourceFile& source)
+      : source_(source), file_(local_files().open(source.path, OpenMode::read)) {}
+
+  int64_t size() const override { return source_.stamp.size; }
+
+  void read_at(int64_t offset, std::span<std::byte> bytes) const override {
+    try {
+      file_->read_at(offset, bytes);
+    } catch (const Error&) {
+      source_.require_unchanged();
+      throw;
+    }
+  }
+
+  void write_at(int64_t offset, std::span<const std::byte> bytes) override { file_->write_at(offset, bytes); }
+  void sync() override { file_->sync(); }
+
+ private:
+  const SourceFile& source_;
+  std::unique_ptr<File> file_;
+};
+
+}  // namespace
+
+Stamp stamp_of(const Path& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0) {
+    throw InputError("cannot read {}: {}", path.string(), std::generic_category().message(errno));
+  }
+  return {status.st_size, status.st_ino, in_ns(status.st_mtim), in_ns(status.st_ctim)};
+}
+
+double time_until_quiet_s(const Stamp& stamp, double quiet_s) {
+  const std::chrono::duration<double> age =
+      std::chrono::system_clock::now().time_since_epoch() - std::chrono::nanoseconds(stamp.changed_ns);
+  return std::clamp(quiet_s - age.count(), 0.0, quiet_s);
+}
+
+FileChanged::FileChanged(const Path& path)
+    : Error(ExitStatus::try_again, fmt::format("{} changed while it was being sent", path.string())) {}
+
+void SourceFile::require_unchanged() const {
+  if (has_changed()) throw FileChanged(path);
+}
+
+std::unique_ptr<File> SourceFile::open(const Stop& stop) const {
+  if (const double wait_s = time_until_quiet_s(stamp, clock_tick_s(stamp)); wait_s > 0)
+    sleep_for(wait_s, stop);
+  return std::make_unique<StampedFile>(*this);
+}
+
+std::string SourceFile::read_start(int64_t most_bytes, const Stop& stop) const {
+  std::string bytes(std::min(stamp.size, most_bytes), '\0');
+  open(stop)->read_at(0, std::as_writable_bytes(std::span(bytes)));
+  require_unchanged();
+  return bytes;
+}
+
+HttpBody SourceFile::body(const File& opened, Range range) const {
+  return {range.size(), [this, &opened, range](int64_t offset, std::span<std::byte> bytes) {
+            opened.read_at(range.begin + offset, bytes);
+            if (offset + std::ssize(bytes) == range.size()) require_unchanged();
+          }};
+}
+
+}  // namespace zrun::hub

@@ -1,0 +1,158 @@
+#include "hub_upload/up/xet_store.h"
+
+#include <ctime>
+#include <ranges>
+
+#include "hub_upload/net/url.h"
+
+namespace zrun::hub {
+namespace {
+
+const std::string access_action = "get a Xet token";
+constexpr int attempts_at_a_question = 4;
+constexpr int most_unanswered_questions = 3;
+
+bool is_unknown_call(const HttpResponse& response) {
+  return response.status == 404 || response.status == 405 || response.status == 501;
+}
+
+std::string xorb_path(const xet::Hash& hash) { return "/v1/xorbs/default/" + xet::to_text(hash); }
+
+HttpRequest binary_post(std::string path, std::span<const std::byte> body) {
+  return {.method = "POST",
+          .url = std::move(path),
+          .headers = {{"content-type", "application/octet-stream"}},
+          .body = borrowed_body(body)};
+}
+
+// A token that seems to have expired on arrival shows a wrong clock; then only a refusal renews it.
+double seconds_until_renewal(int64_t expiry) {
+  constexpr double margin_s = 30;
+  const auto lifetime_s = static_cast<double>(expiry) - static_cast<double>(std::time(nullptr));
+  if (lifetime_s <= 0) return std::numeric_limits<double>::infinity();
+  return std::max(lifetime_s - margin_s, lifetime_s / 2);
+}
+
+// The second version answers 200 at once and its verdict later. This gives it the status of the first.
+HttpResponse with_verdict_as_status(HttpResponse response) {
+  if (!response.ok()) return response;
+  for (const auto line : std::views::split(response.body, '\n')) {
+    const Json event = Json::parse(line.begin(), line.end(), nullptr, false);
+    if (text_member(event, "type") == "result") return response;
+    if (text_member(event, "type") != "error") continue;
+    response.status = member(event, "retryable") == true ? 503 : 400;
+    response.body = text_member(event, "message");
+    return response;
+  }
+  return {.url = response.url, .mishap = Mishap::broken, .mishap_text = "the reply ended without a result"};
+}
+
+}  // namespace
+
+HttpResponse XetStore::ask_for_access(const Stop& stop) {
+  HttpResponse response =
+      link_.call_with_token(access_action, {.url = destination_.write_url("xet-write-token")}, stop);
+  if (!response.ok()) return response;
+  const Json body = json_of(access_action, response);
+  Access granted{.url = text_member(body, "casUrl"),
+                 .token = text_member(body, "accessToken"),
+                 .renew_at_s = now_s() + seconds_until_renewal(integer_member(body, "exp", 0))};
+  if (!origin_of(granted.url) || granted.token.empty())
+    reject_reply(access_action, "has no address or token");
+  if (granted.url.ends_with('/')) granted.url.pop_back();
+  access_ = std::move(granted);
+  return response;
+}
+
+XetStore::Access XetStore::access(const Stop& stop, const std::string& refused_token) {
+  const Gate::Pass alone = renewal_.enter(stop);
+  if (access_.token == refused_token || now_s() >= access_.renew_at_s) {
+    require_ok(access_action, ask_for_access(stop));
+  }
+  return access_;
+}
+
+std::optional<std::string> XetStore::why_not_offered(const Stop& stop) {
+  const Gate::Pass alone = renewal_.enter(stop);
+  const HttpResponse response = ask_for_access(stop);
+  if (is_unknown_call(response)) return host_of(response.url) + " does not offer Xet";
+  require_ok(access_action, response);
+  return std::nullopt;
+}
+
+std::optional<std::string> XetStore::why_not_reachable(const Stop& stop) {
+  const HttpResponse response = ask(xorb_path({}), stop, 1.0 / attempts_at_a_question);
+  return response.mishap == Mishap::none ? std::nullopt : std::optional(explain(response));
+}
+
+HttpResponse XetStore::send(const HttpRequest& request, const Stop& stop) {
+  // A slow request can outlive a new token too.
+  constexpr int most_renewals = 3;
+  Access granted = access(stop);
+  for (int renewals = 0;; ++renewals) {
+    HttpRequest signed_request = request;
+    signed_request.url = granted.url + request.url;
+    signed_request.headers["authorization"] = "Bearer " + granted.token;
+    HttpResponse response = link_.send(std::move(signed_request), stop);
+    if (response.status != 401 || renewals == most_renewals) return response;
+    granted = access(stop, granted.token);
+  }
+}
+
+HttpResponse XetStore::ask(const std::string& path, const Stop& stop, double patience) {
+  const HttpRequest request{.method = "HEAD", .url = path, .patience = patience};
+  Retry retry(link_, "ask what the Hub has", stop);
+  for (int attempts = 1;; ++attempts) {
+    HttpResponse response = send(request, stop);
+    if (!is_transient(response) || attempts == attempts_at_a_question) return response;
+    retry.pause_after(response);
+  }
+}
+
+bool XetStore::has_xorb(const xet::Hash& hash, const Stop& stop) {
+  if (unanswered_questions_ >= most_unanswered_questions) return false;
+  const HttpResponse response = ask(xorb_path(hash), stop);
+  if (response.ok() || response.status == 404) {
+    unanswered_questions_ = 0;
+  } else if (response.mishap == Mishap::none) {  // An outage says nothing about the store.
+    ++unanswered_questions_;
+  }
+  return response.ok();
+}
+
+bool XetStore::has_file(const xet::Hash& hash, const Stop& stop) {
+  return ask("/v1/files/" + xet::to_text(hash), stop).ok();
+}
+
+void XetStore::post_xorb(const std::string& action, const xet::Hash& hash, std::span<const std::byte> body,
+                         ProgressBoard::Share& share, const Stop& stop) {
+  HttpRequest request = binary_post(xorb_path(hash), body);
+  request.payload_bytes = std::ssize(body);
+  request.on_progress = [&](int64_t moved) { share.show(moved, std::ssize(body)); };
+  require_ok(action, Retry(link_, action, stop).run(request, [&](const HttpRequest& next) {
+    return send(next, stop);
+  }));
+  link_.note_progress();
+}
+
+std::optional<std::string> XetStore::post_shard(const std::string& action, std::string_view body,
+                                                const Stop& stop) {
+  HttpRequest request = binary_post("", bytes_of(body));
+  request.reply_patience = slow_reply_patience;
+  const HttpResponse response = Retry(link_, action, stop).run(request, [&](HttpRequest next) {
+    if (takes_v2_shards_) {
+      next.url = "/v2/shards";
+      HttpResponse newer = send(next, stop);
+      if (!is_unknown_call(newer)) return with_verdict_as_status(std::move(newer));
+      takes_v2_shards_ = false;
+    }
+    next.url = "/v1/shards";
+    return send(next, stop);
+  });
+  if (response.status == 400) return explain(response);
+  require_ok(action, response);
+  link_.note_progress();
+  return std::nullopt;
+}
+
+}  // namespace zrun::hub

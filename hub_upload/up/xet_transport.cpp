@@ -1,0 +1,196 @@
+#include "hub_upload/up/xet_transport.h"
+
+#include "hub_upload/xet/shard.h"
+#include "hub_upload/xet/xorb.h"
+
+namespace zrun::hub {
+namespace {
+
+// A xorb's end is only known once the chunk after it has been seen.
+constexpr int64_t window_bytes = xet::max_xorb_bytes + xet::max_chunk_bytes;
+// So that the next xorbs are ready when a connection becomes free.
+constexpr int buffers_ahead = 2;
+// Enough for a file of about 32 GB in one shard.
+constexpr int64_t max_listed_bytes = 24 * mebi;
+
+// Where a xorb's uncompressed bytes go.
+std::span<std::byte> room_for(int64_t bytes, std::vector<std::byte>& buffer) {
+  buffer.reserve(xet::xorb_headroom_bytes + window_bytes);
+  buffer.resize(std::max(std::ssize(buffer), xet::xorb_headroom_bytes + bytes));
+  return std::span(buffer).subspan(xet::xorb_headroom_bytes, bytes);
+}
+
+// `window` holds window_bytes, or the rest of the file.
+std::vector<xet::Chunk> cut_xorb(std::span<const std::byte> window, ResumableSha256& file_hash) {
+  std::vector<xet::Chunk> chunks;
+  for (int64_t taken = 0; taken < std::ssize(window);) {
+    const int64_t size = xet::first_chunk_size(window.subspan(taken));
+    if (taken + size > xet::max_xorb_bytes) break;
+    chunks.push_back(xet::hash_chunk(window.subspan(taken, size)));
+    file_hash.update(window.subspan(taken, size));
+    taken += size;
+  }
+  return chunks;
+}
+
+}  // namespace
+
+class XetTransport::Sender {
+ public:
+  Sender(XetTransport& transport, FileJob& job)
+      : transport_(transport), store_(transport.store_), job_(job) {}
+
+  void send(const Stop& stop) {
+    const std::optional<xet::Hash> registered = job_.journal.facts().registered;
+    if (registered && store_.has_file(*registered, stop)) return job_.begin_sending(job_.size());
+    // After an objection, first ask what is missing. If that does not help, the answers were wrong.
+    for (int objections = 0;; ++objections) {
+      asks_first_ = objections < 2;
+      send_xorbs(stop);
+      const std::optional<std::string> objection = register_file(stop);
+      if (!objection) return;
+      const bool names_a_xorb = to_lower_ascii(*objection).find("xorb") != std::string::npos;
+      if (objections == 2 || (objections == 1 && !names_a_xorb)) {
+        throw SystemError("cannot {}: {}; --transport lfs avoids Xet", job_.action(), *objection);
+      }
+      job_.say("sending again what the Hub has dropped, since " + *objection);
+      job_.journal.forget_xorbs();
+    }
+  }
+
+ private:
+  struct Xorb {
+    Range range;
+    std::vector<xet::Chunk> chunks;
+    xet::Hash hash;
+    Buffer buffer;  // Holds the chunks already, if they have just been cut.
+  };
+
+  void send_xorbs(const Stop& stop) {
+    int64_t journalled_bytes = 0;
+    job_.journal.for_each_cut([&](Range range, const std::vector<xet::Chunk>& chunks) {
+      if (job_.journal.is_stored(xet::xorb_hash(chunks))) journalled_bytes += range.size();
+    });
+    job_.begin_sending(journalled_bytes);
+    started_.clear();
+    TaskGroup::run(stop, [&](TaskGroup& group) {
+      job_.journal.for_each_cut([&](Range range, const std::vector<xet::Chunk>& chunks) {
+        const xet::Hash hash = xet::xorb_hash(chunks);
+        if (started_.contains(hash) || !job_.journal.is_stored(hash)) start(group, {range, chunks, hash});
+      });
+      cut_the_rest(group);
+    });
+    if (const int64_t found_bytes = job_.kept_bytes - journalled_bytes; found_bytes > 0) {
+      job_.say(fmt::format("kept {} that the Hub already had", format_bytes(found_bytes)));
+    }
+  }
+
+  void cut_the_rest(TaskGroup& group) {
+    const Journal::Facts facts = job_.journal.facts();
+    ResumableSha256 file_hash(facts.cut.sha256_state(), facts.cut.size());
+    for (int64_t offset = facts.cut.size(); offset < job_.size();) {
+      Xorb xorb{.buffer = transport_.borrow_buffer(group.stop())};
+      const std::span window = room_for(std::min(window_bytes, job_.size() - offset), *xorb.buffer);
+      job_.file.read_at(offset, window);
+      job_.source.require_unchanged();
+      xorb.chunks = cut_xorb(window, file_hash);
+      xorb.hash = xet::xorb_hash(xorb.chunks);
+      xorb.range = {offset, offset};
+      for (const xet::Chunk& chunk : xorb.chunks) xorb.range.end += chunk.size;
+      offset = xorb.range.end;
+      job_.journal.record_cut(xorb.chunks, offset, file_hash);
+      start(group, std::move(xorb));
+    }
+    const std::string digest = file_hash.finish();
+    if (facts.sha256.empty()) job_.journal.record_sha256(digest);
+    if (!facts.sha256.empty() && facts.sha256 != digest) job_.start_over();
+  }
+
+  void start(TaskGroup& group, Xorb xorb) {
+    if (started_.contains(xorb.hash)) return job_.line.advance(xorb.range.size());
+    if (job_.journal.is_stored(xorb.hash)) {
+      job_.kept_bytes += xorb.range.size();
+      return job_.line.advance(xorb.range.size());
+    }
+    started_.insert(xorb.hash);
+    const bool is_read = xorb.buffer != nullptr;
+    if (!is_read) xorb.buffer = transport_.borrow_buffer(group.stop());
+    Gate::Pass connection = job_.link.pool().acquire(xorb.range.size(), group.stop());
+    group.start([this, is_read, stop = group.stop(), owned = std::move(xorb), held = std::move(connection)] {
+      store(owned, is_read, stop);
+    });
+  }
+
+  void store(const Xorb& xorb, bool is_read, const Stop& stop) {
+    ProgressBoard::Share share(job_.line, xorb.range.size());
+    if (asks_first_ && store_.has_xorb(xorb.hash, stop)) {
+      job_.kept_bytes += xorb.range.size();
+    } else {
+      if (!is_read) read_again(xorb);
+      const int64_t body_bytes = xet::encode_xorb_in_place(*xorb.buffer, xorb.chunks);
+      store_.post_xorb(job_.action(), xorb.hash, std::span(*xorb.buffer).first(body_bytes), share, stop);
+    }
+    job_.journal.record_stored(xorb.hash);
+    share.complete();
+  }
+
+  void read_again(const Xorb& xorb) {
+    std::span<std::byte> bytes = room_for(xorb.range.size(), *xorb.buffer);
+    job_.file.read_at(xorb.range.begin, bytes);
+    job_.source.require_unchanged();
+    for (const xet::Chunk& chunk : xorb.chunks) {
+      if (xet::hash_chunk(bytes.first(chunk.size)) != chunk) job_.start_over();
+      bytes = bytes.subspan(chunk.size);
+    }
+  }
+
+  std::optional<std::string> register_file(const Stop& stop) {
+    job_.line.set_phase("finishing");
+    // A shard takes a thousandth of its file's size, and a few times that while it is built.
+    const Gate::Pass alone = job_.size() > gibi ? transport_.large_shard_.enter(stop) : nullptr;
+    const auto post = [&](std::string_view body) {
+      const Gate::Pass connection = job_.link.pool().acquire(std::ssize(body), stop);
+      return store_.post_shard(job_.action(), body, stop);
+    };
+    xet::ShardBuilder builder;
+    std::optional<std::string> objection;
+    job_.journal.for_each_cut([&](Range /*range*/, const std::vector<xet::Chunk>& chunks) {
+      if (objection) return;
+      builder.add_xorb(chunks);
+      if (builder.listed_bytes() > max_listed_bytes) objection = post(builder.take_xorb_shard());
+    });
+    if (objection) return objection;
+    const xet::ShardBuilder::FileShard shard = builder.finish(job_.journal.facts().sha256);
+    objection = post(shard.body);
+    if (!objection) job_.journal.record_registered(shard.file_hash);
+    return objection;
+  }
+
+  XetTransport& transport_;
+  XetStore& store_;
+  FileJob& job_;
+  bool asks_first_ = true;
+  std::set<xet::Hash> started_;
+};
+
+XetTransport::XetTransport(XetStore& store, int most_connections)
+    : store_(store), buffers_in_use_(most_connections + buffers_ahead) {}
+
+void XetTransport::send(FileJob& job, const Stop& stop) { Sender(*this, job).send(stop); }
+
+// Buffers are kept, because the kernel would clear each new one page by page.
+XetTransport::Buffer XetTransport::borrow_buffer(const Stop& stop) {
+  Gate::Pass pass = buffers_in_use_.enter(stop);
+  const std::scoped_lock lock(mutex_);
+  if (spare_buffers_.empty()) spare_buffers_.emplace_back();
+  std::vector<std::byte> bytes = std::move(spare_buffers_.back());
+  spare_buffers_.pop_back();
+  return Buffer(new std::vector(std::move(bytes)), [this, pass](std::vector<std::byte>* returned) mutable {
+    const std::unique_ptr<std::vector<std::byte>> owned(returned);
+    const std::scoped_lock returning(mutex_);
+    spare_buffers_.push_back(std::move(*owned));
+    pass.reset();
+  });
+}
+
+}  // namespace zrun::hub
