@@ -95,7 +95,7 @@ def largest_loss_gap(run: Run, reference: Run) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser = argparse.ArgumentParser(prog="./dev bench train", description=__doc__)
     parser.add_argument("--steps", type=int, default=20, help="timed steps in each run")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each side, taken in turn")
     parser.add_argument("--stages", type=int, nargs="+", default=[2, 3], choices=range(4))

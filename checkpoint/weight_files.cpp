@@ -2,14 +2,11 @@
 
 #include <fmt/ranges.h>
 
-#include <set>
-
 #include "checkpoint/model_files.h"
 #include "core/json.h"
 #include "core/text.h"
 
 namespace zrun {
-namespace {
 
 std::set<std::string> list_weight_files(FileSystem& files, const Path& folder) {
   if (files.exists(folder / single_weights_name)) return {std::string(single_weights_name)};
@@ -32,8 +29,6 @@ std::set<std::string> list_weight_files(FileSystem& files, const Path& folder) {
   }
   return names;
 }
-
-}  // namespace
 
 WeightFiles::WeightFiles(FileSystem& files, Path folder) : folder_(std::move(folder)) {
   for (const std::string& file_name : list_weight_files(files, folder_)) {

@@ -2,11 +2,15 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 
 #include "core/safetensors.h"
 
 namespace zrun {
+
+// The names of the files in which a model folder keeps its weights.
+std::set<std::string> list_weight_files(FileSystem& files, const Path& folder);
 
 // The weights in a Hugging Face folder, in one safetensors file or many. Only what is asked for is read.
 class WeightFiles {

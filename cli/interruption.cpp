@@ -45,8 +45,9 @@ void Interruption::watch() {
   }
   // What holds the program up may be standard error itself.
   pollfd errors{.fd = STDERR_FILENO, .events = POLLOUT};
-  if (::poll(&errors, 1, 0) == 1)
+  if (::poll(&errors, 1, 0) == 1) {
     std::ignore = ::write(STDERR_FILENO, last_words_.data(), last_words_.size());
+  }
   ::_exit(exit_status(signal));
 }
 

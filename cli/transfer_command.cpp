@@ -8,7 +8,7 @@
 namespace zrun {
 namespace {
 
-constexpr std::string_view how_to_go_on = "what has arrived is kept, and the same command goes on from there";
+constexpr std::string_view how_to_go_on = "the same command resumes the transfer";
 
 int report_failure(const std::string& program, const Error& error, bool as_json) {
   std::fprintf(stderr, "%s: error: %s\n", program.c_str(), printable(error.what()).c_str());
@@ -53,7 +53,8 @@ void TransferFlags::add_to(CLI::App& app, hub::RepoId& repo, std::string& revisi
       ->option_text("N")
       ->check(CLI::Range(1, 64));
   app.add_option("--timeout", timeout_s,
-                 fmt::format("Replace a connection that is silent this long ({})", timeout_s))
+                 fmt::format("Replace a connection that is silent this long ({})",
+                             hub::NetworkOptions().silence_limit_s))
       ->type_name("SECONDS")
       ->check(seconds_from(0.1));
   app.add_option("--retry-for", retry_for_s,
@@ -67,7 +68,7 @@ void TransferFlags::add_to(CLI::App& app, hub::RepoId& repo, std::string& revisi
 hub::HubSettings TransferFlags::settings() const {
   hub::HubSettings settings = hub::HubSettings::from_environment();
   settings.most_connections = connections;
-  settings.network.silence_limit_s = timeout_s;
+  if (timeout_s) settings.download_silence_limit_s = settings.network.silence_limit_s = *timeout_s;
   settings.retry_for_s = retry_for_s;
   return settings;
 }
@@ -106,8 +107,9 @@ int run_transfer(const std::string& program, const TransferFlags& flags,
   bool has_progressed = false;
   const hub::Observer observer{.notify =
                                    [&](const std::string& message) {
-                                     if (!flags.quiet || message.starts_with("warning:"))
+                                     if (!flags.quiet || message.starts_with("warning:")) {
                                        shown.notify(message);
+                                     }
                                    },
                                .progress =
                                    [&](const hub::TransferProgress& progress) {

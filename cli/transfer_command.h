@@ -20,7 +20,7 @@ struct TransferFlags {
   bool json = false;
   bool quiet = false;
   int connections = hub::HubSettings().most_connections;
-  double timeout_s = hub::NetworkOptions().silence_limit_s;
+  std::optional<double> timeout_s;
   double retry_for_s = hub::HubSettings().retry_for_s;
 };
 

@@ -15,8 +15,9 @@ Exit status: 0 done; 2 wrong usage, input or token; 75 worth running again; 128 
 )";
 
 std::string pull(const hub::PullOptions& options, const TransferFlags& flags, const hub::Observer& observer) {
-  if (options.folder.empty())
+  if (options.folder.empty()) {
     throw InputError("the folder to download into has an empty name; '.' is this one");
+  }
   const hub::PullResult result = hub::pull(flags.settings(), options, observer);
   observer.notify(fmt::format("fetched {} ({}) of commit {}{}", format_count(result.fetched_files, "file"),
                               format_bytes(result.received_bytes), result.commit,

@@ -68,9 +68,10 @@ std::string count_actions(const hub::UploadResult& result) {
 }
 
 std::string summary(const hub::UploadResult& result, const hub::UploadOptions& options, double seconds) {
-  if (options.dry_run)
+  if (options.dry_run) {
     return fmt::format("dry run, so nothing was done; it would be {}", count_actions(result));
-  if (!result.committed) return "nothing to commit: the files are there already";
+  }
+  if (!result.committed) return "nothing to commit: the files are already at " + printable_line(result.url);
   return fmt::format(
       "committed in {}: {}{}", format_duration(seconds), count_actions(result),
       result.sent_bytes > 0 ? fmt::format("; sent {} of large files", format_bytes(result.sent_bytes)) : "");

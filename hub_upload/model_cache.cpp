@@ -9,7 +9,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // A run that has a copy should not wait long for a newer one.
-constexpr double retry_with_copy_for_s = 5;
+constexpr double patience_with_copy_s = 10;
 
 FileLock wait_for_lock(const Path& path, const Stop& stop) {
   for (;; sleep_for(0.1, stop)) {
@@ -43,20 +43,24 @@ CachedModel CachedModel::resolve(const HubSettings& settings, const std::string&
   CachedModel model(settings, name);
   const bool has_copy = model.take_cached_commit();
   if (has_copy && settings.offline) return model;
-  HubSettings asking = model.settings_;
-  if (has_copy) asking.retry_for_s = retry_with_copy_for_s;
+  Observer impatient = observer;
+  impatient.progress = [&, deadline_s = now_s() + patience_with_copy_s](const TransferProgress& progress) {
+    if (has_copy && now_s() > deadline_s) throw SystemError("the Hub has not answered");
+    observer.progress(progress);
+  };
   try {
+    CachedModel newest(settings, name);
     ProgressBoard board;
-    board.relay(observer, [&](const Stop& stop) {
-      Link link(asking, board);
+    board.relay(impatient, [&](const Stop& stop) {
+      Link link(newest.settings_, board);
       const Repo repo(link, {name});
-      std::string commit = repo.revision("main", stop).commit;
-      model.listing_ = list_for_download(repo, commit, stop);
-      model.commit_ = std::move(commit);
+      newest.commit_ = repo.revision("main", stop).commit;
+      newest.listing_ = list_for_download(repo, newest.commit_, stop);
     });
-  } catch (const Refusal& refusal) {
-    if (!has_copy) throw;
-    observer.notify(fmt::format("note: using the cached copy of {}; {}", name, refusal.what()));
+    return newest;
+  } catch (const Error& error) {
+    if (!has_copy || observer.stop.stop_requested()) throw;
+    observer.notify(fmt::format("note: using the cached copy of {}; {}", name, error.what()));
   }
   return model;
 }
@@ -101,10 +105,16 @@ void CachedModel::fetch_missing(const std::vector<std::string>& paths, ProgressB
   std::set<Path> blobs;
   for (const std::string& path : paths) {
     const RemoteFile& remote = listing_.at(path);
+    if (content_id(remote).empty()) {
+      throw InputError(
+          "the job uses a cached copy of {}, and the cache {} lacks its {}; copy the cache to this host",
+          name_, settings_.cache_folder.string(), path);
+    }
     require_digest(repo, path, remote);
     const Path blob = root() / "blobs" / content_id(remote);
-    if (blobs.insert(blob).second && !local_files().exists(blob))
+    if (blobs.insert(blob).second && !local_files().exists(blob)) {
       downloads.push_back({commit_, path, remote, blob, blob});
+    }
   }
   fetch_all(board, downloads, settings_.cache_folder, "set HF_HOME to a folder on a larger disk", stop,
             [&](const Download& download, ProgressBoard::Line& line, const Stop& file_stop) {
@@ -116,7 +126,10 @@ void CachedModel::fetch_missing(const std::vector<std::string>& paths, ProgressB
             });
   for (const std::string& path : paths) link_into_snapshot(path);
 
+  // An offline run takes the commit that this names, so an older one stays until the new one has weights.
   const Path reference = root() / "refs/main";
+  const auto has_weights = [](const std::string& path) { return path.ends_with(".safetensors"); };
+  if (local_files().exists(reference) && std::ranges::none_of(paths, has_weights)) return;
   const Path unfinished = root() / ".zrun-main";
   local_files().make_folders(reference.parent_path());
   write_file(local_files(), unfinished, commit_);

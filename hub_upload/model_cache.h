@@ -12,7 +12,7 @@ namespace zrun::hub {
 // One commit of a model in the standard Hugging Face cache, which the official client reads and fills too.
 class CachedModel {
  public:
-  // Asks the Hub for the newest commit. Offline, or if the Hub does not answer, it takes the cached one.
+  // Asks the Hub for the newest commit. Offline, or if that fails for any reason, it takes the cached one.
   static CachedModel resolve(const HubSettings& settings, const std::string& name, const Observer& observer);
 
   // So that all ranks of a job use one commit, and only one asks for it.

@@ -11,6 +11,26 @@ namespace {
 // Where the official client keeps its own notes too, so that no upload takes them along.
 Path work_folder(const Path& folder) { return folder / ".cache/huggingface/zrun"; }
 
+std::string partial_name(const std::string& path, const RemoteFile& remote) {
+  return to_hex(sha256(path)) + "-" + content_id(remote);
+}
+
+// Those of another version of the file would take up the disk for ever.
+void remove_outdated_partials(const Path& folder, const std::vector<Download>& downloads) {
+  const auto path_part = [](const std::string& name) { return name.substr(0, name.find('-')); };
+  std::map<std::string, std::string> wanted;
+  for (const Download& download : downloads) {
+    const std::string name = download.partial_stem.filename().string();
+    wanted[path_part(name)] = name;
+  }
+  for (const std::string& name : local_files().list(work_folder(folder))) {
+    const auto current = wanted.find(path_part(name));
+    if (current != wanted.end() && !name.starts_with(current->second)) {
+      local_files().remove_all(work_folder(folder) / name);
+    }
+  }
+}
+
 std::vector<Download> plan_downloads(const Repo& repo, const PullOptions& options, const std::string& commit,
                                      const Stop& stop) {
   std::vector<Download> downloads;
@@ -23,8 +43,8 @@ std::vector<Download> plan_downloads(const Repo& repo, const PullOptions& option
       throw InputError("{} is a folder, and {} has a file there; move it away", target.string(),
                        repo.id().name);
     }
-    const std::string stem = to_hex(sha256(path + "\n" + content_id(remote)));
-    downloads.push_back({commit, path, remote, work_folder(options.folder) / stem, target});
+    downloads.push_back(
+        {commit, path, remote, work_folder(options.folder) / partial_name(path, remote), target});
   }
   if (downloads.empty()) {
     throw InputError("{} has no file that --include and --exclude let through", repo.id().name);
@@ -75,6 +95,7 @@ PullResult pull_files(Link& link, const PullOptions& options, const Stop& stop) 
         ExitStatus::try_again,
         fmt::format("another download into {} is running; wait for it, or end it", options.folder.string()));
   }
+  remove_outdated_partials(options.folder, all);
   link.board().set_phase("checking");
   const std::vector<Download> needed = still_needed(link.board(), all, stop);
   fetch_all(link.board(), needed, options.folder, "use --include", stop,

@@ -100,8 +100,9 @@ class Uploader {
       board_.say(fmt::format("warning: NOT uploading {}, because the repository's .gitignore excludes it",
                              printable_line(item->source.path_in_repo)));
     }
-    if (ignored > most_named)
+    if (ignored > most_named) {
       board_.say(fmt::format("warning: and {} more like those", ignored - most_named));
+    }
   }
 
   UploadResult dry_run(const std::optional<std::string>& head) {
@@ -177,8 +178,9 @@ class Uploader {
   double time_until_all_quiet_s(double quiet_s) const {
     double wait_s = 0;
     for (const Item& item : items_) {
-      if (item.kind != Item::Kind::ignored)
+      if (item.kind != Item::Kind::ignored) {
         wait_s = std::max(wait_s, time_until_quiet_s(item.source.stamp, quiet_s));
+      }
     }
     return wait_s;
   }
@@ -210,8 +212,9 @@ class Uploader {
 
 void require_valid(const HubSettings& settings, const UploadOptions& options) {
   require_valid(options.repo, options.revision);
-  if (is_commit_id(options.revision))
+  if (is_commit_id(options.revision)) {
     throw InputError("--revision must be a branch; a commit cannot be added to");
+  }
   if (trim(options.commit_message).empty() || find_invalid_utf8(options.commit_message)) {
     throw InputError("--commit-message must be UTF-8 text that is not blank");
   }

@@ -16,10 +16,8 @@ constexpr int64_t max_companion_bytes = 256 * mebi;
 Json read_config(const Path& folder) {
   std::error_code unreachable;
   if (!std::filesystem::is_directory(folder, unreachable)) {
-    throw InputError(
-        "base_model {} is not a folder; for a model on the Hub, run 'hf download ORG/NAME --local-dir "
-        "FOLDER' first",
-        in_quotes(folder.string()));
+    throw InputError("base_model {} is not a folder; give one, or ORG/NAME for a model on the Hub",
+                     in_quotes(folder.string()));
   }
   return read_json_object(folder / config_name, max_config_bytes);
 }

@@ -22,7 +22,7 @@ std::string describe_sample(int64_t row, Sample sample, const Tokenizer& tokeniz
 void preview(const Config& config, PreviewFormat format, const Console& console,
              const std::function<void(std::string_view)>& write) {
   ProgressDisplay display(console);
-  const BaseModel model(config.base_model, config.weight_type());
+  const BaseModel model(ModelOrigin::find(config.base_model, display).folder(), config.weight_type());
   const Corpus corpus = load_corpus(config, model, display);
   for (const std::string& summary : corpus.summaries()) display.say(summary);
 

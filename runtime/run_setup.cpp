@@ -16,6 +16,12 @@ WeightSource open_source(const Config& config, const BaseModel& model) {
   return source;
 }
 
+WeightSource open_shared_source(const Config& config, const ModelOrigin& origin, const BaseModel& model,
+                                Communicator& communicator, ProgressDisplay& display) {
+  if (!config.resume_from_checkpoint && !config.reinit_weights) origin.fetch_weights(communicator, display);
+  return make_on_every_rank(communicator, [&] { return open_source(config, model); });
+}
+
 // Rank 0 goes first, so that a bad row is found once rather than by each rank in turn.
 Corpus load_shared_corpus(const Config& config, const BaseModel& model, Communicator& communicator,
                           ProgressDisplay& display) {
@@ -60,9 +66,10 @@ Corpus load_corpus(const Config& config, const BaseModel& model, ProgressDisplay
 
 RunSetup::RunSetup(Config run_config, Communicator& communicator, ProgressDisplay& display)
     : config(std::move(run_config)),
-      model(make_on_every_rank(communicator,
-                               [&] { return BaseModel(config.base_model, config.weight_type()); })),
-      source(make_on_every_rank(communicator, [&] { return open_source(config, model); })),
+      origin(ModelOrigin::find(config.base_model, communicator, display)),
+      model(
+          make_on_every_rank(communicator, [&] { return BaseModel(origin.folder(), config.weight_type()); })),
+      source(open_shared_source(config, origin, model, communicator, display)),
       corpus(load_shared_corpus(config, model, communicator, display)),
       order(make_on_every_rank(communicator,
                                [&] {

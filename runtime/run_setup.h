@@ -9,6 +9,7 @@
 #include "data/corpus.h"
 #include "data/sample_order.h"
 #include "runtime/base_model.h"
+#include "runtime/model_origin.h"
 #include "runtime/step_plan.h"
 
 namespace zrun {
@@ -24,6 +25,7 @@ struct RunSetup {
   RunSetup(Config run_config, Communicator& communicator, ProgressDisplay& display);
 
   Config config;
+  ModelOrigin origin;
   BaseModel model;
   WeightSource source;
   Corpus corpus;

@@ -17,9 +17,11 @@ endfunction()
 zrun_add_test_program(unit_tests
   unit/attention_test.cpp unit/checkpoint_test.cpp unit/communicator_test.cpp unit/config_test.cpp
   unit/core_test.cpp unit/data_test.cpp unit/engine_test.cpp unit/kernels_test.cpp unit/saving_test.cpp
-  unit/sharding_test.cpp unit/stream_test.cpp)
+  unit/sharding_test.cpp unit/stream_test.cpp unit/hub_api_test.cpp unit/journal_test.cpp unit/net_test.cpp
+  unit/xet_test.cpp)
+target_link_libraries(unit_tests PRIVATE hwy::hwy PkgConfig::lz4)
 
-foreach(part core streams kernels communicator sharding engine data checkpoint saving config)
+foreach(part core streams kernels communicator sharding engine data checkpoint saving config net hub_api journal xet)
   zrun_add_test(${part} unit unit_tests "[${part}]")
 endforeach()
 
@@ -27,6 +29,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   foreach(instructions AVX2 SSE41)
     zrun_add_test(kernels_${instructions} unit unit_tests "[kernels]")
     set_tests_properties(kernels_${instructions} PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=${instructions})
+  endforeach()
+endif()
+
+function(zrun_add_program_test name label)
+  zrun_add_test(${name} ${label} ${ZRUN_TEST_PYTHON} -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/programs/test_${name}.py)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT
+    "ZRUN=$<TARGET_FILE:zrun>;MPIRUN=${MPIEXEC_EXECUTABLE}")
+endfunction()
+
+if(ZRUN_TEST_PYTHON)
+  foreach(name official_client upload upload_commit upload_faults upload_network upload_resume pull)
+    zrun_add_program_test(${name} hub)
   endforeach()
 endif()
 
@@ -39,11 +53,6 @@ foreach(ranks 1 2 5)
     ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} $<TARGET_FILE:unit_tests> "[mpi]")
 endforeach()
 
-function(zrun_add_program_test name label)
-  zrun_add_test(${name} ${label} ${ZRUN_TEST_PYTHON} -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/programs/test_${name}.py)
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "ZRUN=$<TARGET_FILE:zrun>;MPIRUN=${MPIEXEC_EXECUTABLE}")
-endfunction()
-
 if(ZRUN_TEST_PYTHON)
   foreach(name golden same_bits resume bad_input bf16_state output memory)
     zrun_add_program_test(${name} train)
@@ -51,6 +60,7 @@ if(ZRUN_TEST_PYTHON)
   foreach(name tokenizer transformers)
     zrun_add_program_test(${name} peers)
   endforeach()
+  zrun_add_program_test(hub_model hub)
   zrun_add_program_test(smollm2 download)
   set_tests_properties(smollm2 PROPERTIES SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in")
 endif()

@@ -65,8 +65,8 @@ double backoff_s(int failures) {
 Link::Link(HubSettings settings, ProgressBoard& board)
     : settings_(std::move(settings)),
       board_(board),
-      http_(settings_.network),
       pool_(settings_.most_connections, [this] { return http_.moved_bytes(); }),
+      http_(settings_.network, [this] { return pool_.has_queue(); }),
       token_(settings_.token) {
   if (settings_.offline) {
     throw InputError("HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids requests to the Hub; unset it");
@@ -83,10 +83,14 @@ HttpResponse Link::send(HttpRequest request, const Stop& stop) {
     hide_credential(request, response);
     if (response.mishap == Mishap::none) was_answered_ = true;
     if (const std::string warning = response.header("x-hf-warning"); !warning.empty()) {
-      say_once("the Hub warns: " + printable_line(warning));
+      say_once("warning: the Hub says: " + printable_line(warning));
     }
     if (should_follow(request, response)) {
+      const std::optional<std::string> origin = origin_of(request.url);
       follow(request, response);
+      if (request.stays_on_origin && origin_of(request.url) != origin) {
+        return {.status = 200, .url = request.url};
+      }
       continue;
     }
     if (request.payload_bytes > 0) {
@@ -140,11 +144,9 @@ void Link::say_once(const std::string& message) {
   if (said_.insert(message).second) board_.say(message);
 }
 
-HttpResponse Retry::run(const HttpRequest& request, const std::function<HttpResponse(HttpRequest)>& attempt,
-                        int most_attempts) {
-  for (int attempts = 1;; ++attempts) {
+HttpResponse Retry::run(const HttpRequest& request, const std::function<HttpResponse(HttpRequest)>& attempt) {
+  for (;;) {
     HttpResponse response = attempt(adjusted(request));
-    if (attempts == most_attempts) return response;
     if (!is_transient(response) && response.mishap == Mishap::none) return response;
     wait_after(response);
   }

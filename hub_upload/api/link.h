@@ -49,8 +49,8 @@ class Link {
 
   HubSettings settings_;
   ProgressBoard& board_;
-  HttpClient http_;
   ConnectionPool pool_;
+  HttpClient http_;
   std::mutex mutex_;
   std::string token_;
   std::set<std::string> said_;
@@ -66,9 +66,8 @@ class Retry {
   Retry(Link& link, std::string action, Stop stop)
       : link_(link), action_(std::move(action)), stop_(std::move(stop)) {}
 
-  // Repeats `attempt` until its answer is final, or it has been made `most_attempts` times.
-  HttpResponse run(const HttpRequest& request, const std::function<HttpResponse(HttpRequest)>& attempt,
-                   int most_attempts = std::numeric_limits<int>::max());
+  // Repeats `attempt` until its answer is final.
+  HttpResponse run(const HttpRequest& request, const std::function<HttpResponse(HttpRequest)>& attempt);
 
   // Waits before the next attempt, or throws if the budget is spent.
   void wait_after(const HttpResponse& failure);

@@ -18,15 +18,7 @@ std::string_view between(std::string_view text, std::string_view opening, std::s
   return text.substr(0, text.find_first_of(closers));
 }
 
-Json json_or_null(std::string_view text) {
-  try {
-    return parse_json(text, "reply");
-  } catch (const InputError&) {
-    return nullptr;
-  }
-}
-
-std::string words_in(const HttpResponse& response) {
+std::string servers_words(const HttpResponse& response) {
   const Json body = json_or_null(response.body);
   std::string words = text_member(body, "error");
   if (words.empty()) words = text_member(body, "message");
@@ -57,6 +49,14 @@ ExitStatus status_for(const HttpResponse& response) {
 }
 
 }  // namespace
+
+Json json_or_null(std::string_view text) {
+  try {
+    return parse_json(text, "reply");
+  } catch (const InputError&) {
+    return nullptr;
+  }
+}
 
 bool is_transient(const HttpResponse& response) {
   if (response.mishap != Mishap::none) return response.mishap != Mishap::untrusted;
@@ -93,18 +93,28 @@ std::optional<double> requested_wait_s(const HttpResponse& response) {
   return date < 0 ? std::nullopt : std::optional(std::max(std::difftime(date, std::time(nullptr)), 0.0));
 }
 
-std::string explain(const HttpResponse& response) {
+bool mentions_any(const HttpResponse& response, std::initializer_list<std::string_view> phrases) {
+  const std::string words = to_lower_ascii(servers_words(response));
+  return std::ranges::any_of(
+      phrases, [&](std::string_view phrase) { return words.find(phrase) != std::string::npos; });
+}
+
+std::string quote(const HttpResponse& response) {
   constexpr size_t longest_bytes = 600;
+  std::string words = servers_words(response);
+  words.resize(character_start(words, std::min(words.size(), longest_bytes)));
+  std::string text = words.empty() ? "" : fmt::format(": \"{}\"", without_queries(words));
+  if (const std::string id = response.header("x-request-id"); !id.empty()) text += " (request " + id + ")";
+  return printable_line(text);
+}
+
+std::string explain(const HttpResponse& response) {
   if (response.mishap != Mishap::none) {
     return fmt::format("the connection to {} failed: {}", host_of(response.url), response.mishap_text);
   }
-  std::string words = words_in(response);
-  words.resize(character_start(words, std::min(words.size(), longest_bytes)));
-  std::string text = fmt::format("{} answered {}", host_of(response.url), response.status);
-  if (const std::string code = response.header("x-error-code"); !code.empty()) text += " " + code;
-  if (!words.empty()) text += fmt::format(": \"{}\"", without_queries(words));
-  if (const std::string id = response.header("x-request-id"); !id.empty()) text += " (request " + id + ")";
-  return printable_line(text);
+  const std::string code = printable_line(response.header("x-error-code"));
+  return fmt::format("{} answered {}{}{}{}", host_of(response.url), response.status, code.empty() ? "" : " ",
+                     code, quote(response));
 }
 
 Refusal::Refusal(std::string_view action, const HttpResponse& response, std::string_view advice)

@@ -15,6 +15,12 @@ bool is_transient(const HttpResponse& response);
 // The wait that the rate-limit headers ask for.
 std::optional<double> requested_wait_s(const HttpResponse& response);
 
+// Whether the server's words, in lower case, hold one of these.
+bool mentions_any(const HttpResponse& response, std::initializer_list<std::string_view> phrases);
+
+// A colon, the server's words in quotes and the id of the request, as far as there are any.
+std::string quote(const HttpResponse& response);
+
 // What went wrong, in the server's words, on one line.
 std::string explain(const HttpResponse& response);
 
@@ -35,6 +41,8 @@ void require_ok(std::string_view action, const HttpResponse& response);
 
 // The body of a successful reply.
 Json json_of(std::string_view action, const HttpResponse& response);
+
+Json json_or_null(std::string_view text);
 
 // Null if there is no such member; a default if it has another type. A server's JSON is not ours to rely on.
 const Json& member(const Json& object, std::string_view key);

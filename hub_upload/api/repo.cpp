@@ -58,8 +58,9 @@ HttpResponse Repo::ask_for_revision(const std::string& revision, const Stop& sto
 
 Revision Repo::revision_in(const HttpResponse& response) const {
   const std::string action = "open " + id_.name;
-  if (response.header("x-error-code") == "RevisionNotFound")
+  if (response.header("x-error-code") == "RevisionNotFound") {
     throw Refusal(action, response, "check the revision");
+  }
   if (response.status == 401 || response.status == 403 || response.status == 404) {
     throw Refusal(action, response,
                   "check its name and type; if it is private or gated, " + token_advice("read it"));

@@ -7,6 +7,7 @@
 
 #include "core/text.h"
 #include "core/text_file.h"
+#include "hub_upload/api/replies.h"
 #include "hub_upload/net/url.h"
 
 namespace zrun::hub {
@@ -104,6 +105,9 @@ HubSettings HubSettings::from_environment() {
   settings.cache_folder =
       path_variable("HF_HUB_CACHE", path_variable("HUGGINGFACE_HUB_CACHE", hf_home / "hub"));
   settings.journal_folder = path_variable("XDG_STATE_HOME", home_folder() / ".local/state") / "zrun/uploads";
+  if (const int64_t seconds = parse_count(variable("HF_HUB_DOWNLOAD_TIMEOUT")).value_or(0); seconds > 0) {
+    settings.download_silence_limit_s = static_cast<double>(seconds);
+  }
   settings.network.ca_file = find_ca_file();
   settings.network.ca_folder = variable("SSL_CERT_DIR");
   return settings;

@@ -26,6 +26,7 @@ struct HubSettings {
   Path journal_folder;
 
   NetworkOptions network;
+  std::optional<double> download_silence_limit_s;
   int most_connections = 16;
   // A request is given up once it has failed, and nothing else has arrived, for this long.
   double retry_for_s = 900;

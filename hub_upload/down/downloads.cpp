@@ -19,6 +19,8 @@ HubSettings for_reading(HubSettings settings) {
     settings.token.clear();
     settings.token_file.reset();
   }
+  settings.network.silence_limit_s =
+      settings.download_silence_limit_s.value_or(settings.network.silence_limit_s);
   return settings;
 }
 

@@ -36,8 +36,7 @@ class Fetcher {
         action_("download " + printable_line(download.path_in_repo)),
         advice_(repo.token_advice("read it") + "; a gated model also needs its terms accepted at " +
                 repo.web_url()),
-        hub_url_(repo.file_url(download.commit, download.path_in_repo)),
-        url_(hub_url_) {}
+        hub_url_(repo.file_url(download.commit, download.path_in_repo)) {}
 
   // Whether what arrived is the right file.
   bool fetch(const Stop& stop) {
@@ -46,8 +45,9 @@ class Fetcher {
     const OpenMode mode = kept_bytes > 0 ? OpenMode::update : OpenMode::create;
     map_ = local_files().open(map_path(download_), mode);
     data_ = local_files().open(data_path(download_), mode);
-    if (kept_bytes > 0)
+    if (kept_bytes > 0) {
       say(fmt::format("kept {} of {} from an earlier run", format_bytes(kept_bytes), format_bytes(size())));
+    }
     line_.begin_transfer("fetching", kept_bytes);
     try {
       TaskGroup::run(stop, [&](TaskGroup& group) {
@@ -79,39 +79,42 @@ class Fetcher {
   int64_t size() const { return download_.remote.size; }
 
   void fetch_range(Range range, const Stop& stop) {
+    constexpr int most_dead_addresses = 3;
     ProgressBoard::Share share(line_, range.size());
     Retry retry(link_, action_, stop);
-    constexpr int most_dead_addresses = 3;
     int dead_addresses = 0;
+    std::string dead_url;
     for (int64_t next = range.begin; next < range.end;) {
       const int64_t before = next;
       HttpRequest request = request_for({next, range.end}, next);
+      request.url = size() > part_bytes ? address(std::exchange(dead_url, ""), stop) : hub_url_;
       request.on_progress = [&](int64_t /*moved*/) { share.show(next - range.begin, range.size()); };
       const HttpResponse response = link_.send_with_token(retry.adjusted(request), stop);
-      // A server without ranges gets here with the whole file only, and gives no credit for a piece of it.
-      if (next > before && (next == range.end || takes_ranges_)) link_.note_progress();
-      if (next == range.end) {
-        remember_address(response.ok() ? response.url : request.url);
-      } else if (response.ok()) {
+      if (next < range.end && !takes_ranges_) next = range.begin;
+      if (next > before) link_.note_progress();
+      if (next == range.end) break;
+      if (response.ok()) {
         retry.wait_after(
             {.url = response.url, .mishap = Mishap::broken, .mishap_text = "the reply was too short"});
       } else if (response.mishap != Mishap::none || is_transient(response)) {
         retry.wait_after(response);
       } else if (!link_.is_hub_address(response.url) && ++dead_addresses <= most_dead_addresses) {
-        remember_address(hub_url_);  // Its signature has expired.
+        dead_url = request.url;  // Its signature has expired.
       } else {
-        throw Refusal(action_, response, response.status == 401 || response.status == 403 ? advice_ : "");
+        refuse(response);
       }
-      if (!takes_ranges_ && next < range.end) next = range.begin;
     }
     share.complete();
+  }
+
+  [[noreturn]] void refuse(const HttpResponse& response) const {
+    throw Refusal(action_, response, response.status == 401 || response.status == 403 ? advice_ : "");
   }
 
   // `next` follows what has been written.
   HttpRequest request_for(Range range, int64_t& next) {
     const bool is_whole = range.size() == size();
-    HttpRequest request{
-        .url = address(), .headers = {{"accept-encoding", "identity"}}, .payload_bytes = range.size()};
+    HttpRequest request{.headers = {{"accept-encoding", "identity"}}, .payload_bytes = range.size()};
     if (!is_whole) request.headers["range"] = fmt::format("bytes={}-{}", range.begin, range.end - 1);
     request.receive = [this, range, is_whole, &next](const HttpResponse& head,
                                                      std::span<const std::byte> bytes) {
@@ -122,23 +125,29 @@ class Fetcher {
       const bool starts_right =
           is_whole || next > range.begin ||
           head.header("content-range").starts_with(fmt::format("bytes {}-", range.begin));
-      if (!starts_right || std::ssize(bytes) > range.end - next)
+      if (!starts_right || std::ssize(bytes) > range.end - next) {
         reject_reply(action_, "is not the part that was asked for");
+      }
       data_->write_at(next, bytes);
       next += std::ssize(bytes);
     };
     return request;
   }
 
-  // Parts go straight to where the Hub last redirected, since it limits how often it may be asked.
-  std::string address() {
-    const std::scoped_lock lock(mutex_);
+  // Parts go straight to storage, since the Hub limits how often it may be asked. It is asked without a
+  // range, or it may sign the address for that range alone.
+  std::string address(const std::string& dead_url, const Stop& stop) {
+    const Gate::Pass alone = asking_.enter(stop);
+    if (url_.empty() || url_ == dead_url) {
+      const HttpRequest request{.method = "HEAD",
+                                .url = hub_url_,
+                                .headers = {{"accept-encoding", "identity"}},
+                                .stays_on_origin = true};
+      const HttpResponse response = link_.call_with_token(action_, request, stop);
+      if (!response.ok()) refuse(response);
+      url_ = response.url;
+    }
     return url_;
-  }
-
-  void remember_address(const std::string& url) {
-    const std::scoped_lock lock(mutex_);
-    url_ = url;
   }
 
   Link& link_;
@@ -147,7 +156,7 @@ class Fetcher {
   std::string action_;
   std::string advice_;
   std::string hub_url_;
-  std::mutex mutex_;
+  Gate asking_{1};
   std::string url_;
   std::atomic<bool> takes_ranges_ = true;
   std::unique_ptr<File> data_;

@@ -41,6 +41,8 @@ class ConnectionPool {
 
   Gate::Pass acquire(int64_t bytes, const Stop& stop, int64_t rank = 0);
 
+  bool has_queue() const { return gate_.load().has_queue; }
+
   void count_outcome(bool pushed_back);
 
  private:

@@ -68,8 +68,9 @@ struct HttpRequest {
   // Multiples of the client's silence limit: at any time, and on top of that while the reply is awaited.
   double patience = 1;
   double reply_patience = 1;
-  // libcurl repeats a request by itself if a reused connection dies, so one that is not gets a new
-  // connection.
+  // A redirect to another origin is then answered with an empty 200 that has its address.
+  bool stays_on_origin = false;
+  // libcurl silently repeats a request when a reused connection dies. False takes a new connection.
   bool idempotent = true;
 };
 

@@ -50,7 +50,8 @@ void block_broken_pipe_signal() {
 
 class HttpClient::Loop {
  public:
-  explicit Loop(NetworkOptions options) : options_(std::move(options)) {
+  Loop(NetworkOptions options, std::function<bool()> has_queue)
+      : options_(std::move(options)), has_queue_(std::move(has_queue)) {
     curl_multi_setopt(multi_, CURLMOPT_MAXCONNECTS, most_idle_connections);
     curl_multi_setopt(multi_, CURLMOPT_SOCKETDATA, this);
     curl_multi_setopt(multi_, CURLMOPT_TIMERDATA, this);
@@ -194,6 +195,7 @@ class HttpClient::Loop {
     const HttpRequest& request = exchange.request();
     if (request.payload_bytes < least_measured_bytes || !request.replace_if_slow) return false;
     if (options_.send_limit_bytes_per_s > 0) return false;
+    if (exchange.pace().has_moved_all() && has_queue_()) return false;
     std::vector<double> rates(recent_rates_.begin(), recent_rates_.end());
     for (const auto& [handle, other] : exchanges_) {
       const std::optional<double> rate = other->pace().present_rate();
@@ -212,6 +214,7 @@ class HttpClient::Loop {
   }
 
   NetworkOptions options_;
+  std::function<bool()> has_queue_;
   asio::io_context events_;
   asio::steady_timer curl_timer_{events_};
   asio::steady_timer inspection_timer_{events_};
@@ -225,7 +228,8 @@ class HttpClient::Loop {
   std::thread thread_;
 };
 
-HttpClient::HttpClient(NetworkOptions options) : loop_(std::make_unique<Loop>(std::move(options))) {}
+HttpClient::HttpClient(NetworkOptions options, std::function<bool()> has_queue)
+    : loop_(std::make_unique<Loop>(std::move(options), std::move(has_queue))) {}
 
 HttpClient::~HttpClient() = default;
 

@@ -22,7 +22,8 @@ struct NetworkOptions {
 // It makes one attempt at each and follows no redirect.
 class HttpClient {
  public:
-  explicit HttpClient(NetworkOptions options);
+  // While `has_queue`, a request that only waits for its reply holds nothing up, and is not sent again.
+  HttpClient(NetworkOptions options, std::function<bool()> has_queue);
   ~HttpClient();
 
   HttpResponse perform(const HttpRequest& request, const Stop& stop);

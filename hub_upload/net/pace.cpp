@@ -23,7 +23,7 @@ void Pace::observe(int64_t moved_bytes, double time_s) {
 }
 
 std::optional<double> Pace::present_rate() const {
-  if (moving_for_s_ < 2 * smoothing_s || moved_bytes_ >= payload_bytes_) return std::nullopt;
+  if (moving_for_s_ < 2 * smoothing_s || has_moved_all()) return std::nullopt;
   return rate_;
 }
 

@@ -15,6 +15,8 @@ class Pace {
 
   void observe(int64_t moved_bytes, double time_s);
 
+  bool has_moved_all() const { return moved_bytes_ >= payload_bytes_; }
+
   // Nothing before it has moved for long enough to tell, or after it has moved everything.
   std::optional<double> present_rate() const;
   double average_rate(double time_s) const;
@@ -33,7 +35,7 @@ class Pace {
   std::optional<double> lagging_since_s_;
 };
 
-// The lower median, so that a link that slows down as a whole leaves no connection behind.
+// The lower median; 0 for none.
 double typical_rate(std::vector<double> rates);
 
 }  // namespace zrun::hub

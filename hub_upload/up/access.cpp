@@ -30,7 +30,7 @@ void create_repo(const Repo& repo, bool is_public, const Stop& stop) {
             {"type", repo.id().type},
             {"visibility", is_public ? "public" : "private"}};
   if (repo.id().type == "space") body["sdk"] = "gradio";  // It needs one; its README.md can change it.
-  const std::string action = "create " + repo.id().name;
+  const std::string action = "open or create " + repo.id().name;
   Link& link = repo.link();
   const HttpResponse response =
       link.call_with_token(action, json_request(link.settings().endpoint + "/api/repos/create", body), stop);
@@ -88,11 +88,14 @@ std::optional<std::string> open_for_writing(const Destination& destination, cons
       answer = repo.ask_for_revision(destination.revision, stop);
     } else if (has_token) {
       require_valid_token(repo, stop);
+    } else {
+      board.say("warning: there is no token, so a private repository counts as missing");
     }
-    if (lacks_repo(answer) && !options.dry_run)
+    if (lacks_repo(answer) && !options.dry_run) {
       repo.revision_in(answer);  // It exists, but not for this token.
-    board.say(fmt::format("{} the {} repository {}", created, options.make_public ? "public" : "private",
-                          repo.id().name));
+      board.say(fmt::format("{} the {} repository {}", created, options.make_public ? "public" : "private",
+                            repo.id().name));
+    }
     if (options.dry_run) return std::nullopt;
   }
   if (!destination.pull_request && has_token) require_write_access(repo, stop);
@@ -112,7 +115,10 @@ std::optional<std::string> open_for_writing(const Destination& destination, cons
   if (!is_new && head.is_private) warn_of_quota(board, total_bytes);
   if (!is_new && head.is_private == options.make_public) {
     board.say(
-        fmt::format("note: {} exists, and stays {}", repo.id().name, head.is_private ? "private" : "public"));
+        head.is_private
+            ? fmt::format("note: {} exists, and stays private", repo.id().name)
+            : fmt::format("warning: {} is public, so anyone can read these files; --public silences this",
+                          repo.id().name));
   }
   return head.commit;
 }

@@ -5,9 +5,15 @@
 namespace zrun::hub {
 namespace {
 
-// The Hub may still be working on a commit whose reply was lost. A parent guards a branch against a second
-// one, but nothing does so for a new pull request.
-constexpr double pull_request_grace_s = 2;
+// The Hub can apply a commit long after its reply was given up. A parent guards a branch against a second
+// one, but nothing does so for a new pull request. In multiples of the silence limit.
+constexpr double pull_request_patience = 2;
+
+// A line of the kind that the Hub adds: for one file, not for a pattern.
+bool is_added_by_hub(std::string_view line) {
+  return line.empty() ||
+         (line.ends_with(" filter=lfs diff=lfs merge=lfs -text") && line.find('*') == std::string_view::npos);
+}
 
 std::vector<FileOutcome> outcomes(std::span<const Item> items, const Listing& before,
                                   const Changes& changes) {
@@ -20,8 +26,9 @@ std::vector<FileOutcome> outcomes(std::span<const Item> items, const Listing& be
     }
     files.push_back({item.source.path_in_repo, item.source.stamp.size, action});
   }
-  for (const std::string& path : changes.deletions)
+  for (const std::string& path : changes.deletions) {
     files.push_back({path, before.at(path).size, FileAction::deleted});
+  }
   return files;
 }
 
@@ -32,11 +39,9 @@ bool holds_attributes(const Repo& repo, const std::string& commit, const SourceF
   const std::string ours = local.read_start(local.stamp.size, stop);
   const std::string theirs = repo.read_small_file(commit, local.path_in_repo, stop);
   if (!theirs.starts_with(ours)) return false;
-  return std::ranges::all_of(std::views::split(std::string_view(theirs).substr(ours.size()), '\n'),
-                             [](auto part) {
-                               const std::string_view line = trim(std::string_view(part.begin(), part.end()));
-                               return line.empty() || line.ends_with(" filter=lfs diff=lfs merge=lfs -text");
-                             });
+  auto lines = std::views::split(std::string_view(theirs).substr(ours.size()), '\n');
+  return std::ranges::all_of(lines,
+                             [](auto line) { return is_added_by_hub(trim({line.begin(), line.end()})); });
 }
 
 Listing Committer::look_at(const std::string& commit, const Stop& stop) const {
@@ -86,6 +91,34 @@ bool Committer::find_pull_request(std::span<const Item> items, UploadResult& res
   }
 }
 
+bool Committer::await_pull_request(std::span<const Item> items, UploadResult& result,
+                                   const Stop& stop) const {
+  constexpr int looks = 10;
+  const double patience_s = pull_request_patience * repo_.link().settings().network.silence_limit_s;
+  result.committed = true;
+  for (int look = 0; look < looks; ++look) {
+    if (find_pull_request(items, result, stop)) return true;
+    sleep_for(patience_s / looks, stop);
+  }
+  return false;
+}
+
+// Not every server of the Hub may know the new commit yet.
+Listing Committer::look_at_new(const std::string& commit, const Stop& stop) const {
+  constexpr int most_looks = 3;
+  for (int looks = 1;; ++looks) {
+    try {
+      return look_at(commit, stop);
+    } catch (const Refusal& refusal) {
+      if (looks == most_looks || refusal.status() == ExitStatus::try_again) {
+        throw Error(ExitStatus::try_again,
+                    fmt::format("commit {} was made, but not checked: {}", commit, refusal.what()));
+      }
+      sleep_for(looks, stop);
+    }
+  }
+}
+
 void Committer::read_back(const Changes& changes, UploadResult& result, const HttpResponse& reply,
                           const Stop& stop) const {
   const std::string action = "check the commit to " + repo_.id().name;
@@ -95,7 +128,7 @@ void Committer::read_back(const Changes& changes, UploadResult& result, const Ht
   result.url = fmt::format("{}/commit/{}", repo_.web_url(), result.commit);
   if (const std::string url = text_member(body, "pullRequestUrl"); !url.empty()) result.url = url;
 
-  const Listing after = look_at(result.commit, stop);
+  const Listing after = look_at_new(result.commit, stop);
   const auto fail = [&](const std::string& path, std::string_view flaw) {
     throw SystemError("the Hub made commit {}, but in it {} {}; keep your files, and run this again",
                       result.commit, in_quotes(path), flaw);
@@ -127,7 +160,10 @@ UploadResult Committer::commit(std::span<const Item> items, const Stop& stop) {
       result.url = repo_.web_url() + (result.committed ? "/commit/" + result.commit : "");
       return result;
     }
-    if (destination_.pull_request && find_pull_request(items, result, stop)) return result;
+    if (destination_.pull_request && find_pull_request(items, result, stop)) {
+      if (!result.committed) result.files = outcomes(items, before, {});
+      return result;
+    }
 
     // The waits above can be long.
     for (const Item* item : changes.writes) item->source.require_unchanged();
@@ -148,7 +184,7 @@ UploadResult Committer::commit(std::span<const Item> items, const Stop& stop) {
     if (!branch_moved && !is_unsure && !is_transient(reply)) throw Refusal(action, reply);
     may_have_committed_ |= is_unsure;
     retry.wait_after(reply);
-    if (is_unsure && destination_.pull_request) sleep_for(pull_request_grace_s, stop);
+    if (is_unsure && destination_.pull_request && await_pull_request(items, result, stop)) return result;
   }
 }
 

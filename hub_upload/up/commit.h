@@ -20,9 +20,11 @@ class Committer {
 
  private:
   Listing look_at(const std::string& commit, const Stop& stop) const;
+  Listing look_at_new(const std::string& commit, const Stop& stop) const;
   Changes compare(std::span<const Item> items, const std::string& commit, const Listing& listing,
                   const Stop& stop) const;
   bool find_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop) const;
+  bool await_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop) const;
   void read_back(const Changes& changes, UploadResult& result, const HttpResponse& reply,
                  const Stop& stop) const;
 

@@ -33,8 +33,10 @@ void fill(proto::HashedPrefix& prefix, int64_t size, const ResumableSha256& hash
 
 }  // namespace
 
-Path journal_path(const Path& folder, const std::string& repo_url, const std::string& path_in_repo) {
-  return folder / fmt::format("{}{}", to_hex(sha256(repo_url + "\n" + path_in_repo)), journal_extension);
+Path journal_path(const Path& folder, const std::string& repo_url, const std::string& revision,
+                  const std::string& path_in_repo) {
+  return folder / fmt::format("{}{}", to_hex(sha256(repo_url + "\n" + revision + "\n" + path_in_repo)),
+                              journal_extension);
 }
 
 void prune_journals(const Path& folder) {
@@ -47,7 +49,7 @@ void prune_journals(const Path& folder) {
   }
 }
 
-Journal::Journal(RecordLog& log, const Path& log_path, std::string repo_url, const SourceFile& source)
+Journal::Journal(RecordLog& log, std::string repo_url, const SourceFile& source)
     : log_(log), repo_url_(std::move(repo_url)), source_(source) {
   log_.for_each([&](const std::string& bytes) {
     const Record entry = parsed(bytes);
@@ -56,7 +58,7 @@ Journal::Journal(RecordLog& log, const Path& log_path, std::string repo_url, con
           "the journal {} has format version {}, and this release reads up to {}; upgrade zrun, or remove it "
           "to "
           "send {} from its start",
-          log_path.string(), entry.header().format_version(), journal_format_version, source.path_in_repo);
+          path().string(), entry.header().format_version(), journal_format_version, source.path_in_repo);
     }
     apply(entry);
   });
@@ -98,28 +100,25 @@ void Journal::apply(const Record& entry) {
       const proto::SourceStamp& stamp = entry.source();
       stamp_ = {stamp.size(), stamp.inode(), stamp.modified_ns(), stamp.changed_ns()};
       source_record_ = records_;
-      facts_ = {.multipart = std::move(facts_.multipart),
-                .etags = std::move(facts_.etags),
-                .basic_started = facts_.basic_started};
+      facts_.hashed_prefix.Clear();
+      facts_.sha256.clear();
+      facts_.cut.Clear();
       break;
     }
     case Record::kHashedPrefix: facts_.hashed_prefix = entry.hashed_prefix(); break;
     case Record::kSha256: facts_.sha256 = entry.sha256(); break;
     case Record::kXorbCut: facts_.cut = entry.xorb_cut().prefix(); break;
-    case Record::kRegistered: facts_.registered = hash_at(entry.registered()); break;
     case Record::kXorbStored: stored_.insert(hash_at(entry.xorb_stored())); break;
-    case Record::kXorbsForgotten:
-      stored_.clear();
-      facts_.registered.reset();
-      break;
+    case Record::kXorbsForgotten: stored_.clear(); break;
     case Record::kMultipart:
-    case Record::kLfsEnded:
+    case Record::kBasicStarted:
+    case Record::kLfsFinishedSha256:
       facts_.multipart = entry.has_multipart() ? std::optional(entry.multipart()) : std::nullopt;
       facts_.etags.clear();
-      facts_.basic_started = false;
+      facts_.basic_started = entry.basic_started();
+      facts_.lfs_finished_sha256 = entry.lfs_finished_sha256();
       break;
     case Record::kPartStored: facts_.etags[entry.part_stored().number()] = entry.part_stored().etag(); break;
-    case Record::kBasicStarted: facts_.basic_started = true; break;
     case Record::kHeader:
     case Record::KIND_NOT_SET: break;
   }
@@ -178,12 +177,6 @@ void Journal::record_cut(std::span<const xet::Chunk> chunks, int64_t end, const 
   record(entry);
 }
 
-void Journal::record_registered(const xet::Hash& file_hash) {
-  Record entry;
-  entry.set_registered(raw(file_hash));
-  record(entry);
-}
-
 void Journal::record_stored(const xet::Hash& xorb) {
   Record entry;
   entry.set_xorb_stored(raw(xorb));
@@ -215,9 +208,9 @@ void Journal::record_basic_started() {
   record(entry);
 }
 
-void Journal::end_lfs() {
+void Journal::record_lfs_finished(const std::string& digest) {
   Record entry;
-  entry.set_lfs_ended(true);
+  entry.set_lfs_finished_sha256(digest);
   record(entry);
 }
 

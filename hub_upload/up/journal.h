@@ -15,9 +15,10 @@ namespace zrun::hub {
 
 constexpr uint32_t journal_format_version = 1;
 
-// The file of the journal of one path in one repository. It is not named after the local file, so a folder
-// that has been moved or copied still finds it.
-Path journal_path(const Path& folder, const std::string& repo_url, const std::string& path_in_repo);
+// The journal of one path on one branch. It is not named after the local file, so a folder that has been
+// moved or copied still learns what the server has.
+Path journal_path(const Path& folder, const std::string& repo_url, const std::string& revision,
+                  const std::string& path_in_repo);
 
 // Removes the journals that nothing has opened for 30 days.
 void prune_journals(const Path& folder);
@@ -26,19 +27,20 @@ void prune_journals(const Path& folder);
 class Journal {
  public:
   // Facts about another version of the file than `source` are dropped.
-  Journal(RecordLog& log, const Path& log_path, std::string repo_url, const SourceFile& source);
+  Journal(RecordLog& log, std::string repo_url, const SourceFile& source);
 
   struct Facts {
     proto::HashedPrefix hashed_prefix;
     std::string sha256;       // Raw; empty until it is known.
     proto::HashedPrefix cut;  // What the xorb cuts cover.
-    std::optional<xet::Hash> registered;
     bool has_stored_xorbs = false;
     std::optional<proto::MultipartUpload> multipart;
     std::map<int, std::string> etags;  // By part number.
     bool basic_started = false;
+    std::string lfs_finished_sha256;
   };
   Facts facts() const;
+  const Path& path() const { return log_.path(); }
   bool is_stored(const xet::Hash& xorb) const;
 
   // Visits the cuts made so far, in order, with the bytes of the file that each covers.
@@ -49,13 +51,12 @@ class Journal {
   void record_hashed_prefix(int64_t size, const ResumableSha256& hash);
   void record_sha256(const std::string& digest);
   void record_cut(std::span<const xet::Chunk> chunks, int64_t end, const ResumableSha256& hash);
-  void record_registered(const xet::Hash& file_hash);
   void record_stored(const xet::Hash& xorb);
   void forget_xorbs();
   void record_multipart(const proto::MultipartUpload& upload);
   void record_part(int number, const std::string& etag);
   void record_basic_started();
-  void end_lfs();
+  void record_lfs_finished(const std::string& digest);
 
   // Keeps only the SHA-256, which spares reading the file to learn that it has not changed.
   void reduce_to_digest();

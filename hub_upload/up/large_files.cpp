@@ -23,14 +23,19 @@ LargeFiles::LargeFiles(const Destination& destination, Transport wanted)
       xet_(xet_store_, link_.settings().most_connections),
       hashing_(hashing_threads()) {}
 
-void LargeFiles::wait_for_log(RecordLog& log, const Path& path, const SourceFile& source, const Stop& stop) {
+Path LargeFiles::journal_path_of(const SourceFile& source) const {
+  return journal_path(link_.settings().journal_folder, destination_.repo.web_url(), destination_.revision,
+                      source.path_in_repo);
+}
+
+void LargeFiles::wait_for_log(RecordLog& log, const SourceFile& source, const Stop& stop) {
   const auto warn = [this](const std::string& trouble) {
     if (warned_of_disk_.exchange(true)) return;
     link_.board().say(fmt::format(
         "warning: {}; going on without a journal, so a restart would keep less. XDG_STATE_HOME moves it",
         trouble));
   };
-  while (!log.try_open(path, warn)) {
+  while (!log.try_open(journal_path_of(source), warn)) {
     link_.say_once(printable_line(source.path_in_repo) + ": waiting for another zupload that is sending it");
     sleep_for(0.1, stop);
   }
@@ -38,11 +43,9 @@ void LargeFiles::wait_for_log(RecordLog& log, const Path& path, const SourceFile
 
 void LargeFiles::store(Item& item, int64_t place_in_queue, ProgressBoard::Line& line, const Stop& stop) {
   const std::unique_ptr<File> file = item.source.open(stop);
-  const std::string& repo_url = destination_.repo.web_url();
-  const Path path = journal_path(link_.settings().journal_folder, repo_url, item.source.path_in_repo);
   RecordLog log;
-  wait_for_log(log, path, item.source, stop);
-  Journal journal(log, path, repo_url, item.source);
+  wait_for_log(log, item.source, stop);
+  Journal journal(log, destination_.repo.web_url(), item.source);
 
   FileJob job{link_, item.source, *file, journal, line, place_in_queue};
   if (!item.remote_id.empty()) compute_sha256(job, stop);
@@ -59,11 +62,9 @@ void LargeFiles::store(Item& item, int64_t place_in_queue, ProgressBoard::Line& 
 }
 
 void LargeFiles::shrink_journal(const Item& item) {
-  const std::string& repo_url = destination_.repo.web_url();
-  const Path path = journal_path(link_.settings().journal_folder, repo_url, item.source.path_in_repo);
   RecordLog log;
-  if (log.try_open(path, [](const std::string& /*trouble*/) {})) {
-    Journal(log, path, repo_url, item.source).reduce_to_digest();
+  if (log.try_open(journal_path_of(item.source), [](const std::string& /*trouble*/) {})) {
+    Journal(log, destination_.repo.web_url(), item.source).reduce_to_digest();
   }
 }
 
@@ -88,7 +89,8 @@ void LargeFiles::compute_sha256(FileJob& job, const Stop& stop) {
 bool LargeFiles::goes_by_xet(const Journal::Facts& facts, const Stop& stop) {
   if (wanted_ == Transport::lfs) return false;
   const bool has_parts = facts.multipart && !facts.etags.empty();
-  if (wanted_ == Transport::automatic && has_parts) return false;
+  const bool has_gone_by_lfs = !facts.sha256.empty() && facts.sha256 == facts.lfs_finished_sha256;
+  if (wanted_ == Transport::automatic && (has_parts || has_gone_by_lfs)) return false;
   const Gate::Pass alone = choosing_.enter(stop);
   if (xet_state_ == XetState::unknown) xet_state_ = find_xet_state(stop);
   return xet_state_ == XetState::usable || (xet_state_ == XetState::unreachable && facts.has_stored_xorbs);

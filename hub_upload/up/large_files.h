@@ -28,7 +28,8 @@ class LargeFiles {
  private:
   enum class XetState { unknown, usable, unreachable, absent };
 
-  void wait_for_log(RecordLog& log, const Path& path, const SourceFile& source, const Stop& stop);
+  Path journal_path_of(const SourceFile& source) const;
+  void wait_for_log(RecordLog& log, const SourceFile& source, const Stop& stop);
   void compute_sha256(FileJob& job, const Stop& stop);
   bool goes_by_xet(const Journal::Facts& facts, const Stop& stop);
   XetState find_xet_state(const Stop& stop);

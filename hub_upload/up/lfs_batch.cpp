@@ -70,8 +70,9 @@ LfsOffer ask_for_lfs_upload(const Destination& destination, const FileJob& job, 
 
   const std::string& endpoint = job.link.settings().endpoint;
   BasicUpload basic{.put = read_action(upload, endpoint)};
-  if (const Json& verify = member(actions, "verify"); !verify.is_null())
+  if (const Json& verify = member(actions, "verify"); !verify.is_null()) {
     basic.verify = read_action(verify, endpoint);
+  }
   const Json& part_size = member(member(upload, "header"), "chunk_size");
   if (part_size.is_null()) return basic;
 

@@ -15,19 +15,21 @@ class UploadLost : public SystemError {
   explicit UploadLost(const std::string& reason) : SystemError("{}", reason) {}
 };
 
-void require_alive(const std::string& action, const HttpResponse& response) {
-  constexpr std::array statuses_of_a_dead_address{400, 401, 403, 404, 409, 410};
-  if (std::ranges::count(statuses_of_a_dead_address, response.status) > 0)
-    throw UploadLost(explain(response));
-  require_ok(action, response);
+// Any other refusal, such as of a full quota or by a proxy, must not cost the parts that have arrived.
+bool is_dead_address(const HttpResponse& response) {
+  const bool is_refused = response.status == 400 || response.status == 401 || response.status == 403;
+  return response.status == 404 || response.status == 410 ||
+         (is_refused && mentions_any(response, {"expired", "signature", "accessdenied"}));
 }
 
-// S3 can put a failure in the body of a 200.
+// S3 can put a failure in the body of a 200, and the Hub may wrap one in a status of its own.
 HttpResponse with_failure_as_status(HttpResponse response) {
-  const bool failed = response.body.find("<Error>") != std::string::npos ||
-                      !member(Json::parse(response.body, nullptr, false), "error").is_null();
-  if (response.ok() && failed)
-    response.status = response.body.find("NoSuchUpload") != std::string::npos ? 404 : 500;
+  const auto says = [&](std::string_view word) { return response.body.find(word) != std::string::npos; };
+  if (says("NoSuchUpload") || says("InvalidPart")) {
+    response.status = 404;
+  } else if (response.ok() && (says("<Error>") || !member(json_or_null(response.body), "error").is_null())) {
+    response.status = 500;
+  }
   return response;
 }
 
@@ -47,8 +49,9 @@ class LfsSender {
       restart_reason_ = "it has changed since the last run";
       resumed.reset();
     }
-    if (facts.basic_started)
+    if (facts.basic_started) {
       restart_reason_ = "it was interrupted, and the server takes it only in one piece";
+    }
     for (int restarts = 0;; ++restarts) {
       try {
         if (restarts == 0 && resumed) {
@@ -56,9 +59,8 @@ class LfsSender {
         } else {
           start_afresh();
         }
-        return job_.journal.end_lfs();
+        return job_.journal.record_lfs_finished(sha256_);
       } catch (const UploadLost& lost) {
-        job_.journal.end_lfs();
         if (restarts == most_restarts) {
           throw SystemError("cannot {}: it was started {} times, and {}", job_.action(), restarts + 1,
                             lost.what());
@@ -69,6 +71,16 @@ class LfsSender {
   }
 
  private:
+  void require_alive(const HttpResponse& response) const {
+    if (is_dead_address(response)) throw UploadLost(explain(response));
+    if (response.ok()) return;
+    const bool has_parts = !job_.journal.facts().etags.empty();
+    throw Refusal(job_.action(), response,
+                  has_parts
+                      ? "if that stays so, removing " + job_.journal.path().string() + " starts the file anew"
+                      : "");
+  }
+
   // Earlier files go first, and a file asks for its addresses only when its turn has come. On a slow link,
   // files that shared it evenly would all expire unfinished.
   Gate::Pass wait_for_turn(int64_t bytes, const Stop& stop) {
@@ -119,7 +131,7 @@ class LfsSender {
       }
       return false;
     }
-    require_alive(job_.action(), response);
+    require_alive(response);
     share.complete();
     job_.link.note_progress();
     if (upload.verify) verify(*upload.verify);
@@ -150,8 +162,13 @@ class LfsSender {
 
   void put_part(int number, const std::string& url, Range range, const Stop& stop) {
     ProgressBoard::Share share(job_.line, range.size());
-    const HttpResponse response = job_.link.call(job_.action(), put_request(url, range, share), stop);
-    require_alive(job_.action(), response);
+    const HttpRequest request = put_request(url, range, share);
+    HttpResponse response = job_.link.call(job_.action(), request, stop);
+    // Storage answers so to a body that was damaged on the way.
+    if (response.status == 400 && !is_dead_address(response)) {
+      response = job_.link.call(job_.action(), request, stop);
+    }
+    require_alive(response);
     const std::string etag = response.header("etag");
     if (etag.empty() || find_invalid_utf8(etag)) reject_reply(job_.action(), "to a part has no ETag");
     job_.journal.record_part(number, etag);
@@ -160,7 +177,6 @@ class LfsSender {
   }
 
   void complete(const proto::MultipartUpload& upload) {
-    constexpr int attempts_before_asking = 4;
     Json parts = Json::array();
     for (const auto& [number, etag] : job_.journal.facts().etags) {
       parts.push_back({{"partNumber", number}, {"etag", etag}});
@@ -170,15 +186,17 @@ class LfsSender {
     const auto attempt = [&](HttpRequest next) {
       return with_failure_as_status(job_.link.send(std::move(next), stop_));
     };
-    Retry retry(job_.link, job_.action(), stop_);
-    HttpResponse response = retry.run(request, attempt, attempts_before_asking);
-    if (!response.ok() && (response.mishap != Mishap::none || is_transient(response))) {
-      // An attempt may have worked, and the others fail for that reason. Asking could end the upload, though.
-      if (std::holds_alternative<AlreadyStored>(ask_for_lfs_upload(destination_, job_, sha256_, stop_)))
-        return;
-      response = retry.run(request, attempt);
+    HttpResponse response;
+    try {
+      response = Retry(job_.link, job_.action(), stop_).run(request, attempt);
+    } catch (const Refusal&) {
+      // One attempt may have worked, and the others fail for that reason. Asking could end an upload that is
+      // still open, so it comes last.
+      const LfsOffer offer = ask_for_lfs_upload(destination_, job_, sha256_, stop_);
+      if (std::holds_alternative<AlreadyStored>(offer)) return;
+      throw;
     }
-    require_alive(job_.action(), response);
+    require_alive(response);
   }
 
   void verify(const proto::LfsAction& action) {
@@ -187,7 +205,7 @@ class LfsSender {
     const HttpResponse response = request.headers.contains("authorization")
                                       ? job_.link.call(job_.action(), request, stop_)
                                       : job_.link.call_with_token(job_.action(), request, stop_);
-    require_alive(job_.action(), response);
+    require_alive(response);
   }
 
   const Destination& destination_;

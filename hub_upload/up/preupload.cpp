@@ -67,8 +67,9 @@ void classify(const Destination& destination, std::span<const Item> all, std::sp
     for (const Json& verdict : member(reply, "files")) verdicts[text_member(verdict, "path")] = &verdict;
     for (Item* item : batch) {
       const auto verdict = verdicts.find(item->source.path_in_repo);
-      if (verdict == verdicts.end())
+      if (verdict == verdicts.end()) {
         reject_reply(action, "leaves out " + in_quotes(item->source.path_in_repo));
+      }
       apply_verdict(*verdict->second, *item);
       if (item->source.path_in_repo == "README.md" && item->kind == Item::Kind::small) {
         require_valid_card(repo, item->source, stop);

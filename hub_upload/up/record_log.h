@@ -22,6 +22,8 @@ class RecordLog {
   // False if another holder has it. `warn` learns of trouble with the disk.
   bool try_open(const Path& path, Notify warn);
 
+  const Path& path() const { return path_; }
+
   // Visits the records that were there when it began; `visit` may append. The file's records end at the first
   // that is damaged, and the first append after opening drops what follows.
   void for_each(const std::function<void(const std::string&)>& visit);

@@ -31,8 +31,9 @@ Selection::Selection(const UploadOptions& options, const Notify& notify)
     add_folder(options.source, "", notify);
   } else {
     local_files().open(options.source, OpenMode::read);
-    if (may_delete())
+    if (may_delete()) {
       throw InputError("--delete needs a folder to upload, and {} is a file", options.source.string());
+    }
     const std::string name = options.source.filename().string();
     const bool into_folder = prefix_.empty() || options.path_in_repo.ends_with('/');
     std::string path_in_repo = as_prefix(into_folder ? prefix_ + name : prefix_);
@@ -53,7 +54,8 @@ void Selection::add_folder(const Path& folder, const std::string& relative_prefi
     const Path path = folder / name;
     const std::string relative = relative_prefix + name;
     const auto leave_out = [&](std::string_view reason) {
-      notify(fmt::format("leaving out {}: {}", printable_line(path.string()), reason));
+      left_out_.push_back(prefix_ + relative + "/");
+      notify(fmt::format("warning: leaving out {}: {}", printable_line(path.string()), reason));
     };
     std::error_code unreadable;
     const fs::file_status status = fs::status(path, unreadable);
@@ -120,7 +122,9 @@ std::vector<std::string> Selection::paths_in_repo() const {
 
 // Without its .gitattributes, a repository would lose track of its large files.
 bool Selection::deletes(const std::string& remote_path) const {
+  const auto covers = [&](const std::string& left_out) { return (remote_path + "/").starts_with(left_out); };
   return remote_path.starts_with(prefix_) && remote_path != attributes_name &&
+         std::ranges::none_of(left_out_, covers) &&
          matches_any(remote_path.substr(prefix_.size()), options_.delete_patterns) &&
          !std::ranges::binary_search(files_, remote_path, {}, &SourceFile::path_in_repo);
 }

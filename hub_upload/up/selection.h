@@ -29,6 +29,7 @@ class Selection {
   const UploadOptions& options_;
   std::string prefix_;  // Empty, or with a slash at its end.
   std::vector<SourceFile> files_;
+  std::vector<std::string> left_out_;  // What cannot be sent is not deleted either. Each ends in a slash.
 };
 
 }  // namespace zrun::hub

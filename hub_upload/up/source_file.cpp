@@ -1,8 +1,12 @@
 #include "hub_upload/up/source_file.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 
 #include <cerrno>
+#include <csignal>
+
+#include "core/descriptor.h"
 
 namespace zrun::hub {
 namespace {
@@ -13,6 +17,16 @@ int64_t in_ns(const timespec& time) { return time.tv_sec * ns_per_s + time.tv_ns
 
 // A write in the same tick of the file system's clock would leave the stamp as it is.
 double clock_tick_s(const Stamp& stamp) { return stamp.changed_ns % ns_per_s == 0 ? 2 : 0.02; }
+
+// Writing through a memory map alters the stamp only when it dirties a clean page, so the pages are cleaned.
+// That waits for the disk, and is skipped where a lease shows that nobody has the file open for writing.
+void make_mapped_writes_show(const Path& path) {
+  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  // A writer that comes during the lease causes a signal; this one does nothing by default.
+  const bool has_no_writer =
+      ::fcntl(file.get(), F_SETSIG, SIGURG) == 0 && ::fcntl(file.get(), F_SETLEASE, F_RDLCK) == 0;
+  if (!has_no_writer) ::fdatasync(file.get());
+}
 
 class StampedFile final : public File {
  public:
@@ -62,8 +76,8 @@ void SourceFile::require_unchanged() const {
 }
 
 std::unique_ptr<File> SourceFile::open(const Stop& stop) const {
-  if (const double wait_s = time_until_quiet_s(stamp, clock_tick_s(stamp)); wait_s > 0)
-    sleep_for(wait_s, stop);
+  sleep_for(time_until_quiet_s(stamp, clock_tick_s(stamp)), stop);
+  make_mapped_writes_show(path);
   return std::make_unique<StampedFile>(*this);
 }
 

@@ -37,7 +37,7 @@ double seconds_until_renewal(int64_t expiry) {
 HttpResponse with_verdict_as_status(HttpResponse response) {
   if (!response.ok()) return response;
   for (const auto line : std::views::split(response.body, '\n')) {
-    const Json event = Json::parse(line.begin(), line.end(), nullptr, false);
+    const Json event = json_or_null({line.begin(), line.end()});
     if (text_member(event, "type") == "result") return response;
     if (text_member(event, "type") != "error") continue;
     response.status = member(event, "retryable") == true ? 503 : 400;
@@ -57,8 +57,9 @@ HttpResponse XetStore::ask_for_access(const Stop& stop) {
   Access granted{.url = text_member(body, "casUrl"),
                  .token = text_member(body, "accessToken"),
                  .renew_at_s = now_s() + seconds_until_renewal(integer_member(body, "exp", 0))};
-  if (!origin_of(granted.url) || granted.token.empty())
+  if (!origin_of(granted.url) || granted.token.empty()) {
     reject_reply(access_action, "has no address or token");
+  }
   if (granted.url.ends_with('/')) granted.url.pop_back();
   access_ = std::move(granted);
   return response;
@@ -81,7 +82,7 @@ std::optional<std::string> XetStore::why_not_offered(const Stop& stop) {
 }
 
 std::optional<std::string> XetStore::why_not_reachable(const Stop& stop) {
-  const HttpResponse response = ask(xorb_path({}), stop, 1.0 / attempts_at_a_question);
+  const HttpResponse response = ask_for({}, stop, 1.0 / attempts_at_a_question);
   return response.mishap == Mishap::none ? std::nullopt : std::optional(explain(response));
 }
 
@@ -99,8 +100,8 @@ HttpResponse XetStore::send(const HttpRequest& request, const Stop& stop) {
   }
 }
 
-HttpResponse XetStore::ask(const std::string& path, const Stop& stop, double patience) {
-  const HttpRequest request{.method = "HEAD", .url = path, .patience = patience};
+HttpResponse XetStore::ask_for(const xet::Hash& xorb, const Stop& stop, double patience) {
+  const HttpRequest request{.method = "HEAD", .url = xorb_path(xorb), .patience = patience};
   Retry retry(link_, "ask what the Hub has", stop);
   for (int attempts = 1;; ++attempts) {
     HttpResponse response = send(request, stop);
@@ -111,17 +112,13 @@ HttpResponse XetStore::ask(const std::string& path, const Stop& stop, double pat
 
 bool XetStore::has_xorb(const xet::Hash& hash, const Stop& stop) {
   if (unanswered_questions_ >= most_unanswered_questions) return false;
-  const HttpResponse response = ask(xorb_path(hash), stop);
+  const HttpResponse response = ask_for(hash, stop);
   if (response.ok() || response.status == 404) {
     unanswered_questions_ = 0;
   } else if (response.mishap == Mishap::none) {  // An outage says nothing about the store.
     ++unanswered_questions_;
   }
   return response.ok();
-}
-
-bool XetStore::has_file(const xet::Hash& hash, const Stop& stop) {
-  return ask("/v1/files/" + xet::to_text(hash), stop).ok();
 }
 
 void XetStore::post_xorb(const std::string& action, const xet::Hash& hash, std::span<const std::byte> body,
@@ -135,8 +132,8 @@ void XetStore::post_xorb(const std::string& action, const xet::Hash& hash, std::
   link_.note_progress();
 }
 
-std::optional<std::string> XetStore::post_shard(const std::string& action, std::string_view body,
-                                                const Stop& stop) {
+std::optional<XetStore::Objection> XetStore::post_shard(const std::string& action, std::string_view body,
+                                                        const Stop& stop) {
   HttpRequest request = binary_post("", bytes_of(body));
   request.reply_patience = slow_reply_patience;
   const HttpResponse response = Retry(link_, action, stop).run(request, [&](HttpRequest next) {
@@ -149,7 +146,10 @@ std::optional<std::string> XetStore::post_shard(const std::string& action, std::
     next.url = "/v1/shards";
     return send(next, stop);
   });
-  if (response.status == 400) return explain(response);
+  if (response.status == 400) {
+    return Objection{"the Xet store refused the file's list of chunks" + quote(response),
+                     mentions_any(response, {"xorb", "missing", "not found"})};
+  }
   require_ok(action, response);
   link_.note_progress();
   return std::nullopt;

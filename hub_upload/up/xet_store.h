@@ -18,13 +18,15 @@ class XetStore {
 
   // False also where the store does not tell.
   bool has_xorb(const xet::Hash& hash, const Stop& stop);
-  bool has_file(const xet::Hash& hash, const Stop& stop);
 
   void post_xorb(const std::string& action, const xet::Hash& hash, std::span<const std::byte> body,
                  ProgressBoard::Share& share, const Stop& stop);
 
-  // The store's objection, if it has one that sending xorbs again might answer.
-  std::optional<std::string> post_shard(const std::string& action, std::string_view body, const Stop& stop);
+  struct Objection {
+    std::string text;
+    bool misses_xorbs;  // As far as its words tell.
+  };
+  std::optional<Objection> post_shard(const std::string& action, std::string_view body, const Stop& stop);
 
  private:
   struct Access {
@@ -37,7 +39,7 @@ class XetStore {
   Access access(const Stop& stop, const std::string& refused_token = "");
   // One attempt. The request's address is relative to the store's.
   HttpResponse send(const HttpRequest& request, const Stop& stop);
-  HttpResponse ask(const std::string& path, const Stop& stop, double patience = 1);
+  HttpResponse ask_for(const xet::Hash& xorb, const Stop& stop, double patience = 1);
 
   const Destination& destination_;
   Link& link_;

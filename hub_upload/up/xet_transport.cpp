@@ -10,6 +10,7 @@ namespace {
 constexpr int64_t window_bytes = xet::max_xorb_bytes + xet::max_chunk_bytes;
 // So that the next xorbs are ready when a connection becomes free.
 constexpr int buffers_ahead = 2;
+constexpr int most_buffers = 24;
 // Enough for a file of about 32 GB in one shard.
 constexpr int64_t max_listed_bytes = 24 * mebi;
 
@@ -40,31 +41,48 @@ class XetTransport::Sender {
   Sender(XetTransport& transport, FileJob& job)
       : transport_(transport), store_(transport.store_), job_(job) {}
 
+  // The shard is sent in every run, since nothing else tells whether this repository still knows the file.
   void send(const Stop& stop) {
-    const std::optional<xet::Hash> registered = job_.journal.facts().registered;
-    if (registered && store_.has_file(*registered, stop)) return job_.begin_sending(job_.size());
-    // After an objection, first ask what is missing. If that does not help, the answers were wrong.
-    for (int objections = 0;; ++objections) {
-      asks_first_ = objections < 2;
-      send_xorbs(stop);
-      const std::optional<std::string> objection = register_file(stop);
+    send_xorbs(stop);
+    std::optional<Objection> objection = register_file(stop);
+    if (objection && !objection->misses_xorbs) {
+      sleep_for(1, stop);
+      objection = register_file(stop);
+    }
+    // First ask what is missing. If that does not help, the answers were wrong.
+    for (const bool asks_first : {true, false}) {
       if (!objection) return;
-      const bool names_a_xorb = to_lower_ascii(*objection).find("xorb") != std::string::npos;
-      if (objections == 2 || (objections == 1 && !names_a_xorb)) {
-        throw SystemError("cannot {}: {}; --transport lfs avoids Xet", job_.action(), *objection);
-      }
-      job_.say("sending again what the Hub has dropped, since " + *objection);
+      const bool costs_little = asks_first && store_tells_what_it_has(stop);
+      if (!objection->misses_xorbs && !costs_little) break;
+      job_.say("sending again what the Hub has dropped, since " + objection->text);
       job_.journal.forget_xorbs();
+      asks_first_ = asks_first;
+      send_xorbs(stop);
+      objection = register_file(stop);
+    }
+    if (objection) {
+      throw SystemError("cannot {}: {}; if that stays so, pass --transport lfs", job_.action(),
+                        objection->text);
     }
   }
 
  private:
+  using Objection = XetStore::Objection;
+
   struct Xorb {
     Range range;
     std::vector<xet::Chunk> chunks;
     xet::Hash hash;
     Buffer buffer;  // Holds the chunks already, if they have just been cut.
   };
+
+  // Judged by the newest xorb, which is the last that it would drop.
+  bool store_tells_what_it_has(const Stop& stop) {
+    xet::Hash last{};
+    job_.journal.for_each_cut(
+        [&](Range /*range*/, const std::vector<xet::Chunk>& chunks) { last = xet::xorb_hash(chunks); });
+    return store_.has_xorb(last, stop);
+  }
 
   void send_xorbs(const Stop& stop) {
     int64_t journalled_bytes = 0;
@@ -144,7 +162,7 @@ class XetTransport::Sender {
     }
   }
 
-  std::optional<std::string> register_file(const Stop& stop) {
+  std::optional<Objection> register_file(const Stop& stop) {
     job_.line.set_phase("finishing");
     // A shard takes a thousandth of its file's size, and a few times that while it is built.
     const Gate::Pass alone = job_.size() > gibi ? transport_.large_shard_.enter(stop) : nullptr;
@@ -153,17 +171,14 @@ class XetTransport::Sender {
       return store_.post_shard(job_.action(), body, stop);
     };
     xet::ShardBuilder builder;
-    std::optional<std::string> objection;
+    std::optional<Objection> objection;
     job_.journal.for_each_cut([&](Range /*range*/, const std::vector<xet::Chunk>& chunks) {
       if (objection) return;
       builder.add_xorb(chunks);
       if (builder.listed_bytes() > max_listed_bytes) objection = post(builder.take_xorb_shard());
     });
     if (objection) return objection;
-    const xet::ShardBuilder::FileShard shard = builder.finish(job_.journal.facts().sha256);
-    objection = post(shard.body);
-    if (!objection) job_.journal.record_registered(shard.file_hash);
-    return objection;
+    return post(builder.finish(job_.journal.facts().sha256).body);
   }
 
   XetTransport& transport_;
@@ -174,7 +189,7 @@ class XetTransport::Sender {
 };
 
 XetTransport::XetTransport(XetStore& store, int most_connections)
-    : store_(store), buffers_in_use_(most_connections + buffers_ahead) {}
+    : store_(store), buffers_in_use_(std::min(most_connections + buffers_ahead, most_buffers)) {}
 
 void XetTransport::send(FileJob& job, const Stop& stop) { Sender(*this, job).send(stop); }
 

@@ -1,6 +1,23 @@
+import shutil
 from pathlib import Path
 
 import pytest
+from hub_harness import Site
+from testhub import Hub
+
+
+@pytest.fixture
+def site(tmp_path):
+    with Hub(tmp_path / "hub") as hub:
+        yield Site(hub, tmp_path)
+        assert hub.violations == []
+    shutil.rmtree(tmp_path)  # Together, the tests would leave gigabytes.
+
+
+@pytest.fixture(params=["xet", "multipart"])
+def transport(request, site):
+    site.use(request.param)
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -10,19 +10,19 @@ from harness import ROOT, Job, logged
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "model.safetensors",
-]
+MODEL = "HuggingFaceTB/SmolLM2-135M"
 ROW_TOKENS = 128
 
 
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory, download):
+    download(MODEL, "config.json")
+    return tmp_path_factory.mktemp("cache")
+
+
 @pytest.fixture
-def job(tmp_path, download):
-    (tmp_path / "SmolLM2-135M").symlink_to(download("HuggingFaceTB/SmolLM2-135M", *FILES))
+def job(tmp_path, cache, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache))  # It starts empty, so zrun downloads the model itself.
     shutil.copy(ROOT / "examples" / "smollm2.cfg", tmp_path / "train.cfg")
     # Our own source is text that the model cannot know by heart, as it does a licence.
     sources = (
@@ -35,14 +35,14 @@ def job(tmp_path, download):
 
 
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 2e-3)])
-def test_token_ids_and_the_first_loss_equal_those_of_hugging_face(job, bf16, tolerance):
-    model_folder = job.folder / "SmolLM2-135M"
+def test_token_ids_and_the_first_loss_equal_those_of_hugging_face(job, cache, bf16, tolerance):
+    got = [token for sample in job.samples() for token in sample["input_ids"]]
+    model_folder = next(cache.glob("*/snapshots/*"))
     ids = (
         Tokenizer.from_file(str(model_folder / "tokenizer.json"))
         .encode((job.folder / "input.txt").read_text())
         .ids
     )
-    got = [token for sample in job.samples() for token in sample["input_ids"]]
     assert got == [*ids, 0][: len(got)]
     assert len(got) >= len(ids)
 

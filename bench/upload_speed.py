@@ -1,0 +1,125 @@
+"""Uploads the same files with zupload and with `hf upload` to the test hub, and compares what that costs."""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from testhub import Hub, Settings
+from upload_runs import REPO, Cost, measure, write_file
+
+HF = str(Path(sys.executable).with_name("hf"))
+CPU_TARGETS = {"xet": 0.5, "lfs": 0.6}
+WALL_TARGET = 0.5
+SLOW_CONNECTION_TARGET_S = 3
+CONNECTION_RATE = 12e6
+
+
+@dataclass
+class Files:
+    folder: Path
+    digests: dict[str, str]
+
+
+@dataclass
+class Side:
+    program: str
+    connection_rate: float | None = None
+    slow_connection_factor: float | None = None
+
+
+def make_files(folder: Path, count: int, size: int, kind: str) -> Files:
+    folder.mkdir()
+    names = [f"shard-{number}.safetensors" for number in range(count)]
+    return Files(
+        folder, {name: write_file(folder / name, size, kind, seed) for seed, name in enumerate(names)}
+    )
+
+
+def upload(side: Side, files: Files, transport: str) -> Cost:
+    settings = Settings(
+        discard=True, connection_rate=side.connection_rate, slow_connection_factor=side.slow_connection_factor
+    )
+    command = {
+        "zupload": ["zupload", str(files.folder), REPO],
+        "hf": [HF, "upload", REPO, str(files.folder), "."],
+    }[side.program]
+    with tempfile.TemporaryDirectory() as scratch, Hub(Path(scratch) / "hub", settings) as hub:
+        cost = measure(command, hub.client_environment(Path(scratch) / "home", xet=transport == "xet"))
+        if cost.status != 0 or hub.files(REPO) != files.digests:
+            raise SystemExit(f"{side.program} failed:\n{cost.output}")
+        if any(bool(hub.xet_hash(REPO, name)) != (transport == "xet") for name in files.digests):
+            raise SystemExit(f"{side.program} did not use {transport}")
+    return cost
+
+
+def take_turns(sides: list[Side], files: Files, transport: str, repeats: int) -> list[list[Cost]]:
+    rounds = [[upload(side, files, transport) for side in sides] for _ in range(repeats)]
+    return [list(costs) for costs in zip(*rounds, strict=True)]
+
+
+def summary(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def report(label: str, ours: list[float], theirs: list[float], figure: float, target: float) -> bool:
+    verdict = "met" if figure <= target else "MISSED"
+    print(f"{label:34}{summary(ours):>24}{summary(theirs):>24}{figure:8.2f}{target:8}  {verdict}", flush=True)
+    return figure <= target
+
+
+def report_ratio(label: str, ours: list[float], theirs: list[float], target: float) -> bool:
+    return report(label, ours, theirs, statistics.median(ours) / statistics.median(theirs), target)
+
+
+def compare_cpu(scratch: Path, repeats: int) -> list[bool]:
+    print(f"{'CPU seconds for 1 GB':34}{'zupload':>24}{'hf upload':>24}{'ratio':>8}{'target':>8}")
+    results = []
+    for kind, transports in {"noise": ["xet", "lfs"], "bf16": ["xet"]}.items():
+        files = make_files(scratch / kind, 1, 10**9, kind)
+        for transport in transports:
+            sides = take_turns([Side("zupload"), Side("hf")], files, transport, repeats)
+            ours, theirs = ([cost.cpu_s for cost in costs] for costs in sides)
+            results.append(report_ratio(f"  {transport}, {kind}", ours, theirs, CPU_TARGETS[transport]))
+            peaks = (f"{max(cost.peak_bytes for cost in costs) / 1e6:.0f}" for costs in sides)
+            print(f"{'    peak MB':34}" + "".join(f"{peak:>24}" for peak in peaks))
+    return results
+
+
+def compare_wall(scratch: Path, repeats: int) -> list[bool]:
+    files = make_files(scratch / "five", 5, 64 * 10**6, "noise")
+    sides = [
+        Side("zupload", CONNECTION_RATE),
+        Side("hf", CONNECTION_RATE),
+        Side("zupload", CONNECTION_RATE, 10),
+    ]
+    seconds = {
+        transport: [[cost.wall_s for cost in costs] for costs in take_turns(sides, files, transport, repeats)]
+        for transport in CPU_TARGETS
+    }
+    print(
+        f"\n{'Seconds for 5 x 64 MB at 12 MB/s':34}{'zupload':>24}{'hf upload':>24}{'ratio':>8}{'target':>8}"
+    )
+    results = [
+        report_ratio(f"  {name}", ours, theirs, WALL_TARGET) for name, (ours, theirs, _) in seconds.items()
+    ]
+    print(f"\n{'One connection 10 times slower':34}{'with it':>24}{'without':>24}{'extra':>8}{'target':>8}")
+    for name, (even, _, uneven) in seconds.items():
+        extra_s = statistics.median(uneven) - statistics.median(even)
+        results.append(report(f"  {name}", uneven, even, extra_s, SLOW_CONNECTION_TARGET_S))
+    return results
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="./dev bench upload", description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each side, taken in turn")
+    repeats = parser.parse_args().repeats
+    with tempfile.TemporaryDirectory() as scratch:
+        results = compare_cpu(Path(scratch), repeats) + compare_wall(Path(scratch), repeats)
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "comm/communicator.h"
+#include "core/progress_display.h"
+#include "hub_upload/model_cache.h"
+
+namespace zrun {
+
+// Where base_model's files are: in a folder, or on the Hub and then in the Hugging Face cache.
+class ModelOrigin {
+ public:
+  // Both leave the config and the tokenizer in folder(). The second is collective.
+  static ModelOrigin find(const Path& base_model, ProgressDisplay& display);
+  static ModelOrigin find(const Path& base_model, Communicator& communicator, ProgressDisplay& display);
+
+  const Path& folder() const { return folder_; }
+
+  // Collective. It is a step of its own, so that a model that zrun cannot train is refused before this wait.
+  void fetch_weights(Communicator& communicator, ProgressDisplay& display) const;
+
+ private:
+  explicit ModelOrigin(Path folder) : folder_(std::move(folder)) {}
+  explicit ModelOrigin(const hub::CachedModel& cached) : folder_(cached.folder()), cached_(cached) {}
+
+  void fetch(const std::vector<std::string>& names, ProgressDisplay& display) const;
+  void fetch_description(ProgressDisplay& display) const;
+
+  Path folder_;
+  std::optional<hub::CachedModel> cached_;
+};
+
+}  // namespace zrun

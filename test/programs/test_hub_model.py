@@ -1,0 +1,97 @@
+"""base_model names a model on the Hub, which is kept in the standard cache."""
+
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from harness import MODELS, Job, logged, random_rows, run, write_rows
+from hub_harness import REPO, always
+from testhub import Reply
+
+HF = Path(sys.executable).with_name("hf")
+MODEL = {name: (MODELS / "llama" / name).read_bytes() for name in ("config.json", "model.safetensors")}
+
+
+@pytest.fixture
+def job(site):
+    site.hub.create_repo(REPO)
+    site.hub.put_files(REPO, MODEL | {"pytorch_model.bin": b"\0not needed"})
+    rows = write_rows(site.folder / "rows.jsonl", random_rows(8, 50, 12))
+    settings = {"global_batch_size": 4, "max_steps": 2, "overwrite_output_dir": True}
+    return Job(site.folder, base_model=REPO, datasets=[{"path": rows}], **settings)
+
+
+def train(site, job, ranks=1, status=0, **overrides):
+    result = run(job.command(ranks, **overrides), site.folder, env=site.environment)
+    assert result.returncode == status, result.stderr
+    return result.stderr
+
+
+def fetched(site):
+    return Counter(request.path.rpartition("/")[2] for request in site.requests("resolve"))
+
+
+def test_ranks_fetch_each_needed_file_once_and_train_as_from_a_folder(site, job):
+    train(site, job, 3)
+    assert fetched(site) == {"config.json": 1, "model.safetensors": 1}
+    assert len(site.requests("revision")) == 1
+    losses = logged(site.folder / "out", "loss")
+    train(site, job, base_model=MODELS / "llama")
+    assert logged(site.folder / "out", "loss") == losses
+
+
+def test_the_official_client_finds_our_files_offline(site, job):
+    train(site, job)
+    environment = site.environment | {"HF_HUB_OFFLINE": "1"}
+    path = subprocess.check_output(
+        [HF, "download", "--quiet", REPO, "model.safetensors"], env=environment, text=True
+    )
+    assert Path(path.strip()).read_bytes() == MODEL["model.safetensors"]
+
+
+def test_files_of_the_official_client_are_used_with_or_without_the_hub(site, job):
+    subprocess.run([HF, "download", REPO], env=site.environment, check=True, capture_output=True)
+    site.hub.put_files(REPO, {"README.md": b"A new commit with the same weights."})
+    site.hub.requests.clear()
+    train(site, job)
+    assert not fetched(site)
+
+    site.hub.intercept = always("revision", Reply(401))
+    assert "using the cached copy" in train(site, job)
+    site.hub.requests.clear()
+    site.environment["HF_HUB_OFFLINE"] = "1"
+    train(site, job, 2)
+    assert site.hub.requests == []
+
+
+def test_weights_are_fetched_only_if_they_will_be_read(site, job):
+    train(site, job, reinit_weights=True)
+    site.hub.put_files(REPO, {"config.json": b'{"model_type": "mamba"}'})
+    assert "mamba" in train(site, job, status=2)
+    assert "model.safetensors" not in fetched(site)
+
+
+def test_a_newer_commit_without_its_weights_does_not_hide_a_whole_copy(site, job):
+    train(site, job)
+    site.hub.put_files(REPO, {"README.md": b"A new commit."})
+    train(site, job, reinit_weights=True)
+    site.environment["HF_HUB_OFFLINE"] = "1"
+    assert "error" not in train(site, job)
+
+
+def test_a_model_in_several_files_is_fetched_by_its_index(site, job):
+    site.hub.create_repo("org/split")
+    index = b'{"weight_map": {"any": "part.safetensors"}}'
+    files = {"part.safetensors": MODEL["model.safetensors"], "consolidated.safetensors": b"\0"}
+    site.hub.put_files(
+        "org/split", files | {"config.json": MODEL["config.json"], "model.safetensors.index.json": index}
+    )
+    train(site, job, base_model="org/split")
+    assert fetched(site).keys() == {"config.json", "model.safetensors.index.json", "part.safetensors"}
+
+
+def test_a_name_that_is_neither_a_folder_nor_a_model_is_refused_once(site, job):
+    errors = train(site, job, 2, status=2, base_model="models/typo")
+    assert errors.count("base_model 'models/typo' is not a folder, so it was looked for on the Hub") == 1

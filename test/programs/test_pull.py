@@ -1,0 +1,133 @@
+"""zckpt pull."""
+
+import json
+import re
+
+import pytest
+from hub_harness import MIB, REPO, always, digests, noise, on_nth
+from testhub import Fault, Reply
+
+SIZE = 50 * MIB + 1
+FILES = {
+    "big.bin": noise(SIZE),
+    "step 1/größe #1?%20.bin": noise(1000),
+    "step 1/config.json": b"{}",
+    "same.json": b"{}",
+    "empty": b"",
+}
+PULL = ["zckpt", "pull", REPO, "copy"]
+
+
+@pytest.fixture(autouse=True)
+def repository(site):
+    site.hub.create_repo(REPO)
+    site.hub.put_files(REPO, FILES)
+
+
+def pull(site, *words, status=0):
+    result = site.run(*PULL, *words, status=status)
+    if status == 0:
+        assert digests(site.folder / "copy") == site.hub.files(REPO)
+    return result
+
+
+def downloaded_bytes(site):
+    return sum(request.sent for request in site.requests("download"))
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_every_file_arrives_and_a_second_pull_fetches_only_what_differs(site, ranges):
+    site.hub.settings.ranges = ranges
+    site.hub.settings.page_size = 2
+    pull(site)
+    assert len({request.connection for request in site.requests("download")}) > 1
+    asked = [request for request in site.requests("resolve") if request.path.endswith("big.bin")]
+    assert ["range" in request.headers for request in asked] == [False]
+    (site.folder / "copy" / "same.json").write_text("[]")
+    result = pull(site, "--json")
+    assert "same.json differs" in result.errors
+    assert json.loads(result.output)["fetched_files"] == 1
+
+
+def test_a_killed_pull_goes_on_and_leaves_no_file_that_looks_whole(site):
+    site.run_until_killed(6, "download", *PULL, "--connections", "1", hook="intercept")
+    assert not (site.folder / "copy" / "big.bin").exists()
+    assert re.search(r"big.bin: kept [34]\d.0 MiB of 50.0 MiB", pull(site).errors)
+    assert downloaded_bytes(site) <= SIZE + 9 * MIB
+
+
+def test_the_unfinished_file_of_an_older_commit_is_removed(site):
+    site.run_until_killed(4, "download", *PULL, "--connections", "1", "--include", "big*", hook="intercept")
+    site.hub.put_files(REPO, {"big.bin": noise(100, 1)})
+    pull(site)
+    assert not (site.folder / "copy" / ".cache").exists()
+
+
+def test_damage_to_the_unfinished_file_is_noticed(site):
+    site.run_until_killed(4, "download", *PULL, "--connections", "1", "--include", "big*", hook="intercept")
+    with next((site.folder / "copy").rglob("*-data")).open("r+b") as file:
+        file.write(b"damage")
+    assert "its digest is wrong" in pull(site).errors
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tenth_of_all_requests_fail(site, seed):
+    site.hub.settings.failure_share = 0.1
+    site.hub.settings.seed = seed
+    pull(site)
+
+
+@pytest.mark.parametrize("fault", [Fault.CUT_REPLY, Fault.CORRUPT_REPLY, Fault.STALL])
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_bad_reply_is_made_good(site, fault, ranges):
+    site.hub.settings.ranges = ranges
+    site.hub.intercept = on_nth(2, "download", lambda: fault)
+    site.run(*PULL, "--connections", "1", "--timeout", "0.5", "--include", "big.bin")
+    assert (site.folder / "copy" / "big.bin").read_bytes() == FILES["big.bin"]
+
+
+def test_an_expired_address_is_asked_for_again(site):
+    site.hub.intercept = on_nth(4, "download", site.hub.expire_urls)
+    pull(site, "--connections", "1")
+    assert 403 in [request.status for request in site.requests("download")]
+
+
+def test_a_file_that_is_always_wrong_never_gets_its_name(site):
+    site.hub.intercept = always("download", Fault.CORRUPT_REPLY)
+    assert "another digest" in pull(site, "--include", "big.bin", status=1).errors
+    assert not (site.folder / "copy" / "big.bin").exists()
+
+
+def test_one_commit_is_pulled_even_if_the_branch_moves(site):
+    before = site.hub.files(REPO)
+    site.hub.intercept = on_nth(1, "tree", lambda: site.hub.put_files(REPO, {"same.json": b"[]"}) and None)
+    site.run(*PULL)
+    assert digests(site.folder / "copy") == before
+
+
+def listing_of(path, size=1):
+    return always(
+        "tree",
+        Reply(200, json.dumps([{"type": "file", "path": path, "size": size, "oid": "a" * 40}]).encode()),
+    )
+
+
+@pytest.mark.parametrize("path", ["../outside", "a/../../outside", ".git/config", "a//b"])
+def test_a_listing_cannot_lead_outside_the_folder(site, path):
+    site.hub.intercept = listing_of(path)
+    assert "unsafe path" in pull(site, status=1).errors
+    assert not site.requests("resolve")
+
+
+def test_a_disk_that_is_too_small_is_named_first(site):
+    site.hub.intercept = listing_of("huge", 4000 << 30)
+    assert "the download needs 3.9 TiB" in pull(site, status=1).errors
+    assert not site.requests("resolve")
+
+
+def test_what_is_missing_or_hidden_is_named(site):
+    assert "check the revision" in pull(site, "--revision", "none", status=2).errors
+    assert "has no file" in pull(site, "--include", "none", status=2).errors
+    del site.environment["HF_TOKEN"]
+    assert "set HF_TOKEN" in pull(site, status=2).errors
+    assert not (site.folder / "copy").exists()
