@@ -8,18 +8,12 @@ namespace {
 
 // A xorb's end is only known once the chunk after it has been seen.
 constexpr int64_t window_bytes = xet::max_xorb_bytes + xet::max_chunk_bytes;
+constexpr int64_t buffer_bytes = xet::xorb_headroom_bytes + window_bytes;
 // So that the next xorbs are ready when a connection becomes free.
 constexpr int buffers_ahead = 2;
 constexpr int most_buffers = 24;
 // Enough for a file of about 32 GB in one shard.
 constexpr int64_t max_listed_bytes = 24 * mebi;
-
-// Where a xorb's uncompressed bytes go.
-std::span<std::byte> room_for(int64_t bytes, std::vector<std::byte>& buffer) {
-  buffer.reserve(xet::xorb_headroom_bytes + window_bytes);
-  buffer.resize(std::max(std::ssize(buffer), xet::xorb_headroom_bytes + bytes));
-  return std::span(buffer).subspan(xet::xorb_headroom_bytes, bytes);
-}
 
 // `window` holds window_bytes, or the rest of the file.
 std::vector<xet::Chunk> cut_xorb(std::span<const std::byte> window, ResumableSha256& file_hash) {
@@ -73,7 +67,12 @@ class XetTransport::Sender {
     Range range;
     std::vector<xet::Chunk> chunks;
     xet::Hash hash;
-    Buffer buffer;  // Holds the chunks already, if they have just been cut.
+    BufferPool::Buffer buffer;  // Holds the chunks already, if they have just been cut.
+
+    std::span<std::byte> memory() const { return {buffer.get(), buffer_bytes}; }
+    std::span<std::byte> room_for(int64_t bytes) const {
+      return memory().subspan(xet::xorb_headroom_bytes, bytes);
+    }
   };
 
   // Judged by the newest xorb, which is the last that it would drop.
@@ -107,8 +106,8 @@ class XetTransport::Sender {
     const Journal::Facts facts = job_.journal.facts();
     ResumableSha256 file_hash(facts.cut.sha256_state(), facts.cut.size());
     for (int64_t offset = facts.cut.size(); offset < job_.size();) {
-      Xorb xorb{.buffer = transport_.borrow_buffer(group.stop())};
-      const std::span window = room_for(std::min(window_bytes, job_.size() - offset), *xorb.buffer);
+      Xorb xorb{.buffer = transport_.buffers_.borrow(group.stop())};
+      const std::span window = xorb.room_for(std::min(window_bytes, job_.size() - offset));
       job_.file.read_at(offset, window);
       job_.source.require_unchanged();
       xorb.chunks = cut_xorb(window, file_hash);
@@ -132,7 +131,7 @@ class XetTransport::Sender {
     }
     started_.insert(xorb.hash);
     const bool is_read = xorb.buffer != nullptr;
-    if (!is_read) xorb.buffer = transport_.borrow_buffer(group.stop());
+    if (!is_read) xorb.buffer = transport_.buffers_.borrow(group.stop());
     Gate::Pass connection = job_.link.pool().acquire(xorb.range.size(), group.stop());
     group.start([this, is_read, stop = group.stop(), owned = std::move(xorb), held = std::move(connection)] {
       store(owned, is_read, stop);
@@ -145,15 +144,15 @@ class XetTransport::Sender {
       job_.kept_bytes += xorb.range.size();
     } else {
       if (!is_read) read_again(xorb);
-      const int64_t body_bytes = xet::encode_xorb_in_place(*xorb.buffer, xorb.chunks);
-      store_.post_xorb(job_.action(), xorb.hash, std::span(*xorb.buffer).first(body_bytes), share, stop);
+      const int64_t body_bytes = xet::encode_xorb_in_place(xorb.memory(), xorb.chunks);
+      store_.post_xorb(job_.action(), xorb.hash, xorb.memory().first(body_bytes), share, stop);
     }
     job_.journal.record_stored(xorb.hash);
     share.complete();
   }
 
   void read_again(const Xorb& xorb) {
-    std::span<std::byte> bytes = room_for(xorb.range.size(), *xorb.buffer);
+    std::span<std::byte> bytes = xorb.room_for(xorb.range.size());
     job_.file.read_at(xorb.range.begin, bytes);
     job_.source.require_unchanged();
     for (const xet::Chunk& chunk : xorb.chunks) {
@@ -189,23 +188,8 @@ class XetTransport::Sender {
 };
 
 XetTransport::XetTransport(XetStore& store, int most_connections)
-    : store_(store), buffers_in_use_(std::min(most_connections + buffers_ahead, most_buffers)) {}
+    : store_(store), buffers_(std::min(most_connections + buffers_ahead, most_buffers), buffer_bytes) {}
 
 void XetTransport::send(FileJob& job, const Stop& stop) { Sender(*this, job).send(stop); }
-
-// Buffers are kept, because the kernel would clear each new one page by page.
-XetTransport::Buffer XetTransport::borrow_buffer(const Stop& stop) {
-  Gate::Pass pass = buffers_in_use_.enter(stop);
-  const std::scoped_lock lock(mutex_);
-  if (spare_buffers_.empty()) spare_buffers_.emplace_back();
-  std::vector<std::byte> bytes = std::move(spare_buffers_.back());
-  spare_buffers_.pop_back();
-  return Buffer(new std::vector(std::move(bytes)), [this, pass](std::vector<std::byte>* returned) mutable {
-    const std::unique_ptr<std::vector<std::byte>> owned(returned);
-    const std::scoped_lock returning(mutex_);
-    spare_buffers_.push_back(std::move(*owned));
-    pass.reset();
-  });
-}
 
 }  // namespace zrun::hub

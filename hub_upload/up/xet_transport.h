@@ -1,5 +1,6 @@
 #pragma once
 
+#include "hub_upload/up/buffer_pool.h"
 #include "hub_upload/up/xet_store.h"
 
 namespace zrun::hub {
@@ -14,16 +15,10 @@ class XetTransport {
 
  private:
   class Sender;
-  using Buffer = std::shared_ptr<std::vector<std::byte>>;
-
-  // Room for one xorb. Waiting for it is what bounds memory.
-  Buffer borrow_buffer(const Stop& stop);
 
   XetStore& store_;
-  Gate buffers_in_use_;
+  BufferPool buffers_;
   Gate large_shard_{1};
-  std::mutex mutex_;
-  std::vector<std::vector<std::byte>> spare_buffers_;
 };
 
 }  // namespace zrun::hub
