@@ -26,6 +26,23 @@ std::array<std::string, field_count> fields_of(const FileProgress& progress,
           is_moving && left_s < longest_estimate_s ? format_duration(left_s) + " left" : ""};
 }
 
+// Where the name departs from the one that is most like it.
+size_t telling_offset(const std::string& name, const std::vector<std::string>& names) {
+  size_t offset = 0;
+  for (const std::string& other : names) {
+    if (&other == &name) continue;
+    offset = std::max<size_t>(offset, std::ranges::mismatch(name, other).in1 - name.begin());
+  }
+  return offset;
+}
+
+// Shards differ in one digit in the middle of their names, which must not be what is cut.
+std::string shorten_around(const std::string& name, size_t offset, int64_t columns) {
+  const auto lead = static_cast<size_t>(columns / 4);
+  if (display_width(name) <= columns || offset <= lead + 2) return shorten_to(name, columns);
+  return shorten_to(".." + name.substr(character_start(name, offset - lead)), columns);
+}
+
 struct Layout {
   int64_t name_width = 0;  // 0 for a log.
   std::array<bool, field_count> hidden{};
@@ -42,12 +59,12 @@ struct Layout {
     name_width = std::clamp<int64_t>(room, 1, longest_name);
   }
 
-  Progress line(const std::string& name, const FileProgress& progress,
+  Progress line(const std::string& name, size_t telling, const FileProgress& progress,
                 std::optional<double> bytes_per_s) const {
     Progress result{name, static_cast<double>(progress.done_bytes) /
                               static_cast<double>(std::max<int64_t>(progress.size_bytes, 1))};
     if (name_width > 0) {
-      result.label = shorten_to(name, name_width);
+      result.label = shorten_around(name, telling, name_width);
       result.label.append(name_width - display_width(result.label), ' ');
     }
     const std::array fields = fields_of(progress, bytes_per_s);
@@ -76,21 +93,25 @@ std::vector<Progress> TransferLines::render(const TransferProgress& progress, in
   const std::string total_name = fmt::format("total {}/{} files", progress.files_done, progress.files);
   // The column only grows, so that the lines stay steady as files come and go.
   longest_name_ = std::max(longest_name_, std::ssize(fmt::format("total {0}/{0} files", progress.files)));
+  std::vector<std::string> names;
   for (const FileProgress& file : progress.active) {
-    longest_name_ = std::max(longest_name_, display_width(printable_line(file.path)));
+    names.push_back(printable_line(file.path));
+    longest_name_ = std::max(longest_name_, display_width(names.back()));
   }
   const Layout layout(columns, longest_name_);
 
   std::vector<Progress> lines;
-  std::map<std::string, RateMeter> meters;
-  for (const FileProgress& file : progress.active) {
-    RateMeter& meter = meters[file.path] = std::move(meters_[file.path]);
-    lines.push_back(layout.line(printable_line(file.path), file, meter.update(file, time_s)));
+  std::map<std::string, ShownFile> shown;
+  for (size_t index = 0; index < names.size(); ++index) {
+    const FileProgress& file = progress.active[index];
+    ShownFile& state = shown[file.path] = std::move(shown_[file.path]);
+    state.telling_offset = std::max(state.telling_offset, telling_offset(names[index], names));
+    lines.push_back(layout.line(names[index], state.telling_offset, file, state.meter.update(file, time_s)));
   }
-  meters_ = std::move(meters);
+  shown_ = std::move(shown);
   const bool has_room = columns == 0 || std::ssize(total_name) <= layout.name_width;
   if (progress.files > 0) {
-    lines.push_back(layout.line(has_room ? total_name : "total", progress.total,
+    lines.push_back(layout.line(has_room ? total_name : "total", 0, progress.total,
                                 total_meter_.update(progress.total, time_s)));
   } else {
     lines.push_back({.label = std::string(progress.total.phase), .has_bar = false});

@@ -25,7 +25,12 @@ class TransferLines {
     std::deque<std::pair<double, int64_t>> samples_;
   };
 
-  std::map<std::string, RateMeter> meters_;
+  struct ShownFile {
+    RateMeter meter;
+    size_t telling_offset = 0;
+  };
+
+  std::map<std::string, ShownFile> shown_;
   RateMeter total_meter_;
   int64_t longest_name_ = 0;
 };

@@ -18,7 +18,11 @@ unsigned char* writable(std::string& bytes) { return reinterpret_cast<unsigned c
 
 }  // namespace
 
-ResumableSha256::ResumableSha256() : context_(std::make_shared<SHA256_CTX>()) { SHA256_Init(context_.get()); }
+struct ResumableSha256::Context : SHA256_CTX {};
+
+ResumableSha256::~ResumableSha256() = default;
+
+ResumableSha256::ResumableSha256() : context_(std::make_unique<Context>()) { SHA256_Init(context_.get()); }
 
 ResumableSha256::ResumableSha256(std::string_view state, int64_t hashed_bytes) : ResumableSha256() {
   if (hashed_bytes == 0) return;

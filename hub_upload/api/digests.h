@@ -8,8 +8,6 @@
 #include "core/file_system.h"
 #include "hub_upload/api/repo.h"
 
-struct SHA256state_st;
-
 namespace zrun::hub {
 
 // A SHA-256 that can be put down and taken up by another process, so that a restart need not read again.
@@ -19,8 +17,7 @@ class ResumableSha256 {
   // From the state() of a hash that had taken `hashed_bytes`.
   ResumableSha256(std::string_view state, int64_t hashed_bytes);
 
-  ResumableSha256(const ResumableSha256&) = delete;
-  ResumableSha256& operator=(const ResumableSha256&) = delete;
+  ~ResumableSha256();
 
   void update(std::span<const std::byte> bytes);
   // The eight chaining words, little-endian, and then the bytes that do not fill a block yet.
@@ -29,7 +26,8 @@ class ResumableSha256 {
   std::string finish();
 
  private:
-  std::shared_ptr<SHA256state_st> context_;
+  struct Context;
+  std::unique_ptr<Context> context_;
 };
 
 // Calls `visit` on consecutive blocks of `range`, and advances `line` by them.

@@ -40,7 +40,7 @@ Exchange::Exchange(const HttpRequest& request, const NetworkOptions& options)
   set(CURLOPT_URL, request.url.c_str());
   set(CURLOPT_PATH_AS_IS, 1L);
   // HTTP/2 would put all parts on one TCP connection, and with that under one connection's limits.
-  set(CURLOPT_HTTP_VERSION, long{CURL_HTTP_VERSION_1_1});
+  set<long>(CURLOPT_HTTP_VERSION, CURL_HTTP_VERSION_1_1);
   set(CURLOPT_NOSIGNAL, 1L);
   set(CURLOPT_TCP_KEEPALIVE, 1L);
   set(CURLOPT_FRESH_CONNECT, request.idempotent ? 0L : 1L);

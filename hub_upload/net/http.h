@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstring>
 #include <functional>
 #include <map>
 #include <memory>
@@ -45,10 +46,11 @@ inline HttpBody borrowed_body(std::span<const std::byte> bytes) {
 }
 
 inline HttpBody text_body(std::string text) {
-  auto kept = std::make_shared<const std::string>(std::move(text));
-  HttpBody body = borrowed_body(std::as_bytes(std::span(*kept)));
-  body.read = [kept, read = body.read](int64_t offset, std::span<std::byte> bytes) { read(offset, bytes); };
-  return body;
+  const int64_t size = std::ssize(text);
+  return {size, [kept = std::make_shared<const std::string>(std::move(text))](int64_t offset,
+                                                                              std::span<std::byte> wanted) {
+            std::memcpy(wanted.data(), kept->data() + offset, wanted.size());
+          }};
 }
 
 // Its callbacks run on the network thread. What they throw ends the exchange and reaches the caller.

@@ -70,56 +70,62 @@ void require_valid_token(const Repo& repo, const Stop& stop) {
   if (is_denial(response)) require_permitted(repo, action, response);
 }
 
+std::string_view visibility(bool is_public) { return is_public ? "public" : "private"; }
+
+void foresee_new_repo(const Repo& repo, bool is_public, const Stop& stop) {
+  ProgressBoard& board = repo.link().board();
+  if (repo.link().settings().token.empty()) {
+    board.say("warning: there is no token, so a private repository counts as missing");
+  } else {
+    require_valid_token(repo, stop);
+  }
+  board.say(fmt::format("would create the {} repository {}", visibility(is_public), repo.id().name));
+}
+
+void check_visibility(const Repo& repo, const Revision& head, bool wants_public, bool is_new) {
+  if (head.is_private != wants_public) return;
+  const std::string& name = repo.id().name;
+  if (head.is_private) return repo.link().board().say(fmt::format("note: {} stays private", name));
+  if (is_new) {
+    throw SystemError(
+        "{} was to be private, but the Hub made it public, so nothing was sent; make it private at "
+        "{}/settings, or pass --public",
+        name, repo.web_url());
+  }
+  repo.link().board().say(
+      fmt::format("warning: {} is public, so anyone can read these files; --public silences this", name));
+}
+
 }  // namespace
 
 std::optional<std::string> open_for_writing(const Destination& destination, const UploadOptions& options,
                                             int64_t total_bytes, const Stop& stop) {
   const Repo& repo = destination.repo;
   ProgressBoard& board = repo.link().board();
-  const bool has_token = !repo.link().settings().token.empty();
-  const std::string_view created = options.dry_run ? "would create" : "created";
-
   HttpResponse answer = repo.ask_for_revision(destination.revision, stop);
   const bool is_new = lacks_repo(answer);
   if (is_new) {
     if (!options.make_public) warn_of_quota(board, total_bytes);
-    if (!options.dry_run) {
-      create_repo(repo, options.make_public, stop);
-      answer = repo.ask_for_revision(destination.revision, stop);
-    } else if (has_token) {
-      require_valid_token(repo, stop);
-    } else {
-      board.say("warning: there is no token, so a private repository counts as missing");
+    if (options.dry_run) {
+      foresee_new_repo(repo, options.make_public, stop);
+      return std::nullopt;
     }
-    if (lacks_repo(answer) && !options.dry_run) {
-      repo.revision_in(answer);  // It exists, but not for this token.
-      board.say(fmt::format("{} the {} repository {}", created, options.make_public ? "public" : "private",
-                            repo.id().name));
-    }
-    if (options.dry_run) return std::nullopt;
+    create_repo(repo, options.make_public, stop);
+    answer = repo.ask_for_revision(destination.revision, stop);
+    if (lacks_repo(answer)) repo.revision_in(answer);  // It exists, but not for this token.
+    board.say(fmt::format("created the {} repository {}", visibility(options.make_public), repo.id().name));
   }
-  if (!destination.pull_request && has_token) require_write_access(repo, stop);
+  if (!destination.pull_request && !repo.link().settings().token.empty()) require_write_access(repo, stop);
 
   if (lacks_revision(answer) && !destination.pull_request && !destination.revision.starts_with("refs/")) {
     if (!options.dry_run) create_branch(destination, stop);
-    board.say(fmt::format("{} the branch {}", created, in_quotes(destination.revision)));
+    board.say(fmt::format("{} the branch {}", options.dry_run ? "would create" : "created",
+                          in_quotes(destination.revision)));
     answer = repo.ask_for_revision(options.dry_run ? "main" : destination.revision, stop);
   }
   const Revision head = repo.revision_in(answer);
-  if (is_new && !options.make_public && !head.is_private) {
-    throw SystemError(
-        "{} was to be private, but the Hub made it public, so nothing was sent; make it private at "
-        "{}/settings, or pass --public",
-        repo.id().name, repo.web_url());
-  }
   if (!is_new && head.is_private) warn_of_quota(board, total_bytes);
-  if (!is_new && head.is_private == options.make_public) {
-    board.say(
-        head.is_private
-            ? fmt::format("note: {} exists, and stays private", repo.id().name)
-            : fmt::format("warning: {} is public, so anyone can read these files; --public silences this",
-                          repo.id().name));
-  }
+  check_visibility(repo, head, options.make_public, is_new);
   return head.commit;
 }
 

@@ -102,20 +102,24 @@ class XetTransport::Sender {
     }
   }
 
+  Xorb cut_one(int64_t offset, ResumableSha256& file_hash, const Stop& stop) {
+    Xorb xorb{.range = {offset, offset}, .buffer = transport_.buffers_.borrow(stop)};
+    const std::span window = xorb.room_for(std::min(window_bytes, job_.size() - offset));
+    job_.file.read_at(offset, window);
+    job_.source.require_unchanged();
+    xorb.chunks = cut_xorb(window, file_hash);
+    xorb.hash = xet::xorb_hash(xorb.chunks);
+    for (const xet::Chunk& chunk : xorb.chunks) xorb.range.end += chunk.size;
+    job_.journal.record_cut(xorb.chunks, xorb.range.end, file_hash);
+    return xorb;
+  }
+
   void cut_the_rest(TaskGroup& group) {
     const Journal::Facts facts = job_.journal.facts();
     ResumableSha256 file_hash(facts.cut.sha256_state(), facts.cut.size());
     for (int64_t offset = facts.cut.size(); offset < job_.size();) {
-      Xorb xorb{.buffer = transport_.buffers_.borrow(group.stop())};
-      const std::span window = xorb.room_for(std::min(window_bytes, job_.size() - offset));
-      job_.file.read_at(offset, window);
-      job_.source.require_unchanged();
-      xorb.chunks = cut_xorb(window, file_hash);
-      xorb.hash = xet::xorb_hash(xorb.chunks);
-      xorb.range = {offset, offset};
-      for (const xet::Chunk& chunk : xorb.chunks) xorb.range.end += chunk.size;
+      Xorb xorb = cut_one(offset, file_hash, group.stop());
       offset = xorb.range.end;
-      job_.journal.record_cut(xorb.chunks, offset, file_hash);
       start(group, std::move(xorb));
     }
     const std::string digest = file_hash.finish();

@@ -259,7 +259,7 @@ def test_progress_lines_fit_the_terminal(site, columns):
     bars = [line for line in text.split("\r\n") if re.search(r"\d%", line)]
     widths = {sum(1 + (unicodedata.east_asian_width(letter) == "W") for letter in line) for line in bars}
     assert max(widths) < columns
-    assert any(line.startswith("模型") for line in bars)
+    assert any("k_2" in line for line in bars)
     assert any(line.startswith("total") for line in bars)
     if columns >= 80:
         assert any(re.search(r"sending +\d+%.*iB/s +0:0\d left", line) for line in bars)

@@ -89,6 +89,18 @@ TEST_CASE("the lines of a transfer fit any terminal, and line up", "[hub_api]") 
   }
 }
 
+TEST_CASE("shortened names keep the part in which they differ", "[hub_api]") {
+  TransferProgress progress{.files = 2};
+  for (const int rank : {3, 4}) {
+    progress.active.push_back(
+        {fmt::format("global_step100/bf16_zero_pp_rank_{}_mp_rank_00_optim_states.pt", rank)});
+  }
+  for (int columns = 24; columns <= 200; ++columns) {
+    CAPTURE(columns);
+    REQUIRE_THAT(TransferLines().render(progress, columns, 0)[0].label, ContainsSubstring("k_3"));
+  }
+}
+
 TEST_CASE("rates leave out what an earlier run had sent", "[hub_api]") {
   TransferProgress progress{.active = {{"a.bin", "sending", 0, 10 * gibi, 0}}, .files = 1};
   TransferLines lines;

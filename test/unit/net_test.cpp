@@ -68,7 +68,8 @@ TEST_CASE("a gate never admits more than its places or its weight", "[net]") {
     const int weight = static_cast<int>(index * 7 % 11);
     const Gate::Pass pass = gate.enter(stop, weight, static_cast<int64_t>(index % 3));
     const bool too_many = ++inside > 3;
-    if ((weight_inside += weight) > 10 || too_many) ++breaches;
+    const bool too_heavy = (weight_inside += weight) > 10;
+    if (too_many || too_heavy) ++breaches;
     std::this_thread::yield();
     --inside;
     weight_inside -= weight;
