@@ -11,7 +11,9 @@ endfunction()
 
 function(zrun_add_test name label)
   add_test(NAME ${name} COMMAND ${ARGN})
-  set_tests_properties(${name} PROPERTIES LABELS ${label} TIMEOUT 900)
+  # Hub tests mostly wait, so one of them runs beside one of the others.
+  string(COMPARE EQUAL ${label} hub waits)
+  set_tests_properties(${name} PROPERTIES LABELS ${label} TIMEOUT 900 RESOURCE_LOCK lane_${waits})
 endfunction()
 
 zrun_add_test_program(unit_tests
