@@ -147,7 +147,7 @@ void Link::say_once(const std::string& message) {
 HttpResponse Retry::run(const HttpRequest& request, const std::function<HttpResponse(HttpRequest)>& attempt) {
   for (;;) {
     HttpResponse response = attempt(adjusted(request));
-    if (!is_transient(response) && response.mishap == Mishap::none) return response;
+    if (!is_needed_after(response)) return response;
     wait_after(response);
   }
 }

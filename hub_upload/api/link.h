@@ -66,6 +66,11 @@ class Retry {
   Retry(Link& link, std::string action, Stop stop)
       : link_(link), action_(std::move(action)), stop_(std::move(stop)) {}
 
+  // Whether the response is one for wait_after, and not an answer to act on.
+  static bool is_needed_after(const HttpResponse& response) {
+    return response.mishap != Mishap::none || is_transient(response);
+  }
+
   // Repeats `attempt` until its answer is final.
   HttpResponse run(const HttpRequest& request, const std::function<HttpResponse(HttpRequest)>& attempt);
 

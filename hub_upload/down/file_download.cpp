@@ -96,7 +96,7 @@ class Fetcher {
       if (response.ok()) {
         retry.wait_after(
             {.url = response.url, .mishap = Mishap::broken, .mishap_text = "the reply was too short"});
-      } else if (response.mishap != Mishap::none || is_transient(response)) {
+      } else if (Retry::is_needed_after(response)) {
         retry.wait_after(response);
       } else if (!link_.is_hub_address(response.url) && ++dead_addresses <= most_dead_addresses) {
         dead_url = request.url;  // Its signature has expired.

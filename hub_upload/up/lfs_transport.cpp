@@ -124,7 +124,7 @@ class LfsSender {
     HttpRequest request = put_request(upload.put.url(), {0, job_.size()}, share);
     add_headers(upload.put, request);
     const HttpResponse response = job_.link.send(retry.adjusted(request), stop_);
-    if (response.mishap != Mishap::none || is_transient(response)) {
+    if (Retry::is_needed_after(response)) {
       retry.wait_after(response);
       if (job_.size() > usual_part_bytes) {
         restart_reason_ = "the server takes it only in one piece, and " + explain(response);

@@ -5,10 +5,12 @@ import json
 import os
 import random
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
 PROGRAMS = Path(os.environ.get("ZRUN", Path(__file__).resolve().parents[2] / "build" / "bin" / "zrun")).parent
+HF = Path(sys.executable).with_name("hf")
 REPO = "org/model"
 MIB = 1 << 20
 XORB_BYTES = 8 * MIB

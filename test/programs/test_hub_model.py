@@ -1,16 +1,14 @@
 """base_model names a model on the Hub, which is kept in the standard cache."""
 
 import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
 from harness import MODELS, Job, logged, random_rows, run, write_rows
-from hub_harness import REPO, always
+from hub_harness import HF, REPO, always
 from testhub import Reply
 
-HF = Path(sys.executable).with_name("hf")
 MODEL = {name: (MODELS / "llama" / name).read_bytes() for name in ("config.json", "model.safetensors")}
 
 

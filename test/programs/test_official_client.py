@@ -7,21 +7,15 @@ import random
 import struct
 import subprocess
 import sys
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from hub_harness import HF, REPO, noise
 from testhub import Hub, Reply, Settings, xet_format
 
-HF = Path(sys.executable).with_name("hf")
-REPO = "org/model"
 API = f"/api/models/{REPO}"
 LFS_JSON = "application/vnd.git-lfs+json"
 PART_BYTES = 500_000
-
-
-def noise(size, seed=0):
-    return random.Random(seed).randbytes(size)
 
 
 def bf16_like(count):

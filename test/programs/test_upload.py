@@ -9,18 +9,14 @@ import random
 import re
 import struct
 import subprocess
-import sys
 import termios
 import unicodedata
-from pathlib import Path
 
 import hf_xet
 import numpy as np
 import pytest
-from hub_harness import MIB, REPO, XORB_BYTES, always, digests, noise
+from hub_harness import HF, MIB, REPO, XORB_BYTES, always, digests, noise
 from testhub import Reply
-
-HF = Path(sys.executable).with_name("hf")
 
 
 def bf16_weights(count):
