@@ -1,26 +1,61 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "core/json.h"
+#include "core/text.h"
+#include "data/integer_map.h"
 
 namespace zrun {
 
 constexpr int64_t max_token_id = (int64_t{1} << 24) - 1;
 
-// The `model` of a tokenizer.json: byte-level BPE. It remembers common words, so each thread needs its own.
+// The `model` of a tokenizer.json. A word starts as a token for each letter, and neighbours are merged in the
+// order of the model's list.
+//
+// SentencePiece's models take a whole text as one word. But a merge can only join two letters that meet in
+// the middle of some entry of the list, so a word falls into short runs, which are merged apart and
+// remembered.
 class BytePairEncoder {
  public:
-  explicit BytePairEncoder(const JsonFields& model);
+  enum class Letters { bytes, characters };
 
-  void encode(std::string_view word, std::vector<int32_t>& ids);
+  // One thread's buffers and remembered runs. A copy starts empty.
+  class Workspace {
+   public:
+    Workspace();
+    Workspace(const Workspace& other);
+    Workspace& operator=(const Workspace& other);
+    ~Workspace();
 
-  // Each token's id by its raw bytes.
-  const std::unordered_map<std::string, int32_t>& vocabulary() const { return vocabulary_; }
+   private:
+    friend BytePairEncoder;
+    struct Buffers;
+    std::unique_ptr<Buffers> buffers_;
+  };
+
+  struct TextHash : std::hash<std::string_view> {
+    using is_transparent = void;  // NOLINT(readability-identifier-naming): the standard library's name.
+  };
+  using Vocabulary = std::unordered_map<std::string, int32_t, TextHash, std::equal_to<>>;
+
+  BytePairEncoder(const JsonFields& model, Letters letters);
+
+  // Appends the word's ids, and `run_mark`, if there is one, after those of each run.
+  void encode(std::string_view word, Workspace& workspace, std::vector<int32_t>& ids,
+              std::optional<int32_t> run_mark) const;
+
+  // Tokens are spelled as in the file here.
+  const Vocabulary& vocabulary() const { return vocabulary_; }
+  std::optional<int32_t> find(std::string_view token) const;
+
+  // The bytes that a token stands for; nothing if no text can produce it.
+  std::optional<std::string> text_of(std::string_view token) const;
 
  private:
   struct Merge {
@@ -28,15 +63,30 @@ class BytePairEncoder {
     int32_t result;
   };
 
+  void read_vocabulary(const JsonFields& model);
+  void read_fallbacks(const JsonFields& model);
   void read_merges(const JsonFields& model);
-  const Merge* find_merge(int32_t left, int32_t right) const;
-  std::vector<int32_t> merge_bytes(std::string_view word) const;
+  int32_t letter_of(int32_t character_in_token) const;
+  CodePoint first_letter(std::string_view text) const;
+  bool stay_apart(int32_t left_letter, int32_t right_letter) const;
+  void encode_run(std::string_view run, Workspace::Buffers& buffers, std::vector<int32_t>& ids) const;
+  void spell_out(std::string_view run, Workspace::Buffers& buffers) const;
+  void merge(Workspace::Buffers& buffers) const;
 
-  std::unordered_map<std::string, int32_t> vocabulary_;
-  std::array<std::optional<int32_t>, 256> byte_ids_;
-  std::unordered_map<uint64_t, Merge> merges_;
-  bool whole_words_first_;
-  std::unordered_map<std::string, std::vector<int32_t>> remembered_;
+  Letters letters_;
+  Vocabulary vocabulary_;
+  Vocabulary whole_words_;  // By their text: the words that skip the merges.
+  IntegerMap<int32_t> letter_ids_;
+  IntegerMap<Merge> merges_;
+
+  // What becomes of a letter without a token: its bytes' tokens, else the unknown token, else nothing.
+  std::array<std::optional<int32_t>, 256> fallback_ids_;
+  std::optional<std::string> unknown_token_;
+  bool fuses_unknown_;
+
+  std::vector<bool> joined_pairs_;  // By a hash of two letters. A collision only makes a run longer.
+  bool has_shared_ids_ = false;
+  bool any_letter_can_end_a_run_ = false;  // Else only those with a token can.
 };
 
 }  // namespace zrun

@@ -1,12 +1,11 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "data/added_tokens.h"
 #include "data/byte_pair_encoder.h"
-#include "data/pre_tokenizer.h"
 
 namespace zrun {
 
@@ -20,7 +19,8 @@ struct TokenizerFiles {
   Json end_token;  // Its text or its id; null if the folder names none.
 };
 
-// Gives the ids that the `tokenizers` library gives, for byte-level BPE. Each thread needs its own.
+// Gives the ids that the `tokenizers` library gives, for BPE on bytes or in the manner of SentencePiece.
+// Each thread needs its own copy. Copies share the tables, and so are cheap.
 class Tokenizer {
  public:
   explicit Tokenizer(const TokenizerFiles& files);
@@ -28,30 +28,30 @@ class Tokenizer {
   // Appends the ids of valid UTF-8, without prefix() and suffix().
   void encode(std::string_view text, std::vector<int32_t>& ids);
 
-  // What the post-processor puts around a text.
-  const std::vector<int32_t>& prefix() const { return prefix_; }
-  const std::vector<int32_t>& suffix() const { return suffix_; }
-  int32_t end_token() const { return end_token_; }
+  // The same for the rest of a text after a cut, which gets no space put before it.
+  void encode_after_cut(std::string_view text, std::vector<int32_t>& ids);
 
-  // A token's raw bytes; empty for an unknown id.
+  // Whether a cut between characters at byte `offset` leaves the ids as they are. It is judged from
+  // cut_context_bytes() of text on either side, which must be there.
+  bool can_cut(std::string_view text, size_t offset);
+  size_t cut_context_bytes() const;
+
+  // What the post-processor puts around a text.
+  const std::vector<int32_t>& prefix() const;
+  const std::vector<int32_t>& suffix() const;
+  int32_t end_token() const;
+
+  // An added token or an entry of the vocabulary, as tokenizer.json spells it.
+  std::optional<int32_t> find_token(std::string_view content) const;
+
+  // The bytes of text that a token stands for; empty for an unknown id.
   std::string_view spelling(int32_t id) const;
 
  private:
-  Tokenizer(const TokenizerFiles& files, const JsonFields& fields);
-  void read_added_tokens(const JsonFields& fields);
-  void read_template(const JsonFields& step);
-  void set_spelling(int32_t id, const std::string& bytes);
-  int32_t find_end_token(const TokenizerFiles& files) const;
+  struct Tables;
 
-  PreTokenizer pre_tokenizer_;
-  Normalizer normalizer_;
-  BytePairEncoder model_;
-  AddedTokens raw_tokens_;
-  AddedTokens normalized_tokens_;
-  std::vector<std::string> spellings_;
-  std::vector<int32_t> prefix_;
-  std::vector<int32_t> suffix_;
-  int32_t end_token_ = 0;
+  std::shared_ptr<const Tables> tables_;
+  BytePairEncoder::Workspace workspace_;
 };
 
 }  // namespace zrun
