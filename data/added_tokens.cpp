@@ -2,6 +2,7 @@
 
 #include <utf8proc.h>
 
+#include "core/error.h"
 #include "core/text.h"
 
 namespace zrun {
@@ -28,26 +29,44 @@ bool is_word_character(int32_t character) {
          category == UTF8PROC_CATEGORY_PC || character == 0x200c || character == 0x200d;
 }
 
+size_t skip_white_space(std::string_view text, size_t offset) {
+  while (is_white_space(character_at(text, offset))) offset += first_code_point(text.substr(offset)).bytes;
+  return offset;
+}
+
 }  // namespace
 
-void AddedTokens::add(AddedToken token) {
-  if (token.content.empty()) return;
-  auto& tokens = by_first_byte_.at(static_cast<unsigned char>(token.content[0]));
-  const auto shorter = std::ranges::upper_bound(tokens, token.content.size(), std::greater{},
-                                                [](const AddedToken& other) { return other.content.size(); });
-  tokens.insert(shorter, std::move(token));
+bool AddedTokens::add(const AddedToken& token) {
+  int32_t node = 0;
+  for (const unsigned char byte : token.content) {
+    const uint64_t edge = pair_key(node, byte);
+    if (children_.find(edge) == nullptr) children_.set(edge, ++last_node_);
+    node = *children_.find(edge);
+  }
+  if (const size_t* known = token_at_node_.find(node)) return tokens_[*known] == token;
+  token_at_node_.set(node, tokens_.size());
+  tokens_.push_back(token);
+  is_first_byte_[static_cast<unsigned char>(token.content[0])] = true;
+  return true;
 }
 
 const AddedToken* AddedTokens::longest_at_start(std::string_view text) const {
-  for (const AddedToken& token : by_first_byte_[static_cast<unsigned char>(text[0])]) {
-    if (text.starts_with(token.content)) return &token;
+  if (!is_first_byte_[static_cast<unsigned char>(text[0])]) return nullptr;
+  const AddedToken* longest = nullptr;
+  int32_t node = 0;
+  for (const unsigned char byte : text) {
+    const int32_t* child = children_.find(pair_key(node, byte));
+    if (child == nullptr) break;
+    node = *child;
+    if (const size_t* index = token_at_node_.find(node)) longest = &tokens_[*index];
   }
-  return nullptr;
+  return longest;
 }
 
 void AddedTokens::split(std::string_view text, std::vector<int32_t>& ids,
                         const std::function<void(std::string_view)>& between) const {
   size_t consumed = 0;
+  size_t white_space_end = 0;  // Kept, because tokens are also found inside stripped space.
   for (size_t cursor = 0; cursor < text.size();) {
     const AddedToken* token = longest_at_start(text.substr(cursor));
     size_t begin = cursor;
@@ -56,15 +75,20 @@ void AddedTokens::split(std::string_view text, std::vector<int32_t>& ids,
                                                     is_word_character(character_at(text, cursor))))) {
       continue;
     }
+    // The library drops such a token or fails, depending on the space that is left.
+    if (token->strips_left && cursor <= consumed) {
+      throw InputError(
+          "the added token {} has lstrip and lies in space that the token before it strips, which is not "
+          "supported; use a pre-tokenized dataset",
+          in_quotes(token->content));
+    }
     while (token->strips_left && begin > consumed && is_white_space(character_before(text, begin))) {
       begin = character_start(text, begin - 1);
     }
     if (begin > consumed) between(text.substr(consumed, begin - consumed));
     ids.push_back(token->id);
-    consumed = cursor;
-    while (token->strips_right && is_white_space(character_at(text, consumed))) {
-      consumed += first_code_point(text.substr(consumed)).bytes;
-    }
+    if (token->strips_right) white_space_end = skip_white_space(text, std::max(cursor, white_space_end));
+    consumed = token->strips_right ? white_space_end : cursor;
   }
   if (consumed < text.size()) between(text.substr(consumed));
 }

@@ -6,11 +6,13 @@
 #include <string_view>
 #include <vector>
 
-#include "core/numbers.h"
+#include "data/integer_map.h"
 
 namespace zrun {
 
 struct AddedToken {
+  bool operator==(const AddedToken&) const = default;
+
   std::string content;
   int32_t id = 0;
   bool single_word = false;
@@ -21,16 +23,23 @@ struct AddedToken {
 // Tokens that are found in the text before it is cut into words: the leftmost first, and there the longest.
 class AddedTokens {
  public:
-  void add(AddedToken token);
+  // False if a different token has the same content, which must not be empty.
+  bool add(const AddedToken& token);
 
-  // Appends each token found to `ids`, and calls `between` in turn on the text around them.
+  // Appends each token found to `ids`, and calls `between` in turn on the parts of `text` around them.
   void split(std::string_view text, std::vector<int32_t>& ids,
              const std::function<void(std::string_view)>& between) const;
 
  private:
   const AddedToken* longest_at_start(std::string_view text) const;
 
-  std::array<std::vector<AddedToken>, 256> by_first_byte_;
+  // A tree of the contents, with node 0 as its root.
+  IntegerMap<int32_t> children_;  // By node and byte.
+  int32_t last_node_ = 0;
+  IntegerMap<size_t> token_at_node_;
+
+  std::vector<AddedToken> tokens_;
+  std::array<bool, 256> is_first_byte_{};
 };
 
 }  // namespace zrun

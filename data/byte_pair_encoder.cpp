@@ -1,8 +1,7 @@
 #include "data/byte_pair_encoder.h"
 
-#include <queue>
-
-#include "core/text.h"
+#include <algorithm>
+#include <charconv>
 
 namespace zrun {
 namespace {
@@ -19,145 +18,298 @@ constexpr auto bytes_by_character = [] {
   return bytes;
 }();
 
-// Nothing for a token outside the alphabet, which no text can produce.
-std::optional<std::string> raw_bytes(std::string_view token) {
-  std::string bytes;
-  while (!token.empty()) {
-    const CodePoint character = first_code_point(token);
-    if (character.value < 0 || character.value >= std::ssize(bytes_by_character) ||
-        bytes_by_character[character.value] < 0) {
-      return std::nullopt;
-    }
-    bytes += static_cast<char>(bytes_by_character[character.value]);
-    token.remove_prefix(character.bytes);
-  }
-  return bytes;
+constexpr int letter_pair_hash_bits = 20;
+
+size_t letter_pair_hash(int32_t left, int32_t right) {
+  return (pair_key(left, right) * 0x9e3779b97f4a7c15U) >> (64 - letter_pair_hash_bits);
 }
 
-uint64_t pair_key(int32_t left, int32_t right) {
-  return (static_cast<uint64_t>(left) << 32) | static_cast<uint32_t>(right);
-}
+std::string fallback_token(unsigned byte) { return fmt::format("<0x{:02X}>", byte); }
 
 // Older files spell a merge "a b", newer ones ["a", "b"].
-std::optional<std::pair<std::string, std::string>> merge_parts(const Json& merge) {
+std::optional<std::pair<std::string_view, std::string_view>> merge_parts(const Json& merge) {
+  const auto view = [](const Json& text) { return std::string_view(text.get_ref<const std::string&>()); };
   if (merge.is_array() && merge.size() == 2 && merge[0].is_string() && merge[1].is_string()) {
-    return std::pair{merge[0].get<std::string>(), merge[1].get<std::string>()};
+    return std::pair{view(merge[0]), view(merge[1])};
   }
   if (!merge.is_string()) return std::nullopt;
-  const auto& text = merge.get_ref<const std::string&>();
-  const size_t space = text.find(' ');
-  if (space == std::string::npos) return std::nullopt;
-  return std::pair{text.substr(0, space), text.substr(space + 1)};
+  const size_t space = view(merge).find(' ');
+  if (space == std::string_view::npos) return std::nullopt;
+  return std::pair{view(merge).substr(0, space), view(merge).substr(space + 1)};
 }
 
 }  // namespace
 
-BytePairEncoder::BytePairEncoder(const JsonFields& model)
-    : whole_words_first_(model.flag_or("ignore_merges", false)) {
-  constexpr std::string_view way_out = "zrun has plain byte-level BPE; use a pre-tokenized dataset";
-  if (model.text_or("type", "BPE") != "BPE") model.refuse_unsupported("type", way_out);
-  if (model.has("dropout") && model.required("dropout") != 0) model.refuse_unsupported("dropout", way_out);
-  for (const std::string_view affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
-    if (!model.text_or(affix, "").empty()) model.refuse_unsupported(affix, way_out);
-  }
-
-  const JsonFields ids = model.object("vocab");
-  for (const auto& entry : model.required("vocab").items()) {
-    const auto id = static_cast<int32_t>(ids.integer(entry.key(), 0, max_token_id));
-    if (std::optional<std::string> bytes = raw_bytes(entry.key())) {
-      if (bytes->size() == 1) byte_ids_.at(static_cast<unsigned char>(bytes->front())) = id;
-      vocabulary_.emplace(std::move(*bytes), id);
-    }
-  }
-  // Without these options, tokenizers drops a byte that has no token, and so does merge_bytes.
-  if (std::ranges::find(byte_ids_, std::optional<int32_t>{}) != byte_ids_.end()) {
-    if (model.flag_or("byte_fallback", false)) model.refuse_unsupported("byte_fallback", way_out);
-    if (model.has("unk_token")) model.refuse_unsupported("unk_token", way_out);
-  }
-  read_merges(model);
-}
-
-void BytePairEncoder::read_merges(const JsonFields& model) {
-  const Json& ids = model.required("vocab");
-  int32_t rank = 0;
-  for (const Json& merge : model.array("merges")) {
-    const auto parts = merge_parts(merge);
-    const auto id_of = [&](const std::string& token) {
-      const auto entry = ids.find(token);
-      if (entry != ids.end()) return entry->get<int32_t>();
-      throw InputError("{}: the merge {} needs {}, which is not in the vocabulary", model.origin(),
-                       describe(merge), in_quotes(token));
-    };
-    if (!parts) throw InputError("{}: the merge {} is not a pair of tokens", model.origin(), describe(merge));
-    merges_[pair_key(id_of(parts->first), id_of(parts->second))] = {rank++,
-                                                                    id_of(parts->first + parts->second)};
-  }
-}
-
-const BytePairEncoder::Merge* BytePairEncoder::find_merge(int32_t left, int32_t right) const {
-  const auto merge = merges_.find(pair_key(left, right));
-  return merge == merges_.end() ? nullptr : &merge->second;
-}
-
-// A linked list and a heap of candidates, so that a very long word takes n log n.
-std::vector<int32_t> BytePairEncoder::merge_bytes(std::string_view word) const {
-  constexpr int32_t absorbed = -1;
+// Aligned, so that no two threads write to one cache line.
+struct alignas(64) BytePairEncoder::Workspace::Buffers {
   struct Symbol {
     int32_t id;
     int32_t previous;
     int32_t next;
   };
+  struct alignas(64) RememberedRun {
+    uint8_t text_bytes = 0;
+    uint8_t id_count = 0;
+    std::array<char, 26> text{};
+    std::array<int32_t, 9> ids{};
+  };
+  static constexpr size_t most_remembered = size_t{1} << 15;
+
   std::vector<Symbol> symbols;
-  for (const char byte : word) {
-    const auto index = static_cast<int32_t>(symbols.size());
-    if (const auto id = byte_ids_[static_cast<unsigned char>(byte)]) {
-      symbols.push_back({*id, index - 1, index + 1});
+  std::vector<uint64_t> candidates;  // A heap of merges by rank, and then from the left.
+  // A run's hash gives it one place, which it takes from any other.
+  std::vector<RememberedRun> remembered = std::vector<RememberedRun>(most_remembered);
+};
+
+BytePairEncoder::Workspace::Workspace() = default;
+BytePairEncoder::Workspace::Workspace(const Workspace& /*other*/) {}
+BytePairEncoder::Workspace::~Workspace() = default;
+
+BytePairEncoder::Workspace& BytePairEncoder::Workspace::operator=(const Workspace& other) {
+  if (this != &other) buffers_.reset();
+  return *this;
+}
+
+BytePairEncoder::BytePairEncoder(const JsonFields& model, Letters letters)
+    : letters_(letters),
+      fuses_unknown_(model.flag_or("fuse_unk", false)),
+      joined_pairs_(size_t{1} << letter_pair_hash_bits) {
+  constexpr std::string_view way_out = "zrun has plain BPE; use a pre-tokenized dataset";
+  if (model.text_or("type", "BPE") != "BPE") model.refuse_unsupported("type", way_out);
+  if (model.has("dropout") && model.required("dropout") != 0) model.refuse_unsupported("dropout", way_out);
+  for (const std::string_view affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+    if (!model.text_or(affix, "").empty()) model.refuse_unsupported(affix, way_out);
+  }
+  read_vocabulary(model);
+  read_fallbacks(model);
+  read_merges(model);
+}
+
+void BytePairEncoder::read_vocabulary(const JsonFields& model) {
+  const JsonFields fields = model.object("vocab");
+  const auto& entries = model.required("vocab").get_ref<const Json::object_t&>();
+  const bool whole_words_first = model.flag_or("ignore_merges", false);
+  IntegerMap<bool> taken_ids;
+  vocabulary_.reserve(entries.size());
+  for (const auto& [token, value] : entries) {
+    // Looking each key up again would take longer than all the rest, so that is left for the error.
+    const bool valid = value.is_number_unsigned() && value.get<uint64_t>() <= max_token_id;
+    const auto id =
+        valid ? value.get<int32_t>() : static_cast<int32_t>(fields.integer(token, 0, max_token_id));
+    vocabulary_.emplace(token, id);
+    has_shared_ids_ |= taken_ids.find(id) != nullptr;
+    taken_ids.set(id, true);
+    if (token.empty()) continue;
+    const CodePoint first = first_code_point(token);
+    if (first.bytes == token.size() && letter_of(first.value) >= 0)
+      letter_ids_.set(letter_of(first.value), id);
+    if (!whole_words_first) continue;
+    if (const auto text = letters_ == Letters::bytes ? text_of(token) : token)
+      whole_words_.emplace(*text, id);
+  }
+}
+
+void BytePairEncoder::read_fallbacks(const JsonFields& model) {
+  if (model.has("unk_token")) unknown_token_ = model.text("unk_token");
+  const bool falls_back = model.flag_or("byte_fallback", false);
+  any_letter_can_end_a_run_ = true;
+  for (unsigned byte = 0; byte < fallback_ids_.size(); ++byte) {
+    if (letters_ == Letters::characters) {
+      if (falls_back) fallback_ids_[byte] = find(fallback_token(byte));
+      any_letter_can_end_a_run_ &= fallback_ids_[byte].has_value();
+    } else if (letter_ids_.find(byte) == nullptr) {
+      if (falls_back) {
+        model.refuse_unsupported("byte_fallback",
+                                 "zrun has it only without ByteLevel; use a pre-tokenized dataset");
+      }
+      any_letter_can_end_a_run_ = false;
     }
   }
+}
+
+void BytePairEncoder::read_merges(const JsonFields& model) {
+  int32_t rank = 0;
+  for (const Json& entry : model.array("merges")) {
+    const auto parts = merge_parts(entry);
+    if (!parts) throw InputError("{}: the merge {} is not a pair of tokens", model.origin(), describe(entry));
+    const auto id_of = [&](std::string_view token) {
+      if (const std::optional<int32_t> id = find(token)) return *id;
+      throw InputError("{}: the merge {} needs {}, which is not in the vocabulary", model.origin(),
+                       describe(entry), in_quotes(token));
+    };
+    const auto [left, right] = *parts;
+    const int32_t left_id = id_of(left);
+    const int32_t right_id = id_of(right);
+    merges_.set(pair_key(left_id, right_id), {rank++, id_of(std::string(left).append(right))});
+
+    // A byte's token is not spelled like the letter that it comes from.
+    if (fallback_byte(left) || fallback_byte(right)) any_letter_can_end_a_run_ = false;
+    if (left.empty() || right.empty()) continue;
+    const int32_t last = first_code_point(left.substr(character_start(left, left.size() - 1))).value;
+    joined_pairs_[letter_pair_hash(letter_of(last), letter_of(first_code_point(right).value))] = true;
+  }
+}
+
+std::optional<int32_t> BytePairEncoder::find(std::string_view token) const {
+  const auto entry = vocabulary_.find(token);
+  return entry == vocabulary_.end() ? std::nullopt : std::optional(entry->second);
+}
+
+std::optional<char> BytePairEncoder::fallback_byte(std::string_view token) const {
+  if (!token.starts_with("<0x")) return std::nullopt;
+  uint8_t byte = 0;
+  std::from_chars(token.data() + 3, token.data() + token.size(), byte, 16);
+  if (!fallback_ids_[byte] || token != fallback_token(byte)) return std::nullopt;
+  return static_cast<char>(byte);
+}
+
+std::optional<std::string> BytePairEncoder::text_of(std::string_view token) const {
+  constexpr int32_t sentence_piece_space = 0x2581;
+  if (const std::optional<char> byte = fallback_byte(token)) return std::string(1, *byte);
+  std::string text;
+  while (!token.empty()) {
+    const CodePoint character = first_code_point(token);
+    if (letters_ == Letters::characters) {
+      text += character.value == sentence_piece_space ? " " : token.substr(0, character.bytes);
+    } else if (const int32_t byte = letter_of(character.value); byte >= 0) {
+      text += static_cast<char>(byte);
+    } else {
+      return std::nullopt;
+    }
+    token.remove_prefix(character.bytes);
+  }
+  return text;
+}
+
+// Negative for a character outside the alphabet.
+int32_t BytePairEncoder::letter_of(int32_t character_in_token) const {
+  if (letters_ == Letters::characters) return character_in_token;
+  const bool listed = character_in_token >= 0 && character_in_token < std::ssize(bytes_by_character);
+  return listed ? bytes_by_character[character_in_token] : -1;
+}
+
+inline CodePoint BytePairEncoder::first_letter(std::string_view text) const {
+  const auto byte = static_cast<unsigned char>(text[0]);
+  return byte < 0x80U || letters_ == Letters::bytes ? CodePoint{byte, 1} : first_code_point(text);
+}
+
+// A letter without a token may vanish or fuse with the next, and a shared id hides what a token is made of.
+inline bool BytePairEncoder::stay_apart(int32_t left_letter, int32_t right_letter) const {
+  if (joined_pairs_[letter_pair_hash(left_letter, right_letter)] || has_shared_ids_) return false;
+  return any_letter_can_end_a_run_ ||
+         (letter_ids_.find(left_letter) != nullptr && letter_ids_.find(right_letter) != nullptr);
+}
+
+void BytePairEncoder::encode(std::string_view word, Workspace& workspace, std::vector<int32_t>& ids,
+                             std::optional<int32_t> run_mark) const {
+  if (const auto whole = whole_words_.find(word); whole != whole_words_.end()) {
+    ids.push_back(whole->second);
+    if (run_mark) ids.push_back(*run_mark);
+    return;
+  }
+  if (!workspace.buffers_) workspace.buffers_ = std::make_unique<Workspace::Buffers>();
+  while (!word.empty()) {
+    auto [last, bytes] = first_letter(word);
+    while (bytes < word.size()) {
+      const CodePoint next = first_letter(word.substr(bytes));
+      if (stay_apart(last, next.value)) break;
+      last = next.value;
+      bytes += next.bytes;
+    }
+    encode_run(word.substr(0, bytes), *workspace.buffers_, ids);
+    if (run_mark) ids.push_back(*run_mark);
+    word.remove_prefix(bytes);
+  }
+}
+
+void BytePairEncoder::encode_run(std::string_view run, Workspace::Buffers& buffers,
+                                 std::vector<int32_t>& ids) const {
+  auto& known = buffers.remembered[TextHash{}(run) % Workspace::Buffers::most_remembered];
+  if (run == std::string_view(known.text.data(), known.text_bytes)) {
+    for (size_t i = 0; i < known.id_count; ++i) ids.push_back(known.ids[i]);
+    return;
+  }
+  spell_out(run, buffers);
+  merge(buffers);
+  const size_t first = ids.size();
+  for (int32_t index = 0; index < std::ssize(buffers.symbols); index = buffers.symbols[index].next) {
+    ids.push_back(buffers.symbols[index].id);
+  }
+  const auto merged = std::span(ids).subspan(first);
+  if (run.size() > known.text.size() || merged.size() > known.ids.size()) return;
+  known.text_bytes = static_cast<uint8_t>(run.size());
+  known.id_count = static_cast<uint8_t>(merged.size());
+  std::ranges::copy(run, known.text.begin());
+  std::ranges::copy(merged, known.ids.begin());
+}
+
+// As in the library, an unknown token waits for the next letter that has a token, and so comes after the
+// bytes of any letters between them.
+void BytePairEncoder::spell_out(std::string_view run, Workspace::Buffers& buffers) const {
+  buffers.symbols.clear();
+  const auto append = [&](int32_t id) {
+    const auto index = static_cast<int32_t>(buffers.symbols.size());
+    buffers.symbols.push_back({id, index - 1, index + 1});
+  };
+  const auto fallback_id = [&](char byte) { return fallback_ids_[static_cast<unsigned char>(byte)]; };
+  std::optional<int32_t> waiting;
+  while (!run.empty()) {
+    const CodePoint letter = first_letter(run);
+    const std::string_view bytes = run.substr(0, letter.bytes);
+    run.remove_prefix(letter.bytes);
+    if (const int32_t* id = letter.value < 0 ? nullptr : letter_ids_.find(letter.value)) {
+      if (waiting) append(*waiting);
+      waiting.reset();
+      append(*id);
+    } else if (std::ranges::all_of(bytes, [&](char byte) { return fallback_id(byte).has_value(); })) {
+      for (const char byte : bytes) append(fallback_id(byte).value_or(0));
+    } else if (unknown_token_) {
+      if (waiting && !fuses_unknown_) append(*waiting);
+      waiting = find(*unknown_token_);
+      if (!waiting) {
+        throw InputError("the tokenizer has no token for {}, and its unk_token {} is not in its vocabulary",
+                         in_quotes(bytes), in_quotes(*unknown_token_));
+      }
+    }
+  }
+  if (waiting) append(*waiting);
+}
+
+// A linked list and a heap of candidates, so that a very long run takes n log n.
+void BytePairEncoder::merge(Workspace::Buffers& buffers) const {
+  constexpr int32_t absorbed = -1;
+  auto& symbols = buffers.symbols;
+  auto& candidates = buffers.candidates;
   const auto count = static_cast<int32_t>(symbols.size());
   const auto merge_at = [&](int32_t left) {
     const bool paired = left >= 0 && symbols[left].id != absorbed && symbols[left].next < count;
-    return paired ? find_merge(symbols[left].id, symbols[symbols[left].next].id) : nullptr;
+    return paired ? merges_.find(pair_key(symbols[left].id, symbols[symbols[left].next].id)) : nullptr;
+  };
+  const auto offer = [&](int32_t left) {
+    if (const Merge* found = merge_at(left)) {
+      candidates.push_back(pair_key(found->rank, left));
+      std::ranges::push_heap(candidates, std::greater{});
+    }
   };
 
-  using Candidate = std::pair<int32_t, int32_t>;  // The lowest rank first, and there the leftmost.
-  std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> candidates;
-  const auto offer = [&](int32_t left) {
-    if (const Merge* merge = merge_at(left)) candidates.emplace(merge->rank, left);
-  };
+  candidates.clear();
   for (int32_t left = 0; left < count; ++left) offer(left);
   while (!candidates.empty()) {
-    const auto [rank, left] = candidates.top();
-    candidates.pop();
-    const Merge* merge = merge_at(left);
-    if (merge == nullptr || merge->rank != rank) continue;  // An earlier merge took one of the two.
-    Symbol& right = symbols[symbols[left].next];
-    symbols[left].id = merge->result;
+    std::ranges::pop_heap(candidates, std::greater{});
+    const uint64_t candidate = candidates.back();
+    candidates.pop_back();
+    const auto left = static_cast<int32_t>(candidate);
+    const Merge* found = merge_at(left);
+    if (found == nullptr || pair_key(found->rank, left) != candidate)
+      continue;  // An earlier merge took a part.
+    auto& right = symbols[symbols[left].next];
+    symbols[left].id = found->result;
     symbols[left].next = right.next;
     right.id = absorbed;
     if (right.next < count) symbols[right.next].previous = left;
     offer(symbols[left].previous);
     offer(left);
   }
-
-  std::vector<int32_t> ids;
-  for (int32_t index = 0; index < count; index = symbols[index].next) ids.push_back(symbols[index].id);
-  return ids;
-}
-
-void BytePairEncoder::encode(std::string_view word, std::vector<int32_t>& ids) {
-  constexpr size_t most_remembered = 100'000;
-  constexpr size_t longest_remembered = 64;
-  std::string key(word);
-  if (const auto known = remembered_.find(key); known != remembered_.end()) {
-    ids.insert(ids.end(), known->second.begin(), known->second.end());
-    return;
-  }
-  const auto whole = whole_words_first_ ? vocabulary_.find(key) : vocabulary_.end();
-  std::vector<int32_t> merged = whole != vocabulary_.end() ? std::vector{whole->second} : merge_bytes(word);
-  ids.insert(ids.end(), merged.begin(), merged.end());
-  if (remembered_.size() == most_remembered) remembered_.clear();
-  if (word.size() <= longest_remembered) remembered_.emplace(std::move(key), std::move(merged));
 }
 
 }  // namespace zrun

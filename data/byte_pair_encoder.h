@@ -66,6 +66,7 @@ class BytePairEncoder {
   void read_vocabulary(const JsonFields& model);
   void read_fallbacks(const JsonFields& model);
   void read_merges(const JsonFields& model);
+  std::optional<char> fallback_byte(std::string_view token) const;
   int32_t letter_of(int32_t character_in_token) const;
   CodePoint first_letter(std::string_view text) const;
   bool stay_apart(int32_t left_letter, int32_t right_letter) const;

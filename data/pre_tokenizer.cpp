@@ -1,8 +1,8 @@
 #include "data/pre_tokenizer.h"
 
-#include <utf8proc.h>
+#include <utility>
 
-#include <cstdlib>
+#include "core/text.h"
 
 namespace zrun {
 namespace {
@@ -11,120 +11,111 @@ namespace {
 constexpr std::string_view byte_level_pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
-constexpr size_t max_steps = 32;
-
 }  // namespace
 
-void for_each_step(const JsonFields& component, std::string_view list_key,
-                   const std::function<void(const JsonFields&)>& visit) {
-  if (component.text("type") != "Sequence") {
-    visit(component);
-    return;
-  }
-  for (const Json& step : component.array(list_key)) {
-    for_each_step({step, component.origin()}, list_key, visit);
-  }
-}
-
-Normalizer::Normalizer(const JsonFields& tokenizer) {
-  if (!tokenizer.has("normalizer")) return;
-  for_each_step(tokenizer.object("normalizer"), "normalizers", [&](const JsonFields& step) {
-    const std::string type = step.text("type");
-    if (type != "NFC" && type != "NFD" && type != "NFKC" && type != "NFKD") {
-      step.refuse_unsupported("type", "zrun has NFC, NFD, NFKC and NFKD; use a pre-tokenized dataset");
+PreTokenizer::PreTokenizer(const JsonFields& tokenizer, bool follows_normalizer) {
+  bool has_metaspace = false;
+  for (const JsonFields& step : steps_of(tokenizer, "pre_tokenizer", "pretokenizers")) {
+    if (byte_level_) step.refuse_unsupported("type", "no step may follow ByteLevel");
+    byte_level_ = step.text("type") == "ByteLevel";
+    if (step.text("type") != "Metaspace") {
+      steps_.emplace_back(parse_split(step));
+      continue;
     }
-    forms_.push_back(UTF8PROC_STABLE | (type.ends_with('C') ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
-                     (type[2] == 'K' ? UTF8PROC_COMPAT : 0));
-  });
-}
-
-std::string Normalizer::normalize(std::string_view text) const {
-  std::string result(text);
-  if (std::ranges::all_of(text, [](char letter) { return static_cast<unsigned char>(letter) < 0x80U; })) {
-    return result;
-  }
-  for (const int form : forms_) {
-    utf8proc_uint8_t* mapped = nullptr;
-    const auto length = utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(result.data()),
-                                     std::ssize(result), &mapped, static_cast<utf8proc_option_t>(form));
-    const std::unique_ptr<void, void (*)(void*)> owner(mapped, std::free);
-    if (length < 0) throw InputError("cannot normalize the text: {}", utf8proc_errmsg(length));
-    result.assign(reinterpret_cast<const char*>(mapped), length);
-  }
-  return result;
-}
-
-PreTokenizer::PreTokenizer(const JsonFields& tokenizer) {
-  bool byte_level = false;
-  if (tokenizer.has("pre_tokenizer")) {
-    for_each_step(tokenizer.object("pre_tokenizer"), "pretokenizers", [&](const JsonFields& step) {
-      if (byte_level) step.refuse_unsupported("type", "no step may follow ByteLevel");
-      if (steps_.size() == max_steps) throw InputError("{}: more than {} steps", step.origin(), max_steps);
-      steps_.push_back(parse_step(step));
-      byte_level = step.text("type") == "ByteLevel";
-    });
-  }
-  if (!byte_level) {
-    tokenizer.refuse_unsupported("pre_tokenizer", "zrun has byte-level BPE; use a pre-tokenized dataset");
+    // Each could double the text.
+    if (std::exchange(has_metaspace, true)) step.refuse_unsupported("type", "it may be given only once");
+    steps_.emplace_back(parse_metaspace(step, follows_normalizer));
   }
 }
 
-PreTokenizer::Step PreTokenizer::parse_step(const JsonFields& fields) {
+PreTokenizer::Split PreTokenizer::parse_split(const JsonFields& fields) {
   const std::string type = fields.text("type");
   if (type == "ByteLevel") {
-    Step step{.add_prefix_space = fields.flag_or("add_prefix_space", true)};
+    Split split{.add_prefix_space = fields.flag_or("add_prefix_space", true)};
     if (fields.flag_or("use_regex", true)) {
-      step.regex.emplace(byte_level_pattern, Regex::Syntax::pattern, fields.origin());
+      split.regex.emplace(byte_level_pattern, Regex::Syntax::pattern, fields.origin());
     }
-    return step;
+    return split;
   }
   if (type == "Digits") {
     return {.regex = Regex(R"(\p{N})", Regex::Syntax::pattern, fields.origin()),
             .matches = fields.flag_or("individual_digits", false) ? Matches::isolated : Matches::contiguous};
   }
   if (type != "Split") {
-    fields.refuse_unsupported("type", "zrun has ByteLevel, Split and Digits; use a pre-tokenized dataset");
+    fields.refuse_unsupported("type",
+                              "zrun has ByteLevel, Metaspace, Split and Digits; use a pre-tokenized dataset");
   }
   const JsonFields pattern = fields.object("pattern");
-  Step step{.regex = pattern.has("Regex")
-                         ? Regex(pattern.text("Regex"), Regex::Syntax::pattern, fields.origin())
-                         : Regex(pattern.text("String"), Regex::Syntax::literal, fields.origin()),
-            .invert = fields.flag_or("invert", false)};
+  Split split{.regex = pattern.has("Regex")
+                           ? Regex(pattern.text("Regex"), Regex::Syntax::pattern, fields.origin())
+                           : Regex(pattern.text("String"), Regex::Syntax::literal, fields.origin()),
+              .invert = fields.flag_or("invert", false)};
   if (const std::string behavior = fields.text("behavior"); behavior == "Removed") {
-    step.matches = Matches::removed;
+    split.matches = Matches::removed;
   } else if (behavior == "Contiguous") {
-    step.matches = Matches::contiguous;
+    split.matches = Matches::contiguous;
   } else if (behavior != "Isolated") {
     fields.refuse_unsupported("behavior",
                               "zrun has Isolated, Removed and Contiguous; use a pre-tokenized dataset");
   }
-  return step;
+  return split;
 }
 
-void PreTokenizer::split_from(size_t step_index, std::string_view text, const WordSink& sink) const {
+PreTokenizer::Metaspace PreTokenizer::parse_metaspace(const JsonFields& fields, bool follows_normalizer) {
+  Metaspace metaspace{.replacement = fields.text("replacement"), .splits = fields.flag_or("split", true)};
+  if (metaspace.replacement.empty() ||
+      first_code_point(metaspace.replacement).bytes != metaspace.replacement.size()) {
+    fields.reject("replacement", "one character");
+  }
+  const std::string scheme = fields.text_or("prepend_scheme", "always");
+  if (scheme == "first") {
+    // Which piece counts as first then depends on how the library maps normalized text back to the original.
+    if (follows_normalizer) {
+      fields.refuse_unsupported("prepend_scheme",
+                                "zrun has it only without a normalizer; use a pre-tokenized dataset");
+    }
+    metaspace.prepends = Prepends::first;
+  } else if (scheme == "never") {
+    metaspace.prepends = Prepends::never;
+  } else if (scheme != "always") {
+    fields.reject("prepend_scheme", "always, first or never");
+  }
+  if (!fields.flag_or("add_prefix_space", true) && scheme != "never") {
+    fields.reject("prepend_scheme", "never, since add_prefix_space is false");
+  }
+  return metaspace;
+}
+
+void PreTokenizer::split_from(size_t step, std::string_view text, PieceStart start,
+                              const WordSink& sink) const {
   if (text.empty()) return;
-  if (step_index == steps_.size()) {
+  if (step == steps_.size()) {
     sink(text);
     return;
   }
-  const Step& step = steps_[step_index];
+  std::visit([&](const auto& kind) { apply(kind, step + 1, text, start, sink); }, steps_[step]);
+}
+
+void PreTokenizer::apply(const Split& split, size_t next_step, std::string_view text, PieceStart start,
+                         const WordSink& sink) const {
   std::string prefixed;
-  if (step.add_prefix_space && text[0] != ' ') {
+  if (split.add_prefix_space && text[0] != ' ') {
     prefixed = " " + std::string(text);
     text = prefixed;
   }
-  if (!step.regex) {
-    split_from(step_index + 1, text, sink);
+  if (!split.regex) {
+    split_from(next_step, text, start, sink);
     return;
   }
 
   const auto pass_on = [&](Range piece, bool is_match) {
-    if (step.matches == Matches::removed && is_match != step.invert) return;
-    split_from(step_index + 1, text.substr(piece.begin, piece.size()), sink);
+    if (split.matches == Matches::removed && is_match != split.invert) return;
+    split_from(next_step, text.substr(piece.begin, piece.size()),
+               piece.begin == 0 ? start : PieceStart::inside, sink);
   };
   Range held;  // The last match, which the next may extend.
-  while (const std::optional<Range> match = step.regex->find(text, held.end)) {
-    if (step.matches == Matches::contiguous && match->begin == held.end) {
+  while (const std::optional<Range> match = split.regex->find(text, held.end)) {
+    if (split.matches == Matches::contiguous && match->begin == held.end) {
       held.end = match->end;
       continue;
     }
@@ -134,6 +125,26 @@ void PreTokenizer::split_from(size_t step_index, std::string_view text, const Wo
   }
   pass_on(held, true);
   pass_on({held.end, std::ssize(text)}, false);
+}
+
+void PreTokenizer::apply(const Metaspace& metaspace, size_t next_step, std::string_view text,
+                         PieceStart start, const WordSink& sink) const {
+  const std::string& space = metaspace.replacement;
+  const bool prepends = (metaspace.prepends == Prepends::always && start != PieceStart::cut) ||
+                        (metaspace.prepends == Prepends::first && start == PieceStart::text);
+  std::string replaced = prepends && text[0] != ' ' && !text.starts_with(space) ? space : "";
+  for (const char byte : text) {
+    if (byte == ' ') {
+      replaced += space;
+    } else {
+      replaced += byte;
+    }
+  }
+  for (std::string_view rest = replaced; !rest.empty();) {
+    const std::string_view word = metaspace.splits ? rest.substr(0, rest.find(space, 1)) : rest;
+    split_from(next_step, word, PieceStart::inside, sink);
+    rest.remove_prefix(word.size());
+  }
 }
 
 }  // namespace zrun

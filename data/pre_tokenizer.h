@@ -2,48 +2,54 @@
 
 #include <functional>
 #include <string>
+#include <variant>
 #include <vector>
 
-#include "core/json.h"
 #include "data/regex.h"
+#include "data/tokenizer_step.h"
 
 namespace zrun {
-
-// Calls visit(step) on a component of a tokenizer.json, or on each step in it if it is a Sequence.
-void for_each_step(const JsonFields& component, std::string_view list_key,
-                   const std::function<void(const JsonFields&)>& visit);
-
-// The `normalizer` of a tokenizer.json: Unicode normal forms.
-class Normalizer {
- public:
-  explicit Normalizer(const JsonFields& tokenizer);
-  std::string normalize(std::string_view text) const;
-
- private:
-  std::vector<int> forms_;
-};
 
 // The `pre_tokenizer` of a tokenizer.json: it cuts text into words, which no token crosses.
 class PreTokenizer {
  public:
   using WordSink = std::function<void(std::string_view)>;
 
-  explicit PreTokenizer(const JsonFields& tokenizer);
-  void split(std::string_view text, const WordSink& sink) const { split_from(0, text, sink); }
+  PreTokenizer(const JsonFields& tokenizer, bool follows_normalizer);
+
+  bool is_byte_level() const { return byte_level_; }
+
+  void split(std::string_view text, PieceStart start, const WordSink& sink) const {
+    split_from(0, text, start, sink);
+  }
 
  private:
   enum class Matches { isolated, removed, contiguous };
-  struct Step {
+  struct Split {
     std::optional<Regex> regex;
     Matches matches = Matches::isolated;
     bool invert = false;
     bool add_prefix_space = false;
   };
 
-  static Step parse_step(const JsonFields& fields);
-  void split_from(size_t step_index, std::string_view text, const WordSink& sink) const;
+  enum class Prepends { always, first, never };
+  struct Metaspace {
+    std::string replacement;
+    Prepends prepends = Prepends::always;
+    bool splits = true;
+  };
 
-  std::vector<Step> steps_;
+  static Split parse_split(const JsonFields& fields);
+  static Metaspace parse_metaspace(const JsonFields& fields, bool follows_normalizer);
+
+  void split_from(size_t step, std::string_view text, PieceStart start, const WordSink& sink) const;
+  void apply(const Split& split, size_t next_step, std::string_view text, PieceStart start,
+             const WordSink& sink) const;
+  void apply(const Metaspace& metaspace, size_t next_step, std::string_view text, PieceStart start,
+             const WordSink& sink) const;
+
+  std::vector<std::variant<Split, Metaspace>> steps_;
+  bool byte_level_ = false;
 };
 
 }  // namespace zrun

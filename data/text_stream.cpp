@@ -7,8 +7,6 @@
 namespace zrun {
 namespace {
 
-constexpr size_t context_bytes = 512;
-
 bool is_letter_or_digit(utf8proc_category_t category) {
   return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LO) ||
          category == UTF8PROC_CATEGORY_ND;
@@ -22,27 +20,16 @@ bool is_word_end(std::string_view text, size_t offset) {
   return is_letter_or_digit(category_at(character_start(text, offset - 1))) && next >= UTF8PROC_CATEGORY_PC;
 }
 
-// Tokenizers bring their own patterns and added tokens, so a cut is tried on the text around it.
-bool cut_changes_nothing(Tokenizer& tokenizer, std::string_view text, size_t cut) {
-  const size_t begin = character_start(text, cut - context_bytes);
-  const size_t end = character_start(text, cut + context_bytes);
-  std::vector<int32_t> whole;
-  std::vector<int32_t> halves;
-  tokenizer.encode(text.substr(begin, end - begin), whole);
-  tokenizer.encode(text.substr(begin, cut - begin), halves);
-  tokenizer.encode(text.substr(cut, end - cut), halves);
-  return whole == halves;
-}
-
 // A late place, after `searched`, where the text can be cut without changing its ids.
 std::optional<size_t> find_cut(Tokenizer& tokenizer, std::string_view text, size_t searched) {
   constexpr int most_tries = 256;
+  const size_t context_bytes = tokenizer.cut_context_bytes();
   if (text.size() <= 2 * context_bytes) return std::nullopt;
   int tries = 0;
   for (size_t cut = character_start(text, text.size() - context_bytes);
        cut > std::max(searched, context_bytes) && tries < most_tries; cut = character_start(text, cut - 1)) {
     if (!is_word_end(text, cut)) continue;
-    if (cut_changes_nothing(tokenizer, text, cut)) return cut;
+    if (tokenizer.can_cut(text, cut)) return cut;
     ++tries;
   }
   return std::nullopt;
@@ -50,25 +37,43 @@ std::optional<size_t> find_cut(Tokenizer& tokenizer, std::string_view text, size
 
 }  // namespace
 
-void encode_text_file(TextFile& file, Tokenizer& tokenizer,
+void encode_text_file(TextFile& file, TokenizerPool& pool,
                       const std::function<void(std::span<const int32_t>)>& sink) {
+  const size_t batch_bytes = std::min<size_t>(pool.size() * mebi, max_text_bytes);
   std::string pending;
-  std::vector<int32_t> ids;
-  const auto flush = [&](size_t bytes) {
-    ids.clear();
-    tokenizer.encode(std::string_view(pending).substr(0, bytes), ids);
-    pending.erase(0, bytes);
-    sink(ids);
+  std::vector<size_t> cuts{0};  // In `pending`. The parts between them wait for a full batch.
+  bool at_start = true;
+  const auto flush = [&] {
+    std::vector<std::vector<int32_t>> parts(cuts.size() - 1);
+    pool.for_each(parts.size(), [&](Tokenizer& tokenizer, size_t index) {
+      const auto text = std::string_view(pending).substr(cuts[index], cuts[index + 1] - cuts[index]);
+      std::vector<int32_t> ids;  // Not in place, where threads would share a cache line.
+      if (at_start && index == 0) {
+        tokenizer.encode(text, ids);
+      } else {
+        tokenizer.encode_after_cut(text, ids);
+      }
+      parts[index] = std::move(ids);
+    });
+    for (const std::vector<int32_t>& ids : parts) sink(ids);
+    pending.erase(0, cuts.back());
+    cuts = {0};
+    at_start = false;
   };
-  for (size_t searched = 0; file.append_block(pending); searched = pending.size()) {
-    if (const std::optional<size_t> cut = find_cut(tokenizer, pending, searched)) flush(*cut);
-    if (std::ssize(pending) > max_text_bytes) {
+  for (size_t searched = 0; file.append_block(pending); searched = pending.size() - cuts.back()) {
+    const std::string_view uncut = std::string_view(pending).substr(cuts.back());
+    if (const std::optional<size_t> cut = find_cut(pool.front(), uncut, searched)) {
+      cuts.push_back(cuts.back() + *cut);
+    }
+    if (pending.size() - cuts.back() > max_text_bytes) {
       throw InputError(
           "{} has more than {} of text without a break between words; split it into several files",
           file.path().string(), format_bytes(max_text_bytes));
     }
+    if (cuts.back() >= batch_bytes) flush();
   }
-  flush(pending.size());
+  cuts.push_back(pending.size());
+  flush();
 }
 
 }  // namespace zrun

@@ -3,11 +3,17 @@
 #include "core/hash.h"
 #include "core/text.h"
 #include "core/text_file.h"
+#include "data/added_tokens.h"
+#include "data/normalizer.h"
+#include "data/pre_tokenizer.h"
 
 namespace zrun {
 namespace {
 
 constexpr int64_t max_file_bytes = 256 * mebi;
+// A search for added tokens may read this far from each byte of a text.
+constexpr size_t longest_added_token_bytes = kibi;
+constexpr size_t most_template_tokens = 256;
 
 Json read_end_token(const Path& folder) {
   for (const auto& [name, key] : {std::pair{"tokenizer_config.json", "eos_token"},
@@ -36,53 +42,105 @@ TokenizerFiles TokenizerFiles::read(const Path& model_folder) {
 
 std::string TokenizerFiles::sha256() const { return zrun::sha256(zrun::sha256(json) + end_token.dump()); }
 
-Tokenizer::Tokenizer(const TokenizerFiles& files)
-    : Tokenizer(files, JsonFields(parse_json(files.json, files.path.string()), files.path.string())) {}
+struct Tokenizer::Tables {
+  Tables(const TokenizerFiles& files, const JsonFields& fields);
 
-Tokenizer::Tokenizer(const TokenizerFiles& files, const JsonFields& fields)
-    : pre_tokenizer_(fields), normalizer_(fields), model_(fields.object("model")) {
-  for (const auto& [bytes, id] : model_.vocabulary()) set_spelling(id, bytes);
-  if (fields.has("added_tokens")) read_added_tokens(fields);
-  if (fields.has("post_processor")) {
-    for_each_step(fields.object("post_processor"), "processors", [&](const JsonFields& step) {
-      if (step.text("type") == "TemplateProcessing") {
-        read_template(step);
-      } else if (step.text("type") != "ByteLevel") {
-        step.refuse_unsupported("type",
-                                "zrun has ByteLevel and TemplateProcessing; use a pre-tokenized dataset");
-      }
-    });
+  void read_added_tokens(const JsonFields& fields);
+  void read_post_processor(const JsonFields& fields);
+  void read_template(const JsonFields& step);
+  std::optional<int32_t> find_token(std::string_view content) const;
+  std::optional<int32_t> find_end_token(const Json& token) const;
+  void encode(std::string_view text, PieceStart start, BytePairEncoder::Workspace& workspace,
+              std::vector<int32_t>& ids, std::optional<int32_t> run_mark = {}) const;
+
+  Normalizer normalizer;
+  PreTokenizer pre_tokenizer;
+  BytePairEncoder model;
+  AddedTokens raw_tokens;
+  AddedTokens normalized_tokens;
+  BytePairEncoder::Vocabulary added_ids;
+  size_t longest_added_bytes = 0;
+  std::unordered_map<int32_t, std::string> spellings;
+  std::vector<int32_t> prefix;
+  std::vector<int32_t> suffix;
+  int32_t end_token = 0;
+};
+
+Tokenizer::Tables::Tables(const TokenizerFiles& files, const JsonFields& fields)
+    : normalizer(fields),
+      pre_tokenizer(fields, !normalizer.empty()),
+      model(fields.object("model"), pre_tokenizer.is_byte_level() ? BytePairEncoder::Letters::bytes
+                                                                  : BytePairEncoder::Letters::characters) {
+  spellings.reserve(model.vocabulary().size());
+  for (const auto& [token, id] : model.vocabulary()) {
+    if (std::optional<std::string> text = model.text_of(token)) spellings[id] = std::move(*text);
   }
-  end_token_ = find_end_token(files);
+  if (fields.has("added_tokens")) read_added_tokens(fields);
+  read_post_processor(fields);
+  const std::optional<int32_t> end = find_end_token(files.end_token);
+  if (!end) {
+    throw InputError("{} has no end-of-text token{}; set eos_token in tokenizer_config.json",
+                     files.path.string(), files.end_token.is_null() ? "" : " " + describe(files.end_token));
+  }
+  end_token = *end;
 }
 
-void Tokenizer::set_spelling(int32_t id, const std::string& bytes) {
-  if (id >= std::ssize(spellings_)) spellings_.resize(id + 1);
-  spellings_[id] = bytes;
-}
-
-void Tokenizer::read_added_tokens(const JsonFields& fields) {
+void Tokenizer::Tables::read_added_tokens(const JsonFields& fields) {
+  auto next_id = static_cast<int32_t>(model.vocabulary().size());
   for (const Json& entry : fields.array("added_tokens")) {
     const JsonFields added(entry, fields.origin() + ": added_tokens");
-    AddedToken token{.content = added.text("content"),
-                     .id = static_cast<int32_t>(added.integer("id", 0, max_token_id)),
-                     .single_word = added.flag_or("single_word", false),
-                     .strips_left = added.flag_or("lstrip", false),
-                     .strips_right = added.flag_or("rstrip", false)};
-    set_spelling(token.id, token.content);
+    const std::string content = added.text("content");
+    if (content.empty()) continue;
     const bool normalized = added.flag_or("normalized", !added.flag_or("special", false));
-    if (normalized) token.content = normalizer_.normalize(token.content);
-    (normalized ? normalized_tokens_ : raw_tokens_).add(std::move(token));
+    const AddedToken token{.content = normalized ? normalizer.normalize(content, PieceStart::text) : content,
+                           .id = static_cast<int32_t>(added.integer("id", 0, max_token_id)),
+                           .single_word = added.flag_or("single_word", false),
+                           .strips_left = added.flag_or("lstrip", false),
+                           .strips_right = added.flag_or("rstrip", false)};
+    if (token.content.empty() || token.content.size() > longest_added_token_bytes) {
+      added.reject("content",
+                   fmt::format("1 to {} bytes long once it is normalized", longest_added_token_bytes));
+    }
+
+    // The library numbers added tokens itself, whatever the file says.
+    const std::optional<int32_t> known = find_token(content);
+    if (const int32_t id = known ? *known : next_id++; id != token.id) {
+      throw InputError(
+          "{}: {} has id {}, but the tokenizers library gives it {}; load and save the file with that "
+          "library",
+          added.origin(), in_quotes(content), token.id, id);
+    }
+    const bool is_new = added_ids.emplace(content, token.id).second;
+    if (!is_new || !(normalized ? normalized_tokens : raw_tokens).add(token)) {
+      throw InputError("{}: {} matches the same text as an earlier token; remove one of them", added.origin(),
+                       in_quotes(content));
+    }
+    longest_added_bytes = std::max({longest_added_bytes, content.size(), token.content.size()});
+    spellings[token.id] = pre_tokenizer.is_byte_level() ? content : model.text_of(content).value_or(content);
   }
 }
 
-void Tokenizer::read_template(const JsonFields& step) {
-  std::vector<int32_t> before;
+void Tokenizer::Tables::read_post_processor(const JsonFields& fields) {
+  bool has_template = false;
+  for (const JsonFields& step : steps_of(fields, "post_processor", "processors")) {
+    if (step.text("type") == "ByteLevel") continue;
+    if (step.text("type") != "TemplateProcessing" || std::exchange(has_template, true)) {
+      step.refuse_unsupported("type",
+                              "zrun has ByteLevel and one TemplateProcessing; use a pre-tokenized dataset");
+    }
+    read_template(step);
+  }
+}
+
+void Tokenizer::Tables::read_template(const JsonFields& step) {
+  const std::string wanted = fmt::format("the sequence A once, among up to {} tokens", most_template_tokens);
   bool after_text = false;
   for (const Json& entry : step.array("single")) {
     const JsonFields piece(entry, step.origin());
     if (piece.has("Sequence")) {
-      after_text = true;
+      if (std::exchange(after_text, true) || piece.object("Sequence").text_or("id", "A") != "A") {
+        step.reject("single", wanted);
+      }
       continue;
     }
     const JsonFields token = step.object("special_tokens").object(piece.object("SpecialToken").text("id"));
@@ -90,33 +148,92 @@ void Tokenizer::read_template(const JsonFields& step) {
       if (!id.is_number_unsigned() || id.get<uint64_t>() > max_token_id) {
         token.reject("ids", "a list of token ids");
       }
-      (after_text ? suffix_ : before).push_back(id.get<int32_t>());
+      (after_text ? suffix : prefix).push_back(id.get<int32_t>());
     }
+    if (prefix.size() + suffix.size() > most_template_tokens) step.reject("single", wanted);
   }
-  prefix_.insert(prefix_.begin(), before.begin(), before.end());
+  if (!after_text) step.reject("single", wanted);
 }
 
-int32_t Tokenizer::find_end_token(const TokenizerFiles& files) const {
-  const Json& token = files.end_token;
-  if (token.is_number_unsigned() && token.get<uint64_t>() < spellings_.size()) return token.get<int32_t>();
-  if (token.is_string()) {
-    const auto found = std::ranges::find(spellings_, token.get_ref<const std::string&>());
-    if (found != spellings_.end()) return static_cast<int32_t>(found - spellings_.begin());
-  }
-  throw InputError("{} has no end-of-text token{}; set eos_token in tokenizer_config.json",
-                   files.path.string(), token.is_null() ? "" : " " + describe(token));
+std::optional<int32_t> Tokenizer::Tables::find_token(std::string_view content) const {
+  const auto added = added_ids.find(content);
+  return added != added_ids.end() ? added->second : model.find(content);
 }
 
-void Tokenizer::encode(std::string_view text, std::vector<int32_t>& ids) {
-  raw_tokens_.split(text, ids, [&](std::string_view raw) {
-    normalized_tokens_.split(normalizer_.normalize(raw), ids, [&](std::string_view plain) {
-      pre_tokenizer_.split(plain, [&](std::string_view word) { model_.encode(word, ids); });
+std::optional<int32_t> Tokenizer::Tables::find_end_token(const Json& token) const {
+  if (token.is_number_unsigned()) {
+    const auto reaches = [&](const auto& entry) {
+      return std::cmp_greater_equal(entry.first, token.get<uint64_t>());
+    };
+    return std::ranges::any_of(spellings, reaches) ? std::optional(token.get<int32_t>()) : std::nullopt;
+  }
+  if (!token.is_string()) return std::nullopt;
+  const auto& content = token.get_ref<const std::string&>();
+  if (!pre_tokenizer.is_byte_level()) return find_token(content);
+  // A byte-level vocabulary has an alphabet of its own, and the token is named in plain text.
+  std::optional<int32_t> lowest;
+  for (const auto& [id, text] : spellings) {
+    if (text == content) lowest = std::min(id, lowest.value_or(id));
+  }
+  return lowest;
+}
+
+void Tokenizer::Tables::encode(std::string_view text, PieceStart start, BytePairEncoder::Workspace& workspace,
+                               std::vector<int32_t>& ids, std::optional<int32_t> run_mark) const {
+  const PreTokenizer::WordSink encode_word = [&](std::string_view word) {
+    model.encode(word, workspace, ids, run_mark);
+  };
+  raw_tokens.split(text, ids, [&](std::string_view raw) {
+    const PieceStart raw_start = raw.data() == text.data() ? start : PieceStart::inside;
+    const std::string normalized = normalizer.normalize(raw, raw_start);
+    normalized_tokens.split(normalized, ids, [&](std::string_view plain) {
+      pre_tokenizer.split(plain, plain.data() == normalized.data() ? raw_start : PieceStart::inside,
+                          encode_word);
     });
   });
 }
 
+Tokenizer::Tokenizer(const TokenizerFiles& files)
+    : tables_(std::make_shared<const Tables>(
+          files, JsonFields(parse_json(files.json, files.path.string()), files.path.string()))) {}
+
+void Tokenizer::encode(std::string_view text, std::vector<int32_t>& ids) {
+  tables_->encode(text, PieceStart::text, workspace_, ids);
+}
+
+void Tokenizer::encode_after_cut(std::string_view text, std::vector<int32_t>& ids) {
+  tables_->encode(text, PieceStart::cut, workspace_, ids);
+}
+
+size_t Tokenizer::cut_context_bytes() const { return 512 + tables_->longest_added_bytes; }
+
+// Tokenizers bring their own patterns and added tokens, so a cut is tried on the text around it. Equal ids
+// would not do: inside a run, they can depend on letters at any distance. So the runs must be equal too.
+bool Tokenizer::can_cut(std::string_view text, size_t offset) {
+  constexpr int32_t run_mark = -1;
+  const size_t context_bytes = cut_context_bytes();
+  expect(offset >= context_bytes && offset + context_bytes <= text.size(), "text around a cut");
+  const size_t begin = character_start(text, offset - context_bytes);
+  const size_t end = character_start(text, offset + context_bytes);
+  std::vector<int32_t> whole;
+  std::vector<int32_t> halves;
+  tables_->encode(text.substr(begin, end - begin), PieceStart::cut, workspace_, whole, run_mark);
+  tables_->encode(text.substr(begin, offset - begin), PieceStart::cut, workspace_, halves, run_mark);
+  tables_->encode(text.substr(offset, end - offset), PieceStart::cut, workspace_, halves, run_mark);
+  return whole == halves;
+}
+
+const std::vector<int32_t>& Tokenizer::prefix() const { return tables_->prefix; }
+const std::vector<int32_t>& Tokenizer::suffix() const { return tables_->suffix; }
+int32_t Tokenizer::end_token() const { return tables_->end_token; }
+
+std::optional<int32_t> Tokenizer::find_token(std::string_view content) const {
+  return tables_->find_token(content);
+}
+
 std::string_view Tokenizer::spelling(int32_t id) const {
-  return id >= 0 && id < std::ssize(spellings_) ? std::string_view(spellings_[id]) : std::string_view();
+  const auto entry = tables_->spellings.find(id);
+  return entry == tables_->spellings.end() ? std::string_view() : entry->second;
 }
 
 }  // namespace zrun
