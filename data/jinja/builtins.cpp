@@ -18,8 +18,9 @@ void bind_arguments(Call& call, const Builtin& builtin) {
   const auto& parameters = builtin.parameters;
   const Arguments& arguments = call.arguments;
   for (size_t index = 0; index < arguments.positional.size(); ++index) {
-    if (index >= parameters.size() || parameters.at(index).empty())
+    if (index >= parameters.size() || parameters.at(index).empty()) {
       refuse_arguments("has too many arguments");
+    }
     call.bound.at(index) = &arguments.positional[index];
   }
   for (size_t given = 0; given < arguments.keywords.size(); ++given) {
@@ -129,8 +130,9 @@ Value function_dict(const Call& call) {
   const Arguments& arguments = call.arguments;
   std::vector<Value> entries;
   for (const Value& source : arguments.positional) {
-    if (arguments.positional.size() > 1 || source.is(Kind::undefined))
+    if (arguments.positional.size() > 1 || source.is(Kind::undefined)) {
       refuse_kind(source, "one dict or one list of pairs");
+    }
     for (const Value& pair :
          source.is(Kind::dict) ? pairs_of(call.work, source) : elements_of(call.work, source)) {
       const Values halves = elements_of(call.work, pair);

@@ -90,15 +90,16 @@ std::optional<Value> read_number(Workspace& work, std::string_view text, bool pr
     if (byte == '_' || byte > '~' || byte == '\v' || byte == '\f') refuse_text();
   }
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
-  const char* const end = text.data() + text.size();
+  const char* const begin = text.data();
+  const char* const end = begin + text.size();
   const auto is_whole = [&](const std::from_chars_result& result) {
     if (result.ec == std::errc::result_out_of_range) refuse_text();
     return result.ec == std::errc() && result.ptr == end;
   };
   int64_t integer = 0;
-  if (prefers_integer && is_whole(std::from_chars(text.data(), end, integer))) return integer_value(integer);
+  if (prefers_integer && is_whole(std::from_chars(begin, end, integer))) return integer_value(integer);
   double real = 0;
-  if (is_whole(std::from_chars(text.data(), end, real))) return real_value(real);
+  if (is_whole(std::from_chars(begin, end, real))) return real_value(real);
   return std::nullopt;
 }
 
@@ -225,13 +226,15 @@ Value sorted_list(Workspace& work, Values items, Values keys, const Value& desce
 
 Value filter_sort(const Call& call) {
   const Value path = call.get(2);
-  if (path.is_text() && find_text(call.work, path.text(), ",") != std::string_view::npos)
+  if (path.is_text() && find_text(call.work, path.text(), ",") != std::string_view::npos) {
     refuse_lacking("sorting by several attributes");
+  }
   const Values items = elements_of(call.work, call.subject);
   // As lists of one, equal keys need no order: the attribute may be missing from every item.
   std::vector<Value> keys;
-  for (const Value& key : comparison_keys(call.work, items, path, call.flag(1)))
+  for (const Value& key : comparison_keys(call.work, items, path, call.flag(1))) {
     keys.push_back(items_value(Kind::list, {&key, 1}));
+  }
   return sorted_list(call.work, items, keys, call.get(0, boolean_value(false)));
 }
 

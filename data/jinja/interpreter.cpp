@@ -61,8 +61,9 @@ class Interpreter {
       case Action::print: print_value(out, evaluate(expressions[0])); break;
       case Action::branch:
         for (size_t index = 0; index < statement.blocks.size(); ++index) {
-          if (index == expressions.size() || is_true(evaluate(expressions[index])))
+          if (index == expressions.size() || is_true(evaluate(expressions[index]))) {
             return run_block(statement.blocks[index], out);
+          }
         }
         break;
       case Action::loop:
@@ -158,8 +159,9 @@ class Interpreter {
     if (name == "revindex") return integer_value(loop_length(loop) - index);
     if (name == "revindex0") return integer_value(loop_length(loop) - index - 1);
     if (name == "previtem") return index > 0 ? loop_item(loop, index - 1) : undefined_value(name);
-    if (name == "nextitem")
+    if (name == "nextitem") {
       return reaches(loop, index + 1) ? loop_item(loop, index + 1) : undefined_value(name);
+    }
     if (name == "depth" || name == "depth0") return integer_value(name == "depth" ? 1 : 0);
     refuse_lacking(fmt::format("the attribute {} of a loop", in_quotes(name)));
   }
@@ -221,8 +223,9 @@ class Interpreter {
     for (const Value& keyword : dict.span()) {
       work_.scan(keyword.size);
       require_plain_keyword(as_string(keyword), call.line);
-      if (relation_holds(work_, Operator::in, keyword, written))
+      if (relation_holds(work_, Operator::in, keyword, written)) {
         refuse_misuse(in_quotes(keyword.text()) + " is given twice");
+      }
     }
     const auto joined = [&](Values first, Values second) {
       return work_.concatenate(items_value(Kind::list, first), items_value(Kind::list, second)).span();
@@ -278,8 +281,9 @@ class Interpreter {
     std::vector<Value> values(call.operands.size() - 1);
     for (size_t index = 0; index < values.size(); ++index) values[index] = evaluate(call.operands[index + 1]);
     line_ = call.line;
-    if (callee.is(Kind::function))
+    if (callee.is(Kind::function)) {
       return call_builtin(work_, *callee.function, owner, arguments_of(call, values));
+    }
     if (callee.is(Kind::method)) refuse_lacking("this call of " + describe_kind(callee));
     if (is_mutating_method(owner.kind, named.text)) {
       refuse("{} would change {}, which transformers forbids; build a new one in a namespace",
@@ -294,18 +298,21 @@ class Interpreter {
   // One for each parameter, and null where none is given.
   std::vector<const Value*> match_parameters(const Statement& macro, const Arguments& arguments) {
     const std::string& name = macro.expressions[0].text;
-    if (arguments.positional.size() > macro.parameters)
+    if (arguments.positional.size() > macro.parameters) {
       refuse("{} has too many arguments; correct the template", in_quotes(name));
+    }
     std::vector<const Value*> given(macro.parameters);
-    for (size_t index = 0; index < arguments.positional.size(); ++index)
+    for (size_t index = 0; index < arguments.positional.size(); ++index) {
       given[index] = &arguments.positional[index];
+    }
     for (size_t named = 0; named < arguments.keywords.size(); ++named) {
       const std::string_view keyword = arguments.keywords[named].text();
       work_.scan(macro.parameters * keyword.size());
       size_t index = arguments.positional.size();
       while (index < macro.parameters && macro.expressions[index + 1].text != keyword) ++index;
-      if (index == macro.parameters)
+      if (index == macro.parameters) {
         refuse("{} cannot take the argument {}; correct the template", in_quotes(name), in_quotes(keyword));
+      }
       given[index] = &arguments.named[named];
     }
     return given;
@@ -326,8 +333,9 @@ class Interpreter {
     }
     const size_t defaults = macro.expressions.size() - 1 - macro.parameters;
     for (size_t index = macro.parameters - defaults; index < macro.parameters; ++index) {
-      if (given[index] == nullptr)
+      if (given[index] == nullptr) {
         assign(macro.expressions[index + 1], evaluate(macro.expressions[index + 1 + defaults]));
+      }
     }
     Writer out(work_);
     run_block(macro.blocks[0], out);

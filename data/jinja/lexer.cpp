@@ -88,8 +88,9 @@ class Lexer {
     } else if (bytes < rest_.size() && peek(bytes + 1) != '{' && peek(bytes + 2) != '+') {
       const size_t line_start = text.rfind('\n') + 1;
       const bool starts_line = line_start > 0 || previous() == '\n';
-      if (starts_line && strip_spaces(text.substr(line_start), Ends::left).empty())
+      if (starts_line && strip_spaces(text.substr(line_start), Ends::left).empty()) {
         text = text.substr(0, line_start);
+      }
     }
     if (!text.empty()) add(TokenKind::text, text);
     advance(bytes);
@@ -115,8 +116,9 @@ class Lexer {
     advance_to(strips ? strip_spaces(*tail, Ends::left) : *tail);
     for (size_t end = rest_.find("{%"); end != std::string_view::npos; end = rest_.find("{%", end + 1)) {
       tail = after_tag_word(rest_.substr(end), "endraw");
-      if (!tail || !(tail->starts_with("%}") || tail->starts_with("-%}") || tail->starts_with("+%}")))
+      if (!tail || !(tail->starts_with("%}") || tail->starts_with("-%}") || tail->starts_with("+%}"))) {
         continue;
+      }
       read_text(end);
       advance_to(*tail);
       return skip_closing("%}");
@@ -141,11 +143,13 @@ class Lexer {
     open_brackets_ = 0;
     for (;;) {
       skip_spaces();
-      if (rest_.empty())
+      if (rest_.empty()) {
         refuse_syntax(first_line, in_quotes(opening) + " or a bracket after it is not closed");
+      }
       const int line = line_;
-      if (open_brackets_ == 0 && skip_closing(closing))
+      if (open_brackets_ == 0 && skip_closing(closing)) {
         return tokens_.push_back({TokenKind::symbol, line, std::string(closing)});
+      }
       read_token();
     }
   }
@@ -162,11 +166,13 @@ class Lexer {
     const auto is_one_of = [&](std::string_view letters) {
       return letters.find(peek()) != std::string_view::npos;
     };
-    if (!is_one_of("+-*/%~<>=.:|,()[]{}"))
+    if (!is_one_of("+-*/%~<>=.:|,()[]{}")) {
       refuse_syntax(line_, "unexpected " + in_quotes(first_character(rest_)));
+    }
     if (is_one_of("([{")) ++open_brackets_;
-    if (is_one_of(")]}") && --open_brackets_ < 0)
+    if (is_one_of(")]}") && --open_brackets_ < 0) {
       refuse_syntax(line_, "unexpected " + in_quotes(rest_.substr(0, 1)));
+    }
     add(TokenKind::symbol, advance(1));
   }
 
@@ -179,8 +185,9 @@ class Lexer {
     if (previous() != '.') {  // In x.0.1 both numbers are indices.
       if (peek(bytes) == '.' && is_ascii_digit(peek(bytes + 1))) bytes = digits_end(bytes + 1);
       const size_t exponent = bytes + (peek(bytes + 1) == '+' || peek(bytes + 1) == '-' ? 2 : 1);
-      if ((peek(bytes) == 'e' || peek(bytes) == 'E') && is_ascii_digit(peek(exponent)))
+      if ((peek(bytes) == 'e' || peek(bytes) == 'E') && is_ascii_digit(peek(exponent))) {
         bytes = digits_end(exponent);
+      }
     }
     if (is_name_letter(peek(bytes)) || (peek() == '0' && whole_bytes > 1)) {
       refuse_lacking("a number spelled like " + in_quotes(rest_.substr(0, bytes + 1)), line_);
@@ -217,8 +224,9 @@ class Lexer {
     uint32_t code_point = 0;
     const size_t count =
         std::from_chars(digits.data(), digits.data() + digits.size(), code_point, base).ptr - digits.data();
-    if (count < fewest_digits || code_point > 0x10ffff)
+    if (count < fewest_digits || code_point > 0x10ffff) {
       refuse_syntax(line_, "an escape in a string is malformed");
+    }
     if (code_point >= 0xd800 && code_point <= 0xdfff) refuse_lacking("a surrogate in a string", line_);
     advance(count);
     return encode_utf8(static_cast<int32_t>(code_point));

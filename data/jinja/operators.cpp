@@ -85,8 +85,9 @@ Value repeat_sequence(Workspace& work, const Value& sequence, int64_t times) {
 
 // Negative, zero or positive.
 int order_numbers(const Value& left, const Value& right) {
-  if (left.is_integral() && right.is_integral())
+  if (left.is_integral() && right.is_integral()) {
     return left.integer < right.integer ? -1 : left.integer > right.integer;
+  }
   const double first = exact_real(left);
   const double second = exact_real(right);
   return first < second ? -1 : first > second;
@@ -103,8 +104,9 @@ int order_values(Workspace& work, const Value& left, const Value& right) {
   if (!left.is_array() || left.kind != right.kind) refuse_operands("order", left, right);
   const Descent descent = work.enter_value();
   for (size_t index = 0; index < shared; ++index) {
-    if (!are_equal(work, left.items[index], right.items[index]))
+    if (!are_equal(work, left.items[index], right.items[index])) {
       return order_values(work, left.items[index], right.items[index]);
+    }
   }
   return order_numbers(integer_value(left.size), integer_value(right.size));
 }
@@ -212,14 +214,16 @@ Stride find_stride(int64_t length, const Value& start, const Value& stop, const 
 }  // namespace
 
 Value calculate(Workspace& work, Operator operation, const Value& left, const Value& right) {
-  if (operation == Operator::join)
+  if (operation == Operator::join) {
     return work.concatenate(text_value(to_text(work, left)), text_value(to_text(work, right)));
+  }
   if (left.is_number() && right.is_number()) return calculate_numbers(operation, left, right);
   const auto is_repeatable = [](const Value& value) { return value.is_text() || value.is_array(); };
   if (operation == Operator::add) {
     if (left.kind == right.kind && is_repeatable(left)) return work.concatenate(left, right);
-    if (left.is_text() && right.is_text())
+    if (left.is_text() && right.is_text()) {
       return work.concatenate(escape_html(work, left), escape_html(work, right));
+    }
     refuse_operands("add", left, right);
   }
   if (operation == Operator::multiply) {
@@ -295,8 +299,9 @@ Values elements_of(Workspace& work, const Value& value) {
     case Kind::dict:
     case Kind::view: return value.span();
     case Kind::generator:
-      if (std::exchange(value.generator->was_read, true))
+      if (std::exchange(value.generator->was_read, true)) {
         refuse_lacking("reading a generator twice, without |list");
+      }
       return value.generator->items;
     case Kind::range: {
       const std::span<Value> numbers = work.create_items(value.size);
@@ -323,8 +328,9 @@ Value element_at(const Value& sequence, size_t index) {
 
 void require_hashable(Workspace& work, const Value& key) {
   work.spend(1);
-  if (key.is(Kind::list) || key.is(Kind::dict) || key.is(Kind::view))
+  if (key.is(Kind::list) || key.is(Kind::dict) || key.is(Kind::view)) {
     refuse_kind(key, "a value that can be a key");
+  }
   if (!key.is(Kind::tuple)) return;
   const Descent descent = work.enter_value();
   for (const Value& item : key.span()) require_hashable(work, item);
@@ -389,8 +395,9 @@ Value get_slice(Workspace& work, const Value& object, const Value& start, const 
   }
   const Values elements = elements_of(work, object);
   const std::span<Value> chosen = work.create_items(stride.count);
-  for (int64_t index = 0; index < stride.count; ++index)
+  for (int64_t index = 0; index < stride.count; ++index) {
     chosen[index] = elements[stride.first + index * stride.step];
+  }
   if (object.is_array()) return items_value(object.kind, chosen);
   Writer out(work);
   for (const Value& character : chosen) out.add(character.text());

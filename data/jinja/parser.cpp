@@ -53,8 +53,9 @@ void wrap(Expression& expression, Form form, int line) {
 }
 
 void require_target(const Expression& target) {
-  if (target.form != Form::name && target.form != Form::tuple)
+  if (target.form != Form::name && target.form != Form::tuple) {
     refuse_syntax(target.line, "only names can be assigned to");
+  }
   for (const Expression& part : target.operands) require_target(part);
 }
 
@@ -338,8 +339,9 @@ class Parser {
   }
 
   void require_few_arguments(size_t count) const {
-    if (count >= max_arguments)
+    if (count >= max_arguments) {
       refuse_at(line(), "there are more than {} arguments; pass a list or a dict", max_arguments);
+    }
   }
 
   void parse_arguments(Expression& call) {
@@ -351,8 +353,9 @@ class Parser {
       if (!call.unpacks && (at("=", 1) || !call.keywords.empty())) {
         std::string keyword = take_name();
         require_plain_keyword(keyword, line());
-        if (std::ranges::count(call.keywords, keyword) > 0)
+        if (std::ranges::count(call.keywords, keyword) > 0) {
           refuse_syntax(line(), in_quotes(keyword) + " is given twice");
+        }
         call.keywords.push_back(std::move(keyword));
         require("=");
       }

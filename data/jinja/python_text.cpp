@@ -35,8 +35,9 @@ int32_t change_letter(int32_t letter, Casing casing) {
 }  // namespace
 
 bool is_python_space(int32_t code_point) {
-  if (code_point < 0x80)
+  if (code_point < 0x80) {
     return (code_point >= '\t' && code_point <= '\r') || (code_point >= 0x1c && code_point <= ' ');
+  }
   return is_line_break(code_point) || utf8proc_category(code_point) == UTF8PROC_CATEGORY_ZS;
 }
 
@@ -122,8 +123,9 @@ Value replace_text(Workspace& work, std::string_view text, std::string_view old_
   Writer out(work);
   for (int64_t done = 0; done != limit; ++done) {
     size_t start = find_text(work, text, old_part);
-    if (old_part.empty() && done > 0)
+    if (old_part.empty() && done > 0) {
       start = text.empty() ? std::string_view::npos : first_character(text).size();
+    }
     if (start == std::string_view::npos) {
       if (done == 0) return text_value(text);
       break;

@@ -80,8 +80,9 @@ class Resolver {
   }
 
   void declare_reads(Scope& scope, const Expression& expression) {
-    if (expression.form == Form::name && !find_slot(&scope, expression.text))
+    if (expression.form == Form::name && !find_slot(&scope, expression.text)) {
       declare(scope, expression, true);
+    }
     for (const Expression& operand : expression.operands) declare_reads(scope, operand);
   }
 
@@ -116,10 +117,12 @@ class Resolver {
   // Jinja lets an unknown filter or test pass under a condition, until it is reached.
   static void link(const Scope& scope, Expression& expression, bool is_conditional) {
     const std::string& text = expression.text;
-    for (Expression& operand : expression.operands)
+    for (Expression& operand : expression.operands) {
       link(scope, operand, is_conditional || expression.form == Form::choice);
-    for (const std::string& keyword : expression.keywords)
+    }
+    for (const std::string& keyword : expression.keywords) {
       expression.constant_items.push_back(text_value(keyword));
+    }
     if (expression.form == Form::name) {
       if (text == "self" ||
           (scope.is_callable && (text == "caller" || text == "varargs" || text == "kwargs"))) {
@@ -156,8 +159,9 @@ class Resolver {
         case Action::macro: resolve_macro(scope, statement); break;
         case Action::leave_loop:
         case Action::next_item:
-          if (!scope.allows_break)
+          if (!scope.allows_break) {
             refuse_lacking("'break' or 'continue' that is not directly in a loop", statement.line);
+          }
           break;
         default: resolve_captured(scope, statement);
       }
@@ -203,8 +207,9 @@ class Resolver {
       }
     }
     resolve(body, macro.line);
-    for (size_t index = 1; index < macro.expressions.size(); ++index)
+    for (size_t index = 1; index < macro.expressions.size(); ++index) {
       link(body, macro.expressions[index], false);
+    }
     macro.end_slot = program_.slots;
   }
 

@@ -22,8 +22,9 @@ Value import_number(const nlohmann::ordered_json& number) {
   const bool fits = number.is_number_float()
                         ? std::abs(number.get<double>()) < 0x1p63
                         : !number.is_number_unsigned() || number.get<uint64_t>() <= INT64_MAX;
-  if (!fits)
+  if (!fits) {
     refuse("the number {} is beyond 63 bits; write it as a string in the data", number.get<double>());
+  }
   return number.is_number_float() ? real_value(number.get<double>()) : integer_value(number.get<int64_t>());
 }
 
@@ -86,8 +87,9 @@ std::string Template::render(const nlohmann::ordered_json& variables) const {
     Workspace work;
     std::vector<Value> values;
     values.reserve(program_->variables.size());
-    for (const Variable& variable : program_->variables)
+    for (const Variable& variable : program_->variables) {
       values.push_back(import_variable(work, variables, variable));
+    }
     return run_program(*program_, work, values);
   } catch (const Refusal& refusal) {
     report_refusal(*program_, refusal);

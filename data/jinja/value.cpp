@@ -26,7 +26,8 @@ std::string_view bytes_of(const Value& value) {
 }  // namespace
 
 Value text_value(std::string_view text, Kind kind) {
-  return {.kind = kind, .size = checked_size(text.size()), .bytes = text.data()};
+  const char* const start = text.data();
+  return {.kind = kind, .size = checked_size(text.size()), .bytes = start};
 }
 Value undefined_value(std::string_view name) { return text_value(name, Kind::undefined); }
 Value none_value() { return {.kind = Kind::none}; }
@@ -96,7 +97,7 @@ void Workspace::refuse_steps() const {
 }
 
 void Workspace::spend_bytes(size_t bytes) {
-  if (bytes > static_cast<size_t>(max_bytes_ - bytes_)) {
+  if (std::cmp_greater(bytes, max_bytes_ - bytes_)) {
     refuse("rendering makes more than {} of values; simplify the template or shorten the conversation",
            format_bytes(max_bytes_));
   }
