@@ -46,12 +46,13 @@ struct alignas(64) BytePairEncoder::Workspace::Buffers {
     int32_t id;
     int32_t previous;
     int32_t next;
+    int32_t merge_rank;  // With the next.
   };
   struct alignas(64) RememberedRun {
     uint8_t text_bytes = 0;
     uint8_t id_count = 0;
-    std::array<char, 26> text{};
-    std::array<int32_t, 9> ids{};
+    std::array<char, 86> text{};
+    std::array<int32_t, 10> ids{};
   };
   static constexpr size_t most_remembered = size_t{1} << 15;
 
@@ -101,11 +102,13 @@ void BytePairEncoder::read_vocabulary(const JsonFields& model) {
     taken_ids.set(id, true);
     if (token.empty()) continue;
     const CodePoint first = first_code_point(token);
-    if (first.bytes == token.size() && letter_of(first.value) >= 0)
+    if (first.bytes == token.size() && letter_of(first.value) >= 0) {
       letter_ids_.set(letter_of(first.value), id);
+    }
     if (!whole_words_first) continue;
-    if (const auto text = letters_ == Letters::bytes ? text_of(token) : token)
+    if (const auto text = letters_ == Letters::bytes ? text_of(token) : token) {
       whole_words_.emplace(*text, id);
+    }
   }
 }
 
@@ -128,7 +131,6 @@ void BytePairEncoder::read_fallbacks(const JsonFields& model) {
 }
 
 void BytePairEncoder::read_merges(const JsonFields& model) {
-  int32_t rank = 0;
   for (const Json& entry : model.array("merges")) {
     const auto parts = merge_parts(entry);
     if (!parts) throw InputError("{}: the merge {} is not a pair of tokens", model.origin(), describe(entry));
@@ -140,7 +142,8 @@ void BytePairEncoder::read_merges(const JsonFields& model) {
     const auto [left, right] = *parts;
     const int32_t left_id = id_of(left);
     const int32_t right_id = id_of(right);
-    merges_.set(pair_key(left_id, right_id), {rank++, id_of(std::string(left).append(right))});
+    merge_ranks_.set(pair_key(left_id, right_id), static_cast<int32_t>(merge_results_.size()));
+    merge_results_.push_back(id_of(std::string(left).append(right)));
 
     // A byte's token is not spelled like the letter that it comes from.
     if (fallback_byte(left) || fallback_byte(right)) any_letter_can_end_a_run_ = false;
@@ -277,37 +280,35 @@ void BytePairEncoder::spell_out(std::string_view run, Workspace::Buffers& buffer
 
 // A linked list and a heap of candidates, so that a very long run takes n log n.
 void BytePairEncoder::merge(Workspace::Buffers& buffers) const {
-  constexpr int32_t absorbed = -1;
+  constexpr int32_t no_merge = -1;
   auto& symbols = buffers.symbols;
   auto& candidates = buffers.candidates;
   const auto count = static_cast<int32_t>(symbols.size());
-  const auto merge_at = [&](int32_t left) {
-    const bool paired = left >= 0 && symbols[left].id != absorbed && symbols[left].next < count;
-    return paired ? merges_.find(pair_key(symbols[left].id, symbols[symbols[left].next].id)) : nullptr;
-  };
   const auto offer = [&](int32_t left) {
-    if (const Merge* found = merge_at(left)) {
-      candidates.push_back(pair_key(found->rank, left));
-      std::ranges::push_heap(candidates, std::greater{});
-    }
+    auto& symbol = symbols[left];
+    const int32_t* rank =
+        symbol.next < count ? merge_ranks_.find(pair_key(symbol.id, symbols[symbol.next].id)) : nullptr;
+    symbol.merge_rank = rank != nullptr ? *rank : no_merge;
+    if (rank == nullptr) return;
+    candidates.push_back(pair_key(*rank, left));
+    std::ranges::push_heap(candidates, std::greater{});
   };
 
   candidates.clear();
   for (int32_t left = 0; left < count; ++left) offer(left);
   while (!candidates.empty()) {
     std::ranges::pop_heap(candidates, std::greater{});
-    const uint64_t candidate = candidates.back();
+    const auto rank = static_cast<int32_t>(candidates.back() >> 32);
+    const auto left = static_cast<int32_t>(candidates.back());
     candidates.pop_back();
-    const auto left = static_cast<int32_t>(candidate);
-    const Merge* found = merge_at(left);
-    if (found == nullptr || pair_key(found->rank, left) != candidate)
-      continue;  // An earlier merge took a part.
-    auto& right = symbols[symbols[left].next];
-    symbols[left].id = found->result;
-    symbols[left].next = right.next;
-    right.id = absorbed;
-    if (right.next < count) symbols[right.next].previous = left;
-    offer(symbols[left].previous);
+    auto& symbol = symbols[left];
+    if (symbol.merge_rank != rank) continue;  // An earlier merge took one of the two.
+    auto& right = symbols[symbol.next];
+    symbol.id = merge_results_[rank];
+    symbol.next = right.next;
+    right.merge_rank = no_merge;
+    if (symbol.next < count) symbols[symbol.next].previous = left;
+    if (symbol.previous >= 0) offer(symbol.previous);
     offer(left);
   }
 }

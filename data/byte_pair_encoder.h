@@ -58,11 +58,6 @@ class BytePairEncoder {
   std::optional<std::string> text_of(std::string_view token) const;
 
  private:
-  struct Merge {
-    int32_t rank;
-    int32_t result;
-  };
-
   void read_vocabulary(const JsonFields& model);
   void read_fallbacks(const JsonFields& model);
   void read_merges(const JsonFields& model);
@@ -78,7 +73,8 @@ class BytePairEncoder {
   Vocabulary vocabulary_;
   Vocabulary whole_words_;  // By their text: the words that skip the merges.
   IntegerMap<int32_t> letter_ids_;
-  IntegerMap<Merge> merges_;
+  IntegerMap<int32_t> merge_ranks_;     // By the pair of ids.
+  std::vector<int32_t> merge_results_;  // By rank.
 
   // What becomes of a letter without a token: its bytes' tokens, else the unknown token, else nothing.
   std::array<std::optional<int32_t>, 256> fallback_ids_;

@@ -34,8 +34,9 @@ void append_normal_form(std::string_view text, utf8proc_option_t options, std::v
   const auto mark_class = [](int32_t character) { return utf8proc_get_property(character)->combining_class; };
   for (auto first = characters.begin(); first != characters.end();) {
     const auto last = std::find_if_not(first + 1, characters.end(), mark_class);
-    if (!std::ranges::is_sorted(first, last, {}, mark_class))
+    if (!std::ranges::is_sorted(first, last, {}, mark_class)) {
       std::ranges::stable_sort(first, last, {}, mark_class);
+    }
     first = last;
   }
 
