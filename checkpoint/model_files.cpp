@@ -1,5 +1,6 @@
 #include "checkpoint/model_files.h"
 
+#include "core/lora_names.h"
 #include "core/text_file.h"
 
 namespace zrun {
@@ -15,9 +16,13 @@ std::string config_with_type(Json config, std::string_view origin, DType type) {
 SmallFiles read_companions(const Path& folder, DType type) {
   constexpr int64_t max_companion_bytes = 256 * mebi;
   const Path config = folder / config_name;
-  SmallFiles files{
-      {std::string(config_name),
-       config_with_type(read_json_object(config, max_model_config_bytes), config.string(), type)}};
+  const Json fields = read_json_object(config, max_model_config_bytes);
+  SmallFiles files{{std::string(config_name), config_with_type(fields, config.string(), type)}};
+  for (const std::string& name : local_files().list(folder)) {
+    if (fields.contains("auto_map") && is_remote_code(name)) {
+      files[name] = read_file(local_files(), folder / name, max_companion_bytes);
+    }
+  }
   for (const std::string_view name : companion_names) {
     if (!local_files().exists(folder / name)) continue;
     // Text loses its byte order mark here, on which transformers would fail.
@@ -28,9 +33,15 @@ SmallFiles read_companions(const Path& folder, DType type) {
   return files;
 }
 
+bool is_adapter(std::span<const TensorInfo> tensors) {
+  return !tensors.empty() && tensors.front().name.starts_with(adapter_tensor_prefix) &&
+         tensors.front().name.ends_with(lora_a_suffix);
+}
+
 bool is_model_file(std::string_view name) {
-  return name == config_name || name == trainer_state_name || std::ranges::count(companion_names, name) > 0 ||
-         name == single_weights_name || name == weights_index_name ||
+  return is_config_file(name) || name == adapter_weights_name || name == trainer_state_name ||
+         std::ranges::count(companion_names, name) > 0 || name == single_weights_name ||
+         name == weights_index_name ||
          (name.starts_with("model-") && name.find("-of-") != std::string_view::npos &&
           name.ends_with(".safetensors"));
 }
@@ -41,7 +52,7 @@ ModelFiles::ModelFiles(std::vector<TensorInfo> model_tensors, DType weight_type,
   int64_t group_bytes = 0;
   for (const TensorInfo& tensor : tensors) {
     const int64_t bytes = tensor.elements() * element_bytes(type);
-    if (groups.empty() || group_bytes + bytes > max_file_bytes) {
+    if (groups.empty() || (group_bytes + bytes > max_file_bytes && !is_adapter(tensors))) {
       groups.emplace_back();
       group_bytes = 0;
     }
@@ -55,6 +66,7 @@ ModelFiles::ModelFiles(std::vector<TensorInfo> model_tensors, DType weight_type,
                      lay_out_safetensors(groups[file], type, {{"format", "pt"}})});
     for (const int64_t offset : files.back().layout.offsets) places.push_back({file, offset});
   }
+  if (is_adapter(tensors)) files.front().name = adapter_weights_name;
 }
 
 std::optional<std::string> ModelFiles::index_json() const {

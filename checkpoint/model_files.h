@@ -14,6 +14,8 @@ constexpr std::string_view single_weights_name = "model.safetensors";
 constexpr std::string_view weights_index_name = "model.safetensors.index.json";
 
 constexpr std::string_view config_name = "config.json";
+constexpr std::string_view adapter_config_name = "adapter_config.json";
+constexpr std::string_view adapter_weights_name = "adapter_model.safetensors";
 constexpr int64_t max_model_config_bytes = 16 * mebi;
 constexpr std::string_view trainer_state_name = "trainer_state.json";
 // Copied from the base model, where it has them.
@@ -30,10 +32,23 @@ std::string config_with_type(Json config, std::string_view origin, DType type);
 // The config.json and companions of a model folder, for weights of `type`.
 SmallFiles read_companions(const Path& folder, DType type);
 
-// Whether a saved model can have a file of this name.
+// Without such a file a folder does not load, so it is written last.
+inline bool is_config_file(std::string_view name) {
+  return name == config_name || name == adapter_config_name;
+}
+
+// zrun never runs these, but transformers needs them beside a model whose config has an `auto_map`.
+inline bool is_remote_code(std::string_view path) {
+  return path.ends_with(".py") && path.find('/') == std::string_view::npos;
+}
+
+bool is_adapter(std::span<const TensorInfo> tensors);
+
+// Whether a saved model or adapter can have a file of this name.
 bool is_model_file(std::string_view name);
 
-// Where each tensor lies in the files that from_pretrained loads. Every rank computes the same.
+// Where each tensor lies in the files that from_pretrained loads, or for an adapter PEFT. Every rank computes
+// the same.
 struct ModelFiles {
   struct WeightsFile {
     std::string name;

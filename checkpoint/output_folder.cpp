@@ -88,22 +88,22 @@ void OutputFolder::publish_model(int64_t step) {
   move_model_in();
 }
 
-// A model is several files, so it moves in by steps that recover() can finish. Without config.json the folder
+// A model is several files, so it moves in by steps that recover() can finish. Without its config the folder
 // does not load, so that goes first and comes last: old and new weights never mix.
 void OutputFolder::move_model_in() {
   const Path moving = folder_ / model_moving_name;
   if (files_.exists(folder_ / model_written_name)) {
     files_.sync_folder(folder_);
-    files_.remove_all(folder_ / config_name);
+    for (const std::string_view name : {config_name, adapter_config_name}) files_.remove_all(folder_ / name);
     for (const std::string& name : model_files()) files_.remove_all(folder_ / name);
     files_.rename(folder_ / model_written_name, moving);
   }
   if (!files_.exists(moving)) return;
   for (const std::string& name : files_.list(moving)) {
-    if (name != config_name) files_.rename(moving / name, folder_ / name);
+    if (!is_config_file(name)) files_.rename(moving / name, folder_ / name);
   }
   files_.sync_folder(folder_);
-  if (files_.exists(moving / config_name)) files_.rename(moving / config_name, folder_ / config_name);
+  for (const std::string& name : files_.list(moving)) files_.rename(moving / name, folder_ / name);
   files_.sync_folder(folder_);
   files_.remove_all(moving);
 }

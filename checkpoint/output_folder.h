@@ -28,6 +28,8 @@ class OutputFolder {
 
   // Finishes or undoes what a killed run left half done.
   void recover();
+  // The part of that which concerns a model.
+  void move_model_in();
 
   void begin_staging(int64_t step);
   void discard_staging();  // Of any step.
@@ -41,7 +43,6 @@ class OutputFolder {
   void remove_checkpoint(const Path& checkpoint_folder);
 
  private:
-  void move_model_in();
   Path doomed() const { return folder_ / ".zrun-removing"; }
 
   FileSystem& files_;

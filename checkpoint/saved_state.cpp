@@ -4,12 +4,31 @@
 
 #include "checkpoint/checkpoint_reader.h"
 #include "checkpoint/deepspeed/deepspeed.h"
+#include "checkpoint/model_files.h"
+#include "core/lora_names.h"
 #include "core/text.h"
 
 namespace zrun {
 
+void SavedState::require_optimizer_state() const {
+  if (!manifest().weights_only()) return;
+  throw InputError(
+      "{} was saved with save_only_model, and has no optimizer state; to train on from its weights, name it "
+      "as "
+      "base_model, or if it is an adapter as lora_model_dir",
+      folder().string());
+}
+
 void SavedState::require(std::span<const TensorInfo> tensors) const {
+  require_optimizer_state();
+  const bool has_adapter =
+      manifest().tensors_size() > 0 && manifest().tensors(0).name().ends_with(lora_a_suffix);
   const auto refuse = [&](const std::string& difference) {
+    if (has_adapter || is_adapter(tensors)) {
+      throw InputError(
+          "{} does not fit this run: {}; set base_model, adapter, lora_r and the LoRA targets as they were",
+          folder().string(), difference);
+    }
     throw InputError(
         "{} is of another model than base_model: {}; set base_model to the one that it was trained from",
         folder().string(), difference);

@@ -49,7 +49,8 @@ class SavedState {
   // At most one damage for each file.
   virtual std::vector<Damage> verify(const Verification& how) = 0;
 
-  // Throws unless the checkpoint holds exactly these tensors.
+  void require_optimizer_state() const;
+  // Throws unless the checkpoint holds exactly these tensors, and their state.
   void require(std::span<const TensorInfo> tensors) const;
 };
 

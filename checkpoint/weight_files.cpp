@@ -30,8 +30,9 @@ std::set<std::string> list_weight_files(FileSystem& files, const Path& folder) {
   return names;
 }
 
-WeightFiles::WeightFiles(FileSystem& files, Path folder) : folder_(std::move(folder)) {
-  for (const std::string& file_name : list_weight_files(files, folder_)) {
+WeightFiles::WeightFiles(FileSystem& files, Path folder, const std::set<std::string>& file_names)
+    : folder_(std::move(folder)) {
+  for (const std::string& file_name : file_names) {
     const std::shared_ptr<File> file = files.open(folder_ / file_name, OpenMode::read);
     for (auto& [name, stored] : read_safetensors_header(*file, folder_ / file_name)) {
       if (!entries_.emplace(name, Entry{file, std::move(stored)}).second) {
@@ -67,6 +68,11 @@ std::vector<std::string> WeightFiles::names() const {
   names.reserve(entries_.size());
   for (const auto& entry : entries_) names.push_back(entry.first);
   return names;
+}
+
+const StoredTensor* WeightFiles::find(const std::string& name) const {
+  const auto entry = entries_.find(name);
+  return entry == entries_.end() ? nullptr : &entry->second.stored;
 }
 
 void WeightFiles::read(const std::string& name, int64_t first_element, std::span<float> values) const {

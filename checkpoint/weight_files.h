@@ -15,11 +15,15 @@ std::set<std::string> list_weight_files(FileSystem& files, const Path& folder);
 // The weights in a Hugging Face folder, in one safetensors file or many. Only what is asked for is read.
 class WeightFiles {
  public:
-  WeightFiles(FileSystem& files, Path folder);
+  WeightFiles(FileSystem& files, const Path& folder)
+      : WeightFiles(files, folder, list_weight_files(files, folder)) {}
+  WeightFiles(FileSystem& files, Path folder, const std::set<std::string>& file_names);
 
   // Throws unless every tensor is there in its shape and in a float type.
   void require(std::span<const TensorInfo> tensors) const;
   std::vector<std::string> names() const;
+  // Null if there is no such tensor.
+  const StoredTensor* find(const std::string& name) const;
 
   void read(const std::string& name, int64_t first_element, std::span<float> values) const;
 

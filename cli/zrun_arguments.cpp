@@ -16,6 +16,8 @@ constexpr const char* examples = R"(Examples:
   zrun plan train.cfg              memory, disk and traffic, and whether the run fits
   zrun plan train.cfg --device=cuda --ranks 64 --memory 80GiB --tflops 400 --link 50GB/s
   zrun probe train.cfg             time real updates at growing micro-batch sizes
+  zrun preview train.cfg           show the samples, with their trained tokens marked
+  zrun merge train.cfg             add the LoRA adapter in output_dir to its model
   zrun doctor                      check a new machine before paying for a long run
 
 Exit status: 0 done; 2 wrong usage, configuration or input; 75 worth running again; 128 + N after signal N;
@@ -63,7 +65,7 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
 
   std::string config;
   CLI::App app("Trains a language model with ZeRO sharding.", "zrun");
-  app.usage("Usage: zrun [plan|probe|preview] CONFIG [--KEY=VALUE ...]\n       zrun doctor [--quick]")
+  app.usage("Usage: zrun [plan|probe|preview|merge] CONFIG [--KEY=VALUE ...]\n       zrun doctor [--quick]")
       ->footer(examples)
       ->allow_extras();
   app.get_formatter()->enable_footer_formatting(false);
@@ -96,6 +98,10 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
   CLI::App& preview = *app.add_subcommand("preview", "Print the samples that the run would use");
   preview.add_option("CONFIG", config, "A YAML file");
   preview.add_flag("--json", arguments.json, "Print input_ids and labels as JSON Lines");
+  CLI::App& merge =
+      *app.add_subcommand("merge", "Write base_model with its LoRA adapter added in to output_dir/merged");
+  merge.add_option("CONFIG", config,
+                   "A YAML file; --lora_model_dir=DIR names an adapter other than output_dir's");
   CLI::App& doctor = *app.add_subcommand("doctor", "Check and time this machine's GPUs, or its CPU");
   doctor.add_flag("--quick", arguments.quick, "Check only a few small cases of each kernel");
   try {
@@ -128,6 +134,7 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
   arguments.config = config;
   if (plan.parsed()) arguments.command = ZrunArguments::Command::plan;
   if (probe.parsed()) arguments.command = ZrunArguments::Command::probe;
+  if (merge.parsed()) arguments.command = ZrunArguments::Command::merge;
   if (preview.parsed()) arguments.command = ZrunArguments::Command::preview;
   return arguments;
 }

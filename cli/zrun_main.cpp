@@ -10,6 +10,7 @@
 #include "comm/launcher.h"
 #include "core/text.h"
 #include "runtime/doctor.h"
+#include "runtime/finetuning/merge.h"
 #include "runtime/job.h"
 #include "runtime/lone_failure.h"
 #include "runtime/planning/plan.h"
@@ -46,6 +47,22 @@ void run_plan(const ZrunArguments& arguments, int launched_ranks) {
   print_result(arguments.json ? report.json.dump(2) + "\n" : report.text);
 }
 
+void run_merge(const ZrunArguments& arguments) {
+  const Config config = load_config(arguments.config, arguments.overrides, RequiredKeys::for_merging);
+  const bool is_named = std::ranges::count(arguments.overrides, "lora_model_dir", &Override::key) > 0;
+  print_result_line("saved the merged model in " +
+                    merge(config, is_named, standard_error_console()).string());
+}
+
+PreviewFormat choose_preview_format(const ZrunArguments& arguments) {
+  const auto is_set = [](const char* name) {
+    return std::getenv(name) != nullptr && *std::getenv(name) != 0;
+  };
+  if (arguments.json) return PreviewFormat::json_lines;
+  const bool coloured = is_set("FORCE_COLOR") || (::isatty(STDOUT_FILENO) != 0 && !is_set("NO_COLOR"));
+  return coloured ? PreviewFormat::coloured_text : PreviewFormat::text;
+}
+
 // The help and the version need no other rank. A wrong command line waits, to be reported once.
 std::optional<std::string> text_asked_for(const std::vector<std::string>& words) {
   try {
@@ -68,10 +85,14 @@ int run(const std::vector<std::string>& words, Communicator& communicator) {
     on_first_rank(communicator, [&] { run_plan(arguments, communicator.ranks()); });
     return 0;
   }
+  if (arguments.command == ZrunArguments::Command::merge) {
+    on_first_rank(communicator, [&] { run_merge(arguments); });
+    return 0;
+  }
   const Config config =
       make_on_every_rank(communicator, [&] { return load_config(arguments.config, arguments.overrides); });
   if (arguments.command == ZrunArguments::Command::preview) {
-    const PreviewFormat format = arguments.json ? PreviewFormat::json_lines : PreviewFormat::text;
+    const PreviewFormat format = choose_preview_format(arguments);
     on_first_rank(communicator, [&] { preview(config, format, standard_error_console(), print_result); });
     return 0;
   }
@@ -85,7 +106,9 @@ int run(const std::vector<std::string>& words, Communicator& communicator) {
   }
   // Not print_result: the run has succeeded, whether or not anyone still reads this.
   if (communicator.rank() == 0) {
-    std::puts(printable("saved the model in " + config.output_dir.string()).c_str());
+    std::puts(printable((config.trains_lora ? "saved the adapter in " : "saved the model in ") +
+                        config.output_dir.string())
+                  .c_str());
   }
   return 0;
 }

@@ -55,6 +55,18 @@ function(zrun_compile_in_groups target)
   endforeach()
 endfunction()
 
+# For code that only directs the work. More would make the build longer, and no program faster.
+function(zrun_optimize_lightly target)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+endfunction()
+
+# All that uses protobuf is such code, and a precompiled header serves one level only.
+zrun_optimize_lightly(zrun_protobuf_headers)
+function(zrun_reuse_protobuf_headers target)
+  target_precompile_headers(${target} REUSE_FROM zrun_protobuf_headers)
+  zrun_optimize_lightly(${target})
+endfunction()
+
 # Declares the library zrun_NAME. USES lists the other folders that it may include.
 function(zrun_add_folder name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "OWN_HEADERS" "" "SOURCES;USES;PUBLIC;PRIVATE")
@@ -66,7 +78,7 @@ function(zrun_add_folder name)
   if(arg_OWN_HEADERS)
     zrun_precompile_headers(zrun_${name})
   elseif(zrun_proto IN_LIST arg_USES OR zrun_hub_upload IN_LIST arg_USES)
-    target_precompile_headers(zrun_${name} REUSE_FROM zrun_protobuf_headers)
+    zrun_reuse_protobuf_headers(zrun_${name})
   else()
     target_precompile_headers(zrun_${name} REUSE_FROM zrun_common_headers)
   endif()

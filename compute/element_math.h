@@ -35,6 +35,19 @@ struct FoldNoise {
   }
 };
 
+// Which elements dropout keeps depends on the key, the row and the column alone.
+struct DropoutMask {
+  static constexpr uint32_t levels = 1U << 16;
+
+  uint64_t key = 0;
+  uint32_t dropped_levels = 0;
+
+  constexpr uint64_t key_of(int64_t row) const { return FoldNoise{key}.key_of(row); }
+  constexpr bool keeps(uint64_t row_key, int64_t column) const {
+    return FoldNoise{}.at(row_key, column) >= dropped_levels;
+  }
+};
+
 struct AdamWCoefficients {
   float gradient_scale;  // From clipping.
   float beta1;

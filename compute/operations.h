@@ -31,6 +31,16 @@ struct Convert {
   Tensor out;
 };
 
+// out = in * factor + addend, where an element of `in` that the mask drops counts as zero. The product is
+// rounded to fp32 before the sum.
+struct Scale {
+  Tensor in;
+  Tensor out;  // May be `in`, or of another type.
+  float factor = 1;
+  Tensor addend;  // Optional; may be `out`.
+  DropoutMask mask;
+};
+
 // out = op(a) op(b) + addend
 struct Matmul {
   Tensor a;
@@ -82,7 +92,7 @@ struct RmsNormBackward {
   Tensor inverse_rms;
   Tensor d_out;
   Tensor d_x;       // May be `d_out`.
-  Tensor d_weight;  // f32
+  Tensor d_weight;  // Optional f32
   bool accumulate_d_x = false;
   bool accumulate_d_weight = false;
 };
@@ -190,6 +200,6 @@ using Operation =
     std::variant<op::Zero, op::Copy, op::Convert, op::Matmul, op::AddBias, op::SumColumns, op::GatherRows,
                  op::ScatterAddRows, op::RmsNorm, op::RmsNormBackward, op::Rope, op::Attention,
                  op::AttentionBackward, op::SwiGlu, op::SwiGluBackward, op::CrossEntropy, op::Fold,
-                 op::SumRowSquares, op::Sum, op::AdamW, op::RandomNormal>;
+                 op::SumRowSquares, op::Sum, op::AdamW, op::RandomNormal, op::Scale>;
 
 }  // namespace zrun

@@ -34,14 +34,13 @@ std::string_view reason_of(const Json::exception& error) {
   return reason.substr(0, std::min(reason.find("; last read"), longest_bytes));
 }
 
-}  // namespace
-
-Json parse_json(std::string_view text, std::string_view origin) {
+template <class Value>
+Value parse_as(std::string_view text, std::string_view origin) {
   if (nests_too_deeply(text)) {
     throw InputError("{}: JSON is nested deeper than the limit of {} levels", origin, max_json_depth);
   }
   try {
-    return Json::parse(text);
+    return Value::parse(text);
   } catch (const Json::parse_error& error) {
     if (error.byte > text.size()) {
       throw InputError("{}: the JSON {}", origin,
@@ -55,6 +54,14 @@ Json parse_json(std::string_view text, std::string_view origin) {
   } catch (const Json::exception& error) {
     throw InputError("{}: invalid JSON: {}", origin, reason_of(error));
   }
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, std::string_view origin) { return parse_as<Json>(text, origin); }
+
+OrderedJson parse_ordered_json(std::string_view text, std::string_view origin) {
+  return parse_as<OrderedJson>(text, origin);
 }
 
 Json read_json_object(const Path& path, int64_t limit_bytes) {

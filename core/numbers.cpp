@@ -19,6 +19,18 @@ float widen_f16(uint16_t half) {
   return std::bit_cast<float>(sign | std::bit_cast<uint32_t>(value));
 }
 
+// Ties go to even.
+uint16_t round_to_f16(float value) {
+  const uint32_t sign = (std::bit_cast<uint32_t>(value) >> 16) & 0x8000U;
+  const float size = std::abs(value);
+  if (!(size < 65520)) return static_cast<uint16_t>(sign | (std::isnan(value) ? 0x7e00U : 0x7c00U));
+  if (size < 0x1p-14F) {
+    return static_cast<uint16_t>(sign | static_cast<uint32_t>(std::nearbyint(size * 0x1p24F)));
+  }
+  const uint32_t bits = std::bit_cast<uint32_t>(size) - (112U << 23);
+  return static_cast<uint16_t>(sign | ((bits + 0xfffU + ((bits >> 13) & 1U)) >> 13));
+}
+
 uint16_t load_half(const std::byte* bytes, size_t index) {
   uint16_t half = 0;
   std::memcpy(&half, bytes + (2 * index), sizeof half);
@@ -81,16 +93,15 @@ void decode_floats(DType type, std::span<const std::byte> bytes, std::span<float
 }
 
 void encode_floats(DType type, std::span<const float> values, std::span<std::byte> bytes) {
-  expect(
-      type != DType::f16 && type != DType::i32 && std::ssize(bytes) == stored_bytes(type, std::ssize(values)),
-      "room for exactly these floats, in fp32, bf16 or int8");
+  expect(type != DType::i32 && std::ssize(bytes) == stored_bytes(type, std::ssize(values)),
+         "room for exactly these floats");
   if (type == DType::int8) return encode_blocks(values, bytes.data());
   if (type == DType::f32) {
     std::ranges::copy(std::as_bytes(values), bytes.begin());
     return;
   }
   for (size_t i = 0; i < values.size(); ++i) {
-    const Bf16 rounded = round_to_bf16(values[i]);
+    const uint16_t rounded = type == DType::f16 ? round_to_f16(values[i]) : round_to_bf16(values[i]).bits;
     std::memcpy(bytes.data() + (2 * i), &rounded, sizeof rounded);
   }
 }

@@ -13,7 +13,8 @@ enum class RandomPurpose : uint64_t {
   rounding = 2,
   validation_split = 3,
   shuffle = 4,
-  gradient_rounding = 5
+  gradient_rounding = 5,
+  dropout = 6
 };
 
 // SplitMix64's output function.

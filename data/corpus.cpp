@@ -1,9 +1,11 @@
 #include "data/corpus.h"
 
+#include <fmt/ranges.h>
 #include <sys/stat.h>
 
 #include "core/file_lock.h"
 #include "core/text.h"
+#include "data/readers.h"
 
 namespace zrun {
 namespace {
@@ -27,12 +29,24 @@ class CacheFinder {
 
     const FileLock lock = lock_cache(path);
     if (std::optional<TokenCache> cache = TokenCache::open(path, stamp)) return *cache;
-    make(source, files, TokenCacheWriter(path, stamp, source.type == RowType::tokenized));
+    make(source, files, TokenCacheWriter(path, stamp, source.type != RowType::completion));
     if (std::optional<TokenCache> cache = TokenCache::open(path, stamp)) return *cache;
     throw SystemError("cannot read back {}; set dataset_prepared_path to another folder", path.string());
   }
 
+  TokenizerPool& tokenizers() {
+    if (!tokenizers_) {
+      tokenizers_ = std::make_unique<TokenizerPool>(Tokenizer(tokenizer_files()), options_.threads);
+    }
+    return *tokenizers_;
+  }
+
  private:
+  const TokenizerTemplates& templates() {
+    if (!templates_) templates_ = TokenizerTemplates::read(options_.model_folder);
+    return *templates_;
+  }
+
   const TokenizerFiles& tokenizer_files() {
     if (!tokenizer_files_) tokenizer_files_ = TokenizerFiles::read(options_.model_folder);
     return *tokenizer_files_;
@@ -40,11 +54,14 @@ class CacheFinder {
 
   std::string describe_settings(const DatasetSource& source) {
     const RowLimits& limits = options_.limits;
-    return fmt::format("{} {:?} {:?} {} {} {} {} {}", reader_revision,
-                       std::filesystem::absolute(source.path).lexically_normal().string(), source.text_field,
-                       source.format ? static_cast<int>(*source.format) : -1, limits.vocabulary,
-                       limits.longest_row, static_cast<int>(limits.excess_length),
-                       source.type == RowType::completion ? to_hex(tokenizer_files().sha256()) : "tokenized");
+    return fmt::format("{} {:?} {:?} {:?} {:?} {} {:?} {} {} {} {} {} {} {} {}", reader_revision,
+                       std::filesystem::absolute(source.path).lexically_normal().string(), source.subset,
+                       source.revision, source.split.text, source.data_files, source.text_field,
+                       static_cast<int>(source.type), source.format ? static_cast<int>(*source.format) : -1,
+                       limits.vocabulary, limits.longest_row, static_cast<int>(limits.excess_length),
+                       source.train_on_inputs,
+                       source.type == RowType::tokenized ? "" : to_hex(tokenizer_files().sha256()),
+                       source.type == RowType::chat ? source.chat.describe() + templates().describe() : "");
   }
 
   // Hashing a large corpus would delay every start. The change time also moves when a copy keeps the old
@@ -70,43 +87,64 @@ class CacheFinder {
   }
 
   void make(const DatasetSource& source, const std::vector<Path>& files, TokenCacheWriter&& writer) {
-    std::vector<int64_t> starts{0};
-    for (const Path& file : files) {
-      starts.push_back(starts.back() + local_files().open(file, OpenMode::read)->size());
-    }
-    if (source.type == RowType::completion && !tokenizer_) {
-      tokenizer_ = std::make_unique<Tokenizer>(tokenizer_files());
-    }
-
-    size_t current = 0;
-    int64_t reported = 0;
-    SampleReader reader(source, options_.limits, tokenizer_.get(), [&](Sample sample, int64_t bytes_read) {
-      writer.add(sample);
-      if (const int64_t done = starts[current] + bytes_read; done >= reported + mebi) {
-        reported = done;
-        progress_(static_cast<double>(done) / static_cast<double>(starts.back()));
-      }
-    });
-    for (; current < files.size(); ++current) reader.read(files[current]);
-    writer.finish(reader.counts());
+    int64_t unreported_tokens = 0;
+    SampleReader reader(source, options_.limits, source.type == RowType::tokenized ? nullptr : &tokenizers(),
+                        source.type == RowType::chat ? &templates() : nullptr,
+                        [&](Sample sample, double share_read) {
+                          writer.add(sample);
+                          unreported_tokens += std::ssize(sample.tokens);
+                          if (unreported_tokens < 256 * kibi) return;
+                          unreported_tokens = 0;
+                          progress_(share_read);
+                        });
+    writer.finish(reader.read(files));
   }
 
   const CorpusOptions& options_;
   const Corpus::ReadProgress& progress_;
   std::optional<TokenizerFiles> tokenizer_files_;
-  std::unique_ptr<Tokenizer> tokenizer_;
+  std::optional<TokenizerTemplates> templates_;
+  std::unique_ptr<TokenizerPool> tokenizers_;
 };
 
 std::string summarize(const DatasetSource& source, const TokenCacheHeader& header) {
-  std::string line = fmt::format("{}: {}, {}", source.path, format_count(header.rows, "row"),
+  std::string line = fmt::format("{}: {}, {}", source.label(), format_count(header.rows, "row"),
                                  format_count(header.tokens, "token"));
+  if (source.type == RowType::chat || source.type == RowType::alpaca) {
+    line += fmt::format(", {} trained", format_count(header.counts.targets));
+  }
   const auto mention = [&](int64_t rows, std::string_view fate) {
     if (rows > 0) line += fmt::format("; {} {}", format_count(rows, "row"), fate);
   };
   mention(header.counts.too_long, "dropped as longer than sequence_len");
   mention(header.counts.truncated, "cut to sequence_len");
   mention(header.counts.without_target, "dropped for having no target");
+  if (const int64_t open = header.counts.ends.open; open > 0) {
+    line += fmt::format("; {} without a terminator", format_count(open, "trained turn"));
+  }
   return line;
+}
+
+std::string_view advice_for_no_rows(const DatasetSource& source, const RowCounts& counts) {
+  if (counts.too_long > 0) return "raise sequence_len or set excess_length_strategy: truncate";
+  if (counts.truncated > 0) return "raise sequence_len";
+  if (counts.without_target > 0 && source.type == RowType::chat) {
+    return "check that its messages have a role of roles_to_train, or the flag that message_field_training "
+           "names";
+  }
+  return source.split.is_sliced() ? "check its split" : "check the file or take it out of 'datasets'";
+}
+
+std::string explain_open_turns(const DatasetSource& source, const TurnEnds& ends,
+                               const Tokenizer& tokenizer) {
+  return fmt::format(
+      "{}: no trained turn ends in a trained terminator, so the model would not learn to stop: turns are "
+      "followed by {}, "
+      "and the end-of-text token is {}; list the token that ends a turn in eot_tokens, use a chat template "
+      "with the "
+      "model's own, or set train_on_eos: none if you mean it",
+      source.label(), in_quotes(tokenizer.spelling(static_cast<int32_t>(ends.first_closer))),
+      in_quotes(tokenizer.spelling(tokenizer.end_token())));
 }
 
 }  // namespace
@@ -119,17 +157,29 @@ Corpus::Corpus(const CorpusOptions& options, const ReadProgress& progress) {
     summaries_.push_back(summarize(source, header));
     if (header.rows == 0) {
       throw InputError("{}; nothing is left to train on, so {}", summaries_.back(),
-                       header.counts.too_long > 0
-                           ? "raise sequence_len or set excess_length_strategy: truncate"
-                           : "check the file or take it out of 'datasets'");
+                       advice_for_no_rows(source, header.counts));
+    }
+    if (const TurnEnds& ends = header.counts.ends;
+        ends.open > 0 && ends.terminated == 0 && missing_terminator_.empty()) {
+      missing_terminator_ = explain_open_turns(source, ends, finder.tokenizers().front());
     }
     ends_.push_back((ends_.empty() ? 0 : ends_.back()) + header.rows);
   }
 }
 
-Sample Corpus::sample(int64_t row) const {
+std::pair<const TokenCache&, int64_t> Corpus::locate(int64_t row) const {
   const auto part = std::ranges::upper_bound(ends_, row) - ends_.begin();
-  return caches_.at(part).sample(row - (part == 0 ? 0 : ends_[part - 1]));
+  return {caches_.at(part), row - (part == 0 ? 0 : ends_[part - 1])};
+}
+
+Sample Corpus::sample(int64_t row) const {
+  const auto [cache, own_row] = locate(row);
+  return cache.sample(own_row);
+}
+
+int64_t Corpus::length(int64_t row) const {
+  const auto [cache, own_row] = locate(row);
+  return cache.length(own_row);
 }
 
 std::string Corpus::sha256() const {

@@ -3,6 +3,7 @@
 #include <functional>
 #include <vector>
 
+#include "data/source.h"
 #include "data/token_cache.h"
 
 namespace zrun {
@@ -12,6 +13,7 @@ struct CorpusOptions {
   RowLimits limits;
   Path model_folder;
   Path cache_folder;
+  int threads = 1;
 };
 
 // The samples of all datasets, in file order.
@@ -26,15 +28,22 @@ class Corpus {
 
   int64_t size() const { return ends_.back(); }
   Sample sample(int64_t row) const;
+  int64_t length(int64_t row) const;
   std::string sha256() const;
 
   // A line for each dataset: what was kept and what was dropped.
   const std::vector<std::string>& summaries() const { return summaries_; }
 
+  // Why a model that is trained on this would not learn to stop. Empty if it would.
+  const std::string& missing_terminator() const { return missing_terminator_; }
+
  private:
+  std::pair<const TokenCache&, int64_t> locate(int64_t row) const;
+
   std::vector<TokenCache> caches_;
   std::vector<int64_t> ends_;
   std::vector<std::string> summaries_;
+  std::string missing_terminator_;
 };
 
 }  // namespace zrun

@@ -5,19 +5,30 @@
 #include <vector>
 
 #include "core/file_system.h"
+#include "data/chat/options.h"
+#include "data/split.h"
 
 namespace zrun {
 
-enum class RowType { tokenized, completion };
-enum class FileFormat { json_lines, text };
+enum class RowType { tokenized, completion, chat, alpaca };
+enum class FileFormat { json, text, parquet };
 enum class ExcessLength { drop, truncate, raise };
 
-// One entry of `datasets`.
+// One entry of `datasets`, or one term of it if its split is a sum.
 struct DatasetSource {
-  std::string path;  // A file, or a pattern with * ? or [].
+  std::string path;  // A file, a pattern with * ? or [], a folder, or a repository on the Hub.
   RowType type = RowType::tokenized;
   std::string text_field = "text";
   std::optional<FileFormat> format;  // By default, from each file's name.
+  Split split;
+  std::string subset;  // Empty for the default one.
+  std::string revision = "main";
+  std::vector<std::string> data_files;
+  bool train_on_inputs = false;
+  ChatOptions chat;
+  std::vector<Path> files;  // Once they have been chosen from a folder or a repository.
+
+  std::string label() const;  // For messages.
 };
 
 struct RowLimits {
@@ -26,9 +37,14 @@ struct RowLimits {
   ExcessLength excess_length = ExcessLength::drop;
 };
 
-// At least one, sorted by their bytes so that every host and locale agrees.
+// The files that a pattern matches, sorted by their bytes so that every host and locale agrees.
+std::vector<Path> expand_pattern(const std::string& pattern);
+
+// At least one.
 std::vector<Path> find_files(const DatasetSource& source);
 
+// Whether a file of this name holds rows, in a format that zrun reads or not.
+bool has_data_extension(const Path& file);
 FileFormat format_of(const DatasetSource& source, const Path& file);
 
 }  // namespace zrun

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "core/descriptor.h"
+#include "core/error.h"
 #include "core/random.h"
 
 namespace zrun {
@@ -65,19 +66,29 @@ std::optional<TokenCache> TokenCache::open(const Path& path, std::string_view st
   return cache;
 }
 
-Sample TokenCache::sample(int64_t row) const {
+void TokenCache::report_damage() const {
+  throw SystemError("the token cache {} is damaged; delete it, and the next run makes it again",
+                    path_.string());
+}
+
+TokenCache::IndexEntry TokenCache::entry_of(int64_t row) const {
   expect(row >= 0 && row < header_.rows, "a row inside its dataset");
   IndexEntry entry{};
   std::memcpy(&entry, mapping_.get() + index_offset(header_) + (row * entry_bytes), entry_bytes);
-  if (entry.first_token >= 0 && entry.tokens > 0 && entry.first_token <= header_.tokens - entry.tokens) {
-    const int32_t* words = reinterpret_cast<const int32_t*>(mapping_.get() + header_bytes) +
-                           (entry.first_token * words_for_each_token(header_));
-    const size_t count = entry.tokens;
-    const Sample sample{{words, count}, {header_.has_labels != 0 ? words + count : words, count}};
-    if (checksum(sample) == entry.checksum) return sample;
+  if (entry.first_token < 0 || entry.tokens <= 0 || entry.first_token > header_.tokens - entry.tokens) {
+    report_damage();
   }
-  throw SystemError("the token cache {} is damaged; delete it, and the next run makes it again",
-                    path_.string());
+  return entry;
+}
+
+Sample TokenCache::sample(int64_t row) const {
+  const IndexEntry entry = entry_of(row);
+  const int32_t* words = reinterpret_cast<const int32_t*>(mapping_.get() + header_bytes) +
+                         (entry.first_token * words_for_each_token(header_));
+  const size_t count = entry.tokens;
+  const Sample sample{{words, count}, {header_.has_labels != 0 ? words + count : words, count}};
+  if (checksum(sample) != entry.checksum) report_damage();
+  return sample;
 }
 
 TokenCacheWriter::Spool::Spool(const Path& at) : path(at), file(local_files().open(at, OpenMode::create)) {}

@@ -4,15 +4,16 @@
 #include <memory>
 #include <optional>
 
+#include "core/file_system.h"
 #include "core/hash.h"
-#include "data/readers.h"
+#include "data/sample.h"
 
 namespace zrun {
 
 // A dataset's samples in one file: a header, the tokens (and labels) of each row, then an index of the rows.
 // A cache that is stale, damaged or of another version is made again, so the format is no promise.
 struct TokenCacheHeader {
-  static constexpr uint64_t current_format = 0x01'4b'4f'54'4e'55'52'5a;  // "ZRUNTOK", version 1
+  static constexpr uint64_t current_format = 0x02'4b'4f'54'4e'55'52'5a;  // "ZRUNTOK", version 2
 
   uint64_t format = current_format;
   std::array<char, 32> stamp{};  // A digest of everything that the samples were made from.
@@ -32,6 +33,8 @@ class TokenCache {
   const TokenCacheHeader& header() const { return header_; }
   // Throws if the row has been damaged since it was written.
   Sample sample(int64_t row) const;
+  // Reads the index alone.
+  int64_t length(int64_t row) const { return entry_of(row).tokens; }
 
   struct IndexEntry {
     int64_t first_token;
@@ -40,6 +43,9 @@ class TokenCache {
   };
 
  private:
+  IndexEntry entry_of(int64_t row) const;
+  [[noreturn]] void report_damage() const;
+
   Path path_;
   TokenCacheHeader header_;
   std::shared_ptr<const std::byte> mapping_;

@@ -59,6 +59,17 @@ LayerScratch take_scratch(const Taker& take, const DecoderSpec& spec, const Laye
   return scratch;
 }
 
+LoraScratch take_lora(const Taker& take, const DecoderSpec& spec, const LoraSpec& lora) {
+  const LayerSpec layer = widest(spec.layers);
+  const int64_t features = std::max({spec.width, layer.heads * spec.head_size, layer.mlp_width});
+  return {.sums = take.floats(lora.rank),
+          .low = take.values(lora.rank),
+          .d_low = take.values(lora.rank),
+          .narrowed =
+              take.type == DType::f32 ? Tensor{} : Taker{take.arena, take.type, lora.rank}.values(features),
+          .dropped = lora.dropout > 0 ? take.values(features) : Tensor{}};
+}
+
 HeadActivations take_head(const Taker& take, const DecoderSpec& spec, DeviceKind device) {
   // Each chunk reads the head's weights and rewrites their gradient, so few rows a chunk would be slow.
   // A GPU does far more arithmetic in the time that it moves a byte, and so needs more.
@@ -83,7 +94,8 @@ Activations::Activations(Arena& arena, const DecoderSpec& spec, const DecoderOpt
   const Taker take{arena, options.type, options.samples * options.longest_sample};
   batch = {.tokens = take.indices(),
            .positions = take.indices(),
-           .sample_starts = arena.take(MemoryUse::activations, DType::i32, options.samples + 1),
+           .sample_starts = arena.take(MemoryUse::activations, DType::i32,
+                                       std::max(options.samples, options.packed_samples) + 1),
            .target_rows = take.indices(),
            .targets = take.indices()};
   rope_table = arena.take(MemoryUse::buffers, DType::f32, options.longest_sample * spec.head_size)
@@ -102,6 +114,7 @@ Activations::Activations(Arena& arena, const DecoderSpec& spec, const DecoderOpt
     for (const LayerSpec& layer : spec.layers) layers.push_back(take_layer(take, spec, layer));
   }
   scratch = take_scratch(take, spec, widest(spec.layers));
+  if (spec.lora) lora = take_lora(take, spec, *spec.lora);
   head = take_head(take, spec, options.device);
   d_hidden = take.values(spec.width);
 }

@@ -7,11 +7,12 @@ namespace zrun {
 
 struct DecoderOptions {
   DType type = DType::f32;
-  int64_t samples = 1;  // The most in a micro-batch.
+  int64_t samples = 1;  // The most in a micro-batch, if each is of the longest.
   int64_t longest_sample = 1;
   bool recompute = false;  // Keep only each layer's input, and compute the rest again for the backward pass.
   DeviceKind device = DeviceKind::cpu;
   bool offloads_inputs = false;  // Keep the layers' inputs in pinned host memory.
+  int64_t packed_samples = 0;    // The most shorter ones that may share that room.
 };
 
 // The tensor on a norm's far side from the residual stream or the attention, and the norm's statistic.
@@ -48,6 +49,15 @@ struct LayerScratch {
   Tensor row_dots;
 };
 
+// Buffers that no adapter needs once it is done.
+struct LoraScratch {
+  Tensor sums;  // [tokens, rank] f32
+  Tensor low;
+  Tensor d_low;
+  Tensor narrowed;  // A or B. Absent if the activations are fp32 too.
+  Tensor dropped;   // The input after dropout, or its gradient.
+};
+
 // A MicroBatch on the device.
 struct BatchBuffers {
   Tensor tokens;
@@ -79,6 +89,7 @@ struct Activations {
   std::vector<Tensor> offloaded;
   std::vector<LayerActivations> layers;  // With recomputation, all are the same buffers.
   LayerScratch scratch;
+  LoraScratch lora;
   HeadActivations head;
   Tensor d_hidden;
 };

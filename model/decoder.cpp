@@ -48,27 +48,24 @@ BatchBuffers Decoder::upload(Stream& stream, const MicroBatch& batch) const {
           .targets = send(batch.targets, buffers.targets)};
 }
 
-Modules Decoder::borrow(Round& round, int unit) const {
-  return {.stream = round.stream(),
-          .layout = parameters_.layout,
-          .norm_epsilon = spec_.norm_epsilon,
-          .weights = round.borrow(unit)};
+Modules Decoder::borrow(Round& round, int unit, std::optional<uint64_t> dropout_key) const {
+  return {round.stream(), spec_, parameters_, activations_.lora, round.borrow(unit), dropout_key};
 }
 
 Tensor Decoder::d_hidden(const BatchBuffers& batch) const {
   return activations_.d_hidden.shaped(batch.tokens.columns, spec_.width);
 }
 
-void Decoder::forward(Round& round, const BatchBuffers& batch, bool backward_follows) const {
-  const Modules embedding = borrow(round, parameters_.embedding_unit);
+void Decoder::forward(Round& round, const BatchBuffers& batch, std::optional<uint64_t> dropout_key) const {
+  const Modules embedding = borrow(round, parameters_.embedding_unit, dropout_key);
   if (!idle(batch)) {
     round.stream().run(op::GatherRows{embedding.weight(parameters_.embedding), batch.tokens,
                                       activations_.hidden.front().shaped(batch.tokens.columns, spec_.width)});
   }
   for (size_t index = 0; index < spec_.layers.size(); ++index) {
-    const Modules modules = borrow(round, parameters_.layers[index].unit);
+    const Modules modules = borrow(round, parameters_.layers[index].unit, dropout_key);
     if (idle(batch)) continue;
-    if (backward_follows) offload_.before_forward(index, d_hidden(batch).elements());
+    if (dropout_key) offload_.before_forward(index, d_hidden(batch).elements());
     streams_.traced({Lane::compute, "forward layer", static_cast<int64_t>(index)},
                     [&] { Layer(modules, spec_, parameters_, activations_, batch, index).forward(); });
   }
@@ -110,10 +107,10 @@ void Decoder::compute_loss(Round& round, Modules head, const BatchBuffers& batch
   stream.run(op::ScatterAddRows{d_normed, batch.target_rows, d_hidden(batch)});
 }
 
-void Decoder::backward_layers(Round& round, const BatchBuffers& batch) const {
+void Decoder::backward_layers(Round& round, const BatchBuffers& batch, uint64_t dropout_key) const {
   for (size_t index = spec_.layers.size(); index-- > 0;) {
     const int unit = parameters_.layers[index].unit;
-    Modules modules = borrow(round, unit);
+    Modules modules = borrow(round, unit, dropout_key);
     modules.gradients = round.open_gradient(unit);
     if (!idle(batch)) {
       const Layer layer(modules, spec_, parameters_, activations_, batch, index);
@@ -128,11 +125,12 @@ void Decoder::backward_layers(Round& round, const BatchBuffers& batch) const {
   }
 }
 
-void Decoder::train(Round& round, const MicroBatch& batch, float loss_scale) const {
+void Decoder::train(Round& round, const MicroBatch& batch, float loss_scale, uint64_t dropout_key) const {
   const BatchBuffers uploaded = upload(round.stream(), batch);
-  forward(round, uploaded, true);
+  const uint64_t own_key = extend_key(dropout_key, round.micro_batch().value_or(0));
+  forward(round, uploaded, own_key);
 
-  Modules head = borrow(round, parameters_.head_unit);
+  Modules head = borrow(round, parameters_.head_unit, own_key);
   head.gradients = round.open_gradient(parameters_.head_unit);
   if (!batch.empty()) {
     streams_.traced({Lane::compute, "loss of micro-batch", round.micro_batch().value_or(0)},
@@ -140,12 +138,12 @@ void Decoder::train(Round& round, const MicroBatch& batch, float loss_scale) con
   }
   if (!spec_.tied_embedding) round.submit_gradient(parameters_.head_unit);
 
-  backward_layers(round, uploaded);
+  backward_layers(round, uploaded, own_key);
 
   // A tied embedding adds its second gradient to the head's, and is submitted once.
   const GradientBuffer gradients = spec_.tied_embedding ? GradientBuffer{head.gradients.values, true}
                                                         : round.open_gradient(parameters_.embedding_unit);
-  if (!batch.empty()) {
+  if (!batch.empty() && !parameters_.base) {
     const Tensor d_embedding = parameters_.layout.view(gradients.values, parameters_.embedding);
     if (!gradients.accumulate) round.stream().run(op::Zero{d_embedding});
     round.stream().run(
@@ -156,8 +154,8 @@ void Decoder::train(Round& round, const MicroBatch& batch, float loss_scale) con
 
 void Decoder::evaluate(Round& round, const MicroBatch& batch) const {
   const BatchBuffers uploaded = upload(round.stream(), batch);
-  forward(round, uploaded, false);
-  const Modules head = borrow(round, parameters_.head_unit);
+  forward(round, uploaded, std::nullopt);
+  const Modules head = borrow(round, parameters_.head_unit, std::nullopt);
   if (!batch.empty()) compute_loss(round, head, uploaded, std::nullopt);
 }
 

@@ -19,7 +19,8 @@ class Decoder {
           Activations activations);
 
   // Submits the gradient of loss_scale times the sum of the targets' losses.
-  void train(Round& round, const MicroBatch& batch, float loss_scale) const;
+  // Each step has another `dropout_key`.
+  void train(Round& round, const MicroBatch& batch, float loss_scale, uint64_t dropout_key = 0) const;
   void evaluate(Round& round, const MicroBatch& batch) const;
 
   std::span<const int> training_order() const { return borrow_order_; }
@@ -27,11 +28,12 @@ class Decoder {
 
  private:
   BatchBuffers upload(Stream& stream, const MicroBatch& batch) const;
-  Modules borrow(Round& round, int unit) const;
-  void forward(Round& round, const BatchBuffers& batch, bool backward_follows) const;
+  // A pass has a dropout key if it trains.
+  Modules borrow(Round& round, int unit, std::optional<uint64_t> dropout_key) const;
+  void forward(Round& round, const BatchBuffers& batch, std::optional<uint64_t> dropout_key) const;
   void compute_loss(Round& round, Modules head, const BatchBuffers& batch,
                     std::optional<float> loss_scale) const;
-  void backward_layers(Round& round, const BatchBuffers& batch) const;
+  void backward_layers(Round& round, const BatchBuffers& batch, uint64_t dropout_key) const;
   Tensor d_hidden(const BatchBuffers& batch) const;
 
   Streams& streams_;

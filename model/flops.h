@@ -1,18 +1,29 @@
 #pragma once
 
-#include "model/spec.h"
+#include "model/parameters.h"
 
 namespace zrun {
 
-// The operations of the matrix products and the attention in one sample's forward and backward pass.
+// The operations of the matrix products and the attention.
 struct SampleFlops {
-  double layers = 0;
-  double head = 0;
+  double forward_layers = 0;
+  double forward = 0;
+  double backward = 0;
 
-  double total() const { return layers + head; }
-  double with_recomputation() const { return (layers * 4 / 3) + head; }
+  double total() const { return forward + backward; }
+  double with_recomputation() const { return total() + forward_layers; }
 };
 
-SampleFlops sample_flops(const DecoderSpec& spec, int64_t tokens, int64_t targets);
+// `spec` must outlive it.
+class FlopCounter {
+ public:
+  FlopCounter(const DecoderSpec& spec, const DecoderParameters& parameters);
+  SampleFlops of_sample(int64_t tokens, int64_t targets) const;
+
+ private:
+  const DecoderSpec& spec_;
+  double model_elements_ = 0;  // In the layers' matrices.
+  double adapter_elements_ = 0;
+};
 
 }  // namespace zrun

@@ -24,6 +24,7 @@ struct Family {
   std::optional<int64_t> default_kv_heads;
   std::optional<int64_t> default_head_size;
   std::optional<int64_t> default_padding_token;
+  bool has_block_configs = false;
 };
 
 constexpr std::array families{Family{.model_type = "llama",
@@ -51,7 +52,11 @@ constexpr std::array families{Family{.model_type = "llama",
                                      .query_key_norm = QueryKeyNorm::all_heads,
                                      .norm_placement = NormPlacement::after_sublayers,
                                      .default_norm_epsilon = 1e-5,
-                                     .default_padding_token = 1}};
+                                     .default_padding_token = 1},
+                              Family{.model_type = "nemotron-nas",
+                                     .architecture = "DeciLMForCausalLM",
+                                     .biases = Biases::attention_and_mlp_options,
+                                     .has_block_configs = true}};
 
 // transformers gives a missing key its default, but takes null to mean "none".
 std::optional<int64_t> nullable_integer(const JsonFields& config, std::string_view key, Range allowed,
@@ -63,7 +68,8 @@ std::optional<int64_t> nullable_integer(const JsonFields& config, std::string_vi
 const Family& find_family(const JsonFields& config) {
   const auto* family = std::ranges::find(families, config.text("model_type"), &Family::model_type);
   if (family == families.end()) {
-    config.refuse_unsupported("model_type", "zrun trains llama, mistral, qwen2, qwen3 and olmo2");
+    config.refuse_unsupported("model_type",
+                              "zrun trains llama, mistral, qwen2, qwen3, olmo2 and nemotron-nas");
   }
   if (config.has("architectures") && config.array("architectures") != Json::array({family->architecture})) {
     config.refuse_unsupported("architectures", fmt::format("zrun trains {}", family->architecture));
@@ -138,10 +144,11 @@ void set_windows(const JsonFields& config, Windows windows, std::vector<LayerSpe
 }
 
 LayerSpec parse_layer(const JsonFields& config, const Family& family) {
-  LayerSpec layer{.heads = config.integer("num_attention_heads", 1, max_heads),
-                  .mlp_width = config.integer("intermediate_size", 1, max_size),
-                  .query_key_norm = family.query_key_norm,
-                  .norm_placement = family.norm_placement};
+  LayerSpec layer{
+      .heads = config.integer("num_attention_heads", 1, max_heads),
+      .mlp_width = family.has_block_configs ? 0 : config.integer("intermediate_size", 1, max_size),
+      .query_key_norm = family.query_key_norm,
+      .norm_placement = family.norm_placement};
   layer.kv_heads =
       nullable_integer(config, "num_key_value_heads", {1, max_heads + 1}, family.default_kv_heads)
           .value_or(layer.heads);
@@ -152,6 +159,52 @@ LayerSpec parse_layer(const JsonFields& config, const Family& family) {
   layer.qkv_bias = layer.output_bias || family.biases == Biases::qkv;
   layer.mlp_bias = family.biases == Biases::attention_and_mlp_options && config.flag_or("mlp_bias", false);
   return layer;
+}
+
+// Any other key that is set, such as a window or sparse weights, would change the arithmetic.
+Sublayer parse_sublayer(const JsonFields& block, std::string_view key,
+                        std::initializer_list<std::string_view> sizes) {
+  const JsonFields fields = block.object(key);
+  if (fields.flag_or("no_op", false)) return Sublayer::none;
+  for (const auto& [name, value] : block.required(key).items()) {
+    const bool known = name == "replace_with_linear" || std::ranges::find(sizes, name) != sizes.end();
+    if (!known && !value.is_null() && value != false) {
+      fields.refuse_unsupported(name, "zrun has plain attention and MLPs");
+    }
+  }
+  return fields.flag_or("replace_with_linear", false) ? Sublayer::linear : Sublayer::whole;
+}
+
+int64_t parse_mlp_width(const JsonFields& ffn, int64_t width) {
+  constexpr int64_t multiple = 256;
+  if (ffn.has("intermediate_size")) return ffn.integer("intermediate_size", 1, max_size);
+  const double exact = 2 * ffn.positive("ffn_mult") * static_cast<double>(width) / 3;
+  if (exact < 1 || exact > max_size) {
+    ffn.reject("ffn_mult", fmt::format("a factor that gives a width from 1 to {}", max_size));
+  }
+  return round_up(static_cast<int64_t>(exact), multiple);
+}
+
+void apply_block_configs(const JsonFields& config, DecoderSpec& spec) {
+  const Json& blocks = config.array("block_configs");
+  if (blocks.size() != spec.layers.size()) config.reject("block_configs", "one entry for each layer");
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    const JsonFields block(blocks[i], fmt::format("{}: block_configs[{}]", config.origin(), i));
+    LayerSpec& layer = spec.layers[i];
+    layer.attention = parse_sublayer(block, "attention", {"n_heads_in_group"});
+    layer.mlp = parse_sublayer(block, "ffn", {"ffn_mult", "intermediate_size"});
+    if (layer.mlp == Sublayer::whole) layer.mlp_width = parse_mlp_width(block.object("ffn"), spec.width);
+    if (layer.attention != Sublayer::whole) {
+      layer.heads = layer.kv_heads = 0;
+      continue;
+    }
+    const JsonFields attention = block.object("attention");
+    const int64_t group = attention.integer("n_heads_in_group", 1, layer.heads);
+    if (layer.heads % group != 0) {
+      attention.reject("n_heads_in_group", fmt::format("a divisor of num_attention_heads ({})", layer.heads));
+    }
+    layer.kv_heads = layer.heads / group;
+  }
 }
 
 }  // namespace
@@ -169,6 +222,7 @@ DecoderSpec parse_hf_config(const JsonFields& config) {
       .tied_embedding = config.flag_or("tie_word_embeddings", false),
       .initial_deviation = static_cast<float>(config.positive_or("initializer_range", 0.02))};
   set_windows(config, family.windows, spec.layers);
+  if (family.has_block_configs) apply_block_configs(config, spec);
 
   constexpr int64_t max_head_size = 4096;
   spec.head_size = nullable_integer(config, "head_dim", {2, max_head_size + 1}, family.default_head_size)

@@ -5,9 +5,9 @@
 
 namespace zrun {
 
-// Fills `out` with some elements of a parameter as transformers would draw them: normal matrices, norm
-// weights of one, and zero for biases and the padding token. An element's value depends on the seed and its
-// name alone.
+// Fills `out` with some elements of a trained parameter as transformers would draw them: normal matrices,
+// norm weights of one, and zero for biases and the padding token; or as PEFT would: a uniform A and a zero B.
+// An element's value depends on the seed and its name alone.
 void draw_initial_weights(Stream& stream, const DecoderSpec& spec, const DecoderParameters& parameters,
                           uint64_t seed, int parameter, Range elements, const Tensor& out);
 

@@ -14,17 +14,29 @@ Layer::Layer(const Modules& modules, const DecoderSpec& spec, const DecoderParam
       input_(rows_of(activations.hidden[index], spec.width)),
       output_(rows_of(activations.hidden[index + 1], spec.width)) {}
 
+Tensor Layer::middle() const {
+  return spec_.attention == Sublayer::none ? input_ : rows_of(kept_.middle, input_.columns);
+}
+
 void Layer::forward_into(const Tensor& out) const {
-  const Tensor middle = rows_of(kept_.middle, input_.columns);
-  sublayer(&Layer::attention, parameters_.attention_norm, kept_.attention_norm, input_, middle);
-  sublayer(&Layer::mlp, parameters_.mlp_norm, kept_.mlp_norm, middle, out);
+  if (spec_.attention != Sublayer::none) {
+    sublayer(&Layer::attention, parameters_.attention_norm, kept_.attention_norm, input_, middle());
+  }
+  if (spec_.mlp != Sublayer::none) {
+    sublayer(&Layer::mlp, parameters_.mlp_norm, kept_.mlp_norm, middle(), out);
+  } else if (out) {
+    modules_.stream.run(op::Copy{middle(), out});
+  }
 }
 
 void Layer::backward(const Tensor& d_hidden) const {
-  const Tensor middle = rows_of(kept_.middle, input_.columns);
-  sublayer_backward(&Layer::mlp_backward, parameters_.mlp_norm, kept_.mlp_norm, middle, d_hidden);
-  sublayer_backward(&Layer::attention_backward, parameters_.attention_norm, kept_.attention_norm, input_,
-                    d_hidden);
+  if (spec_.mlp != Sublayer::none) {
+    sublayer_backward(&Layer::mlp_backward, parameters_.mlp_norm, kept_.mlp_norm, middle(), d_hidden);
+  }
+  if (spec_.attention != Sublayer::none) {
+    sublayer_backward(&Layer::attention_backward, parameters_.attention_norm, kept_.attention_norm, input_,
+                      d_hidden);
+  }
 }
 
 // out = x + branch(norm(x)), or x + norm(branch(x))
@@ -83,6 +95,7 @@ void Layer::unrotate(std::optional<int> norm, const NormActivations& kept, const
 }
 
 void Layer::attention(const Tensor& x, const Tensor& out, const Tensor& addend) const {
+  if (spec_.attention == Sublayer::linear) return modules_.linear(parameters_.output, x, out, addend);
   const op::Attention attend = attention_operation();
   project_and_rotate(parameters_.query, parameters_.query_norm, kept_.query_norm, x, attend.q);
   project_and_rotate(parameters_.key, parameters_.key_norm, kept_.key_norm, x, attend.k);
@@ -93,6 +106,9 @@ void Layer::attention(const Tensor& x, const Tensor& out, const Tensor& addend) 
 
 void Layer::attention_backward(const Tensor& x, const Tensor& d_out, const Tensor& d_x,
                                bool accumulate) const {
+  if (spec_.attention == Sublayer::linear) {
+    return modules_.linear_backward(parameters_.output, x, d_out, d_x, accumulate);
+  }
   const op::Attention attend = attention_operation();
   const op::AttentionBackward back{.forward = attend,
                                    .d_out = rows_of(scratch_.d_attended, attend.q.columns),
@@ -111,6 +127,10 @@ void Layer::attention_backward(const Tensor& x, const Tensor& d_out, const Tenso
 }
 
 void Layer::mlp(const Tensor& x, const Tensor& out, const Tensor& addend) const {
+  if (spec_.mlp == Sublayer::linear) {
+    if (out) modules_.linear(parameters_.down, x, out, addend);
+    return;
+  }
   const op::SwiGlu activate{rows_of(kept_.gate, spec_.mlp_width), rows_of(kept_.up, spec_.mlp_width),
                             rows_of(scratch_.mlp_hidden, spec_.mlp_width)};
   modules_.linear(parameters_.gate, x, activate.gate);
@@ -121,6 +141,9 @@ void Layer::mlp(const Tensor& x, const Tensor& out, const Tensor& addend) const 
 }
 
 void Layer::mlp_backward(const Tensor& x, const Tensor& d_out, const Tensor& d_x, bool accumulate) const {
+  if (spec_.mlp == Sublayer::linear) {
+    return modules_.linear_backward(parameters_.down, x, d_out, d_x, accumulate);
+  }
   const Tensor gate = rows_of(kept_.gate, spec_.mlp_width);
   const Tensor up = rows_of(kept_.up, spec_.mlp_width);
   const Tensor hidden = rows_of(scratch_.mlp_hidden, spec_.mlp_width);

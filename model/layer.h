@@ -24,6 +24,7 @@ class Layer {
   using BranchBackward = void (Layer::*)(const Tensor& x, const Tensor& d_out, const Tensor& d_x,
                                          bool accumulate) const;
 
+  Tensor middle() const;
   void forward_into(const Tensor& out) const;
   void sublayer(Branch branch, int norm, const NormActivations& kept, const Tensor& x,
                 const Tensor& out) const;

@@ -2,62 +2,36 @@
 
 #include "model/activations.h"
 #include "model/parameters.h"
-#include "sharding/gradient_reducer.h"
+#include "sharding/engine.h"
 
 namespace zrun {
 
 // Linear maps and norms on the parameters of one borrowed unit. Inputs and outputs are [tokens, features].
 struct Modules {
   Stream& stream;
-  const ModelLayout& layout;
-  float norm_epsilon;
-  Tensor weights;
+  const DecoderSpec& spec;
+  const DecoderParameters& parameters;
+  const LoraScratch& scratch;
+  UnitWeights weights;
+  std::optional<uint64_t> dropout_key;  // Of the micro-batch; none in an evaluation.
   GradientBuffer gradients;
 
-  Tensor weight(int parameter) const { return layout.view(weights, parameter); }
-  Tensor gradient(int parameter) const { return layout.view(gradients.values, parameter); }
+  Tensor weight(int parameter) const;
 
   void linear(const LinearParameters& map, const Tensor& x, const Tensor& out,
-              const Tensor& addend = {}) const {
-    stream.run(op::Matmul{x, weight(map.weight), out, Transpose::b, addend});
-    if (map.bias) stream.run(op::AddBias{weight(*map.bias), out});
-  }
+              const Tensor& addend = {}) const;
 
+  // The two halves of linear_backward, in this order and with no other linear map between them.
   void linear_input_gradient(const LinearParameters& map, const Tensor& d_out, const Tensor& d_x,
-                             bool accumulate) const {
-    stream.run(op::Matmul{d_out, weight(map.weight), d_x, Transpose::neither, accumulate ? d_x : Tensor{}});
-  }
-
-  void linear_weight_gradient(const LinearParameters& map, const Tensor& x, const Tensor& d_out) const {
-    const Tensor d_weight = gradient(map.weight);
-    stream.run(op::Matmul{d_out, x, d_weight, Transpose::a, gradients.accumulate ? d_weight : Tensor{}});
-    if (map.bias) stream.run(op::SumColumns{d_out, gradient(*map.bias), gradients.accumulate});
-  }
-
+                             bool accumulate) const;
+  void linear_weight_gradient(const LinearParameters& map, const Tensor& x, const Tensor& d_out) const;
   void linear_backward(const LinearParameters& map, const Tensor& x, const Tensor& d_out, const Tensor& d_x,
-                       bool accumulate) const {
-    linear_weight_gradient(map, x, d_out);
-    linear_input_gradient(map, d_out, d_x, accumulate);
-  }
+                       bool accumulate) const;
 
   void norm(int parameter, const Tensor& x, const Tensor& inverse_rms, const Tensor& out,
-            const Tensor& addend = {}) const {
-    stream.run(op::RmsNorm{grouped(x, parameter), weight(parameter), grouped(out, parameter), inverse_rms,
-                           norm_epsilon, addend});
-  }
-
+            const Tensor& addend = {}) const;
   void norm_backward(int parameter, const Tensor& x, const Tensor& inverse_rms, const Tensor& d_out,
-                     const Tensor& d_x, bool accumulate) const {
-    stream.run(op::RmsNormBackward{grouped(x, parameter), weight(parameter), inverse_rms,
-                                   grouped(d_out, parameter), grouped(d_x, parameter), gradient(parameter),
-                                   accumulate, gradients.accumulate});
-  }
-
-  // A norm whose weight is shorter than a row, as one for each head is, takes the row in groups.
-  Tensor grouped(const Tensor& rows, int parameter) const {
-    const int64_t width = layout.parameters()[parameter].elements.size();
-    return rows.shaped(rows.elements() / width, width);
-  }
+                     const Tensor& d_x, bool accumulate) const;
 };
 
 }  // namespace zrun

@@ -7,12 +7,20 @@
 
 namespace zrun {
 
-// The ints are indices into ModelLayout::parameters().
+// Indices into DecoderParameters::layout.
+struct LoraParameters {
+  int a = 0;  // [rank, in]
+  int b = 0;  // [out, rank]
+};
+
+// The other ints are indices into DecoderParameters::model_layout().
 struct LinearParameters {
   int weight = 0;
   std::optional<int> bias;
+  std::optional<LoraParameters> lora;
 };
 
+// A sublayer that is one matrix has only `output` or `down`.
 struct LayerParameters {
   int unit = 0;
   int attention_norm = 0;
@@ -30,9 +38,13 @@ struct LayerParameters {
 
 // A decoder's parameters, under their Hugging Face names. With a tied embedding, head_unit is embedding_unit.
 struct DecoderParameters {
+  // Throws an InputError if a target of the LoRA matches nothing.
   explicit DecoderParameters(const DecoderSpec& spec);
 
-  ModelLayout layout;
+  const ModelLayout& model_layout() const { return base ? *base : layout; }
+
+  ModelLayout layout;               // What is trained: the model, or its adapters under PEFT's names.
+  std::optional<ModelLayout> base;  // The model under adapters.
   int embedding_unit = 0;
   int embedding = 0;
   std::vector<LayerParameters> layers;

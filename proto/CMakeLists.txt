@@ -12,3 +12,4 @@ endforeach()
 
 target_include_directories(zrun_proto SYSTEM PUBLIC ${generated})
 target_link_libraries(zrun_proto PUBLIC protobuf::libprotobuf)
+zrun_optimize_lightly(zrun_proto)

@@ -15,6 +15,11 @@ Path require_folder(Path folder) {
     throw InputError("base_model {} is not a folder; give one, or ORG/NAME for a model on the Hub",
                      in_quotes(folder.string()));
   }
+  if (!local_files().exists(folder / config_name) && local_files().exists(folder / adapter_config_name)) {
+    throw InputError(
+        "base_model {} is a LoRA adapter; name its model there, and the adapter as lora_model_dir",
+        in_quotes(folder.string()));
+  }
   return folder;
 }
 
@@ -30,18 +35,23 @@ bool head_repeats_embedding(const WeightFiles& weights, const TensorInfo& embedd
   return from_head == from_embedding;
 }
 
+DecoderSpec read_spec(const Path& config, std::optional<LoraSpec> lora) {
+  DecoderSpec spec = parse_hf_config({read_json_object(config, max_model_config_bytes), config.string()});
+  spec.lora = std::move(lora);
+  return spec;
+}
+
 }  // namespace
 
-BaseModel::BaseModel(Path model_folder, DType saved_type)
+BaseModel::BaseModel(Path model_folder, DType saved_type, std::optional<LoraSpec> lora)
     : folder(require_folder(std::move(model_folder))),
       companion_files(read_companions(folder, saved_type)),
-      spec(parse_hf_config(JsonFields(read_json_object(folder / config_name, max_model_config_bytes),
-                                      (folder / config_name).string()))),
+      spec(read_spec(folder / config_name, std::move(lora))),
       parameters(spec) {}
 
 WeightFiles BaseModel::open_weights() const {
   WeightFiles weights(local_files(), folder);
-  const std::vector<TensorInfo> tensors = parameters.layout.tensors();
+  const std::vector<TensorInfo> tensors = parameters.model_layout().tensors();
   weights.require(tensors);
   std::set<std::string_view> expected;
   for (const TensorInfo& tensor : tensors) expected.insert(tensor.name);

@@ -11,7 +11,7 @@ namespace zrun {
 // A Hugging Face model folder, apart from its weights.
 struct BaseModel {
   // `saved_type` is the type of the weights that the run will write.
-  BaseModel(Path model_folder, DType saved_type);
+  BaseModel(Path model_folder, DType saved_type, std::optional<LoraSpec> lora = {});
 
   // Throws unless the weights are exactly those that the config describes.
   WeightFiles open_weights() const;

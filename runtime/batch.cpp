@@ -1,16 +1,16 @@
 #include "runtime/batch.h"
 
-#include "model/flops.h"
+#include <ranges>
 
 namespace zrun {
+
+int64_t Batch::samples() const { return std::ranges::distance(rows | std::views::join); }
 
 MicroBatch Batch::micro_batch(std::optional<int64_t> number) const {
   MicroBatch batch;
   if (!number) return batch;
-  const Range own =
-      Range{0, micro_batch_size}.shifted(positions.begin + (*number * micro_batch_size)).overlap(positions);
-  for (int64_t position = own.begin; position < own.end; ++position) {
-    const Sample sample = corpus.sample(row_at(position));
+  for (const int64_t row : rows[*number]) {
+    const Sample sample = corpus.sample(row);
     batch.add_sample(sample.tokens, sample.labels);
   }
   return batch;
@@ -18,23 +18,68 @@ MicroBatch Batch::micro_batch(std::optional<int64_t> number) const {
 
 TokenCounts Batch::count_tokens() const {
   TokenCounts counts;
-  for (int64_t position = positions.begin; position < positions.end; ++position) {
-    const std::span<const int32_t> labels = corpus.sample(row_at(position)).labels;
-    const int64_t targets =
-        std::ranges::count_if(labels.subspan(1), [](int32_t label) { return label >= 0; });
-    counts.total += std::ssize(labels);
-    counts.trainable += targets + (labels[0] >= 0 ? 1 : 0);
+  for (const int64_t row : rows | std::views::join) {
+    const Sample sample = corpus.sample(row);
+    const int64_t targets = sample.targets();
+    counts.total += std::ssize(sample.labels);
+    counts.trainable += targets + (sample.labels[0] >= 0 ? 1 : 0);
     counts.targets += targets;
   }
   return counts;
 }
 
-double Batch::flops(const DecoderSpec& spec, const TokenCounts& counts) const {
-  double sum = sample_flops(spec, 0, counts.targets).total();
-  for (int64_t position = positions.begin; position < positions.end; ++position) {
-    sum += sample_flops(spec, std::ssize(corpus.sample(row_at(position)).tokens), 0).total();
-  }
+double Batch::flops(const FlopCounter& counter, const TokenCounts& counts) const {
+  double sum = counter.of_sample(0, counts.targets).total();
+  for (const int64_t row : rows | std::views::join) sum += counter.of_sample(corpus.length(row), 0).total();
   return sum;
+}
+
+Batches::Batches(const Config& config, int ranks, const Corpus& corpus, const SampleOrder& order)
+    : corpus_(corpus),
+      order_(order),
+      micro_batch_size_(config.micro_batch_size),
+      sequence_len_(config.sequence_len),
+      packing_(config.sample_packing ? std::optional(config.packing) : std::nullopt),
+      plan_(packing_
+                ? StepPlan(
+                      config, [this](int64_t epoch) { return packs_of(epoch).size() * micro_batch_size_; },
+                      config.rows_in_step(ranks))
+                : StepPlan(config, order.training_rows(), config.rows_in_step(ranks))) {}
+
+EpochPacks& Batches::packs_of(int64_t epoch) const {
+  if (packed_epoch_ == epoch) return *packs_;
+  const auto length_at = [this, epoch](int64_t position) {
+    return std::min(corpus_.length(order_.training_row(epoch, position)), sequence_len_);
+  };
+  packs_ = std::make_unique<EpochPacks>(order_.training_rows(), length_at, micro_batch_size_ * sequence_len_,
+                                        packing_.value_or(PackingOptions{}));
+  packed_epoch_ = epoch;
+  return *packs_;
+}
+
+Batch Batches::unpacked(Range positions, const std::function<int64_t(int64_t)>& row_at) const {
+  Batch batch{corpus_};
+  for_each_chunk(positions, micro_batch_size_, [&](Range own) {
+    std::vector<int64_t>& rows = batch.rows.emplace_back();
+    for (int64_t position = own.begin; position < own.end; ++position) rows.push_back(row_at(position));
+  });
+  return batch;
+}
+
+Batch Batches::for_step(int64_t step) const {
+  const int64_t epoch = plan_.epoch_index(step);
+  const Range positions = plan_.positions(step);
+  const auto row_at = [&](int64_t position) { return order_.training_row(epoch, position); };
+  if (!packing_) return unpacked(positions, row_at);
+  Batch batch{corpus_};
+  for (int64_t pack = positions.begin / micro_batch_size_; pack < positions.end / micro_batch_size_; ++pack) {
+    std::ranges::transform(packs_of(epoch).at(pack), std::back_inserter(batch.rows.emplace_back()), row_at);
+  }
+  return batch;
+}
+
+Batch Batches::for_validation(Range positions) const {
+  return unpacked(positions, [&](int64_t position) { return order_.validation_row(position); });
 }
 
 }  // namespace zrun

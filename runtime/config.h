@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "data/packing.h"
 #include "data/source.h"
 #include "sharding/optimizer.h"
 #include "sharding/schedule.h"
@@ -15,6 +16,26 @@ constexpr int64_t max_micro_batch_tokens = int64_t{1} << 24;
 
 enum class SaveStrategy { never, steps, epoch };
 
+// The keys chat_template and chat_template_jinja, at the top or in a dataset.
+struct TemplateChoice {
+  std::string name;  // Empty if it is not given.
+  std::optional<TemplateText> jinja;
+
+  // Nothing for the tokenizer's.
+  std::optional<TemplateText> text() const;
+};
+
+struct LoraKeys {
+  std::optional<int64_t> rank;
+  std::optional<double> alpha;
+  std::optional<double> dropout;
+  std::optional<double> plus_ratio;
+  bool rank_stabilized = false;
+  bool targets_linear = false;
+  std::vector<std::string> target_modules;
+  std::optional<Path> model_dir;
+};
+
 // A train.cfg. docs/configuration.md says what each key means.
 struct Config {
   Path base_model;
@@ -23,7 +44,16 @@ struct Config {
   bool gradient_checkpointing = false;
   bool activation_offloading = false;
 
-  std::vector<DatasetSource> datasets;
+  bool trains_lora = false;
+  LoraKeys lora;
+
+  std::vector<DatasetSource> datasets;  // With the next four keys applied to them.
+  TemplateChoice chat_template;
+  std::string chat_template_kwargs = "{}";
+  std::vector<std::string> eot_tokens;
+  bool train_on_inputs = false;
+  bool sample_packing = false;
+  PackingOptions packing;
   Path dataset_prepared_path = "last_run_prepared";
   int64_t sequence_len = 512;
   ExcessLength excess_length_strategy = ExcessLength::drop;
@@ -63,6 +93,7 @@ struct Config {
   bool overwrite_output_dir = false;
   std::optional<Path> resume_from_checkpoint;
   bool auto_resume_from_checkpoints = false;
+  bool save_only_model = false;
   bool save_from_copy = false;
   std::chrono::seconds final_save_timeout{3600};
   std::optional<SaveStrategy> save_strategy;
@@ -71,6 +102,8 @@ struct Config {
   std::optional<double> save_steps;
   std::optional<double> eval_steps;
   std::optional<double> logging_steps;
+  std::optional<int64_t> saves_per_epoch;  // These two are already in the steps.
+  std::optional<int64_t> evals_per_epoch;
   bool use_tensorboard = false;
   bool profile = false;
 
@@ -81,11 +114,16 @@ struct Config {
   std::vector<std::string> notices;
 
   DType weight_type() const { return bf16 ? DType::bf16 : DType::f32; }
+  // An adapter stays fp32 over any model.
+  DType trained_type() const { return trains_lora ? DType::f32 : weight_type(); }
   DType state_type() const {
-    return optimizer_state.value_or(names_8bit_optimizer ? DType::int8 : weight_type());
+    return optimizer_state.value_or(names_8bit_optimizer ? DType::int8 : trained_type());
   }
+  // A pack counts as the rows of one micro-batch, and a step takes whole packs.
   int64_t rows_in_step(int ranks) const {
-    return global_batch_size.value_or(micro_batch_size * gradient_accumulation_steps.value_or(1) * ranks);
+    const int64_t rows =
+        global_batch_size.value_or(micro_batch_size * gradient_accumulation_steps.value_or(1) * ranks);
+    return sample_packing ? round_up(rows, micro_batch_size) : rows;
   }
 };
 
@@ -94,7 +132,7 @@ struct Override {
   std::string value;
 };
 
-enum class RequiredKeys { for_training, base_model };
+enum class RequiredKeys { for_training, base_model, for_merging };
 
 // Throws one InputError that lists every fault.
 Config load_config(const Path& path, const std::vector<Override>& overrides,

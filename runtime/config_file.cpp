@@ -8,6 +8,7 @@
 
 #include "core/text.h"
 #include "core/text_file.h"
+#include "runtime/config_checks.h"
 #include "runtime/config_keys.h"
 #include "runtime/deepspeed_config/deepspeed_config.h"
 
@@ -68,10 +69,13 @@ YAML::Node parse_yaml(const std::string& text, const std::string& origin) {
   return document == documents.end() ? YAML::Node() : *document;
 }
 
-// Values other than lists are taken as typed, so that a path may hold '#' or ':'.
+// Values other than lists and mappings are taken as typed, so that a path may hold '#' or ':'.
 YAML::Node parse_override(const Override& override_flag, const std::string& origin) {
   const std::string& value = override_flag.value;
-  if (override_flag.key == "datasets") return parse_yaml(value, origin);
+  for (const char* key :
+       {"datasets", "eot_tokens", "lora_target_modules", "chat_template_kwargs", "special_tokens"}) {
+    if (override_flag.key == key) return parse_yaml(value, origin);
+  }
   return value.empty() || value == "null" ? YAML::Node() : YAML::Node(value);
 }
 
@@ -95,15 +99,16 @@ class ConfigReader {
     }
     for (const Setting& setting : settings_in(root, origin, true)) apply(setting);
     if (config_.deepspeed) read_deepspeed_config(*config_.deepspeed);
-    check_together(origin);
+    // A key with a fault of its own would only be reported twice here.
+    if (faults_.empty() && unsupported_.empty()) check_together(origin);
 
-    if (!faults_.empty()) {
-      const size_t count = faults_.size();
-      faults_.resize(std::min(count, max_reported_faults));
+    if (const size_t count = faults_.size() + unsupported_.size(); count > 0) {
+      faults_.resize(std::min(faults_.size(), max_reported_faults));
+      faults_.insert(faults_.end(), unsupported_.begin(), unsupported_.end());
       throw InputError("{}{}", count > 1 ? fmt::format("{} faults in the configuration:\n  ", count) : "",
                        fmt::join(faults_, "\n  "));
     }
-    add_notices();
+    settle_config(config_, valid_, idle_);
     return config_;
   }
 
@@ -112,6 +117,14 @@ class ConfigReader {
   void noting_faults(const std::string& place, const Action& action) {
     try {
       action();
+    } catch (const UnsupportedKey& error) {
+      // All are listed, so that one edit can remove them, but once each.
+      const auto is_same = [&](const std::string& listed) {
+        return listed.ends_with(std::string(": ") + error.what());
+      };
+      if (std::ranges::none_of(unsupported_, is_same)) {
+        unsupported_.push_back(fmt::format("{}: {}", place, error.what()));
+      }
     } catch (const InputError& error) {
       faults_.push_back(fmt::format("{}: {}", place, error.what()));
     }
@@ -134,12 +147,18 @@ class ConfigReader {
     return settings;
   }
 
+  void note_effect(KeyEffect effect, const ConfigValue& value) {
+    if (effect == KeyEffect::none && !value.is_off() && std::ranges::count(idle_, value.key()) == 0) {
+      idle_.push_back(value.key());
+    }
+  }
+
   void apply(const Setting& setting) {
     const ConfigValue& value = setting.value;
     if (faults_.size() > max_reported_faults || !seen_.insert(value.key()).second) return;
     if (!value.node().IsNull()) given_.insert(value.key());
     noting_faults(setting.place(), [&] {
-      if (apply_key(config_, value) == KeyEffect::none && !value.is_off()) idle_.push_back(value.key());
+      note_effect(apply_key(config_, value), value);
       if (value.node().IsNull()) return;
       valid_.emplace(value.key(), GivenKey{value, setting.place(), setting.line == 0});
       if (value.key() != "datasets") return;
@@ -147,21 +166,22 @@ class ConfigReader {
         throw InputError("datasets is empty; add an entry such as '- path: data.jsonl'");
       }
       for (const YAML::Node& entry : value.node()) {
-        add_dataset({{"a dataset", entry}, setting.origin, setting.line > 0 ? entry.Mark().line + 1 : 0});
+        read_dataset({{"a dataset", entry}, setting.origin, setting.line > 0 ? entry.Mark().line + 1 : 0});
       }
     });
   }
 
-  void add_dataset(const Setting& entry) {
+  void read_dataset(const Setting& entry) {
     if (faults_.size() > max_reported_faults) return;
     noting_faults(entry.place(), [&] {
       if (!entry.value.node().IsMap()) entry.value.reject("'key: value' lines, as in '- path: data.jsonl'");
-      DatasetSource& source = config_.datasets.emplace_back();
+      DatasetEntry& dataset = datasets_.emplace_back(entry.place(), DatasetEntry{}).second;
       const size_t earlier_faults = faults_.size();
       for (const Setting& setting : settings_in(entry.value.node(), entry.origin, entry.line > 0)) {
-        noting_faults(setting.place(), [&] { apply_dataset_key(source, setting.value); });
+        noting_faults(setting.place(),
+                      [&] { note_effect(apply_dataset_key(dataset, setting.value), setting.value); });
       }
-      if (source.path.empty() && faults_.size() == earlier_faults) {
+      if (dataset.source.path.empty() && faults_.size() == earlier_faults) {
         throw InputError("this dataset has no 'path'");
       }
     });
@@ -175,49 +195,17 @@ class ConfigReader {
     });
   }
 
-  // A key with a fault of its own would only be reported twice here.
   void check_together(const std::string& origin) {
-    if (!faults_.empty()) return;
     const auto fault = [&](const std::string& text) { faults_.push_back(origin + ": " + text); };
     for (const char* key : {"base_model", "datasets", "learning_rate"}) {
       if (!given_.contains(key)) fault(fmt::format("'{}' is missing, and has no default", key));
-      if (required_ == RequiredKeys::base_model) break;
+      if (required_ != RequiredKeys::for_training) break;
     }
-    if (config_.warmup_steps > 0 && config_.warmup_ratio > 0) {
-      fault("set warmup_steps or warmup_ratio, not both");
-    }
-    if (config_.save_strategy == SaveStrategy::steps && !config_.save_steps) {
-      fault("save_strategy: steps needs save_steps");
-    }
-    if (config_.micro_batch_size * config_.sequence_len > max_micro_batch_tokens) {
-      fault(fmt::format("micro_batch_size times sequence_len is over the limit of {}; lower one",
-                        max_micro_batch_tokens));
-    }
-  }
-
-  void add_notices() {
-    auto& notices = config_.notices;
-    if (!idle_.empty()) {
-      notices.push_back(fmt::format("these keys have no effect in zrun: {}", fmt::join(idle_, ", ")));
-    }
-    if (config_.lr_scheduler == ScheduleKind::constant &&
-        (config_.warmup_steps > 0 || config_.warmup_ratio > 0)) {
-      notices.emplace_back("lr_scheduler: constant has no warm-up; use constant_with_warmup for one");
-    }
-    if (config_.names_8bit_optimizer && config_.state_type() != DType::int8) {
-      notices.push_back(fmt::format("optimizer names 8-bit state, but optimizer_state decides: it is {}",
-                                    type_name(config_.state_type())));
-    }
-    if (config_.activation_offloading && !config_.gradient_checkpointing) {
-      notices.emplace_back(
-          "activation_offloading moves only the layers' inputs, so it saves little without "
-          "gradient_checkpointing");
-    }
-    if (config_.eval_steps && config_.val_set_size == 0) {
-      notices.emplace_back("eval_steps has no effect without val_set_size");
-    }
-    if (config_.save_steps && config_.save_strategy == SaveStrategy::epoch) {
-      notices.emplace_back("save_steps has no effect with save_strategy: epoch");
+    for (const std::string& text : faults_between_keys(config_, valid_, required_)) fault(text);
+    noting_faults(origin, [&] { config_.chat_template.text(); });
+    if (!faults_.empty()) return;
+    for (const auto& [place, dataset] : datasets_) {
+      noting_faults(place, [&] { add_dataset(config_, dataset); });
     }
   }
 
@@ -227,7 +215,9 @@ class ConfigReader {
   std::set<std::string> given_;  // Seen, and not null.
   GivenKeys valid_;
   std::vector<std::string> idle_;
+  std::vector<std::pair<std::string, DatasetEntry>> datasets_;  // With their places.
   std::vector<std::string> faults_;
+  std::vector<std::string> unsupported_;
 };
 
 }  // namespace

@@ -1,8 +1,11 @@
 #include "runtime/config_keys.h"
 
+#include <fmt/ranges.h>
+
 #include <array>
 
-#include "core/text.h"
+#include "core/json.h"
+#include "runtime/key_table.h"
 
 namespace zrun {
 namespace {
@@ -11,12 +14,7 @@ constexpr int64_t max_batch = int64_t{1} << 24;
 constexpr int64_t max_count = 1'000'000'000'000;
 constexpr int64_t max_seed = (int64_t{1} << 53) - 1;
 constexpr int64_t max_threads = 1024;
-
-template <class Target>
-struct Key {
-  std::string_view name;
-  void (*apply)(Target&, const ConfigValue&);
-};
+constexpr int64_t max_lora_rank = 4096;
 
 using Value = const ConfigValue&;
 
@@ -31,13 +29,59 @@ std::optional<int64_t> limit(Value value) {
   return count > 0 ? std::optional(count) : std::nullopt;
 }
 
+std::string as_json_object(Value value) {
+  std::vector<std::string> members;
+  for (const auto& [name, member] : value.members()) {
+    members.push_back(Json(name).dump(-1, ' ', false, Json::error_handler_t::replace) + ":" +
+                      member.scalar_as_json());
+  }
+  return fmt::format("{{{}}}", fmt::join(members, ","));
+}
+
+void set_target_modules(LoraKeys& lora, Value value) {
+  if (value.is_off()) return;
+  lora.targets_linear |= value.is("all-linear");
+  if (!value.is("all-linear")) lora.target_modules = value.texts();
+}
+
+// Nothing is padded, so that token alone cannot change the result.
+void refuse_special_tokens(Value value) {
+  if (value.is_off()) return;
+  for (const auto& [name, token] : value.members()) {
+    if (name != "pad_token" && !token.is_off()) throw UnsupportedKey(token.key());
+  }
+}
+
 constexpr auto top_keys = std::to_array<Key<Config>>({
     {"base_model", [](Config& c, Value v) { c.base_model = v.path(); }},
+    // axolotl writes these three into a resolved config. They are checked against the others.
+    {"base_model_config", [](Config& /*config*/, Value v) { v.text(); }},
+    {"tokenizer_config", [](Config& /*config*/, Value v) { v.text(); }},
+    {"batch_size", [](Config& /*config*/, Value v) { v.integer(1, max_batch); }},
     {"reinit_weights", [](Config& c, Value v) { c.reinit_weights = v.flag(); }},
     {"bf16", [](Config& c, Value v) { c.bf16 = v.is("auto") || v.flag(); }},
     {"gradient_checkpointing", [](Config& c, Value v) { c.gradient_checkpointing = v.flag(); }},
     {"activation_offloading", [](Config& c, Value v) { c.activation_offloading = v.is("legacy") || (!v.is_off() && v.flag()); }},
 
+    {"adapter", [](Config& c, Value v) { c.trains_lora = !v.is_off() && v.choice<bool>({{"lora", true}}, {"qlora"}); }},
+    {"lora_r", [](Config& c, Value v) { if (!v.is_off()) c.lora.rank = v.integer(1, max_lora_rank); }},
+    {"lora_alpha", [](Config& c, Value v) { if (!v.is_off()) c.lora.alpha = v.positive(); }},
+    {"lora_dropout", [](Config& c, Value v) { c.lora.dropout = v.is_off() ? 0 : v.fraction(); }},
+    {"lora_target_linear", [](Config& c, Value v) { c.lora.targets_linear |= !v.is_off() && v.flag(); }},
+    {"lora_target_modules", [](Config& c, Value v) { set_target_modules(c.lora, v); }},
+    {"lora_model_dir", [](Config& c, Value v) { if (!v.is_off()) c.lora.model_dir = v.path(); }},
+    {"loraplus_lr_ratio", [](Config& c, Value v) { if (!v.is_off()) c.lora.plus_ratio = v.positive(); }},
+    {"peft_use_rslora", [](Config& c, Value v) { c.lora.rank_stabilized = v.flag(); }},
+
+    {"chat_template", [](Config& c, Value v) { set_template_name(c.chat_template, v); }},
+    {"chat_template_jinja", [](Config& c, Value v) { set_template_jinja(c.chat_template, v); }},
+    {"chat_template_kwargs", [](Config& c, Value v) { if (!v.is_off()) c.chat_template_kwargs = as_json_object(v); }},
+    {"eot_tokens", [](Config& c, Value v) { if (!v.is_off()) c.eot_tokens = v.texts(); }},
+    {"special_tokens", [](Config& /*config*/, Value v) { refuse_special_tokens(v); }},
+    {"train_on_inputs", [](Config& c, Value v) { c.train_on_inputs = !v.is_off() && v.flag(); }},
+    {"sample_packing", [](Config& c, Value v) { c.sample_packing = !v.is_off() && v.flag(); }},
+    {"sample_packing_bin_size", [](Config& c, Value v) { c.packing.most_samples = v.integer(1, max_batch); }},
+    {"sample_packing_group_size", [](Config& c, Value v) { c.packing.group_samples = v.integer(1, max_count); }},
     {"datasets",
      [](Config& /*config*/, Value v) {
        if (!v.node().IsSequence()) v.reject("a list of entries such as '- path: data.jsonl'");
@@ -112,7 +156,7 @@ constexpr auto top_keys = std::to_array<Key<Config>>({
      }},
     {"device",
      [](Config& c, Value v) {
-       c.device = v.choice<std::optional<DeviceKind>>({{"auto", {}}, {"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}});
+       c.device = v.is("cuda:0") ? DeviceKind::cuda : v.choice<std::optional<DeviceKind>>({{"auto", {}}, {"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}});
      }},
     {"tf32", [](Config& c, Value v) { c.tf32 = !v.is_off(); }},
     {"ddp_timeout", [](Config& c, Value v) { c.ddp_timeout = std::chrono::seconds(v.integer(1, gibi)); }},
@@ -127,6 +171,9 @@ constexpr auto top_keys = std::to_array<Key<Config>>({
     {"overwrite_output_dir", [](Config& c, Value v) { c.overwrite_output_dir = v.flag(); }},
     {"resume_from_checkpoint", [](Config& c, Value v) { if (!v.is("false")) c.resume_from_checkpoint = v.path(); }},
     {"auto_resume_from_checkpoints", [](Config& c, Value v) { c.auto_resume_from_checkpoints = v.flag(); }},
+    {"save_only_model", [](Config& c, Value v) { c.save_only_model = !v.is_off() && v.flag(); }},
+    {"saves_per_epoch", [](Config& c, Value v) { if (!v.is_off()) c.saves_per_epoch = limit(v); }},
+    {"evals_per_epoch", [](Config& c, Value v) { if (!v.is_off()) c.evals_per_epoch = limit(v); }},
     {"save_from_copy", [](Config& c, Value v) { c.save_from_copy = v.flag(); }},
     {"final_save_timeout", [](Config& c, Value v) { c.final_save_timeout = std::chrono::seconds(v.integer(0, gibi)); }},
     {"save_strategy",
@@ -153,96 +200,10 @@ constexpr auto top_keys = std::to_array<Key<Config>>({
      }},
 });
 
-constexpr auto dataset_keys = std::to_array<Key<DatasetSource>>({
-    {"path", [](DatasetSource& s, Value v) { s.path = v.path().string(); }},
-    {"type",
-     [](DatasetSource& s, Value v) {
-       s.type = v.choice<RowType>({{"completion", RowType::completion}},
-                                  {"chat_template", "alpaca", "input_output", "pretrain"});
-     }},
-    {"field", [](DatasetSource& s, Value v) { s.text_field = v.text(); }},
-    {"ds_type",
-     [](DatasetSource& s, Value v) {
-       s.format = v.choice<FileFormat>({{"json", FileFormat::json_lines}, {"text", FileFormat::text}},
-                                       {"parquet", "arrow", "csv"});
-     }},
-});
-
-// Choices of kernel, loader and padding, which cannot change what is computed here.
-constexpr auto idle_keys = std::to_array<std::string_view>(
-    {"dataloader_num_workers", "dataloader_pin_memory", "dataloader_prefetch_factor", "dataset_processes",
-     "eval_batch_size", "flash_attention", "pad_to_sequence_len", "save_safetensors", "sdp_attention",
-     "strict", "trust_remote_code", "xformers_attention"});
-
-// Features of axolotl and DeepSpeed that zrun lacks. They are accepted while they are left off.
-constexpr auto unsupported_keys = std::to_array<std::string_view>({"adapter",
-                                                                   "chat_template",
-                                                                   "chat_template_jinja",
-                                                                   "eot_tokens",
-                                                                   "eval_sample_packing",
-                                                                   "evals_per_epoch",
-                                                                   "fp16",
-                                                                   "fsdp",
-                                                                   "fsdp_config",
-                                                                   "load_in_4bit",
-                                                                   "load_in_8bit",
-                                                                   "lora_alpha",
-                                                                   "lora_dropout",
-                                                                   "lora_model_dir",
-                                                                   "lora_r",
-                                                                   "lora_target_linear",
-                                                                   "lora_target_modules",
-                                                                   "loraplus_lr_ratio",
-                                                                   "pretraining_dataset",
-                                                                   "sample_packing",
-                                                                   "save_only_model",
-                                                                   "saves_per_epoch",
-                                                                   "special_tokens",
-                                                                   "test_datasets",
-                                                                   "train_on_inputs",
-                                                                   "wandb_entity",
-                                                                   "wandb_log_model",
-                                                                   "wandb_name",
-                                                                   "wandb_project",
-                                                                   "wandb_watch"});
-
-constexpr auto unsupported_dataset_keys = std::to_array<std::string_view>(
-    {"chat_template", "data_files", "field_messages", "message_field_training", "message_property_mappings",
-     "name", "revision", "shards", "split", "train_on_eos"});
-
-template <class Target>
-std::vector<std::string_view> names_of(std::span<const Key<Target>> keys) {
-  std::vector<std::string_view> names;
-  for (const Key<Target>& key : keys) names.push_back(key.name);
-  return names;
-}
-
-template <class Target>
-void apply_from(std::span<const Key<Target>> keys, std::span<const std::string_view> unsupported,
-                std::span<const std::string_view> idle, Target& target, Value value) {
-  if (const auto key = std::ranges::find(keys, value.key(), &Key<Target>::name); key != keys.end()) {
-    if (!value.node().IsNull()) key->apply(target, value);
-    return;
-  }
-  if (std::ranges::find(unsupported, value.key()) != unsupported.end()) {
-    if (value.is_off()) return;
-    throw InputError("{} is not supported; remove it", value.key());
-  }
-  std::vector<std::string_view> known = names_of(keys);
-  known.insert(known.end(), idle.begin(), idle.end());
-  known.insert(known.end(), unsupported.begin(), unsupported.end());
-  const std::optional<std::string_view> suggestion = nearest(value.key(), known);
-  throw InputError(
-      "unknown key {}; {}", in_quotes(value.key()),
-      suggestion ? fmt::format("did you mean '{}'?", *suggestion) : "docs/configuration.md lists the keys");
-}
-
 }  // namespace
 
 KeyEffect apply_key(Config& config, const ConfigValue& value) {
-  if (std::ranges::find(idle_keys, value.key()) != idle_keys.end()) return KeyEffect::none;
-  apply_from<Config>(top_keys, unsupported_keys, idle_keys, config, value);
-  return KeyEffect::applied;
+  return apply_from<Config>(top_keys, foreign_top_keys, config, value);
 }
 
 void apply_key_as(Config& config, std::string_view key, const ConfigValue& value) {
@@ -251,15 +212,6 @@ void apply_key_as(Config& config, std::string_view key, const ConfigValue& value
   match->apply(config, value);
 }
 
-void apply_dataset_key(DatasetSource& source, const ConfigValue& value) {
-  if (value.key() == "split" && value.is("train")) return;  // A file's only split.
-  apply_from<DatasetSource>(dataset_keys, unsupported_dataset_keys, {}, source, value);
-}
-
-std::vector<std::string_view> supported_keys() {
-  std::vector<std::string_view> names = names_of<Config>(top_keys);
-  for (const std::string_view name : names_of<DatasetSource>(dataset_keys)) names.push_back(name);
-  return names;
-}
+std::vector<std::string_view> supported_keys() { return names_of<Config>(top_keys); }
 
 }  // namespace zrun

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "core/error.h"
+#include "core/json.h"
 #include "core/text.h"
 
 namespace zrun {
@@ -51,6 +51,33 @@ std::string ConfigValue::text() const {
     reject("text");
   }
   return node_.Scalar();
+}
+
+std::vector<std::string> ConfigValue::texts() const {
+  if (node_.IsScalar()) return {text()};
+  if (!node_.IsSequence()) reject("a list of texts");
+  std::vector<std::string> values;
+  for (const YAML::Node& entry : node_) values.push_back(ConfigValue("each entry of " + key_, entry).text());
+  return values;
+}
+
+std::vector<std::pair<std::string, ConfigValue>> ConfigValue::members() const {
+  if (!node_.IsMap()) reject("indented 'key: value' lines");
+  std::vector<std::pair<std::string, ConfigValue>> found;
+  for (const auto& entry : node_) {
+    const std::string name = ConfigValue("each key of " + key_, entry.first).text();
+    found.emplace_back(name, ConfigValue(fmt::format("{}.{}", key_, printable_line(name)), entry.second));
+  }
+  return found;
+}
+
+// yaml-cpp tags a value in quotes with "!".
+std::string ConfigValue::scalar_as_json() const {
+  if (node_.IsNull()) return "null";
+  if (!node_.IsScalar()) reject("a text, a number, true or false");
+  if (node_.Tag() != "!" && parsed_flag()) return flag() ? "true" : "false";
+  if (node_.Tag() != "!" && parsed_number() && Json::accept(node_.Scalar())) return node_.Scalar();
+  return Json(node_.Scalar()).dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 Path ConfigValue::path() const {

@@ -8,9 +8,16 @@
 #include <utility>
 #include <vector>
 
+#include "core/error.h"
 #include "core/file_system.h"
 
 namespace zrun {
+
+// A key of another trainer that would change the result.
+class UnsupportedKey : public InputError {
+ public:
+  explicit UnsupportedKey(std::string_view key) : InputError("{} is not supported; remove it", key) {}
+};
 
 // The value of one key. Each reader throws an InputError that says what the key needs and what it got.
 class ConfigValue {
@@ -25,6 +32,10 @@ class ConfigValue {
 
   bool flag() const;
   std::string text() const;
+  std::vector<std::string> texts() const;  // A list, or one text.
+  // The members of a mapping, each under the name KEY.MEMBER.
+  std::vector<std::pair<std::string, ConfigValue>> members() const;
+  std::string scalar_as_json() const;
   Path path() const;
   int64_t integer(int64_t least, int64_t most) const;
   int64_t bytes() const;

@@ -12,7 +12,7 @@ int64_t ResultSizes::most_bytes(int64_t written, int64_t kept) const {
          (kept < written ? checkpoint_bytes : model_bytes);
 }
 
-ResultSizes result_sizes(const BaseModel& model, const Sharding& sharding) {
+ResultSizes result_sizes(const BaseModel& model, const Sharding& sharding, bool weights_only) {
   // Generous for a file's last block, and for a piece's entries in a header and the manifest.
   constexpr int64_t block_bytes = 4 * kibi;
   constexpr int64_t piece_bytes = 256;
@@ -28,11 +28,12 @@ ResultSizes result_sizes(const BaseModel& model, const Sharding& sharding) {
                          std::min(int64_t{layout.unit_count()} * sharding.ranks, layout.grains()) +
                          (layout.parameter_count() / extent_elements);
   int64_t field_bytes = pieces * piece_bytes;
+  if (weights_only) return {model_bytes, model_bytes + field_bytes + block_bytes};
   for (const Parameter& parameter : layout.parameters()) {
     field_bytes += stored_bytes(sharding.options.state_type, parameter.elements.size());
   }
-  return {model_bytes, model_bytes + ((sharding.has_master() ? 3 : 2) * field_bytes) +
-                           ((sharding.ranks + 1) * block_bytes)};
+  return {model_bytes,
+          model_bytes + (sharding.state_vectors() * field_bytes) + ((sharding.ranks + 1) * block_bytes)};
 }
 
 int64_t DiskBudget::log_bytes(int64_t step) const {

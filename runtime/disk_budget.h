@@ -14,7 +14,7 @@ struct ResultSizes {
   int64_t most_bytes(int64_t written, int64_t kept) const;
 };
 
-ResultSizes result_sizes(const BaseModel& model, const Sharding& sharding);
+ResultSizes result_sizes(const BaseModel& model, const Sharding& sharding, bool weights_only);
 
 enum class ModelFollows { no, yes };
 
@@ -22,7 +22,9 @@ enum class ModelFollows { no, yes };
 class DiskBudget {
  public:
   DiskBudget(const RunSetup& setup, const Sharding& sharding, FileSystem& files)
-      : setup_(setup), files_(files), sizes_(result_sizes(setup.model, sharding)) {}
+      : setup_(setup),
+        files_(files),
+        sizes_(result_sizes(setup.model, sharding, setup.config.save_only_model)) {}
 
   // Refuses a run that could not end, and warns of one whose checkpoints will not all fit.
   void check_run(int64_t steps_done, const Notify& notify) const;

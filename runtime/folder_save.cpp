@@ -74,7 +74,7 @@ void FolderSave::write(std::promise<void> release) {
     copy(slice, field, part, bytes);
   };
   writer_.write_weights(*order_.model, state);
-  if (order_.manifest) writer_.write_shard(*order_.model, state);
+  if (order_.manifest && !order_.manifest->weights_only()) writer_.write_shard(*order_.model, state);
   if (order_.copy == nullptr) release.set_value();
   if (communicator_.rank() == 0) {
     for (const auto& [name, text] : order_.small_files) writer_.write_whole_file(name, text);

@@ -143,7 +143,7 @@ double Hardware::matmul_flops(const Config& config, const DecoderSpec& spec) con
   const int64_t longest = gpu_ranks_ ? 8 * kibi : kibi;
   return check::matmul_flops(
       *device_, config.weight_type(), std::min(config.micro_batch_size * config.sequence_len, longest),
-      std::min(std::ranges::max(spec.layers, {}, &LayerSpec::mlp_width).mlp_width, longest),
+      std::clamp<int64_t>(std::ranges::max(spec.layers, {}, &LayerSpec::mlp_width).mlp_width, 1, longest),
       std::min(spec.width, longest), Transpose::b, seconds);
 }
 

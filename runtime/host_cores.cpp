@@ -41,6 +41,11 @@ int share_of_cores(const CoreSet& own, std::span<const CoreSet> on_host, std::op
   return std::max(static_cast<int>(share), 1);
 }
 
+int usable_cores() {
+  const CoreSet own = cores_of(0);
+  return share_of_cores(own, {&own, 1}, container_quota());
+}
+
 int default_threads(Communicator& communicator, const Notify& notify) {
   const CoreSet own = cores_of(0);
   const std::string host = host_name();

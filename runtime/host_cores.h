@@ -14,6 +14,9 @@ using CoreSet = std::bitset<1024>;
 // A rank's share of its own cores, given the cores of all ranks on its host and the container's quota.
 int share_of_cores(const CoreSet& own, std::span<const CoreSet> on_host, std::optional<double> quota_cores);
 
+// All that this process can use, for work during which the other ranks wait.
+int usable_cores();
+
 // Collective. The threads that this rank can run without crowding the others.
 int default_threads(Communicator& communicator, const Notify& notify);
 

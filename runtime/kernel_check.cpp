@@ -12,7 +12,7 @@ std::vector<check::Case> flash_cases(const DecoderSpec& spec, DType type) {
   if (!has_flash_attention(type, spec.head_size)) return cases;
   std::set<bool> windowed;
   for (const LayerSpec& layer : spec.layers) {
-    if (!windowed.insert(layer.window > 0).second) continue;
+    if (layer.attention != Sublayer::whole || !windowed.insert(layer.window > 0).second) continue;
     std::ranges::move(check::attention_cases(type, layer.heads, layer.kv_heads, spec.head_size, layer.window),
                       std::back_inserter(cases));
   }

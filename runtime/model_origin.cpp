@@ -15,8 +15,8 @@ ModelOrigin ModelOrigin::find(const Path& base_model, ProgressDisplay& display) 
   if (!is_hub_id(base_model)) return ModelOrigin(base_model);
   const ModelOrigin origin = [&] {
     try {
-      return ModelOrigin(hub::CachedModel::resolve(hub::HubSettings::from_environment(), base_model.string(),
-                                                   hub::display_observer(display)));
+      return ModelOrigin(hub::CachedRepo::resolve(hub::HubSettings::from_environment(), {base_model.string()},
+                                                  "main", hub::display_observer(display)));
     } catch (const Error& error) {
       display.clear();
       throw Error(error.status(),
@@ -39,7 +39,7 @@ ModelOrigin ModelOrigin::find(const Path& base_model, Communicator& communicator
   commit_found = communicator.exchange(commit_found).front();
   if (commit_found.empty()) return ModelOrigin(base_model);
   return make_on_every_rank(communicator, [&] {
-    ModelOrigin origin(hub::CachedModel::parse(hub::HubSettings::from_environment(), commit_found));
+    ModelOrigin origin(hub::CachedRepo::parse(hub::HubSettings::from_environment(), commit_found));
     origin.fetch_description(display);
     return origin;
   });
@@ -57,6 +57,7 @@ void ModelOrigin::fetch_description(ProgressDisplay& display) const {
   }
   std::vector<std::string> names(companion_names.begin(), companion_names.end());
   names.emplace_back(config_name);
+  if (cached_) std::ranges::copy_if(cached_->paths(), std::back_inserter(names), is_remote_code);
   fetch(names, display);
 }
 

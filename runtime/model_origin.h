@@ -4,7 +4,7 @@
 
 #include "comm/communicator.h"
 #include "core/progress_display.h"
-#include "hub_upload/model_cache.h"
+#include "hub_upload/repo_cache.h"
 
 namespace zrun {
 
@@ -25,13 +25,13 @@ class ModelOrigin {
 
  private:
   explicit ModelOrigin(Path folder) : folder_(std::move(folder)) {}
-  explicit ModelOrigin(const hub::CachedModel& cached) : folder_(cached.folder()), cached_(cached) {}
+  explicit ModelOrigin(const hub::CachedRepo& cached) : folder_(cached.folder()), cached_(cached) {}
 
   void fetch(const std::vector<std::string>& names, ProgressDisplay& display) const;
   void fetch_description(ProgressDisplay& display) const;
 
   Path folder_;
-  std::optional<hub::CachedModel> cached_;
+  std::optional<hub::CachedRepo> cached_;
 };
 
 }  // namespace zrun

@@ -59,6 +59,12 @@ void OutputClaim::take_folder() {
         "output_dir {} holds base_model, which the run could replace; choose another folder for one of them",
         folder_.path().string());
   }
+  if (const auto& adapter = config_.lora.model_dir;
+      adapter && (same_folder(*adapter, folder_.path()) || step_of(folder_, *adapter))) {
+    throw InputError(
+        "output_dir {} holds lora_model_dir, which the run could replace; choose another output_dir",
+        folder_.path().string());
+  }
 }
 
 void OutputClaim::continue_from(const std::optional<Path>& checkpoint) {

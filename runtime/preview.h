@@ -10,7 +10,8 @@ namespace zrun {
 
 enum class PreviewFormat {
   json_lines,  // input_ids and labels
-  text,        // decoded, for people
+  text,        // decoded, with the trained tokens in brackets
+  coloured_text,
 };
 
 // Gives `write` each sample that the run would use, validation rows included, in file order.

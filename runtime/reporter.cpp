@@ -24,14 +24,27 @@ void Reporter::describe_run(const Device& device, const Sharding& sharding, cons
   const std::string origin = setup_.source.checkpoint
                                  ? "resumed from " + setup_.source.checkpoint->folder().string()
                                  : std::string(config.reinit_weights ? "from scratch" : "with its weights");
-  display_.say(fmt::format("model    {}, {}: {} in {}", config.base_model.string(), origin,
-                           format_count(sharding.layout->parameter_count(), "parameter"),
-                           type_name(config.weight_type())));
+  display_.say(
+      fmt::format("model    {}, {}: {} in {}", config.base_model.string(), origin,
+                  format_count(setup_.model.parameters.model_layout().parameter_count(), "parameter"),
+                  type_name(config.weight_type())));
+  if (const std::optional<LoraSpec>& lora = setup_.model.spec.lora) {
+    display_.say(fmt::format("adapter  LoRA of rank {} on {}: {} in fp32{}", lora->rank,
+                             format_count(std::ssize(sharding.layout->parameters()) / 2, "module"),
+                             format_count(sharding.layout->parameter_count(), "parameter"),
+                             setup_.source.model ? ", from lora_model_dir" : ""));
+  }
   for (const std::string& summary : setup_.corpus.summaries()) display_.say("data     " + summary);
   display_.say(fmt::format(
       "steps    {} of {}; {} to train, {} to validate", format_count(setup_.plan.total_steps()),
       format_count(setup_.plan.positions(1).size(), "row"), format_count(setup_.order.training_rows(), "row"),
       format_count(setup_.order.validation_rows())));
+  if (config.sample_packing) {
+    display_.say(
+        fmt::format("packing  {} of up to {} in the first epoch",
+                    format_count(setup_.plan.rows_in_first_epoch() / config.micro_batch_size, "pack"),
+                    format_count(config.micro_batch_size * config.sequence_len, "token")));
+  }
   const int64_t offloaded = memory.total_pinned_bytes();
   display_.say(fmt::format("ranks    {} on {} and {} each{}", sharding.ranks, device.description(),
                            format_bytes(memory.total_bytes()),

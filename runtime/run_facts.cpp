@@ -60,12 +60,25 @@ Settings deepspeed_schedule_settings(const Schedule& schedule) {
   return settings;
 }
 
+Settings lora_settings(const RunSetup& setup) {
+  const std::optional<LoraSpec>& lora = setup.model.spec.lora;
+  if (!lora) return {};
+  return {{"base_model's weights", setup.source.base_fingerprint},
+          {"lora_alpha", text(lora->scale * static_cast<double>(lora->rank))},
+          {"lora_dropout", text(lora->dropout)},
+          {"loraplus_lr_ratio", text(lora->b_rate_factor)}};
+}
+
 Settings training_settings(const RunSetup& setup) {
   const Config& config = setup.config;
   const Schedule& schedule = setup.plan.schedule();
   Settings settings{{"datasets", to_hex(setup.corpus.sha256())},
                     {"val_set_size", text(setup.order.validation_rows())},
                     {"shuffle_merged_datasets", text(config.shuffle_merged_datasets)},
+                    {"sample_packing", config.sample_packing ? fmt::format("{} {} {}", config.sequence_len,
+                                                                           config.packing.most_samples,
+                                                                           config.packing.group_samples)
+                                                             : "false"},
                     {"seed", text(config.seed)},
                     {"micro_batch_size", text(config.micro_batch_size)},
                     {"bf16", text(config.bf16)},
@@ -82,6 +95,7 @@ Settings training_settings(const RunSetup& setup) {
                     {"weight_decay", text(config.adamw.weight_decay)},
                     {"max_grad_norm", text(config.adamw.max_grad_norm)}};
   settings.merge(deepspeed_schedule_settings(schedule));
+  settings.merge(lora_settings(setup));
   return settings;
 }
 
@@ -102,6 +116,7 @@ Settings job_settings(const RunSetup& setup) {
           {"reduction", config.reduction == Reduction::ordered ? "ordered" : "native"},
           {"tf32", text(config.tf32)},
           {"profile", text(config.profile)},
+          {"save_only_model", text(config.save_only_model)},
           {"eval_steps", text(setup.plan.evaluation_interval())},
           {"save_steps", text(setup.plan.save_interval())},
           {"zrun's version", ZRUN_VERSION}};

@@ -3,6 +3,10 @@
 #include <charconv>
 #include <set>
 
+#include "core/hash.h"
+#include "core/json.h"
+#include "runtime/finetuning/tuned_model.h"
+#include "runtime/host_cores.h"
 #include "runtime/job.h"
 #include "runtime/largest.h"
 #include "runtime/planning/fitting.h"
@@ -10,15 +14,37 @@
 namespace zrun {
 namespace {
 
+// Rounded, so that a bf16 copy of a model counts as that model.
+std::string fingerprint_of(const WeightFiles& weights, const ModelLayout& layout) {
+  Sha256 digest;
+  for (const Parameter& parameter : layout.parameters()) {
+    std::vector<float> values(std::min(parameter.elements.size(), kibi));
+    std::vector<std::byte> rounded(stored_bytes(DType::bf16, std::ssize(values)));
+    weights.read(parameter.info.name, 0, values);
+    encode_floats(DType::bf16, values, rounded);
+    digest.update(rounded);
+  }
+  return to_hex(digest.finish());
+}
+
 WeightSource open_source(const Config& config, std::unique_ptr<SavedState> checkpoint,
                          const ModelOrigin& origin, const BaseModel& model, Communicator& communicator,
                          ProgressDisplay& display) {
   WeightSource source{.checkpoint = std::move(checkpoint)};
-  const bool needs_weights = !source.checkpoint && !config.reinit_weights;
+  const bool needs_weights = config.trains_lora || (!source.checkpoint && !config.reinit_weights);
   if (needs_weights) origin.fetch_weights(communicator, display);
   on_every_rank(communicator, [&] {
     if (source.checkpoint) source.checkpoint->require(model.parameters.layout.tensors());
-    if (needs_weights) source.model = model.open_weights();
+    if (!needs_weights) return;
+    if (!config.trains_lora) {
+      source.model = model.open_weights();
+      return;
+    }
+    source.base_fingerprint =
+        fingerprint_of(source.base.emplace(model.open_weights()), model.parameters.model_layout());
+    if (config.lora.model_dir && !source.checkpoint) {
+      source.model = open_adapter(*config.lora.model_dir, model);
+    }
   });
   return source;
 }
@@ -41,9 +67,18 @@ void keep_frozen(const proto::Manifest& saved, ModelLayout& layout, ProgressDisp
 Corpus load_shared_corpus(const Config& config, const BaseModel& model, Communicator& communicator,
                           ProgressDisplay& display) {
   std::optional<Corpus> loaded;
-  on_first_rank(communicator, [&] { loaded = load_corpus(config, model, display); });
-  return make_on_every_rank(
-      communicator, [&] { return loaded ? std::move(*loaded) : load_corpus(config, model, display); });
+  DatasetCommits commits;
+  on_first_rank(communicator, [&] {
+    loaded = load_corpus(config, model, commits, display);
+    if (loaded->missing_terminator().empty()) return;
+    for (const std::string& summary : loaded->summaries()) display.say("data     " + summary);
+    throw InputError("{}", loaded->missing_terminator());
+  });
+  commits = Json::parse(
+      communicator.exchange(Json(commits).dump(-1, ' ', false, Json::error_handler_t::replace)).front());
+  return make_on_every_rank(communicator, [&] {
+    return loaded ? std::move(*loaded) : load_corpus(config, model, commits, display);
+  });
 }
 
 // A CPU gives memory only to what is touched, so a plan that is too large may still do for short rows.
@@ -54,13 +89,14 @@ bool fits_with_its_rows(RunShape shape, const Capacity& capacity, Communicator& 
     shape.config.sequence_len = tokens;
     return capacity.fit(shape.footprint()) != Fit::no;
   };
-  if (shape.device != DeviceKind::cpu || config.memory || fits_at(config.sequence_len) || !fits_at(2)) {
+  if (shape.device != DeviceKind::cpu || config.memory || config.sample_packing ||
+      fits_at(config.sequence_len) || !fits_at(2)) {
     return false;
   }
   const Corpus corpus = load_shared_corpus(config, *shape.model, communicator, display);
   int64_t longest = 2;
   for (int64_t row = 0; row < corpus.size(); ++row) {
-    longest = std::max(longest, std::ssize(corpus.sample(row).tokens));
+    longest = std::max(longest, corpus.length(row));
   }
   if (largest_of_all_ranks(communicator, fits_at(longest) ? 0 : 1) > 0) return false;
   display.say(fmt::format("note: rows of sequence_len would not fit in memory, but the longest has {}",
@@ -95,12 +131,14 @@ int64_t choose_global_batch_size(const Config& config, int64_t saved, int ranks,
 
 }  // namespace
 
-Corpus load_corpus(const Config& config, const BaseModel& model, ProgressDisplay& display) {
+Corpus load_corpus(const Config& config, const BaseModel& model, DatasetCommits& commits,
+                   ProgressDisplay& display) {
   const CorpusOptions options{
-      .sources = config.datasets,
+      .sources = locate_datasets(config.datasets, commits, display),
       .limits = {model.spec.vocabulary, config.sequence_len, config.excess_length_strategy},
       .model_folder = model.folder,
-      .cache_folder = config.dataset_prepared_path};
+      .cache_folder = config.dataset_prepared_path,
+      .threads = usable_cores()};
   Corpus corpus(options, [&](double fraction) {
     display.show({"reading data", fraction, {fmt::format("{:.0f}%", 100 * fraction)}});
   });
@@ -135,8 +173,12 @@ RunSetup::RunSetup(Config run_config, std::unique_ptr<SavedState> checkpoint, st
       ranks(communicator.ranks()),
       device(gpu ? DeviceKind::cuda : DeviceKind::cpu),
       origin(ModelOrigin::find(config.base_model, communicator, display)),
-      model(
-          make_on_every_rank(communicator, [&] { return BaseModel(origin.folder(), config.weight_type()); })),
+      model(make_on_every_rank(communicator,
+                               [&] {
+                                 return describe_tuned_model(
+                                     config, origin.folder(),
+                                     [&](const std::string& text) { display.say(text); });
+                               })),
       capacity(settle_sizes(checkpoint.get(), gpu, communicator, display)),
       source(open_source(config, std::move(checkpoint), origin, model, communicator, display)),
       corpus(load_shared_corpus(config, model, communicator, display)),
@@ -145,9 +187,9 @@ RunSetup::RunSetup(Config run_config, std::unique_ptr<SavedState> checkpoint, st
                                  return SampleOrder(corpus.size(), config.val_set_size, config.seed,
                                                     config.shuffle_merged_datasets);
                                })),
-      plan(make_on_every_rank(communicator, [&] {
-        return StepPlan(config, order.training_rows(), config.rows_in_step(ranks));
-      })) {
+      batches(make_on_every_rank(
+          communicator, [&] { return std::make_unique<const Batches>(config, ranks, corpus, order); })),
+      plan(batches->plan()) {
   config.adamw.seed = config.seed;
   if (source.checkpoint) keep_frozen(source.checkpoint->manifest(), model.parameters.layout, display);
 }

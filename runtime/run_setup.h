@@ -8,16 +8,21 @@
 #include "core/progress_display.h"
 #include "data/corpus.h"
 #include "data/sample_order.h"
+#include "runtime/batch.h"
+#include "runtime/finetuning/dataset_origin.h"
 #include "runtime/model_origin.h"
 #include "runtime/planning/capacity.h"
-#include "runtime/step_plan.h"
 
 namespace zrun {
 
-// Where a run's first weights come from. With neither, they are drawn at random.
+// Where a run's first weights come from.
 struct WeightSource {
+  // Of the trained weights. With neither, they are drawn at random.
   std::optional<WeightFiles> model;
   std::unique_ptr<SavedState> checkpoint;
+  // The model under an adapter, and a digest of the start of each of its tensors.
+  std::optional<WeightFiles> base;
+  std::string base_fingerprint;
 };
 
 // All of a run's inputs, read and checked before any large allocation. Making one is collective.
@@ -37,13 +42,15 @@ struct RunSetup {
   WeightSource source;
   Corpus corpus;
   SampleOrder order;
-  StepPlan plan;
+  std::unique_ptr<const Batches> batches;
+  const StepPlan& plan;
 
  private:
   Capacity settle_sizes(const SavedState* checkpoint, std::optional<int> gpu, Communicator& communicator,
                         ProgressDisplay& display);
 };
 
-Corpus load_corpus(const Config& config, const BaseModel& model, ProgressDisplay& display);
+Corpus load_corpus(const Config& config, const BaseModel& model, DatasetCommits& commits,
+                   ProgressDisplay& display);
 
 }  // namespace zrun

@@ -14,6 +14,7 @@ proto::Manifest describe_checkpoint(const RunSetup& setup, const TrainingLog& lo
   proto::Manifest manifest;
   *manifest.mutable_progress() = log.progress();
   manifest.mutable_progress()->set_next_learning_rate(setup.plan.learning_rate(log.progress().step() + 1));
+  manifest.set_weights_only(setup.config.save_only_model);
   *manifest.mutable_run() = describe_run(setup, ranks);
   for (const Parameter& parameter : setup.model.parameters.layout.parameters()) {
     proto::TensorRecord& tensor = *manifest.add_tensors();
@@ -30,7 +31,7 @@ Saver::Saver(Parts parts)
     : parts_(std::move(parts)),
       config_(parts_.setup.config),
       folder_(parts_.files, config_.output_dir),
-      model_(parts_.setup.model.parameters.layout.tensors(), config_.weight_type()),
+      model_(parts_.setup.model.parameters.layout.tensors(), config_.trained_type()),
       stream_(parts_.device.make_stream(StreamRole::communication)),
       updated_(parts_.device.make_event()),
       state_(owned_state(parts_.engine, *stream_)),

@@ -23,21 +23,26 @@ void round_masters_to_weights(const Engine& engine) {
   }
 }
 
-void load_field(const Engine& engine, StateField field, const ReadValues& read) {
+void load_slices(Stream& stream, const ModelLayout& layout, const std::vector<StateSlice>& slices,
+                 StateField field, const ReadValues& read) {
   std::vector<float> values;
   std::vector<std::byte> bytes;
-  for (const StateSlice& slice : engine.held_slices()) {
-    const std::string& name = engine.sharding().layout->parameters()[slice.parameter].info.name;
+  for (const StateSlice& slice : slices) {
+    const std::string& name = layout.parameters()[slice.parameter].info.name;
     for_each_chunk({0, slice.elements.size()}, extent_elements, [&](Range chunk) {
       const Tensor target = field_of(slice, field).slice(chunk);
       values.resize(chunk.size());
       bytes.resize(target.bytes());
       read(name, slice.elements.begin + chunk.begin, values);
       encode_floats(target.type, values, bytes);
-      engine.stream().synchronize();  // Keeps one upload in flight, not the whole model.
-      engine.stream().upload(bytes, target);
+      stream.synchronize();  // Keeps one upload in flight, not the whole model.
+      stream.upload(bytes, target);
     });
   }
+}
+
+void load_field(const Engine& engine, StateField field, const ReadValues& read) {
+  load_slices(engine.stream(), *engine.sharding().layout, engine.held_slices(), field, read);
 }
 
 }  // namespace
@@ -54,6 +59,11 @@ void draw_weights(const Engine& engine, const DecoderSpec& spec, const DecoderPa
 void load_weights(const Engine& engine, const WeightFiles& files) {
   load_field(engine, proto::TensorPart::MASTER, std::bind_front(&WeightFiles::read, &files));
   round_masters_to_weights(engine);
+}
+
+void load_base(const Engine& engine, const WeightFiles& files) {
+  load_slices(engine.stream(), *engine.sharding().options.base, engine.base_slices(),
+              proto::TensorPart::WEIGHTS, std::bind_front(&WeightFiles::read, &files));
 }
 
 void load_checkpoint(const Engine& engine, SavedState& checkpoint) {

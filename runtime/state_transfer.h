@@ -13,6 +13,7 @@ namespace zrun {
 void draw_weights(const Engine& engine, const DecoderSpec& spec, const DecoderParameters& parameters,
                   uint64_t seed);
 void load_weights(const Engine& engine, const WeightFiles& files);
+void load_base(const Engine& engine, const WeightFiles& files);
 void load_checkpoint(const Engine& engine, SavedState& checkpoint);
 
 // A view of the engine's state, which is read through `stream`. Valid while both live.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "runtime/config.h"
 
 namespace zrun {
@@ -7,40 +9,63 @@ namespace zrun {
 // What happens at each step, from 1 to total_steps(). Nothing here depends on the number of ranks.
 class StepPlan {
  public:
-  StepPlan(const Config& config, int64_t training_rows, int64_t global_batch_size);
+  using RowsInEpoch = std::function<int64_t(int64_t epoch)>;
+
+  StepPlan(const Config& config, int64_t training_rows, int64_t global_batch_size)
+      : StepPlan(config, training_rows, {}, global_batch_size) {}
+  // For epochs that differ, as packed ones do. It asks about each once, in order, and no earlier than it
+  // must.
+  StepPlan(const Config& config, const RowsInEpoch& rows_in, int64_t global_batch_size)
+      : StepPlan(config, rows_in(0), rows_in, global_batch_size) {}
 
   const Schedule& schedule() const { return schedule_; }
   int64_t total_steps() const { return schedule_.total_steps; }
   int64_t global_batch_size() const { return global_batch_size_; }
   int64_t micro_batch_size() const { return micro_batch_size_; }
   int64_t most_micro_batches() const { return ceil_div(positions(1).size(), micro_batch_size_); }
+  int64_t rows_in_first_epoch() const { return epochs_.front().rows; }
+  int64_t epochs_begun_at_end() const;
   double learning_rate(int64_t step) const { return schedule_.rate(step); }
 
   // A step trains these positions of its epoch's order. An epoch's last step may be short.
-  int64_t epoch_index(int64_t step) const { return (step - 1) / steps_per_epoch_; }
+  int64_t epoch_index(int64_t step) const { return epoch_of(step).index; }
   Range positions(int64_t step) const;
   double epochs_done(int64_t step) const;
 
   // Each is also due after the last step.
   bool logs_after(int64_t step) const { return due(step, logging_interval_); }
   bool evaluates_after(int64_t step) const { return due(step, evaluation_interval_); }
-  bool saves_after(int64_t step) const { return save_interval_ > 0 && due(step, save_interval_); }
+  bool saves_after(int64_t step) const { return saves_ && due(step, save_interval_); }
 
-  int64_t logging_interval() const { return logging_interval_; }
-  int64_t evaluation_interval() const { return evaluation_interval_; }
-  int64_t save_interval() const { return save_interval_; }
+  // For what is due after each epoch, the steps of the first.
+  int64_t logging_interval() const { return in_steps(logging_interval_); }
+  int64_t evaluation_interval() const { return in_steps(evaluation_interval_); }
+  int64_t save_interval() const { return saves_ ? in_steps(save_interval_) : 0; }
 
  private:
-  bool due(int64_t step, int64_t interval) const { return step % interval == 0 || step == total_steps(); }
+  using Interval = std::optional<int64_t>;  // Nothing for an epoch.
+  struct Epoch {
+    int64_t index = 0;
+    int64_t rows = 0;
+    Range steps;
+  };
 
-  int64_t rows_;
+  StepPlan(const Config& config, int64_t first_rows, RowsInEpoch rows_in, int64_t global_batch_size);
+  const Epoch& add_epoch() const;
+  Epoch epoch_of(int64_t step) const;
+  int64_t steps_in_epochs(double epochs) const;
+  int64_t in_steps(Interval interval) const { return interval.value_or(epochs_.front().steps.size()); }
+  bool due(int64_t step, Interval interval) const;
+
   int64_t global_batch_size_;
   int64_t micro_batch_size_;
-  int64_t steps_per_epoch_;
+  RowsInEpoch rows_in_;                // Null if all epochs are like the first.
+  mutable std::vector<Epoch> epochs_;  // Those that have been asked about.
   Schedule schedule_;
-  int64_t logging_interval_;
-  int64_t evaluation_interval_;
-  int64_t save_interval_;
+  Interval logging_interval_;
+  Interval evaluation_interval_;
+  Interval save_interval_;
+  bool saves_;
 };
 
 }  // namespace zrun

@@ -5,6 +5,7 @@
 #include "runtime/largest.h"
 #include "runtime/lone_failure.h"
 #include "runtime/profile.h"
+#include "runtime/publishing/model_card.h"
 #include "runtime/reporter.h"
 #include "runtime/resume.h"
 #include "runtime/run_facts.h"
@@ -38,7 +39,8 @@ class Trainer {
         publisher_(start_publisher(config, communicator)),
         setup_(config, choose_checkpoint(config, claim_, communicator, display), gpu_, communicator, display),
         reporter_(display, setup_),
-        log_(setup_.plan, setup_.model.parameters.layout.parameter_count(), communicator.ranks()) {}
+        flops_(setup_.model.spec, setup_.model.parameters),
+        log_(setup_.plan, setup_.model.parameters.model_layout().parameter_count(), communicator.ranks()) {}
 
   int run() {
     start();
@@ -112,7 +114,7 @@ class Trainer {
     communicator_.begin_step(step);
     const TracedScope traced(trace(), {Lane::host, "step", step});
     const Stopwatch watch;
-    const Batch batch = training_batch(setup_, setup_.plan, step);
+    const Batch batch = setup_.batches->for_step(step);
     const StepGradients gradients = compute_gradients(*replica_, batch, setup_.config.seed, step);
     const PassResult& result = gradients.result;
 
@@ -130,7 +132,7 @@ class Trainer {
                             .skipped = !result.finite(),
                             .tokens = gradients.tokens,
                             .seconds = watch.seconds(),
-                            .flops = batch.flops(setup_.model.spec, gradients.tokens)};
+                            .flops = batch.flops(flops_, gradients.tokens)};
     const std::optional<double> logged_loss = log_.add_step(record);
     if (board_ && logged_loss) board_->add(log_.last_entry());
     reporter_.step_done(record, logged_loss);
@@ -148,9 +150,7 @@ class Trainer {
       if (positions.begin > 0) {
         reporter_.evaluation_progress(static_cast<double>(positions.begin) / static_cast<double>(rows));
       }
-      const Batch batch{setup_.corpus,
-                        [&](int64_t position) { return setup_.order.validation_row(position); }, positions,
-                        micro_batch_size};
+      const Batch batch = setup_.batches->for_validation(positions);
       const PassResult result =
           replica_->engine.evaluate({batch.micro_batches(), decoder.evaluation_order(), [&](Round& round) {
                                        decoder.evaluate(round, batch.micro_batch(round.micro_batch()));
@@ -178,6 +178,9 @@ class Trainer {
       throw;
     }
     claim_.finish(notify_);
+    if (setup_.config.trains_lora && !publisher_ && communicator_.rank() == 0) {
+      write_model_card(setup_.config, display_);
+    }
     save_profile();
     publish(true, cancelled);
   }
@@ -199,7 +202,9 @@ class Trainer {
                                     signal, step));
     }
     save_profile();
-    display_.say("stopped; go on with --auto_resume_from_checkpoints=true");
+    display_.say(setup_.config.save_only_model
+                     ? "stopped; with save_only_model, the checkpoint has the weights alone"
+                     : "stopped; go on with --auto_resume_from_checkpoints=true");
     publish(false, [] { return false; });
   }
 
@@ -255,6 +260,7 @@ class Trainer {
   std::unique_ptr<Publisher> publisher_;
   RunSetup setup_;
   Reporter reporter_;
+  FlopCounter flops_;
   TrainingLog log_;
   std::optional<TensorBoardLog> board_;
   std::optional<Trace> trace_;

@@ -82,7 +82,7 @@ std::string TrainingLog::trainer_state() const {
   const Json state = {{"global_step", progress_.step()},
                       {"epoch", plan_.epochs_done(progress_.step())},
                       {"max_steps", plan_.total_steps()},
-                      {"num_train_epochs", plan_.epoch_index(plan_.total_steps()) + 1},
+                      {"num_train_epochs", plan_.epochs_begun_at_end()},
                       {"logging_steps", plan_.logging_interval()},
                       {"eval_steps", plan_.evaluation_interval()},
                       {"save_steps", plan_.save_interval()},

@@ -9,8 +9,6 @@ namespace zrun {
 // Gives a new replica the run's first weights and state. Not collective; Engine::publish_weights follows.
 void fill_replica(Replica& replica, const RunSetup& setup);
 
-Batch training_batch(const RunSetup& setup, const StepPlan& plan, int64_t step);
-
 struct StepGradients {
   PassResult result;
   TokenCounts tokens;

@@ -9,12 +9,12 @@ std::optional<int64_t> Round::micro_batch() const {
 
 Stream& Round::stream() const { return engine_.stream(); }
 
-Tensor Round::borrow(int unit) {
+UnitWeights Round::borrow(int unit) {
   expect(borrowed_ < borrow_order_.size() && borrow_order_[borrowed_] == unit,
          "borrows in the announced order");
   const bool more = ++borrowed_ < borrow_order_.size() || !position_.last;
-  return engine_.weights_.borrow(
-      unit, more ? std::optional(borrow_order_[borrowed_ % borrow_order_.size()]) : std::nullopt);
+  const auto next = more ? std::optional(borrow_order_[borrowed_ % borrow_order_.size()]) : std::nullopt;
+  return {engine_.weights_.borrow(unit, next), engine_.base_ ? engine_.base_->borrow(unit, next) : Tensor{}};
 }
 
 GradientBuffer Round::open_gradient(int unit) { return engine_.gradients_.open(unit, position_); }
@@ -34,11 +34,14 @@ Engine::Buffers::Buffers(Arena& arena, const Sharding& sharding)
       state(arena, sharding),
       statistics(arena.take(
           MemoryUse::buffers, DType::f32,
-          sharding.layout->grains() + 1 + round_up(sharding.options.micro_batches, sharding.ranks))) {}
+          sharding.layout->grains() + 1 + round_up(sharding.options.micro_batches, sharding.ranks))) {
+  if (const std::optional<Sharding> of_base = sharding.of_base()) base.emplace(arena, *of_base);
+}
 
 Engine::Engine(Device& device, Communicator& communicator, const ModelLayout& layout,
                const EngineOptions& options, Arena& arena, Trace* trace)
     : sharding_{&layout, options, communicator.rank(), communicator.ranks()},
+      base_sharding_(sharding_.of_base()),
       buffers_(arena, sharding_),
       streams_(device, communicator, trace),
       weights_(sharding_, streams_, buffers_.weights),
@@ -46,7 +49,9 @@ Engine::Engine(Device& device, Communicator& communicator, const ModelLayout& la
       state_(sharding_, streams_, buffers_.state),
       grain_squares_(buffers_.statistics.slice({0, layout.grains()})),
       total_squares_(buffers_.statistics.slice(Range{0, 1}.shifted(grain_squares_.elements()))),
-      losses_(buffers_.statistics.slice({grain_squares_.elements() + 1, buffers_.statistics.elements()})) {}
+      losses_(buffers_.statistics.slice({grain_squares_.elements() + 1, buffers_.statistics.elements()})) {
+  if (base_sharding_ && buffers_.base) base_.emplace(*base_sharding_, streams_, *buffers_.base);
+}
 
 void Engine::append_slices(int unit, Range range, const StateVectors& state,
                            std::vector<StateSlice>& slices) const {
@@ -84,8 +89,27 @@ std::vector<StateSlice> Engine::owned_slices() const {
   return slices;
 }
 
+std::vector<StateSlice> Engine::base_slices() const {
+  std::vector<StateSlice> slices;
+  if (!base_ || !base_sharding_) return slices;
+  const std::vector<Parameter>& parameters = base_sharding_->layout->parameters();
+  for (int index = 0; index < std::ssize(parameters); ++index) {
+    const Parameter& parameter = parameters[index];
+    const Range held = base_sharding_->held(parameter.unit);
+    const Range common = parameter.elements.overlap(held);
+    if (common.empty()) continue;
+    slices.push_back({.parameter = index,
+                      .elements = common.shifted(-parameter.elements.begin),
+                      .weights = base_->held(parameter.unit).slice(common.shifted(-held.begin))});
+  }
+  return slices;
+}
+
 void Engine::publish_weights() {
-  for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) weights_.publish(unit);
+  for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) {
+    weights_.publish(unit);
+    if (base_) base_->publish(unit);
+  }
 }
 
 void Engine::run_rounds(const Pass& pass) {
@@ -150,7 +174,7 @@ void Engine::apply(const AdamWSettings& settings, const Update& update) {
       streams_.traced({Lane::compute, "update unit", unit}, [&] {
         for (const StateSlice& slice : slices) {
           const Parameter& parameter = sharding_.layout->parameters()[slice.parameter];
-          if (!parameter.frozen) stream().run(adamw_operation(slice, parameter.info, settings, update));
+          if (!parameter.frozen) stream().run(adamw_operation(slice, parameter, settings, update));
         }
       });
     });

@@ -12,6 +12,12 @@ namespace zrun {
 
 class Engine;
 
+// A unit's buffers, as a model gets them.
+struct UnitWeights {
+  Tensor trained;
+  Tensor base;  // Absent without EngineOptions::base.
+};
+
 // One rank's turn at one micro-batch: all that a model sees of the engine. A rank without a micro-batch makes
 // the same calls and computes nothing, because the calls are collectives.
 class Round {
@@ -19,8 +25,8 @@ class Round {
   std::optional<int64_t> micro_batch() const;
   Stream& stream() const;
 
-  // A buffer with the unit's weights, valid until the next borrow. Borrows follow the pass's announced order.
-  Tensor borrow(int unit);
+  // Valid until the next borrow. Borrows follow the pass's announced order.
+  UnitWeights borrow(int unit);
 
   GradientBuffer open_gradient(int unit);
   // Explicit, because a destructor must not start a collective while unwinding.
@@ -64,10 +70,12 @@ class Engine {
     WeightStore::Buffers weights;
     GradientReducer::Buffers gradients;
     StateStore::Buffers state;
+    std::optional<WeightStore::Buffers> base;
     Tensor statistics;  // Each grain's sum of squares, their total, and each micro-batch's loss.
   };
 
-  // The moments start at zero. Fill the weights through held_slices(), then call publish_weights().
+  // The moments start at zero. Fill the weights through held_slices() and base_slices(), then call
+  // publish_weights().
   Engine(Device& device, Communicator& communicator, const ModelLayout& layout, const EngineOptions& options,
          Arena& arena, Trace* trace = nullptr);
 
@@ -78,6 +86,8 @@ class Engine {
   // What this rank updates, and the part of that which no other rank answers for. Use them on stream().
   std::vector<StateSlice> held_slices() const;
   std::vector<StateSlice> owned_slices() const;
+  // The weights of the base that this rank must fill, if there is a base.
+  std::vector<StateSlice> base_slices() const;
   void publish_weights();
 
   // Sums the gradients that the pass submits. Reading the result is the only time that a step waits.
@@ -101,9 +111,11 @@ class Engine {
   PassResult read_result(int64_t micro_batches);
 
   Sharding sharding_;
+  std::optional<Sharding> base_sharding_;
   Buffers buffers_;
   Streams streams_;
   WeightStore weights_;
+  std::optional<WeightStore> base_;
   GradientReducer gradients_;
   StateStore state_;
   Tensor grain_squares_;

@@ -71,7 +71,7 @@ GradientBuffer GradientReducer::open(int unit, RoundPosition round) {
 void GradientReducer::submit(int unit, RoundPosition round) {
   expect(std::exchange(open_units_.at(sharding_.slot_of(unit)), std::nullopt) == unit,
          "a submit of an open gradient");
-  if (!has_slots(sharding_) && !round.last) return;
+  if ((!has_slots(sharding_) && !round.last) || sharding_.partition(unit).elements == 0) return;
 
   const Range members = sharding_.layout->units()[unit].parameters;
   for (const Parameter& member :

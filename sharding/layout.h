@@ -19,8 +19,9 @@ constexpr size_t slot_count = 3;
 struct Parameter {
   TensorInfo info;
   int unit = 0;
-  Range elements;       // Inside its unit.
-  bool frozen = false;  // Its gradient counts as zero, and it is not updated.
+  Range elements;          // Inside its unit.
+  bool frozen = false;     // Its gradient counts as zero, and it is not updated.
+  double rate_factor = 1;  // On the learning rate.
 };
 
 struct Unit {
@@ -28,7 +29,7 @@ struct Unit {
   size_t slot = 0;
   Range parameters;
   int64_t first_grain = 0;  // Among the grains of the whole model.
-  int64_t elements = 0;     // A whole number of grains.
+  int64_t elements = 0;     // A whole number of grains, which may be none.
 };
 
 // A model as an ordered list of flat buffers. It does not depend on ranks or stage.
@@ -38,6 +39,7 @@ class ModelLayout {
   // Adds to the last unit, and returns the parameter's index.
   int add_parameter(std::string name, Shape shape);
   void freeze(int parameter) { parameters_[parameter].frozen = true; }
+  void scale_rate(int parameter, double factor) { parameters_[parameter].rate_factor = factor; }
 
   const std::vector<Unit>& units() const { return units_; }
   const std::vector<Parameter>& parameters() const { return parameters_; }

@@ -31,7 +31,7 @@ struct Update {
   double gradient_norm = 0;
 };
 
-op::AdamW adamw_operation(const StateSlice& slice, const TensorInfo& tensor, const AdamWSettings& settings,
+op::AdamW adamw_operation(const StateSlice& slice, const Parameter& parameter, const AdamWSettings& settings,
                           const Update& update);
 
 }  // namespace zrun

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "compute/arena.h"
 #include "sharding/layout.h"
@@ -18,6 +19,9 @@ struct EngineOptions {
   DeviceKind device = DeviceKind::cpu;
   DType gradient_type = DType::f32;  // Of the sum of the micro-batches. Each one's own gradient is fp32.
   bool offloads_state = false;
+  // Weights that are only lent out, in as many units as the trained ones: those of a model under its adapter.
+  const ModelLayout* base = nullptr;
+  DType base_type = DType::f32;
 };
 
 // What one rank keeps of a model. The stage is read here and nowhere else.
@@ -33,7 +37,14 @@ struct Sharding {
   bool reduces_in_order() const { return shards_gradients() && options.reduction == Reduction::ordered; }
   bool has_master() const { return options.state_type == DType::f32 && options.weight_type != DType::f32; }
 
+  int state_vectors() const { return has_master() ? 3 : 2; }
   bool rounds_gradients() const { return options.gradient_type != DType::f32; }
+
+  // The base is cut and gathered like trained weights, and has nothing else.
+  std::optional<Sharding> of_base() const {
+    if (options.base == nullptr) return std::nullopt;
+    return Sharding{options.base, {.stage = options.stage, .weight_type = options.base_type}, rank, ranks};
+  }
 
   // Slots let collectives overlap compute. A lone rank that is short of memory does without.
   size_t slot_of(int unit) const {

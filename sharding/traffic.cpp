@@ -1,9 +1,9 @@
 #include "sharding/traffic.h"
 
 namespace zrun {
+namespace {
 
-Traffic step_traffic(const Sharding& sharding, std::span<const int> borrow_order) {
-  const int64_t rounds = ceil_div(sharding.options.micro_batches, sharding.ranks);
+Traffic traffic_if_trained(const Sharding& sharding, std::span<const int> borrow_order, int64_t rounds) {
   const auto sent = [&](int unit) { return sharding.partition(unit).share() * (sharding.ranks - 1); };
   int64_t once = 0;
   for (int unit = 0; unit < sharding.layout->unit_count(); ++unit) once += sent(unit);
@@ -28,6 +28,17 @@ Traffic step_traffic(const Sharding& sharding, std::span<const int> borrow_order
     reduced = 2 * (sharding.layout->grains() * grain_elements / sharding.ranks) * (sharding.ranks - 1);
   }
   return {stored_bytes(DType::f32, reduced), stored_bytes(sharding.options.weight_type, gathered)};
+}
+
+}  // namespace
+
+Traffic step_traffic(const Sharding& sharding, std::span<const int> borrow_order) {
+  const int64_t rounds = ceil_div(sharding.options.micro_batches, sharding.ranks);
+  Traffic traffic = traffic_if_trained(sharding, borrow_order, rounds);
+  if (const std::optional<Sharding> base = sharding.of_base(); base && base->shards_weights()) {
+    traffic.weight_bytes += traffic_if_trained(*base, borrow_order, rounds).weight_bytes;
+  }
+  return traffic;
 }
 
 }  // namespace zrun

@@ -47,6 +47,7 @@ void WeightStore::fetch(int unit) {
 }
 
 void WeightStore::gather(int unit, const Tensor& shard, const Tensor& whole) {
+  if (whole.elements() == 0) return;
   streams_.order_after_compute(*streams_.communication);
   streams_.traced({Lane::communication, "gather unit", unit},
                   [&] { streams_.communicator.all_gather(*streams_.communication, shard, whole); });

@@ -33,7 +33,7 @@ zrun_compile_in_groups(kernel_cases FOLDERS unit)
 
 zrun_add_test_objects(unit_cases
   unit/checkpoint_test.cpp unit/communicator_test.cpp unit/config_test.cpp unit/control_plane_test.cpp
-  unit/core_test.cpp unit/data_test.cpp unit/engine_test.cpp unit/saving_test.cpp unit/sharding_test.cpp
+  unit/core_test.cpp unit/data_test.cpp unit/engine_test.cpp unit/finetuning_test.cpp unit/saving_test.cpp unit/sharding_test.cpp
   unit/int8_test.cpp unit/planning_test.cpp unit/torch_files_test.cpp
   unit/stream_test.cpp unit/hub_api_test.cpp unit/journal_test.cpp unit/net_test.cpp unit/xet_test.cpp)
 target_link_libraries(unit_cases PUBLIC hwy::hwy PkgConfig::lz4)
@@ -53,11 +53,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endforeach()
 endif()
 
-# Their figures are the CPU's, on a machine with a GPU too.
+add_executable(render_template drivers/render_template.cpp)
+target_link_libraries(render_template PRIVATE zrun_data)
+target_precompile_headers(render_template REUSE_FROM zrun_common_headers)
+zrun_set_compile_options(render_template)
+
+# Their figures are the CPU's, on a machine with a GPU too. Further names share the process, and so its imports.
 function(zrun_add_program_test name label)
-  zrun_add_test(${name} ${label} ${ZRUN_TEST_PYTHON} -m pytest ${PROJECT_SOURCE_DIR}/test/programs/test_${name}.py)
+  set(files ${name} ${ARGN})
+  list(TRANSFORM files REPLACE ".+" "${PROJECT_SOURCE_DIR}/test/programs/test_\\0.py")
+  zrun_add_test(${name} ${label} ${ZRUN_TEST_PYTHON} -m pytest ${files})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT
-    "ZRUN=$<TARGET_FILE:zrun>;MPIRUN=${MPIEXEC_EXECUTABLE};CUDA_VISIBLE_DEVICES=")
+    "ZRUN=$<TARGET_FILE:zrun>;MPIRUN=${MPIEXEC_EXECUTABLE};CUDA_VISIBLE_DEVICES=;RENDER_TEMPLATE=$<TARGET_FILE:render_template>")
 endfunction()
 
 if(ZRUN_TEST_PYTHON)
@@ -81,12 +88,11 @@ endforeach()
 
 if(ZRUN_TEST_PYTHON)
   foreach(name golden same_bits resume bad_input bf16_state output memory survival dead_ranks zckpt deepspeed_config
-               plan probe less_memory metrics)
+               plan probe less_memory metrics lora merge)
     zrun_add_program_test(${name} train)
   endforeach()
-  foreach(name tokenizer transformers deepspeed)
-    zrun_add_program_test(${name} peers)
-  endforeach()
+  zrun_add_program_test(transformers peers peft nemotron chat datasets templates tokenizer)
+  zrun_add_program_test(deepspeed peers)
   zrun_add_program_test(hub_model hub)
   zrun_add_program_test(publishing hub)
   zrun_add_program_test(smollm2 download)

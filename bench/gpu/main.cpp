@@ -70,7 +70,9 @@ Workload workload(bool tiny) {
 }
 
 double flops_per_token(const Workload& work) {
-  return sample_flops(work.spec, work.row_tokens, work.row_tokens).total() /
+  return FlopCounter(work.spec, DecoderParameters(work.spec))
+             .of_sample(work.row_tokens, work.row_tokens)
+             .total() /
          static_cast<double>(work.row_tokens);
 }
 

@@ -43,8 +43,13 @@ std::vector<StateField> fields_to_compare(const Contents& first, const Contents&
   const bool same_type = first.weight_type == second.weight_type;
   std::vector<StateField> fields;
   if (same_type) fields.push_back(proto::TensorPart::WEIGHTS);
-  if (!same_type || first.has_master || second.has_master) fields.push_back(proto::TensorPart::MASTER);
-  fields.insert(fields.end(), {proto::TensorPart::EXP_AVG, proto::TensorPart::EXP_AVG_SQ});
+  const bool has_state = first.has_moments && second.has_moments;
+  if (!same_type || (has_state && (first.has_master || second.has_master))) {
+    fields.push_back(proto::TensorPart::MASTER);
+  }
+  if (has_state) {
+    fields.insert(fields.end(), {proto::TensorPart::EXP_AVG, proto::TensorPart::EXP_AVG_SQ});
+  }
   return fields;
 }
 
@@ -59,6 +64,7 @@ class Comparison {
     compare_counter("updates", first_progress.updates(), second_progress.updates());
     const Contents first(first_.manifest());
     const Contents second(second_.manifest());
+    compare_counter("has_optimizer_state", first.has_moments ? 1 : 0, second.has_moments ? 1 : 0);
     compare_values(match_tensors(first, second), fields_to_compare(first, second), observer);
 
     const bool equal = differences_.empty();

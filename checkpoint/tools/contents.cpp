@@ -7,6 +7,7 @@ Contents::Contents(const proto::Manifest& manifest) {
     tensors.push_back({tensor.name(), Shape(tensor.shape().begin(), tensor.shape().end())});
     parameters += tensors.back().elements();
   }
+  has_moments = !manifest.weights_only();
   is_deepspeed = manifest.run().zrun_version().empty();
   if (is_deepspeed) {
     has_master = std::ranges::none_of(manifest.run().settings(), [](const proto::Setting& setting) {

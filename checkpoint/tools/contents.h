@@ -11,6 +11,7 @@ struct Contents {
   bool is_deepspeed = false;
   DType weight_type = DType::f32;
   DType moment_type = DType::f32;
+  bool has_moments = true;
   bool has_master = false;
   std::vector<TensorInfo> tensors;
   int64_t parameters = 0;

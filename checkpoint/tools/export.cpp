@@ -37,7 +37,7 @@ class Exporter {
     const ModelFiles model(contents_.tensors, type);
 
     SmallFiles small_files = gather_small_files(type);
-    if (!small_files.contains(std::string(config_name))) {
+    if (std::ranges::none_of(std::views::keys(small_files), is_config_file)) {
       observer_.notify(
           "warning: the checkpoint has no config.json, without which from_pretrained cannot load the export; "
           "copy the model's into it, or export with --model DIR");
@@ -48,6 +48,7 @@ class Exporter {
   }
 
   void write_state() {
+    state_.require_optimizer_state();
     std::vector<TensorInfo> tensors;
     std::vector<Source> sources;
     for (const TensorInfo& tensor : contents_.tensors) {
@@ -65,6 +66,12 @@ class Exporter {
   }
 
   void write_deepspeed() {
+    state_.require_optimizer_state();
+    if (is_adapter(contents_.tensors)) {
+      throw InputError(
+          "{} is of a LoRA adapter, and DeepSpeed's format needs the whole model; export it with --format hf",
+          state_.folder().string());
+    }
     const proto::RunFacts& run = state_.manifest().run();
     const deepspeed::ExportOptions options{
         .ranks = request_.ranks.value_or(run.ranks()),
@@ -119,6 +126,13 @@ class Exporter {
       for (const std::string_view name : companion_names) {
         if (auto text = read_small_file(name, true)) small_files[std::string(name)] = std::move(*text);
       }
+      for (const proto::FileRecord& file : state_.manifest().files()) {
+        if (is_remote_code(file.name())) small_files[file.name()] = state_.read_whole_file(file.name());
+      }
+    }
+    if (is_adapter(contents_.tensors)) {
+      small_files.erase(std::string(config_name));
+      small_files[std::string(adapter_config_name)] = state_.read_whole_file(adapter_config_name);
     }
     if (auto text = read_small_file(trainer_state_name, false)) {
       small_files[std::string(trainer_state_name)] = std::move(*text);

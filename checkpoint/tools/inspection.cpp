@@ -67,9 +67,9 @@ std::string as_text(const SavedState& state, const Contents& contents) {
   line("parameters", fmt::format("{} in {}{}", format_count(contents.parameters),
                                  format_count(manifest.tensors_size(), "tensor"),
                                  frozen > 0 ? fmt::format(", {} frozen", frozen) : ""));
-  line("types",
-       fmt::format("{} weights, {}{} moments", type_name(contents.weight_type),
-                   contents.has_master ? "fp32 master weights, " : "", type_name(contents.moment_type)));
+  line("types", fmt::format("{} weights, {}{} moments", type_name(contents.weight_type),
+                            contents.has_master ? "fp32 master weights, " : "",
+                            contents.has_moments ? type_name(contents.moment_type) : "no"));
   line("size", fmt::format("{} in {}", format_bytes(total_bytes(manifest)),
                            format_count(manifest.files_size(), "file")));
   if (!run.settings().empty()) text += "settings\n";

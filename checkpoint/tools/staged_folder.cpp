@@ -32,7 +32,7 @@ void require_empty(FileSystem& files, const Path& target) {
 
 // Readers start from these files, so they move in last.
 int arrival_order(const std::string& name) {
-  if (name == config_name || name == "latest") return 2;
+  if (is_config_file(name) || name == "latest") return 2;
   return name == weights_index_name || name == single_weights_name ? 1 : 0;
 }
 

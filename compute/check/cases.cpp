@@ -96,6 +96,22 @@ void convert_cases(CaseList& list, DType type) {
   });
 }
 
+void scale_cases(CaseList& list, DType type) {
+  constexpr DropoutMask mask{0x1234567890abcdef, 20'000};
+  add_forms_and_views(list, ", dropping and adding", {{type, 150, 301}, {type, 1, 1}, {type, 2, 8203}},
+                      [=](Trial& trial, Form form) {
+                        const Tensor sum = trial.updated("out", form);
+                        trial.run(op::Scale{trial.input("in", form), sum, 1.5F, sum, mask});
+                      });
+  add_forms(list, ", in place", few(type), [=](Trial& trial, Form form) {
+    const Tensor values = trial.updated("out", form);
+    trial.run(op::Scale{.in = values, .out = values, .factor = 3, .mask = mask});
+  });
+  add_forms(list, ", from fp32", few(type), [](Trial& trial, Form form) {
+    trial.run(op::Scale{trial.input("in", as(DType::f32, form)), trial.output("out", form), 0.3F});
+  });
+}
+
 void add_bias_cases(CaseList& list, DType type) {
   add_forms_and_views(list, "", matrices(type, {{150, 301}}), [](Trial& trial, Form form) {
     trial.run(op::AddBias{trial.input("bias", one_row(form)), trial.updated("out", form)});
@@ -193,6 +209,11 @@ void norm_backward_cases(CaseList& list, DType type) {
             backward(true, false, false));
   add_forms(list, ", in place, accumulating d_weight", few(type), backward(true, false, true));
   add_forms(list, "", few(type), backward(false, false, false));
+  add_forms(list, ", of a frozen weight", few(type), [](Trial& trial, Form form) {
+    trial.run(op::RmsNormBackward{trial.input("x", form), trial.input("weight", one_row(form)),
+                                  trial.input("inverse_rms", floats(form.rows)), trial.input("d_out", form),
+                                  trial.output("d_x", form)});
+  });
   add_forms(list, ", accumulating d_x", few(type), backward(false, true, false));
   add_forms_and_views(list, ", accumulating both", {{type, 70, 37}, {type, 2, 8200}},
                       backward(false, true, true));
@@ -355,6 +376,7 @@ std::vector<Case> conformance_cases() {
   add("Zero", zero_cases);
   add("Copy", copy_cases, true);
   add("Convert", convert_cases);
+  add("Scale", scale_cases);
   add_matmul_cases(cases);
   add("AddBias", add_bias_cases);
   add("SumColumns", sum_columns_cases);

@@ -127,7 +127,7 @@ void execute(const op::RmsNormBackward& op) {
     }
   }
   fill(op.d_x, d_x, present_if(op.accumulate_d_x, op.d_x));
-  fill(op.d_weight, d_weight, present_if(op.accumulate_d_weight, op.d_weight));
+  if (op.d_weight) fill(op.d_weight, d_weight, present_if(op.accumulate_d_weight, op.d_weight));
 }
 
 void execute(const op::Rope& op) {
@@ -223,6 +223,13 @@ void execute(const op::AttentionBackward& op) {
   fill(op.d_q, d_q);
   fill(op.d_k, d_k);
   fill(op.d_v, d_v);
+}
+
+void execute(const op::Scale& op) {
+  fill(op.out, [&](int64_t i, int64_t j) {
+    const double kept = op.mask.keeps(op.mask.key_of(i), j) ? double{load(op.in, i, j)} * op.factor : 0;
+    return kept + (op.addend ? load(op.addend, i, j) : 0);
+  });
 }
 
 void execute(const op::SwiGlu& op) {

@@ -1,4 +1,4 @@
-// Element-wise operations on activations: SwiGLU and the rotary embedding.
+// Element-wise operations on activations: SwiGLU, the rotary embedding, scaling and dropout.
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "compute/cpu/activation.cpp"
@@ -42,6 +42,30 @@ void swiglu_backward_rows(const op::SwiGluBackward& op, Range rows) {
   }
 }
 
+void scale_rows(const op::Scale& op, Range rows) {
+  const Tensor kept = scratch_tile(0, 1, op.in.columns);
+  const DropoutMask mask = op.mask;
+  const bool drops = mask.dropped_levels > 0;
+  const bool adds = static_cast<bool>(op.addend);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    if (drops) {
+      const uint64_t key = mask.key_of(row);
+      auto* flags = kept.row<float>();
+      for (int64_t column = 0; column < kept.columns; ++column) {
+        flags[column] = mask.keeps(key, column) ? 1 : 0;
+      }
+    }
+    const Row in(op.in, row);
+    const Row addend(op.addend, row);
+    const Row out(op.out, row);
+    for_each_vector(op.in.columns, [&](Lanes at) HWY_ATTR {
+      Vector value = in.load(at) * splat(op.factor);
+      if (drops) value = hn::IfThenElseZero(Row(kept).load(at) > hn::Zero(floats), value);
+      out.store(value + addend.load_or_zero(adds, at), at);
+    });
+  }
+}
+
 void rotate_rows(const op::Rope& op, Range rows) {
   const int64_t half = op.table.columns / 2;
   const Vector direction = splat(op.inverse ? -1 : 1);
@@ -74,7 +98,12 @@ namespace zrun::cpu {
 
 HWY_EXPORT(swiglu_rows);
 HWY_EXPORT(swiglu_backward_rows);
+HWY_EXPORT(scale_rows);
 HWY_EXPORT(rotate_rows);
+
+void execute(Workers& workers, const op::Scale& op) {
+  workers.for_rows(op.in, [&](Range rows) { HWY_DYNAMIC_DISPATCH(scale_rows)(op, rows); });
+}
 
 void execute(Workers& workers, const op::SwiGlu& op) {
   workers.for_rows(op.out, [&](Range rows) { HWY_DYNAMIC_DISPATCH(swiglu_rows)(op, rows); });

@@ -79,8 +79,10 @@ void execute(Workers& workers, const op::RmsNorm& op) {
 
 void execute(Workers& workers, const op::RmsNormBackward& op) {
   // The weight comes first, because d_x may overwrite d_out.
-  workers.for_ranges(op.x.columns, Workers::columns_per_task,
-                     [&](Range columns) { HWY_DYNAMIC_DISPATCH(weight_gradient_columns)(op, columns); });
+  if (op.d_weight) {
+    workers.for_ranges(op.x.columns, Workers::columns_per_task,
+                       [&](Range columns) { HWY_DYNAMIC_DISPATCH(weight_gradient_columns)(op, columns); });
+  }
   workers.for_rows(op.x, [&](Range rows) { HWY_DYNAMIC_DISPATCH(input_gradient_rows)(op, rows); });
 }
 

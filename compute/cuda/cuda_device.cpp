@@ -15,7 +15,7 @@ constexpr auto operation_names =
                    "SumColumns",   "GatherRows", "ScatterAddRows",    "RmsNorm", "RmsNormBackward",
                    "Rope",         "Attention",  "AttentionBackward", "SwiGlu",  "SwiGluBackward",
                    "CrossEntropy", "Fold",       "SumRowSquares",     "Sum",     "AdamW",
-                   "RandomNormal"});
+                   "RandomNormal", "Scale"});
 static_assert(operation_names.size() == std::variant_size_v<Operation>);
 
 // Names a stretch of the host's time, and the kernels launched in it, for Nsight.

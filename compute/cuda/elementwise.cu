@@ -16,6 +16,16 @@ __global__ void copy_rows_kernel(Packs packs, Matrix in, const int32_t* indices,
   if (at.count > 0) out.store(at, in.load(indices != nullptr ? at.in_row(indices[at.row]) : at));
 }
 
+__global__ void scale_kernel(Packs packs, Matrix in, float factor, DropoutMask mask, Matrix addend,
+                             Matrix out) {
+  const Place at = packs.own();
+  if (at.count == 0) return;
+  const Pack scaled = in.load(at) * factor;
+  const uint64_t key = mask.key_of(at.row);
+  const Pack kept = make_pack([&](int i) { return mask.keeps(key, at.column + i) ? scaled[i] : 0; });
+  out.store(at, kept + addend.load_or_zero(static_cast<bool>(addend), at));
+}
+
 __global__ void add_bias_kernel(Packs packs, Matrix bias, Matrix out) {
   const Place at = packs.own();
   if (at.count > 0) out.store(at, out.load(at) + bias.load(at.in_row(0)));
@@ -79,6 +89,10 @@ void execute(const Queue& queue, const op::Convert& op) {
 
 void execute(const Queue& queue, const op::GatherRows& op) {
   launch_on_packs(copy_rows_kernel, queue, packs_of(op.out), op.table, op.indices.row<int32_t>(), op.out);
+}
+
+void execute(const Queue& queue, const op::Scale& op) {
+  launch_on_packs(scale_kernel, queue, packs_of(op.out), op.in, op.factor, op.mask, op.addend, op.out);
 }
 
 void execute(const Queue& queue, const op::AddBias& op) {

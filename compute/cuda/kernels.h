@@ -15,6 +15,7 @@ struct Queue {
 void execute(const Queue& queue, const op::Zero& op);
 void execute(const Queue& queue, const op::Copy& op);
 void execute(const Queue& queue, const op::Convert& op);
+void execute(const Queue& queue, const op::Scale& op);
 void execute(const Queue& queue, const op::AddBias& op);
 void execute(const Queue& queue, const op::SumColumns& op);
 void execute(const Queue& queue, const op::GatherRows& op);

@@ -110,7 +110,7 @@ void execute(const Queue& queue, const op::RmsNorm& op) {
 
 void execute(const Queue& queue, const op::RmsNormBackward& op) {
   // The weight comes first, because d_x may overwrite d_out.
-  sum_columns(queue, {op.d_out, op.x, op.inverse_rms}, op.d_weight, op.accumulate_d_weight);
+  if (op.d_weight) sum_columns(queue, {op.d_out, op.x, op.inverse_rms}, op.d_weight, op.accumulate_d_weight);
   launch_on_rows(rms_norm_backward_kernel, queue, op.x, op.x, op.weight, op.inverse_rms.row<float>(),
                  op.d_out, op.d_x, op.accumulate_d_x);
 }

@@ -12,12 +12,13 @@ Traffic traffic_of(const RunShape& shape) {
 // Stages 0 and 1 send gradients only in the last round, and stages 1 and 2 weights only in the first.
 Estimate estimate_step(const RunShape& shape, const Rates& rates) {
   const Config& config = shape.config;
-  const SampleFlops row = sample_flops(shape.model->spec, config.sequence_len, config.sequence_len);
+  const SampleFlops row = FlopCounter(shape.model->spec, shape.model->parameters)
+                              .of_sample(config.sequence_len, config.sequence_len);
   const auto rounds = static_cast<double>(shape.rounds());
   const auto rows = static_cast<double>(std::min(config.micro_batch_size, config.rows_in_step(shape.ranks)));
   const double round_s =
       rows * (config.gradient_checkpointing ? row.with_recomputation() : row.total()) / rates.flops;
-  const double forward_s = rows * row.total() / 3 / rates.flops;
+  const double forward_s = rows * row.forward / rates.flops;
 
   const Traffic traffic = traffic_of(shape);
   const auto seconds = [&](int64_t bytes) {

@@ -2,6 +2,7 @@
 
 #include "compute/cuda/gpu.h"
 #include "runtime/disk_budget.h"
+#include "runtime/finetuning/tuned_model.h"
 #include "runtime/planning/fitting.h"
 
 namespace zrun {
@@ -55,10 +56,12 @@ class Planner {
 
   void describe_run() {
     const Config& config = shape_.config;
-    const ModelLayout& layout = shape_.model->parameters.layout;
+    const ModelLayout& layout = shape_.model->parameters.model_layout();
+    const int64_t trained = shape_.model->parameters.layout.parameter_count();
     const bool on_gpu = shape_.device == DeviceKind::cuda;
     const int64_t idle = (shape_.rounds() * shape_.ranks) - shape_.micro_batches();
     json_["parameters"] = layout.parameter_count();
+    json_["trained_parameters"] = trained;
     json_["tensors"] = layout.parameters().size();
     json_["ranks"] = shape_.ranks;
     json_["device"] = on_gpu ? "cuda" : "cpu";
@@ -70,6 +73,7 @@ class Planner {
     line("model", "{}: {} in {}", config.base_model.string(),
          format_count(layout.parameter_count(), "parameter"),
          format_count(std::ssize(layout.parameters()), "tensor"));
+    if (config.trains_lora) line("adapter", "LoRA, with {} in fp32", format_count(trained, "parameter"));
     line("ranks", "{} on {}", format_count(shape_.ranks),
          on_gpu ? "GPUs" : "CPUs (--device=cuda plans for GPUs)");
     line("engine", "ZeRO stage {}; {} weights, {} gradients, {} state", config.zero_stage,
@@ -129,7 +133,7 @@ class Planner {
   }
 
   void describe_disk() {
-    const ResultSizes sizes = result_sizes(*shape_.model, shape_.sharding());
+    const ResultSizes sizes = result_sizes(*shape_.model, shape_.sharding(), shape_.config.save_only_model);
     const std::optional<int64_t> limit = shape_.config.save_total_limit;
     std::optional<int64_t> written = checkpoints_written();
     if (!written && limit) written = *limit + 1;
@@ -215,7 +219,8 @@ PlanReport plan_run(const Config& config, const PlanRequest& request, const Cons
   if (!config.global_batch_size && config.rows_in_step(1) > (int64_t{1} << 48) / request.ranks) {
     throw InputError("a step would have over 2^48 rows; lower gradient_accumulation_steps");
   }
-  const BaseModel model(ModelOrigin::find(config.base_model, display).folder(), config.weight_type());
+  const BaseModel model = describe_tuned_model(config, ModelOrigin::find(config.base_model, display).folder(),
+                                               [&](const std::string& text) { display.say(text); });
   const bool on_gpu = config.device ? *config.device == DeviceKind::cuda : survey_gpus().usable();
   RunShape shape{&model, config, request.ranks, on_gpu ? DeviceKind::cuda : DeviceKind::cpu};
   const Capacity capacity = expected_capacity(shape);

@@ -60,7 +60,7 @@ class Prober {
  private:
   // Beyond it, a step has too few rows to fill a micro-batch on every rank.
   int64_t largest_useful_size() const {
-    const int64_t rows = setup_.order.training_rows();
+    const int64_t rows = setup_.plan.rows_in_first_epoch();
     return ceil_div(std::min(configured_.global_batch_size.value_or(rows), rows), communicator_.ranks());
   }
 
@@ -104,9 +104,10 @@ class Prober {
   }
 
   // Every update is on a full step, and at the peak rate, because a warm-up's first would change nothing.
-  OrderedJson update(const StepPlan& plan, int64_t number) {
-    const int64_t full_steps = std::max<int64_t>(setup_.order.training_rows() / plan.global_batch_size(), 1);
-    const Batch batch = training_batch(setup_, plan, 1 + ((number - 1) % full_steps));
+  OrderedJson update(const Batches& batches, int64_t number) {
+    const StepPlan& plan = batches.plan();
+    const int64_t full_steps = std::max<int64_t>(plan.rows_in_first_epoch() / plan.global_batch_size(), 1);
+    const Batch batch = batches.for_step(1 + ((number - 1) % full_steps));
     Engine& engine = replica_->engine;
     communicator_.begin_step(number);
     const Stopwatch watch;
@@ -122,7 +123,7 @@ class Prober {
             {"warm_up", number == 1},
             {"status", step.result.finite() ? "ok" : "skipped"},
             {"seconds", seconds},
-            {"samples", batch.positions.size()},
+            {"samples", batch.samples()},
             {"tokens", step.tokens.total},
             {"loss", step.loss()},
             {"gradient_norm", step.result.gradient_norm},
@@ -147,12 +148,13 @@ class Prober {
       return false;
     }
     replica_->engine.publish_weights();
-    const StepPlan plan(shape.config, setup_.order.training_rows(), shape.config.rows_in_step(shape.ranks));
+    const Batches batches(shape.config, shape.ranks, setup_.corpus, setup_.order);
+    const StepPlan& plan = batches.plan();
     OrderedJson updates;
     for (int64_t number = 1; number <= 1 + timed_updates; ++number) {
       display_.show({fmt::format("size {}, update {} of {}", size, number, 1 + timed_updates),
                      static_cast<double>(number - 1) / (1 + timed_updates)});
-      updates.push_back(update(plan, number));
+      updates.push_back(update(batches, number));
     }
     const WeightChange change =
         measure_weight_change(replica_->engine, setup_, hardware_->device(), communicator_);
@@ -232,8 +234,8 @@ class Prober {
             {"offload_optimizer", config.offload_optimizer},
             {"parameters", layout.parameter_count()},
             {"tensors", layout.parameters().size()},
-            {"parameter_type", type_name(config.weight_type())},
-            {"parameter_bytes", stored_bytes(config.weight_type(), layout.parameter_count())},
+            {"parameter_type", type_name(config.trained_type())},
+            {"parameter_bytes", stored_bytes(config.trained_type(), layout.parameter_count())},
             {"master_weights", setup_.shape().sharding().has_master()},
             {"gradient_type", type_name(config.gradient_dtype)},
             {"moment_type", type_name(config.state_type())},

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <ranges>
 
+#include "checkpoint/model_files.h"
 #include "core/hash.h"
 #include "core/text.h"
 #include "hub_upload/api/replies.h"
@@ -32,9 +33,12 @@ std::string_view name_of(ScheduleKind kind) {
 std::string introduction(const Config& config) {
   const bool has_parent = !config.reinit_weights && ModelOrigin::is_hub_id(config.base_model);
   const std::string parent = config.base_model.string();
-  std::string text = "---\nlibrary_name: transformers\npipeline_tag: text-generation\n";
+  std::string text = fmt::format("---\nlibrary_name: {}\npipeline_tag: text-generation\n",
+                                 config.trains_lora ? "peft" : "transformers");
   if (has_parent) text += fmt::format("base_model: \"{}\"\n", parent);
-  text += fmt::format("tags:\n- zrun\n- generated_from_trainer\n---\n\n# `{}`\n\n", config.hub_model_id);
+  text +=
+      fmt::format("tags:\n- zrun\n- generated_from_trainer\n---\n\n# {}\n\n",
+                  config.hub_model_id.empty() ? "LoRA adapter" : fmt::format("`{}`", config.hub_model_id));
   if (has_parent) {
     text += fmt::format("Fine-tuned from [`{0}`](https://huggingface.co/{0})", parent);
   } else {
@@ -67,6 +71,9 @@ std::string settings_table(const Config& config, const Json& state) {
   if (config.gradient_accumulation_steps) {
     add("`gradient_accumulation_steps`", *config.gradient_accumulation_steps);
   }
+  if (config.sample_packing) add("`sample_packing`", true);
+  if (config.trains_lora) add("`adapter`", "lora, as in `adapter_config.json`");
+  if (config.trains_lora && config.lora.plus_ratio) add("`loraplus_lr_ratio`", *config.lora.plus_ratio);
   add("`learning_rate`", config.learning_rate);
   add("`lr_scheduler`", name_of(config.lr_scheduler));
   if (config.warmup_steps) add("`warmup_steps`", *config.warmup_steps);
@@ -126,6 +133,23 @@ bool save_model_card(FileSystem& files, const Path& folder, const ModelCard& car
   replace_file(files, readme, card.readme);
   files.sync_folder(folder);
   return true;
+}
+
+std::optional<ModelCard> write_model_card(const Config& config, ProgressDisplay& display) {
+  std::optional<ModelCard> card;
+  try {
+    card = make_model_card(config, read_json_object(config.output_dir / trainer_state_name, gibi));
+    if (!save_model_card(local_files(), config.output_dir, *card)) {
+      display.say(fmt::format("note: {} stays, since it is not zrun's or has been edited{}",
+                              printable_line((config.output_dir / readme_name).string()),
+                              config.hub_model_id.empty() ? "" : "; it is not uploaded"));
+    }
+  } catch (const std::exception& exception) {
+    display.say(fmt::format("warning: {}: {}",
+                            card ? "the model card is not saved" : "there is no model card",
+                            printable_line(as_error(exception).what())));
+  }
+  return card;
 }
 
 }  // namespace zrun

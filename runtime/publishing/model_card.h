@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/json.h"
+#include "core/progress_display.h"
 #include "runtime/config.h"
 
 namespace zrun {
@@ -21,5 +22,8 @@ bool is_unedited_card(std::string_view readme);
 
 // False, with nothing written, if the folder has any other README.md.
 bool save_model_card(FileSystem& files, const Path& folder, const ModelCard& card);
+
+// Makes and saves the card of the result in output_dir. A failure is only a warning: the result is safe.
+std::optional<ModelCard> write_model_card(const Config& config, ProgressDisplay& display);
 
 }  // namespace zrun

@@ -27,7 +27,8 @@ void upload_card(const hub::HubSettings& settings, hub::UploadOptions options, c
 
 std::vector<std::string> weight_file_patterns() {
   return {std::string(single_weights_name), std::string(weights_index_name),
-          R"(model-?????-of-?????.safetensors)"};
+          R"(model-?????-of-?????.safetensors)", std::string(adapter_weights_name),
+          std::string(adapter_config_name)};
 }
 
 hub::UploadOptions with_model(hub::UploadOptions options, const Path& folder) {
@@ -39,7 +40,9 @@ hub::UploadOptions with_model(hub::UploadOptions options, const Path& folder) {
   // Without a pattern, everything would go.
   if (options.filter.include.empty()) throw SystemError("{} holds no model to upload", folder.string());
   options.filter.exclude = {"*/"};
-  options.delete_patterns = weight_file_patterns();
+  // An adapter may join its model in a repository. A model replaces either, or transformers would apply the
+  // adapter.
+  if (!local_files().exists(folder / adapter_config_name)) options.delete_patterns = weight_file_patterns();
   return options;
 }
 

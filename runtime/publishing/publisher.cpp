@@ -64,12 +64,14 @@ class HubPublisher final : public Publisher {
       lost_checkpoint_ = Error(obstacle->status(), message);
       return;
     }
-    if (local_files().exists(config_.output_dir / config_name)) message += how_to_send_model();
+    if (std::ranges::any_of(local_files().list(config_.output_dir), is_config_file)) {
+      message += how_to_send_model();
+    }
     throw Error(obstacle->status(), message);
   }
 
   void send_model(ProgressDisplay& display, const std::function<bool()>& cancelled) override {
-    const std::optional<ModelCard> card = write_card(display);
+    const std::optional<ModelCard> card = write_model_card(config_, display);
     UploadQueue queue(UploadQueue::Priority::normal);
     queue.offer(parcel(config_.output_dir, "the model",
                        [&](const hub::UploadOptions& options, const hub::Observer& observer) {
@@ -118,24 +120,6 @@ class HubPublisher final : public Publisher {
                 throw;
               }
             }};
-  }
-
-  // No failure here may cost the upload of the model.
-  std::optional<ModelCard> write_card(ProgressDisplay& display) const {
-    std::optional<ModelCard> card;
-    try {
-      card = make_model_card(config_, read_json_object(config_.output_dir / trainer_state_name, gibi));
-      if (!save_model_card(local_files(), config_.output_dir, *card)) {
-        display.say(
-            fmt::format("note: {} stays, since it is not zrun's or has been edited; it is not uploaded",
-                        printable_line((config_.output_dir / readme_name).string())));
-      }
-    } catch (const std::exception& exception) {
-      display.say(fmt::format("warning: {}: {}",
-                              card ? "the model card is not saved" : "there is no model card",
-                              printable_line(as_error(exception).what())));
-    }
-    return card;
   }
 
   double patience_s() const {

@@ -47,7 +47,7 @@ set_target_properties(gpu_cases PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
 
 add_library(offline_bench_main OBJECT ${PROJECT_SOURCE_DIR}/bench/gpu/main.cpp)
 target_link_libraries(offline_bench_main PUBLIC zrun_runtime)
-target_precompile_headers(offline_bench_main REUSE_FROM zrun_protobuf_headers)
+zrun_reuse_protobuf_headers(offline_bench_main)
 zrun_set_compile_options(offline_bench_main)
 
 zrun_add_emulated_program(emulated_tests emulator_cases gpu_cases kernel_cases sanitized_cpu)

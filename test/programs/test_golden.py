@@ -36,3 +36,26 @@ def test_the_older_config_spelling_is_the_same_model(tmp_path):
     shutil.copy(MODELS / "llama" / "config.v4.json", tmp_path / "v4" / "config.json")
     shutil.copy(MODELS / "llama" / "model.safetensors", tmp_path / "v4")
     Golden(tmp_path, "llama").check(1, base_model="v4")
+
+
+@pytest.mark.parametrize("ranks", [1, 5])
+@pytest.mark.parametrize("case", [*CASES, "llama-lora"])
+def test_packed_samples_give_the_figures_of_each_alone(tmp_path, case, ranks):
+    Golden(tmp_path, case, packed=True).check_packed(ranks, zero_stage=len(case) % 4)
+
+
+@pytest.mark.parametrize(("ranks", "stage"), [(1, 2), (5, 0), (5, 1), (5, 2), (5, 3)])
+def test_lora_matches_in_every_stage(tmp_path, ranks, stage):
+    Golden(tmp_path, "llama-lora").check(ranks, zero_stage=stage, gradient_checkpointing=stage % 2 == 1)
+
+
+@pytest.mark.parametrize("ranks", [1, 5])
+def test_lora_plus_matches_and_takes_no_weight_decay(tmp_path, ranks):
+    Golden(tmp_path, "llama-lora", "training_loraplus").check(ranks, weight_decay=0.5)
+
+
+def test_lora_on_a_bf16_model_is_close(tmp_path):
+    golden = Golden(tmp_path, "llama-lora")
+    output = golden.job.train(bf16=True, max_steps=1, micro_batch_size=3)
+    assert logged(output, "loss")[0] == pytest.approx(golden.figures["loss"], rel=2e-3)
+    assert all(error < 0.15 for error in golden.gradient_errors(output))

@@ -5,7 +5,7 @@ import os
 
 import pytest
 from golden import CASES, Golden
-from harness import Job, logged, random_rows, read_state, write_model_config, write_rows
+from harness import Job, logged, random_rows, read_state, relative_error, write_model_config, write_rows
 
 ORDERS = ["newest", "first-stream", "last-stream", "oldest", "7"]
 
@@ -44,6 +44,19 @@ def test_a_golden_model_on_five_ranks(tmp_path, monkeypatch, case):
         output = golden.check(5, updates, device="cuda", zero_stage=stage, output_dir=f"stage-{stage}")
         if stage >= 2:
             assert differences(fingerprint(output), want) == [], (stage, order)
+
+
+def test_lora_with_packing_and_dropout(tmp_path, monkeypatch):
+    monkeypatch.setenv("EMULATED_ORDER", "last-stream")
+    Golden(tmp_path, "llama-lora", "training_loraplus").check(5, 2, device="cuda", zero_stage=3)
+    golden = Golden(tmp_path, "llama-lora", packed=True)
+    golden.check_packed(1, device="cuda", output_dir="packed")
+    dropping = {"lora_dropout": 0.3, "bf16": True, "sample_packing": True, "sequence_len": 64, "max_steps": 1}
+    cpu, gpu = (golden.job.train(device=device, output_dir=device, **dropping) for device in ("cpu", "cuda"))
+    want = read_state(cpu / "checkpoint-1")
+    assert (
+        max(relative_error(got, want[name]) for name, got in read_state(gpu / "checkpoint-1").items()) < 0.1
+    )
 
 
 def test_the_native_reduction_with_recomputation(tmp_path):

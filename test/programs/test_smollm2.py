@@ -1,5 +1,6 @@
-"""examples/smollm2.cfg on the real model, with a short text. Set ZRUN_TEST_TEXT to try another."""
+"""The examples on the real SmolLM2 models. ZRUN_TEST_TEXT names another text for examples/smollm2.cfg."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import ROOT, Job, logged
+from peft import PeftModel
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -76,3 +78,31 @@ def test_the_evaluation_loss_falls_and_transformers_generates_from_the_result(jo
         **prompt, max_new_tokens=3, do_sample=False
     )
     assert AutoTokenizer.from_pretrained(output).decode(generated[0]).endswith("five, six")
+
+
+def test_the_lora_example_teaches_its_answers(tmp_path, download):
+    download(f"{MODEL}-Instruct", "config.json")
+    shutil.copy(ROOT / "examples" / "lora.cfg", tmp_path / "train.cfg")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    job = Job(tmp_path)
+    output = job.train(2, output_dir="out")
+    assert job.launch(1, "merge", output_dir="out").returncode == 0
+    chats = [
+        json.loads(line)["messages"] for line in (ROOT / "examples" / "chat.jsonl").read_text().splitlines()
+    ]
+    tokenizer = AutoTokenizer.from_pretrained(output / "merged", padding_side="left")
+    assert [sample["input_ids"] for sample in job.samples()] == tokenizer.apply_chat_template(chats)[
+        "input_ids"
+    ]
+    prompts = tokenizer.apply_chat_template(
+        [chat[:-1] for chat in chats], add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+
+    def answers(model):
+        ids = model.generate(**prompts, max_new_tokens=16, do_sample=False)
+        return tokenizer.batch_decode(ids[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True)
+
+    want = [chat[-1]["content"] for chat in chats]
+    assert answers(AutoModelForCausalLM.from_pretrained(output / "merged", dtype=torch.float32)) == want
+    base = AutoModelForCausalLM.from_pretrained(f"{MODEL}-Instruct", dtype=torch.float32)
+    assert answers(PeftModel.from_pretrained(base, output)) == want

@@ -71,7 +71,7 @@ TEST_CASE("a fault in the configuration is named with its line and the way out",
       {"weight_decay: .nan", "weight_decay must be a number"},
       {"bf16: [true]", "bf16 must be true or false, not a list"},
       {"base_model: other", ":5: 'base_model' is set twice"},
-      {"adapter: lora", ":5: adapter is not supported"},
+      {"load_in_4bit: true", ":5: load_in_4bit is not supported"},
       {"optimizer: sgd", "optimizer 'sgd' is not supported; use one of adamw_torch,"},
       {"memory: 80", "memory must be a size with its unit"},
       {"warmup_steps: 5\nwarmup_ratio: 0.1", "not both"},
@@ -196,9 +196,26 @@ TEST_CASE("a fault in a ds_config is named with the way out", "[config]") {
 
 TEST_CASE("the manual lists every key", "[config]") {
   const std::string manual = read_text_file(source_path("docs/configuration.md"), mebi);
-  for (const std::string_view key : supported_keys()) {
+  std::vector<std::string_view> keys = supported_keys();
+  std::ranges::copy(supported_dataset_keys(), std::back_inserter(keys));
+  for (const std::string_view key : keys) {
     CHECK_THAT(manual, ContainsSubstring(fmt::format("`{}`", key)));
   }
+}
+
+TEST_CASE("every unsupported key is listed, however many there are", "[config]") {
+  const ScratchFolder folder;
+  std::istringstream names(
+      "fp16 fp8 gptq qat rl fsdp relora plugins streaming tokens load_in_4bit load_in_8bit peft_use_dora "
+      "lr_groups "
+      "group_by_length test_datasets neftune_noise_alpha unfrozen_parameters lora_modules_to_save optim_args "
+      "embedding_lr tensor_parallel_size");
+  std::vector<std::string> keys{std::istream_iterator<std::string>(names), {}};
+  std::string text;
+  for (const std::string& key : keys) text += key + ": 2\n";
+  const std::string message = refusal_of([&] { load_config(folder.write("train.cfg", text), {}); });
+  for (const std::string& key : keys)
+    CHECK_THAT(message, ContainsSubstring(": " + key + " is not supported"));
 }
 
 TEST_CASE("a model option that zrun lacks is refused by name", "[config]") {

@@ -1,6 +1,9 @@
-#include "hub_upload/model_cache.h"
+#include "hub_upload/repo_cache.h"
+
+#include <ranges>
 
 #include "core/file_lock.h"
+#include "core/folder_tree.h"
 #include "hub_upload/down/downloads.h"
 
 namespace zrun::hub {
@@ -19,68 +22,74 @@ FileLock wait_for_lock(const Path& path, const Stop& stop) {
 
 }  // namespace
 
-CachedModel::CachedModel(const HubSettings& settings, std::string name)
-    : settings_(for_reading(settings)), name_(std::move(name)) {}
+CachedRepo::CachedRepo(const HubSettings& settings, RepoId repo, std::string revision)
+    : settings_(for_reading(settings)), repo_(std::move(repo)), revision_(std::move(revision)) {}
 
-std::string CachedModel::folder_name() const {
-  return "models--" + std::string(name_).replace(name_.find('/'), 1, "--");
+std::string CachedRepo::folder_name() const {
+  return repo_.type + "s--" + std::string(name()).replace(name().find('/'), 1, "--");
 }
 
-bool CachedModel::take_cached_commit() {
-  const Path reference = root() / "refs/main";
-  if (!local_files().exists(reference)) return false;
-  commit_ = trim(read_file(local_files(), reference, kibi));
+std::vector<std::string> CachedRepo::paths() const {
+  const auto names = std::views::keys(listing_);
+  return {names.begin(), names.end()};
+}
+
+bool CachedRepo::take_cached_commit() {
+  const Path reference = root() / "refs" / revision_;
+  commit_ = local_files().exists(reference) ? std::string(trim(read_file(local_files(), reference, kibi)))
+                                            : revision_;
   if (!is_commit_id(commit_)) return false;
-  for (const std::string& name : local_files().list(folder())) {
-    if (local_files().exists(folder() / name)) listing_[name] = {};
-  }
+  for (const std::string& path : files_under(folder())) listing_[path] = {};
   return !listing_.empty();
 }
 
-CachedModel CachedModel::resolve(const HubSettings& settings, const std::string& name,
-                                 const Observer& observer) {
-  require_valid({name}, "main");
-  CachedModel model(settings, name);
-  const bool has_copy = model.take_cached_commit();
-  if (has_copy && settings.offline) return model;
+CachedRepo CachedRepo::resolve(const HubSettings& settings, const RepoId& repo_id,
+                               const std::string& revision, const Observer& observer) {
+  require_valid(repo_id, revision);
+  CachedRepo cached(settings, repo_id, revision);
+  const bool has_copy = cached.take_cached_commit();
+  if (has_copy && settings.offline) return cached;
   Observer impatient = observer;
   impatient.progress = [&, deadline_s = now_s() + patience_with_copy_s](const TransferProgress& progress) {
     if (has_copy && now_s() > deadline_s) throw SystemError("the Hub has not answered");
     observer.progress(progress);
   };
   try {
-    CachedModel newest(settings, name);
+    CachedRepo newest(settings, repo_id, revision);
     ProgressBoard board;
     board.relay(impatient, [&](const Stop& stop) {
       Link link(newest.settings_, board);
-      const Repo repo(link, {name});
-      newest.commit_ = repo.revision("main", stop).commit;
+      const Repo repo(link, repo_id);
+      newest.commit_ = repo.revision(revision, stop).commit;
       newest.listing_ = list_for_download(repo, newest.commit_, stop);
     });
     return newest;
   } catch (const Error& error) {
     if (!has_copy || observer.stop.stop_requested()) throw;
-    observer.notify(fmt::format("note: using the cached copy of {}; {}", name, error.what()));
+    observer.notify(fmt::format("note: using the cached copy of {}; {}", repo_id.name, error.what()));
   }
-  return model;
+  return cached;
 }
 
-std::string CachedModel::serialize() const {
+std::string CachedRepo::serialize() const {
   Json files = Json::object();
   for (const auto& [path, file] : listing_) files[path] = Json::array({file.size, file.blob_id, file.sha256});
-  return Json{{"name", name_}, {"commit", commit_}, {"files", files}}.dump(-1, ' ', false,
-                                                                           Json::error_handler_t::replace);
+  return Json{
+      {"name", name()}, {"type", repo_.type}, {"revision", revision_}, {"commit", commit_}, {"files", files}}
+      .dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-CachedModel CachedModel::parse(const HubSettings& settings, std::string_view serialized) {
+CachedRepo CachedRepo::parse(const HubSettings& settings, std::string_view serialized) {
   const Json fields = Json::parse(serialized);
-  CachedModel model(settings, fields["name"]);
-  model.commit_ = fields["commit"];
-  for (const auto& [path, file] : fields["files"].items()) model.listing_[path] = {file[0], file[1], file[2]};
-  return model;
+  CachedRepo cached(settings, {fields["name"], fields["type"]}, fields["revision"]);
+  cached.commit_ = fields["commit"];
+  for (const auto& [path, file] : fields["files"].items()) {
+    cached.listing_[path] = {file[0], file[1], file[2]};
+  }
+  return cached;
 }
 
-void CachedModel::fetch(const std::vector<std::string>& paths, const Observer& observer) const {
+void CachedRepo::fetch(const std::vector<std::string>& paths, const Observer& observer) const {
   const auto is_missing = [&](const std::string& path) {
     return has(path) && !local_files().exists(folder() / path);
   };
@@ -97,10 +106,10 @@ void CachedModel::fetch(const std::vector<std::string>& paths, const Observer& o
   });
 }
 
-void CachedModel::fetch_missing(const std::vector<std::string>& paths, ProgressBoard& board,
-                                const Stop& stop) const {
+void CachedRepo::fetch_missing(const std::vector<std::string>& paths, ProgressBoard& board,
+                               const Stop& stop) const {
   Link link(settings_, board);
-  const Repo repo(link, {name_});
+  const Repo repo(link, repo_);
   std::vector<Download> downloads;
   std::set<Path> blobs;
   for (const std::string& path : paths) {
@@ -108,7 +117,7 @@ void CachedModel::fetch_missing(const std::vector<std::string>& paths, ProgressB
     if (content_id(remote).empty()) {
       throw InputError(
           "the job uses a cached copy of {}, and the cache {} lacks its {}; copy the cache to this host",
-          name_, settings_.cache_folder.string(), path);
+          name(), settings_.cache_folder.string(), path);
     }
     require_digest(repo, path, remote);
     const Path blob = root() / "blobs" / content_id(remote);
@@ -126,17 +135,22 @@ void CachedModel::fetch_missing(const std::vector<std::string>& paths, ProgressB
             });
   for (const std::string& path : paths) link_into_snapshot(path);
 
-  // An offline run takes the commit that this names, so an older one stays until the new one has weights.
-  const Path reference = root() / "refs/main";
-  const auto has_weights = [](const std::string& path) { return path.ends_with(".safetensors"); };
-  if (local_files().exists(reference) && std::ranges::none_of(paths, has_weights)) return;
+  // An offline run takes the commit that this names, so an older one stays until the new one has weights or
+  // rows.
+  const Path reference = root() / "refs" / revision_;
+  const auto is_content = [&](const std::string& path) {
+    return repo_.type == "dataset" ? path != "README.md" : path.ends_with(".safetensors");
+  };
+  if (revision_ == commit_ || (local_files().exists(reference) && std::ranges::none_of(paths, is_content))) {
+    return;
+  }
   const Path unfinished = root() / ".zrun-main";
   local_files().make_folders(reference.parent_path());
   write_file(local_files(), unfinished, commit_);
   local_files().rename(unfinished, reference);
 }
 
-void CachedModel::link_into_snapshot(const std::string& path) const {
+void CachedRepo::link_into_snapshot(const std::string& path) const {
   const Path blob = root() / "blobs" / content_id(listing_.at(path));
   const Path pointer = folder() / path;
   local_files().make_folders(pointer.parent_path());

@@ -9,27 +9,31 @@
 
 namespace zrun::hub {
 
-// One commit of a model in the standard Hugging Face cache, which the official client reads and fills too.
-class CachedModel {
+// One commit of a model or dataset in the standard Hugging Face cache, which the official client reads and
+// fills too.
+class CachedRepo {
  public:
   // Asks the Hub for the newest commit. Offline, or if that fails for any reason, it takes the cached one.
-  static CachedModel resolve(const HubSettings& settings, const std::string& name, const Observer& observer);
+  static CachedRepo resolve(const HubSettings& settings, const RepoId& repo, const std::string& revision,
+                            const Observer& observer);
 
   // So that all ranks of a job use one commit, and only one asks for it.
   std::string serialize() const;
-  static CachedModel parse(const HubSettings& settings, std::string_view serialized);
+  static CachedRepo parse(const HubSettings& settings, std::string_view serialized);
 
-  const std::string& name() const { return name_; }
+  const std::string& name() const { return repo_.name; }
   // Holds the files that have been fetched.
   Path folder() const { return root() / "snapshots" / commit_; }
   bool has(const std::string& path) const { return listing_.contains(path); }
 
-  // Gets those of `paths` that the model has and the cache lacks. Processes that share a cache take turns, so
-  // each file is fetched once.
+  std::vector<std::string> paths() const;
+
+  // Gets those of `paths` that the repository has and the cache lacks. Processes that share a cache take
+  // turns, so each file is fetched once.
   void fetch(const std::vector<std::string>& paths, const Observer& observer) const;
 
  private:
-  CachedModel(const HubSettings& settings, std::string name);
+  CachedRepo(const HubSettings& settings, RepoId repo, std::string revision);
 
   std::string folder_name() const;
   Path root() const { return settings_.cache_folder / folder_name(); }
@@ -38,7 +42,8 @@ class CachedModel {
   void link_into_snapshot(const std::string& path) const;
 
   HubSettings settings_;
-  std::string name_;
+  RepoId repo_;
+  std::string revision_;
   std::string commit_;
   Listing listing_;
 };

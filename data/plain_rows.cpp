@@ -1,0 +1,140 @@
+#include "data/plain_rows.h"
+
+#include "core/text.h"
+
+namespace zrun {
+namespace {
+
+void require_one_for_each_token(const JsonFields& row, std::string_view key, size_t tokens) {
+  if (row.array(key).size() == tokens) return;
+  throw InputError("{}: '{}' has {} entries but 'input_ids' has {}; they must be equally long", row.origin(),
+                   key, row.array(key).size(), tokens);
+}
+
+// Padding is cut off rather than masked, which gives the same loss for less work.
+Range unpadded_part(const JsonFields& row, size_t tokens) {
+  if (!row.has("attention_mask")) return {0, static_cast<int64_t>(tokens)};
+  require_one_for_each_token(row, "attention_mask", tokens);
+  const Json& mask = row.array("attention_mask");
+  const auto is_padding = [](const Json& flag) { return flag == 0 || flag == false; };
+  const auto first = std::ranges::find_if_not(mask, is_padding);
+  const auto last =
+      std::find_if(first, mask.end(), [](const Json& flag) { return flag != 1 && flag != true; });
+  if (!std::all_of(last, mask.end(), is_padding)) {
+    row.reject("attention_mask", "ones, with zeros at the ends only (one sample to a row)");
+  }
+  return {first - mask.begin(), last - mask.begin()};
+}
+
+void refuse_packed_row(const JsonFields& row, size_t tokens, Range part) {
+  if (!row.has("position_ids")) return;
+  require_one_for_each_token(row, "position_ids", tokens);
+  const Json& positions = row.array("position_ids");
+  for (int64_t i = part.begin; i < part.end; ++i) {
+    if (positions[i] != i && positions[i] != i - part.begin) {
+      row.reject("position_ids", "0, 1, 2, ... (one sample to a row)");
+    }
+  }
+}
+
+// Ignoring these would train the very tokens that they are meant to leave out.
+void refuse_other_masks(const JsonFields& row) {
+  for (const std::string_view key :
+       {"completion_mask", "assistant_masks", "loss_mask", "label", "lables", "Labels"}) {
+    if (!row.optional(key).is_array()) continue;
+    throw InputError("{}: {} is not supported; give 'labels' in its place, with -100 for no target",
+                     row.origin(), in_quotes(key));
+  }
+}
+
+std::vector<int32_t> read_ids(const JsonFields& row, std::string_view key, bool are_labels,
+                              int64_t vocabulary) {
+  std::vector<int32_t> ids;
+  for (const Json& entry : row.array(key)) {
+    if (!entry.is_number() || entry.get<double>() != std::floor(entry.get<double>())) {
+      throw InputError("{}: {}[{}] must be a whole number, not {}", row.origin(), key, ids.size(),
+                       describe(entry));
+    }
+    const auto id = entry.get<double>();
+    const bool ignored = are_labels && id == ignored_label;
+    if (!ignored && (id < 0 || id >= static_cast<double>(vocabulary))) {
+      throw InputError(
+          "{}: {}[{}] is {}, outside the model's vocabulary (0 to {}); {}", row.origin(), key, ids.size(),
+          describe(entry), vocabulary - 1,
+          are_labels && id < 0 ? "use -100 for no target" : "tokenize with this model's tokenizer");
+    }
+    ids.push_back(static_cast<int32_t>(id));
+  }
+  return ids;
+}
+
+// The format of Stanford Alpaca, which models that were trained on it expect to the letter.
+std::string alpaca_prompt(const std::string& instruction, const std::string& input) {
+  return fmt::format(
+      "Below is an instruction that describes a task{}. Write a response that appropriately completes the "
+      "request.\n\n### Instruction:\n{}\n\n{}### Response:\n",
+      input.empty() ? "" : ", paired with an input that provides further context", instruction,
+      input.empty() ? "" : fmt::format("### Input:\n{}\n\n", input));
+}
+
+void append_whole_text(Tokenizer& tokenizer, std::string_view text, std::vector<int32_t>& ids) {
+  tokenizer.encode(text, ids);
+  append_text_end(tokenizer, ids.empty() ? std::nullopt : std::optional(ids.back()), ids);
+}
+
+}  // namespace
+
+void append_text_end(const Tokenizer& tokenizer, std::optional<int32_t> last, std::vector<int32_t>& ids) {
+  const std::vector<int32_t>& suffix = tokenizer.suffix();
+  ids.insert(ids.end(), suffix.begin(), suffix.end());
+  if ((suffix.empty() ? last : suffix.back()) != tokenizer.end_token()) ids.push_back(tokenizer.end_token());
+}
+
+EncodedRow encode_tokenized_row(const JsonFields& row, int64_t vocabulary) {
+  if (!row.has("input_ids")) {
+    std::string_view advice = "for rows of text, add 'type: completion'";
+    if (row.has("messages") || row.has("conversations")) advice = "for chats, add 'type: chat_template'";
+    if (row.has("instruction")) advice = "for instructions, add 'type: alpaca'";
+    throw InputError("{}: 'input_ids' is missing; {} to the dataset", row.origin(), advice);
+  }
+  refuse_other_masks(row);
+  EncodedRow encoded{.tokens = read_ids(row, "input_ids", false, vocabulary)};
+  const size_t count = encoded.tokens.size();
+  if (row.has("labels")) {
+    require_one_for_each_token(row, "labels", count);
+    encoded.labels = read_ids(row, "labels", true, vocabulary);
+  }
+  const Range part = unpadded_part(row, count);
+  refuse_packed_row(row, count, part);
+  for (std::vector<int32_t>* ids : {&encoded.tokens, &encoded.labels}) {
+    if (!ids->empty()) *ids = {ids->begin() + part.begin, ids->begin() + part.end};
+  }
+  return encoded;
+}
+
+EncodedRow encode_text_row(const JsonFields& row, const DatasetSource& source, Tokenizer& tokenizer) {
+  if (!row.mentions(source.text_field)) {
+    throw InputError("{}: {} is missing; set the dataset's 'field' to the key that holds the text",
+                     row.origin(), in_quotes(source.text_field));
+  }
+  const std::string text = row.text(source.text_field);
+  if (text.empty()) return {};
+  EncodedRow encoded{.tokens = tokenizer.prefix()};
+  append_whole_text(tokenizer, text, encoded.tokens);
+  return encoded;
+}
+
+EncodedRow encode_alpaca_row(const JsonFields& row, const DatasetSource& source, Tokenizer& tokenizer) {
+  const std::string prompt = alpaca_prompt(row.text("instruction"), row.text_or("input", ""));
+  const std::string output = row.text("output");
+  if (output.empty()) return {};
+  EncodedRow encoded{.tokens = tokenizer.prefix()};
+  tokenizer.encode(prompt, encoded.tokens);
+  const size_t prompt_tokens = encoded.tokens.size();
+  append_whole_text(tokenizer, output, encoded.tokens);
+  encoded.labels = encoded.tokens;
+  if (!source.train_on_inputs) std::fill_n(encoded.labels.begin(), prompt_tokens, ignored_label);
+  return encoded;
+}
+
+}  // namespace zrun

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "data/source.h"
+
+namespace zrun {
+
+struct RawRow {
+  std::string json;    // An object, unless it is invalid.
+  std::string origin;  // Its file and place.
+};
+
+// The rows of one file, in bounded memory.
+class RowStream {
+ public:
+  virtual ~RowStream() = default;
+  virtual std::optional<RawRow> next() = 0;
+  virtual double share_read() const = 0;
+
+  // Reads on to the end, unless the file says.
+  virtual int64_t count_rows() {
+    int64_t rows = 0;
+    while (next()) ++rows;
+    return rows;
+  }
+};
+
+// JSON is one object on each line, or one array of objects.
+std::unique_ptr<RowStream> open_rows(const Path& path, FileFormat format);
+
+}  // namespace zrun

@@ -1,0 +1,1 @@
+target_sources(zrun_runtime PRIVATE dataset_origin.cpp merge.cpp merged_weights.cpp tuned_model.cpp)

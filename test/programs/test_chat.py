@@ -1,0 +1,215 @@
+"""Which tokens of chats and instructions are trained, and what is reported about them."""
+
+import itertools
+import json
+
+import pytest
+from chat_model import REAL_TEMPLATES, turns, write_chat_model
+from harness import Job, write_rows
+from transformers import AutoTokenizer
+
+ABCD = turns("A", "B", "C", "D")
+
+
+class Chat(Job):
+    def __init__(self, folder, rows, dataset=(), tokenizer=(), **config):
+        self.tokenizer = write_chat_model(folder / "model", **dict(tokenizer))
+        rows = [row if isinstance(row, dict) else {"messages": row} for row in rows]
+        source = {"path": write_rows(folder / "rows.jsonl", rows), "type": "chat_template"} | dict(dataset)
+        base = {"base_model": "model", "reinit_weights": True, "sequence_len": 4096, "max_steps": 1}
+        super().__init__(folder, datasets=[source], **base | config)
+
+    def decode(self, ids):
+        return self.tokenizer.decode(ids, skip_special_tokens=False)
+
+    def trained(self):
+        """The first sample's runs of trained tokens."""
+        sample = self.samples()[0]
+        assert all(label in (-100, token) for token, label in zip(*sample.values(), strict=True))
+        runs = itertools.groupby(sample["labels"], lambda label: label >= 0)
+        return [self.decode(list(ids)) for is_trained, ids in runs if is_trained]
+
+    def refusal(self, *words):
+        result = self.launch(1, *words)
+        assert result.returncode == 2, result.stderr
+        return result.stderr
+
+
+def flagged(index, flag):
+    return [turn | ({"train": flag} if place == index else {}) for place, turn in enumerate(ABCD)]
+
+
+@pytest.mark.parametrize(
+    ("messages", "dataset", "config", "want"),
+    [
+        (ABCD, {}, {}, "B$ D$"),
+        (ABCD, {"train_on_eos": "last"}, {}, "B D$"),
+        (ABCD, {"train_on_eos": "all"}, {}, "$ B$ $ D$"),
+        (ABCD, {"train_on_eos": "none"}, {}, "B D"),
+        (ABCD, {}, {"train_on_inputs": True}, "A$ B$ C$ D$"),
+        (ABCD, {"roles_to_train": []}, {}, None),
+        (flagged(3, True), {"roles_to_train": []}, {}, "D$"),
+        (flagged(1, False), {}, {}, "D$"),
+        (flagged(1, 0), {"roles_to_train": ["gpt", "human"]}, {}, "A$ C$ D$"),
+        (turns("A", "[[1]]", "C", "@]"), {}, {}, "[[1]]$ @]$"),
+    ],
+)
+def test_the_label_table(tmp_path, messages, dataset, config, want):
+    chat = Chat(
+        tmp_path, [messages], dataset | {"message_field_training": "train"}, chat_template="chatml", **config
+    )
+    if want is None:
+        assert "nothing is left to train on, so check that its messages have a role" in chat.refusal()
+    else:
+        assert " ".join(chat.trained()).replace("<|im_end|>", "$") == want
+
+
+TOOLS = [
+    {"type": "function", "function": {"name": "sky", "description": "<é>", "parameters": {"z": 1.0, "a": {}}}}
+]
+CALL = {
+    "id": "abcdefghi",
+    "type": "function",
+    "function": {"name": "sky", "arguments": {"town": "東京", "days": 2}},
+}
+WITH_TOOLS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Rain?"},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "dry", "tool_call_id": "abcdefghi"},
+    *turns("", "No, да.", "Sure?", "Yes.")[1:],
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [("llama3_1", "<|eot_id|>"), ("qwen2_5", "<|im_end|>"), ("qwen3", "<|im_end|>"), ("mistral_v3", "</s>")],
+)
+def test_real_templates_give_the_ids_of_transformers_and_train_the_answers(tmp_path, name, end):
+    template = (REAL_TEMPLATES / f"{name}.jinja").read_text()
+    # As such data is often kept: with nulls for missing keys, and with JSON in strings.
+    stored = [{"tool_calls": None} | turn for turn in WITH_TOOLS]
+    stored[2]["tool_calls"] = [
+        CALL | {"function": CALL["function"] | {"arguments": json.dumps(CALL["function"]["arguments"])}}
+    ]
+    row = {"messages": stored, "tools": json.dumps(TOOLS)}
+    chat = Chat(tmp_path, [row], tokenizer={"eos_token": end, "chat_template": template})
+    want = AutoTokenizer.from_pretrained(tmp_path / "model").apply_chat_template(WITH_TOOLS, tools=TOOLS)
+    assert chat.samples()[0]["input_ids"] == want["input_ids"]
+    call, *answers = chat.trained()
+    assert '{"town": "東京", "days": 2}' in call
+    assert call.endswith(end)
+    assert "dry" not in call
+    assert answers == [f"No, да.{end}", f"Yes.{end}"]
+
+
+def test_the_built_in_llama3_template_is_the_real_one(tmp_path):
+    chat = Chat(tmp_path, [turns(" A", "B\n")], chat_template="llama3", eot_tokens=["<|eot_id|>"])
+    real = chat.samples(chat_template="jinja", chat_template_jinja=REAL_TEMPLATES / "llama3.jinja")
+    assert chat.samples() == real
+    assert chat.trained() == ["B<|eot_id|>"]
+
+
+def test_other_names_for_fields_and_roles(tmp_path):
+    said = [{"from": "human", "value": [{"type": "text", "text": "A"}]}, {"from": "bot", "value": "B"}]
+    dataset = {
+        "field_messages": "conversations",
+        "message_property_mappings": {"role": "from", "content": "value"},
+        "roles": {"user": ["human"], "assistant": ["bot"]},
+    }
+    template = "{% for m in messages %}{{ m.role + sign + m.content + eos_token }}{% endfor %}"
+    chat = Chat(
+        tmp_path,
+        [{"system": "S", "conversations": said}],
+        dataset,
+        chat_template_jinja=template,
+        chat_template_kwargs={"sign": "="},
+    )
+    assert (
+        chat.decode(chat.samples()[0]["input_ids"])
+        == "system=S<|im_end|>user=A<|im_end|>assistant=B<|im_end|>"
+    )
+
+
+def test_the_top_level_template_replaces_the_tokenizers_and_is_saved(tmp_path):
+    dataset = {"chat_template": "tokenizer_default"}
+    chat = Chat(
+        tmp_path,
+        [ABCD],
+        dataset,
+        {"chat_template": "{{ raise_exception('unused') }}"},
+        chat_template="chatml",
+    )
+    saved = AutoTokenizer.from_pretrained(chat.train())
+    assert saved.apply_chat_template(ABCD)["input_ids"] == chat.samples()[0]["input_ids"]
+
+
+def test_turns_without_a_trained_terminator_stop_the_run_but_not_the_preview(tmp_path):
+    chat = Chat(tmp_path, [ABCD], tokenizer={"eos_token": "</s>"}, chat_template="chatml")
+    assert "turns are followed by '<|im_end|>', and the end-of-text token is '</s>'" in chat.refusal()
+    assert "2 trained turns without a terminator" in chat.launch(1, "preview").stderr
+    assert chat.launch(eot_tokens="<|im_end|>").returncode == 0
+
+
+def test_each_dataset_reports_its_rows(tmp_path):
+    rows = [ABCD, turns("A", "B" * 99), turns("A" * 99, "B"), turns("A"), []]
+    chat = Chat(tmp_path, rows, chat_template="chatml", sequence_len=64)
+    report = chat.launch().stderr
+    assert "1 row, 46 tokens, 4 trained; 2 rows dropped as longer than sequence_len; 2 rows dropped" in report
+    report = chat.launch(1, "preview", excess_length_strategy="truncate").stderr
+    assert (
+        "2 rows, 110 tokens, 48 trained; 2 rows cut to sequence_len; 3 rows dropped for having no" in report
+    )
+    assert (
+        "rows.jsonl:2: the row has 121 tokens"
+        in chat.launch(1, "preview", excess_length_strategy="raise").stderr
+    )
+
+
+def test_the_preview_marks_or_colours_the_trained_tokens(tmp_path, monkeypatch):
+    chat = Chat(tmp_path, [turns("A", "\x1b[2JB")], chat_template="chatml")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    plain = chat.launch(1, "preview").stdout
+    assert "\x1b" not in plain
+    assert "assistant\n⟦" in plain
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert chat.launch(1, "preview").stdout == plain.replace("⟦", "\x1b[1;32m").replace("⟧", "\x1b[0m")
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "message"),
+    [
+        ({"turns": ABCD}, "chatml", "rows.jsonl:2: 'messages' is missing; set the dataset's field_messages"),
+        ([{"from": "gpt"}], "chatml", "rows.jsonl:2: message 1 has no text under 'role'"),
+        (turns("A", [{"type": "image"}]), "chatml", "message 2: a part of its content is no text"),
+        (flagged(1, "yes"), "chatml", "'train' must be true, false, 1 or 0"),
+        (ABCD, "tokenizer_default", "the model's tokenizer has none"),
+        (ABCD, "gemma", "chat_template 'gemma' is not supported"),
+        (ABCD, "\n{% include 'x' %}", "chat_template_jinja:2:"),
+        (ABCD, "{{ raise_exception('no such role') }}", "rows.jsonl:1: chat_template_jinja:1:"),
+    ],
+)
+def test_a_fault_is_named_with_its_place(tmp_path, row, template, message):
+    key = "chat_template_jinja" if "{" in template else "chat_template"
+    assert message in Chat(
+        tmp_path, [ABCD, row], {"message_field_training": "train"}, **{key: template}
+    ).refusal("preview")
+
+
+def test_alpaca(tmp_path):
+    rows = [
+        {"instruction": "Add.", "input": "1, 2", "output": "3"},
+        {"instruction": "Sing.", "input": "", "output": "La"},
+    ]
+    chat = Chat(tmp_path, rows, {"type": "alpaca"})
+    opening = (
+        "<s>Below is an instruction that describes a task{}. Write a response that appropriately "
+        "completes the request.\n\n### Instruction:\n"
+    )
+    assert [chat.decode(sample["input_ids"]) for sample in chat.samples()] == [
+        opening.format(", paired with an input that provides further context")
+        + "Add.\n\n### Input:\n1, 2\n\n### Response:\n3<|im_end|>",
+        opening.format("") + "Sing.\n\n### Response:\nLa<|im_end|>",
+    ]
+    assert chat.trained() == ["3<|im_end|>"]
+    assert all(sample["labels"] == sample["input_ids"] for sample in chat.samples(train_on_inputs=True))

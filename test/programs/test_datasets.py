@@ -1,0 +1,183 @@
+"""Formats, folders, splits and the Hub, against what the `datasets` library reads."""
+
+import json
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from chat_model import turns, write_chat_model
+from harness import MODELS, Job, run, write_rows
+from hub_harness import REPO
+
+
+def numbered(numbers):
+    return [{"input_ids": [1, number], "note": '}{"]\\'} for number in numbers]
+
+
+def job_with(folder, *sources):
+    return Job(folder, base_model=MODELS / "llama", datasets=sources, max_steps=1)
+
+
+def numbers_in(folder, *sources):
+    return [sample["input_ids"][1] for sample in job_with(folder, *sources).samples()]
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            path.write_text(content)
+        elif path.suffix == ".parquet":
+            pq.write_table(pa.Table.from_pylist(numbered(content)), path, row_group_size=3)
+        elif path.suffix == ".json":
+            path.write_text(json.dumps(numbered(content), indent=1))
+        else:
+            write_rows(path, numbered(content))
+    return folder
+
+
+def numbers_of_datasets(folder, **options):
+    rows = datasets.load_dataset(str(folder), cache_dir=str(folder.parent / "cache"), **options)
+    return [ids[1] for ids in rows["input_ids"]]
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "json", "parquet"])
+def test_slices_run_across_files(tmp_path, kind):
+    folder = write_files(tmp_path / "set", {f"a.{kind}": range(11), f"b.{kind}": range(11, 25)})
+    splits = [
+        "train",
+        "train[:13]",
+        "train[-3:]",
+        "train[10%:50%]",
+        "train[-30%:]",
+        "train[5:99]",
+        "train[:2]+train[20:-1]",
+    ]
+    want = [number for split in splits for number in numbers_of_datasets(folder, split=split)]
+    assert numbers_in(tmp_path, *({"path": "set", "split": split} for split in splits)) == want
+
+
+CARD = """---
+configs:
+- config_name: a
+  data_files:
+  - split: train
+    path: a/x-*
+  - split: hard
+    path: [a/y.jsonl]
+- config_name: b
+  default: true
+  data_files: b/**
+---
+"""
+WITH_CARD = {"README.md": CARD, "a/x-1.jsonl": [1], "a/x-2.jsonl": [2], "a/y.jsonl": [3], "b/c/d.jsonl": [4]}
+
+
+@pytest.mark.parametrize(
+    ("files", "options"),
+    [
+        (
+            {
+                "data/train-00000-of-00002.parquet": [1],
+                "data/train-00001-of-00002.parquet": [2],
+                "data/train_sft-00000-of-00001.parquet": [3],
+            },
+            {},
+        ),
+        ({"my_train.jsonl": [1], "test.jsonl": [2], "strained.jsonl": [3], ".train.jsonl": [4]}, {}),
+        ({"train/a.jsonl": [1], "dev/a.jsonl": [2], "val2/train.jsonl": [3]}, {"split": "validation"}),
+        ({"a.jsonl": [1], "deep/b.jsonl": [2], "notes.txt": "x", "README.md": "# Mine"}, {}),
+        (WITH_CARD, {}),
+        (WITH_CARD, {"name": "a"}),
+        (WITH_CARD, {"name": "a", "split": "hard"}),
+        (WITH_CARD, {"data_files": ["a/y.jsonl", "a/x-*"]}),
+    ],
+)
+def test_a_folders_files_are_chosen_as_the_library_chooses_them(tmp_path, files, options):
+    want = numbers_of_datasets(write_files(tmp_path / "set", files), **{"split": "train"} | options)
+    assert numbers_in(tmp_path, {"path": "set"} | options) == want
+
+
+def test_chats_in_parquet_equal_those_in_json(tmp_path):
+    call = {"function": {"name": "f", "arguments": {"x": 1.0, "y": [True, 2 > 3]}}}
+    rows = [
+        {"messages": turns('"é\\\n\x01', "😀")},
+        {"messages": [*turns("A"), {"role": "assistant", "tool_calls": [call]}]},
+    ]
+    write_chat_model(tmp_path / "model")
+    write_rows(tmp_path / "rows.jsonl", rows)
+    pq.write_table(
+        pa.Table.from_pylist([row | {"image": b"\xff"} for row in rows]),
+        tmp_path / "arrow.parquet",
+        compression="zstd",
+    )
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "library.parquet")
+    template = (
+        "{% for m in messages %}{{ m.role }}{{ m.content }}{{ m.tool_calls }}{{ eos_token }}{% endfor %}"
+    )
+    sources = [
+        {"path": name, "type": "chat_template"} for name in ("rows.jsonl", "arrow.parquet", "library.parquet")
+    ]
+    samples = Job(tmp_path, base_model="model", datasets=sources, chat_template_jinja=template).samples()
+    assert samples == samples[:2] * 3
+
+
+@pytest.mark.parametrize(
+    ("files", "source", "message"),
+    [
+        (
+            {"a.json": '[{"input_ids": [1, 2]},\n{"input'},
+            {},
+            "a.json:2: expected the rest of a row, but the file ends",
+        ),
+        (
+            {"a.json": '[{"input_ids": [1, 2]},\n\n{"input_ids": 1}]'},
+            {},
+            "a.json:3 (row 2): 'input_ids' must be",
+        ),
+        ({"a.json": "[[1, 2]]"}, {}, "expected an object for each row"),
+        ({"a.json": "[] []"}, {}, "expected the end of the file"),
+        ({"a.parquet": "PAR1 cut off"}, {}, "a.parquet as Parquet"),
+        ({"test.jsonl": [1]}, {}, "has no split 'train'; set 'split' to one of test"),
+        ({"a.jsonl": [1]}, {"path": "set/a.jsonl", "split": "test"}, "whose only split is 'train'"),
+        ({"a.jsonl": [1]}, {"split": "train[5:]"}, "nothing is left to train on, so check its split"),
+        ({"a.jsonl": [1]}, {"split": "train[5]"}, "split must be a name, or a slice"),
+        ({"a.csv": "x"}, {}, ".csv files are not supported"),
+        (WITH_CARD, {"name": "c"}, "has no subset 'c'; set its 'name' to one of these: a, b"),
+        ({"a.jsonl": [1], "README.md": "---\nconfigs: [\n---"}, {}, "cannot read its configs"),
+    ],
+)
+def test_a_fault_is_named(tmp_path, files, source, message):
+    write_files(tmp_path / "set", files)
+    result = job_with(tmp_path, {"path": "set"} | source).launch(1, "preview")
+    assert result.returncode == 2
+    assert message in result.stderr
+
+
+def test_a_dataset_on_the_hub_is_fetched_once_and_then_works_offline(site):
+    folder = write_files(
+        site.folder / "set",
+        {"data/train-00000-of-00001.parquet": range(9), "data/test-00000-of-00001.parquet": [9]},
+    )
+    site.hub.create_repo(REPO, repo_type="dataset")
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.glob("data/*")}
+    site.hub.put_files(REPO, files | {"README.md": b"# Rows"}, repo_type="dataset")
+    job = job_with(site.folder, {"path": REPO, "split": "train[:4]"}, {"path": REPO, "split": "train[-2:]"})
+    for ranks, settings in ((3, {}), (1, {"HF_HUB_OFFLINE": "1"})):
+        result = run(
+            job.command(ranks, overwrite_output_dir=True), site.folder, env=site.environment | settings
+        )
+        assert result.returncode == 0, result.stderr
+        assert f"{REPO} train[:4]: 4 rows" in result.stderr
+        assert (len(site.requests("revision")), len(site.requests("resolve"))) == (1, 2)
+    missing = run(
+        job_with(site.folder, {"path": "no/such"}).command(1, "preview"), site.folder, env=site.environment
+    )
+    assert "'no/such' is not on disk, so it was looked for on the Hub" in missing.stderr
