@@ -1,4 +1,4 @@
-"""One rank of the PyTorch side of throughput.py: transformers under DDP, set up for speed."""
+"""One rank of the PyTorch side of throughput.py: transformers, or PEFT, under DDP, set up for speed."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 
@@ -19,10 +20,13 @@ def main(folder: Path, rank: int) -> None:
     model = AutoModelForCausalLM.from_pretrained(
         folder / "model", dtype=torch.float32, attn_implementation="sdpa"
     )
+    if (folder / "adapter").exists():
+        model = PeftModel.from_pretrained(model, folder / "adapter", is_trainable=True)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
     ddp = torch.nn.parallel.DistributedDataParallel(
         model.train(), gradient_as_bucket_view=True, static_graph=True
     )
-    optimizer = torch.optim.AdamW(model.parameters(), lr=job["learning_rate"], weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(trained, lr=job["learning_rate"], weight_decay=0, fused=True)
     lines = (folder / "rows.jsonl").read_text().splitlines()
     batches = torch.tensor([json.loads(line)["input_ids"] for line in lines]).unflatten(0, (-1, ranks, rows))
 
@@ -31,7 +35,7 @@ def main(folder: Path, rank: int) -> None:
         start = time.perf_counter()
         loss = ddp(input_ids=batch, labels=batch, use_cache=False).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())

@@ -26,9 +26,12 @@ set(sources
   checkpoint/deepspeed/torch_reader checkpoint/deepspeed/zip_reader checkpoint/deepspeed/zip_writer
   comm/call_ledger comm/control_plane comm/rendezvous
   core/file_system core/hash core/json core/numbers core/quantities core/safetensors core/text
+  data/added_tokens data/byte_pair_encoder data/normalizer data/pre_tokenizer data/regex data/tokenizer
   hub_upload/api/digests hub_upload/net/tasks hub_upload/up/journal hub_upload/up/record_log
   test/fuzz/message_mutator)
 list(TRANSFORM sources REPLACE "(.+)" "${root}/\\1.cpp")
+file(GLOB jinja_sources ${root}/data/jinja/*.cpp)
+list(APPEND sources ${jinja_sources})
 foreach(schema checkpoint control upload_journal)
   add_custom_command(
     OUTPUT proto/${schema}.pb.cc proto/${schema}.pb.h
@@ -39,7 +42,7 @@ endforeach()
 
 add_library(readers STATIC ${sources})
 target_include_directories(readers PUBLIC ${root} ${PROJECT_BINARY_DIR})
-target_link_libraries(readers PUBLIC fmt::fmt OpenSSL::Crypto protobuf::libprotobuf utf8proc ZLIB::ZLIB)
+target_link_libraries(readers PUBLIC fmt::fmt OpenSSL::Crypto pcre2-8 protobuf::libprotobuf utf8proc ZLIB::ZLIB)
 target_precompile_headers(readers PRIVATE
   <algorithm> <chrono> <condition_variable> <deque> <filesystem> <functional> <map> <ranges> <set> <thread>
   <fmt/format.h> <google/protobuf/generated_message_reflection.h> <google/protobuf/message.h>)

@@ -1,5 +1,6 @@
 """Writes a fuzz target's first inputs, made from test/fixtures: seeds.py TARGET FOLDER."""
 
+import importlib.metadata
 import io
 import json
 import sys
@@ -70,12 +71,48 @@ def journals() -> Iterator[bytes]:
         yield fields
 
 
+def tokenizers() -> Iterator[bytes]:
+    """Each normalizer with each pre-tokenizer, around a tiny vocabulary, and then a text."""
+    space = "\u2581"
+    tokens = ["<unk>", "<0x0A>", "a", "b", "ab", space, f"{space}ab", "\u0120"]
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": space}
+    metaspace = {"type": "Metaspace", "replacement": space, "prepend_scheme": "always"}
+    split = {"type": "Split", "pattern": {"Regex": r" ?\p{L}+|(a|b)+|\s+(?!\S)"}, "behavior": "Isolated"}
+    file: dict[str, object] = {
+        "model": {
+            "vocab": {token: number for number, token in enumerate(tokens)},
+            "merges": ["a b", [space, "ab"]],
+            "unk_token": "<unk>",
+        },
+        "added_tokens": [{"id": 8, "content": "<s>", "special": True}, {"id": 9, "content": "b b"}],
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [{"SpecialToken": {"id": "s"}}, {"Sequence": {"id": "A"}}],
+            "special_tokens": {"s": {"ids": [8]}},
+        },
+    }
+    for first in ([], [{"type": "NFC"}], [{"type": "Prepend", "prepend": space}, replace]):
+        for second in ([], [metaspace], [split, {"type": "ByteLevel"}]):
+            file["normalizer"] = {"type": "Sequence", "normalizers": first}
+            file["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": second}
+            yield (json.dumps(file, separators=(",", ":")) + "\0ab  ab\n<s> b b e\u0301 12").encode()
+
+
+def templates() -> Iterator[bytes]:
+    """The shorter ones of the real chat templates that trl ships."""
+    for file in importlib.metadata.files("trl") or []:
+        if file.suffix == ".jinja" and (file.size or 0) < 5000:
+            yield file.read_binary()
+
+
 SEEDS = {
     "safetensors": safetensors,
     "zip": zip_archives,
     "pickle": pickles,
     "manifest": manifests,
     "journal": journals,
+    "template": templates,
+    "tokenizer": tokenizers,
 }
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ WITH_TOOLS = [
 
 @pytest.mark.parametrize(
     ("name", "end"),
-    [("llama3_1", "<|eot_id|>"), ("qwen2_5", "<|im_end|>"), ("qwen3", "<|im_end|>"), ("mistral_v3", "</s>")],
+    [("llama3_1", "<|eot_id|>"), ("qwen2_5", "<|im_end|>"), ("qwen3", "<|im_end|>"), ("mistral_v2", "</s>")],
 )
 def test_real_templates_give_the_ids_of_transformers_and_train_the_answers(tmp_path, name, end):
     template = (REAL_TEMPLATES / f"{name}.jinja").read_text()

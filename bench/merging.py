@@ -1,0 +1,68 @@
+"""Merges an adapter into two layers and the head of a 70B Llama, and measures the time and the memory."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+TARGET_BYTES = 10**9
+VOCABULARY, WIDTH, MLP_WIDTH, RANK = 128256, 8192, 28672, 256
+LAYER = {
+    "self_attn.q_proj": (WIDTH, WIDTH),
+    "self_attn.o_proj": (WIDTH, WIDTH),
+    "mlp.gate_proj": (MLP_WIDTH, WIDTH),
+    "mlp.up_proj": (MLP_WIDTH, WIDTH),
+    "mlp.down_proj": (WIDTH, MLP_WIDTH),
+}
+MODULES = {"lm_head": (VOCABULARY, WIDTH)} | {
+    f"model.layers.{layer}.{name}": shape for layer in range(2) for name, shape in LAYER.items()
+}
+
+
+def write_constant_tensors(path: Path, shapes: dict[str, tuple[int, int]]) -> int:
+    """In bf16, and piece by piece: a child's peak memory starts at that of its parent."""
+    header, size = {}, 0
+    for name, shape in shapes.items():
+        offsets = [size, size := size + 2 * math.prod(shape)]
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    piece = b"\x3c" * 2**20
+    path.parent.mkdir()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for start in range(0, size, len(piece)):
+            file.write(piece[: size - start])
+    return size
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        weights = {f"{module}.weight": shape for module, shape in MODULES.items()}
+        size = write_constant_tensors(folder / "model" / "model.safetensors", weights)
+        (folder / "model" / "config.json").write_text("{}")
+        matrices = {}
+        for module, (rows, columns) in MODULES.items():
+            matrices[f"base_model.model.{module}.lora_A.weight"] = (RANK, columns)
+            matrices[f"base_model.model.{module}.lora_B.weight"] = (rows, RANK)
+        write_constant_tensors(folder / "out" / "adapter_model.safetensors", matrices)
+        adapter = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK}
+        (folder / "out" / "adapter_config.json").write_text(json.dumps(adapter))
+        (folder / "train.cfg").write_text("base_model: model\noutput_dir: out\n")
+
+        start = time.perf_counter()
+        _, status, usage = os.wait4(subprocess.Popen(["zrun", "merge", "train.cfg"], cwd=folder).pid, 0)
+        seconds = time.perf_counter() - start
+    peak = usage.ru_maxrss * 1024
+    passed = status == 0 and peak <= TARGET_BYTES
+    print(f"{size / 1e9:.1f} GB in {seconds:.0f} s, with {peak / 1e6:.0f} MB of memory")
+    print(f"{'met' if passed else 'MISSED'}: at most {TARGET_BYTES / 1e9:.0f} GB")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
