@@ -87,7 +87,7 @@ TEST_CASE_METHOD(DataFixture, "a bad row is named by file and line, and leaves n
       {R"({"input_ids": [1, 2], "completion_mask": [0, 1]})", "'completion_mask' is not supported"},
       {R"({"text": "words"})", "'input_ids' is missing; for rows of text, add 'type: completion'"},
       {R"({"input_ids": [1, 2)", "the JSON ends before it is complete"},
-      {R"([{"input_ids": [1, 2]}])", "expected JSON Lines"},
+      {R"("input_ids": [1, 2])", "expected JSON Lines"},
   }));
   const Path path = folder.write("rows.jsonl", "\r\n\r\n" + row);
   CHECK_THAT(refusal_of([&] { load(path); }), ContainsSubstring("rows.jsonl:3: " + message));
