@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "checkpoint/model_files.h"
+#include "core/hash.h"
 #include "core/lora_names.h"
-#include "core/text.h"
 
 namespace zrun {
 namespace {
@@ -89,6 +89,32 @@ std::string AdapterConfig::json(const std::string& base_model,
                     {"inference_mode", true},
                     {"modules_to_save", nullptr}};
   return fields.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+// Saving a model again may add or drop a tied head and rope's frequencies, so those do not count.
+std::string fingerprint_of(const WeightFiles& model) {
+  Sha256 digest;
+  for (const std::string& name : model.names()) {
+    const StoredTensor& stored = *model.find(name);
+    const DType type = stored.type.value_or(DType::i32);
+    if (type == DType::i32 || name.starts_with("lm_head.") || name.ends_with("inv_freq")) continue;
+    std::vector<float> values(std::min(stored.bytes.size() / element_bytes(type), kibi));
+    std::vector<std::byte> rounded(stored_bytes(DType::bf16, std::ssize(values)));
+    model.read(name, 0, values);
+    encode_floats(DType::bf16, values, rounded);
+    digest.update(rounded);
+  }
+  return fmt::format("1 {}\n", to_hex(digest.finish()));
+}
+
+void compare_fingerprints(FileSystem& files, const Path& adapter_folder, const std::string& fingerprint,
+                          const Notify& notify) {
+  const Path path = adapter_folder / base_fingerprint_name;
+  if (!files.exists(path) || trim(read_file(files, path, kibi)) == trim(fingerprint)) return;
+  notify(fmt::format(
+      "warning: the adapter in {} was trained on other weights than base_model has; check that it is the "
+      "right model, and not one that is merged already",
+      adapter_folder.string()));
 }
 
 AdapterFiles::AdapterFiles(FileSystem& files, Path adapter_folder)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "checkpoint/weight_files.h"
+#include "core/text.h"
 
 // LoRA adapters in PEFT's format.
 namespace zrun {
@@ -15,6 +16,13 @@ struct AdapterConfig {
   // The text of an adapter_config.json.
   std::string json(const std::string& base_model, const std::vector<std::string>& target_modules) const;
 };
+
+// A line of text with a digest of the start of each of a model's tensors. A bf16 copy has the same.
+std::string fingerprint_of(const WeightFiles& model);
+
+// Warns if zrun trained the adapter in this folder on other weights than those with this fingerprint.
+void compare_fingerprints(FileSystem& files, const Path& adapter_folder, const std::string& fingerprint,
+                          const Notify& notify);
 
 struct AdapterFiles {
   // Throws an InputError unless the folder holds a plain LoRA, whose matrices come in pairs of its rank.

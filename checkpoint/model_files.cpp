@@ -4,6 +4,23 @@
 #include "core/text_file.h"
 
 namespace zrun {
+namespace {
+
+constexpr int64_t max_companion_bytes = 256 * mebi;
+
+// The module and those that it imports from its folder, and no other script that lies there.
+void add_remote_code(const Path& folder, const std::string& module, SmallFiles& files) {
+  constexpr std::string_view relative_import = "from .";
+  const std::string name = module + ".py";
+  if (!is_remote_code(name) || files.contains(name) || !local_files().exists(folder / name)) return;
+  const std::string& code = files[name] = read_file(local_files(), folder / name, max_companion_bytes);
+  for (size_t at = code.find(relative_import); at != std::string::npos; at = code.find(relative_import, at)) {
+    at += relative_import.size();
+    add_remote_code(folder, code.substr(at, std::min<size_t>(code.find(' ', at) - at, 200)), files);
+  }
+}
+
+}  // namespace
 
 std::string config_with_type(Json config, std::string_view origin, DType type) {
   if (!config.is_object()) throw InputError("{}: expected a JSON object, not {}", origin, describe(config));
@@ -14,14 +31,13 @@ std::string config_with_type(Json config, std::string_view origin, DType type) {
 }
 
 SmallFiles read_companions(const Path& folder, DType type) {
-  constexpr int64_t max_companion_bytes = 256 * mebi;
   const Path config = folder / config_name;
   const Json fields = read_json_object(config, max_model_config_bytes);
   SmallFiles files{{std::string(config_name), config_with_type(fields, config.string(), type)}};
-  for (const std::string& name : local_files().list(folder)) {
-    if (fields.contains("auto_map") && is_remote_code(name)) {
-      files[name] = read_file(local_files(), folder / name, max_companion_bytes);
-    }
+  for (const Json& entry : fields.value("auto_map", Json())) {
+    if (!entry.is_string()) continue;
+    const auto& class_name = entry.get_ref<const std::string&>();
+    add_remote_code(folder, class_name.substr(0, class_name.find('.')), files);
   }
   for (const std::string_view name : companion_names) {
     if (!local_files().exists(folder / name)) continue;
@@ -39,9 +55,9 @@ bool is_adapter(std::span<const TensorInfo> tensors) {
 }
 
 bool is_model_file(std::string_view name) {
-  return is_config_file(name) || name == adapter_weights_name || name == trainer_state_name ||
-         std::ranges::count(companion_names, name) > 0 || name == single_weights_name ||
-         name == weights_index_name ||
+  return is_config_file(name) || name == adapter_weights_name || name == base_fingerprint_name ||
+         name == trainer_state_name || std::ranges::count(companion_names, name) > 0 ||
+         name == single_weights_name || name == weights_index_name ||
          (name.starts_with("model-") && name.find("-of-") != std::string_view::npos &&
           name.ends_with(".safetensors"));
 }

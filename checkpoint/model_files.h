@@ -16,11 +16,13 @@ constexpr std::string_view weights_index_name = "model.safetensors.index.json";
 constexpr std::string_view config_name = "config.json";
 constexpr std::string_view adapter_config_name = "adapter_config.json";
 constexpr std::string_view adapter_weights_name = "adapter_model.safetensors";
+constexpr std::string_view base_fingerprint_name = "zrun-base.txt";
+constexpr std::string_view generation_config_name = "generation_config.json";
 constexpr int64_t max_model_config_bytes = 16 * mebi;
 constexpr std::string_view trainer_state_name = "trainer_state.json";
 // Copied from the base model, where it has them.
 constexpr auto companion_names = std::to_array<std::string_view>(
-    {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+    {generation_config_name, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
      "added_tokens.json", "chat_template.jinja", "vocab.json", "merges.txt", "tokenizer.model"});
 
 // Contents by name.

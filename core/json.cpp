@@ -7,8 +7,8 @@ namespace zrun {
 namespace {
 
 // The parser takes any depth, but copying and printing a value recurse.
-bool nests_too_deeply(std::string_view text) {
-  int depth = 0;
+void require_modest_structure(std::string_view text, std::string_view origin, int64_t most_keys) {
+  std::vector<int64_t> keys;  // Of each open object or array.
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
     const char letter = text[i];
@@ -17,12 +17,15 @@ bool nests_too_deeply(std::string_view text) {
     } else if (in_string) {
       i += letter == '\\' ? 1 : 0;
     } else if (letter == '[' || letter == '{') {
-      if (++depth > max_json_depth) return true;
-    } else if (letter == ']' || letter == '}') {
-      --depth;
+      keys.push_back(0);
+      if (std::ssize(keys) <= max_json_depth) continue;
+      throw InputError("{}: JSON is nested deeper than the limit of {} levels", origin, max_json_depth);
+    } else if (!keys.empty() && (letter == ']' || letter == '}')) {
+      keys.pop_back();
+    } else if (!keys.empty() && letter == ':' && ++keys.back() > most_keys) {
+      throw InputError("{}: a JSON object has more keys than the limit of {}", origin, most_keys);
     }
   }
-  return false;
 }
 
 // The library's message, less its error code and its copy of the input, which may be huge.
@@ -35,10 +38,8 @@ std::string_view reason_of(const Json::exception& error) {
 }
 
 template <class Value>
-Value parse_as(std::string_view text, std::string_view origin) {
-  if (nests_too_deeply(text)) {
-    throw InputError("{}: JSON is nested deeper than the limit of {} levels", origin, max_json_depth);
-  }
+Value parse_as(std::string_view text, std::string_view origin, int64_t most_keys) {
+  require_modest_structure(text, origin, most_keys);
   try {
     return Value::parse(text);
   } catch (const Json::parse_error& error) {
@@ -58,10 +59,10 @@ Value parse_as(std::string_view text, std::string_view origin) {
 
 }  // namespace
 
-Json parse_json(std::string_view text, std::string_view origin) { return parse_as<Json>(text, origin); }
+Json parse_json(std::string_view text, std::string_view origin) { return parse_as<Json>(text, origin, gibi); }
 
-OrderedJson parse_ordered_json(std::string_view text, std::string_view origin) {
-  return parse_as<OrderedJson>(text, origin);
+OrderedJson parse_ordered_json(std::string_view text, std::string_view origin, int64_t most_keys) {
+  return parse_as<OrderedJson>(text, origin, most_keys);
 }
 
 Json read_json_object(const Path& path, int64_t limit_bytes) {

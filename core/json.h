@@ -17,8 +17,8 @@ constexpr int max_json_depth = 64;
 // `origin` starts any error message: a file, or a file and line.
 Json parse_json(std::string_view text, std::string_view origin);
 
-// Keeps the order of keys.
-OrderedJson parse_ordered_json(std::string_view text, std::string_view origin);
+// Keeps the order of keys, and refuses an object with more than `most_keys`.
+OrderedJson parse_ordered_json(std::string_view text, std::string_view origin, int64_t most_keys = gibi);
 
 Json read_json_object(const Path& path, int64_t limit_bytes);
 

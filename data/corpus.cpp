@@ -43,12 +43,16 @@ class CacheFinder {
 
  private:
   const TokenizerTemplates& templates() {
-    if (!templates_) templates_ = TokenizerTemplates::read(options_.model_folder);
+    if (templates_) return *templates_;
+    templates_ = TokenizerTemplates::read(options_.model_folder);
+    if (!options_.end_token.empty()) templates_->special_tokens["eos_token"] = options_.end_token;
     return *templates_;
   }
 
   const TokenizerFiles& tokenizer_files() {
-    if (!tokenizer_files_) tokenizer_files_ = TokenizerFiles::read(options_.model_folder);
+    if (tokenizer_files_) return *tokenizer_files_;
+    tokenizer_files_ = TokenizerFiles::read(options_.model_folder);
+    if (!options_.end_token.empty()) tokenizer_files_->end_token = options_.end_token;
     return *tokenizer_files_;
   }
 
@@ -119,8 +123,16 @@ std::string summarize(const DatasetSource& source, const TokenCacheHeader& heade
   mention(header.counts.too_long, "dropped as longer than sequence_len");
   mention(header.counts.truncated, "cut to sequence_len");
   mention(header.counts.without_target, "dropped for having no target");
-  if (const int64_t open = header.counts.ends.open; open > 0) {
-    line += fmt::format("; {} without a terminator", format_count(open, "trained turn"));
+  const ChatCounts& chat = header.counts.chat;
+  mention(chat.rows_without_their_calls, "with tool calls that the template leaves out");
+  if (chat.empty > 0) {
+    line += fmt::format("; {} with nothing to train", format_count(chat.empty, "trained turn"));
+  }
+  if (chat.open > 0) {
+    line += fmt::format("; {} without a terminator", format_count(chat.open, "trained turn"));
+  }
+  if (source.type == RowType::chat && !source.chat.training_field.empty() && chat.flagged == 0) {
+    line += fmt::format("; no message has the flag {}", in_quotes(source.chat.training_field));
   }
   return line;
 }
@@ -135,16 +147,21 @@ std::string_view advice_for_no_rows(const DatasetSource& source, const RowCounts
   return source.split.is_sliced() ? "check its split" : "check the file or take it out of 'datasets'";
 }
 
-std::string explain_open_turns(const DatasetSource& source, const TurnEnds& ends,
+std::string explain_open_turns(const DatasetSource& source, const RowCounts& counts,
                                const Tokenizer& tokenizer) {
+  const auto quoted = [&](int64_t id) { return in_quotes(tokenizer.spelling(static_cast<int32_t>(id))); };
+  const std::string cause = counts.truncated > 0 && counts.chat.first_closer < 0
+                                ? "the turns are cut off; raise sequence_len"
+                                : fmt::format(
+                                      "turns are followed by {}, and the end-of-text token is {}; list the "
+                                      "token that ends a turn in eot_tokens, "
+                                      "or use the model's own chat template",
+                                      quoted(counts.chat.first_closer), quoted(tokenizer.end_token()));
   return fmt::format(
-      "{}: no trained turn ends in a trained terminator, so the model would not learn to stop: turns are "
-      "followed by {}, "
-      "and the end-of-text token is {}; list the token that ends a turn in eot_tokens, use a chat template "
-      "with the "
-      "model's own, or set train_on_eos: none if you mean it",
-      source.label(), in_quotes(tokenizer.spelling(static_cast<int32_t>(ends.first_closer))),
-      in_quotes(tokenizer.spelling(tokenizer.end_token())));
+      "{}: no trained turn ends in a trained terminator, so the model would not learn to stop: {}. If you "
+      "mean it, "
+      "set train_on_eos: none",
+      source.label(), cause);
 }
 
 }  // namespace
@@ -159,9 +176,9 @@ Corpus::Corpus(const CorpusOptions& options, const ReadProgress& progress) {
       throw InputError("{}; nothing is left to train on, so {}", summaries_.back(),
                        advice_for_no_rows(source, header.counts));
     }
-    if (const TurnEnds& ends = header.counts.ends;
+    if (const ChatCounts& ends = header.counts.chat;
         ends.open > 0 && ends.terminated == 0 && missing_terminator_.empty()) {
-      missing_terminator_ = explain_open_turns(source, ends, finder.tokenizers().front());
+      missing_terminator_ = explain_open_turns(source, header.counts, finder.tokenizers().front());
     }
     ends_.push_back((ends_.empty() ? 0 : ends_.back()) + header.rows);
   }

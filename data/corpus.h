@@ -14,6 +14,7 @@ struct CorpusOptions {
   Path model_folder;
   Path cache_folder;
   int threads = 1;
+  std::string end_token;  // If it is not the tokenizer's own.
 };
 
 // The samples of all datasets, in file order.

@@ -126,7 +126,7 @@ void SampleReader::add_sample(const EncodedRow& row, const std::string& origin) 
     }
     ++counts_.truncated;
   }
-  counts_.ends.add(row.ends);
+  counts_.chat.add(row.chat);
   const size_t kept = std::min<size_t>(row.tokens.size(), limits_.longest_row);
   emit({std::span(row.tokens).first(kept), std::span(has_labels ? row.labels : row.tokens).first(kept)});
 }

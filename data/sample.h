@@ -21,16 +21,22 @@ struct Sample {
   }
 };
 
-// Whether the trained turns of chats end in a token that tells a model to stop.
-struct TurnEnds {
-  int64_t terminated = 0;
-  int64_t open = 0;           // The assistant's turns that do not.
+// What became of the turns of chats.
+struct ChatCounts {
+  int64_t terminated = 0;     // Trained turns that end in a token which tells a model to stop.
+  int64_t open = 0;           // The assistant's that do not.
   int64_t first_closer = -1;  // The token that follows the first of those, if any does.
+  int64_t empty = 0;          // Trained turns of which nothing is rendered.
+  int64_t flagged = 0;
+  int64_t rows_without_their_calls = 0;
 
-  void add(const TurnEnds& later) {
-    terminated += later.terminated;
+  void add(const ChatCounts& later) {
     if (open == 0) first_closer = later.first_closer;
+    terminated += later.terminated;
     open += later.open;
+    empty += later.empty;
+    flagged += later.flagged;
+    rows_without_their_calls += later.rows_without_their_calls;
   }
 };
 
@@ -38,7 +44,7 @@ struct TurnEnds {
 struct EncodedRow {
   std::vector<int32_t> tokens;
   std::vector<int32_t> labels;  // None if every token is trained.
-  TurnEnds ends;
+  ChatCounts chat;
 };
 
 struct RowCounts {
@@ -46,7 +52,7 @@ struct RowCounts {
   int64_t without_target = 0;
   int64_t truncated = 0;
   int64_t targets = 0;
-  TurnEnds ends;
+  ChatCounts chat;
 };
 
 }  // namespace zrun

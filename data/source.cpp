@@ -41,7 +41,11 @@ std::vector<Path> find_files(const DatasetSource& source) {
   if (!source.files.empty()) return source.files;
   std::vector<Path> files = expand_pattern(source.path);
   if (files.empty()) {
-    throw InputError("the dataset {} matches no file; paths are relative to the working folder", source.path);
+    throw InputError(
+        "the dataset {} matches no file; paths are relative to the working folder, and ORG/NAME is looked "
+        "for on the Hub only if "
+        "there is no folder ORG",
+        source.path);
   }
   if (source.split.name != Split{}.name || !source.subset.empty()) {
     throw InputError(

@@ -55,8 +55,9 @@ bool is_data_file(const std::string& path) {
 FilesBySplit by_shard_name(const std::vector<std::string>& paths) {
   FilesBySplit found;
   for (const std::string& path : paths) {
-    if (!matches_path_pattern(path, "data/*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9]*.*"))
+    if (!matches_path_pattern(path, "data/*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9]*.*")) {
       continue;
+    }
     const std::string name = Path(path).filename();
     found[name.substr(0, name.rfind("-of-") - std::string_view("-00000").size())].push_back(path);
   }
@@ -139,8 +140,9 @@ std::vector<std::string> files_named_for(const std::string& split, const std::ve
                                          std::string_view origin) {
   std::vector<std::string> data;
   std::ranges::copy_if(paths, std::back_inserter(data), is_data_file);
-  if (data.empty())
+  if (data.empty()) {
     throw InputError("{} holds no JSON, JSON Lines, Parquet or text file; check its 'path'", origin);
+  }
   FilesBySplit found = by_shard_name(data);
   if (found.empty()) found = by_keyword(data, true);
   if (found.empty()) found = by_keyword(data, false);

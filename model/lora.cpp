@@ -58,8 +58,9 @@ void add_adapters(const LoraSpec& lora, DecoderParameters& parameters) {
     throw InputError("LoRA cannot adapt {:?}: it is no linear map in this model's layers, which have {}",
                      *unmatched.begin(), fmt::join(kinds, ", "));
   }
-  if (adapters.parameters().empty())
+  if (adapters.parameters().empty()) {
     throw InputError("the model's layers have no linear map for LoRA to adapt");
+  }
 }
 
 std::vector<std::string> adapted_modules(const DecoderParameters& parameters) {

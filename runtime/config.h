@@ -52,6 +52,7 @@ struct Config {
   std::string chat_template_kwargs = "{}";
   std::vector<std::string> eot_tokens;
   bool train_on_inputs = false;
+  std::map<std::string, std::string> special_tokens;
   bool sample_packing = false;
   PackingOptions packing;
   Path dataset_prepared_path = "last_run_prepared";
@@ -114,6 +115,9 @@ struct Config {
   std::vector<std::string> notices;
 
   DType weight_type() const { return bf16 ? DType::bf16 : DType::f32; }
+  std::string end_token() const {
+    return special_tokens.contains("eos_token") ? special_tokens.at("eos_token") : "";
+  }
   // An adapter stays fp32 over any model.
   DType trained_type() const { return trains_lora ? DType::f32 : weight_type(); }
   DType state_type() const {

@@ -104,10 +104,12 @@ void settle_config(Config& config, const GivenKeys& given, const std::vector<std
           "save_steps has no effect with save_strategy: epoch");
   note_if(config.saves_per_epoch && config.save_steps, "saves_per_epoch has no effect beside save_steps");
   note_if(config.evals_per_epoch && config.eval_steps, "evals_per_epoch has no effect beside eval_steps");
-  if (!given.contains("save_steps"))
+  if (!given.contains("save_steps")) {
     apply_per_epoch(config.saves_per_epoch, config.num_epochs, config.save_steps);
-  if (!given.contains("eval_steps"))
+  }
+  if (!given.contains("eval_steps")) {
     apply_per_epoch(config.evals_per_epoch, config.num_epochs, config.eval_steps);
+  }
   add_lora_notices(config);
 }
 

@@ -79,6 +79,17 @@ YAML::Node parse_override(const Override& override_flag, const std::string& orig
   return value.empty() || value == "null" ? YAML::Node() : YAML::Node(value);
 }
 
+bool bears_on_merge(std::string_view key) {
+  return key == "base_model" || key == "revision_of_model" || key == "lora_model_dir" ||
+         key == "output_dir" || key == "overwrite_output_dir" || key == "threads";
+}
+
+// An adapter may come from a training that zrun could not do.
+void require_known_key(const ConfigValue& value) {
+  Config unused;
+  apply_key(unused, {value.key(), YAML::Node()});
+}
+
 class ConfigReader {
  public:
   explicit ConfigReader(RequiredKeys required) : required_(required) {}
@@ -158,6 +169,9 @@ class ConfigReader {
     if (faults_.size() > max_reported_faults || !seen_.insert(value.key()).second) return;
     if (!value.node().IsNull()) given_.insert(value.key());
     noting_faults(setting.place(), [&] {
+      if (required_ == RequiredKeys::for_merging && !bears_on_merge(value.key())) {
+        return require_known_key(value);
+      }
       note_effect(apply_key(config_, value), value);
       if (value.node().IsNull()) return;
       valid_.emplace(value.key(), GivenKey{value, setting.place(), setting.line == 0});

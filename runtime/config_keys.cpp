@@ -5,6 +5,7 @@
 #include <array>
 
 #include "core/json.h"
+#include "core/text.h"
 #include "runtime/key_table.h"
 
 namespace zrun {
@@ -40,15 +41,25 @@ std::string as_json_object(Value value) {
 
 void set_target_modules(LoraKeys& lora, Value value) {
   if (value.is_off()) return;
-  lora.targets_linear |= value.is("all-linear");
-  if (!value.is("all-linear")) lora.target_modules = value.texts();
+  lora.target_modules = value.texts();
+  lora.targets_linear |= std::erase(lora.target_modules, "all-linear") > 0;
 }
 
-// Nothing is padded, so that token alone cannot change the result.
-void refuse_special_tokens(Value value) {
+// Nothing is padded, so that token cannot change the result.
+void set_special_tokens(Config& config, Value value) {
   if (value.is_off()) return;
   for (const auto& [name, token] : value.members()) {
-    if (name != "pad_token" && !token.is_off()) throw UnsupportedKey(token.key());
+    if (name == "pad_token" || token.is_off()) continue;
+    if (name != "eos_token" && name != "bos_token" && name != "unk_token") throw UnsupportedKey(token.key());
+    config.special_tokens[name] = token.text();
+  }
+}
+
+void accept_kernel_plugins(Value value) {
+  if (value.is_off()) return;
+  for (const std::string& plugin : value.texts()) {
+    if (plugin.ends_with(".LigerPlugin") || plugin.ends_with(".CutCrossEntropyPlugin")) continue;
+    throw UnsupportedKey("the plugin " + in_quotes(plugin));
   }
 }
 
@@ -60,7 +71,8 @@ constexpr auto top_keys = std::to_array<Key<Config>>({
     {"batch_size", [](Config& /*config*/, Value v) { v.integer(1, max_batch); }},
     {"reinit_weights", [](Config& c, Value v) { c.reinit_weights = v.flag(); }},
     {"bf16", [](Config& c, Value v) { c.bf16 = v.is("auto") || v.flag(); }},
-    {"gradient_checkpointing", [](Config& c, Value v) { c.gradient_checkpointing = v.flag(); }},
+    {"gradient_checkpointing", [](Config& c, Value v) { c.gradient_checkpointing = v.is("offload") || v.flag();
+ c.activation_offloading |= v.is("offload"); }},
     {"activation_offloading", [](Config& c, Value v) { c.activation_offloading = v.is("legacy") || (!v.is_off() && v.flag()); }},
 
     {"adapter", [](Config& c, Value v) { c.trains_lora = !v.is_off() && v.choice<bool>({{"lora", true}}, {"qlora"}); }},
@@ -77,7 +89,8 @@ constexpr auto top_keys = std::to_array<Key<Config>>({
     {"chat_template_jinja", [](Config& c, Value v) { set_template_jinja(c.chat_template, v); }},
     {"chat_template_kwargs", [](Config& c, Value v) { if (!v.is_off()) c.chat_template_kwargs = as_json_object(v); }},
     {"eot_tokens", [](Config& c, Value v) { if (!v.is_off()) c.eot_tokens = v.texts(); }},
-    {"special_tokens", [](Config& /*config*/, Value v) { refuse_special_tokens(v); }},
+    {"special_tokens", set_special_tokens},
+    {"plugins", [](Config& /*config*/, Value v) { accept_kernel_plugins(v); }},
     {"train_on_inputs", [](Config& c, Value v) { c.train_on_inputs = !v.is_off() && v.flag(); }},
     {"sample_packing", [](Config& c, Value v) { c.sample_packing = !v.is_off() && v.flag(); }},
     {"sample_packing_bin_size", [](Config& c, Value v) { c.packing.most_samples = v.integer(1, max_batch); }},
@@ -109,9 +122,9 @@ constexpr auto top_keys = std::to_array<Key<Config>>({
 
     {"optimizer",
      [](Config& c, Value v) {
-       v.require_one_of({"adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit"},
-                        {"paged_adamw_32bit", "adafactor", "sgd", "muon"});
-       c.names_8bit_optimizer = !v.is("adamw_torch") && !v.is("adamw_torch_fused");
+       v.require_one_of({"adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit", "paged_adamw_32bit"}, { "adafactor", "sgd", "muon"});
+       c.names_8bit_optimizer = to_lower_ascii(trim(v.text())).ends_with("8bit");
+ if (v.is("paged_adamw_32bit") && !c.optimizer_state) c.optimizer_state = DType::f32;
      }},
     {"learning_rate", [](Config& c, Value v) { c.learning_rate = v.non_negative(); }},
     {"lr_scheduler",

@@ -95,10 +95,11 @@ void set_template_jinja(TemplateChoice& choice, const ConfigValue& value) {
 std::optional<TemplateText> TemplateChoice::text() const {
   if (name == "jinja" && !jinja) throw InputError("chat_template: jinja needs chat_template_jinja");
   if (name.empty() || name == "jinja") return jinja;
-  if (jinja)
+  if (jinja) {
     throw InputError(
         "chat_template: {} leaves chat_template_jinja unused; write chat_template: jinja, or remove it",
         name);
+  }
   return name == "tokenizer_default" ? std::nullopt : std::optional(built_in_template(name));
 }
 

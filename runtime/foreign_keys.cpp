@@ -8,9 +8,11 @@
 namespace zrun {
 namespace {
 
-std::vector<std::string_view> words_in(std::string_view text) {
+std::vector<std::string_view> words_in(std::string_view text, char separator = ' ') {
   std::vector<std::string_view> words;
-  for (const auto word : std::views::split(trim(text), ' ')) words.emplace_back(word.begin(), word.end());
+  for (const auto word : std::views::split(trim(text), separator)) {
+    words.emplace_back(word.begin(), word.end());
+  }
   return words;
 }
 
@@ -80,10 +82,27 @@ constexpr ForeignKeys foreign_top_keys{
     // The loss, the optimizer and the job.
     "auto_find_batch_size context_parallel_size=1 cosine_constant_lr_ratio cosine_min_lr_ratio "
     "do_bench_eval do_causal_lm_eval dp_replicate_size=1 dp_shard_size=1 dynamic_checkpoint "
-    "early_stopping_patience embedding_lr embedding_lr_scale eval_strategy fsdp fsdp_config "
+    "early_stopping_patience embedding_lr embedding_lr_scale eval_strategy=steps|epoch fsdp fsdp_config "
     "hub_revision=main jagged_restart_steps load_best_model_at_end lr_groups lr_quadratic_warmup "
-    "lr_scheduler_kwargs neftune_noise_alpha optim_args plugins rl sequence_parallel_degree=1 "
-    "tensor_parallel_size=1 trainer_cls use_eaft use_ray "};
+    "lr_scheduler_kwargs neftune_noise_alpha optim_args rl sequence_parallel_degree=1 "
+    "tensor_parallel_size=1 trainer_cls use_eaft use_ray "
+    // Rarer ones.
+    "accelerator_config adam_beta3 adam_epsilon2 bench_dataset bench_split bfloat16 bnb_config_kwargs "
+    "center_rewards_coefficient cls_model_config cpo_alpha dpo_beta dpo_generate_during_eval "
+    "dpo_label_smoothing dpo_loss_type dpo_loss_weights dpo_norm_loss dpo_padding_free "
+    "dpo_use_liger_kernel dpo_use_logits_to_keep dpo_use_weighting ebft evaluation_strategy=steps|epoch "
+    "flash_attn_d512 flash_optimum fp32_norm_classes fp8_enable_fsdp_float8_all_gather freeze_mm_modules "
+    "fsdp_final_state_dict_type fused_attn_kernel gemma4_hybrid_attn_impl gptq_groupsize gptq_model_v1 "
+    "gradio_max_new_tokens gradio_server_name gradio_server_port gradio_share gradio_temperature "
+    "gradio_title greater_is_better heads_k_stride image_resize_algorithm image_size "
+    "jagged_restart_anneal_steps jagged_restart_warmup_steps kto_desirable_weight kto_undesirable_weight "
+    "large_head_attention llama4_linearized_experts lr_div_factor max_packed_sequence_len max_prompt_len "
+    "metric_for_best_model model_quantization_config_kwargs noisy_embedding_alpha num_labels "
+    "optim_target_modules orpo_alpha peft_autocast_adapter_dtype=true peft_init_lora_weights=true "
+    "pose_max_context_len pose_num_chunks pose_split_on_token_ids precompute_ref_log_probs "
+    "preprocess_iterable pretraining_sample_concatenation processor_kwargs relora_cpu_offload "
+    "relora_prune_ratio ring_attn_func rl_beta role_boundaries rpo_alpha scaling_softmax_bias "
+    "scaling_softmax_factor selective_checkpointing simpo_gamma torchdistx_path "};
 
 constexpr ForeignKeys foreign_dataset_keys{
     "trust_remote_code",
@@ -100,7 +119,11 @@ void accept_foreign_key(const ConfigValue& value, const ForeignKeys& foreign,
   for (const std::string_view entry : words_in(foreign.unsupported)) {
     const std::string_view name = own.emplace_back(entry.substr(0, entry.find('=')));
     if (name != value.key()) continue;
-    if (value.is_off() || (name != entry && value.is(entry.substr(name.size() + 1)))) return;
+    const std::vector<std::string_view> harmless =
+        words_in(entry.substr(std::min(name.size() + 1, entry.size())), '|');
+    if (value.is_off() ||
+        std::ranges::any_of(harmless, [&](std::string_view word) { return value.is(word); }))
+      return;
     throw UnsupportedKey(name);
   }
   const std::optional<std::string_view> suggestion = nearest(value.key(), own);

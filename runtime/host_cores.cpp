@@ -20,6 +20,15 @@ CoreSet cores_of(pid_t process) {
   return cores;
 }
 
+// If it fails, the thread stays where it is.
+void run_on(const CoreSet& cores) {
+  cpu_set_t allowed{};
+  for (size_t core = 0; core < cores.size(); ++core) {
+    if (cores[core]) CPU_SET(core, &allowed);
+  }
+  ::sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 // Containers often see all of a large host's cores and may use the time of only a few.
 std::optional<double> container_quota() {
   double quota = 0;
@@ -40,6 +49,12 @@ int share_of_cores(const CoreSet& own, std::span<const CoreSet> on_host, std::op
   if (quota_cores) share = std::min(share, *quota_cores / static_cast<double>(on_host.size()));
   return std::max(static_cast<int>(share), 1);
 }
+
+WithoutBinding::WithoutBinding() : bound_(cores_of(0)) {
+  if (std::getenv("OMPI_COMM_WORLD_RANK") != nullptr) run_on(bound_ | cores_of(::getppid()));
+}
+
+WithoutBinding::~WithoutBinding() { run_on(bound_); }
 
 int usable_cores() {
   const CoreSet own = cores_of(0);

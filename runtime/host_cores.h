@@ -14,6 +14,19 @@ using CoreSet = std::bitset<1024>;
 // A rank's share of its own cores, given the cores of all ranks on its host and the container's quota.
 int share_of_cores(const CoreSet& own, std::span<const CoreSet> on_host, std::optional<double> quota_cores);
 
+// mpirun binds a rank to one core or socket. While this lives, the calling thread and those that it starts
+// may use all of mpirun's own.
+class WithoutBinding {
+ public:
+  WithoutBinding();
+  ~WithoutBinding();
+  WithoutBinding(const WithoutBinding&) = delete;
+  WithoutBinding& operator=(const WithoutBinding&) = delete;
+
+ private:
+  CoreSet bound_;
+};
+
 // All that this process can use, for work during which the other ranks wait.
 int usable_cores();
 

@@ -16,7 +16,7 @@ struct Key {
 // Keys of axolotl that zrun does not act on. Each text holds names, with spaces between them.
 struct ForeignKeys {
   std::string_view idle;         // They cannot change the result, whatever their value.
-  std::string_view unsupported;  // They are accepted while they are off, or as NAME=VALUE with that value.
+  std::string_view unsupported;  // They are accepted while they are off, or as NAME=A|B with those values.
 };
 
 extern const ForeignKeys foreign_top_keys;

@@ -63,7 +63,7 @@ Settings deepspeed_schedule_settings(const Schedule& schedule) {
 Settings lora_settings(const RunSetup& setup) {
   const std::optional<LoraSpec>& lora = setup.model.spec.lora;
   if (!lora) return {};
-  return {{"base_model's weights", setup.source.base_fingerprint},
+  return {{"base_model's weights", text(trim(setup.source.base_fingerprint))},
           {"lora_alpha", text(lora->scale * static_cast<double>(lora->rank))},
           {"lora_dropout", text(lora->dropout)},
           {"loraplus_lr_ratio", text(lora->b_rate_factor)}};

@@ -3,7 +3,8 @@
 #include <charconv>
 #include <set>
 
-#include "core/hash.h"
+#include "checkpoint/adapter_files.h"
+#include "checkpoint/model_files.h"
 #include "core/json.h"
 #include "runtime/finetuning/tuned_model.h"
 #include "runtime/host_cores.h"
@@ -13,19 +14,6 @@
 
 namespace zrun {
 namespace {
-
-// Rounded, so that a bf16 copy of a model counts as that model.
-std::string fingerprint_of(const WeightFiles& weights, const ModelLayout& layout) {
-  Sha256 digest;
-  for (const Parameter& parameter : layout.parameters()) {
-    std::vector<float> values(std::min(parameter.elements.size(), kibi));
-    std::vector<std::byte> rounded(stored_bytes(DType::bf16, std::ssize(values)));
-    weights.read(parameter.info.name, 0, values);
-    encode_floats(DType::bf16, values, rounded);
-    digest.update(rounded);
-  }
-  return to_hex(digest.finish());
-}
 
 WeightSource open_source(const Config& config, std::unique_ptr<SavedState> checkpoint,
                          const ModelOrigin& origin, const BaseModel& model, Communicator& communicator,
@@ -40,11 +28,11 @@ WeightSource open_source(const Config& config, std::unique_ptr<SavedState> check
       source.model = model.open_weights();
       return;
     }
-    source.base_fingerprint =
-        fingerprint_of(source.base.emplace(model.open_weights()), model.parameters.model_layout());
-    if (config.lora.model_dir && !source.checkpoint) {
-      source.model = open_adapter(*config.lora.model_dir, model);
-    }
+    source.base_fingerprint = fingerprint_of(source.base.emplace(model.open_weights()));
+    if (!config.lora.model_dir || source.checkpoint) return;
+    source.model = open_adapter(*config.lora.model_dir, model);
+    compare_fingerprints(local_files(), *config.lora.model_dir, source.base_fingerprint,
+                         [&](const std::string& text) { display.say(text); });
   });
   return source;
 }
@@ -133,12 +121,14 @@ int64_t choose_global_batch_size(const Config& config, int64_t saved, int ranks,
 
 Corpus load_corpus(const Config& config, const BaseModel& model, DatasetCommits& commits,
                    ProgressDisplay& display) {
+  const WithoutBinding on_all_cores;
   const CorpusOptions options{
       .sources = locate_datasets(config.datasets, commits, display),
       .limits = {model.spec.vocabulary, config.sequence_len, config.excess_length_strategy},
       .model_folder = model.folder,
       .cache_folder = config.dataset_prepared_path,
-      .threads = usable_cores()};
+      .threads = usable_cores(),
+      .end_token = config.end_token()};
   Corpus corpus(options, [&](double fraction) {
     display.show({"reading data", fraction, {fmt::format("{:.0f}%", 100 * fraction)}});
   });
@@ -191,6 +181,7 @@ RunSetup::RunSetup(Config run_config, std::unique_ptr<SavedState> checkpoint, st
           communicator, [&] { return std::make_unique<const Batches>(config, ranks, corpus, order); })),
       plan(batches->plan()) {
   config.adamw.seed = config.seed;
+  if (source.base) model.companion_files[std::string(base_fingerprint_name)] = source.base_fingerprint;
   if (source.checkpoint) keep_frozen(source.checkpoint->manifest(), model.parameters.layout, display);
 }
 

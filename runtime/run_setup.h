@@ -20,7 +20,7 @@ struct WeightSource {
   // Of the trained weights. With neither, they are drawn at random.
   std::optional<WeightFiles> model;
   std::unique_ptr<SavedState> checkpoint;
-  // The model under an adapter, and a digest of the start of each of its tensors.
+  // The model under an adapter, and its fingerprint.
   std::optional<WeightFiles> base;
   std::string base_fingerprint;
 };

@@ -1,5 +1,6 @@
 #include "runtime/trainer.h"
 
+#include "runtime/finetuning/merge.h"
 #include "runtime/hardware.h"
 #include "runtime/job.h"
 #include "runtime/largest.h"
@@ -178,11 +179,22 @@ class Trainer {
       throw;
     }
     claim_.finish(notify_);
-    if (setup_.config.trains_lora && !publisher_ && communicator_.rank() == 0) {
-      write_model_card(setup_.config, display_);
-    }
+    if (communicator_.rank() == 0) update_what_describes_the_result();
     save_profile();
     publish(true, cancelled);
+  }
+
+  void update_what_describes_the_result() {
+    const Config& config = setup_.config;
+    // zrun's picture of the loss shows that an earlier run has left a card.
+    if (!publisher_ && (config.trains_lora || files_.exists(config.output_dir / loss_curve_name))) {
+      write_model_card(config, display_);
+    }
+    if (const Path merged = config.output_dir / merged_folder_name; files_.exists(merged / config_name)) {
+      notify_(fmt::format(
+          "note: {} is from an earlier run; 'zrun merge' with --overwrite_output_dir=true replaces it",
+          merged.string()));
+    }
   }
 
   void save_profile() {

@@ -42,7 +42,7 @@ zrun_add_cuda_back_end(gpu_bench)
 # These folders compile as one file each, as in the main build, which is several times quicker.
 set_target_properties(gpu_bench PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_compile_options(gpu_bench PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)
-foreach(folder compute/check compute/cuda core model sharding)
+foreach(folder comm compute/check compute/cuda core model runtime sharding)
   file(GLOB members ${root}${folder}/*.cpp)
   string(MAKE_C_IDENTIFIER ${folder} group)
   set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${group})

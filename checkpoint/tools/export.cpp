@@ -132,7 +132,9 @@ class Exporter {
     }
     if (is_adapter(contents_.tensors)) {
       small_files.erase(std::string(config_name));
-      small_files[std::string(adapter_config_name)] = state_.read_whole_file(adapter_config_name);
+      for (const std::string_view name : {adapter_config_name, base_fingerprint_name}) {
+        small_files[std::string(name)] = state_.read_whole_file(name);
+      }
     }
     if (auto text = read_small_file(trainer_state_name, false)) {
       small_files[std::string(trainer_state_name)] = std::move(*text);

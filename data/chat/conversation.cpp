@@ -14,9 +14,15 @@ void drop_null_members(OrderedJson& value) {
   }
 }
 
+// Keeping the order of keys takes time that grows with the square of their number.
+OrderedJson parse_chat_json(std::string_view text, const std::string& origin) {
+  constexpr int64_t most_keys = 1024;
+  return parse_ordered_json(text, origin, most_keys);
+}
+
 // Datasets often keep what varies in shape as a string of JSON.
 void parse_if_text(OrderedJson& value, const std::string& origin) {
-  if (value.is_string()) value = parse_ordered_json(value.get_ref<const std::string&>(), origin);
+  if (value.is_string()) value = parse_chat_json(value.get_ref<const std::string&>(), origin);
 }
 
 void parse_function_members(OrderedJson& entries, const char* key, const std::string& origin) {
@@ -35,8 +41,9 @@ std::string joined_parts(const OrderedJson& parts, const std::string& origin) {
     const auto keys = {"text", "content", "value"};
     const auto* key = std::ranges::find_if(keys, [&](const char* name) { return part.contains(name); });
     const OrderedJson& piece = key == keys.end() ? part : part[*key];
-    if (!piece.is_string())
+    if (!piece.is_string()) {
       throw InputError("{}: a part of its content is no text; zrun trains on text only", origin);
+    }
     text += piece.get_ref<const std::string&>();
   }
   return text;
@@ -58,8 +65,10 @@ OrderedJson read_message(const OrderedJson& given, const ChatOptions& options, c
   }
   const bool has_calls = message.contains("tool_calls") && !message["tool_calls"].empty();
   for (const std::string key : {"role", "content"}) {
-    if (message.contains(key) && (message[key].is_string() || (key == "content" && message[key].is_object())))
+    if (message.contains(key) &&
+        (message[key].is_string() || (key == "content" && message[key].is_object()))) {
       continue;
+    }
     if (key == "content" && has_calls && !message.contains(key)) continue;
     throw InputError("{} has no text under {}; name the key that holds its {} in message_property_mappings",
                      origin, in_quotes(options.message_keys.at(key)), key);
@@ -92,7 +101,7 @@ bool is_trained(const OrderedJson& given, const std::string& role, const Dataset
 Conversation Conversation::read(std::string_view row_json, const DatasetSource& source,
                                 const std::string& origin) {
   const ChatOptions& options = source.chat;
-  OrderedJson row = parse_ordered_json(row_json, origin);
+  OrderedJson row = parse_chat_json(row_json, origin);
   if (!row.contains(options.messages_field)) {
     throw InputError("{}: {} is missing; set the dataset's field_messages to the key that holds the messages",
                      origin, in_quotes(options.messages_field));
@@ -101,14 +110,16 @@ Conversation Conversation::read(std::string_view row_json, const DatasetSource& 
   if (row[options.messages_field].is_null()) return {};
   drop_null_members(row);
   const OrderedJson& given = row[options.messages_field];
-  if (!given.is_array())
+  if (!given.is_array()) {
     throw InputError("{}: {} must be a list of messages", origin, in_quotes(options.messages_field));
+  }
 
   Conversation conversation;
   const auto add = [&](const OrderedJson& raw, OrderedJson message, const std::string& place) {
     const std::string role = message["role"];
     conversation.trained.push_back(is_trained(raw, role, source, place));
     conversation.messages.push_back(std::move(message));
+    conversation.flagged += raw.contains(options.training_field) ? 1 : 0;
   };
   for (size_t index = 0; index < given.size(); ++index) {
     const std::string place = fmt::format("{}: message {}", origin, index + 1);
@@ -127,8 +138,9 @@ Conversation Conversation::read(std::string_view row_json, const DatasetSource& 
   OrderedJson& tools = row[options.tools_field];
   parse_if_text(tools, fmt::format("{}: {}", origin, options.tools_field));
   if (tools.empty()) return conversation;
-  if (!tools.is_array())
+  if (!tools.is_array()) {
     throw InputError("{}: {} must be a list of tools", origin, in_quotes(options.tools_field));
+  }
   parse_function_members(tools, "parameters", origin);
   conversation.tools = std::move(tools);
   return conversation;

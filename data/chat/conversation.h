@@ -13,6 +13,7 @@ struct Conversation {
   OrderedJson messages = OrderedJson::array();  // Each has a `role` that is a string.
   OrderedJson tools;                            // Null for none.
   std::vector<bool> trained;                    // By message.
+  int64_t flagged = 0;
 };
 
 }  // namespace zrun

@@ -26,7 +26,11 @@ OrderedJson stand_in_for(const OrderedJson& message) {
   const std::string_view opening =
       text.starts_with('[') || (has_calls && !text.starts_with('@')) ? "@" : "[[";
   const std::string_view closing = text.ends_with(']') || (has_calls && !text.ends_with('@')) ? "@" : "]]";
-  return {{"role", message["role"]}, {"content", fmt::format("{}stand_in{}", opening, closing)}};
+  OrderedJson stand_in{{"role", message["role"]}, {"content", fmt::format("{}stand_in{}", opening, closing)}};
+  for (const char* key : {"name", "tool_call_id"}) {
+    if (message.contains(key)) stand_in[key] = message[key];
+  }
+  return stand_in;
 }
 
 // What is left of `real` without the tokens that it shares with `other` at the front and at the back.
@@ -64,9 +68,10 @@ ChatEncoder::ChatEncoder(const DatasetSource& source, const TokenizerTemplates& 
   Terminator of_turn{.trained = options.train_on_eot.value_or(options.train_on_eos)};
   for (const std::string& token : options.eot_tokens) {
     const std::optional<int32_t> id = tokenizer.find_token(token);
-    if (!id)
+    if (!id) {
       throw InputError("eot_tokens has {}, which is not a token of the model; check its spelling",
                        in_quotes(token));
+    }
     of_turn.ids.push_back(*id);
   }
   if (of_turn.ids.empty()) of_turn.ids = of_text.ids;
@@ -91,24 +96,54 @@ std::vector<int32_t> ChatEncoder::render(OrderedJson messages, const Conversatio
 }
 
 // The conversation up to the turn is rendered twice, once with other content. Some templates render a last
-// turn in a way of its own, or refuse to end there; those get the other content in the whole conversation.
+// turn in a way of its own, or refuse to end there; those get the other content in the whole conversation. If
+// they refuse that, as when a call loses its result, the tokens that the first way found are looked for.
 Range ChatEncoder::find_content(const Conversation& conversation, size_t turn,
-                                std::span<const int32_t> tokens, Tokenizer& tokenizer) const {
+                                std::span<const int32_t> tokens, int64_t earlier_end,
+                                Tokenizer& tokenizer) const {
   const auto with_stand_in = [&](OrderedJson messages) {
     messages[turn] = stand_in_for(messages[turn]);
     return render(std::move(messages), conversation, tokenizer);
   };
   const OrderedJson& all = conversation.messages;
+  std::vector<int32_t> opening;
+  Range content;
   if (turn + 1 < all.size()) {
     try {
       const OrderedJson start(all.begin(), all.begin() + static_cast<int64_t>(turn) + 1);
-      const std::vector<int32_t> real = render(start, conversation, tokenizer);
-      const Range content = differing_part(real, with_stand_in(start));
-      if (!content.empty() && differing_part(real, tokens).begin >= content.end) return content;
-    } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the other way may do.
+      opening = render(start, conversation, tokenizer);
+      content = differing_part(opening, with_stand_in(start));
+      if (!content.empty() && differing_part(opening, tokens).begin >= content.end) return content;
+    } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the next way may do.
     }
   }
-  return differing_part(tokens, with_stand_in(all));
+  try {
+    return differing_part(tokens, with_stand_in(all));
+  } catch (const InputError& error) {
+    const auto found = std::ranges::search(tokens.subspan(earlier_end),
+                                           std::span(opening).subspan(content.begin, content.size()));
+    if (!found.empty()) return Range{0, content.size()}.shifted(found.begin() - tokens.begin());
+    throw InputError(
+        "cannot find the tokens of message {}, because the template refuses other content in its place ({}); "
+        "leave "
+        "that message untrained",
+        turn + 1, error.what());
+  }
+}
+
+bool ChatEncoder::leaves_out_calls(const Conversation& conversation, std::span<const int32_t> tokens,
+                                   Tokenizer& tokenizer) const {
+  const auto has_calls = [](const OrderedJson& message) {
+    return message.contains("tool_calls") && !message["tool_calls"].empty();
+  };
+  if (std::ranges::none_of(conversation.messages, has_calls)) return false;
+  OrderedJson messages = conversation.messages;
+  for (OrderedJson& message : messages) message.erase("tool_calls");
+  try {
+    return std::ranges::equal(render(std::move(messages), conversation, tokenizer), tokens);
+  } catch (const InputError&) {
+    return false;
+  }
 }
 
 void ChatEncoder::label_terminators(const Conversation& conversation, std::span<const Range> contents,
@@ -121,7 +156,7 @@ void ChatEncoder::label_terminators(const Conversation& conversation, std::span<
     for (size_t turn = 0; turn < contents.size() && trained != TrainedEnds::none; ++turn) {
       if (contents[turn].empty() || (!conversation.trained[turn] && trained != TrainedEnds::all)) continue;
       const std::optional<int64_t> place = find_terminator(row.tokens, contents[turn], ids);
-      if (!place) continue;
+      if (!place || *place >= limits_.longest_row) continue;
       is_terminated[turn] = true;
       last = place;
       if (trained != TrainedEnds::last) row.labels[*place] = row.tokens[*place];
@@ -130,12 +165,17 @@ void ChatEncoder::label_terminators(const Conversation& conversation, std::span<
   }
 
   for (size_t turn = 0; turn < contents.size() && any_trained; ++turn) {
-    if (contents[turn].empty() || !conversation.trained[turn]) continue;
+    if (contents[turn].empty() || contents[turn].begin >= limits_.longest_row ||
+        !conversation.trained[turn]) {
+      continue;
+    }
     if (is_terminated[turn]) {
-      ++row.ends.terminated;
+      ++row.chat.terminated;
     } else if (conversation.messages[turn]["role"] == "assistant") {
       const int64_t end = contents[turn].end;
-      row.ends.add({.open = 1, .first_closer = end < std::ssize(row.tokens) ? row.tokens[end] : -1});
+      row.chat.add({.open = 1,
+                    .first_closer =
+                        end < std::min(std::ssize(row.tokens), limits_.longest_row) ? row.tokens[end] : -1});
     }
   }
 }
@@ -148,16 +188,23 @@ EncodedRow ChatEncoder::encode(const Conversation& conversation, Tokenizer& toke
   if (too_long && limits_.excess_length != ExcessLength::truncate) return row;
 
   const bool needs_all = std::ranges::count(terminators_, TrainedEnds::all, &Terminator::trained) > 0;
+  row.chat.flagged = conversation.flagged;
+  row.chat.rows_without_their_calls = leaves_out_calls(conversation, row.tokens, tokenizer) ? 1 : 0;
   std::vector<Range> contents;
+  int64_t earlier_end = 0;
   // Each turn costs a render, so those past the cut are left out.
   while (contents.size() < conversation.messages.size() &&
          (contents.empty() || contents.back().begin < limits_.longest_row)) {
     const bool trained = conversation.trained[contents.size()];
     const Range content =
-        trained || needs_all ? find_content(conversation, contents.size(), row.tokens, tokenizer) : Range{};
+        trained || needs_all ? find_content(conversation, contents.size(), row.tokens, earlier_end, tokenizer)
+                             : Range{};
+    if (!content.empty()) earlier_end = content.end;
+    if (trained && content.empty()) ++row.chat.empty;
     contents.push_back(content.empty() ? Range{} : content);
-    if (trained)
+    if (trained) {
       std::copy_n(row.tokens.begin() + content.begin, content.size(), row.labels.begin() + content.begin);
+    }
   }
   label_terminators(conversation, contents, row);
   return row;

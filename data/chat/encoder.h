@@ -25,7 +25,9 @@ class ChatEncoder {
 
   std::vector<int32_t> render(OrderedJson messages, const Conversation& whole, Tokenizer& tokenizer) const;
   Range find_content(const Conversation& conversation, size_t turn, std::span<const int32_t> tokens,
-                     Tokenizer& tokenizer) const;
+                     int64_t earlier_end, Tokenizer& tokenizer) const;
+  bool leaves_out_calls(const Conversation& conversation, std::span<const int32_t> tokens,
+                        Tokenizer& tokenizer) const;
   void label_terminators(const Conversation& conversation, std::span<const Range> contents,
                          EncodedRow& row) const;
 

@@ -1,1 +1,2 @@
-target_sources(zrun_runtime PRIVATE dataset_origin.cpp merge.cpp merged_weights.cpp tuned_model.cpp)
+target_sources(zrun_runtime PRIVATE dataset_origin.cpp merge.cpp merged_weights.cpp 
+  tokenizer_companions.cpp tuned_model.cpp)

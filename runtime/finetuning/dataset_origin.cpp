@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <set>
+
 #include "core/folder_tree.h"
 #include "core/text_file.h"
 #include "hub_upload/repo_cache.h"
@@ -32,8 +34,9 @@ YAML::Node choose_subset(const YAML::Node& subsets, const DatasetSource& source)
     const bool is_default = subsets.size() == 1 || name == "default" || subset["default"].as<bool>(false);
     if (source.subset.empty() ? is_default : name == source.subset) return subset;
   }
-  if (names.empty() && (source.subset.empty() || source.subset == "default"))
+  if (names.empty() && (source.subset.empty() || source.subset == "default")) {
     return YAML::Node(YAML::NodeType::Map);
+  }
   throw InputError("the dataset {} has {}; set its 'name' to one of these: {}", source.path,
                    source.subset.empty() ? "several subsets" : "no subset " + in_quotes(source.subset),
                    names.empty() ? "default" : fmt::to_string(fmt::join(names, ", ")));
@@ -45,8 +48,9 @@ Paths patterns_of_split(const YAML::Node& data_files, const DatasetSource& sourc
   if (data_files.IsSequence() && data_files[0].IsMap()) {
     splits.clear();
     for (const YAML::Node& entry : data_files) {
-      if (splits.emplace_back(entry["split"].as<std::string>()) == source.split.name)
+      if (splits.emplace_back(entry["split"].as<std::string>()) == source.split.name) {
         return ConfigValue("path", entry["path"]).texts();
+      }
     }
   } else if (source.split.name == splits.front()) {
     return ConfigValue("data_files", data_files).texts();
@@ -67,6 +71,8 @@ Paths matching(const Paths& paths, const Paths& patterns, const Path& under, con
       throw InputError("the dataset {} has no file {}; check its data_files", source.path, in_quotes(whole));
     }
   }
+  std::set<std::string> seen;
+  std::erase_if(chosen, [&](const std::string& path) { return !seen.insert(path).second; });
   return chosen;
 }
 
@@ -76,8 +82,9 @@ Paths choose_data_files(Paths paths, const Path& card, const DatasetSource& sour
   try {
     const YAML::Node subset = choose_subset(read_subsets(card), source);
     const Path under = subset["data_dir"].as<std::string>("");
-    if (subset["data_files"])
+    if (subset["data_files"]) {
       return matching(paths, patterns_of_split(subset["data_files"], source), under, source);
+    }
     if (!under.empty()) paths = matching(paths, {"**"}, under, source);
   } catch (const YAML::Exception& error) {
     throw InputError("{}: cannot read its configs: {}; list the dataset's data_files in your config",

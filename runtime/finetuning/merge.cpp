@@ -6,6 +6,7 @@
 #include "core/file_lock.h"
 #include "core/hash.h"
 #include "core/text.h"
+#include "data/chat/templates.h"
 #include "runtime/finetuning/merged_weights.h"
 #include "runtime/host_cores.h"
 #include "runtime/model_origin.h"
@@ -17,16 +18,12 @@ namespace {
 constexpr std::string_view stamp_name = ".zrun-merge";
 constexpr std::string_view unfinished_name = ".unfinished";
 
-bool is_tokenizer_file(std::string_view name) {
-  return name != "generation_config.json" && std::ranges::count(companion_names, name) > 0;
-}
-
-// Not weights in any format, which would be the unmerged ones, nor what a training run keeps.
+// Not weights in any format, which would be the unmerged ones, nor their card, nor what a training run keeps.
 bool is_copied_with_model(const std::string& name) {
   constexpr auto endings = std::to_array<std::string_view>(
       {".json", ".py", ".txt", ".jinja", ".model", ".tiktoken", ".md", "LICENSE", "NOTICE"});
-  return !name.starts_with('.') && !name.ends_with(".index.json") && name != trainer_state_name &&
-         name != adapter_config_name &&
+  return !name.starts_with('.') && !name.ends_with(".index.json") && name != "README.md" &&
+         name != trainer_state_name && name != adapter_config_name &&
          std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
 }
 
@@ -36,11 +33,11 @@ SmallFiles gather_files_to_copy(FileSystem& files, const MergeRequest& request) 
   const bool adapter_has_tokenizer = files.exists(request.adapter / "tokenizer_config.json");
   std::map<std::string, Path> sources;
   for (const std::string& name : files.list(request.model)) {
-    const bool is_replaced = adapter_has_tokenizer && name == "chat_template.jinja";
+    const bool is_replaced = adapter_has_tokenizer && name == chat_template_name;
     if (is_copied_with_model(name) && !is_replaced) sources[name] = request.model / name;
   }
   for (const std::string& name : files.list(request.adapter)) {
-    if (is_tokenizer_file(name)) sources[name] = request.adapter / name;
+    if (std::ranges::count(companion_names, name) > 0) sources[name] = request.adapter / name;
   }
   SmallFiles contents;
   int64_t bytes = 0;
@@ -67,9 +64,12 @@ class Merger {
         small_files_(gather_files_to_copy(files, request)),
         target_(files, request.target),
         staging_(target_.staging(0)) {
-    if (std::optional<std::string> index = weights_.index_json())
+    if (std::optional<std::string> index = weights_.index_json()) {
       small_files_[std::string(weights_index_name)] = *index;
+    }
     stamp_ = make_stamp();
+    compare_fingerprints(files, request.adapter, fingerprint_of(weights_.model()),
+                         [&](const std::string& text) { display.say(text); });
   }
 
   void run() {
@@ -116,8 +116,9 @@ class Merger {
           fmt::format(" {:?} {} {}", name, size,
                       std::filesystem::last_write_time(request_.model / name).time_since_epoch().count());
     }
-    for (const auto& [name, text] : small_files_)
+    for (const auto& [name, text] : small_files_) {
       facts += fmt::format(" {:?} {}", name, to_hex(sha256(text)));
+    }
     digest.update(bytes_of(facts));
     return fmt::format("1 {}\n", to_hex(digest.finish()));
   }
@@ -210,7 +211,7 @@ bool is_same_folder(const Path& first, const Path& second) {
 
 // A config's lora_model_dir may be where its training started, and then the result is in output_dir.
 Path choose_adapter_to_merge(const Config& config, bool is_named) {
-  const Path adapter = config.lora.model_dir.value_or(config.output_dir);
+  Path adapter = config.lora.model_dir.value_or(config.output_dir);
   if (!is_named && !is_same_folder(adapter, config.output_dir) &&
       local_files().exists(config.output_dir / adapter_config_name)) {
     throw InputError(
@@ -233,6 +234,7 @@ void merge_adapter(FileSystem& files, const MergeRequest& request, ProgressDispl
 }
 
 Path merge(const Config& config, bool adapter_is_named, const Console& console) {
+  const WithoutBinding on_all_cores;
   ProgressDisplay display(console);
   const Path adapter = choose_adapter_to_merge(config, adapter_is_named);
   const size_t modules = AdapterFiles(local_files(), adapter).modules.size();  // Before any download.
@@ -242,7 +244,7 @@ Path merge(const Config& config, bool adapter_is_named, const Console& console) 
                      in_quotes(config.base_model.string()), config_name);
   }
   origin.fetch_weights(*make_single_rank_communicator(), display);
-  const MergeRequest request{origin.folder(), adapter, config.output_dir / "merged",
+  const MergeRequest request{origin.folder(), adapter, config.output_dir / merged_folder_name,
                              config.overwrite_output_dir, config.threads.value_or(usable_cores())};
   display.say(fmt::format("merging the adapter in {}, on {}, into {}", adapter.string(),
                           format_count(static_cast<int64_t>(modules), "module"), config.base_model.string()));

@@ -5,6 +5,8 @@
 
 namespace zrun {
 
+constexpr std::string_view merged_folder_name = "merged";
+
 struct MergeRequest {
   Path model;
   Path adapter;

@@ -37,8 +37,9 @@ MergedWeights::MergedWeights(FileSystem& files, Path model_folder, const Adapter
   }
   const Json config = read_json_object(folder_ / config_name, max_model_config_bytes);
   const JsonFields fields(config, (folder_ / config_name).string());
-  if (fields.has("quantization_config"))
+  if (fields.has("quantization_config")) {
     fields.refuse_unsupported("quantization_config", "merge into the model's unquantized weights");
+  }
   const bool is_tied =
       fields.flag_or("tie_word_embeddings", model_.find(std::string(head_tensor_name)) == nullptr);
 
@@ -51,8 +52,9 @@ MergedWeights::MergedWeights(FileSystem& files, Path model_folder, const Adapter
     }
     modules_by_weight_[module + ".weight"] = module;
   }
-  for (const auto& [tensor, name] : adapter.replacements)
+  for (const auto& [tensor, name] : adapter.replacements) {
     require_place(tensor, adapter.weights.find(name)->shape, is_tied);
+  }
 }
 
 void MergedWeights::require_place(const std::string& tensor, const Shape& shape, bool head_is_tied) const {
@@ -157,12 +159,14 @@ void MergedWeights::write(const std::string& file_name, File& out,
   const std::map<std::string, StoredTensor> tensors = read_safetensors_header(*in, folder_ / file_name);
   std::multimap<int64_t, std::string> changed;
   for (const auto& [name, stored] : tensors) {
-    if (modules_by_weight_.contains(name) || adapter_.replacements.contains(name))
+    if (modules_by_weight_.contains(name) || adapter_.replacements.contains(name)) {
       changed.emplace(stored.bytes.begin, name);
+    }
   }
   for (const auto& [offset, name] : changed) {
-    if (offset < written)
+    if (offset < written) {
       throw InputError("{} has tensors that overlap; download it again", (folder_ / file_name).string());
+    }
     copy_until(offset);
     write_tensor(name, tensors.at(name), out, wrote);
   }

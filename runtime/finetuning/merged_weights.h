@@ -12,6 +12,7 @@ class MergedWeights {
   // it.
   MergedWeights(FileSystem& files, Path model_folder, const AdapterFiles& adapter, int threads);
 
+  const WeightFiles& model() const { return model_; }
   const std::map<std::string, int64_t>& file_sizes() const { return file_sizes_; }
   // The text of the index, for a model that has one.
   std::optional<std::string> index_json() const;

@@ -4,8 +4,8 @@
 
 #include "checkpoint/adapter_files.h"
 #include "checkpoint/model_files.h"
-#include "data/chat/templates.h"
 #include "model/lora.h"
+#include "runtime/finetuning/tokenizer_companions.h"
 
 namespace zrun {
 namespace {
@@ -39,42 +39,13 @@ ChosenAdapter choose_adapter(const LoraKeys& keys, const Notify& notify) {
   return {config, saved.modules};
 }
 
-// A model must be prompted as it was trained. Nothing if it has no template, or keeps the tokenizer's
-// several.
-std::optional<TemplateText> template_to_save(const Config& config, const Path& folder, const Notify& notify) {
-  std::map<std::string, std::optional<TemplateText>> used;
-  for (const DatasetSource& source : config.datasets) {
-    const std::optional<TemplateText>& own = source.chat.own_template;
-    if (source.type == RowType::chat) used[own ? own->source : ""] = own;
-  }
-  if (used.size() > 1)
-    notify(
-        "note: the datasets use several chat templates; the top-level one, or else the tokenizer's, is "
-        "saved");
-  std::optional<TemplateText> chosen = used.size() == 1 ? used.begin()->second : config.chat_template.text();
-  if (chosen || used.empty()) return chosen;
-  const TokenizerTemplates own = TokenizerTemplates::read(folder);
-  return own.for_tools ? std::nullopt : own.plain;
-}
-
-// Older versions of transformers read only the key, so it must not keep another template.
-void save_template(const std::string& source, SmallFiles& files) {
-  files[std::string(chat_template_name)] = source;
-  const auto text = files.find("tokenizer_config.json");
-  if (text == files.end()) return;
-  OrderedJson config = parse_ordered_json(text->second, text->first);
-  if (!config.contains("chat_template") || config["chat_template"] == source) return;
-  config["chat_template"] = source;
-  text->second = config.dump(2, ' ', false, OrderedJson::error_handler_t::replace) + "\n";
-}
-
 BaseModel describe_adapted_model(const Config& config, const Path& folder, const Notify& notify) {
   const auto [adapter, targets, targets_all] = choose_adapter(config.lora, notify);
   BaseModel model(folder, config.weight_type(),
                   LoraSpec{adapter.rank, adapter.scale(), adapter.dropout, config.lora.plus_ratio.value_or(1),
                            targets_all, targets});
   std::erase_if(model.companion_files, [](const auto& file) {
-    return file.first == config_name || file.first == "generation_config.json" || is_remote_code(file.first);
+    return file.first == config_name || file.first == generation_config_name || is_remote_code(file.first);
   });
   model.companion_files[std::string(adapter_config_name)] =
       adapter.json(config.base_model.string(), adapted_modules(model.parameters));
@@ -86,8 +57,7 @@ BaseModel describe_adapted_model(const Config& config, const Path& folder, const
 BaseModel describe_tuned_model(const Config& config, const Path& folder, const Notify& notify) {
   BaseModel model = config.trains_lora ? describe_adapted_model(config, folder, notify)
                                        : BaseModel(folder, config.weight_type());
-  if (const std::optional<TemplateText> text = template_to_save(config, folder, notify))
-    save_template(text->source, model.companion_files);
+  adapt_tokenizer_files(config, folder, model.companion_files, notify);
   return model;
 }
 

@@ -32,13 +32,13 @@ std::string_view name_of(ScheduleKind kind) {
 // A repository's name has no quote, bracket or backtick, so quotes and code spans keep it literal.
 std::string introduction(const Config& config) {
   const bool has_parent = !config.reinit_weights && ModelOrigin::is_hub_id(config.base_model);
+  const std::string kind = config.trains_lora ? "LoRA adapter" : "Model";
   const std::string parent = config.base_model.string();
   std::string text = fmt::format("---\nlibrary_name: {}\npipeline_tag: text-generation\n",
                                  config.trains_lora ? "peft" : "transformers");
   if (has_parent) text += fmt::format("base_model: \"{}\"\n", parent);
-  text +=
-      fmt::format("tags:\n- zrun\n- generated_from_trainer\n---\n\n# {}\n\n",
-                  config.hub_model_id.empty() ? "LoRA adapter" : fmt::format("`{}`", config.hub_model_id));
+  text += fmt::format("tags:\n- zrun\n- generated_from_trainer\n---\n\n# {}\n\n",
+                      config.hub_model_id.empty() ? kind : fmt::format("`{}`", config.hub_model_id));
   if (has_parent) {
     text += fmt::format("Fine-tuned from [`{0}`](https://huggingface.co/{0})", parent);
   } else {

@@ -134,5 +134,7 @@ class Nemotron(nn.Module):
         folder.mkdir(exist_ok=True)
         save_file(self.state_dict(), folder / "model.safetensors")
         (folder / "config.json").write_text(json.dumps(CONFIG))
-        (folder / "modeling_decilm.py").write_text("open('executed', 'w')")
+        (folder / "modeling_decilm.py").write_text("open('executed', 'w')\nfrom .blocks import Block")
+        for name in ("blocks.py", "unrelated.py"):
+            (folder / name).write_text("")
         return folder

@@ -83,7 +83,12 @@ WITH_TOOLS = [
 
 @pytest.mark.parametrize(
     ("name", "end"),
-    [("llama3_1", "<|eot_id|>"), ("qwen2_5", "<|im_end|>"), ("qwen3", "<|im_end|>"), ("mistral_v2", "</s>")],
+    [
+        ("llama3_1", "<|eot_id|>"),
+        ("qwen2_5", "<|im_end|>"),
+        ("qwen3", "<|im_end|>"),
+        ("mistral_medium_3_5", "</s>"),
+    ],
 )
 def test_real_templates_give_the_ids_of_transformers_and_train_the_answers(tmp_path, name, end):
     template = (REAL_TEMPLATES / f"{name}.jinja").read_text()
@@ -148,7 +153,44 @@ def test_turns_without_a_trained_terminator_stop_the_run_but_not_the_preview(tmp
     chat = Chat(tmp_path, [ABCD], tokenizer={"eos_token": "</s>"}, chat_template="chatml")
     assert "turns are followed by '<|im_end|>', and the end-of-text token is '</s>'" in chat.refusal()
     assert "2 trained turns without a terminator" in chat.launch(1, "preview").stderr
-    assert chat.launch(eot_tokens="<|im_end|>").returncode == 0
+    for remedy in (
+        {"eot_tokens": "<|im_end|>"},
+        {"special_tokens": '{eos_token: "<|im_end|>", bos_token: <s>}'},
+    ):
+        output = chat.train(overwrite_output_dir=True, **remedy)
+        assert json.loads((output / "generation_config.json").read_text())["eos_token_id"] == [257, 259]
+    assert AutoTokenizer.from_pretrained(output).eos_token == "<|im_end|>"
+
+
+def test_terminators_that_are_cut_off_do_not_count(tmp_path):
+    chat = Chat(
+        tmp_path,
+        [turns("A", "B" * 99)],
+        chat_template="chatml",
+        sequence_len=64,
+        excess_length_strategy="truncate",
+    )
+    assert "the turns are cut off; raise sequence_len" in chat.refusal()
+
+
+def test_what_a_template_or_a_flag_leaves_unused_is_reported(tmp_path):
+    chat = Chat(tmp_path, [WITH_TOOLS], {"message_field_training": "trian"}, chat_template="chatml")
+    report = chat.launch(1, "preview").stderr
+    assert (
+        "1 row with tool calls that the template leaves out; 1 trained turn with nothing to train" in report
+    )
+    assert "no message has the flag 'trian'" in report
+
+
+def test_a_template_that_checks_calls_and_moves_the_tools(tmp_path):
+    template = """{% for m in messages %}
+        {% if m.role == "tool" and not (m.tool_call_id and loop.previtem.tool_calls) %}
+        {{ raise_exception("no call") }}{% endif %}{% if loop.revindex == 2 %}TOOLS{% endif %}
+        {{ m.role }}:{{ m.content }}{{ m.tool_calls or "" }}{{ eos_token }}{% endfor %}"""
+    chat = Chat(
+        tmp_path, [WITH_TOOLS], {"roles_to_train": ["assistant", "tool"]}, chat_template_jinja=template
+    )
+    assert chat.trained() == [f"{text}<|im_end|>" for text in ([CALL], "dry", "No, да.", "Yes.")]
 
 
 def test_each_dataset_reports_its_rows(tmp_path):
@@ -184,6 +226,7 @@ def test_the_preview_marks_or_colours_the_trained_tokens(tmp_path, monkeypatch):
         (turns("A", [{"type": "image"}]), "chatml", "message 2: a part of its content is no text"),
         (flagged(1, "yes"), "chatml", "'train' must be true, false, 1 or 0"),
         (ABCD, "tokenizer_default", "the model's tokenizer has none"),
+        ({"messages": [dict.fromkeys(map(str, range(1025)))]}, "chatml", "more keys than the limit"),
         (ABCD, "gemma", "chat_template 'gemma' is not supported"),
         (ABCD, "\n{% include 'x' %}", "chat_template_jinja:2:"),
         (ABCD, "{{ raise_exception('no such role') }}", "rows.jsonl:1: chat_template_jinja:1:"),

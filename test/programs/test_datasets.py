@@ -181,3 +181,14 @@ def test_a_dataset_on_the_hub_is_fetched_once_and_then_works_offline(site):
         job_with(site.folder, {"path": "no/such"}).command(1, "preview"), site.folder, env=site.environment
     )
     assert "'no/such' is not on disk, so it was looked for on the Hub" in missing.stderr
+
+
+def test_linked_folders_and_overlapping_patterns_give_each_file_once(tmp_path):
+    folder = write_files(tmp_path / "set", {"a.jsonl": [1], "../elsewhere/b.jsonl": [2]})
+    (folder / "more").symlink_to("../elsewhere")
+    (folder / "loop").symlink_to(".")
+    assert numbers_in(tmp_path, {"path": "set"}, {"path": "set", "data_files": ["a*", "*.jsonl"]}) == [
+        1,
+        2,
+        1,
+    ]

@@ -190,3 +190,9 @@ def test_a_released_checkpoint_of_an_adapter_goes_on_as_its_run_did(tmp_path):
     (other / "model.safetensors").write_bytes(weights[:-4] + bytes(4))
     result = Job(tmp_path).launch(**start | {"base_model": other, "output_dir": "again"})
     assert "warning: base_model's weights changed" in result.stderr
+    for model, warns in ((MODELS / "qwen2", False), (other, True)):
+        result = Job(tmp_path).launch(
+            1, "merge", base_model=model, lora_model_dir="checkpoint", overwrite_output_dir=True
+        )
+        assert (result.returncode, "trained on other weights" in result.stderr) == (0, warns)
+    assert "merged is from an earlier run" in Job(tmp_path).launch(**start, overwrite_output_dir=True).stderr

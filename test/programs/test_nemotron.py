@@ -36,7 +36,7 @@ def test_the_loss_and_gradients_equal_the_references(tmp_path, ranks, options):
     assert len(state) == 2 * len(model.state_dict())
     for name, weight in model.named_parameters():
         assert relative_error(10 * state[f"exp_avg.{name}"], weight.grad.numpy()) < 1e-4, name
-    assert (output / "modeling_decilm.py").exists()
+    assert {path.name for path in output.glob("*.py")} == {"modeling_decilm.py", "blocks.py"}
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,9 @@ batch_size: 32
 context_parallel_size: 1
 dataloader_num_workers: 2
 gradient_checkpointing_kwargs: {{use_reentrant: true}}
+eval_strategy: steps
 load_in_4bit: false
+plugins: [axolotl.integrations.liger.LigerPlugin]
 loraplus_lr_embedding: 1.0e-06
 special_tokens: {{pad_token: "</s>"}}
 trl: {{log_completions: false}}

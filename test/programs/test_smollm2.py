@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-ROW_TOKENS = 128
+ROW_TOKENS = 64
 
 
 @pytest.fixture(scope="module")

@@ -206,7 +206,7 @@ TEST_CASE("the manual lists every key", "[config]") {
 TEST_CASE("every unsupported key is listed, however many there are", "[config]") {
   const ScratchFolder folder;
   std::istringstream names(
-      "fp16 fp8 gptq qat rl fsdp relora plugins streaming tokens load_in_4bit load_in_8bit peft_use_dora "
+      "fp16 fp8 gptq qat rl fsdp relora use_ray streaming tokens load_in_4bit load_in_8bit peft_use_dora "
       "lr_groups "
       "group_by_length test_datasets neftune_noise_alpha unfrozen_parameters lora_modules_to_save optim_args "
       "embedding_lr tensor_parallel_size");
@@ -214,8 +214,9 @@ TEST_CASE("every unsupported key is listed, however many there are", "[config]")
   std::string text;
   for (const std::string& key : keys) text += key + ": 2\n";
   const std::string message = refusal_of([&] { load_config(folder.write("train.cfg", text), {}); });
-  for (const std::string& key : keys)
+  for (const std::string& key : keys) {
     CHECK_THAT(message, ContainsSubstring(": " + key + " is not supported"));
+  }
 }
 
 TEST_CASE("a model option that zrun lacks is refused by name", "[config]") {

@@ -47,8 +47,9 @@ TEST_CASE("epochs of different lengths have their own steps", "[sharding]") {
   CHECK(plan.positions(6) == Range{6, 7});
   CHECK(plan.epochs_done(8) == 2.4);
   CHECK(plan.epochs_begun_at_end() == 3);
-  for (int64_t step = 1; step <= 8; ++step)
+  for (int64_t step = 1; step <= 8; ++step) {
     CHECK(plan.saves_after(step) == (step == 2 || step == 6 || step == 8));
+  }
   CHECK(StepPlan({.max_steps = 1'000'000'000'000}, rows_in, 2).epoch_index(7) == 2);
 }
 
@@ -96,8 +97,9 @@ TEST_CASE("a merge that fails or is killed at any point does not load, and finis
     try {
       merge_golden_adapter(files, target);
     } catch (const SystemError&) {
-      if (files.exists(target / "config.json"))
+      if (files.exists(target / "config.json")) {
         REQUIRE(read_file(files, target / "model.safetensors", mebi) == want);
+      }
     }
     REQUIRE(merge_golden_adapter(local_files(), target) == want);
     REQUIRE(local_files().list(target) == local_files().list(folder.path() / "whole"));
