@@ -66,7 +66,7 @@ def prepare(folder: Path, work: Workload, steps: int) -> None:
     model.save_pretrained(folder / "model")
     if work.lora_rank:
         lora = LoraConfig(r=work.lora_rank, lora_alpha=2 * work.lora_rank, target_modules="all-linear")
-        get_peft_model(model, lora).save_pretrained(folder / "adapter")
+        get_peft_model(model, lora).save_pretrained(folder / "adapter", save_embedding_layers=False)
     rows = torch.randint(shape["vocab_size"], (steps * RANKS * ROWS_PER_RANK, ROW_TOKENS)).tolist()
     (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
     job = {"ranks": RANKS, "rows_per_rank": ROWS_PER_RANK, "learning_rate": LEARNING_RATE}

@@ -20,7 +20,7 @@ bool parse_bound(std::string_view text, std::optional<Split::Bound>& bound) {
   std::string digits(trim(text));
   std::erase(digits, '_');
   if (digits.empty()) return true;
-  Split::Bound& own = bound.emplace();
+  Split::Bound& own = bound.emplace(Split::Bound{});
   own.is_percent = digits.ends_with('%');
   const char* last = digits.data() + digits.size() - (own.is_percent ? 1 : 0);
   const auto [end, error] = std::from_chars(digits.data(), last, own.value);

@@ -35,6 +35,7 @@ struct LayerActivations {
   NormActivations mlp_norm;
   Tensor gate;
   Tensor up;
+  Tensor lows;  // A row for each adapter's low-rank activations. Absent with recomputation.
 };
 
 // Buffers that no layer needs once it is done.

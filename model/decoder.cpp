@@ -52,6 +52,12 @@ Modules Decoder::borrow(Round& round, int unit, std::optional<uint64_t> dropout_
   return {round.stream(), spec_, parameters_, activations_.lora, round.borrow(unit), dropout_key};
 }
 
+Modules Decoder::borrow_layer(Round& round, size_t index, std::optional<uint64_t> dropout_key) const {
+  Modules modules = borrow(round, parameters_.layers[index].unit, dropout_key);
+  modules.kept_lows = activations_.layers[index].lows;
+  return modules;
+}
+
 Tensor Decoder::d_hidden(const BatchBuffers& batch) const {
   return activations_.d_hidden.shaped(batch.tokens.columns, spec_.width);
 }
@@ -63,7 +69,7 @@ void Decoder::forward(Round& round, const BatchBuffers& batch, std::optional<uin
                                       activations_.hidden.front().shaped(batch.tokens.columns, spec_.width)});
   }
   for (size_t index = 0; index < spec_.layers.size(); ++index) {
-    const Modules modules = borrow(round, parameters_.layers[index].unit, dropout_key);
+    const Modules modules = borrow_layer(round, index, dropout_key);
     if (idle(batch)) continue;
     if (dropout_key) offload_.before_forward(index, d_hidden(batch).elements());
     streams_.traced({Lane::compute, "forward layer", static_cast<int64_t>(index)},
@@ -110,7 +116,7 @@ void Decoder::compute_loss(Round& round, Modules head, const BatchBuffers& batch
 void Decoder::backward_layers(Round& round, const BatchBuffers& batch, uint64_t dropout_key) const {
   for (size_t index = spec_.layers.size(); index-- > 0;) {
     const int unit = parameters_.layers[index].unit;
-    Modules modules = borrow(round, unit, dropout_key);
+    Modules modules = borrow_layer(round, index, dropout_key);
     modules.gradients = round.open_gradient(unit);
     if (!idle(batch)) {
       const Layer layer(modules, spec_, parameters_, activations_, batch, index);

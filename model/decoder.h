@@ -30,6 +30,7 @@ class Decoder {
   BatchBuffers upload(Stream& stream, const MicroBatch& batch) const;
   // A pass has a dropout key if it trains.
   Modules borrow(Round& round, int unit, std::optional<uint64_t> dropout_key) const;
+  Modules borrow_layer(Round& round, size_t index, std::optional<uint64_t> dropout_key) const;
   void forward(Round& round, const BatchBuffers& batch, std::optional<uint64_t> dropout_key) const;
   void compute_loss(Round& round, Modules head, const BatchBuffers& batch,
                     std::optional<float> loss_scale) const;

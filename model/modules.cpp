@@ -25,6 +25,7 @@ class Adapter {
       : modules_(modules), stream_(modules.stream), scratch_(modules.scratch), indices_(indices) {
     const LoraSpec& lora =
         *modules.spec.lora;  // NOLINT(bugprone-unchecked-optional-access): it has adapters.
+    rank_ = lora.rank;
     double scale = lora.scale;
     if (modules.dropout_key) {
       constexpr double levels = DropoutMask::levels;
@@ -36,7 +37,7 @@ class Adapter {
   }
 
   void forward(const Tensor& x, const Tensor& out) const {
-    const Tensor low = project(dropped(x), indices_.a, Transpose::b, scratch_.low);
+    const Tensor low = project(dropped(x), indices_.a, Transpose::b, low_buffer());
     stream_.run(op::Matmul{low, matrix(indices_.b), out, Transpose::b, out});
   }
 
@@ -51,15 +52,23 @@ class Adapter {
     stream_.run(op::Scale{d_dropped, d_x, 1, d_x, mask_});
   }
 
-  // Computing the low-rank activations again takes little, and so they need no keeping.
   void weight_gradients(const Tensor& x, const Tensor& d_out) const {
     const Tensor input = dropped(x);
-    const Tensor low = project(input, indices_.a, Transpose::b, scratch_.low);
+    const Tensor low = modules_.kept_lows ? low_buffer().shaped(x.rows, rank_)
+                                          : project(input, indices_.a, Transpose::b, scratch_.low);
     add_outer_products(modules_, indices_.b, d_out, low);
     add_outer_products(modules_, indices_.a, scratch_.d_low.shaped(low.rows, low.columns), input);
   }
 
  private:
+  Tensor low_buffer() const {
+    if (!modules_.kept_lows) return scratch_.low;
+    const ModelLayout& layout = modules_.parameters.layout;
+    const int64_t place =
+        (indices_.a - layout.units()[layout.parameters()[indices_.a].unit].parameters.begin) / 2;
+    return modules_.kept_lows.row_range({place, place + 1});
+  }
+
   // In the activations' type, as under PyTorch's autocast, and valid until the next call.
   Tensor matrix(int parameter) const {
     const Tensor own = modules_.parameters.layout.view(modules_.weights.trained, parameter);
@@ -90,6 +99,7 @@ class Adapter {
   Stream& stream_;
   const LoraScratch& scratch_;
   LoraParameters indices_;
+  int64_t rank_ = 0;
   DropoutMask mask_;
   float scale_ = 1;
 };

@@ -14,6 +14,7 @@ struct Modules {
   const LoraScratch& scratch;
   UnitWeights weights;
   std::optional<uint64_t> dropout_key;  // Of the micro-batch; none in an evaluation.
+  Tensor kept_lows;                     // LayerActivations::lows
   GradientBuffer gradients;
 
   Tensor weight(int parameter) const;

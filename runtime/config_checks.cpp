@@ -31,8 +31,9 @@ void check_resolved_keys(const Config& config, const GivenKeys& given, std::vect
   for (const char* key : {"base_model_config", "tokenizer_config"}) {
     const auto own = given.find(key);
     if (own == given.end() || base == given.end() || base->second.is_flag ||
-        own->second.value.path() == config.base_model)
+        own->second.value.path() == config.base_model) {
       continue;
+    }
     faults.push_back(fmt::format(
         "{} other than base_model is not supported; copy its files into the model's folder", key));
   }

@@ -219,7 +219,7 @@ class ConfigReader {
     noting_faults(origin, [&] { config_.chat_template.text(); });
     if (!faults_.empty()) return;
     for (const auto& [place, dataset] : datasets_) {
-      noting_faults(place, [&] { add_dataset(config_, dataset); });
+      noting_faults(place, [&] { append_dataset(config_, dataset); });
     }
   }
 

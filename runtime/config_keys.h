@@ -25,7 +25,7 @@ void apply_key_as(Config& config, std::string_view key, const ConfigValue& value
 KeyEffect apply_dataset_key(DatasetEntry& entry, const ConfigValue& value);
 
 // Adds the entry's sources, once all top-level keys have been applied.
-void add_dataset(Config& config, DatasetEntry entry);
+void append_dataset(Config& config, DatasetEntry entry);
 
 // The keys that have an effect.
 std::vector<std::string_view> supported_keys();

@@ -107,7 +107,7 @@ KeyEffect apply_dataset_key(DatasetEntry& entry, const ConfigValue& value) {
   return apply_from<DatasetEntry>(dataset_keys, foreign_dataset_keys, entry, value);
 }
 
-void add_dataset(Config& config, DatasetEntry entry) {
+void append_dataset(Config& config, DatasetEntry entry) {
   DatasetSource& source = entry.source;
   source.train_on_inputs = config.train_on_inputs;
   source.chat.eot_tokens = config.eot_tokens;

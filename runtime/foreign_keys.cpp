@@ -122,8 +122,9 @@ void accept_foreign_key(const ConfigValue& value, const ForeignKeys& foreign,
     const std::vector<std::string_view> harmless =
         words_in(entry.substr(std::min(name.size() + 1, entry.size())), '|');
     if (value.is_off() ||
-        std::ranges::any_of(harmless, [&](std::string_view word) { return value.is(word); }))
+        std::ranges::any_of(harmless, [&](std::string_view word) { return value.is(word); })) {
       return;
+    }
     throw UnsupportedKey(name);
   }
   const std::optional<std::string_view> suggestion = nearest(value.key(), own);

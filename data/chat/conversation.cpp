@@ -134,7 +134,7 @@ Conversation Conversation::read(std::string_view row_json, const DatasetSource& 
     add(given[index], std::move(message), place);
   }
 
-  if (!row.contains(options.tools_field) || row[options.tools_field] == std::string()) return conversation;
+  if (!row.contains(options.tools_field) || row[options.tools_field] == OrderedJson("")) return conversation;
   OrderedJson& tools = row[options.tools_field];
   parse_if_text(tools, fmt::format("{}: {}", origin, options.tools_field));
   if (tools.empty()) return conversation;

@@ -37,7 +37,7 @@ OrderedJson stand_in_for(const OrderedJson& message) {
 Range differing_part(std::span<const int32_t> real, std::span<const int32_t> other) {
   const int64_t front = std::ranges::mismatch(real, other).in1 - real.begin();
   const int64_t back =
-      std::mismatch(real.rbegin(), real.rend(), other.rbegin(), other.rend()).first - real.rbegin();
+      std::ranges::mismatch(real.rbegin(), real.rend(), other.rbegin(), other.rend()).in1 - real.rbegin();
   return {front, std::max(front, std::ssize(real) - back)};
 }
 

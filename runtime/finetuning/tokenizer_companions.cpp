@@ -13,10 +13,11 @@ std::optional<TemplateText> template_to_save(const Config& config, const Path& f
     const std::optional<TemplateText>& own = source.chat.own_template;
     if (source.type == RowType::chat) used[own ? own->source : ""] = own;
   }
-  if (used.size() > 1)
+  if (used.size() > 1) {
     notify(
         "note: the datasets use several chat templates; the top-level one, or else the tokenizer's, is "
         "saved");
+  }
   std::optional<TemplateText> chosen = used.size() == 1 ? used.begin()->second : config.chat_template.text();
   if (chosen || used.empty()) return chosen;
   const TokenizerTemplates own = TokenizerTemplates::read(folder);
@@ -79,8 +80,9 @@ void adapt_tokenizer_files(const Config& config, const Path& model_folder, Small
   std::vector<std::string> stops = config.eot_tokens;
   if (!config.end_token().empty()) {
     stops.push_back(config.end_token());
-    for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"})
+    for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
       replace_member(files, name, "eos_token", stops.back());
+    }
   }
   if (!stops.empty()) add_stop_tokens(stops, model_folder, files);
 }

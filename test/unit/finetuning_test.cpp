@@ -27,8 +27,9 @@ TEST_CASE("each sample goes into the first pack of its group with room", "[data]
     if (position % options.group_samples == 0) group_start = want.size();
     size_t pack = group_start;
     while (pack < want.size() &&
-           (room[pack] < lengths[position] || std::ssize(want[pack]) == options.most_samples))
+           (room[pack] < lengths[position] || std::ssize(want[pack]) == options.most_samples)) {
       ++pack;
+    }
     want.resize(std::max(want.size(), pack + 1));
     room.resize(want.size(), capacity);
     want[pack].push_back(position);
