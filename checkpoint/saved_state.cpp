@@ -14,8 +14,7 @@ void SavedState::require_optimizer_state() const {
   if (!manifest().weights_only()) return;
   throw InputError(
       "{} was saved with save_only_model, and has no optimizer state; to train on from its weights, name it "
-      "as "
-      "base_model, or if it is an adapter as lora_model_dir",
+      "as base_model, or if it is an adapter as lora_model_dir",
       folder().string());
 }
 

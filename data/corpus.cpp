@@ -159,8 +159,7 @@ std::string explain_open_turns(const DatasetSource& source, const RowCounts& cou
                                       quoted(counts.chat.first_closer), quoted(tokenizer.end_token()));
   return fmt::format(
       "{}: no trained turn ends in a trained terminator, so the model would not learn to stop: {}. If you "
-      "mean it, "
-      "set train_on_eos: none",
+      "mean it, set train_on_eos: none",
       source.label(), cause);
 }
 

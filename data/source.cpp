@@ -43,8 +43,7 @@ std::vector<Path> find_files(const DatasetSource& source) {
   if (files.empty()) {
     throw InputError(
         "the dataset {} matches no file; paths are relative to the working folder, and ORG/NAME is looked "
-        "for on the Hub only if "
-        "there is no folder ORG",
+        "for on the Hub only if there is no folder ORG",
         source.path);
   }
   if (source.split.name != Split{}.name || !source.subset.empty()) {

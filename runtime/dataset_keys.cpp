@@ -11,6 +11,7 @@ namespace zrun {
 namespace {
 
 TrainedEnds trained_ends(const ConfigValue& value) {
+  if (value.is_off()) return value.is("") ? TrainedEnds::turn : TrainedEnds::none;
   return value.choice<TrainedEnds>({{"turn", TrainedEnds::turn},
                                     {"last", TrainedEnds::last},
                                     {"all", TrainedEnds::all},

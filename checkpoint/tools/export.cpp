@@ -108,8 +108,7 @@ class Exporter {
       if (!needed || std::ranges::none_of(state_.manifest().files(), is_it)) return std::nullopt;
       throw InputError(
           "{} is not as it was saved; copy it again, or give --model DIR to take config.json and the "
-          "tokenizer "
-          "from DIR as they are",
+          "tokenizer from DIR as they are",
           (state_.folder() / name).string());
     }
   }

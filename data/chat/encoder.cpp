@@ -125,8 +125,7 @@ Range ChatEncoder::find_content(const Conversation& conversation, size_t turn,
     if (!found.empty()) return Range{0, content.size()}.shifted(found.begin() - tokens.begin());
     throw InputError(
         "cannot find the tokens of message {}, because the template refuses other content in its place ({}); "
-        "leave "
-        "that message untrained",
+        "leave that message untrained",
         turn + 1, error.what());
   }
 }

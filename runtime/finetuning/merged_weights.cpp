@@ -68,8 +68,7 @@ void MergedWeights::require_place(const std::string& tensor, const Shape& shape,
   if (stored == nullptr || stored->shape != shape) {
     throw InputError(
         "the adapter in {} is for a {} of the shape {}, and {} has {}; set base_model to the model that it "
-        "was "
-        "trained on",
+        "was trained on",
         adapter_.folder.string(), in_quotes(tensor), shape, folder_.string(),
         stored == nullptr ? "none" : fmt::format("one of {}", stored->shape));
   }
