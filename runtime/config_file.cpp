@@ -218,8 +218,8 @@ class ConfigReader {
     for (const std::string& text : faults_between_keys(config_, valid_, required_)) fault(text);
     noting_faults(origin, [&] { config_.chat_template.text(); });
     if (!faults_.empty()) return;
-    for (const auto& [place, dataset] : datasets_) {
-      noting_faults(place, [&] { append_dataset(config_, dataset); });
+    for (const auto& placed : datasets_) {
+      noting_faults(placed.first, [&] { append_dataset(config_, placed.second); });
     }
   }
 

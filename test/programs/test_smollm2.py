@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-ROW_TOKENS = 64
+ROW_TOKENS = 128
 
 
 @pytest.fixture(scope="module")
@@ -68,9 +68,7 @@ def test_token_ids_and_the_first_loss_equal_those_of_hugging_face(job, cache, bf
 
 
 def test_the_evaluation_loss_falls_and_transformers_generates_from_the_result(job):
-    output = job.train(
-        2, sequence_len=ROW_TOKENS, max_steps=6, val_set_size=6, save_strategy="no", output_dir="out"
-    )
+    output = job.train(2, sequence_len=64, max_steps=6, val_set_size=6, save_strategy="no", output_dir="out")
     first, last = logged(output, "eval_loss")
     assert last < first
     prompt = AutoTokenizer.from_pretrained(output)("one, two, three, four,", return_tensors="pt")
