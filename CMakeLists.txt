@@ -14,6 +14,10 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+# The programs, the shared libraries and the Python module are made of the same objects. As a flag, because CMake's own
+# property would compile programs with -fPIE, and they could not share the precompiled headers.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-fno-semantic-interposition>"
+                    $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fPIC>)
 
 include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)

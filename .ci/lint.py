@@ -28,6 +28,7 @@ CONDA_TOOLCHAIN = [
 ]
 TWINS = ROOT / "test" / "gpu_doubles" / "include"
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+PUBLIC_INCLUDE = re.compile(r"^#include <(zrun/[^>]+)>", re.MULTILINE)
 
 
 def project_files(*patterns: str) -> list[str]:
@@ -47,6 +48,8 @@ def includes_of(path: Path) -> frozenset[Path]:
     for name in INCLUDE.findall(path.read_text()):
         twin = TWINS / name
         found |= includes_of(twin if twin.exists() else ROOT / name.replace(".pb.h", ".proto"))
+    for name in PUBLIC_INCLUDE.findall(path.read_text()):
+        found |= includes_of(ROOT / "include" / name)
     return frozenset(found)
 
 

@@ -15,6 +15,7 @@ constexpr std::array<std::pair<DType, proto::TensorPart::Type>, 3> part_types{
      {DType::int8, proto::TensorPart::INT8}}};
 
 uint32_t version_needed(const proto::Manifest& manifest) {
+  if (std::ranges::any_of(manifest.tensors(), &proto::TensorRecord::missed_updates)) return 3;
   uint32_t version = 1;
   for (const proto::FileRecord& file : manifest.files()) {
     for (const proto::Extent& extent : file.extents()) {
@@ -69,6 +70,7 @@ bool is_plausible(const proto::Manifest& manifest) {
       elements *= static_cast<double>(std::max<int64_t>(size, 1));
     }
     total += elements;
+    if (tensor.missed_updates() < 0 || tensor.missed_updates() > manifest.progress().updates()) return false;
     if (!names.insert(tensor.name()).second) return false;
   }
   std::set<std::string_view> file_names;

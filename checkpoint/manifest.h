@@ -11,7 +11,7 @@ namespace zrun {
 using StateField = proto::TensorPart::Field;
 
 constexpr std::string_view manifest_name = "manifest.pb";
-constexpr uint32_t checkpoint_format_version = 2;
+constexpr uint32_t checkpoint_format_version = 3;
 
 // A checkpoint has the oldest version that can hold it, so that earlier releases read all that they can.
 constexpr uint32_t format_version_for(DType state_type) { return state_type == DType::int8 ? 2 : 1; }

@@ -25,6 +25,13 @@ std::optional<int64_t> step_in(std::string_view name) {
 
 }  // namespace
 
+FileLock OutputFolder::lock() {
+  files_.make_folders(folder_);
+  if (std::optional<FileLock> lock = FileLock::try_for(lock_file())) return std::move(*lock);
+  throw InputError("another job is writing to output_dir {}; wait for it, or choose another",
+                   folder_.string());
+}
+
 Path OutputFolder::checkpoint(int64_t step) const {
   return folder_ / fmt::format("{}{}", checkpoint_prefix, step);
 }

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "core/file_system.h"
+#include "core/file_lock.h"
 
 namespace zrun {
 
@@ -15,6 +15,8 @@ class OutputFolder {
 
   const Path& path() const { return folder_; }
   Path lock_file() const { return folder_ / ".zrun-lock"; }
+  // Makes the folder. Throws an InputError if another job holds it.
+  FileLock lock();
   // Each step has a name of its own: an NFS client that remembers the last one would write into a checkpoint.
   Path staging(int64_t step) const;
   Path checkpoint(int64_t step) const;

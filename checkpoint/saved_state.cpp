@@ -18,32 +18,35 @@ void SavedState::require_optimizer_state() const {
       folder().string());
 }
 
-void SavedState::require(std::span<const TensorInfo> tensors) const {
-  require_optimizer_state();
-  const bool has_adapter =
-      manifest().tensors_size() > 0 && manifest().tensors(0).name().ends_with(lora_a_suffix);
-  const auto refuse = [&](const std::string& difference) {
-    if (has_adapter || is_adapter(tensors)) {
-      throw InputError(
-          "{} does not fit this run: {}; set base_model, adapter, lora_r and the LoRA targets as they were",
-          folder().string(), difference);
-    }
-    throw InputError(
-        "{} is of another model than base_model: {}; set base_model to the one that it was trained from",
-        folder().string(), difference);
-  };
+std::string SavedState::difference_from(std::span<const TensorInfo> tensors) const {
   std::map<std::string, Shape> saved;
   for (const proto::TensorRecord& tensor : manifest().tensors()) {
     saved[tensor.name()] = Shape(tensor.shape().begin(), tensor.shape().end());
   }
   for (const TensorInfo& tensor : tensors) {
     const auto match = saved.extract(tensor.name);
-    if (match.empty()) refuse("it lacks " + tensor.name);
+    if (match.empty()) return "it lacks " + tensor.name;
     if (match.mapped() != tensor.shape) {
-      refuse(fmt::format("{} is {}, not {}", tensor.name, match.mapped(), tensor.shape));
+      return fmt::format("{} is {}, not {}", tensor.name, match.mapped(), tensor.shape);
     }
   }
-  if (!saved.empty()) refuse("it also has " + in_quotes(saved.begin()->first));
+  return saved.empty() ? "" : "it also has " + in_quotes(saved.begin()->first);
+}
+
+void SavedState::require(std::span<const TensorInfo> tensors) const {
+  require_optimizer_state();
+  const std::string difference = difference_from(tensors);
+  if (difference.empty()) return;
+  const bool has_adapter =
+      manifest().tensors_size() > 0 && manifest().tensors(0).name().ends_with(lora_a_suffix);
+  if (has_adapter || is_adapter(tensors)) {
+    throw InputError(
+        "{} does not fit this run: {}; set base_model, adapter, lora_r and the LoRA targets as they were",
+        folder().string(), difference);
+  }
+  throw InputError(
+      "{} is of another model than base_model: {}; set base_model to the one that it was trained from",
+      folder().string(), difference);
 }
 
 std::unique_ptr<SavedState> open_checkpoint(FileSystem& files, const Path& folder) {

@@ -50,6 +50,8 @@ class SavedState {
   virtual std::vector<Damage> verify(const Verification& how) = 0;
 
   void require_optimizer_state() const;
+  // Empty if the checkpoint holds exactly these tensors.
+  std::string difference_from(std::span<const TensorInfo> tensors) const;
   // Throws unless the checkpoint holds exactly these tensors, and their state.
   void require(std::span<const TensorInfo> tensors) const;
 };

@@ -25,6 +25,13 @@ void check(int code) {
   throw SystemError("MPI failed: {}", std::string_view(text.data(), length));
 }
 
+// MPI ends a process that calls it after its end.
+bool mpi_has_ended() {
+  int ended = 0;
+  MPI_Finalized(&ended);
+  return ended != 0;
+}
+
 // What ends a wait other than its success.
 struct WaitLimits {
   const Communicator& job;
@@ -36,7 +43,10 @@ struct WaitLimits {
 class Requests {
  public:
   // After a failure MPI must stand still: the buffers of the operations that were given up may be gone.
-  explicit Requests(const WaitLimits& limits) : limits_(limits) { throw_if_failed(); }
+  explicit Requests(const WaitLimits& limits) : limits_(limits) {
+    throw_if_failed();
+    if (mpi_has_ended()) throw InputError("MPI has been finalized; destroy the zrun::Job before that");
+  }
 
   MPI_Request* add() { return &requests_.emplace_back(); }
 
@@ -110,6 +120,11 @@ Tensor row_of(const Tensor& matrix, int row) { return matrix.row_range({row, row
 class MpiCommunicator final : public Communicator {
  public:
   explicit MpiCommunicator(FailureSource failure) : failure_(std::move(failure)) {
+    if (mpi_has_ended()) {
+      throw InputError(
+          "MPI has been finalized, and cannot start again; keep one zrun::Job, or start MPI before the "
+          "first");
+    }
     int started = 0;
     int thread_support = 0;
     MPI_Initialized(&started);
@@ -117,6 +132,8 @@ class MpiCommunicator final : public Communicator {
     check(owns_mpi_ ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &thread_support)
                     : MPI_Query_thread(&thread_support));
     if (thread_support < MPI_THREAD_MULTIPLE) {
+      if (!owns_mpi_)
+        throw InputError("MPI was started without MPI_THREAD_MULTIPLE; ask MPI_Init_thread for it");
       throw SystemError(
           "this MPI does not grant MPI_THREAD_MULTIPLE; use a build of Open MPI or MPICH that does");
     }
@@ -130,7 +147,7 @@ class MpiCommunicator final : public Communicator {
   }
 
   ~MpiCommunicator() override {
-    if (failure()) return;
+    if (failure() || mpi_has_ended()) return;
     MPI_Comm_free(&stream_world_);
     MPI_Comm_free(&host_world_);
     if (owns_mpi_) MPI_Finalize();

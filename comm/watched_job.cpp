@@ -102,6 +102,10 @@ class WatchedJob final : public Traced {
   void abort(int exit_status) override {
     if (plane() != nullptr) plane()->abort(exit_status);
     alarm_->exit_if_raised();
+    // MPI would end this process, unless it finds that the job has failed already.
+    if (!alarm_->options().may_exit) {
+      alarm_->raise({SystemError("rank {} has aborted the job", rank()), JobFailure::already_reported});
+    }
     inner().abort(exit_status);
   }
 

@@ -34,6 +34,11 @@ class Stream {
   // Later work waits for the event's latest record so far; recording it again has no effect on this wait.
   virtual void wait(const Event& event) = 0;
   virtual void synchronize() = 0;
+
+  // Order with the work of a program that embeds zrun. On a GPU `foreign` is its cudaStream_t; elsewhere it
+  // computes on the calling thread.
+  virtual void wait_for_foreign(void* /*foreign*/) {}
+  virtual void make_foreign_wait(void* /*foreign*/) { synchronize(); }
 };
 
 enum class DeviceKind { cpu, cuda };

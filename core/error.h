@@ -1,24 +1,13 @@
 #pragma once
 
 #include <fmt/format.h>
+#include <zrun/error.h>
 
 #include <stdexcept>
 #include <string>
 #include <utility>
 
 namespace zrun {
-
-enum class ExitStatus { done = 0, failed = 1, bad_input = 2, try_again = 75 };
-
-// A failure that a user can act on. The message names the object, the cause and the way out.
-class Error : public std::runtime_error {
- public:
-  Error(ExitStatus status, const std::string& message) : std::runtime_error(message), status_(status) {}
-  ExitStatus status() const { return status_; }
-
- private:
-  ExitStatus status_;
-};
 
 // Wrong usage, configuration or input.
 class InputError : public Error {

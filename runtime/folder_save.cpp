@@ -111,6 +111,7 @@ void FolderSave::publish() {
   if (order_.manifest) {
     for (const proto::FileRecord& file : order_.manifest->files()) bytes_ += file.size();
     write_file(files_, folder_.staging(order_.step) / manifest_name, encode_manifest(*order_.manifest));
+    if (order_.make_way) order_.make_way();
     folder_.publish_checkpoint(order_.step);
   } else {
     folder_.publish_model(order_.step);

@@ -21,6 +21,8 @@ struct SaveOrder {
   WholeHashes whole_hashes = WholeHashes::no;
   std::map<std::string, std::string> small_files;  // Rank 0's count.
   Trace* trace = nullptr;
+  // Optional. Rank 0 calls it once all is written, just before a checkpoint gets its name.
+  std::function<void()> make_way;
 };
 
 // One checkpoint or model on its way into output_dir. Each rank writes and syncs on a thread of its own, and

@@ -86,9 +86,9 @@ std::vector<int> assign_gpus(const std::vector<Offer>& offers) {
 
 // NCCL takes memory for a kind of collective at its first use, which had better come before the model's turn.
 // An all-to-all takes some for every peer, so it is left out of a run that needs none.
-void check_collectives(Communicator& gpu_ranks, Device& gpu, const Config& config) {
+void check_collectives(Communicator& gpu_ranks, Device& gpu, const EngineOptions& engine) {
   if (gpu_ranks.ranks() == 1) return;
-  const Sharding sharding{.options = {config.zero_stage, config.reduction}};
+  const Sharding sharding{.options = engine};
   check::Bench bench(gpu);
   const std::string failed =
       first_complaint(gpu_ranks, failed_collectives(gpu_ranks, bench, 1024, sharding.reduces_in_order()));
@@ -118,24 +118,35 @@ std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, Communicator& jo
   return std::nullopt;
 }
 
-Hardware::Hardware(const Config& config, const DecoderSpec& spec, std::optional<int> gpu, Communicator& job,
+HardwareOptions HardwareOptions::of(const Config& config, const DecoderSpec& spec) {
+  return {.engine = {config.zero_stage, config.reduction},
+          .threads = config.threads,
+          .timeout = config.ddp_timeout,
+          .decoder = &spec,
+          .decoder_type = config.weight_type(),
+          .tf32 = config.tf32};
+}
+
+Hardware::Hardware(const HardwareOptions& options, std::optional<int> gpu, Communicator& job,
                    const Notify& notify)
     : job_(job) {
   if (!gpu) {
     const int shared_cores = default_threads(job, [&](const std::string& text) {
-      if (!config.threads) notify("note: " + text);
+      if (!options.threads) notify("note: " + text);
     });
-    device_ = make_cpu_device(config.threads.value_or(shared_cores));
+    device_ = make_cpu_device(options.threads.value_or(shared_cores));
     return;
   }
-  GpuOptions options{.index = *gpu,
-                     .tf32 = config.tf32,
-                     .timeout = config.ddp_timeout,
-                     .notify = [notify](const std::string& text) { notify("warning: " + text); }};
-  options.fast = check_fast_kernels(options, spec, config.weight_type(), job, notify);
-  on_every_rank(job, [&] { device_ = make_cuda_device(options); });
+  GpuOptions on_gpu{.index = *gpu,
+                    .tf32 = options.tf32,
+                    .timeout = options.timeout,
+                    .notify = [notify](const std::string& text) { notify("warning: " + text); }};
+  if (options.decoder != nullptr) {
+    on_gpu.fast = check_fast_kernels(on_gpu, *options.decoder, options.decoder_type, job, notify);
+  }
+  on_every_rank(job, [&] { device_ = make_cuda_device(on_gpu); });
   gpu_ranks_ = join_gpus(job, *device_, options.timeout);
-  check_collectives(*gpu_ranks_, *device_, config);
+  check_collectives(*gpu_ranks_, *device_, options.engine);
 }
 
 double Hardware::matmul_flops(const Config& config, const DecoderSpec& spec) const {

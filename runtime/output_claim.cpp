@@ -19,13 +19,6 @@ std::optional<int64_t> step_of(const OutputFolder& folder, const Path& checkpoin
   return std::nullopt;
 }
 
-FileLock lock_folder(const OutputFolder& folder, FileSystem& files) {
-  files.make_folders(folder.path());
-  if (std::optional<FileLock> lock = FileLock::try_for(folder.lock_file())) return std::move(*lock);
-  throw InputError("another job is writing to output_dir {}; wait for it, or choose another",
-                   folder.path().string());
-}
-
 }  // namespace
 
 OutputClaim::OutputClaim(const Config& config, Communicator& communicator, FileSystem& files)
@@ -52,7 +45,7 @@ OutputClaim::OutputClaim(const Config& config, Communicator& communicator, FileS
 }
 
 void OutputClaim::take_folder() {
-  lock_.emplace(lock_folder(folder_, files_));
+  lock_.emplace(folder_.lock());
   folder_.recover();
   if (same_folder(config_.base_model, folder_.path()) || step_of(folder_, config_.base_model)) {
     throw InputError(

@@ -141,12 +141,9 @@ void record(const Settings& settings, proto::RunFacts& facts) {
 
 }  // namespace
 
-proto::RunFacts describe_run(const RunSetup& setup, int ranks) {
+proto::RunFacts describe_run(const RunSetup& setup) {
   proto::RunFacts facts;
   facts.set_global_batch_size(setup.plan.global_batch_size());
-  facts.set_ranks(ranks);
-  facts.set_zero_stage(setup.config.zero_stage);
-  facts.set_zrun_version(ZRUN_VERSION);
   record(model_settings(setup.model.spec), facts);
   record(training_settings(setup), facts);
   return facts;

@@ -6,7 +6,7 @@
 // compare.
 namespace zrun {
 
-proto::RunFacts describe_run(const RunSetup& setup, int ranks);
+proto::RunFacts describe_run(const RunSetup& setup);
 
 // Throws if the checkpoint is of another model, and warns of each other change that alters the result.
 void compare_with_checkpoint(const RunSetup& setup, const proto::Manifest& saved, ProgressDisplay& display);

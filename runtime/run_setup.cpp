@@ -180,7 +180,6 @@ RunSetup::RunSetup(Config run_config, std::unique_ptr<SavedState> checkpoint, st
       batches(make_on_every_rank(
           communicator, [&] { return std::make_unique<const Batches>(config, ranks, corpus, order); })),
       plan(batches->plan()) {
-  config.adamw.seed = config.seed;
   if (source.base) model.companion_files[std::string(base_fingerprint_name)] = source.base_fingerprint;
   if (source.checkpoint) keep_frozen(source.checkpoint->manifest(), model.parameters.layout, display);
 }

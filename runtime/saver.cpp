@@ -10,18 +10,12 @@
 namespace zrun {
 namespace {
 
-proto::Manifest describe_checkpoint(const RunSetup& setup, const TrainingLog& log, int ranks) {
-  proto::Manifest manifest;
+proto::Manifest describe_checkpoint(const RunSetup& setup, const TrainingLog& log, const Engine& engine) {
+  proto::Manifest manifest = describe_state(engine);
   *manifest.mutable_progress() = log.progress();
   manifest.mutable_progress()->set_next_learning_rate(setup.plan.learning_rate(log.progress().step() + 1));
   manifest.set_weights_only(setup.config.save_only_model);
-  *manifest.mutable_run() = describe_run(setup, ranks);
-  for (const Parameter& parameter : setup.model.parameters.layout.parameters()) {
-    proto::TensorRecord& tensor = *manifest.add_tensors();
-    tensor.set_name(parameter.info.name);
-    tensor.mutable_shape()->Assign(parameter.info.shape.begin(), parameter.info.shape.end());
-    tensor.set_frozen(parameter.frozen);
-  }
+  manifest.mutable_run()->MergeFrom(describe_run(setup));
   return manifest;
 }
 
@@ -82,7 +76,7 @@ void Saver::begin_checkpoint(ModelFollows model_follows) {
   try {
     check_space([&] { budget_.check_checkpoint(parts_.log.progress().step(), model_follows); });
     SaveOrder order = make_order();
-    order.manifest = describe_checkpoint(parts_.setup, parts_.log, parts_.communicator.ranks());
+    order.manifest = describe_checkpoint(parts_.setup, parts_.log, parts_.engine);
     if (copy_) order.copy = &*copy_;
     if (!config_.hub_model_id.empty() && config_.hub_takes_checkpoints) order.whole_hashes = WholeHashes::yes;
     save_.emplace(parts_.communicator, parts_.files, folder_, std::move(order));

@@ -66,7 +66,16 @@ void load_base(const Engine& engine, const WeightFiles& files) {
               proto::TensorPart::WEIGHTS, std::bind_front(&WeightFiles::read, &files));
 }
 
-void load_checkpoint(const Engine& engine, SavedState& checkpoint) {
+void load_checkpoint(Engine& engine, SavedState& checkpoint) {
+  std::map<std::string_view, int64_t> missed;
+  for (const proto::TensorRecord& tensor : checkpoint.manifest().tensors()) {
+    missed[tensor.name()] = tensor.missed_updates();
+  }
+  UpdateCounts counts{.updates = checkpoint.manifest().progress().updates()};
+  for (const Parameter& parameter : engine.sharding().layout->parameters()) {
+    counts.missed.push_back(missed[parameter.info.name]);
+  }
+  engine.set_counts(std::move(counts));
   for (const StateField field :
        {proto::TensorPart::MASTER, proto::TensorPart::EXP_AVG, proto::TensorPart::EXP_AVG_SQ}) {
     load_field(engine, field, [&](const std::string& tensor, int64_t first_element, std::span<float> values) {
@@ -74,6 +83,24 @@ void load_checkpoint(const Engine& engine, SavedState& checkpoint) {
     });
   }
   round_masters_to_weights(engine);
+}
+
+proto::Manifest describe_state(const Engine& engine) {
+  const Sharding& sharding = engine.sharding();
+  proto::Manifest manifest;
+  manifest.mutable_progress()->set_updates(engine.counts().updates);
+  manifest.mutable_run()->set_ranks(sharding.ranks);
+  manifest.mutable_run()->set_zero_stage(sharding.options.stage);
+  manifest.mutable_run()->set_zrun_version(ZRUN_VERSION);
+  for (const Parameter& parameter : sharding.layout->parameters()) {
+    const int64_t missed = engine.counts().missed[manifest.tensors_size()];
+    proto::TensorRecord& tensor = *manifest.add_tensors();
+    tensor.set_name(parameter.info.name);
+    tensor.mutable_shape()->Assign(parameter.info.shape.begin(), parameter.info.shape.end());
+    tensor.set_frozen(parameter.frozen);
+    tensor.set_missed_updates(missed);
+  }
+  return manifest;
 }
 
 RankState owned_state(const Engine& engine, Stream& stream) {

@@ -14,7 +14,10 @@ void draw_weights(const Engine& engine, const DecoderSpec& spec, const DecoderPa
                   uint64_t seed);
 void load_weights(const Engine& engine, const WeightFiles& files);
 void load_base(const Engine& engine, const WeightFiles& files);
-void load_checkpoint(const Engine& engine, SavedState& checkpoint);
+void load_checkpoint(Engine& engine, SavedState& checkpoint);
+
+// A manifest with what the engine knows: its tensors, updates, ranks and stage.
+proto::Manifest describe_state(const Engine& engine);
 
 // A view of the engine's state, which is read through `stream`. Valid while both live.
 RankState owned_state(const Engine& engine, Stream& stream);

@@ -4,6 +4,7 @@
 #include "runtime/hardware.h"
 #include "runtime/job.h"
 #include "runtime/largest.h"
+#include "runtime/library/state.h"
 #include "runtime/lone_failure.h"
 #include "runtime/profile.h"
 #include "runtime/publishing/model_card.h"
@@ -80,7 +81,8 @@ class Trainer {
     const Config& config = setup_.config;
     require_ranks_to_agree(setup_, communicator_);
     if (config.profile) trace_.emplace();  // The ranks have just met, so their clocks start together.
-    hardware_ = std::make_unique<Hardware>(config, setup_.model.spec, gpu_, communicator_, notify_);
+    hardware_ = std::make_unique<Hardware>(HardwareOptions::of(config, setup_.model.spec), gpu_,
+                                           communicator_, notify_);
     on_every_rank(communicator_, [&] {
       if (setup_.source.checkpoint) {
         compare_with_checkpoint(setup_, setup_.source.checkpoint->manifest(), display_);
@@ -103,6 +105,7 @@ class Trainer {
     claim_.make_way(notify_);
     saver_->offer_to_hub();  // The run that wrote it may have ended before it could send it.
     replica_->engine.publish_weights();
+    optimizer_ = std::make_unique<Optimizer>(std::make_unique<detail::OptimizerState>(replica_->engine));
     relay_news();
   }
 
@@ -120,16 +123,17 @@ class Trainer {
     const PassResult& result = gradients.result;
 
     // All ranks hold the same result, so they skip together.
-    const Update update{log_.progress().updates() + 1, setup_.plan.learning_rate(step), result.gradient_norm};
+    const double learning_rate = setup_.plan.learning_rate(step);
     if (result.finite()) {
       saver_->release_state();
-      replica_->engine.apply(setup_.config.adamw, update);
+      const AdamWSettings& adamw = setup_.config.adamw;
+      optimizer_->step(adamw.by_parameter(setup_.model.parameters.layout, learning_rate), adamw.norm_limit());
     }
     skips_in_a_row_ = result.finite() ? 0 : skips_in_a_row_ + 1;
     const StepRecord record{.step = step,
                             .loss = gradients.loss(),
                             .gradient_norm = result.gradient_norm,
-                            .learning_rate = update.learning_rate,
+                            .learning_rate = learning_rate,
                             .skipped = !result.finite(),
                             .tokens = gradients.tokens,
                             .seconds = watch.seconds(),
@@ -278,6 +282,7 @@ class Trainer {
   std::optional<Trace> trace_;
   std::unique_ptr<Hardware> hardware_;
   std::unique_ptr<Replica> replica_;
+  std::unique_ptr<Optimizer> optimizer_;
   std::unique_ptr<Saver> saver_;
   int64_t skips_in_a_row_ = 0;
 };

@@ -1,6 +1,21 @@
 #include "sharding/engine.h"
 
 namespace zrun {
+namespace {
+
+// A kernel divides rows among its threads, so a long vector is given to it as a matrix and a rest.
+void scale_into(Stream& stream, const Tensor& in, float factor, const Tensor& out, bool accumulate) {
+  const int64_t in_rows = in.elements() / grain_elements * grain_elements;
+  for (const Range part : {Range{0, in_rows}, Range{in_rows, in.elements()}}) {
+    if (part.empty()) continue;
+    const int64_t columns = std::min(part.size(), grain_elements);
+    const Tensor target = out.slice(part).shaped(part.size() / columns, columns);
+    stream.run(op::Scale{in.slice(part).shaped(target.rows, columns), target, factor,
+                         accumulate ? target : Tensor{}});
+  }
+}
+
+}  // namespace
 
 std::optional<int64_t> Round::micro_batch() const {
   const int rank = engine_.sharding_.rank;
@@ -12,7 +27,7 @@ Stream& Round::stream() const { return engine_.stream(); }
 UnitWeights Round::borrow(int unit) {
   expect(borrowed_ < borrow_order_.size() && borrow_order_[borrowed_] == unit,
          "borrows in the announced order");
-  const bool more = ++borrowed_ < borrow_order_.size() || !position_.last;
+  const bool more = ++borrowed_ < borrow_order_.size() || !ends_pass_;
   const auto next = more ? std::optional(borrow_order_[borrowed_ % borrow_order_.size()]) : std::nullopt;
   return {engine_.weights_.borrow(unit, next), engine_.base_ ? engine_.base_->borrow(unit, next) : Tensor{}};
 }
@@ -22,6 +37,8 @@ GradientBuffer Round::open_gradient(int unit) { return engine_.gradients_.open(u
 void Round::submit_gradient(int unit) {
   engine_.gradients_.submit(unit, position_);
   if (position_.last) engine_.sum_grain_squares(unit);
+  const Range members = engine_.sharding_.layout->units()[unit].parameters;
+  std::fill_n(engine_.has_gradient_.begin() + members.begin, members.size(), '1');
 }
 
 Tensor Round::loss_sum() const {
@@ -49,7 +66,9 @@ Engine::Engine(Device& device, Communicator& communicator, const ModelLayout& la
       state_(sharding_, streams_, buffers_.state),
       grain_squares_(buffers_.statistics.slice({0, layout.grains()})),
       total_squares_(buffers_.statistics.slice(Range{0, 1}.shifted(grain_squares_.elements()))),
-      losses_(buffers_.statistics.slice({grain_squares_.elements() + 1, buffers_.statistics.elements()})) {
+      losses_(buffers_.statistics.slice({grain_squares_.elements() + 1, buffers_.statistics.elements()})),
+      counts_{.missed = std::vector<int64_t>(layout.parameters().size())},
+      has_gradient_(layout.parameters().size(), '0') {
   if (base_sharding_ && buffers_.base) base_.emplace(*base_sharding_, streams_, *buffers_.base);
 }
 
@@ -112,15 +131,30 @@ void Engine::publish_weights() {
   }
 }
 
-void Engine::run_rounds(const Pass& pass) {
+// The values travel as a gradient to which the other ranks add nothing, and that is exact.
+void Engine::assign_weights(int unit, std::span<const Tensor> values) {
+  expect(!has_gradients(), "no gradients while weights are assigned");
+  const std::vector<Tensor> nothing(values.size());
+  add_gradients(unit, sharding_.rank == 0 ? values : nothing, 1, true);
+  discard_gradients();
+  std::vector<StateSlice> slices;
+  append_slices(unit, sharding_.held(unit), state_.held(unit), slices);
+  for (const StateSlice& slice : slices) {
+    stream().run(op::Convert{slice.gradient, slice.weights});
+    if (slice.master) stream().run(op::Convert{slice.gradient, slice.master});
+  }
+  weights_.publish(unit);
+}
+
+void Engine::run_rounds(const Pass& pass, bool ends_step) {
   expect(pass.micro_batches > 0 && pass.micro_batches <= pass_capacity(),
          "a planned number of micro-batches");
   stream().run(op::Zero{buffers_.statistics});
   for_each_chunk({0, pass.micro_batches}, sharding_.ranks, [&](Range numbers) {
+    const bool ends_pass = numbers.end == pass.micro_batches;
     Round round(*this,
-                {numbers.begin, static_cast<int>(numbers.size()), numbers.end == pass.micro_batches,
-                 pass.rounding_key},
-                pass.borrow_order);
+                {numbers.begin, static_cast<int>(numbers.size()), ends_pass && ends_step, pass.rounding_key},
+                ends_pass, pass.borrow_order);
     pass.compute(round);
     expect(round.borrowed_ == pass.borrow_order.size(), "every announced borrow");
   });
@@ -146,15 +180,76 @@ PassResult Engine::read_result(int64_t micro_batches) {
 }
 
 // Every statistic comes from one rank and is zero on the others, so all-reducing them is exact in any order.
-PassResult Engine::accumulate_gradients(const Pass& pass) {
-  run_rounds(pass);
+PassResult Engine::sum_statistics(int64_t micro_batches) {
   streams_.communicator.all_reduce(*streams_.communication, buffers_.statistics);
   streams_.communication->run(op::Sum{grain_squares_, total_squares_});
-  return read_result(pass.micro_batches);
+  PassResult result = read_result(micro_batches);
+  gradient_norm_ = result.gradient_norm;
+  return result;
+}
+
+PassResult Engine::accumulate_gradients(const Pass& pass) {
+  discard_gradients();
+  run_rounds(pass, true);
+  return sum_statistics(pass.micro_batches);
+}
+
+void Engine::add_gradients(const Pass& pass) {
+  gradient_norm_.reset();
+  run_rounds(pass, false);
+}
+
+void Engine::add_gradients(int unit, std::span<const Tensor> gradients, float scale, bool seem_last) {
+  gradient_norm_.reset();
+  const RoundPosition round{.working_ranks = sharding_.ranks, .last = seem_last};
+  const GradientBuffer buffer = gradients_.open(unit, round);
+  int64_t index = sharding_.layout->units()[unit].parameters.begin;
+  for (const Tensor& gradient : gradients) {
+    const Tensor target = buffer.values.slice(sharding_.layout->parameters()[index].elements);
+    if (gradient) {
+      scale_into(stream(), gradient, scale, target, buffer.accumulate);
+      has_gradient_[index] = '1';
+    } else if (!buffer.accumulate) {
+      stream().run(op::Zero{target});
+    }
+    ++index;
+  }
+  gradients_.submit(unit, round);
+}
+
+// A rank that has them all says nothing, which keeps the usual exchange small.
+void Engine::share_which_have_gradients() {
+  const bool has_all = has_gradient_.find('0') == std::string::npos;
+  for (const std::string& flags : streams_.communicator.exchange(has_all ? "" : has_gradient_)) {
+    for (size_t index = 0; index < has_gradient_.size(); ++index) {
+      if (index >= flags.size() || flags[index] == '1') has_gradient_[index] = '1';
+    }
+    if (flags.empty()) break;
+  }
+}
+
+double Engine::gradient_norm() {
+  if (gradient_norm_) return *gradient_norm_;
+  streams_.order_after_compute(*streams_.communication);
+  streams_.communication->run(op::Zero{buffers_.statistics});
+  for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) {
+    gradients_.settle(unit);
+    sum_grain_squares(unit);
+  }
+  share_which_have_gradients();
+  return sum_statistics(0).gradient_norm;
+}
+
+void Engine::discard_gradients() {
+  // Until the norm has been read, a reduction may still be using the buffers.
+  if (!gradient_norm_ && has_gradients()) streams_.make_compute_wait_for_communication();
+  gradient_norm_.reset();
+  gradients_.clear();
+  std::ranges::fill(has_gradient_, '0');
 }
 
 PassResult Engine::evaluate(const Pass& pass) {
-  run_rounds(pass);
+  run_rounds(pass, false);
   streams_.communicator.all_reduce(*streams_.communication, losses_);
   return read_result(pass.micro_batches);
 }
@@ -165,7 +260,10 @@ void Engine::finish() const {
 }
 
 // Unit by unit, so that one unit's new weights travel while the next is updated.
-void Engine::apply(const AdamWSettings& settings, const Update& update) {
+void Engine::apply(std::span<const AdamW> by_parameter, double norm_limit) {
+  const double clipping = clipping_factor(gradient_norm(), norm_limit);
+  const int64_t update = ++counts_.updates;
+  streams_.make_compute_wait_for_communication();  // A borrow may have left a gather under way.
   std::vector<StateSlice> slices;
   for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) {
     state_.change(unit, [&](Range elements, const StateVectors& state) {
@@ -173,14 +271,22 @@ void Engine::apply(const AdamWSettings& settings, const Update& update) {
       append_slices(unit, elements.shifted(sharding_.held(unit).begin), state, slices);
       streams_.traced({Lane::compute, "update unit", unit}, [&] {
         for (const StateSlice& slice : slices) {
-          const Parameter& parameter = sharding_.layout->parameters()[slice.parameter];
-          if (!parameter.frozen) stream().run(adamw_operation(slice, parameter, settings, update));
+          const int index = slice.parameter;
+          const Parameter& parameter = sharding_.layout->parameters()[index];
+          if (parameter.frozen || has_gradient_[index] == '0') continue;
+          stream().run(adamw_operation(
+              slice, by_parameter[index], update - counts_.missed[index], clipping,
+              random_key(sharding_.options.seed, RandomPurpose::rounding, update, parameter.info.name)));
         }
       });
     });
     weights_.publish(unit);
   }
   state_.end_update();
+  for (size_t index = 0; index < has_gradient_.size(); ++index) {
+    if (has_gradient_[index] == '0') ++counts_.missed[index];
+  }
+  discard_gradients();
 }
 
 }  // namespace zrun

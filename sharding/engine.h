@@ -37,11 +37,12 @@ class Round {
 
  private:
   friend Engine;
-  Round(Engine& engine, RoundPosition position, std::span<const int> borrow_order)
-      : engine_(engine), position_(position), borrow_order_(borrow_order) {}
+  Round(Engine& engine, RoundPosition position, bool ends_pass, std::span<const int> borrow_order)
+      : engine_(engine), position_(position), ends_pass_(ends_pass), borrow_order_(borrow_order) {}
 
   Engine& engine_;
   RoundPosition position_;
+  bool ends_pass_;
   std::span<const int> borrow_order_;
   size_t borrowed_ = 0;
 };
@@ -90,10 +91,26 @@ class Engine {
   std::vector<StateSlice> base_slices() const;
   void publish_weights();
 
-  // Sums the gradients that the pass submits. Reading the result is the only time that a step waits.
+  // Gives every rank rank 0's values for the unit's parameters, while there are no gradients.
+  void assign_weights(int unit, std::span<const Tensor> values);
+  // Outside a pass. See WeightStore::borrow.
+  Tensor borrow(int unit, std::optional<int> next) { return weights_.borrow(unit, next); }
+
+  // A whole step's gradients, in place of any others. Reading the result is the only time that a step waits.
   PassResult accumulate_gradients(const Pass& pass);
-  // Only after accumulate_gradients().
-  void apply(const AdamWSettings& settings, const Update& update);
+
+  // Some of a step's gradients, for a caller that does not know them all ahead. They need fp32 sums.
+  void add_gradients(const Pass& pass);
+  // One micro-batch from each rank: a vector for each of the unit's parameters, or an absent one.
+  void add_gradients(int unit, std::span<const Tensor> gradients, float scale, bool seem_last);
+  bool has_gradients() const { return !gradients_.empty(); }
+  double gradient_norm();
+  void discard_gradients();
+
+  // Clips the gradients and uses them up. Their values can be read until there are new ones.
+  void apply(std::span<const AdamW> by_parameter, double norm_limit);
+  const UpdateCounts& counts() const { return counts_; }
+  void set_counts(UpdateCounts counts) { counts_ = std::move(counts); }
 
   // A pass without gradients, of at most pass_capacity() micro-batches.
   PassResult evaluate(const Pass& pass);
@@ -106,7 +123,9 @@ class Engine {
   friend Round;
   // `state` starts at range.begin.
   void append_slices(int unit, Range range, const StateVectors& state, std::vector<StateSlice>& slices) const;
-  void run_rounds(const Pass& pass);
+  void run_rounds(const Pass& pass, bool ends_step);
+  void share_which_have_gradients();
+  PassResult sum_statistics(int64_t micro_batches);
   void sum_grain_squares(int unit);
   PassResult read_result(int64_t micro_batches);
 
@@ -121,6 +140,9 @@ class Engine {
   Tensor grain_squares_;
   Tensor total_squares_;
   Tensor losses_;
+  UpdateCounts counts_;
+  std::string has_gradient_;  // By parameter, '0' or '1'.
+  std::optional<double> gradient_norm_;
 };
 
 }  // namespace zrun

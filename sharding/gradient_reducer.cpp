@@ -40,7 +40,8 @@ GradientReducer::GradientReducer(const Sharding& sharding, Streams& streams, Buf
     : sharding_(sharding),
       streams_(streams),
       buffers_(std::move(buffers)),
-      slot_reduced_(streams.make_events(slot_count)) {}
+      slot_reduced_(streams.make_events(slot_count)),
+      tallies_(sharding.layout->unit_count()) {}
 
 Tensor GradientReducer::local_buffer(int unit) const {
   if (!has_slots(sharding_)) return buffers_.wholes[unit];
@@ -55,6 +56,9 @@ Tensor GradientReducer::held(int unit) const {
 GradientBuffer GradientReducer::open(int unit, RoundPosition round) {
   expect(!std::exchange(open_units_.at(sharding_.slot_of(unit)), unit),
          "a slot's gradient submitted before the next opens");
+  round.first_micro_batch = tallies_[unit].micro_batches;
+  if (std::exchange(tallies_[unit].reduced, false) && !sharding_.shards_gradients())
+    make_sum_local_again(unit);
   const Tensor values = local_buffer(unit);
   if (!has_slots(sharding_) && !round.first()) return {values, true};
 
@@ -68,11 +72,46 @@ GradientBuffer GradientReducer::open(int unit, RoundPosition round) {
   return {values, false};
 }
 
+// A gradient comes after the round that seemed the last. Each rank goes on from its own part of the sum, and
+// from zero elsewhere, so that the next reduction counts every term once.
+void GradientReducer::make_sum_local_again(int unit) {
+  expect(!has_slots(sharding_), "no bf16 gradient after the last round");
+  const Tensor whole = local_buffer(unit);
+  const Range owned = sharding_.owned(unit);
+  streams_.make_compute_wait_for_communication();
+  for (const Range others : {Range{0, owned.begin}, Range{owned.end, sharding_.partition(unit).elements}}) {
+    if (!others.empty()) streams_.compute->run(op::Zero{whole.slice(others)});
+  }
+  if (sharding_.shards_state()) streams_.compute->run(op::Copy{held(unit), whole.slice(owned)});
+}
+
+void GradientReducer::settle(int unit) {
+  Tally& tally = tallies_[unit];
+  if (tally.micro_batches == 0) {
+    if (held(unit).elements() > 0) streams_.communication->run(op::Zero{held(unit)});
+  } else if (!std::exchange(tally.reduced, true)) {
+    expect(!has_slots(sharding_), "a last round for bf16 gradients");
+    reduce(unit, {.first_micro_batch = tally.micro_batches});
+  }
+}
+
+void GradientReducer::clear() { std::ranges::fill(tallies_, Tally{}); }
+
+bool GradientReducer::empty() const {
+  return std::ranges::all_of(tallies_, [](const Tally& tally) { return tally.micro_batches == 0; });
+}
+
 void GradientReducer::submit(int unit, RoundPosition round) {
   expect(std::exchange(open_units_.at(sharding_.slot_of(unit)), std::nullopt) == unit,
          "a submit of an open gradient");
-  if ((!has_slots(sharding_) && !round.last) || sharding_.partition(unit).elements == 0) return;
+  round.first_micro_batch = tallies_[unit].micro_batches;
+  tallies_[unit] = {round.first_micro_batch + round.working_ranks,
+                    round.last || sharding_.shards_gradients()};
+  if (has_slots(sharding_) || round.last) reduce(unit, round);
+}
 
+void GradientReducer::reduce(int unit, RoundPosition round) {
+  if (sharding_.partition(unit).elements == 0) return;
   const Range members = sharding_.layout->units()[unit].parameters;
   for (const Parameter& member :
        std::span(sharding_.layout->parameters()).subspan(members.begin, members.size())) {

@@ -11,7 +11,7 @@ namespace zrun {
 struct RoundPosition {
   int64_t first_micro_batch = 0;
   int working_ranks = 1;
-  bool last = true;
+  bool last = true;  // As far as is known, the step has no more gradients.
   uint64_t rounding_key = 0;
 
   bool first() const { return first_micro_batch == 0; }
@@ -35,13 +35,25 @@ class GradientReducer {
 
   GradientReducer(const Sharding& sharding, Streams& streams, Buffers buffers);
 
+  // Each unit numbers its micro-batches itself, from the last clear() on.
   GradientBuffer open(int unit, RoundPosition round);
   void submit(int unit, RoundPosition round);
+  // Reduces what no last round has. The communication stream must have been ordered after compute.
+  void settle(int unit);
+  void clear();
+  bool empty() const;
 
-  // The summed gradient of Sharding::held(unit), once the last round has been reduced.
+  // The summed gradient of Sharding::held(unit), once it is settled or a last round has been reduced.
   Tensor held(int unit) const;
 
  private:
+  struct Tally {
+    int64_t micro_batches = 0;
+    bool reduced = false;
+  };
+
+  void make_sum_local_again(int unit);
+  void reduce(int unit, RoundPosition round);
   Tensor local_buffer(int unit) const;
   void reduce_in_order(int unit, RoundPosition round);
   void reduce_natively(int unit, RoundPosition round);
@@ -53,6 +65,7 @@ class GradientReducer {
   Buffers buffers_;
   std::vector<std::unique_ptr<Event>> slot_reduced_;
   std::array<std::optional<int>, slot_count> open_units_;
+  std::vector<Tally> tallies_;  // By unit.
 };
 
 }  // namespace zrun

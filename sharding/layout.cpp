@@ -15,7 +15,7 @@ int ModelLayout::add_unit(UnitKind kind) {
 }
 
 int ModelLayout::add_parameter(std::string name, Shape shape) {
-  expect(!units_.empty() && !shape.empty(), "a unit to add to, and a shape");
+  expect(!units_.empty(), "a unit to add to");
   TensorInfo info{std::move(name), std::move(shape)};
   if (info.elements() > max_tensor_elements) {
     throw InputError("{} would have {} elements, and the limit for one tensor is {}", info.name,

@@ -2,17 +2,26 @@
 
 namespace zrun {
 
-op::AdamW adamw_operation(const StateSlice& slice, const Parameter& parameter, const AdamWSettings& settings,
-                          const Update& update) {
+std::vector<AdamW> AdamWSettings::by_parameter(const ModelLayout& layout, double learning_rate) const {
+  std::vector<AdamW> settings;
+  settings.reserve(layout.parameters().size());
+  for (const Parameter& parameter : layout.parameters()) {
+    settings.push_back({learning_rate * parameter.rate_factor, beta1, beta2, epsilon,
+                        parameter.info.shape.size() >= 2 ? weight_decay : 0});
+  }
+  return settings;
+}
+
+double clipping_factor(double gradient_norm, double norm_limit) {
   constexpr double norm_guard = 1e-6;  // As in PyTorch's clip_grad_norm_.
-  const double clipping = settings.max_grad_norm > 0
-                              ? std::min(1.0, settings.max_grad_norm / (update.gradient_norm + norm_guard))
-                              : 1;
-  const TensorInfo& tensor = parameter.info;
-  const double rate = update.learning_rate * parameter.rate_factor;
-  const double weight_decay = tensor.shape.size() >= 2 ? settings.weight_decay : 0;
-  const double correction1 = 1 - std::pow(settings.beta1, static_cast<double>(update.number));
-  const double correction2 = 1 - std::pow(settings.beta2, static_cast<double>(update.number));
+  return std::min(1.0, norm_limit / (gradient_norm + norm_guard));
+}
+
+op::AdamW adamw_operation(const StateSlice& slice, const AdamW& settings, int64_t number, double clipping,
+                          uint64_t rounding_key) {
+  const double rate = settings.learning_rate;
+  const double correction1 = 1 - std::pow(settings.beta1, static_cast<double>(number));
+  const double correction2 = 1 - std::pow(settings.beta2, static_cast<double>(number));
   return {.gradient = slice.gradient,
           .weights = slice.weights,
           .master = slice.master,
@@ -24,10 +33,10 @@ op::AdamW adamw_operation(const StateSlice& slice, const Parameter& parameter, c
                            .beta2 = static_cast<float>(settings.beta2),
                            .one_minus_beta2 = static_cast<float>(1 - settings.beta2),
                            .epsilon = static_cast<float>(settings.epsilon),
-                           .decay = static_cast<float>(1 - (rate * weight_decay)),
+                           .decay = static_cast<float>(1 - (rate * settings.weight_decay)),
                            .step_size = static_cast<float>(rate / correction1),
                            .inverse_sqrt_correction2 = static_cast<float>(1 / std::sqrt(correction2))},
-          .random_key = random_key(settings.seed, RandomPurpose::rounding, update.number, tensor.name),
+          .random_key = rounding_key,
           .first_element = slice.elements.begin};
 }
 

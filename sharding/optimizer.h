@@ -1,5 +1,9 @@
 #pragma once
 
+#include <zrun/adamw.h>
+
+#include <limits>
+
 #include "compute/element_math.h"
 #include "sharding/sharding.h"
 
@@ -16,22 +20,30 @@ struct StateSlice {
   Tensor gradient;
 };
 
+// A run's, from its config.
 struct AdamWSettings {
   double beta1 = 0.9;
   double beta2 = 0.999;
   double epsilon = 1e-8;
   double weight_decay = 0;   // Of matrices only: not of norm weights or biases.
   double max_grad_norm = 1;  // 0 for no clipping.
-  uint64_t seed = 0;
+
+  std::vector<AdamW> by_parameter(const ModelLayout& layout, double learning_rate) const;
+  double norm_limit() const {
+    return max_grad_norm > 0 ? max_grad_norm : std::numeric_limits<double>::infinity();
+  }
 };
 
-struct Update {
-  int64_t number = 1;  // From 1, not counting skipped steps.
-  double learning_rate = 0;
-  double gradient_norm = 0;
+// Skipped steps count in neither.
+struct UpdateCounts {
+  int64_t updates = 0;
+  std::vector<int64_t> missed;  // By parameter: those of the updates in which it had no gradient.
 };
 
-op::AdamW adamw_operation(const StateSlice& slice, const Parameter& parameter, const AdamWSettings& settings,
-                          const Update& update);
+double clipping_factor(double gradient_norm, double norm_limit);
+
+// `number` counts the parameter's own updates, from 1.
+op::AdamW adamw_operation(const StateSlice& slice, const AdamW& settings, int64_t number, double clipping,
+                          uint64_t rounding_key);
 
 }  // namespace zrun

@@ -22,6 +22,7 @@ struct EngineOptions {
   // Weights that are only lent out, in as many units as the trained ones: those of a model under its adapter.
   const ModelLayout* base = nullptr;
   DType base_type = DType::f32;
+  uint64_t seed = 0;  // For the rounding in AdamW.
 };
 
 // What one rank keeps of a model. The stage is read here and nowhere else.

@@ -18,7 +18,8 @@ struct Streams {
         trace(into_trace),
         compute(device.make_stream(StreamRole::compute)),
         communication(device.make_stream(StreamRole::communication)),
-        computed(device.make_event()) {}
+        computed(device.make_event()),
+        communicated(device.make_event()) {}
 
   void add_copy_streams() {
     if (to_device) return;
@@ -31,6 +32,11 @@ struct Streams {
   void order_after_compute(Stream& stream) const {
     compute->record(*computed);
     stream.wait(*computed);
+  }
+
+  void make_compute_wait_for_communication() const {
+    communication->record(*communicated);
+    compute->wait(*communicated);
   }
 
   std::vector<std::unique_ptr<Event>> make_events(size_t count) const {
@@ -67,6 +73,7 @@ struct Streams {
   std::unique_ptr<Stream> to_device;
   std::unique_ptr<Stream> to_host;
   std::unique_ptr<Event> computed;
+  std::unique_ptr<Event> communicated;
 };
 
 }  // namespace zrun

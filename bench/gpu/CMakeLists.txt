@@ -33,7 +33,7 @@ endif()
 list(TRANSFORM sources PREPEND ${root})
 
 add_executable(gpu_bench main.cpp ${sources})
-target_include_directories(gpu_bench PRIVATE ${root} ${PROJECT_BINARY_DIR}/include)
+target_include_directories(gpu_bench PRIVATE ${root} ${root}include ${PROJECT_BINARY_DIR}/include)
 target_compile_definitions(gpu_bench PRIVATE $<$<COMPILE_LANGUAGE:CXX>:FMT_HEADER_ONLY>)  # nvcc fails on those parts.
 target_compile_options(gpu_bench PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 target_link_libraries(gpu_bench PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -129,7 +129,7 @@ bool time_training(const Settings& settings, Device& device, Communicator& ranks
       start = Clock::now();
     }
     const PassResult result = engine.accumulate_gradients(pass);
-    engine.apply({}, {step, 1e-4, result.gradient_norm});
+    engine.apply(AdamWSettings().by_parameter(*engine.sharding().layout, 1e-4), 1);
     losses.push_back(result.loss_sum() / targets);
   }
   engine.finish();

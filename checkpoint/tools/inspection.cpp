@@ -42,7 +42,8 @@ OrderedJson as_json(const SavedState& state, const Contents& contents) {
   for (const proto::TensorRecord& tensor : manifest.tensors()) {
     json["tensors"].push_back({{"name", tensor.name()},
                                {"shape", Shape(tensor.shape().begin(), tensor.shape().end())},
-                               {"frozen", tensor.frozen()}});
+                               {"frozen", tensor.frozen()},
+                               {"updates", progress.updates() - tensor.missed_updates()}});
   }
   return json;
 }

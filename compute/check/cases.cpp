@@ -110,6 +110,10 @@ void scale_cases(CaseList& list, DType type) {
   add_forms(list, ", from fp32", few(type), [](Trial& trial, Form form) {
     trial.run(op::Scale{trial.input("in", as(DType::f32, form)), trial.output("out", form), 0.3F});
   });
+  add_forms(list, ", adding to fp32", few(type), [](Trial& trial, Form form) {
+    const Tensor sum = trial.updated("out", as(DType::f32, form));
+    trial.run(op::Scale{trial.input("in", form), sum, 0.2F, sum});
+  });
 }
 
 void add_bias_cases(CaseList& list, DType type) {

@@ -121,7 +121,17 @@ class CudaStream final : public Stream {
     calls_->pending.clear();
   }
 
+  void wait_for_foreign(void* foreign) override { order(static_cast<cudaStream_t>(foreign), stream_.get()); }
+  void make_foreign_wait(void* foreign) override { order(stream_.get(), static_cast<cudaStream_t>(foreign)); }
+
  private:
+  void order(cudaStream_t earlier, cudaStream_t later) {
+    context_->make_current();
+    if (!handover_) handover_ = context_->make_event();
+    check(cudaEventRecord(handover_.get(), earlier), "record an event");
+    check(cudaStreamWaitEvent(later, handover_.get(), 0), "wait for an event");
+  }
+
   // Freed by the host, because what they hold may call CUDA as it ends, which CUDA's own thread must not.
   struct HostCalls {
     std::shared_ptr<Context> context;
@@ -150,6 +160,7 @@ class CudaStream final : public Stream {
   std::shared_ptr<Context> context_;
   OwnedStream stream_;
   Staging staging_;
+  OwnedEvent handover_{nullptr, cudaEventDestroy};
   int64_t workspace_bytes_;
   DeviceMemory workspace_;
   std::unique_ptr<MatmulPlans> plans_;

@@ -10,7 +10,7 @@ if(NOT Parquet_FOUND OR Parquet_VERSION VERSION_LESS 21)
 endif()
 
 add_library(zrun_parquet MODULE module.cpp)
-target_include_directories(zrun_parquet PRIVATE ${PROJECT_SOURCE_DIR})
+target_include_directories(zrun_parquet PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(zrun_parquet PRIVATE Parquet::parquet_shared fmt::fmt)
 zrun_set_compile_options(zrun_parquet)
 zrun_optimize_lightly(zrun_parquet)

@@ -40,7 +40,8 @@ class Prober {
   void run() {
     require_ranks_to_agree(setup_, communicator_);
     on_first_rank(communicator_, [&] { local_files().make_folders(configured_.output_dir); });
-    hardware_ = std::make_unique<Hardware>(setup_.config, setup_.model.spec, gpu_, communicator_, notify_);
+    hardware_ = std::make_unique<Hardware>(HardwareOptions::of(setup_.config, setup_.model.spec), gpu_,
+                                           communicator_, notify_);
     for (const int64_t size : sizes_to_try()) {
       const bool fits = try_size(size);
       on_first_rank(communicator_, [&] {
@@ -113,7 +114,9 @@ class Prober {
     const Stopwatch watch;
     const StepGradients step = compute_gradients(*replica_, batch, setup_.config.seed, number);
     if (step.result.finite()) {
-      engine.apply(setup_.config.adamw, {number, configured_.learning_rate, step.result.gradient_norm});
+      const AdamWSettings& adamw = setup_.config.adamw;
+      engine.apply(adamw.by_parameter(setup_.model.parameters.layout, configured_.learning_rate),
+                   adamw.norm_limit());
     }
     engine.finish();
     const int64_t peak_bytes = largest_of_all_ranks(communicator_, measured_peak_bytes(gpu_));

@@ -14,7 +14,8 @@ ReplicaOptions RunShape::replica_options() const {
                      .gradient_type = config.gradient_dtype,
                      .offloads_state = config.offload_optimizer,
                      .base = base ? &*base : nullptr,
-                     .base_type = config.weight_type()},
+                     .base_type = config.weight_type(),
+                     .seed = config.seed},
           .decoder = {
               .type = config.weight_type(),
               .samples = config.micro_batch_size,

@@ -41,7 +41,7 @@ foreach(schema checkpoint control upload_journal)
 endforeach()
 
 add_library(readers STATIC ${sources})
-target_include_directories(readers PUBLIC ${root} ${PROJECT_BINARY_DIR})
+target_include_directories(readers PUBLIC ${root} ${root}/include ${PROJECT_BINARY_DIR})
 target_link_libraries(readers PUBLIC fmt::fmt OpenSSL::Crypto pcre2-8 protobuf::libprotobuf utf8proc ZLIB::ZLIB)
 target_precompile_headers(readers PRIVATE
   <algorithm> <chrono> <condition_variable> <deque> <filesystem> <functional> <map> <ranges> <set> <thread>

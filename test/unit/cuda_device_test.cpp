@@ -57,7 +57,7 @@ TEST_CASE("the host waits once in a step, to read its result", "[cuda_device]") 
   int64_t choices_after_first = 0;
   for (int64_t step = 1; step <= 3; ++step) {
     const PassResult result = replica.engine.accumulate_gradients(pass);
-    replica.engine.apply({}, {step, 1e-3, result.gradient_norm});
+    replica.engine.apply(AdamWSettings().by_parameter(*replica.engine.sharding().layout, 1e-3), 1);
     CHECK(result.finite());
     CHECK(emulated::host_waits() - waits_before == step);
     if (step == 1) choices_after_first = emulated::heuristic_calls();

@@ -80,7 +80,7 @@ std::vector<std::vector<double>> train_three_steps(const Path& folder, const Var
     std::vector<double> figures;
     for (int64_t step = 1; step <= 3; ++step) {
       const PassResult result = replica.engine.accumulate_gradients(pass);
-      replica.engine.apply({}, {step, 2e-3, result.gradient_norm});
+      replica.engine.apply(AdamWSettings().by_parameter(model.parameters.layout, 2e-3), 1);
       figures.insert(figures.end(), {result.loss_sum() / targets, result.gradient_norm});
     }
     const auto evaluate = [&](Round& round) { replica.decoder.evaluate(round, micro_batch_of(round)); };

@@ -104,7 +104,7 @@ Seen take_two_steps(const RunShape& shape, Communicator& ranks) {
   for (int64_t step = 1; step <= 2; ++step) {
     communicator.sent_bytes = 0;
     result = replica.engine.accumulate_gradients(pass);
-    replica.engine.apply({}, {step, 1e-3, result.gradient_norm});
+    replica.engine.apply(AdamWSettings().by_parameter(*replica.engine.sharding().layout, 1e-3), 1);
   }
   replica.engine.finish();
   return {device.allocated_bytes, device.pinned_bytes, replica.arena.taken(), communicator.sent_bytes,

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <zrun/optimizer.h>
+
+#include "core/progress_display.h"
+#include "core/text.h"
+#include "sharding/engine.h"
+
+// What stands behind the public classes.
+namespace zrun::detail {
+
+struct JobState {
+  using Join = std::function<std::unique_ptr<Communicator>(const Notify&)>;
+
+  JobState(const JobOptions& options, const Join& join);
+
+  // Engines share the job's communicator, so one's collectives end before another's begin.
+  void give_turn_to(const Engine& engine);
+  // For code that reports as a program would. Each line goes to `notify`.
+  ProgressDisplay make_display() const;
+
+  std::unique_ptr<Communicator> communicator;
+  Notify notify;  // Silent but on rank 0.
+  std::chrono::milliseconds timeout;
+  const Engine* engine_in_turn = nullptr;
+};
+
+struct OptimizerState {
+  // Of an engine that has its weights, and that outlives this.
+  explicit OptimizerState(Engine& filled_engine)
+      : engine(filled_engine), has_weights(engine.sharding().layout->unit_count(), true) {}
+
+  // The engine, once it has the job's turn and its work follows the caller's.
+  Engine& enter();
+  // Lets the caller's later work see the engine's.
+  void leave() const;
+  void require_weights(int unit) const;
+  void require_all_weights() const;
+
+  Engine& engine;
+  std::vector<bool> has_weights;  // By unit.
+  JobState* job = nullptr;        // Without one it can only step.
+  std::shared_ptr<void> owner;    // Optional: what the engine lives in.
+  Arena memory;                   // A share of the engine's, for views that may outlive it.
+  std::optional<int> gpu;
+  std::optional<void*> caller_stream;  // Nothing if the caller never touches the engine's memory.
+  CheckpointFiles companion_files;     // They go into every checkpoint.
+  int64_t steps = 0;
+  int last_lent_unit = -1;
+  // What save() last wrote, until the state changes.
+  std::optional<std::pair<std::filesystem::path, std::string>> saved_path_and_digest;
+};
+
+}  // namespace zrun::detail
