@@ -12,7 +12,7 @@ constexpr std::string_view how_to_go_on = "the same command resumes the transfer
 
 // CLI11's own range check lets NaN through.
 CLI::Validator seconds_from(double least) {
-  static constexpr double most = 1e7;
+  static constexpr double most = hub::longest_wait_s;
   return {[least](const std::string& text) {
             double seconds = 0;
             const bool fits = CLI::detail::lexical_cast(text, seconds) && seconds >= least && seconds <= most;
@@ -34,19 +34,20 @@ void add_patterns(CLI::App& app, const std::string& name, std::vector<std::strin
       ->trigger_on_parse();
 }
 
-void TransferFlags::add_to(CLI::App& app, hub::RepoId& repo, std::string& revision, hub::PathFilter& filter) {
-  app.add_option("--repo-type", repo.type, "model (the default), dataset or space")->type_name("TYPE");
+void TransferFlags::add_to(CLI::App& app, std::string& repo_type, std::string& revision,
+                           std::vector<std::string>& include, std::vector<std::string>& exclude) {
+  app.add_option("--repo-type", repo_type, "model (the default), dataset or space")->type_name("TYPE");
   app.add_option("--revision", revision, "The branch, if not main")->type_name("NAME");
-  add_patterns(app, "--include", filter.include, "Only files that match; may be repeated");
-  add_patterns(app, "--exclude", filter.exclude, "No files that match; may be repeated");
+  add_patterns(app, "--include", include, "Only files that match; may be repeated");
+  add_patterns(app, "--exclude", exclude, "No files that match; may be repeated");
   app.add_option("--connections", connections, fmt::format("The most connections at once ({})", connections))
       ->option_text("N")
-      ->check(CLI::Range(1, 64));
+      ->check(CLI::Range(1, hub::connections_limit));
   app.add_option("--timeout", timeout_s,
                  fmt::format("Replace a connection that is silent this long ({})",
                              hub::NetworkOptions().silence_limit_s))
       ->type_name("SECONDS")
-      ->check(seconds_from(0.1));
+      ->check(seconds_from(hub::shortest_timeout_s));
   app.add_option("--retry-for", retry_for_s,
                  fmt::format("Give up after this long without progress ({})", retry_for_s))
       ->type_name("SECONDS")
@@ -118,7 +119,7 @@ int run_transfer(const std::string& program, const TransferFlags& flags,
                                      }
                                    },
                                .progress =
-                                   [&](const hub::TransferProgress& progress) {
+                                   [&](const TransferProgress& progress) {
                                      has_progressed |= progress.total.done_bytes > 0;
                                      if (shows_progress) shown.progress(progress);
                                    },

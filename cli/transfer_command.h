@@ -5,7 +5,6 @@
 
 #include "core/error.h"
 #include "core/progress_display.h"
-#include "hub_upload/api/names.h"
 #include "hub_upload/api/progress_board.h"
 #include "hub_upload/api/settings.h"
 
@@ -13,7 +12,8 @@
 namespace zrun {
 
 struct TransferFlags {
-  void add_to(CLI::App& app, hub::RepoId& repo, std::string& revision, hub::PathFilter& filter);
+  void add_to(CLI::App& app, std::string& repo_type, std::string& revision, std::vector<std::string>& include,
+              std::vector<std::string>& exclude);
 
   // Those of the environment, with these flags applied.
   hub::HubSettings settings() const;

@@ -57,7 +57,7 @@ int run(int argc, char** argv) {
   command.usage("Usage: zckpt pull ORG/REPO DIR [OPTIONS]")->footer(pull_examples);
   command.add_option("REPO", options.repo.name, "ORG/REPO")->required()->option_text(" ");
   command.add_option("DIR", folder, "The folder to download into")->required()->option_text(" ");
-  flags.add_to(command, options.repo, options.revision, options.filter);
+  flags.add_to(command, options.repo.type, options.revision, options.filter.include, options.filter.exclude);
   command.get_option("--revision")->description("The branch, tag or commit, if not main");
   if (const std::optional<int> status = parse_command_line(app, argc, argv)) return *status;
   if (!command.parsed()) return tools.run();

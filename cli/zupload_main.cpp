@@ -1,8 +1,9 @@
+#include <zrun/upload.h>
+
 #include <charconv>
 
 #include "cli/transfer_command.h"
 #include "core/json.h"
-#include "hub_upload/upload.h"
 
 namespace zrun {
 namespace {
@@ -20,7 +21,7 @@ Exit status: 0 done; 2 wrong usage, input or token; 75 worth running again; 128 
 
 constexpr std::array<std::string_view, 5> action_names{"added", "updated", "unchanged", "deleted", "ignored"};
 
-std::string_view name_of(hub::FileAction action) { return action_names.at(static_cast<size_t>(action)); }
+std::string_view name_of(FileAction action) { return action_names.at(static_cast<size_t>(action)); }
 
 // Such as 500k, 12MB/s or 1.5MiB.
 double parse_rate(const std::string& text) {
@@ -34,15 +35,15 @@ double parse_rate(const std::string& text) {
   if (unit.ends_with('B')) unit.remove_suffix(1);  // A small b could mean bits.
   const auto factor = units.find(to_lower_ascii(unit));
   const double rate = error == std::errc() && factor != units.end() ? number * factor->second : 0;
-  if (rate >= 1e3 && rate <= 1e12) return rate;
+  if (rate >= hub::lowest_rate_limit && rate <= hub::highest_rate_limit) return rate;
   throw InputError("--limit-rate takes bytes a second, at least 1k, such as 500k, 12M or 1.5GiB; not {}",
                    in_quotes(text));
 }
 
-std::string as_json(const hub::UploadResult& result, const hub::UploadOptions& options, double seconds) {
+std::string as_json(const UploadResult& result, const UploadOptions& options, double seconds) {
   nlohmann::ordered_json files = Json::array();
-  for (const hub::FileOutcome& file : result.files) {
-    files.push_back({{"path", file.path}, {"size", file.size}, {"action", name_of(file.action)}});
+  for (const FileOutcome& file : result.files) {
+    files.push_back({{"path", file.path}, {"size", file.size_bytes}, {"action", name_of(file.action)}});
   }
   const nlohmann::ordered_json object{{"url", result.url},
                                       {"commit", result.commit.empty() ? Json() : Json(result.commit)},
@@ -56,9 +57,9 @@ std::string as_json(const hub::UploadResult& result, const hub::UploadOptions& o
   return object.dump(-1, ' ', true) + "\n";
 }
 
-std::string count_actions(const hub::UploadResult& result) {
-  std::map<hub::FileAction, int64_t> counts;
-  for (const hub::FileOutcome& file : result.files) ++counts[file.action];
+std::string count_actions(const UploadResult& result) {
+  std::map<FileAction, int64_t> counts;
+  for (const FileOutcome& file : result.files) ++counts[file.action];
   std::string text;
   for (const auto& [action, count] : counts) {
     text += text.empty() ? format_count(count, "file") : ", " + format_count(count);
@@ -67,7 +68,7 @@ std::string count_actions(const hub::UploadResult& result) {
   return text.empty() ? "no files" : text;
 }
 
-std::string summary(const hub::UploadResult& result, const hub::UploadOptions& options, double seconds) {
+std::string summary(const UploadResult& result, const UploadOptions& options, double seconds) {
   if (options.dry_run) {
     return fmt::format("dry run, so nothing was done; it would be {}", count_actions(result));
   }
@@ -77,30 +78,29 @@ std::string summary(const hub::UploadResult& result, const hub::UploadOptions& o
       result.sent_bytes > 0 ? fmt::format("; sent {} of large files", format_bytes(result.sent_bytes)) : "");
 }
 
-std::string list_files(const hub::UploadResult& result) {
+std::string list_files(const UploadResult& result) {
   std::string text;
-  for (const hub::FileOutcome& file : result.files) {
-    text += fmt::format("{:<9}  {:>10}  {}\n", name_of(file.action), format_bytes(file.size),
+  for (const FileOutcome& file : result.files) {
+    text += fmt::format("{:<9}  {:>10}  {}\n", name_of(file.action), format_bytes(file.size_bytes),
                         printable_line(file.path));
   }
   return text;
 }
 
 int run(int argc, char** argv) {
-  hub::UploadOptions options;
+  UploadOptions options;
   TransferFlags flags;
   std::string source;
+  std::string repo;
   std::string transport = "auto";
   std::optional<std::string> rate;
-  const std::map<std::string, hub::Transport> transports{
-      {"auto", hub::Transport::automatic}, {"xet", hub::Transport::xet}, {"lfs", hub::Transport::lfs}};
+  const std::map<std::string, Transport> transports{
+      {"auto", Transport::automatic}, {"xet", Transport::xet}, {"lfs", Transport::lfs}};
 
   CLI::App app("Uploads a folder or a file to the Hugging Face Hub, resumably, in one commit.", "zupload");
   app.usage("Usage: zupload DIR_OR_FILE ORG/REPO [PATH_IN_REPO] [OPTIONS]")->footer(examples);
   app.add_option("DIR_OR_FILE", source, "What to upload")->required()->option_text(" ");
-  app.add_option("REPO", options.repo.name, "ORG/REPO; it is created if it is missing")
-      ->required()
-      ->option_text(" ");
+  app.add_option("REPO", repo, "ORG/REPO; it is created if it is missing")->required()->option_text(" ");
   app.add_option("PATH_IN_REPO", options.path_in_repo, "Where it goes, if not to the top")->option_text(" ");
   app.add_flag("--public", options.make_public, "Make a new repository public, not private");
   app.add_option("--commit-message", options.commit_message, "The message of the commit");
@@ -113,16 +113,20 @@ int run(int argc, char** argv) {
       ->option_text("NAME")
       ->check(CLI::IsMember(transports));
   app.add_option("--limit-rate", rate, "The most bytes to send a second, such as 20M")->type_name("RATE");
-  flags.add_to(app, options.repo, options.revision, options.filter);
+  flags.add_to(app, options.repo_type, options.revision, options.include, options.exclude);
   if (const std::optional<int> status = parse_command_line(app, argc, argv)) return *status;
-  options.source = source;
   options.transport = transports.at(transport);
+  options.connections = flags.connections;
+  options.retry_for = std::chrono::duration<double>(flags.retry_for_s);
+  if (flags.timeout_s) options.timeout = std::chrono::duration<double>(*flags.timeout_s);
 
   return run_transfer(app.get_name(), flags, [&](const hub::Observer& observer) {
-    hub::HubSettings settings = flags.settings();
-    if (rate) settings.network.send_limit_bytes_per_s = parse_rate(*rate);
+    if (rate) options.limit_bytes_per_s = parse_rate(*rate);
+    options.notify = observer.notify;
+    options.progress = observer.progress;
+    options.stop = observer.stop;
     const double started_s = hub::now_s();
-    const hub::UploadResult result = hub::upload(settings, options, observer);
+    const UploadResult result = upload(source, repo, options);
     const double seconds = hub::now_s() - started_s;
     observer.notify(summary(result, options, seconds));
     if (flags.json) return as_json(result, options, seconds);

@@ -1,7 +1,7 @@
 add_subdirectory(xet)
 
 zrun_add_folder(hub_upload
-  SOURCES known_digests.cpp repo_cache.cpp pull.cpp snapshot.cpp transfer_display.cpp upload.cpp
+  SOURCES known_digests.cpp public_upload.cpp repo_cache.cpp pull.cpp snapshot.cpp transfer_display.cpp upload.cpp
           api/digests.cpp api/link.cpp api/names.cpp api/progress_board.cpp api/replies.cpp api/repo.cpp
           api/settings.cpp
           down/downloads.cpp down/file_download.cpp

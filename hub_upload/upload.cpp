@@ -22,12 +22,12 @@ constexpr double quiet_after_change_s = 1;
 constexpr double longest_wait_for_quiet_s = 3;
 
 // The same upload twice at once would only wait for itself, file by file.
-std::optional<FileLock> claim(const HubSettings& settings, const UploadOptions& options) {
+std::optional<FileLock> claim(const HubSettings& settings, const UploadRequest& options) {
   std::error_code unreachable;
-  const std::string command = fmt::format(
-      "{:?} {:?} {:?} {:?} {:?} {:?} {} {}", settings.endpoint, options.repo.type, options.repo.name,
-      options.revision, std::filesystem::canonical(options.source, unreachable).string(),
-      options.path_in_repo, options.filter.include, options.filter.exclude);
+  const std::string command = fmt::format("{:?} {:?} {:?} {:?} {:?} {:?} {} {}", settings.endpoint,
+                                          options.repo_type, options.repo_name, options.revision,
+                                          std::filesystem::canonical(options.source, unreachable).string(),
+                                          options.path_in_repo, options.include, options.exclude);
   try {
     make_private_folder(settings.journal_folder);
     prune_journals(settings.journal_folder);
@@ -39,17 +39,17 @@ std::optional<FileLock> claim(const HubSettings& settings, const UploadOptions& 
   }
   throw Error(ExitStatus::try_again,
               fmt::format("another zupload is already sending {} to {}; wait for it, or end it",
-                          options.source.string(), options.repo.name));
+                          options.source.string(), options.repo_name));
 }
 
 class Uploader {
  public:
-  Uploader(Link& link, const UploadOptions& options, const Selection& selection, Stop stop)
+  Uploader(Link& link, const UploadRequest& options, const Selection& selection, Stop stop)
       : board_(link.board()),
         options_(options),
         selection_(selection),
         stop_(std::move(stop)),
-        destination_{Repo(link, options.repo), options.revision, options.create_pull_request},
+        destination_{Repo(link, options.repo()), options.revision, options.create_pull_request},
         large_files_(destination_, options.transport),
         committer_(destination_, selection, std::string(trim(options.commit_message))) {
     for (const SourceFile& file : selection.files()) items_.push_back({file});
@@ -204,7 +204,7 @@ class Uploader {
   }
 
   ProgressBoard& board_;
-  const UploadOptions& options_;
+  const UploadRequest& options_;
   const Selection& selection_;
   Stop stop_;
   Destination destination_;
@@ -213,8 +213,8 @@ class Uploader {
   std::vector<Item> items_;
 };
 
-void require_valid(const HubSettings& settings, const UploadOptions& options) {
-  require_valid(options.repo, options.revision);
+void require_valid(const HubSettings& settings, const UploadRequest& options) {
+  require_valid(options.repo(), options.revision);
   if (is_commit_id(options.revision)) {
     throw InputError("--revision must be a branch; a commit cannot be added to");
   }
@@ -230,17 +230,17 @@ void require_valid(const HubSettings& settings, const UploadOptions& options) {
 
 }  // namespace
 
-void prepare_repository(const HubSettings& settings, const UploadOptions& options, const Observer& observer) {
+void prepare_repository(const HubSettings& settings, const UploadRequest& options, const Observer& observer) {
   require_valid(settings, options);
   ProgressBoard board;
   board.relay(observer, [&](const Stop& stop) {
     Link link(settings, board);
-    open_for_writing({Repo(link, options.repo), options.revision, options.create_pull_request}, options, 0,
+    open_for_writing({Repo(link, options.repo()), options.revision, options.create_pull_request}, options, 0,
                      stop);
   });
 }
 
-UploadResult upload(const HubSettings& settings, const UploadOptions& options, const Observer& observer) {
+UploadResult upload(const HubSettings& settings, const UploadRequest& options, const Observer& observer) {
   ProgressBoard board;
   UploadResult result;
   board.relay(observer, [&](const Stop& stop) {

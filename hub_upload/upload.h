@@ -1,8 +1,9 @@
 #pragma once
 
+#include <zrun/upload.h>
+
 #include <map>
 #include <string>
-#include <vector>
 
 #include "hub_upload/api/names.h"
 #include "hub_upload/api/progress_board.h"
@@ -11,50 +12,23 @@
 
 namespace zrun::hub {
 
-enum class Transport { automatic, xet, lfs };
+// An upload with what only zrun's own publishing needs. The network's options and the callbacks are not read
+// from here: they come as HubSettings and Observer, which serve the other calls to the Hub too.
+struct UploadRequest : UploadOptions {
+  RepoId repo() const { return {repo_name, repo_type}; }
+  bool admits(const std::string& path) const { return passes(path, include, exclude); }
 
-struct UploadOptions {
   Path source;  // A folder or a file; empty if there are only `texts`.
-  RepoId repo;
-  std::string path_in_repo;
-  std::string revision = "main";
-  // Patterns are matched against paths below `source`, and below `path_in_repo`.
-  PathFilter filter;
-  std::vector<std::string> delete_patterns;
+  std::string repo_name;
   // By path below a `source` folder. Each of these files must be there, and all of it that is sent is checked
   // on its way; DamagedFile ends the upload before the commit.
   std::map<std::string, KnownDigests> digests;
   // More files for the same commit, by their whole path in the repository.
   std::map<std::string, std::string> texts;
-  std::string commit_message = "Upload with zupload";
-  Transport transport = Transport::automatic;
-  bool make_public = false;
   // For messages: how the user sets `make_public`.
   std::string public_switch = "--public";
   // Refuses even a repository that was public before.
   bool insists_on_private = false;
-  bool create_pull_request = false;
-  bool dry_run = false;
-};
-
-enum class FileAction { added, updated, unchanged, deleted, ignored };
-
-struct FileOutcome {
-  std::string path;
-  int64_t size = 0;
-  FileAction action = FileAction::added;
-};
-
-struct UploadResult {
-  // That holds the files; empty after a dry run.
-  std::string commit;
-  bool committed = false;
-  // Of the pull request, else of the new commit, else of the repository.
-  std::string url;
-  std::vector<FileOutcome> files;
-  int64_t sent_bytes = 0;  // Of large files, as compressed, and with any repeats.
-  int64_t kept_bytes = 0;  // Of large files, that had arrived before.
-  int64_t retries = 0;
 };
 
 // The repository is public where it had to be private, so nothing was sent.
@@ -64,10 +38,10 @@ class NotPrivate : public SystemError {
 };
 
 // Only the start of an upload: creates the repository if it is missing, and checks that the token may write.
-void prepare_repository(const HubSettings& settings, const UploadOptions& options, const Observer& observer);
+void prepare_repository(const HubSettings& settings, const UploadRequest& options, const Observer& observer);
 
 // Makes one commit, or none if the repository already holds the files. Whatever ends it early, calling it
 // again goes on from where it was.
-UploadResult upload(const HubSettings& settings, const UploadOptions& options, const Observer& observer);
+UploadResult upload(const HubSettings& settings, const UploadRequest& options, const Observer& observer);
 
 }  // namespace zrun::hub

@@ -32,13 +32,17 @@ bool matches_any(const std::string& path, const std::vector<std::string>& patter
 // The pattern that matches only `path`.
 std::string literal_pattern(std::string_view path);
 
+// No `include` means all.
+inline bool passes(const std::string& path, const std::vector<std::string>& include,
+                   const std::vector<std::string>& exclude) {
+  return (include.empty() || matches_any(path, include)) && !matches_any(path, exclude);
+}
+
 struct PathFilter {
-  std::vector<std::string> include;  // None means all.
+  std::vector<std::string> include;
   std::vector<std::string> exclude;
 
-  bool admits(const std::string& path) const {
-    return (include.empty() || matches_any(path, include)) && !matches_any(path, exclude);
-  }
+  bool admits(const std::string& path) const { return passes(path, include, exclude); }
 };
 
 }  // namespace zrun::hub

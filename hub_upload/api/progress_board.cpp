@@ -5,7 +5,10 @@ namespace zrun::hub {
 void ProgressBoard::relay(const Observer& observer, const std::function<void(const Stop&)>& work) {
   using namespace std::chrono_literals;
   TaskGroup::run(observer.stop, [&](TaskGroup& group) {
-    std::packaged_task<void()> task([&] { work(group.stop()); });
+    std::packaged_task<void()> task([&] {
+      keep_write_signals_away();
+      work(group.stop());
+    });
     std::future<void> outcome = task.get_future();
     group.start(std::move(task));
     while (outcome.wait_for(100ms) != std::future_status::ready) report(observer);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <zrun/upload.h>
+
 #include <atomic>
 #include <list>
 #include <mutex>
@@ -10,23 +12,6 @@
 #include "hub_upload/net/tasks.h"
 
 namespace zrun::hub {
-
-struct FileProgress {
-  std::string path;
-  std::string_view phase;  // One lower-case word, which lives for ever.
-  int64_t done_bytes = 0;  // In this phase.
-  int64_t size_bytes = 0;
-  int64_t kept_bytes = 0;  // The part of done_bytes that a journal vouched for; rates leave it out.
-};
-
-struct TransferProgress {
-  std::vector<FileProgress> active;
-  FileProgress total;
-  int64_t files_done = 0;
-  int64_t files = 0;
-  // Why a request keeps failing while nothing arrives. Empty if all is well.
-  std::string trouble;
-};
 
 // The callbacks run on the thread that asked for the transfer.
 struct Observer {

@@ -55,14 +55,13 @@ void find_token(HubSettings& settings, const Path& hf_home) {
   settings.token_origin = file.string();
 }
 
-std::string checked_endpoint(std::string_view text) {
+std::string checked_endpoint(std::string_view text, std::string_view origin) {
   const std::string endpoint(text.substr(0, text.find_last_not_of('/') + 1));
   if (endpoint.find_first_of("@?#") != std::string::npos) {
-    throw InputError("HF_ENDPOINT must have no password or query in it; a token goes in HF_TOKEN");
+    throw InputError("{} must have no password or query in it; a token goes in HF_TOKEN", origin);
   }
   if (!origin_of(endpoint)) {
-    throw InputError("HF_ENDPOINT must be an address such as https://huggingface.co, not {}",
-                     in_quotes(text));
+    throw InputError("{} must be an address such as https://huggingface.co, not {}", origin, in_quotes(text));
   }
   return endpoint;
 }
@@ -90,14 +89,21 @@ std::string read_token_file(const Path& path) {
   return clean_token(read_text_file(path, max_token_bytes), path.string());
 }
 
-HubSettings HubSettings::from_environment() {
+HubSettings HubSettings::from_environment(const std::string& endpoint, const std::string& token) {
   HubSettings settings;
-  if (const std::string endpoint = variable("HF_ENDPOINT"); !endpoint.empty()) {
-    settings.endpoint = checked_endpoint(trim(endpoint));
+  if (!endpoint.empty()) {
+    settings.endpoint = checked_endpoint(trim(endpoint), "the endpoint");
+  } else if (const std::string address = variable("HF_ENDPOINT"); !address.empty()) {
+    settings.endpoint = checked_endpoint(trim(address), "HF_ENDPOINT");
   }
   const Path caches = path_variable("XDG_CACHE_HOME", home_folder() / ".cache");
   const Path hf_home = path_variable("HF_HOME", caches / "huggingface");
-  find_token(settings, hf_home);
+  if (token.empty()) {
+    find_token(settings, hf_home);
+  } else {
+    settings.token_origin = "the upload's options";
+    settings.token = clean_token(token, settings.token_origin);
+  }
   settings.send_token_to_read = !is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN");
   settings.offline =
       is_switched_on(variable("HF_HUB_OFFLINE").empty() ? "TRANSFORMERS_OFFLINE" : "HF_HUB_OFFLINE");

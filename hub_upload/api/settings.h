@@ -1,5 +1,7 @@
 #pragma once
 
+#include <zrun/upload.h>
+
 #include <optional>
 #include <string>
 
@@ -8,10 +10,18 @@
 
 namespace zrun::hub {
 
+// The bounds of what a user may set.
+constexpr int connections_limit = 64;
+constexpr double shortest_timeout_s = 0.1;
+constexpr double longest_wait_s = 1e7;
+constexpr double lowest_rate_limit = 1e3;  // Bytes a second.
+constexpr double highest_rate_limit = 1e12;
+
 // How to reach a Hub, whichever way files go.
 struct HubSettings {
-  // The variables and the token file of the official client, with its defaults.
-  static HubSettings from_environment();
+  // The variables and the token file of the official client, with its defaults. An argument that is not
+  // empty takes the place of its variable.
+  static HubSettings from_environment(const std::string& endpoint = "", const std::string& token = "");
 
   std::string endpoint = "https://huggingface.co";
   std::string token;  // Empty for none.
@@ -27,9 +37,9 @@ struct HubSettings {
 
   NetworkOptions network;
   std::optional<double> download_silence_limit_s;
-  int most_connections = 16;
+  int most_connections = UploadOptions().connections;
   // A request is given up once it has failed, and nothing else has arrived, for this long.
-  double retry_for_s = 900;
+  double retry_for_s = UploadOptions().retry_for.count();
 };
 
 // Empty if the file is missing or blank.

@@ -6,7 +6,6 @@
 #include <boost/asio/posix/stream_descriptor.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <csignal>
 #include <deque>
 #include <thread>
 
@@ -38,14 +37,6 @@ CURLM* new_multi_handle() {
   return multi;
 }
 
-// Writing to a closed connection must not end a host program that leaves this signal alone.
-void block_broken_pipe_signal() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGPIPE);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-}
-
 }  // namespace
 
 class HttpClient::Loop {
@@ -58,7 +49,7 @@ class HttpClient::Loop {
     curl_multi_setopt(multi_, CURLMOPT_SOCKETFUNCTION, &Loop::on_socket_change);
     curl_multi_setopt(multi_, CURLMOPT_TIMERFUNCTION, &Loop::on_timer_change);
     thread_ = std::thread([this] {
-      block_broken_pipe_signal();
+      keep_write_signals_away();
       const auto keep_running = asio::make_work_guard(events_);
       events_.run();
       curl_multi_cleanup(multi_);

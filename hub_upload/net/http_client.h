@@ -1,5 +1,7 @@
 #pragma once
 
+#include <zrun/upload.h>
+
 #include <memory>
 #include <string>
 
@@ -10,7 +12,7 @@ namespace zrun::hub {
 
 struct NetworkOptions {
   // A connection on which nothing moves for this long is given up.
-  double silence_limit_s = 30;
+  double silence_limit_s = UploadOptions().timeout.count();
   // For all request bodies together; 0 is no limit.
   double send_limit_bytes_per_s = 0;
   // Certificate authorities; libcurl's own where empty.

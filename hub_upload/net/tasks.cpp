@@ -1,6 +1,7 @@
 #include "hub_upload/net/tasks.h"
 
 #include <atomic>
+#include <csignal>
 
 namespace zrun::hub {
 
@@ -14,6 +15,13 @@ void sleep_for(double seconds, const Stop& stop) {
   std::condition_variable_any().wait_for(lock, stop, std::chrono::duration<double>(seconds),
                                          [] { return false; });
   throw_if_stopped(stop);
+}
+
+void keep_write_signals_away() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int signal : {SIGPIPE, SIGXFSZ}) sigaddset(&signals, signal);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
 double now_s() {

@@ -27,6 +27,10 @@ class Cancelled : public Error {
 void throw_if_stopped(const Stop& stop);
 void sleep_for(double seconds, const Stop& stop);
 
+// For this thread and those that it starts. A write to a closed connection, or past the limit on a file's
+// size, then only fails, and cannot end a host program that leaves SIGPIPE and SIGXFSZ alone.
+void keep_write_signals_away();
+
 // Seconds on a clock that never jumps.
 double now_s();
 

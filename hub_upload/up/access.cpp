@@ -82,7 +82,7 @@ void foresee_new_repo(const Repo& repo, bool is_public, const Stop& stop) {
   board.say(fmt::format("would create the {} repository {}", visibility(is_public), repo.id().name));
 }
 
-void check_visibility(const Repo& repo, const Revision& head, const UploadOptions& options, bool is_new) {
+void check_visibility(const Repo& repo, const Revision& head, const UploadRequest& options, bool is_new) {
   if (head.is_private != options.make_public) return;
   const std::string& name = repo.id().name;
   if (head.is_private) return repo.link().board().say(fmt::format("note: {} stays private", name));
@@ -99,7 +99,7 @@ void check_visibility(const Repo& repo, const Revision& head, const UploadOption
 
 }  // namespace
 
-std::optional<std::string> open_for_writing(const Destination& destination, const UploadOptions& options,
+std::optional<std::string> open_for_writing(const Destination& destination, const UploadRequest& options,
                                             int64_t total_bytes, const Stop& stop) {
   const Repo& repo = destination.repo;
   ProgressBoard& board = repo.link().board();

@@ -24,7 +24,7 @@ std::string as_prefix(const std::string& path_in_repo) {
 
 }  // namespace
 
-Selection::Selection(const UploadOptions& options, const Notify& notify)
+Selection::Selection(const UploadRequest& options, const Notify& notify)
     : options_(options), prefix_(as_prefix(options.path_in_repo)) {
   if (!options.source.empty() || options.texts.empty()) add_source(notify);
   for (const auto& [path, text] : options.texts) {
@@ -32,7 +32,7 @@ Selection::Selection(const UploadOptions& options, const Notify& notify)
     files_.push_back({path, path, {.size = std::ssize(text)}, &digests, &text});
   }
   if (files_.empty() && !may_delete()) {
-    const bool filtered = !options.filter.include.empty() || !options.filter.exclude.empty();
+    const bool filtered = !options.include.empty() || !options.exclude.empty();
     throw InputError(
         "{} has no file to upload{}", options.source.string(),
         filtered ? " that --include and --exclude let through; their patterns start below it" : "");
@@ -54,7 +54,7 @@ void Selection::add_source(const Notify& notify) {
     const bool into_folder = prefix_.empty() || options_.path_in_repo.ends_with('/');
     std::string path_in_repo = as_prefix(into_folder ? prefix_ + name : prefix_);
     path_in_repo.pop_back();
-    if (options_.filter.admits(name)) add_file(options_.source, std::move(path_in_repo));
+    if (options_.admits(name)) add_file(options_.source, std::move(path_in_repo));
   }
 }
 
@@ -80,11 +80,10 @@ void Selection::add_folder(const Path& folder, const std::string& relative_prefi
     std::error_code unreadable;
     const fs::file_status status = fs::status(path, unreadable);
     // A pattern that ends in "*" and takes "folder/" takes all that is in it, which is then not even listed.
-    const bool is_excluded_folder =
-        std::ranges::any_of(options_.filter.exclude, [&](const std::string& pattern) {
-          return (pattern.ends_with('*') || pattern.ends_with('/')) && matches_any(relative + "/", {pattern});
-        });
-    if (fs::is_directory(status) ? is_excluded_folder : !options_.filter.admits(relative)) continue;
+    const bool is_excluded_folder = std::ranges::any_of(options_.exclude, [&](const std::string& pattern) {
+      return (pattern.ends_with('*') || pattern.ends_with('/')) && matches_any(relative + "/", {pattern});
+    });
+    if (fs::is_directory(status) ? is_excluded_folder : !options_.admits(relative)) continue;
 
     if (is_forbidden(name)) {
       if (name != ".git") leave_out("the Hub allows no such name");

@@ -13,7 +13,7 @@ namespace zrun::hub {
 class Selection {
  public:
   // Refuses a file that cannot be read or named on the Hub, before anything is sent.
-  Selection(const UploadOptions& options, const Notify& notify);
+  Selection(const UploadRequest& options, const Notify& notify);
 
   // In the order of their paths in the repository.
   const std::vector<SourceFile>& files() const { return files_; }
@@ -29,7 +29,7 @@ class Selection {
   void attach_digests();
   void add_file(const Path& path, std::string path_in_repo);
 
-  const UploadOptions& options_;
+  const UploadRequest& options_;
   std::string prefix_;  // Empty, or with a slash at its end.
   std::vector<SourceFile> files_;
   std::list<KnownDigests> text_digests_;

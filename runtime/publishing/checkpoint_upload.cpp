@@ -43,7 +43,7 @@ std::map<std::string, hub::KnownDigests> read_digests(const Path& checkpoint) {
 
 }  // namespace
 
-std::string upload_checkpoint(const hub::HubSettings& settings, hub::UploadOptions options,
+std::string upload_checkpoint(const hub::HubSettings& settings, hub::UploadRequest options,
                               const Path& checkpoint, const hub::Observer& observer) {
   const std::string folder = checkpoint.filename();
   options.source = checkpoint;
@@ -51,7 +51,7 @@ std::string upload_checkpoint(const hub::HubSettings& settings, hub::UploadOptio
   options.commit_message = "Upload " + folder;
   options.digests = read_digests(checkpoint);
   for (const auto& [name, digests] : options.digests) {
-    options.filter.include.push_back(hub::literal_pattern(name));
+    options.include.push_back(hub::literal_pattern(name));
   }
   // An earlier run may have left a checkpoint of this step, from more ranks or of another model.
   options.delete_patterns = weight_file_patterns();
@@ -60,10 +60,10 @@ std::string upload_checkpoint(const hub::HubSettings& settings, hub::UploadOptio
                                  companion_names.end());
 
   hub::prepare_repository(settings, options, observer);
-  const hub::Snapshot before = hub::take_snapshot(settings, options.repo, options.revision, "", observer);
+  const hub::Snapshot before = hub::take_snapshot(settings, options.repo(), options.revision, "", observer);
   options.texts[std::string(latest_pointer_name)] = write_latest_pointer(folder, before.files);
   hub::upload(settings, options, observer);
-  return fmt::format("hf://{}/{}", options.repo.name, folder);
+  return fmt::format("hf://{}/{}", options.repo_name, folder);
 }
 
 }  // namespace zrun

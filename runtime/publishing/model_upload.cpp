@@ -7,13 +7,13 @@ namespace zrun {
 namespace {
 
 // In a commit of its own: the model may take hours, in which someone can write a README.md.
-void upload_card(const hub::HubSettings& settings, hub::UploadOptions options, const ModelCard& card,
+void upload_card(const hub::HubSettings& settings, hub::UploadRequest options, const ModelCard& card,
                  const hub::Observer& observer) {
   const std::string readme(readme_name);
-  const hub::Snapshot now = hub::take_snapshot(settings, options.repo, options.revision, readme, observer);
+  const hub::Snapshot now = hub::take_snapshot(settings, options.repo(), options.revision, readme, observer);
   if (now.files.contains(readme) && !is_unedited_card(now.text.value_or(""))) {
     return observer.notify(fmt::format("note: {} keeps its {}, which is not zrun's or has been edited",
-                                       options.repo.name, readme));
+                                       options.repo_name, readme));
   }
   options.source.clear();
   options.delete_patterns.clear();
@@ -31,26 +31,26 @@ std::vector<std::string> weight_file_patterns() {
           std::string(adapter_config_name)};
 }
 
-hub::UploadOptions with_model(hub::UploadOptions options, const Path& folder) {
+hub::UploadRequest with_model(hub::UploadRequest options, const Path& folder) {
   options.source = folder;
   options.commit_message = "Upload the model";
   for (const std::string& name : local_files().list(folder)) {
-    if (is_model_file(name)) options.filter.include.push_back(hub::literal_pattern(name));
+    if (is_model_file(name)) options.include.push_back(hub::literal_pattern(name));
   }
   // Without a pattern, everything would go.
-  if (options.filter.include.empty()) throw SystemError("{} holds no model to upload", folder.string());
-  options.filter.exclude = {"*/"};
+  if (options.include.empty()) throw SystemError("{} holds no model to upload", folder.string());
+  options.exclude = {"*/"};
   // An adapter may join its model in a repository. A model replaces either, or transformers would apply the
   // adapter.
   if (!local_files().exists(folder / adapter_config_name)) options.delete_patterns = weight_file_patterns();
   return options;
 }
 
-std::string upload_model(const hub::HubSettings& settings, const hub::UploadOptions& options,
+std::string upload_model(const hub::HubSettings& settings, const hub::UploadRequest& options,
                          const std::optional<ModelCard>& card, const hub::Observer& observer) {
   hub::upload(settings, options, observer);
   if (card) upload_card(settings, options, *card, observer);
-  return fmt::format("{}/{}", settings.endpoint, options.repo.name);
+  return fmt::format("{}/{}", settings.endpoint, options.repo_name);
 }
 
 }  // namespace zrun

@@ -9,10 +9,10 @@ namespace zrun {
 std::vector<std::string> weight_file_patterns();
 
 // The model's files at the top of `folder`, and the removal of any other weights at the repository's top.
-hub::UploadOptions with_model(hub::UploadOptions options, const Path& folder);
+hub::UploadRequest with_model(hub::UploadRequest options, const Path& folder);
 
 // Uploads what with_model chose, and then the card. Returns the repository's address.
-std::string upload_model(const hub::HubSettings& settings, const hub::UploadOptions& options,
+std::string upload_model(const hub::HubSettings& settings, const hub::UploadRequest& options,
                          const std::optional<ModelCard>& card, const hub::Observer& observer);
 
 }  // namespace zrun

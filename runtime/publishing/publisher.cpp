@@ -26,11 +26,10 @@ std::string shell_word(const std::string& word) {
 class HubPublisher final : public Publisher {
  public:
   explicit HubPublisher(const Config& config)
-      : config_(config),
-        settings_(hub::HubSettings::from_environment()),
-        target_{.repo = {config.hub_model_id},
-                .make_public = !config.hub_private_repo,
-                .public_switch = "hub_private_repo: false"} {
+      : config_(config), settings_(hub::HubSettings::from_environment()) {
+    target_.repo_name = config.hub_model_id;
+    target_.make_public = !config.hub_private_repo;
+    target_.public_switch = "hub_private_repo: false";
     check_access();
   }
 
@@ -38,7 +37,7 @@ class HubPublisher final : public Publisher {
     const Path folder = checkpoint.has_filename() ? checkpoint : checkpoint.parent_path();
     hub::HubSettings settings = settings_;
     settings.most_connections = connections_beside_training;
-    const auto send = [settings, folder](const hub::UploadOptions& options, const hub::Observer& observer) {
+    const auto send = [settings, folder](const hub::UploadRequest& options, const hub::Observer& observer) {
       return upload_checkpoint(settings, options, folder, observer);
     };
     const std::scoped_lock lock(mutex_);
@@ -74,7 +73,7 @@ class HubPublisher final : public Publisher {
     const std::optional<ModelCard> card = write_model_card(config_, display);
     UploadQueue queue(UploadQueue::Priority::normal);
     queue.offer(parcel(config_.output_dir, "the model",
-                       [&](const hub::UploadOptions& options, const hub::Observer& observer) {
+                       [&](const hub::UploadRequest& options, const hub::Observer& observer) {
                          return upload_model(settings_, with_model(options, config_.output_dir), card,
                                              observer);
                        }));
@@ -87,13 +86,13 @@ class HubPublisher final : public Publisher {
   }
 
  private:
-  using Send = std::function<std::string(const hub::UploadOptions&, const hub::Observer&)>;
+  using Send = std::function<std::string(const hub::UploadRequest&, const hub::Observer&)>;
 
   void check_access() {
     const double deadline_s = hub::now_s() + patience_at_start_s;
     const hub::Observer observer{.notify = [&](const std::string& message) { checkpoints_.pass_on(message); },
                                  .progress =
-                                     [&](const hub::TransferProgress& progress) {
+                                     [&](const TransferProgress& progress) {
                                        if (hub::now_s() < deadline_s) return;
                                        throw Error(ExitStatus::try_again,
                                                    progress.trouble.empty()
@@ -111,7 +110,7 @@ class HubPublisher final : public Publisher {
   // To the next attempt, a repository that the Hub made public would look like one that its owner did.
   Parcel parcel(const Path& folder, std::string name, const Send& send) {
     return {folder, std::move(name), [this, send](const hub::Observer& observer) {
-              hub::UploadOptions options = target_;
+              hub::UploadRequest options = target_;
               options.insists_on_private = was_made_public_;
               try {
                 return send(options, observer);
@@ -128,13 +127,13 @@ class HubPublisher final : public Publisher {
 
   std::string zupload_command(const Path& folder) const {
     return fmt::format("zupload {}{} {}", target_.make_public ? "--public " : "", shell_word(folder),
-                       target_.repo.name);
+                       target_.repo_name);
   }
 
   std::string how_to_send_model() const {
-    const hub::UploadOptions options = with_model(target_, config_.output_dir);
+    const hub::UploadRequest options = with_model(target_, config_.output_dir);
     std::string command = zupload_command(options.source);
-    for (const std::string& pattern : options.filter.include) {
+    for (const std::string& pattern : options.include) {
       if (!pattern.ends_with(".safetensors")) command += " --include " + shell_word(pattern);
     }
     command += " --include 'model*.safetensors' --exclude '*/'";
@@ -144,7 +143,7 @@ class HubPublisher final : public Publisher {
 
   Config config_;
   hub::HubSettings settings_;
-  hub::UploadOptions target_;
+  hub::UploadRequest target_;
   std::atomic<bool> was_made_public_ = false;
   std::mutex mutex_;
   Path newest_;

@@ -123,7 +123,7 @@ bool UploadQueue::attempt(Turn& turn, const hub::Stop& stop) {
   const std::stop_callback link(stop, [&] { abandon.request_stop(); });
   const hub::Observer observer{.notify = [&](const std::string& message) { pass_on(message); },
                                .progress =
-                                   [&](const hub::TransferProgress& progress) {
+                                   [&](const TransferProgress& progress) {
                                      const Lock lock(mutex_);
                                      if (abandon.stop_requested()) return;
                                      note_progress(turn, progress);
@@ -151,7 +151,7 @@ bool UploadQueue::attempt(Turn& turn, const hub::Stop& stop) {
   }
 }
 
-void UploadQueue::note_progress(Turn& turn, const hub::TransferProgress& progress) {
+void UploadQueue::note_progress(Turn& turn, const TransferProgress& progress) {
   turn.progress = progress;
   if (progress.total.done_bytes > turn.most_done_bytes) {
     turn.most_done_bytes = progress.total.done_bytes;
@@ -186,7 +186,7 @@ std::optional<Error> UploadQueue::drain(ProgressDisplay& display, const std::fun
   pause_s_ = next_attempt_s_ = 0;
   if (turn_ && !waiting_) turn_->failure.reset();
   while (!obstacle && (turn_ || waiting_)) {
-    const hub::TransferProgress progress = turn_ ? turn_->progress : hub::TransferProgress{};
+    const TransferProgress progress = turn_ ? turn_->progress : TransferProgress{};
     lock.unlock();
     for (const std::string& message : take_news()) display.say(message);
     if (!progress.total.phase.empty()) shown.progress(progress);

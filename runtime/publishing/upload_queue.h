@@ -46,14 +46,14 @@ class UploadQueue {
     int64_t most_done_bytes = 0;
     std::optional<double> stuck_since_s;  // The first failure since then.
     std::optional<Error> failure;         // Absent while it works.
-    hub::TransferProgress progress;
+    TransferProgress progress;
   };
   using Lock = std::unique_lock<std::mutex>;
 
   void work(const hub::Stop& stop);
   void take_turn(Turn& turn, Lock& lock, const hub::Stop& stop);
   bool attempt(Turn& turn, const hub::Stop& stop);
-  void note_progress(Turn& turn, const hub::TransferProgress& progress);
+  void note_progress(Turn& turn, const TransferProgress& progress);
   void note_failure(Turn& turn, const Error& error);
   void announce_failure(std::string_view what);
   bool gives_way(const Turn& turn) const;

@@ -1,0 +1,41 @@
+#include <zrun/upload.h>
+
+#include "hub_upload/upload.h"
+
+namespace zrun {
+namespace {
+
+// Written so that NaN fails.
+void require_between(const char* option, double value, double least, double most) {
+  if (value >= least && value <= most) return;
+  throw InputError("the upload's {} must be from {:g} to {:g}, not {:g}", option, least, most, value);
+}
+
+hub::HubSettings settings_for(const UploadOptions& options) {
+  require_between("connections", options.connections, 1, hub::connections_limit);
+  require_between("timeout", options.timeout.count(), hub::shortest_timeout_s, hub::longest_wait_s);
+  require_between("retry_for", options.retry_for.count(), 0, hub::longest_wait_s);
+  if (options.limit_bytes_per_s != 0) {
+    require_between("limit_bytes_per_s", options.limit_bytes_per_s, hub::lowest_rate_limit,
+                    hub::highest_rate_limit);
+  }
+  hub::HubSettings settings = hub::HubSettings::from_environment(options.endpoint, options.token);
+  settings.most_connections = options.connections;
+  settings.retry_for_s = options.retry_for.count();
+  settings.network.silence_limit_s = options.timeout.count();
+  settings.network.send_limit_bytes_per_s = options.limit_bytes_per_s;
+  return settings;
+}
+
+}  // namespace
+
+UploadResult upload(const std::filesystem::path& source, const std::string& repo,
+                    const UploadOptions& options) {
+  hub::Observer observer{.stop = options.stop};
+  // By reference, so that a callback with state of its own sees all of its calls.
+  if (options.notify) observer.notify = std::cref(options.notify);
+  if (options.progress) observer.progress = std::cref(options.progress);
+  return hub::upload(settings_for(options), {options, source, repo}, observer);
+}
+
+}  // namespace zrun
