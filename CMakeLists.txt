@@ -3,6 +3,8 @@ project(zrun VERSION 0.1.0 LANGUAGES CXX)
 
 option(ZRUN_WITH_MPI "Run on several ranks through MPI" ON)
 option(ZRUN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(ZRUN_BUILD_EXAMPLES "Build the examples" ${ZRUN_BUILD_TESTS})
+option(ZRUN_WITH_PYTHON "Build the Python package" OFF)
 option(ZRUN_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -27,6 +29,12 @@ foreach(folder core proto compute comm sharding model data checkpoint hub_upload
   add_subdirectory(${folder})
 endforeach()
 
+if(ZRUN_WITH_PYTHON)
+  add_subdirectory(python)
+endif()
+if(ZRUN_BUILD_EXAMPLES OR ZRUN_BUILD_TESTS)
+  add_subdirectory(examples)
+endif()
 if(ZRUN_BUILD_TESTS)
   enable_testing()
   add_subdirectory(test)

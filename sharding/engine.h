@@ -93,6 +93,8 @@ class Engine {
 
   // Gives every rank rank 0's values for the unit's parameters, while there are no gradients.
   void assign_weights(int unit, std::span<const Tensor> values);
+  // Not collective. This rank's part of the parameter, which the next update hands to the others.
+  void overwrite_held(int parameter, const Tensor& values);
   // Outside a pass. See WeightStore::borrow.
   Tensor borrow(int unit, std::optional<int> next) { return weights_.borrow(unit, next); }
 
@@ -114,6 +116,8 @@ class Engine {
 
   // A pass without gradients, of at most pass_capacity() micro-batches.
   PassResult evaluate(const Pass& pass);
+  // The same for a model that reads its own results. Its only collectives are the borrows of stage 3.
+  void run_forward(const Pass& pass) { run_rounds(pass, false); }
   int64_t pass_capacity() const { return losses_.elements(); }
 
   // Returns once the streams are idle. Call it before the engine ends, or other ranks may wait for ever.

@@ -34,7 +34,7 @@ zrun_compile_in_groups(kernel_cases FOLDERS unit)
 zrun_add_test_objects(unit_cases
   unit/checkpoint_test.cpp unit/communicator_test.cpp unit/config_test.cpp unit/control_plane_test.cpp
   unit/core_test.cpp unit/data_test.cpp unit/engine_test.cpp unit/finetuning_test.cpp unit/saving_test.cpp unit/sharding_test.cpp
-  unit/int8_test.cpp unit/planning_test.cpp unit/torch_files_test.cpp
+  unit/int8_test.cpp unit/optimizer_test.cpp unit/planning_test.cpp unit/torch_files_test.cpp
   unit/stream_test.cpp unit/hub_api_test.cpp unit/journal_test.cpp unit/net_test.cpp unit/xet_test.cpp)
 target_link_libraries(unit_cases PUBLIC hwy::hwy PkgConfig::lz4)
 zrun_compile_in_groups(unit_cases FOLDERS unit)
@@ -42,7 +42,7 @@ add_executable(unit_tests)
 target_link_libraries(unit_tests PRIVATE kernel_cases unit_cases)
 
 foreach(part core streams kernels communicator control sharding engine rounding planning data checkpoint torch_files
-             saving config net hub_api journal xet)
+             saving config net hub_api journal library xet)
   zrun_add_test(${part} unit unit_tests "[${part}]")
 endforeach()
 
@@ -64,7 +64,7 @@ function(zrun_add_program_test name label)
   list(TRANSFORM files REPLACE ".+" "${PROJECT_SOURCE_DIR}/test/programs/test_\\0.py")
   zrun_add_test(${name} ${label} ${ZRUN_TEST_PYTHON} -m pytest ${files})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT
-    "ZRUN=$<TARGET_FILE:zrun>;MPIRUN=${MPIEXEC_EXECUTABLE};CUDA_VISIBLE_DEVICES=;RENDER_TEMPLATE=$<TARGET_FILE:render_template>")
+    "ZRUN=$<TARGET_FILE:zrun>;MPIRUN=${MPIEXEC_EXECUTABLE};CUDA_VISIBLE_DEVICES=;PYTHONPATH=${PROJECT_BINARY_DIR}/python;RENDER_TEMPLATE=$<TARGET_FILE:render_template>")
 endfunction()
 
 if(ZRUN_TEST_PYTHON)
@@ -85,6 +85,16 @@ foreach(ranks 1 2 5)
   zrun_add_test(mpi_on_${ranks}_ranks mpi
     ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} $<TARGET_FILE:unit_tests> "[mpi]")
 endforeach()
+
+add_executable(mpi_host drivers/mpi_host.cpp)
+target_link_libraries(mpi_host PRIVATE zrun_runtime MPI::MPI_CXX)
+zrun_set_compile_options(mpi_host)
+target_compile_options(mpi_host PRIVATE -O0)
+
+if(ZRUN_TEST_PYTHON AND ZRUN_WITH_PYTHON)
+  zrun_add_program_test(embedding train)
+  zrun_add_program_test(zero_adamw peers zero_adamw_ranks)
+endif()
 
 if(ZRUN_TEST_PYTHON)
   foreach(name golden same_bits resume bad_input bf16_state output memory survival dead_ranks zckpt deepspeed_config

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import socket
 import subprocess
 from collections import defaultdict
 from pathlib import Path
@@ -58,6 +59,11 @@ def run(command, folder, **options):
     return subprocess.run(
         command, cwd=folder, capture_output=True, text=True, timeout=600, check=False, **options
     )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def write_rows(path, rows):

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import MODELS, MPIRUN, ZRUN, Job, random_rows, run, write_rows
+from harness import MODELS, MPIRUN, ZRUN, Job, free_port, random_rows, run, write_rows
 from network_hosts import HOSTS, SUBNET, Network, NoNamespacesError
 
 ENDLESS = {"max_steps": 10_000_000, "logging_steps": 20}
@@ -167,11 +167,6 @@ def test_a_rank_that_never_starts_mpi_ends_the_job(job, monkeypatch):
         status, error = running.end()
     assert status == 75
     assert "for all 2 ranks to start MPI" in error
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def test_an_error_in_joining_is_printed_once(job):

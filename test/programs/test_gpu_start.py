@@ -3,13 +3,23 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import MPIRUN, ROOT, ZRUN, Job, logged, random_rows, run, write_model_config, write_rows
+from harness import (
+    MPIRUN,
+    ROOT,
+    ZRUN,
+    Job,
+    free_port,
+    logged,
+    random_rows,
+    run,
+    write_model_config,
+    write_rows,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -32,11 +42,6 @@ def job(tmp_path):
         max_steps=2,
         overwrite_output_dir=True,
     )
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def start_as_srun_would(job, **overrides):

@@ -1,5 +1,7 @@
 // What the CUDA back end does beside arithmetic, on the emulated GPU.
 
+#include <zrun/optimizer.h>
+
 #include <atomic>
 
 #include "comm/single_rank.h"
@@ -30,6 +32,32 @@ TEST_CASE("uploads arrive whole, also when they lap the staging ring", "[cuda_de
   for (const auto& [tensor, values] : sent) {
     CHECK(std::memcmp(bench.download(tensor).data(), values.data(), tensor.bytes()) == 0);
   }
+}
+
+TEST_CASE("the optimizer keeps its place in the caller's stream, and waits only for a step",
+          "[cuda_device]") {
+  const Setting order("EMULATED_ORDER", GENERATE("newest", "oldest", "first-stream", "last-stream"));
+  constexpr int64_t count = 5001;
+  Workbench caller(make_cuda_device());
+  const Tensor ones = caller.constant(DType::bf16, 1, count + 1, 1).slice({1, count + 1});  // Unaligned.
+  const Tensor given = caller.constant(DType::bf16, 1, count + 1, 0).slice({1, count + 1});
+  const std::array values{Values{given.data, count, Precision::bf16}};
+  Job job;
+  Optimizer optimizer(job, {{{"weight", {count}}}}, {.stage = GENERATE(1, 3), .device = DeviceChoice::cuda});
+  optimizer.use_stream(cuda::native_stream(caller.stream()));
+  const auto lend = [&](float value, const std::function<void()>& use) {
+    caller.stream().run(op::Scale{ones, given, value});
+    use();
+    caller.stream().run(op::Scale{ones, given, NAN});
+  };
+
+  const int64_t waits_before = emulated::host_waits();
+  lend(3, [&] { optimizer.set_weights(0, values); });
+  for (const float gradient : {0.5F, 1.5F}) lend(gradient, [&] { optimizer.add_gradients(0, values); });
+  CHECK(std::abs(optimizer.step({.learning_rate = 0.25}).gradient_norm - (2 * std::sqrt(count))) < 1e-3);
+  const Tensor weights = Tensor::vector(optimizer.weights(0)[0].data, DType::f32, count);
+  CHECK(emulated::host_waits() - waits_before == 1);
+  CHECK(caller.error(weights, caller.read(caller.constant(DType::f32, 1, count, 2.75F))) < 1e-6);
 }
 
 TEST_CASE("the host waits once in a step, to read its result", "[cuda_device]") {

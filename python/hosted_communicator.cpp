@@ -1,0 +1,102 @@
+#include "python/hosted_communicator.h"
+
+#include <nanobind/ndarray.h>
+
+namespace zrun::python {
+namespace {
+
+// A DLPack capsule of the tensor's bytes, which owns nothing.
+nb::object lend_bytes(const Tensor& tensor) {
+  return nb::ndarray<uint8_t, nb::device::cpu>(tensor.data, {static_cast<size_t>(tensor.bytes())})
+      .cast(nb::rv_policy::reference);
+}
+
+class HostedCommunicator final : public Communicator {
+ public:
+  explicit HostedCommunicator(nb::object peers)
+      : peers_(std::move(peers)),
+        rank_(nb::cast<int>(peers_.attr("rank"))),
+        ranks_(nb::cast<int>(peers_.attr("ranks"))) {}
+
+  ~HostedCommunicator() override {
+    const nb::gil_scoped_acquire locked;
+    peers_.reset();
+  }
+
+  int rank() const override { return rank_; }
+  int ranks() const override { return ranks_; }
+
+  void all_reduce(Stream& stream, const Tensor& values) override {
+    give(stream, [this, values] { peers_.attr("all_reduce")(lend_bytes(values)); });
+  }
+
+  void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& shard) override {
+    give(stream, [this, parts = whole.shaped(ranks_, shard.elements()), shard] {
+      peers_.attr("reduce_scatter")(lend_bytes(parts), lend_bytes(shard));
+    });
+  }
+
+  void all_gather(Stream& stream, const Tensor& shard, const Tensor& whole) override {
+    const Tensor parts = whole.shaped(ranks_, shard.elements());
+    const Tensor own = parts.row_range({rank_, rank_ + 1});
+    if (own.data != shard.data) stream.run(op::Copy{shard, own});
+    Tensor same_for_all = parts;
+    same_for_all.data = shard.data;
+    same_for_all.stride = 0;
+    all_to_all(stream, same_for_all, parts);
+  }
+
+  void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
+    give(stream, [this, outgoing, incoming] {
+      const nb::dict sends;
+      const nb::dict receives;
+      for (int peer = 0; peer < ranks_; ++peer) {
+        if (peer == rank_) continue;
+        if (rank_ < incoming.rows) sends[nb::int_(peer)] = lend_bytes(outgoing.row_range({peer, peer + 1}));
+        if (peer < incoming.rows) receives[nb::int_(peer)] = lend_bytes(incoming.row_range({peer, peer + 1}));
+      }
+      peers_.attr("transfer")(sends, receives);
+    });
+  }
+
+  std::vector<std::string> exchange(const std::string& message) override {
+    std::vector<std::string> messages;
+    in_python([&] {
+      for (const nb::handle other : peers_.attr("exchange")(as_python_bytes(message))) {
+        messages.push_back(text_of(nb::borrow<nb::bytes>(other)));
+      }
+    });
+    return messages;
+  }
+
+  // The other ranks learn of it when this process ends, and their launcher with them.
+  void abort(int /*exit_status*/) override {}
+
+ private:
+  static void in_python(const std::function<void()>& work) {
+    const nb::gil_scoped_acquire locked;
+    try {
+      work();
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;  // Such as Ctrl-C.
+      throw SystemError("torch.distributed failed: {}; if another rank has failed, its own message says why",
+                        nb::str(error.value()).c_str());
+    }
+  }
+
+  static void give(Stream& stream, std::function<void()> work) {
+    stream.call([work = std::move(work)] { in_python(work); });
+  }
+
+  nb::object peers_;
+  int rank_;
+  int ranks_;
+};
+
+}  // namespace
+
+std::unique_ptr<Communicator> make_hosted_communicator(nb::object peers) {
+  return std::make_unique<HostedCommunicator>(std::move(peers));
+}
+
+}  // namespace zrun::python

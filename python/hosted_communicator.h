@@ -1,0 +1,12 @@
+#pragma once
+
+#include "comm/communicator.h"
+#include "python/bindings.h"
+
+namespace zrun::python {
+
+// Collectives of CPU tensors that a Python object carries out: a zrun._peers.TorchPeers. Its methods are
+// called on the stream's thread, but for `exchange`.
+std::unique_ptr<Communicator> make_hosted_communicator(nb::object peers);
+
+}  // namespace zrun::python

@@ -1,0 +1,22 @@
+"""How the library's failures and remarks reach a Python program."""
+
+import logging
+
+
+class Error(RuntimeError):
+    """The message names the cause and the way out.
+
+    `exit_status` is what zrun's programs would exit with: 2 for wrong input, 75 if the call is worth
+    repeating as it is, and otherwise 1.
+    """
+
+    __module__ = "zrun"
+
+    def __init__(self, message: str, exit_status: int = 2) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
+def log(line: str) -> None:
+    level = logging.WARNING if line.startswith(("warning:", "note:")) else logging.INFO
+    logging.getLogger("zrun").log(level, "%s", line)

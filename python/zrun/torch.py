@@ -1,0 +1,224 @@
+"""A ZeRO-sharded AdamW for any PyTorch module."""
+
+import contextlib
+import hashlib
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+import torch
+
+from zrun import _native, _torch_state
+from zrun._gradients import GradientFeed
+from zrun._reporting import Error, log
+from zrun._weights import SharedWeights, Trained
+
+__all__ = ["ZeroAdamW"]
+
+# By the id of a parameter.
+_owners: "weakref.WeakValueDictionary[int, ZeroAdamW]" = weakref.WeakValueDictionary()
+
+
+class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
+    """torch.optim.AdamW and DistributedDataParallel in one, with the state divided among the ranks.
+
+    All ranks start from rank 0's weights, and gradients are averaged over the ranks. Making one is
+    collective, as are backward passes and all methods but no_sync. Failures are zrun.Error.
+
+    Args:
+        model: On its device, and not wrapped in DistributedDataParallel.
+        params: Parameters or groups of them, as for any optimizer; by default all of the model's.
+        stage: 1 divides the state; 2 the gradients too.
+        state: The type of the moments. With "fp32", bf16 parameters get fp32 master weights.
+        offload_state: Keeps a GPU's share of the state in the host's memory.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        params: Iterable[Any] | None = None,
+        *,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        stage: Literal[1, 2] = 2,
+        state: Literal["fp32", "bf16", "int8"] = "fp32",
+        offload_state: bool = False,
+    ) -> None:
+        _check_arguments(model, stage, state)
+        self._is_made = False
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(model.parameters() if params is None else params, defaults)
+        self._is_made = True
+        self._model = model
+        self._norm_limit = math.inf
+        tensors = self._find_trained()
+        for tensor in tensors:
+            if (earlier := _owners.get(id(tensor.parameter))) is not None:
+                earlier._close()
+        self._weights = SharedWeights(tensors, stage, state, offload_state)
+        self._gradients = GradientFeed(self._weights)
+        self._close = weakref.finalize(self, _close, self._gradients, self._weights)
+        self._close.atexit = False
+        _owners.update({id(tensor.parameter): self for tensor in tensors})
+        self._require_same_frozen_parameters()
+
+    @property
+    def rank(self) -> int:
+        return self._weights.job.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._weights.job.ranks
+
+    @property
+    def steps(self) -> int:
+        """The calls of step() so far, with those that a loaded checkpoint had seen."""
+        return self._weights.native.steps
+
+    def all_gather(self, value: float) -> list[float]:
+        """Every rank's number, under any launcher: for a mean loss, or to agree on stopping."""
+        return [float(text) for text in self._weights.job.exchange(repr(float(value)).encode())]
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """As DDP's: in stage 1, backward passes inside it send nothing. It never changes the gradient."""
+        before, self._gradients.more_follow = self._gradients.more_follow, True
+        try:
+            yield
+        finally:
+            self._gradients.more_follow = before
+
+    def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
+        """Has the next step clip the gradient to this 2-norm, and returns the norm before that."""
+        if not max_norm > 0:
+            raise Error(f"max_norm must be above 0, not {max_norm}; math.inf only measures the norm")
+        self._gradients.flush()
+        self._norm_limit = min(self._norm_limit, float(max_norm))
+        return torch.tensor(self._weights.native.gradient_norm())
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Uses the gradients up. If they are not finite, it changes nothing and logs a warning."""
+        with torch.enable_grad():
+            loss = closure() if closure is not None else None
+        settings = self._settings()
+        self._gradients.flush()
+        self._weights.adopt_edits()
+        if not self._weights.native.step(settings, self._norm_limit) and self.rank == 0:
+            log(f"warning: step {self.steps} was skipped, because its gradient is not finite")
+        self._weights.await_update()
+        self.zero_grad()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Sets them to None either way."""
+        self._norm_limit = math.inf
+        self._gradients.clear()
+
+    def save(
+        self, folder: str | PathLike[str], extra: Mapping[str, Any] | None = None, *, keep: int = 0
+    ) -> Path:
+        """Writes folder/checkpoint-STEPS, whole or not at all, and returns that path.
+
+        It holds the trained weights, the moments, the groups' settings, and rank 0's buffers and `extra`.
+        With `keep`, the folder's older checkpoints beyond that many are then deleted.
+        """
+        files = {_torch_state.FILE_NAME: _torch_state.pack(self._model, self.param_groups, extra or {})}
+        if len(self._weights.tensors) == len(list(self._model.parameters())):
+            files |= _torch_state.transformers_config(self._model)
+        self._weights.adopt_edits()
+        return self._weights.native.save(folder, files, keep)
+
+    def load(self, checkpoint: str | PathLike[str]) -> dict[str, Any]:
+        """Verifies and loads a checkpoint of any number of ranks, and returns its `extra`."""
+        return self._load(checkpoint, newest=False) or {}
+
+    def resume(self, folder: str | PathLike[str]) -> dict[str, Any] | None:
+        """Loads the newest checkpoint in `folder` that verifies. None if there is no checkpoint at all."""
+        return self._load(folder, newest=True)
+
+    def state_dict(self) -> NoReturn:
+        raise Error("no rank holds all of ZeroAdamW's state; write it with optimizer.save(folder)")
+
+    def load_state_dict(self, state_dict: Any) -> NoReturn:
+        raise Error("no rank holds all of ZeroAdamW's state; read it with optimizer.load(checkpoint)")
+
+    def __getstate__(self) -> NoReturn:
+        self.state_dict()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self._is_made:
+            raise Error("ZeroAdamW cannot take more parameters; give it all groups at the start")
+        super().add_param_group(param_group)
+
+    def _load(self, path: str | PathLike[str], *, newest: bool) -> dict[str, Any] | None:
+        files = self._weights.native.load(path, newest)
+        if files is None:
+            return None
+        self._weights.await_update()
+        self.zero_grad()
+        contents = files.get(_torch_state.FILE_NAME)  # zrun's and DeepSpeed's own checkpoints have none.
+        return _torch_state.unpack(contents, self._model, self.param_groups) if contents else {}
+
+    def _find_trained(self) -> list[Trained]:
+        """In the model's order, which is about the reverse of that in which their gradients come."""
+        wanted = {parameter for group in self.param_groups for parameter in group["params"]}
+        if wanted - set(self._model.parameters()):
+            raise Error(
+                "a parameter is not the model's, so it has no name; put both in a torch.nn.ModuleDict"
+            )
+        tensors = [
+            Trained(_torch_state.plain_name(name), parameter)
+            for name, parameter in self._model.named_parameters()
+            if parameter in wanted and parameter.requires_grad and parameter.numel() > 0
+        ]
+        if not tensors:
+            raise Error("no parameter requires a gradient, so there is nothing to train")
+        return tensors
+
+    def _require_same_frozen_parameters(self) -> None:
+        """They are never sent, so ranks that drew their own would train different models."""
+        frozen = (p for p in self._model.parameters() if not p.requires_grad and not p.is_meta)
+        samples = [parameter.detach().flatten()[:64].tolist() for parameter in frozen]
+        digest = hashlib.sha256(repr(samples).encode()).digest()
+        if len(set(self._weights.job.exchange(digest))) > 1:
+            self._close()
+            raise Error("the ranks' frozen parameters differ; load them, or make the model with one seed")
+
+    def _settings(self) -> list[tuple[float, ...]]:
+        by_parameter = {}
+        for group in self.param_groups:
+            if refused := [key for key in ("amsgrad", "maximize") if group.get(key)]:
+                raise Error(f"ZeroAdamW has no {refused[0]}; take it out of the parameter group")
+            values = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
+            by_parameter |= dict.fromkeys(group["params"], tuple(map(float, values)))
+        settings = [by_parameter.pop(tensor.parameter) for tensor in self._weights.tensors]
+        if self._close.alive and any(p.grad is not None and p.numel() > 0 for p in by_parameter):
+            raise Error(
+                "a parameter that was frozen when the optimizer was made has a gradient; make the optimizer "
+                "while it requires one, and freeze it after that"
+            )
+        return settings
+
+
+def _check_arguments(model: Any, stage: int, state: str) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise Error("ZeroAdamW takes the module first: ZeroAdamW(model), or ZeroAdamW(model, groups)")
+    if any(isinstance(module, torch.nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise Error(
+            "ZeroAdamW reduces the gradients itself; do not wrap the model in DistributedDataParallel"
+        )
+    if stage not in (1, 2):
+        raise Error(f"stage is 1 or 2, not {stage!r}")
+    if state not in _native.StatePrecision.__members__:
+        raise Error(f"state is 'fp32', 'bf16' or 'int8', not {state!r}")
+
+
+def _close(gradients: GradientFeed, weights: SharedWeights) -> None:
+    with contextlib.suppress(Error):  # The interpreter's end has closed it.
+        gradients.close()
+        weights.close()
