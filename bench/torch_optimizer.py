@@ -1,0 +1,100 @@
+"""Trains one PyTorch model under ZeroAdamW and under DeepSpeed stage 2, and compares speed and memory."""
+
+import argparse
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from throughput import FULL, LORA, LOSS_TOLERANCE, ONE_THREAD, RANKS, SIZES, STEP_TOKENS, WARMUP_STEPS
+
+STEP_RATIO_TARGET = 4
+PEER = "DeepSpeed"
+SHAPES = {"15.7M": (FULL, 12), "135M": (LORA, 3)}  # And the timed steps.
+
+
+@dataclass
+class Run:
+    losses: list[float]
+    seconds: list[float]
+    step_seconds: list[float]
+    peak_bytes: int
+
+    def figures(self) -> tuple[float, float, float]:
+        rate = STEP_TOKENS / statistics.mean(self.seconds[WARMUP_STEPS:])
+        return rate, 1000 * statistics.mean(self.step_seconds[WARMUP_STEPS:]), self.peak_bytes / 2**20
+
+
+def launch(side: str, job: dict[str, object]) -> Run:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    torchrun += [f"--master-port={port}", f"--nproc-per-node={RANKS}"]
+    launcher = ["mpirun", "-np", str(RANKS), sys.executable] if side.endswith("mpirun") else torchrun
+    with tempfile.TemporaryDirectory() as folder:
+        given = json.dumps(job | {"deepspeed": side == PEER, "folder": folder})
+        command = [*launcher, str(Path(__file__).with_name("torch_optimizer_rank.py")), given]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode != 0:
+            sys.exit(result.stderr)
+        ranks = [Run(**json.loads(path.read_text())) for path in sorted(Path(folder).glob("*.json"))]
+
+    def across_ranks(field: str) -> list[tuple[float, ...]]:
+        return list(zip(*(getattr(rank, field) for rank in ranks), strict=True))
+
+    # The last rank to reach a step has waited for no other in it.
+    return Run(
+        list(map(statistics.mean, across_ranks("losses"))),
+        list(map(statistics.mean, across_ranks("seconds"))),
+        list(map(min, across_ranks("step_seconds"))),
+        max(rank.peak_bytes for rank in ranks),
+    )
+
+
+def report(runs: dict[str, list[Run]]) -> bool:
+    def medians(side: str) -> list[float]:
+        return [statistics.median(column) for column in zip(*map(Run.figures, runs[side]), strict=True)]
+
+    peer_rate, peer_step_ms, peer_mib = medians(PEER)
+    passed = True
+    print(f"{'':21}{'tokens/s':>9}{'range':>16}{'ratio':>7}{'step, ms':>10}{'quicker':>9}", end="")
+    print(f"{'peak, MiB':>11}{'share':>7}{'loss gap':>10}")
+    for side, repeats in runs.items():
+        rate, step_ms, mib = medians(side)
+        rates = [run.figures()[0] for run in repeats]
+        pairs = (pair for run in repeats for pair in zip(run.losses, runs[PEER][0].losses, strict=True))
+        gap = max(abs(got / want - 1) for got, want in pairs)
+        spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
+        print(f"{side:21}{rate:9,.0f}{spread:>16}{rate / peer_rate:7.2f}{step_ms:10.1f}", end="")
+        print(f"{peer_step_ms / step_ms:9.1f}{mib:11,.0f}{mib / peer_mib:7.2f}{gap:10.0e}")
+        is_better = rate >= peer_rate and mib < peer_mib and STEP_RATIO_TARGET * step_ms <= peer_step_ms
+        passed &= gap <= LOSS_TOLERANCE and (side == PEER or is_better)
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="./dev bench torch", description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="15.7M")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each side, taken in turn")
+    arguments = parser.parse_args()
+    os.environ.update(ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo"})
+    work, steps = SHAPES[arguments.shape]
+    config = dict(zip(SIZES, work.sizes, strict=True)) | {"tie_word_embeddings": work.tied}
+    runs: dict[str, list[Run]] = {PEER: [], "ZeroAdamW, mpirun": [], "ZeroAdamW, torchrun": []}
+    for repeat in range(arguments.repeats):
+        print(f"run {repeat + 1} of {arguments.repeats}", file=sys.stderr)
+        for side, results in runs.items():
+            results.append(launch(side, {"config": config, "steps": WARMUP_STEPS + steps}))
+    passed = report(runs)
+    target = f"as fast as DeepSpeed, in less memory, with a step {STEP_RATIO_TARGET} times as quick"
+    print(f"{'met' if passed else 'MISSED'}: {target}, with losses within {LOSS_TOLERANCE}")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
