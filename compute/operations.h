@@ -9,6 +9,24 @@ namespace zrun {
 
 enum class Transpose { neither, a, b };
 
+// The rows of a KV cache that hold one sequence so far. Sequences may share a prompt's.
+struct CacheRows {
+  int32_t prompt_begin = 0;
+  int32_t prompt_end = 0;
+  int32_t response_begin = 0;
+  int32_t response_end = 0;
+
+  // What the newest token sees. `window` is that of op::Attention.
+  constexpr Range response_seen(int64_t window) const {
+    return {window > 0 ? std::max<int64_t>(response_begin, response_end - window) : response_begin,
+            response_end};
+  }
+  constexpr Range prompt_seen(int64_t window) const {
+    const int64_t left = window - response_seen(window).size();
+    return {window > 0 ? std::max<int64_t>(prompt_begin, prompt_end - left) : prompt_begin, prompt_end};
+  }
+};
+
 }  // namespace zrun
 
 // Everything that a device can compute. Sums run in fp32 whatever the tensors' types, and in an order that
@@ -127,6 +145,19 @@ struct AttentionBackward {
   Tensor row_dots;  // Workspace, as log_sums.
 };
 
+// Attention of each sequence's newest token, whose k and v are first stored in the response's last row.
+struct CachedAttention {
+  Tensor q;           // [sequences, heads * head_size]
+  Tensor k;           // [sequences, kv_heads * head_size]
+  Tensor v;           // as k
+  Tensor out;         // as q
+  Tensor keys;        // [cached tokens, kv_heads * head_size]
+  Tensor values;      // as keys
+  Tensor cache_rows;  // i32: a CacheRows for each sequence
+  int64_t head_size = 0;
+  int64_t window = 0;
+};
+
 // out = silu(gate) * up
 struct SwiGlu {
   Tensor gate;
@@ -147,6 +178,23 @@ struct CrossEntropy {
   Tensor losses;    // [rows] f32
   Tensor d_logits;  // Optional; may be `logits`. The gradient of scale * sum(losses).
   float scale = 1;
+  Tensor weights;  // Optional [rows] f32; the gradient is then that of scale * sum(weights * losses).
+};
+
+// A token's weight is exp(logit * sharpness). Each filter in turn keeps the fewest and heaviest tokens that
+// satisfy it, and any that tie with the last.
+struct TokenFilter {
+  float sharpness = 1;  // One over the temperature.
+  int64_t top_k = 0;    // This many; 0 for all.
+  float top_p = 1;      // This share of the weight that is left.
+};
+
+// Lays the kept tokens' weights end to end, and takes the token that lies at draw / 2^31 of their length.
+struct DrawTokens {
+  Tensor logits;  // [rows, vocabulary] f32, overwritten
+  Tensor draws;   // [rows] i32, not negative
+  Tensor tokens;  // [rows] i32; -1 where the logits give no distribution, as with a NaN.
+  TokenFilter filter;
 };
 
 // Adds the rows of `pieces` to `sum` strictly one after another. A bf16 sum is rounded stochastically each
@@ -196,10 +244,10 @@ struct RandomNormal {
 
 namespace zrun {
 
-using Operation =
-    std::variant<op::Zero, op::Copy, op::Convert, op::Matmul, op::AddBias, op::SumColumns, op::GatherRows,
-                 op::ScatterAddRows, op::RmsNorm, op::RmsNormBackward, op::Rope, op::Attention,
-                 op::AttentionBackward, op::SwiGlu, op::SwiGluBackward, op::CrossEntropy, op::Fold,
-                 op::SumRowSquares, op::Sum, op::AdamW, op::RandomNormal, op::Scale>;
+using Operation = std::variant<op::Zero, op::Copy, op::Convert, op::Matmul, op::AddBias, op::SumColumns,
+                               op::GatherRows, op::ScatterAddRows, op::RmsNorm, op::RmsNormBackward, op::Rope,
+                               op::Attention, op::AttentionBackward, op::SwiGlu, op::SwiGluBackward,
+                               op::CrossEntropy, op::Fold, op::SumRowSquares, op::Sum, op::AdamW,
+                               op::RandomNormal, op::Scale, op::CachedAttention, op::DrawTokens>;
 
 }  // namespace zrun

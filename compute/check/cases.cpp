@@ -263,7 +263,7 @@ enum class Gradient { none, separate, in_place };
 
 // The form is that of d_logits.
 void cross_entropy_cases(CaseList& list, DType type) {
-  const auto loss = [](Gradient gradient, float deviation) -> Variant {
+  const auto loss = [](Gradient gradient, float deviation, bool weighted = false) -> Variant {
     return [=](Trial& trial, Form form) {
       const std::vector<float> values = random_values(trial, form, deviation);
       std::vector<int32_t> targets = trial.bench().random_indices(form.rows, form.columns);
@@ -275,6 +275,7 @@ void cross_entropy_cases(CaseList& list, DType type) {
                           .targets = trial.indices("targets", targets),
                           .losses = trial.output("losses", floats(form.rows)),
                           .scale = 0.25F};
+      if (weighted) op.weights = trial.input("weights", floats(form.rows));
       if (gradient == Gradient::in_place) op.d_logits = op.logits;
       if (gradient == Gradient::separate) op.d_logits = trial.output("d_logits", form);
       trial.run(op);
@@ -284,9 +285,35 @@ void cross_entropy_cases(CaseList& list, DType type) {
                       loss(Gradient::separate, 1));
   add_forms(list, ", huge logits", {{type, 29, 2}, {type, 29, 101}, {type, 29, 5003}, {type, 3, 8200}},
             loss(Gradient::separate, 60));
+  add_forms(list, ", weighted", few(type), loss(Gradient::separate, 1, true));
   if (type == DType::bf16) return;
   add_forms_and_views(list, ", in place", {{type, 5, 37}, {type, 3, 8200}}, loss(Gradient::in_place, 1));
   add_forms(list, ", no gradient", few(type), loss(Gradient::none, 1));
+}
+
+// With whole numbers many logits tie. Few tokens carry the weight, so no draw falls where rounding decides.
+void draw_cases(CaseList& list, DType type) {
+  const auto draw = [](op::TokenFilter filter, bool ties = false) -> Variant {
+    return [=](Trial& trial, Form form) {
+      std::vector<float> logits = random_values(trial, form, 3);
+      for (float& logit : logits) logit = ties ? std::round(logit / 3) : logit;
+      std::vector<int32_t> draws = trial.bench().random_indices(form.rows, int64_t{1} << 31);
+      if (form.rows > 5) {
+        draws[0] = 0;
+        logits[(2 * form.columns) - 1] = std::numeric_limits<float>::quiet_NaN();
+        logits[2 * form.columns] = std::numeric_limits<float>::infinity();
+        logits[3 * form.columns] = -std::numeric_limits<float>::infinity();
+      }
+      trial.run(op::DrawTokens{trial.workspace("logits", form, logits), trial.indices("draws", draws),
+                               trial.output_indices("tokens", form.rows), filter});
+    };
+  };
+  const Forms forms{{type, 1, 1}, {type, 9, 37}, {type, 3, 300}};
+  add_forms_and_views(list, "", {{type, 1, 1}, {type, 29, 37}, {type, 3, 1025}, {type, 1, 4203}}, draw({}));
+  add_forms(list, ", greedy, with ties", forms, draw({std::numeric_limits<float>::max()}, true));
+  add_forms(list, ", top 5, with ties", forms, draw({0.5F, 5}, true));
+  add_forms(list, ", top 0.6", forms, draw({0.4F, 0, 0.6F}));
+  add_forms(list, ", top 20, then 0.8", forms, draw({0.3F, 20, 0.8F}));
 }
 
 void fold_cases(CaseList& list, DType type) {
@@ -393,6 +420,7 @@ std::vector<Case> conformance_cases() {
   add("SwiGlu", swiglu_cases);
   add("SwiGluBackward", swiglu_backward_cases);
   add("CrossEntropy", cross_entropy_cases);
+  add("DrawTokens", draw_cases, true);
   add("Fold", fold_cases);
   add("SumRowSquares", row_squares_cases);
   add("Sum", sum_cases, true);

@@ -36,6 +36,13 @@ std::span<std::byte> row_in(std::span<std::byte> copy, const std::byte* first, c
   return copy.subspan(view.row<std::byte>(row) - first, stored_bytes(view.type, view.columns));
 }
 
+void decode_row(DType type, std::span<const std::byte> bytes, std::span<float> values) {
+  if (type != DType::i32) return decode_floats(type, bytes, values);
+  std::vector<int32_t> indices(values.size());
+  std::ranges::copy(bytes, std::as_writable_bytes(std::span(indices)).begin());
+  std::ranges::transform(indices, values.begin(), [](int32_t index) { return static_cast<float>(index); });
+}
+
 bool same_bytes(std::span<const std::byte> first, std::span<const std::byte> second) {
   return first.size() == second.size() &&
          (first.empty() || std::memcmp(first.data(), second.data(), first.size()) == 0);
@@ -94,6 +101,11 @@ Tensor Trial::indices(std::string_view name, const std::vector<int32_t>& values)
 
 Tensor Trial::output(std::string_view name, Form form, std::optional<Tolerance> tolerance) {
   return updated(name, form, tolerance, not_numbers(form));
+}
+
+Tensor Trial::output_indices(std::string_view name, int64_t count) {
+  return place(name, {DType::i32, 1, count}, Role::output, exact,
+               std::vector(stored_bytes(DType::i32, count), output_guard));
 }
 
 Tensor Trial::workspace(std::string_view name, Form form, std::span<const float> values) {
@@ -156,7 +168,7 @@ Results Trial::results() {
     for (int64_t row = 0; record.role != Role::input && row < view.rows; ++row) {
       const std::span written = row_in(after, record.allocation.data, view, row);
       if (compared) {
-        decode_floats(view.type, written, std::span(values).subspan(row * view.columns, view.columns));
+        decode_row(view.type, written, std::span(values).subspan(row * view.columns, view.columns));
       }
       // With the rows put back, any difference that is left is a stray write.
       std::ranges::copy(row_in(record.before, record.allocation.data, view, row), written.begin());

@@ -193,6 +193,37 @@ void execute(const op::Attention& op) {
   fill(op.out, out);
 }
 
+void execute(const op::CachedAttention& op) {
+  for (int64_t sequence = 0; sequence < op.q.rows; ++sequence) {
+    const CacheRows rows = op.cache_rows.row<CacheRows>()[sequence];
+    for (int64_t j = 0; j < op.k.columns; ++j) {
+      store(op.keys, rows.response_end - 1, j, load(op.k, sequence, j));
+      store(op.values, rows.response_end - 1, j, load(op.v, sequence, j));
+    }
+    std::vector<int64_t> seen;
+    for (int64_t row = rows.prompt_begin; row < rows.prompt_end; ++row) seen.push_back(row);
+    for (int64_t row = rows.response_begin; row < rows.response_end; ++row) seen.push_back(row);
+    if (op.window > 0 && op.window < std::ssize(seen)) seen.erase(seen.begin(), seen.end() - op.window);
+
+    const int64_t size = op.head_size;
+    std::vector<double> weights(seen.size());
+    for (int64_t column = 0; column < op.q.columns; column += size) {
+      const int64_t kv_column = column / size / (op.q.columns / op.k.columns) * size;
+      std::ranges::transform(seen, weights.begin(), [&](int64_t row) {
+        const auto term = [&](int64_t i) {
+          return double{load(op.q, sequence, column + i)} * load(op.keys, row, kv_column + i);
+        };
+        return std::exp(sum_over(size, term) / std::sqrt(static_cast<double>(size)));
+      });
+      const double total = std::reduce(weights.begin(), weights.end());
+      fill(op.out.block({sequence, sequence + 1}, {column, column + size}), [&](int64_t, int64_t j) {
+        const auto term = [&](int64_t i) { return weights[i] * load(op.values, seen[i], kv_column + j); };
+        return sum_over(std::ssize(seen), term) / total;
+      });
+    }
+  }
+}
+
 // From q, k and v alone, so that it shares no shortcut with the kernels that it judges.
 void execute(const op::AttentionBackward& op) {
   const int64_t size = op.forward.head_size;
@@ -261,9 +292,39 @@ void execute(const op::CrossEntropy& op) {
         largest +
         std::log(sum_over(logits.columns, [&](int64_t j) { return std::exp(logits(i, j) - largest); }));
     store(op.losses, 0, i, log_sum - logits(i, target));
+    const double scale = double{op.scale} * (op.weights ? load(op.weights, 0, i) : 1);
     for (int64_t j = 0; j < op.d_logits.columns; ++j) {
-      store(op.d_logits, i, j, op.scale * (std::exp(logits(i, j) - log_sum) - (j == target ? 1 : 0)));
+      store(op.d_logits, i, j, scale * (std::exp(logits(i, j) - log_sum) - (j == target ? 1 : 0)));
     }
+  }
+}
+
+// By sorting, where the kernels bisect.
+int32_t plain_draw(std::vector<double> weights, op::TokenFilter filter, int32_t draw) {
+  const auto total = [&] { return std::accumulate(weights.begin(), weights.end(), 0.0); };
+  const auto drop_below = [&](double least) {
+    for (double& weight : weights) weight = weight < least ? 0 : weight;
+  };
+  const double largest = std::ranges::max(weights);
+  for (double& weight : weights) weight = std::exp((weight - largest) * filter.sharpness);
+  if (std::isnan(total())) return -1;
+
+  std::vector<double> sorted = weights;
+  std::ranges::sort(sorted, std::greater{});
+  if (filter.top_k > 0) drop_below(sorted[std::min(filter.top_k, std::ssize(sorted)) - 1]);
+  if (filter.top_p < 1) {
+    size_t kept = 0;
+    for (double wanted = total() * filter.top_p; wanted > 0; ++kept) wanted -= sorted[kept];
+    drop_below(sorted[kept - 1]);
+  }
+  std::partial_sum(weights.begin(), weights.end(), sorted.begin());
+  return static_cast<int32_t>(std::ranges::upper_bound(sorted, total() * draw * 0x1p-31) - sorted.begin());
+}
+
+void execute(const op::DrawTokens& op) {
+  for (int64_t i = 0; i < op.logits.rows; ++i) {
+    op.tokens.row<int32_t>()[i] =
+        plain_draw(copy_of(op.logits.row_range({i, i + 1})).values, op.filter, op.draws.row<int32_t>()[i]);
   }
 }
 

@@ -107,6 +107,43 @@ struct Attending {
   }
 };
 
+// One new token for each sequence.
+struct AttendingToCache {
+  DType type;
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t head_size;
+  int64_t window;
+  std::vector<int32_t> cache_rows;  // As CacheRows has them.
+
+  std::string details() const {
+    return fmt::format("{}, {} heads on {} of size {}, window {}, rows {}", type_name(type), heads, kv_heads,
+                       head_size, window, fmt::join(cache_rows, " "));
+  }
+
+  void operator()(Trial& trial) const {
+    const int64_t sequences = std::ssize(cache_rows) / 4;
+    const Form wide{type, sequences, heads * head_size};
+    const Form narrow{type, sequences, kv_heads * head_size};
+    const Form cache{type, std::ranges::max(cache_rows) + 1, narrow.columns};
+    trial.run(op::CachedAttention{trial.input("q", wide), trial.input("k", narrow), trial.input("v", narrow),
+                                  trial.output("out", wide), trial.updated("keys", cache, exact),
+                                  trial.updated("values", cache, exact),
+                                  trial.indices("cache_rows", cache_rows), head_size, window});
+  }
+};
+
+void add_cached_attention_cases_of(DType type, CaseList& list) {
+  const auto add = [&](const AttendingToCache& attending) { list.add(attending.details(), attending); };
+  // The first two share a prompt.
+  const std::vector<int32_t> rows{0, 300, 301, 302, 0, 300, 310, 343, 300, 301, 350, 357};
+  for (const int64_t window : {0, 1, 7, 40, 1000}) add({type, 4, 2, 10, window, rows});
+  add({type, 2, 1, 160, 0, {0, 33, 40, 45}});
+  add({type, 71, 1, 8, 0, {0, 2, 2, 4}});
+  const AttendingToCache small{type, 2, 1, 64, 0, {0, 3, 4, 6, 3, 4, 6, 7}};
+  list.add_in_views(small.details(), small);
+}
+
 void add_attention_cases_of(DType type, CaseList& list) {
   const auto add = [&](const Attending& attending, bool large = false) {
     list.add(attending.details(), attending, large);
@@ -169,6 +206,8 @@ void add_matmul_cases(std::vector<Case>& cases) {
 void add_attention_cases(std::vector<Case>& cases) {
   CaseList list(cases, "Attention");
   for (const DType type : float_types) add_attention_cases_of(type, list);
+  CaseList cached(cases, "CachedAttention");
+  for (const DType type : float_types) add_cached_attention_cases_of(type, cached);
 }
 
 std::vector<Case> matmul_cases(DType type, bool tf32) {

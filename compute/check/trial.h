@@ -42,6 +42,7 @@ class Trial {
   Tensor indices(std::string_view name, const std::vector<int32_t>& values);
   // Starts as NaN.
   Tensor output(std::string_view name, Form form, std::optional<Tolerance> tolerance = {});
+  Tensor output_indices(std::string_view name, int64_t count);
   // May end as anything. Without `values` it starts as NaN.
   Tensor workspace(std::string_view name, Form form, std::span<const float> values = {});
 

@@ -24,7 +24,7 @@ Tensor head_tile(const Tensor& tensor, Range tokens, int64_t head, int64_t head_
   return tensor.block(tokens, Range{0, head_size}.shifted(head * head_size));
 }
 
-float score_scale(const op::Attention& op) { return 1 / std::sqrt(static_cast<float>(op.head_size)); }
+float score_scale(int64_t head_size) { return 1 / std::sqrt(static_cast<float>(head_size)); }
 
 Range keys_seen_by(Range queries, Range sample, int64_t window) {
   return {window > 0 ? std::max(sample.begin, queries.begin - window + 1) : sample.begin, queries.end};
@@ -46,42 +46,88 @@ void zero_outside(const Tensor& tile, int64_t row, Range kept) {
   std::fill(values + kept.end, values + tile.columns, 0.0F);
 }
 
+// The attention of up to short_side queries, which meet their keys a tile at a time.
+class RunningAttention {
+ public:
+  explicit RunningAttention(const Tensor& q)
+      : q_(widened_tile(q, q_slot)), weighted_(scratch_tile(sum_slot, q.rows, q.columns)) {
+    zero_tile(weighted_);
+    largest_.fill(std::numeric_limits<float>::lowest());
+  }
+
+  // seen_by(query) gives rows of the tile.
+  template <class Seen>
+  void add(const Tensor& k, const Tensor& v, const Seen& seen_by) {
+    const Tensor scores = scratch_tile(scores_slot, q_.rows, k.rows);
+    multiply_tiles(q_, widened_tile(k, k_slot), scores, Transpose::b, score_scale(q_.columns), false);
+    for (int64_t row = 0; row < q_.rows; ++row) {
+      const Range seen = seen_by(row);
+      const float new_largest = largest_of(Row(scores, row), seen, largest_[row]);
+      if (sums_[row] > 0 && new_largest > largest_[row]) {
+        const float correction = std::exp(largest_[row] - new_largest);
+        sums_[row] *= correction;
+        scale_row(Row(weighted_, row), correction, Row(weighted_, row), q_.columns);
+      }
+      largest_[row] = new_largest;
+      sums_[row] += exponentiate(Row(scores, row), seen, new_largest);
+      zero_outside(scores, row, seen);
+    }
+    multiply_tiles(scores, widened_tile(v, v_slot), weighted_, Transpose::neither, 1, true);
+  }
+
+  void store(const Tensor& out) const {
+    for (int64_t row = 0; row < q_.rows; ++row) {
+      scale_row(Row(weighted_, row), 1 / sums_[row], Row(out, row), q_.columns);
+    }
+  }
+
+  float log_sum(int64_t row) const { return largest_[row] + std::log(sums_[row]); }
+
+ private:
+  Tensor q_;
+  Tensor weighted_;
+  std::array<float, short_side> largest_{};
+  std::array<float, short_side> sums_{};
+};
+
 void attend_queries(const op::Attention& op, Range sample, Range queries, int64_t head) {
   const int64_t size = op.head_size;
   const int64_t kv_head = head / (op.q.columns / op.k.columns);
-  const Tensor q = widened_tile(head_tile(op.q, queries, head, size), q_slot);
-  const Tensor weighted = scratch_tile(sum_slot, q.rows, size);
-  zero_tile(weighted);
-  std::array<float, short_side> largest{};
-  std::array<float, short_side> sums{};
-  largest.fill(std::numeric_limits<float>::lowest());
-
+  RunningAttention attention(head_tile(op.q, queries, head, size));
   for_each_chunk(keys_seen_by(queries, sample, op.window), long_side, [&](Range keys) HWY_ATTR {
-    const Tensor scores = scratch_tile(scores_slot, q.rows, keys.size());
-    multiply_tiles(q, widened_tile(head_tile(op.k, keys, kv_head, size), k_slot), scores, Transpose::b,
-                   score_scale(op), false);
-    for (int64_t row = 0; row < q.rows; ++row) {
-      const Range seen =
-          within(keys_seen_by(Range{row, row + 1}.shifted(queries.begin), sample, op.window), keys);
-      const float new_largest = largest_of(Row(scores, row), seen, largest[row]);
-      if (sums[row] > 0 && new_largest > largest[row]) {
-        const float correction = std::exp(largest[row] - new_largest);
-        sums[row] *= correction;
-        scale_row(Row(weighted, row), correction, Row(weighted, row), size);
-      }
-      largest[row] = new_largest;
-      sums[row] += exponentiate(Row(scores, row), seen, new_largest);
-      zero_outside(scores, row, seen);
-    }
-    multiply_tiles(scores, widened_tile(head_tile(op.v, keys, kv_head, size), v_slot), weighted,
-                   Transpose::neither, 1, true);
+    const auto seen_by = [&](int64_t row) HWY_ATTR {
+      return within(keys_seen_by(Range{row, row + 1}.shifted(queries.begin), sample, op.window), keys);
+    };
+    attention.add(head_tile(op.k, keys, kv_head, size), head_tile(op.v, keys, kv_head, size), seen_by);
   });
-
-  const Tensor out = head_tile(op.out, queries, head, size);
-  for (int64_t row = 0; row < q.rows; ++row) {
-    scale_row(Row(weighted, row), 1 / sums[row], Row(out, row), size);
-    op.log_sums.row<float>(head)[queries.begin + row] = largest[row] + std::log(sums[row]);
+  attention.store(head_tile(op.out, queries, head, size));
+  for (int64_t row = 0; row < queries.size(); ++row) {
+    op.log_sums.row<float>(head)[queries.begin + row] = attention.log_sum(row);
   }
+}
+
+// The query heads of a KV head are the rows of one tile, so the cache is read once for all of them.
+void attend_to_cache(const op::CachedAttention& op, int64_t sequence, int64_t kv_head) {
+  const int64_t size = op.head_size;
+  const int64_t group = op.q.columns / op.k.columns;
+  const Range token{sequence, sequence + 1};
+  const CacheRows rows = op.cache_rows.row<CacheRows>()[sequence];
+  const Range newest{rows.response_end - 1, rows.response_end};
+  convert_tile(head_tile(op.k, token, kv_head, size), head_tile(op.keys, newest, kv_head, size));
+  convert_tile(head_tile(op.v, token, kv_head, size), head_tile(op.values, newest, kv_head, size));
+
+  const Tensor q = head_tile(op.q, token, kv_head, group * size).shaped(group, size);
+  const Tensor out = head_tile(op.out, token, kv_head, group * size).shaped(group, size);
+  for_each_chunk({0, group}, short_side, [&](Range heads) HWY_ATTR {
+    RunningAttention attention(q.row_range(heads));
+    for (const Range seen : {rows.prompt_seen(op.window), rows.response_seen(op.window)}) {
+      for_each_chunk(seen, long_side, [&](Range keys) HWY_ATTR {
+        attention.add(head_tile(op.keys, keys, kv_head, size), head_tile(op.values, keys, kv_head, size),
+                      [&](int64_t /*row*/) HWY_ATTR { return Range{0, keys.size()}; });
+      });
+    }
+    attention.store(out.row_range(heads));
+  });
 }
 
 void attend_head(const op::Attention& op, Range sample, int64_t head) {
@@ -103,7 +149,7 @@ void backpropagate_tile(const op::AttentionBackward& op, Range sample, const Key
                         int64_t head) {
   const op::Attention& forward = op.forward;
   const int64_t size = forward.head_size;
-  const float scale = score_scale(forward);
+  const float scale = score_scale(size);
   const Tensor q = widened_tile(head_tile(forward.q, queries, head, size), q_slot);
   const Tensor d_out = widened_tile(head_tile(op.d_out, queries, head, size), d_out_slot);
   const Tensor scores = scratch_tile(scores_slot, keys.k.rows, q.rows);
@@ -173,6 +219,7 @@ HWY_AFTER_NAMESPACE();
 namespace zrun::cpu {
 
 HWY_EXPORT(attend_head);
+HWY_EXPORT(attend_to_cache);
 HWY_EXPORT(backpropagate_group);
 
 namespace {
@@ -192,6 +239,13 @@ void execute(Workers& workers, const op::Attention& op) {
   for_each_sample_and_head(
       workers, op.sample_starts, op.q.columns / op.head_size,
       [&](Range sample, int64_t head) { HWY_DYNAMIC_DISPATCH(attend_head)(op, sample, head); });
+}
+
+void execute(Workers& workers, const op::CachedAttention& op) {
+  const int64_t kv_heads = op.k.columns / op.head_size;
+  workers.for_each(op.q.rows * kv_heads, [&](int64_t index) {
+    HWY_DYNAMIC_DISPATCH(attend_to_cache)(op, index / kv_heads, index % kv_heads);
+  });
 }
 
 void execute(Workers& workers, const op::AttentionBackward& op) {

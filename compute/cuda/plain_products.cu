@@ -128,32 +128,82 @@ __device__ int lanes_before(int first, int end) {
   return end - first < warp_lanes ? end - first : warp_lanes;
 }
 
-__global__ void plain_attention_kernel(Forward op) {
-  __shared__ Weights scores;
-  __shared__ Weights weights;
-  const auto query = static_cast<int>(blockIdx.x);
-  const auto lane = static_cast<int>(threadIdx.x);
-  const int64_t head = blockIdx.y;
-  HeadSums weighted(op.size);
-  float largest = std::numeric_limits<float>::lowest();
-  float sum = 0;
-  for (int first = op.samples.first_key(query); first <= query; first += warp_lanes) {
-    const int count = lanes_before(first, query + 1);
-    if (lane < count) scores[lane] = op.score(query, first + lane, head);
-    __syncthreads();
-    const float before = largest;
-    for (int i = 0; i < count; ++i) largest = std::fmax(largest, scores[i]);
-    if (lane < count) weights[lane] = std::exp(scores[lane] - largest);
-    __syncthreads();
-    const float correction = std::exp(before - largest);
-    sum *= correction;
-    for (int i = 0; i < count; ++i) sum += weights[i];
-    weighted.scale(correction);
-    weighted.add_rows(weights, count, op.v, op.in_k(first, head));
+// The attention of one head of one query, which meets its keys a warp's worth at a time.
+class RunningAttention {
+ public:
+  __device__ explicit RunningAttention(int64_t head_size) : weighted_(head_size) {}
+
+  // `column` is where the head starts in `v`.
+  template <class Score>
+  __device__ void add(Range keys, const Score& score_of, const Matrix& v, int64_t column) {
+    __shared__ Weights scores;
+    __shared__ Weights weights;
+    const auto lane = static_cast<int>(threadIdx.x);
+    const auto end = static_cast<int>(keys.end);
+    for (auto first = static_cast<int>(keys.begin); first < end; first += warp_lanes) {
+      const int count = lanes_before(first, end);
+      if (lane < count) scores[lane] = score_of(first + lane);
+      __syncthreads();
+      const float before = largest_;
+      for (int i = 0; i < count; ++i) largest_ = std::fmax(largest_, scores[i]);
+      if (lane < count) weights[lane] = std::exp(scores[lane] - largest_);
+      __syncthreads();
+      const float correction = std::exp(before - largest_);
+      sum_ *= correction;
+      for (int i = 0; i < count; ++i) sum_ += weights[i];
+      weighted_.scale(correction);
+      weighted_.add_rows(weights, count, v, {first, column});
+    }
   }
-  weighted.scale(1 / sum);
-  weighted.store(op.out, op.in_q(query, head));
-  if (lane == 0 && blockIdx.z == 0) op.log_sums.set(head, query, largest + std::log(sum));
+
+  __device__ void finish_into(const Matrix& out, Place head) {
+    weighted_.scale(1 / sum_);
+    weighted_.store(out, head);
+  }
+
+  __device__ float log_sum() const { return largest_ + std::log(sum_); }
+
+ private:
+  HeadSums weighted_;
+  float largest_ = std::numeric_limits<float>::lowest();
+  float sum_ = 0;
+};
+
+__global__ void plain_attention_kernel(Forward op) {
+  const auto query = static_cast<int>(blockIdx.x);
+  const int64_t head = blockIdx.y;
+  const auto score_of = [&](int key) { return op.score(query, key, head); };
+  RunningAttention attention(op.size);
+  attention.add({op.samples.first_key(query), query + 1}, score_of, op.v, op.in_k(0, head).column);
+  attention.finish_into(op.out, op.in_q(query, head));
+  if (threadIdx.x == 0 && blockIdx.z == 0) op.log_sums.set(head, query, attention.log_sum());
+}
+
+struct Cache {
+  Matrix keys;
+  Matrix values;
+  const CacheRows* rows;
+};
+
+__global__ void store_in_cache_kernel(Packs packs, Matrix k, Matrix v, Cache cache) {
+  const Place at = packs.own();
+  if (at.count == 0) return;
+  const Place newest = at.in_row(cache.rows[at.row].response_end - 1);
+  cache.keys.store(newest, k.load(at));
+  cache.values.store(newest, v.load(at));
+}
+
+__global__ void cached_attention_kernel(Matrix q, Cache cache, int64_t size, int64_t group, int64_t window,
+                                        Matrix out) {
+  const Place head{blockIdx.x, blockIdx.y * size};
+  const int64_t kv_column = blockIdx.y / group * size;
+  const float scale = 1 / std::sqrt(static_cast<float>(size));
+  const auto score_of = [&](int key) { return dot(q, head, cache.keys, {key, kv_column}, size) * scale; };
+  const CacheRows rows = cache.rows[head.row];
+  RunningAttention attention(size);
+  attention.add(rows.prompt_seen(window), score_of, cache.values, kv_column);
+  attention.add(rows.response_seen(window), score_of, cache.values, kv_column);
+  attention.finish_into(out, head);
 }
 
 __global__ void plain_query_gradient_kernel(Backward op, Matrix d_q) {
@@ -231,6 +281,13 @@ void execute(const Queue& queue, const op::Matmul& op) {
 
 void execute(const Queue& queue, const op::Attention& op) {
   launch(plain_attention_kernel, warp_for_each_head(op.q, op.head_size), queue.stream, Forward(op));
+}
+
+void execute(const Queue& queue, const op::CachedAttention& op) {
+  const Cache cache{op.keys, op.values, op.cache_rows.row<CacheRows>()};
+  launch_on_packs(store_in_cache_kernel, queue, packs_of(op.k), op.k, op.v, cache);
+  launch(cached_attention_kernel, warp_for_each_head(op.q, op.head_size), queue.stream, op.q, cache,
+         op.head_size, op.q.columns / op.k.columns, op.window, op.out);
 }
 
 void compute_row_dots(const Queue& queue, const op::AttentionBackward& op) {

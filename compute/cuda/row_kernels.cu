@@ -4,6 +4,7 @@
 
 #include "compute/cuda/column_sums.h"
 #include "compute/cuda/rows.cuh"
+#include "compute/token_draw.h"
 
 namespace zrun::cuda {
 namespace {
@@ -58,7 +59,7 @@ __global__ void rms_norm_backward_kernel(int64_t width, Matrix x, Matrix weight,
 
 // One pass finds the largest logit and the sum of exponentials together; a second writes the gradient.
 __global__ void cross_entropy_kernel(int64_t vocabulary, Matrix logits, const int32_t* targets, float scale,
-                                     float* losses, Matrix d_logits) {
+                                     const float* weights, float* losses, Matrix d_logits) {
   const int64_t row = blockIdx.x;
   float own_largest = std::numeric_limits<float>::lowest();
   float own_sum = 0;
@@ -83,13 +84,44 @@ __global__ void cross_entropy_kernel(int64_t vocabulary, Matrix logits, const in
     losses[row] = std::log(sum) + (largest - logits.get(row, target));
   }
   if (!d_logits) return;
-  const float factor = scale / sum;
+  const float factor = (weights != nullptr ? scale * weights[row] : scale) / sum;
   for_own_packs(row, vocabulary, [&](Place at) {
     const Pack values = logits.load(at);
     d_logits.store(at, make_pack([&](int i) {
                      return (std::exp(values[i] - largest) - (at.column + i == target ? sum : 0)) * factor;
                    }));
   });
+}
+
+__global__ void draw_tokens_kernel(int64_t vocabulary, Matrix logits, op::TokenFilter filter,
+                                   const int32_t* draws, int32_t* tokens) {
+  const int64_t row = blockIdx.x;
+  float largest = std::numeric_limits<float>::lowest();
+  for_own_packs(row, vocabulary, [&](Place at) {
+    const Pack values = logits.load(at);
+#pragma unroll
+    for (int i = 0; i < pack_elements; ++i) largest = std::fmax(largest, i < at.count ? values[i] : largest);
+  });
+  largest = reduce_block(largest, [](float left, float right) { return std::fmax(left, right); });
+  for_own_packs(row, vocabulary, [&](Place at) {
+    const Pack values = logits.load(at);
+    logits.store(at, make_pack([&](int i) { return std::exp((values[i] - largest) * filter.sharpness); }));
+  });
+
+  const int32_t token = draw_token(vocabulary, filter, draws[row], [&](TokenSum wanted) {
+    double sum = 0;
+    for_own_packs(row, wanted.end, [&](Place at) {
+      const Pack weights = logits.load(at);
+#pragma unroll
+      for (int i = 0; i < pack_elements; ++i) {
+        const float term = wanted.counts ? 1 : weights[i];
+        sum += i >= at.count || weights[i] < wanted.least ? 0 : term;
+      }
+    });
+    __syncthreads();  // All have read the partial results of the sum before.
+    return sum_over_block(sum);
+  });
+  if (threadIdx.x == 0) tokens[row] = token;
 }
 
 }  // namespace
@@ -117,7 +149,12 @@ void execute(const Queue& queue, const op::RmsNormBackward& op) {
 
 void execute(const Queue& queue, const op::CrossEntropy& op) {
   launch_on_rows(cross_entropy_kernel, queue, op.logits, op.logits, op.targets.row<int32_t>(), op.scale,
-                 op.losses.row<float>(), op.d_logits);
+                 op.weights.row<float>(), op.losses.row<float>(), op.d_logits);
+}
+
+void execute(const Queue& queue, const op::DrawTokens& op) {
+  launch_on_rows(draw_tokens_kernel, queue, op.logits, op.logits, op.filter, op.draws.row<int32_t>(),
+                 op.tokens.row<int32_t>());
 }
 
 }  // namespace zrun::cuda

@@ -26,8 +26,8 @@ __device__ void for_own_packs(int64_t row, int64_t width, const Visit& visit) {
   }
 }
 
-// Gives every thread the same bits. A kernel may call it once for each type of `combine`, because nothing
-// guards the partial results against a second use.
+// Gives every thread the same bits. Between two calls with one type of `combine` a kernel needs a barrier,
+// because nothing here guards the partial results against a second use.
 template <class Value, class Combine>
 __device__ Value reduce_block(Value value, const Combine& combine) {
   __shared__ std::array<Value, warp_lanes> partials;
