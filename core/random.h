@@ -14,7 +14,8 @@ enum class RandomPurpose : uint64_t {
   validation_split = 3,
   shuffle = 4,
   gradient_rounding = 5,
-  dropout = 6
+  dropout = 6,
+  sampling = 7
 };
 
 // SplitMix64's output function.

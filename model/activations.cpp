@@ -89,6 +89,10 @@ HeadActivations take_head(const Taker& take, const DecoderSpec& spec, DeviceKind
   return head;
 }
 
+LayerCache take_cache(const Taker& take, int64_t width) {
+  return {take.values(width).shaped(take.tokens, width), take.values(width).shaped(take.tokens, width)};
+}
+
 }  // namespace
 
 Activations::Activations(Arena& arena, const DecoderSpec& spec, const DecoderOptions& options)
@@ -123,6 +127,17 @@ Activations::Activations(Arena& arena, const DecoderSpec& spec, const DecoderOpt
   }
   head = take_head(take, spec, options.device);
   d_hidden = take.values(spec.width);
+
+  if (options.weighs_targets) batch.target_weights = take.floats(1);
+  const int64_t sequences = options.sampled_sequences;
+  expect(sequences <= take.tokens, "room for a token of each sampled sequence");
+  batch.draws = arena.take(MemoryUse::activations, DType::i32, sequences);
+  batch.cache_rows = arena.take(MemoryUse::activations, DType::i32,
+                                sequences * int64_t{sizeof(CacheRows) / sizeof(int32_t)});
+  const Taker take_cached{arena, options.type, sequences * options.longest_sample};
+  for (const LayerSpec& layer : spec.layers) {
+    caches.push_back(take_cache(take_cached, layer.kv_heads * spec.head_size));
+  }
 }
 
 }  // namespace zrun

@@ -11,8 +11,10 @@ struct DecoderOptions {
   int64_t longest_sample = 1;
   bool recompute = false;  // Keep only each layer's input, and compute the rest again for the backward pass.
   DeviceKind device = DeviceKind::cpu;
-  bool offloads_inputs = false;  // Keep the layers' inputs in pinned host memory.
-  int64_t packed_samples = 0;    // The most shorter ones that may share that room.
+  bool offloads_inputs = false;   // Keep the layers' inputs in pinned host memory.
+  int64_t packed_samples = 0;     // The most shorter ones that may share that room.
+  bool weighs_targets = false;    // Micro-batches may have target_weights.
+  int64_t sampled_sequences = 0;  // The KV cache has room for this many of the longest.
 };
 
 // The tensor on a norm's far side from the residual stream or the attention, and the norm's statistic.
@@ -59,13 +61,23 @@ struct LoraScratch {
   Tensor dropped;   // The input after dropout, or its gradient.
 };
 
-// A MicroBatch on the device.
+// [tokens, kv_heads * head_size]. Without columns for a layer that has no attention.
+struct LayerCache {
+  Tensor keys;
+  Tensor values;
+};
+
+// A MicroBatch or a SamplingStep on the device.
 struct BatchBuffers {
   Tensor tokens;
   Tensor positions;
   Tensor sample_starts;
   Tensor target_rows;
   Tensor targets;
+  Tensor target_weights;
+  Tensor draws;
+  Tensor cache_rows;
+  std::optional<int64_t> first_cache_row;
 };
 
 struct HeadActivations {
@@ -89,6 +101,7 @@ struct Activations {
   // buffers.
   std::vector<Tensor> offloaded;
   std::vector<LayerActivations> layers;  // With recomputation, all are the same buffers.
+  std::vector<LayerCache> caches;
   LayerScratch scratch;
   LoraScratch lora;
   HeadActivations head;

@@ -10,6 +10,23 @@ namespace {
 
 bool idle(const BatchBuffers& batch) { return batch.tokens.columns == 0; }
 
+// The part of the buffer that the values fill; absent without any.
+template <class Value>
+Tensor upload_into(Stream& stream, const std::vector<Value>& values, const Tensor& buffer) {
+  if (values.empty()) return {};
+  const std::span bytes = std::as_bytes(std::span(values));
+  const Tensor filled = buffer.shaped(1, std::ssize(bytes) / element_bytes(buffer.type));
+  stream.upload(bytes, filled);
+  return filled;
+}
+
+template <class Value>
+std::vector<Value> download_from(Stream& stream, const Tensor& buffer, int64_t count) {
+  std::vector<Value> values(count);
+  if (count > 0) stream.download(buffer.slice({0, count}), std::as_writable_bytes(std::span(values)));
+  return values;
+}
+
 }  // namespace
 
 std::vector<int> borrow_order(const DecoderParameters& parameters) {
@@ -34,18 +51,14 @@ Decoder::Decoder(Streams& streams, const DecoderSpec& spec, const DecoderParamet
 
 BatchBuffers Decoder::upload(Stream& stream, const MicroBatch& batch) const {
   if (batch.empty()) return {};
-  expect(!batch.targets.empty(), "a micro-batch with a target");
-  const auto send = [&](const std::vector<int32_t>& values, const Tensor& buffer) {
-    const Tensor filled = buffer.shaped(1, std::ssize(values));
-    stream.upload(std::as_bytes(std::span(values)), filled);
-    return filled;
-  };
+  expect(!batch.target_rows.empty(), "a micro-batch with a target");
   const BatchBuffers& buffers = activations_.batch;
-  return {.tokens = send(batch.tokens, buffers.tokens),
-          .positions = send(batch.positions, buffers.positions),
-          .sample_starts = send(batch.sample_starts, buffers.sample_starts),
-          .target_rows = send(batch.target_rows, buffers.target_rows),
-          .targets = send(batch.targets, buffers.targets)};
+  return {.tokens = upload_into(stream, batch.tokens, buffers.tokens),
+          .positions = upload_into(stream, batch.positions, buffers.positions),
+          .sample_starts = upload_into(stream, batch.sample_starts, buffers.sample_starts),
+          .target_rows = upload_into(stream, batch.target_rows, buffers.target_rows),
+          .targets = upload_into(stream, batch.targets, buffers.targets),
+          .target_weights = upload_into(stream, batch.target_weights, buffers.target_weights)};
 }
 
 Modules Decoder::borrow(Round& round, int unit, std::optional<uint64_t> dropout_key) const {
@@ -77,6 +90,17 @@ void Decoder::forward(Round& round, const BatchBuffers& batch, std::optional<uin
   }
 }
 
+// [targets, width]: the input of the head's projection.
+Tensor Decoder::norm_target_rows(const Modules& head, const BatchBuffers& batch) const {
+  const HeadActivations& buffers = activations_.head;
+  const Tensor selected = buffers.selected.shaped(batch.target_rows.columns, spec_.width);
+  const Tensor normed = buffers.norm.values.shaped(selected.rows, spec_.width);
+  head.stream.run(op::GatherRows{activations_.hidden.back().shaped(batch.tokens.columns, spec_.width),
+                                 batch.target_rows, selected});
+  head.norm(parameters_.final_norm, selected, buffers.norm.inverse_rms, normed);
+  return normed;
+}
+
 // Only rows with a target reach the head, a chunk at a time. With a loss scale each chunk's backward pass
 // follows at once, so the full logits never exist, and d_hidden ends as the gradient of the last layer's
 // output.
@@ -86,20 +110,18 @@ void Decoder::compute_loss(Round& round, Modules head, const BatchBuffers& batch
   const HeadActivations& buffers = activations_.head;
   const int64_t targets = batch.targets.columns;
   const Tensor selected = buffers.selected.shaped(targets, spec_.width);
-  const Tensor normed = buffers.norm.values.shaped(targets, spec_.width);
   const Tensor d_normed = activations_.scratch.d_norm.shaped(targets, spec_.width);
   const LinearParameters projection{parameters_.head};
   const Modules final_norm = head;
 
-  stream.run(op::GatherRows{activations_.hidden.back().shaped(batch.tokens.columns, spec_.width),
-                            batch.target_rows, selected});
-  final_norm.norm(parameters_.final_norm, selected, buffers.norm.inverse_rms, normed);
+  const Tensor normed = norm_target_rows(final_norm, batch);
   for_each_chunk({0, targets}, ceil_div(targets, ceil_div(targets, buffers.chunk_rows)), [&](Range rows) {
     const Tensor logits = buffers.logits.shaped(rows.size(), spec_.vocabulary);
     const Tensor d_logits = loss_scale ? buffers.d_logits.shaped(rows.size(), spec_.vocabulary) : Tensor{};
     head.linear(projection, normed.row_range(rows), logits);
     stream.run(op::CrossEntropy{logits, batch.targets.slice(rows), buffers.losses.slice(rows), d_logits,
-                                loss_scale.value_or(1)});
+                                loss_scale.value_or(1),
+                                batch.target_weights ? batch.target_weights.slice(rows) : Tensor{}});
     if (!loss_scale) return;
     head.linear_backward(projection, normed.row_range(rows), d_logits, d_normed.row_range(rows), false);
     head.gradients.accumulate = true;
@@ -163,6 +185,32 @@ void Decoder::evaluate(Round& round, const MicroBatch& batch) const {
   forward(round, uploaded, std::nullopt);
   const Modules head = borrow(round, parameters_.head_unit, std::nullopt);
   if (!batch.empty()) compute_loss(round, head, uploaded, std::nullopt);
+}
+
+std::vector<float> Decoder::target_losses(Round& round, const MicroBatch& batch) const {
+  evaluate(round, batch);
+  return download_from<float>(round.stream(), activations_.head.losses, std::ssize(batch.targets));
+}
+
+std::vector<int32_t> Decoder::draw_tokens(Round& round, const SamplingStep& step,
+                                          op::TokenFilter filter) const {
+  Stream& stream = round.stream();
+  BatchBuffers uploaded = upload(stream, step.batch);
+  uploaded.draws = upload_into(stream, step.draws, activations_.batch.draws);
+  uploaded.cache_rows = upload_into(stream, step.cache_rows, activations_.batch.cache_rows);
+  uploaded.first_cache_row = step.first_cache_row;
+  forward(round, uploaded, std::nullopt);
+  const Modules head = borrow(round, parameters_.head_unit, std::nullopt);
+  if (idle(uploaded)) return {};
+
+  const Tensor normed = norm_target_rows(head, uploaded);
+  const Tensor& tokens = activations_.batch.targets;
+  for_each_chunk({0, normed.rows}, activations_.head.chunk_rows, [&](Range rows) {
+    const Tensor logits = activations_.head.logits.shaped(rows.size(), spec_.vocabulary);
+    head.linear({parameters_.head}, normed.row_range(rows), logits);
+    stream.run(op::DrawTokens{logits, uploaded.draws.slice(rows), tokens.slice(rows), filter});
+  });
+  return download_from<int32_t>(stream, tokens, normed.rows);
 }
 
 }  // namespace zrun

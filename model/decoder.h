@@ -3,6 +3,7 @@
 #include "model/input_offload.h"
 #include "model/micro_batch.h"
 #include "model/modules.h"
+#include "model/sampler.h"
 #include "sharding/engine.h"
 
 namespace zrun {
@@ -23,6 +24,10 @@ class Decoder {
   void train(Round& round, const MicroBatch& batch, float loss_scale, uint64_t dropout_key = 0) const;
   void evaluate(Round& round, const MicroBatch& batch) const;
 
+  // These follow the order of an evaluation, and wait for their results.
+  std::vector<float> target_losses(Round& round, const MicroBatch& batch) const;
+  std::vector<int32_t> draw_tokens(Round& round, const SamplingStep& step, op::TokenFilter filter) const;
+
   std::span<const int> training_order() const { return borrow_order_; }
   std::span<const int> evaluation_order() const { return training_order().first(spec_.layers.size() + 2); }
 
@@ -32,6 +37,7 @@ class Decoder {
   Modules borrow(Round& round, int unit, std::optional<uint64_t> dropout_key) const;
   Modules borrow_layer(Round& round, size_t index, std::optional<uint64_t> dropout_key) const;
   void forward(Round& round, const BatchBuffers& batch, std::optional<uint64_t> dropout_key) const;
+  Tensor norm_target_rows(const Modules& head, const BatchBuffers& batch) const;
   void compute_loss(Round& round, Modules head, const BatchBuffers& batch,
                     std::optional<float> loss_scale) const;
   void backward_layers(Round& round, const BatchBuffers& batch, uint64_t dropout_key) const;

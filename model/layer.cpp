@@ -8,6 +8,7 @@ Layer::Layer(const Modules& modules, const DecoderSpec& spec, const DecoderParam
       spec_(spec.layers[index]),
       parameters_(parameters.layers[index]),
       kept_(activations.layers[index]),
+      cache_(activations.caches[index]),
       scratch_(activations.scratch),
       batch_(batch),
       rope_table_(activations.rope_table),
@@ -77,6 +78,20 @@ op::Attention Layer::attention_operation() const {
           .window = spec_.window};
 }
 
+// A step of sampling either has prompts, which fill the cache, or single tokens, which read it.
+void Layer::attend_with_cache(const op::Attention& attend) const {
+  Stream& stream = modules_.stream;
+  if (batch_.cache_rows) {
+    return stream.run(op::CachedAttention{attend.q, attend.k, attend.v, attend.out, cache_.keys,
+                                          cache_.values, batch_.cache_rows, attend.head_size, attend.window});
+  }
+  stream.run(attend);
+  if (!batch_.first_cache_row) return;
+  const Range rows = Range{0, attend.k.rows}.shifted(*batch_.first_cache_row);
+  stream.run(op::Copy{attend.k, cache_.keys.row_range(rows)});
+  stream.run(op::Copy{attend.v, cache_.values.row_range(rows)});
+}
+
 void Layer::project_and_rotate(const LinearParameters& map, std::optional<int> norm,
                                const NormActivations& kept, const Tensor& x, const Tensor& out) const {
   const Tensor projected = norm ? rows_of(kept.values, out.columns) : out;
@@ -100,7 +115,7 @@ void Layer::attention(const Tensor& x, const Tensor& out, const Tensor& addend) 
   project_and_rotate(parameters_.query, parameters_.query_norm, kept_.query_norm, x, attend.q);
   project_and_rotate(parameters_.key, parameters_.key_norm, kept_.key_norm, x, attend.k);
   modules_.linear(parameters_.value, x, attend.v);
-  modules_.stream.run(attend);
+  attend_with_cache(attend);
   modules_.linear(parameters_.output, attend.out, out, addend);
 }
 

@@ -40,6 +40,7 @@ class Layer {
                           const Tensor& x, const Tensor& out) const;
   void unrotate(std::optional<int> norm, const NormActivations& kept, const Tensor& gradient) const;
   op::Attention attention_operation() const;
+  void attend_with_cache(const op::Attention& attend) const;
 
   Tensor rows_of(const Tensor& buffer, int64_t width) const {
     return buffer.shaped(batch_.tokens.columns, width);
@@ -49,6 +50,7 @@ class Layer {
   const LayerSpec& spec_;
   const LayerParameters& parameters_;
   const LayerActivations& kept_;
+  const LayerCache& cache_;
   const LayerScratch& scratch_;
   const BatchBuffers& batch_;
   Tensor rope_table_;
