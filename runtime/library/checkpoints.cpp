@@ -85,6 +85,7 @@ void load_into(detail::OptimizerState& state, SavedState& checkpoint) {
   engine.publish_weights();
   state.has_weights.assign(state.has_weights.size(), true);
   state.steps = checkpoint.manifest().progress().step();
+  state.samplings = checkpoint.manifest().progress().samplings();
 }
 
 void write_checkpoint(detail::OptimizerState& state, OutputFolder& folder, CheckpointFiles files) {
@@ -98,6 +99,7 @@ void write_checkpoint(detail::OptimizerState& state, OutputFolder& folder, Check
                   .manifest = describe_state(engine),
                   .small_files = std::move(files)};
   order.manifest->mutable_progress()->set_step(state.steps);
+  order.manifest->mutable_progress()->set_samplings(state.samplings);
   order.make_way = [&] { set_later_checkpoints_aside(folder, state.steps, state.job->notify); };
   FolderSave(*state.job->communicator, local_files(), folder, std::move(order)).advance(true);
 }

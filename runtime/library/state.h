@@ -46,6 +46,7 @@ struct OptimizerState {
   std::optional<void*> caller_stream;  // Nothing if the caller never touches the engine's memory.
   CheckpointFiles companion_files;     // They go into every checkpoint.
   int64_t steps = 0;
+  int64_t samplings = 0;  // Model::sample's calls with random numbers, which a resume must not repeat.
   int last_lent_unit = -1;
   // What save() last wrote, until the state changes.
   std::optional<std::pair<std::filesystem::path, std::string>> saved_path_and_digest;

@@ -1,0 +1,152 @@
+// Making a Model, and its tokenizer.
+
+#include "checkpoint/model_files.h"
+#include "runtime/job.h"
+#include "runtime/library/arguments.h"
+#include "runtime/library/model_arguments.h"
+#include "runtime/model_origin.h"
+#include "runtime/state_transfer.h"
+
+namespace zrun {
+namespace {
+
+Tokens default_stop_tokens(const BaseModel& base) {
+  Tokens tokens;
+  for (const std::string_view name : {generation_config_name, config_name}) {
+    const auto file = base.companion_files.find(std::string(name));
+    if (!tokens.empty() || file == base.companion_files.end()) continue;
+    const std::string origin = (base.folder / name).string();
+    const Json config = parse_json(file->second, origin);
+    const JsonFields fields(config, origin);
+    // A lone number iterates as itself, and null as nothing.
+    for (const Json& id : fields.optional("eos_token_id")) {
+      if (!id.is_number_integer()) fields.reject("eos_token_id", "a token id, or a list of them");
+      if (id >= 0 && id < base.spec.vocabulary) tokens.push_back(id.get<int32_t>());
+    }
+  }
+  return tokens;
+}
+
+ReplicaOptions replica_options_for(const ModelOptions& options, std::optional<int> gpu) {
+  constexpr int64_t micro_batches_in_pass = 256;  // A call with more makes several passes.
+  EngineOptions engine = engine_options_for(options.optimizer, gpu);
+  engine.micro_batches = micro_batches_in_pass;
+  const int64_t samples =
+      std::max(options.micro_batch_size, ceil_div(options.sampling_batch_size, options.sequence_len));
+  return {engine,
+          {.type = engine.weight_type,
+           .samples = samples,
+           .longest_sample = options.sequence_len,
+           .recompute = options.gradient_checkpointing,
+           .device = engine.device,
+           .packed_samples = samples * options.sequence_len,
+           .weighs_targets = true,
+           .sampled_sequences = options.sampling_batch_size}};
+}
+
+std::unique_ptr<Replica> allocate_replica(const BaseModel& base, const ReplicaOptions& options,
+                                          const Hardware& hardware) {
+  try {
+    return std::make_unique<Replica>(base.spec, base.parameters, options, hardware.device(),
+                                     hardware.communicator());
+  } catch (const SystemError& error) {
+    // The rest of the message is advice for a config.
+    const std::string_view cause = error.what();
+    if (!cause.starts_with("out of memory")) throw;
+    throw SystemError(
+        "{}; lower sequence_len, micro_batch_size or sampling_batch_size, or use gradient_checkpointing, "
+        "more "
+        "ranks or a higher stage",
+        cause.substr(0, cause.find(';')));
+  }
+}
+
+std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Path& base_model,
+                                                const ModelOptions& options) {
+  Communicator& ranks = *job.communicator;
+  if (job.engine_in_turn != nullptr) job.engine_in_turn->finish();
+  on_every_rank(ranks, [&] { require_model_options(options); });
+  const std::optional<int> gpu = gpu_for(options.optimizer, job);
+  const ReplicaOptions sizes = replica_options_for(options, gpu);
+
+  auto model = std::make_unique<detail::ModelState>();
+  model->options = options;
+  ProgressDisplay display = job.make_display();
+  const ModelOrigin origin = ModelOrigin::find(base_model, ranks, display);
+  on_every_rank(ranks, [&] {
+    model->base = std::make_unique<BaseModel>(origin.folder(), sizes.engine.weight_type);
+    model->stop_tokens = default_stop_tokens(*model->base);
+  });
+  const BaseModel& base = *model->base;
+  require_same_model(base.parameters.layout, sizes.engine,
+                     fmt::format("{} {} {} {} {}", options.sequence_len, options.micro_batch_size,
+                                 options.sampling_batch_size, options.reinit_weights,
+                                 base.companion_files.at(std::string(config_name))),
+                     ranks);
+  std::optional<WeightFiles> weights;
+  if (!options.reinit_weights) {
+    origin.fetch_weights(ranks, display);
+    on_every_rank(ranks, [&] { weights.emplace(base.open_weights()); });
+  }
+
+  model->hardware = std::make_unique<Hardware>(HardwareOptions{.engine = sizes.engine,
+                                                               .threads = options.optimizer.threads,
+                                                               .timeout = job.timeout,
+                                                               .decoder = &base.spec,
+                                                               .decoder_type = sizes.decoder.type},
+                                               gpu, ranks, job.notify);
+  on_every_rank(ranks, [&] {
+    model->replica = allocate_replica(base, sizes, *model->hardware);
+    const Engine& engine = model->replica->engine;
+    if (weights) {
+      load_weights(engine, *weights);
+    } else {
+      draw_weights(engine, base.spec, base.parameters, options.optimizer.seed);
+    }
+    engine.finish();
+  });
+
+  auto state = std::make_unique<detail::OptimizerState>(model->replica->engine);
+  state->job = &job;
+  state->memory = model->replica->arena;
+  state->gpu = gpu;
+  state->companion_files = base.companion_files;
+  model->optimizer = std::make_unique<Optimizer>(std::move(state));
+  model->optimizer->state().enter().publish_weights();
+  model->optimizer->use_stream(nullptr);
+  return model;
+}
+
+Tokenizer& tokenizer_of(detail::ModelState& model) {
+  if (!model.tokenizer) model.tokenizer.emplace(TokenizerFiles::read(model.base->folder));
+  return *model.tokenizer;
+}
+
+}  // namespace
+
+Model::Model(Job& job, const Path& base_model, const ModelOptions& options)
+    : state_(start_model(job.state(), base_model, options)) {}
+
+Model::~Model() = default;
+
+Optimizer& Model::optimizer() const { return *state_->optimizer; }
+
+Tokens Model::encode(std::string_view text, bool add_special_tokens) const {
+  if (const std::optional<size_t> offset = find_invalid_utf8(text)) {
+    throw InputError("{} is not UTF-8 at byte {}; convert it", in_quotes(text), *offset);
+  }
+  Tokenizer& tokenizer = tokenizer_of(*state_);
+  Tokens tokens = add_special_tokens ? tokenizer.prefix() : Tokens{};
+  tokenizer.encode(text, tokens);
+  if (add_special_tokens) tokens.insert(tokens.end(), tokenizer.suffix().begin(), tokenizer.suffix().end());
+  return tokens;
+}
+
+std::string Model::decode(const Tokens& tokens) const {
+  const Tokenizer& tokenizer = tokenizer_of(*state_);
+  std::string text;
+  for (const int32_t token : tokens) text += tokenizer.spelling(token);
+  return text;
+}
+
+}  // namespace zrun
