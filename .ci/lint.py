@@ -46,7 +46,7 @@ def includes_of(path: Path) -> frozenset[Path]:
     """The file and all of the project's headers that it includes, directly or not."""
     found = {path}
     for name in INCLUDE.findall(path.read_text()):
-        twin = TWINS / name
+        twin = TWINS / name if "/" in name else path.with_name(name)  # Examples include their neighbours.
         found |= includes_of(twin if twin.exists() else ROOT / name.replace(".pb.h", ".proto"))
     for name in PUBLIC_INCLUDE.findall(path.read_text()):
         found |= includes_of(ROOT / "include" / name)

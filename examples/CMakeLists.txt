@@ -8,3 +8,4 @@ function(zrun_add_example name)
 endfunction()
 
 zrun_add_example(own_model)
+zrun_add_example(gspo)

@@ -34,7 +34,7 @@ zrun_compile_in_groups(kernel_cases FOLDERS unit)
 zrun_add_test_objects(unit_cases
   unit/checkpoint_test.cpp unit/communicator_test.cpp unit/config_test.cpp unit/control_plane_test.cpp
   unit/core_test.cpp unit/data_test.cpp unit/engine_test.cpp unit/finetuning_test.cpp unit/saving_test.cpp unit/sharding_test.cpp
-  unit/int8_test.cpp unit/optimizer_test.cpp unit/planning_test.cpp unit/torch_files_test.cpp
+  unit/int8_test.cpp unit/optimizer_test.cpp unit/model_test.cpp unit/planning_test.cpp unit/torch_files_test.cpp
   unit/stream_test.cpp unit/hub_api_test.cpp unit/journal_test.cpp unit/net_test.cpp unit/xet_test.cpp)
 target_link_libraries(unit_cases PUBLIC hwy::hwy PkgConfig::lz4)
 zrun_compile_in_groups(unit_cases FOLDERS unit)
@@ -42,7 +42,7 @@ add_executable(unit_tests)
 target_link_libraries(unit_tests PRIVATE kernel_cases unit_cases)
 
 foreach(part core streams kernels communicator control sharding engine rounding planning data checkpoint torch_files
-             saving config net hub_api journal library xet)
+             saving model config net hub_api journal library xet)
   zrun_add_test(${part} unit unit_tests "[${part}]")
 endforeach()
 
@@ -57,6 +57,10 @@ add_executable(render_template drivers/render_template.cpp)
 target_link_libraries(render_template PRIVATE zrun_data)
 target_precompile_headers(render_template REUSE_FROM zrun_common_headers)
 zrun_set_compile_options(render_template)
+
+zrun_add_test_objects(use_model_main drivers/use_model.cpp)
+add_executable(use_model)
+target_link_libraries(use_model PRIVATE use_model_main)
 
 # Their figures are the CPU's, on a machine with a GPU too. Further names share the process, and so its imports.
 function(zrun_add_program_test name label)
@@ -101,7 +105,7 @@ if(ZRUN_TEST_PYTHON)
                plan probe less_memory metrics lora merge slurm_script)
     zrun_add_program_test(${name} train)
   endforeach()
-  zrun_add_program_test(transformers peers peft nemotron chat datasets templates tokenizer)
+  zrun_add_program_test(transformers peers peft nemotron chat datasets templates tokenizer gspo)
   zrun_add_program_test(deepspeed peers)
   zrun_add_program_test(hub_model hub)
   zrun_add_program_test(publishing hub)

@@ -40,9 +40,9 @@ function(zrun_add_emulated_program name)
   set_target_properties(${name} PROPERTIES ENABLE_EXPORTS ON)  # The product looks its libraries up by name.
 endfunction()
 
-zrun_add_test_objects(gpu_cases libraries_test.cpp ../unit/cuda_device_test.cpp ../unit/nccl_test.cpp)
+zrun_add_test_objects(gpu_cases libraries_test.cpp model_on_gpu_test.cpp ../unit/cuda_device_test.cpp ../unit/nccl_test.cpp)
 target_link_libraries(gpu_cases PUBLIC zrun_cuda_headers)
-set_source_files_properties(../unit/cuda_device_test.cpp ../unit/nccl_test.cpp PROPERTIES UNITY_GROUP gpu_cases)
+set_source_files_properties(model_on_gpu_test.cpp ../unit/cuda_device_test.cpp ../unit/nccl_test.cpp PROPERTIES UNITY_GROUP gpu_cases)
 set_target_properties(gpu_cases PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 
 add_library(offline_bench_main OBJECT ${PROJECT_SOURCE_DIR}/bench/gpu/main.cpp)
@@ -54,7 +54,7 @@ zrun_add_emulated_program(emulated_tests emulator_cases gpu_cases kernel_cases s
 zrun_add_emulated_program(emulated_zrun zrun_main)
 zrun_add_emulated_program(emulated_gpu_bench offline_bench_main)
 
-foreach(part doubles cuda_device nccl)
+foreach(part doubles cuda_device nccl model_on_gpu)
   zrun_add_test(${part} cuda emulated_tests "[${part}]")
 endforeach()
 foreach(device cpu cuda)

@@ -118,15 +118,18 @@ class Nemotron(nn.Module):
             if "norm" in name:
                 nn.init.uniform_(weight, 0.5, 1.5)
 
+    def logits(self, ids):
+        x = self.model.embed_tokens(torch.tensor(ids))
+        for layer in self.model.layers:
+            x = layer(x)
+        return self.lm_head(self.model.norm(x))
+
     def forward(self, samples):
         """The mean loss over all targets."""
         losses = []
         for sample in samples:
-            x = self.model.embed_tokens(torch.tensor(sample["input_ids"]))
-            for layer in self.model.layers:
-                x = layer(x)
             labels = torch.tensor(sample["labels"][1:])
-            logits = self.lm_head(self.model.norm(x))[:-1]
+            logits = self.logits(sample["input_ids"])[:-1]
             losses.append(functional.cross_entropy(logits, labels, reduction="none")[labels >= 0])
         return torch.cat(losses).mean()
 
