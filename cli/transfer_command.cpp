@@ -75,7 +75,9 @@ int report_failure(const std::string& program, const Error& error, bool as_json)
 }
 
 std::optional<int> parse_command_line(CLI::App& app, int argc, char** argv) {
-  app.set_version_flag("--version", app.get_name() + " " ZRUN_VERSION);
+  const std::string version = app.get_name() + " " ZRUN_VERSION;
+  app.set_version_flag("--version", version);
+  for (CLI::App* command : app.get_subcommands({})) command->set_version_flag("--version", version);
   app.get_formatter()->enable_footer_formatting(false);
   try {
     app.parse(argc, argv);

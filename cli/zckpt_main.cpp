@@ -50,7 +50,7 @@ int run(int argc, char** argv) {
   std::string folder;
 
   CLI::App app("Inspects, verifies, compares, converts and downloads checkpoints.", "zckpt");
-  app.require_subcommand(1)->footer(examples);
+  app.usage("Usage: zckpt COMMAND ARGUMENTS [OPTIONS]")->require_subcommand(1)->footer(examples);
   ToolCommands tools(app);
   CLI::App& command =
       *app.add_subcommand("pull", "Download a repository from the Hugging Face Hub, resumably");

@@ -13,14 +13,24 @@ namespace {
 constexpr const char* inspect_footer =
     R"(It reads no values, and so does not show that they are intact; 'zckpt verify' does.
 --json also lists the files and the tensors.
+
+Examples:
+  zckpt inspect out/checkpoint-100
+  zckpt inspect from-deepspeed --json
 )";
 
 constexpr const char* verify_footer =
-    R"(Exit status: 0 intact; 1 damaged; 2 wrong usage, or not a checkpoint; 128 + N after signal N.
+    R"(Examples:
+  zckpt verify out/checkpoint-100 && zupload out/checkpoint-100 org/repo
+
+Exit status: 0 intact; 1 damaged; 2 wrong usage, or not a checkpoint; 128 + N after signal N.
 )";
 
 constexpr const char* diff_footer =
     R"(Values are compared, so ranks, stages, types and formats may differ. A NaN equals a NaN.
+
+Examples:
+  zckpt diff out/checkpoint-100 other/checkpoint-100
 
 Exit status: 0 equal; 1 different; 2 wrong usage, or a damaged checkpoint; 128 + N after signal N.
 )";

@@ -24,6 +24,41 @@ Exit status: 0 done; 2 wrong usage, configuration or input; 75 worth running aga
 else 1. SIGTERM and SIGUSR1 save a checkpoint first.
 )";
 
+constexpr const char* plan_examples = R"(Examples:
+  zrun plan train.cfg --ranks 5
+  zrun plan train.cfg --ranks 8 --zero_stage=3 --json
+  zrun plan train.cfg --device=cuda --ranks 64 --memory 80GiB --tflops 400 --link 50GB/s
+)";
+
+constexpr const char* probe_examples = R"(Examples:
+  zrun probe train.cfg
+  mpirun -np 5 zrun probe train.cfg --sizes 4,8,12
+)";
+
+constexpr const char* preview_examples = R"(Examples:
+  zrun preview train.cfg | less -R
+  zrun preview train.cfg --json --sequence_len=512
+)";
+
+constexpr const char* merge_examples = R"(Examples:
+  zrun merge train.cfg
+  zrun merge train.cfg --lora_model_dir=out/checkpoint-100
+)";
+
+constexpr const char* doctor_examples = R"(Examples:
+  zrun doctor --quick
+  mpirun -np 8 zrun doctor         also the collectives among 8 ranks
+)";
+
+CLI::App& add_zrun_command(CLI::App& app, const std::string& name, const std::string& description,
+                           const char* command_examples) {
+  const std::string_view config = name == "doctor" ? "" : " CONFIG [--KEY=VALUE ...]";
+  CLI::App& command = *app.add_subcommand(name, description);
+  command.usage(fmt::format("Usage: zrun {}{} [OPTIONS]", name, config))->footer(command_examples);
+  command.set_version_flag("--version", "zrun " ZRUN_VERSION);
+  return command;
+}
+
 // Overrides are open-ended, so they are set aside before CLI11 sees the rest. axolotl's flags have dashes.
 std::optional<Override> as_override(const std::string& word) {
   const size_t equals = word.find('=');
@@ -80,7 +115,8 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
     command.add_option("CONFIG", config, "A YAML file");
     command.add_option("--memory", memory, "Of one rank, as in 80GiB; default what this machine has");
   };
-  CLI::App& plan = *app.add_subcommand("plan", "Say what the run needs, without starting it");
+  CLI::App& plan =
+      add_zrun_command(app, "plan", "Say what the run needs, without starting it", plan_examples);
   add_config_and_memory(plan);
   plan.add_option("--ranks", arguments.ranks, "Default 1, or the launcher's")->check(CLI::Range(1, 1 << 20));
   CLI::Option* compute =
@@ -88,21 +124,24 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
           ->check(CLI::Range(1e-6, 1e6));
   plan.add_option("--link", link, "That a rank can send, as in 50GB/s or 400Gbit/s")->needs(compute);
   plan.add_flag("--json", arguments.json, "Print JSON");
-  CLI::App& probe = *app.add_subcommand("probe", "Time real updates at growing micro-batch sizes");
+  CLI::App& probe =
+      add_zrun_command(app, "probe", "Time real updates at growing micro-batch sizes", probe_examples);
   add_config_and_memory(probe);
   probe.add_option("--sizes", arguments.sizes, "As in 4,8,12; default 1, 2, 4 and on to 64")
       ->delimiter(',')
       ->allow_extra_args(false)
       ->check(CLI::Range(int64_t{1}, max_micro_batch_tokens));
   app.require_subcommand(0, 1);
-  CLI::App& preview = *app.add_subcommand("preview", "Print the samples that the run would use");
+  CLI::App& preview =
+      add_zrun_command(app, "preview", "Print the samples that the run would use", preview_examples);
   preview.add_option("CONFIG", config, "A YAML file");
   preview.add_flag("--json", arguments.json, "Print input_ids and labels as JSON Lines");
-  CLI::App& merge =
-      *app.add_subcommand("merge", "Write base_model with its LoRA adapter added in to output_dir/merged");
+  CLI::App& merge = add_zrun_command(
+      app, "merge", "Write base_model with its LoRA adapter added in to output_dir/merged", merge_examples);
   merge.add_option("CONFIG", config,
                    "A YAML file; --lora_model_dir=DIR names an adapter other than output_dir's");
-  CLI::App& doctor = *app.add_subcommand("doctor", "Check and time this machine's GPUs, or its CPU");
+  CLI::App& doctor =
+      add_zrun_command(app, "doctor", "Check and time this machine's GPUs, or its CPU", doctor_examples);
   doctor.add_flag("--quick", arguments.quick, "Check only a few small cases of each kernel");
   try {
     app.parse(others);

@@ -28,7 +28,7 @@ endfunction()
 
 zrun_share_headers(zrun_common_headers)
 zrun_share_headers(zrun_protobuf_headers
-  HEADERS random google/protobuf/extension_set.h google/protobuf/generated_message_reflection.h google/protobuf/message.h
+  HEADERS random google/protobuf/extension_set.h google/protobuf/message_lite.h google/protobuf/repeated_field.h
   LIBRARIES protobuf::libprotobuf)
 
 # Compiles the target's sources in FOLDERS about ten at a time, because most of a file's time goes into templates
@@ -57,7 +57,7 @@ endfunction()
 
 # For code that only directs the work. More would make the build longer, and no program faster.
 function(zrun_optimize_lightly target)
-  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+  target_compile_options(${target} PRIVATE $<$<OR:$<CONFIG:Release>,$<CONFIG:>>:-O1>)
 endfunction()
 
 # All that uses protobuf is such code, and a precompiled header serves one level only.
@@ -82,4 +82,21 @@ function(zrun_add_folder name)
   else()
     target_precompile_headers(zrun_${name} REUSE_FROM zrun_common_headers)
   endif()
+endfunction()
+
+function(zrun_install)
+  if(ZRUN_INSTALL)
+    install(${ARGN})
+  endif()
+endfunction()
+
+# Declares libzrun_NAME.so, which is loaded on need; core/installation.h finds it.
+function(zrun_add_module name)
+  add_library(zrun_${name} MODULE ${ARGN})
+  target_include_directories(zrun_${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(zrun_${name} PRIVATE fmt::fmt Threads::Threads)
+  target_link_options(zrun_${name} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/module_symbols.map)
+  set_target_properties(zrun_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+  zrun_set_compile_options(zrun_${name})
+  zrun_install(TARGETS zrun_${name} LIBRARY DESTINATION lib)
 endfunction()

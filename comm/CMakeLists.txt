@@ -5,11 +5,25 @@ zrun_add_folder(comm
   PRIVATE Boost::headers)
 
 if(ZRUN_WITH_MPI)
-  # On its own, because MPI's flags do not suit the precompiled headers.
-  add_library(zrun_comm_mpi OBJECT mpi_communicator.cpp)
-  target_link_libraries(zrun_comm_mpi PRIVATE zrun_compute MPI::MPI_CXX)
-  zrun_set_compile_options(zrun_comm_mpi)
-  target_link_libraries(zrun_comm PRIVATE zrun_comm_mpi)
+  zrun_add_module(mpi mpi_communicator.cpp)
+  target_link_libraries(zrun_mpi PRIVATE MPI::MPI_CXX)
+  if(ZRUN_WITH_PYTHON)
+    zrun_install(TARGETS zrun_mpi LIBRARY DESTINATION zrun COMPONENT python EXCLUDE_FROM_ALL)
+  endif()
+
+  # The name under which a process holds this MPI.
+  set(mpi_library ${MPI_CXX_LIBRARIES})
+  list(FILTER mpi_library INCLUDE REGEX "/libmpi[^/]*\\.so")
+  if(mpi_library)
+    list(GET mpi_library 0 mpi_library)
+    file(REAL_PATH ${mpi_library} mpi_library)
+    string(REGEX REPLACE ".*/([^/]*\\.so(\\.[0-9]+)?)[^/]*$" "\\1" mpi_library ${mpi_library})
+  endif()
+
+  target_sources(zrun_comm PRIVATE mpi_loader.cpp)
+  target_compile_definitions(zrun_comm PRIVATE
+    ZRUN_MPI_FILE="$<TARGET_FILE:zrun_mpi>" ZRUN_MPI_LIBRARY="${mpi_library}")
+  add_dependencies(zrun_comm zrun_mpi)
 else()
   target_sources(zrun_comm PRIVATE no_mpi.cpp)
 endif()

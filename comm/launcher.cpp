@@ -105,7 +105,7 @@ std::unique_ptr<Communicator> join_job(const WatchOptions& options) {
   const Placement placement = find_placement(process_environment);
   if (placement.ranks <= 1) return make_single_rank_communicator();
   const auto alarm = std::make_shared<Alarm>(placement.rank, options);
-  if (placement.offers_mpi && has_mpi()) {
+  if (placement.offers_mpi && !obstacle_to_mpi()) {
     if (std::unique_ptr<Communicator> job = join_over_mpi(placement, alarm)) return job;
   }
   const std::shared_ptr<ControlPlane> plane =
@@ -121,8 +121,8 @@ void require_cpu_collectives(const Communicator& job) {
       "{} started {} processes, but they cannot reach each other over MPI, which training on the CPU needs "
       "(GPUs need no MPI); {}",
       find_placement(process_environment).launcher, job.ranks(),
-      has_mpi() ? "launch with the mpirun of the MPI that zrun was built with, or with srun --mpi=pmix"
-                : "run zrun without a launcher, or build it with -DZRUN_WITH_MPI=ON");
+      obstacle_to_mpi().value_or(
+          "launch with the mpirun of the MPI that zrun was built with, or with srun --mpi=pmix"));
 }
 
 std::unique_ptr<Communicator> watch_job(const std::shared_ptr<Communicator>& job,

@@ -1,11 +1,11 @@
-#include "comm/mpi_communicator.h"
-
 #include <mpi.h>
 
 #include <array>
 #include <atomic>
 #include <chrono>
 #include <thread>
+
+#include "comm/mpi_module.h"
 
 namespace zrun {
 namespace {
@@ -267,11 +267,8 @@ class MpiCommunicator final : public Communicator {
 };
 
 }  // namespace
-
-bool has_mpi() { return true; }
-
-std::unique_ptr<Communicator> make_mpi_communicator(const FailureSource& failure) {
-  return std::make_unique<MpiCommunicator>(failure);
-}
-
 }  // namespace zrun
+
+zrun::Communicator* zrun_make_mpi_communicator(const zrun::FailureSource& failure) {
+  return std::make_unique<zrun::MpiCommunicator>(failure).release();
+}

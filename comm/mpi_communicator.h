@@ -7,8 +7,8 @@
 
 namespace zrun {
 
-// Whether this build has it.
-bool has_mpi();
+// Loads MPI. If this build or this machine lacks it, says what to do.
+std::optional<std::string> obstacle_to_mpi();
 
 // Why the job cannot go on, or null. For any thread.
 using FailureSource = std::function<std::exception_ptr()>;

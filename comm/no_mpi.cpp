@@ -2,7 +2,9 @@
 
 namespace zrun {
 
-bool has_mpi() { return false; }
+std::optional<std::string> obstacle_to_mpi() {
+  return "run zrun without a launcher, or build it with -DZRUN_WITH_MPI=ON";
+}
 
 std::unique_ptr<Communicator> make_mpi_communicator(const FailureSource& /*failure*/) {
   throw InputError(

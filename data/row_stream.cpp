@@ -1,5 +1,6 @@
 #include "data/row_stream.h"
 
+#include "core/installation.h"
 #include "core/shared_library.h"
 #include "core/text.h"
 #include "core/text_file.h"
@@ -120,7 +121,7 @@ class JsonArray final : public RowStream {
 std::unique_ptr<RowStream> open_parquet([[maybe_unused]] const Path& path) {
 #ifdef ZRUN_PARQUET_FILE
   static const SharedLibrary module("zrun's Parquet reader", "zrun_open_parquet",
-                                    {Path(ZRUN_PARQUET_FILE).filename(), ZRUN_PARQUET_FILE});
+                                    {find_module(ZRUN_PARQUET_FILE)});
   return std::unique_ptr<RowStream>(ZRUN_FIND(module, zrun_open_parquet)(path.c_str(), max_text_bytes));
 #else
   throw InputError(

@@ -158,7 +158,8 @@ nb::object load_from(const BoundOptimizer& self, const Path& path, bool newest) 
 
 void bind_job(nb::module_& module) {
   module.def("launcher", [] { return find_placement(process_environment).launcher; });
-  module.def("can_join_over_mpi", [] { return find_placement(process_environment).offers_mpi && has_mpi(); });
+  module.def("can_join_over_mpi",
+             [] { return find_placement(process_environment).offers_mpi && !obstacle_to_mpi(); });
   nb::class_<BoundJob>(module, "Job")
       .def_static("join", join, nb::arg("peers").none())
       .def_prop_ro("rank", [](const BoundJob& job) { return job->rank(); })

@@ -13,7 +13,9 @@ namespace {
 int choose_threads(const proto::Manifest& manifest, int cores) {
   constexpr int64_t budget_bytes = 256 * mebi;
   constexpr int most_threads = 8;
-  const int64_t reader_bytes = (16 * mebi) + (2 * static_cast<int64_t>(manifest.SpaceUsedLong()));
+  constexpr int64_t growth_when_parsed = 4;
+  const int64_t manifest_bytes = growth_when_parsed * static_cast<int64_t>(manifest.ByteSizeLong());
+  const int64_t reader_bytes = (16 * mebi) + (2 * manifest_bytes);
   return static_cast<int>(
       std::clamp<int64_t>(budget_bytes / reader_bytes, 1, std::clamp(cores, 1, most_threads)));
 }

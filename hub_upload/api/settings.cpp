@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 
+#include "core/installation.h"
 #include "core/text.h"
 #include "core/text_file.h"
 #include "hub_upload/api/replies.h"
@@ -71,10 +72,12 @@ std::string find_ca_file() {
     if (std::string file = variable(name); !file.empty()) return file;
   }
   // A packaged libcurl has a list of its own, without the authorities that were added to this machine.
-  for (const char* file : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"}) {
+  for (const char* file :
+       {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"}) {
     if (local_files().exists(file)) return file;
   }
-  return "";
+  // The libcurl of the archive and the wheel would look for its list where it was installed first.
+  return find_installed("cacert.pem").value_or("");
 }
 
 }  // namespace

@@ -1,0 +1,86 @@
+#include <dlfcn.h>
+#include <link.h>
+
+#include <cstdlib>
+
+#include "comm/mpi_module.h"
+#include "core/installation.h"
+#include "core/shared_library.h"
+
+namespace zrun {
+namespace {
+
+// As the module names it, such as libmpi.so.40. Empty for a static MPI.
+constexpr std::string_view mpi_library_name = ZRUN_MPI_LIBRARY;
+
+std::vector<std::string> loaded_libraries() {
+  std::vector<std::string> files;
+  ::dl_iterate_phdr(
+      [](dl_phdr_info* library, size_t /*size*/, void* found) {
+        static_cast<std::vector<std::string>*>(found)->emplace_back(library->dlpi_name);
+        return 0;
+      },
+      &files);
+  return files;
+}
+
+// The MPI that `file` is or links, if `file` is loaded. Python loads its modules out of the program's sight,
+// so each library has to be asked.
+std::optional<std::string> mpi_within(const std::string& file) {
+  void* handle = ::dlopen(file.empty() ? nullptr : file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  if (handle == nullptr) return std::nullopt;
+  Dl_info symbol{};
+  const bool has_it = ::dladdr(::dlsym(handle, "PMPI_Init"), &symbol) != 0;
+  ::dlclose(handle);
+  return has_it ? std::optional(symbol.dli_fname) : std::nullopt;
+}
+
+// Two MPIs have the same functions with other types, so the module would call one with the other's values.
+void refuse_second_mpi() {
+  if (mpi_library_name.empty() || mpi_within(std::string(mpi_library_name))) return;
+  for (const std::string& file : loaded_libraries()) {
+    if (const std::optional<std::string> other = mpi_within(file)) {
+      throw SystemError(
+          "this process uses the MPI in {}, and zrun was built for {}; build zrun with that MPI", *other,
+          mpi_library_name);
+    }
+  }
+}
+
+SharedLibrary load_mpi_module() {
+  refuse_second_mpi();
+  const auto load = [] {
+    return SharedLibrary("zrun's MPI module", "zrun_make_mpi_communicator", {find_module(ZRUN_MPI_FILE)});
+  };
+  try {
+    return load();
+  } catch (const SystemError&) {
+    // The wheel brings no MPI. Open MPI's mpirun says where its own is.
+    const char* folder = std::getenv("OMPI_LIBDIR_LOC");
+    if (folder == nullptr) throw;
+    ::dlopen(fmt::format("{}/{}", folder, mpi_library_name).c_str(), RTLD_LAZY | RTLD_LOCAL);
+    return load();
+  }
+}
+
+const SharedLibrary& mpi_module() {
+  static const SharedLibrary module = load_mpi_module();
+  return module;
+}
+
+}  // namespace
+
+std::optional<std::string> obstacle_to_mpi() {
+  try {
+    mpi_module();
+    return std::nullopt;
+  } catch (const SystemError& error) {
+    return error.what();
+  }
+}
+
+std::unique_ptr<Communicator> make_mpi_communicator(const FailureSource& failure) {
+  return std::unique_ptr<Communicator>(ZRUN_FIND(mpi_module(), zrun_make_mpi_communicator)(failure));
+}
+
+}  // namespace zrun
