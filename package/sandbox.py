@@ -1,0 +1,61 @@
+"""Runs commands as on a user's machine: outside the checkout, which they cannot see, in new environments."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+# What reaching the package registries may need. Nothing else of the caller's environment is passed on.
+INHERITED = re.compile(r"HOME|PIP_\w+|\w+_proxy|SSL_CERT_\w+|\w+_CA_BUNDLE|CMAKE_BUILD_PARALLEL_LEVEL", re.I)
+HIDING = 'while [ "$1" != -- ]; do mount -t tmpfs none "$1" || exit; shift; done; shift; exec "$@"'
+
+
+@dataclass(frozen=True)
+class Shell:
+    folder: Path
+    variables: dict[str, str]
+    hidden: tuple[Path, ...] = (ROOT,)
+
+    @staticmethod
+    def bare(folder: Path) -> "Shell":
+        inherited = {name: value for name, value in os.environ.items() if INHERITED.fullmatch(name)}
+        return Shell(folder, inherited | {"PATH": "/usr/bin:/bin", "CUDA_VISIBLE_DEVICES": ""})
+
+    def with_variables(self, **variables: str) -> "Shell":
+        return replace(self, variables=self.variables | variables)
+
+    def with_programs(self, folder: Path) -> "Shell":
+        return self.with_variables(PATH=f"{folder}:{self.variables['PATH']}")
+
+    def hiding(self, folder: Path) -> "Shell":
+        return replace(self, hidden=(*self.hidden, folder))
+
+    def with_packages(self, prefix: Path, packages: list[str]) -> "Shell":
+        """As after `conda create` and `conda activate`."""
+        pixi = os.environ["PIXI"]
+        if not prefix.exists():
+            subprocess.run([pixi, "init", "--quiet", "--channel", "conda-forge", prefix], check=True)
+        manifest = ["--manifest-path", str(prefix / "pixi.toml")]
+        subprocess.run([pixi, "add", "--quiet", *manifest, *packages], check=True)
+        hook = subprocess.check_output([pixi, "shell-hook", "--json", *manifest], env=self.variables)
+        return self.with_variables(**json.loads(hook)["environment_variables"])
+
+    def run(self, *command: str | Path) -> str:
+        """Returns standard output, or ends the check."""
+        print("  $", shlex.join(map(str, command)), flush=True)
+        namespace = ["unshare", "--mount", "--map-root-user", "sh", "-c", HIDING, "sh"]
+        result = subprocess.run(
+            [*namespace, *self.hidden, "--", *command],
+            cwd=self.folder,
+            env=self.variables,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if result.returncode != 0:
+            raise SystemExit(f"{result.stdout}{result.stderr}\npackage: that ended with {result.returncode}")
+        return result.stdout
