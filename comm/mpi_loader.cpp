@@ -37,7 +37,6 @@ std::optional<std::string> mpi_within(const std::string& file) {
 
 // Two MPIs have the same functions with other types, so the module would call one with the other's values.
 void refuse_second_mpi() {
-  if (mpi_library_name.empty() || mpi_within(std::string(mpi_library_name))) return;
   for (const std::string& file : loaded_libraries()) {
     if (const std::optional<std::string> other = mpi_within(file)) {
       throw SystemError(
@@ -47,20 +46,19 @@ void refuse_second_mpi() {
   }
 }
 
+// Open MPI's mpirun says where its library is. None suits it better, and the wheel brings none.
+void load_launchers_mpi() {
+  const char* folder = std::getenv("OMPI_LIBDIR_LOC");
+  if (folder == nullptr) return;
+  ::dlopen(fmt::format("{}/{}", folder, mpi_library_name).c_str(), RTLD_LAZY | RTLD_LOCAL);
+}
+
 SharedLibrary load_mpi_module() {
-  refuse_second_mpi();
-  const auto load = [] {
-    return SharedLibrary("zrun's MPI module", "zrun_make_mpi_communicator", {find_module(ZRUN_MPI_FILE)});
-  };
-  try {
-    return load();
-  } catch (const SystemError&) {
-    // The wheel brings no MPI. Open MPI's mpirun says where its own is.
-    const char* folder = std::getenv("OMPI_LIBDIR_LOC");
-    if (folder == nullptr) throw;
-    ::dlopen(fmt::format("{}/{}", folder, mpi_library_name).c_str(), RTLD_LAZY | RTLD_LOCAL);
-    return load();
+  if (!mpi_library_name.empty() && !mpi_within(std::string(mpi_library_name))) {
+    refuse_second_mpi();
+    load_launchers_mpi();
   }
+  return {"zrun's MPI module", "zrun_make_mpi_communicator", {find_module(ZRUN_MPI_FILE)}};
 }
 
 const SharedLibrary& mpi_module() {

@@ -106,8 +106,9 @@ class Checks:
     @cached_property
     def git_url(self) -> str:
         repository = self.scratch / "zrun.git"
+        shutil.rmtree(repository, ignore_errors=True)
         subprocess.run(["git", "init", "--quiet", "--bare", "--initial-branch=main", repository], check=True)
-        subprocess.run(["git", "-C", ROOT, "push", "-qf", repository, "HEAD:refs/heads/main"], check=True)
+        subprocess.run(["git", "-C", ROOT, "push", "--quiet", repository, "HEAD:refs/heads/main"], check=True)
         return repository.as_uri()
 
     def archive(self, shell: Shell) -> None:

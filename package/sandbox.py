@@ -14,6 +14,16 @@ INHERITED = re.compile(r"HOME|PIP_\w+|\w+_proxy|SSL_CERT_\w+|\w+_CA_BUNDLE|CMAKE
 HIDING = 'while [ "$1" != -- ]; do mount -t tmpfs none "$1" || exit; shift; done; shift; exec "$@"'
 
 
+def run_quietly(
+    *command: str | Path, folder: Path | None = None, variables: dict[str, str] | None = None
+) -> str:
+    """Returns standard output, or ends the check."""
+    result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise SystemExit(f"{result.stdout}{result.stderr}\npackage: that ended with {result.returncode}")
+    return result.stdout
+
+
 @dataclass(frozen=True)
 class Shell:
     folder: Path
@@ -38,24 +48,15 @@ class Shell:
         """As after `conda create` and `conda activate`."""
         pixi = os.environ["PIXI"]
         if not prefix.exists():
-            subprocess.run([pixi, "init", "--quiet", "--channel", "conda-forge", prefix], check=True)
+            run_quietly(pixi, "init", "--channel", "conda-forge", prefix)
         manifest = ["--manifest-path", str(prefix / "pixi.toml")]
-        subprocess.run([pixi, "add", "--quiet", *manifest, *packages], check=True)
-        hook = subprocess.check_output([pixi, "shell-hook", "--json", *manifest], env=self.variables)
+        run_quietly(pixi, "add", *manifest, *packages)
+        hook = run_quietly(pixi, "shell-hook", "--json", *manifest, variables=self.variables)
         return self.with_variables(**json.loads(hook)["environment_variables"])
 
     def run(self, *command: str | Path) -> str:
-        """Returns standard output, or ends the check."""
         print("  $", shlex.join(map(str, command)), flush=True)
         namespace = ["unshare", "--mount", "--map-root-user", "sh", "-c", HIDING, "sh"]
-        result = subprocess.run(
-            [*namespace, *self.hidden, "--", *command],
-            cwd=self.folder,
-            env=self.variables,
-            capture_output=True,
-            text=True,
-            check=False,
+        return run_quietly(
+            *namespace, *self.hidden, "--", *command, folder=self.folder, variables=self.variables
         )
-        if result.returncode != 0:
-            raise SystemExit(f"{result.stdout}{result.stderr}\npackage: that ended with {result.returncode}")
-        return result.stdout
