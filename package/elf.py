@@ -73,7 +73,8 @@ def defined_symbols(file: Path) -> set[str]:
     return {name for _, kind, name in map(str.split, listing.splitlines()) if kind != "A"}
 
 
-def oldest_glibc(files: Iterable[Path]) -> tuple[int, int]:
-    """That has all which the files need."""
+def newest_version(family: str, files: Iterable[Path]) -> tuple[int, int]:
+    """The newest of the symbol versions, such as GLIBC_2.28, that the files name."""
     listings = "".join(output_of(binutil("readelf"), "--version-info", file) for file in files)
-    return max((int(major), int(minor)) for major, minor in re.findall(r"Name: GLIBC_(\d+)\.(\d+)", listings))
+    versions = re.findall(rf"Name: {family}_(\d+)\.(\d+)", listings)
+    return max(((int(major), int(minor)) for major, minor in versions), default=(0, 0))

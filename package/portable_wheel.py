@@ -15,8 +15,10 @@ import elf
 from elf import PREFIX
 from licences import write_licences
 
-# A process has room for one MPI and one unwinder.
-OF_THE_HOST = re.compile(r"libmpi\.so.*|libgcc_s\.so.*")
+MPI = re.compile(r"libmpi\.so.*")
+# A process has room for one unwinder, so the host's comes first. Ours only adds arithmetic that it may lack.
+UNWINDER = "libgcc_s.so.1"
+OLDEST_HOST_UNWINDER = (7, 0)
 
 
 def run_wheel_tool(*arguments: str | Path) -> None:
@@ -29,7 +31,7 @@ def private_name(library: str) -> str:
 
 def bundle(top: Path, scratch: Path) -> None:
     lib = top / "zrun.libs"
-    libraries = elf.needed_libraries(elf.files_in(top), leaving_out=OF_THE_HOST)
+    libraries = elf.needed_libraries(elf.files_in(top), leaving_out=MPI)
     for name, file in libraries.items():
         elf.copy(file, lib / private_name(name))
     files = elf.files_in(top)
@@ -41,6 +43,8 @@ def bundle(top: Path, scratch: Path) -> None:
     for file in files:
         elf.patch(file, "--rename-dynamic-symbols", new_names)
         bundled = [name for name in elf.direct_needs(file) if name in libraries]
+        if UNWINDER in bundled and elf.newest_version("GCC", [file]) <= OLDEST_HOST_UNWINDER:
+            bundled.remove(UNWINDER)
         if bundled:
             elf.patch(
                 file, *(word for name in bundled for word in ("--replace-needed", name, private_name(name)))
@@ -59,7 +63,7 @@ def make_portable(wheel: Path, scratch: Path, output: Path) -> Path:
     run_wheel_tool("unpack", wheel, "--dest", scratch / "unpacked")
     [top] = (scratch / "unpacked").iterdir()
     bundle(top, scratch)
-    major, minor = elf.oldest_glibc(elf.files_in(top))
+    major, minor = elf.newest_version("GLIBC", elf.files_in(top))
     tag = f"manylinux_{major}_{minor}_{platform.machine()}"
     run_wheel_tool("pack", top, "--dest-dir", output)
     run_wheel_tool("tags", "--remove", "--platform-tag", tag, output / wheel.name)
