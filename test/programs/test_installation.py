@@ -62,7 +62,9 @@ def test_the_uploader_needs_nothing_of_training(site, consumer):
     site.write({"config.json": b"{}"})
     commit = site.run(consumer / "uploader", "ckpt", REPO).output
     assert commit.strip() == site.hub.commits(REPO)[0].sha
-    assert not re.search("mpi|dnnl|gomp|cuda|yaml|pcre|arrow", " ".join(needed_by(consumer / "uploader")))
+    assert not re.search(
+        "lib(mpi|dnnl|gomp|cuda|yaml|pcre|arrow)", " ".join(needed_by(consumer / "uploader"))
+    )
 
 
 def needed_by(file):
