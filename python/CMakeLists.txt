@@ -10,7 +10,9 @@ target_link_libraries(zrun_python PRIVATE zrun_runtime)
 target_link_options(zrun_python PRIVATE LINKER:--exclude-libs,ALL)
 zrun_set_compile_options(zrun_python)
 zrun_compile_in_groups(zrun_python FOLDERS .)
-add_dependencies(programs zrun_python)
+if(ZRUN_BUILD_PROGRAMS)
+  add_dependencies(programs zrun_python)
+endif()
 
 # The build folder holds a package that can be imported as it is.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/zrun)
