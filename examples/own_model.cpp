@@ -20,7 +20,7 @@ constexpr int output_unit = 1;
 
 using Vector = std::vector<float>;
 
-zrun::Values values_of(Vector& vector) { return {vector.data(), std::ssize(vector)}; }
+zrun::Values values_of(const Vector& vector) { return {vector.data(), std::ssize(vector)}; }
 
 const float* floats(const zrun::Values& values) { return static_cast<const float*>(values.data); }
 
@@ -31,9 +31,9 @@ void draw_weights(zrun::Optimizer& optimizer) {
     for (float& value : values) value = std::normal_distribution<float>(0, deviation)(generator);
     return values;
   };
-  Vector slopes = draw(width, 2);
-  Vector offsets = draw(width, 1);
-  Vector mix = draw(width, 0.1F);
+  const Vector slopes = draw(width, 2);
+  const Vector offsets = draw(width, 1);
+  const Vector mix = draw(width, 0.1F);
   optimizer.set_weights(hidden_unit, std::array{values_of(slopes), values_of(offsets)});
   optimizer.set_weights(output_unit, std::array{values_of(mix)});
 }

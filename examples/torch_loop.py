@@ -31,7 +31,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
 
-    local_rank = os.environ.get("LOCAL_RANK", os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK", "0"))
+    variables = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")  # torchrun, mpirun, srun
+    local_rank = next((os.environ[name] for name in variables if name in os.environ), "0")
     device = f"cuda:{local_rank}" if torch.cuda.is_available() else "cpu"
     text = torch.tensor(list(Path(__file__).read_bytes()))
     config = LlamaConfig(
@@ -42,7 +43,7 @@ def main() -> None:
     optimizer = ZeroAdamW(model, lr=3e-3, weight_decay=0.1)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.2, total_iters=5)
     if saved := optimizer.resume(arguments.folder):
-        scheduler.load_state_dict(saved["scheduler"])
+        scheduler.load_state_dict(saved.extra["scheduler"])
 
     for step in range(optimizer.steps + 1, arguments.steps + 1):
         tokens = batch_for(step, optimizer.rank, text).to(device)

@@ -78,7 +78,9 @@ class HostedCommunicator final : public Communicator {
     try {
       work();
     } catch (const nb::python_error& error) {
-      if (!error.matches(PyExc_Exception)) throw;  // Such as Ctrl-C.
+      // Ctrl-C and the package's own errors stay as they are.
+      const nb::object own = nb::module_::import_("zrun._reporting").attr("Error");
+      if (!error.matches(PyExc_Exception) || error.matches(own)) throw;
       throw SystemError("torch.distributed failed: {}; if another rank has failed, its own message says why",
                         nb::str(error.value()).c_str());
     }

@@ -6,7 +6,7 @@
 #include "comm/rendezvous.h"
 #include "core/file_system.h"
 #include "python/hosted_communicator.h"
-#include "runtime/library/arguments.h"
+#include "runtime/library/state.h"
 
 namespace zrun::python {
 namespace {
@@ -25,6 +25,12 @@ struct Closable {
     return *held;
   }
   Held* operator->() const { return &**this; }
+
+  // Never destroys it, which might wait for other ranks.
+  void abandon() {
+    static auto& abandoned = *new std::vector<std::shared_ptr<Held>>;
+    abandoned.push_back(std::move(held));
+  }
 
   std::shared_ptr<Held> held;
 };
@@ -110,19 +116,11 @@ std::vector<nb::ndarray<>> lend_weights(const BoundOptimizer& self, int unit) {
   arrays.reserve(weights.size());
   for (const Values& values : weights) {
     const auto count = static_cast<size_t>(values.count);
-    arrays.emplace_back(values.data, 1, &count, owner, nullptr,
+    arrays.emplace_back(const_cast<void*>(values.data), 1, &count, owner, nullptr,
                         values.type == Precision::bf16 ? bf16_type : nb::dtype<float>(),
                         dlpack_device(optimizer), optimizer.gpu().value_or(0));
   }
   return arrays;
-}
-
-void adopt(const BoundOptimizer& self, int tensor, const Array& array) {
-  const Values values = values_in(array, *self.optimizer);
-  detail::OptimizerState& state = self.optimizer->state();
-  state.saved_path_and_digest.reset();
-  state.enter().overwrite_held(tensor, Tensor::vector(values.data, type_for(values.type), values.count));
-  state.leave();
 }
 
 bool take_step(const BoundOptimizer& self, const std::vector<std::array<double, 5>>& by_tensor,
@@ -157,14 +155,16 @@ nb::object load_from(const BoundOptimizer& self, const Path& path, bool newest) 
 }
 
 void bind_job(nb::module_& module) {
-  module.def("launcher", [] { return find_placement(process_environment).launcher; });
-  module.def("can_join_over_mpi",
-             [] { return find_placement(process_environment).offers_mpi && !obstacle_to_mpi(); });
+  module.def("placement", [] {
+    const Placement place = find_placement(process_environment);
+    return nb::make_tuple(place.launcher, place.ranks, place.offers_mpi && !obstacle_to_mpi());
+  });
   nb::class_<BoundJob>(module, "Job")
       .def_static("join", join, nb::arg("peers").none())
       .def_prop_ro("rank", [](const BoundJob& job) { return job->rank(); })
       .def_prop_ro("ranks", [](const BoundJob& job) { return job->ranks(); })
       .def("exchange", exchange_bytes)
+      .def("abandon", &BoundJob::abandon)
       .def(
           "abort", [](const BoundJob& job) { job->abort(); }, Unlocked())
       .def("close", [](BoundJob& job) { job = {}; }, Unlocked());
@@ -201,7 +201,6 @@ void bind_optimizer(nb::module_& module) {
       .def("use_stream", use_stream)
       .def("set_weights", set_weights, Unlocked())
       .def("weights", lend_weights)
-      .def("adopt", adopt, Unlocked())
       .def("add_gradients", add_gradients, Unlocked())
       .def(
           "gradient_norm", [](Self self) { return self.optimizer->gradient_norm(); }, Unlocked())
@@ -210,6 +209,8 @@ void bind_optimizer(nb::module_& module) {
       .def("step", take_step, Unlocked())
       .def("save", save_with)
       .def("load", load_from)
+      .def("note_edit", [](Self self) { self.optimizer->state().saved_path_and_digest.reset(); })
+      .def("abandon", [](BoundOptimizer& self) { self.optimizer.abandon(); })
       .def("close", close, Unlocked());
 }
 

@@ -4,6 +4,12 @@
 
 namespace zrun {
 
+std::optional<int> first_to_differ(Communicator& communicator, const std::string& message) {
+  const std::vector<std::string> all = communicator.exchange(message);
+  const auto other = std::ranges::find_if(all, [&](const std::string& said) { return said != all.front(); });
+  return other == all.end() ? std::nullopt : std::optional(static_cast<int>(other - all.begin()));
+}
+
 std::string first_complaint(Communicator& communicator, const std::string& complaint) {
   const int rank = communicator.rank();
   const bool placed = !complaint.empty() && rank > 0;

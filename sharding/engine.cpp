@@ -15,11 +15,6 @@ void scale_into(Stream& stream, const Tensor& in, float factor, const Tensor& ou
   }
 }
 
-void fill_weights(Stream& stream, const Tensor& values, const StateSlice& slice) {
-  if (slice.master) stream.run(op::Convert{values, slice.master});
-  if (values.data != slice.weights.data) stream.run(op::Convert{values, slice.weights});
-}
-
 }  // namespace
 
 std::optional<int64_t> Round::micro_batch() const {
@@ -144,16 +139,11 @@ void Engine::assign_weights(int unit, std::span<const Tensor> values) {
   discard_gradients();
   std::vector<StateSlice> slices;
   append_slices(unit, sharding_.held(unit), state_.held(unit), slices);
-  for (const StateSlice& slice : slices) fill_weights(stream(), slice.gradient, slice);
+  for (const StateSlice& slice : slices) {
+    stream().run(op::Convert{slice.gradient, slice.weights});
+    if (slice.master) stream().run(op::Convert{slice.gradient, slice.master});
+  }
   weights_.publish(unit);
-}
-
-void Engine::overwrite_held(int parameter, const Tensor& values) {
-  const int unit = sharding_.layout->parameters()[parameter].unit;
-  std::vector<StateSlice> slices;
-  append_slices(unit, sharding_.held(unit), state_.held(unit), slices);
-  const auto slice = std::ranges::find(slices, parameter, &StateSlice::parameter);
-  if (slice != slices.end()) fill_weights(stream(), values.slice(slice->elements), *slice);
 }
 
 void Engine::run_rounds(const Pass& pass, bool ends_step) {

@@ -93,8 +93,6 @@ class Engine {
 
   // Gives every rank rank 0's values for the unit's parameters, while there are no gradients.
   void assign_weights(int unit, std::span<const Tensor> values);
-  // Not collective. This rank's part of the parameter, which the next update hands to the others.
-  void overwrite_held(int parameter, const Tensor& values);
   // Outside a pass. See WeightStore::borrow.
   Tensor borrow(int unit, std::optional<int> next) { return weights_.borrow(unit, next); }
 

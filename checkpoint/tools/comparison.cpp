@@ -53,6 +53,14 @@ std::vector<StateField> fields_to_compare(const Contents& first, const Contents&
   return fields;
 }
 
+int64_t missed_updates(const SavedState& state) {
+  double sum = 0;  // A damaged manifest's could overflow.
+  for (const proto::TensorRecord& tensor : state.manifest().tensors()) {
+    sum += static_cast<double>(tensor.missed_updates());
+  }
+  return static_cast<int64_t>(std::min(sum, 0x1p62));
+}
+
 class Comparison {
  public:
   Comparison(SavedState& first, SavedState& second) : first_(first), second_(second) {}
@@ -62,6 +70,7 @@ class Comparison {
     const proto::Progress& second_progress = second_.manifest().progress();
     compare_counter("step", first_progress.step(), second_progress.step());
     compare_counter("updates", first_progress.updates(), second_progress.updates());
+    compare_counter("missed_updates", missed_updates(first_), missed_updates(second_));
     const Contents first(first_.manifest());
     const Contents second(second_.manifest());
     compare_counter("has_optimizer_state", first.has_moments ? 1 : 0, second.has_moments ? 1 : 0);

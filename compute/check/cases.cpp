@@ -366,15 +366,18 @@ void adamw_cases(CaseList& list, DType type) {
     return [=](Trial& trial, Form form) {
       std::vector<float> squares = random_values(trial, form);
       for (float& value : squares) value *= value;
-      trial.run(
-          op::AdamW{.gradient = trial.input("gradient", as(gradient_type, form)),
-                    .weights = trial.updated("weights", form, exact),
-                    .master = has_master ? trial.updated("master", floats(form.columns), exact) : Tensor{},
-                    .exp_avg = trial.updated("exp_avg", as(state_type, form), exact),
-                    .exp_avg_sq = trial.updated("exp_avg_sq", as(state_type, form), exact, squares),
-                    .coefficients = {0.7F, 0.9F, 0.1F, 0.95F, 0.05F, 1e-3F, 0.99F, 0.02F, 1.3F},
-                    .random_key = 0x1234567890abcdef,
-                    .first_element = 3'000'000'001});
+      const std::vector<float> master = random_values(trial, floats(form.columns));
+      std::vector<float> weights = master;
+      for (size_t edited = 2; edited < weights.size(); edited += 3) weights[edited] /= 2;
+      trial.run(op::AdamW{
+          .gradient = trial.input("gradient", as(gradient_type, form)),
+          .weights = trial.updated("weights", form, exact, weights),
+          .master = has_master ? trial.updated("master", floats(form.columns), exact, master) : Tensor{},
+          .exp_avg = trial.updated("exp_avg", as(state_type, form), exact),
+          .exp_avg_sq = trial.updated("exp_avg_sq", as(state_type, form), exact, squares),
+          .coefficients = {0.7F, 0.9F, 0.1F, 0.95F, 0.05F, 1e-3F, 0.99F, 0.02F, 1.3F},
+          .random_key = 0x1234567890abcdef,
+          .first_element = 3'000'000'001});
     };
   };
   add_forms_and_views(list, "", vectors(type, 40001), update(type, false));

@@ -6,6 +6,8 @@
 #include "compute/check/bench.h"
 #include "core/int8_blocks.h"
 
+#include "compute/master_weight.h"
+
 namespace zrun::check {
 namespace {
 
@@ -382,6 +384,7 @@ void execute(const op::AdamW& op) {
   std::vector<float> means = decoded(op.exp_avg);
   std::vector<float> squares = decoded(op.exp_avg_sq);
   for (int64_t i = 0; i < op.gradient.columns; ++i) {
+    if (op.master) weights[i] = master_unless_edited(weights[i], load(op.weights, 0, i));
     const AdamWElement next =
         adamw_update({weights[i], means[i], squares[i]}, load(op.gradient, 0, i), op.coefficients);
     weights[i] = next.weight;

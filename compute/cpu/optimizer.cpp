@@ -5,6 +5,8 @@
 
 #include "core/int8_blocks.h"
 
+#include "compute/master_weight.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "compute/cpu/optimizer.cpp"
 #include <hwy/foreach_target.h>
@@ -50,8 +52,17 @@ void update_weights(const op::AdamW& op, Weight* weights, Range range) {
   }
 }
 
+void take_edits_into_master(const op::AdamW& op, Range range) {
+  auto* master = op.master.row<float>();
+  const auto* weights = op.weights.row<Bf16>();
+#pragma omp simd
+  for (int64_t i = range.begin; i < range.end; ++i)
+    master[i] = master_unless_edited(master[i], widen(weights[i]));
+}
+
 void update_range(const op::AdamW& op, Range range) {
   if (op.master) {
+    take_edits_into_master(op, range);
     update_weights(op, op.master.row<float>(), range);
     convert_tile(op.master.slice(range), op.weights.slice(range));
   } else if (op.weights.type == DType::bf16) {

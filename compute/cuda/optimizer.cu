@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "compute/cuda/packs.cuh"
+#include "compute/master_weight.h"
 #include "core/int8_blocks.h"
 
 namespace zrun::cuda {
@@ -73,6 +74,10 @@ __global__ void adamw_kernel(Packs packs, Matrix gradient, Matrix weights, Matri
   const Place at = place_at(0, column, std::max(packs.columns, column));
   const Pack slope = gradient.load(at);
   Pack weight = weights.load(at);
+  if (rounded) {
+    const Pack seen = rounded.load(at);
+    weight = make_pack([&](int i) { return master_unless_edited(weight[i], seen[i]); });
+  }
   Pack mean = exp_avg.load(at);
   Pack square = exp_avg_sq.load(at);
   Noise mean_noise;

@@ -50,7 +50,7 @@ using UnitShapes = std::vector<NamedShape>;
 
 // Contiguous values in the memory of the optimizer's device. It owns nothing. Without data it is absent.
 struct Values {
-  void* data = nullptr;
+  const void* data = nullptr;
   std::int64_t count = 0;
   Precision type = Precision::fp32;
 };
@@ -84,7 +84,7 @@ struct SaveOptions {
 //
 // On a CPU, a call returns once it has read its arguments, and its results can be read. On a GPU, it takes
 // its place in the stream of use_stream() and the host does not wait, unless the result is a number or a
-// file. On both, reducing and gathering go on meanwhile.
+// file. It also makes that GPU the thread's current one. On both, reducing and gathering go on meanwhile.
 class Optimizer {
  public:
   static constexpr double no_clipping = std::numeric_limits<double>::infinity();
@@ -126,7 +126,8 @@ class Optimizer {
   StepResult step(std::span<const AdamW> settings, double max_gradient_norm = no_clipping);
 
   // Writes folder/checkpoint-STEPS, whole or not at all, and returns that path. All ranks must see `folder`.
-  // Checkpoints of that step or later, which a resume would take instead, move into folder/superseded-N.
+  // Checkpoints of another run, and those of that step or later, move into folder/superseded-N. A run's own
+  // are in folders that it has loaded from or saved to.
   std::filesystem::path save(const std::filesystem::path& folder, const SaveOptions& options = {});
 
   // Verifies and loads a checkpoint with the same names and shapes, whatever ranks, stage, units or types

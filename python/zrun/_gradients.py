@@ -1,6 +1,7 @@
 """Hands gradients to the library while the backward pass makes them."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -28,49 +29,99 @@ def _has_own_gradient(tensor: Trained) -> bool:
     return gradient is not None and not isinstance(gradient, ShardedGradient)
 
 
+_open_feeds: list["GradientFeed"] = []  # The oldest first.
+
+
+def _call_at_end_of_backward() -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(_on_end_of_graph)
+
+
+def _on_end_of_graph() -> None:
+    # Reentrant checkpointing runs a backward pass inside a node of the outer one.
+    outer = torch._C._current_autograd_node()
+    following = [node for node, _ in outer.next_functions if node is not None] if outer else []
+    if not following:
+        for feed in list(_open_feeds):
+            feed.end_backward()
+        return
+
+    def go_on_in_outer_graph(_gradients: object) -> None:
+        hook.remove()
+        _call_at_end_of_backward()
+
+    hook = following[0].register_prehook(go_on_in_outer_graph)
+
+
 class GradientFeed:
     """Every backward pass sends every unit once, the last first, so all ranks make the same calls.
 
     A unit goes as soon as it has the gradients that it had in the pass before. One that comes later stays in
-    `.grad`, for the next pass or for flush().
+    `.grad`, for the next pass or for flush(). That moment may differ between ranks, so of several optimizers
+    only the oldest sends before the end of the pass.
     """
 
     def __init__(self, weights: SharedWeights) -> None:
         self.more_follow = False
+        self.norm_limit = math.inf  # Of the gradient so far.
         self._weights = weights
         self._seen = set(weights.tensors)
         self._awaited: list[set[Trained]] = []  # For each unit that the pass has yet to send.
         self._in_backward = False
-        self._has_stand_ins = False
+        self._has_sent = False
+        self._with_stand_ins: list[Trained] = []
         self._hooks = []
         for unit, members in enumerate(weights.units):
             for tensor in members:
                 on_gradient = functools.partial(self._on_gradient, unit, tensor)
-                self._hooks.append(tensor.parameter.register_hook(lambda _: self._remove_stand_ins()))
+                self._hooks.append(tensor.parameter.register_hook(self._before_gradient))
                 self._hooks.append(tensor.parameter.register_post_accumulate_grad_hook(on_gradient))
+        _open_feeds.append(self)
 
-    def flush(self) -> None:
+    def flush(self, call: str) -> None:
         """Collective. Sends what is still in `.grad` on any rank."""
+        self.end_backward()
         self._remove_stand_ins()
-        self._end_backward()
         has_more = any(map(_has_own_gradient, self._weights.tensors))
-        if any(self._weights.job.exchange(b"more" if has_more else b"")):
+        if any(self._weights.job.meet(call, b"more" if has_more else b"")):
             for unit in reversed(range(len(self._weights.units))):
                 self._send(unit)
-        self._place_stand_ins()
 
     def clear(self) -> None:
-        self._in_backward = self._has_stand_ins = False
+        self._in_backward = False
+        self._with_stand_ins = []
         for tensor in self._weights.tensors:
             tensor.parameter.grad = None
-        self._weights.native.discard_gradients()
+        self._discard()
 
     def close(self) -> None:
-        self.clear()
+        _open_feeds.remove(self)
         for hook in self._hooks:
             hook.remove()
         self._seen.clear()
         self._awaited.clear()
+        self.clear()
+
+    def end_backward(self) -> None:
+        if self._in_backward:
+            self._in_backward = False
+            while self._awaited:
+                self._send_next()
+        if self._has_sent and not self._with_stand_ins:
+            self._with_stand_ins = [
+                tensor for tensor in self._weights.tensors if tensor.parameter.grad is None
+            ]
+            for parameter in (tensor.parameter for tensor in self._with_stand_ins):
+                parameter.grad = parameter.new_empty(()).expand(parameter.shape).as_subclass(ShardedGradient)
+
+    def _discard(self) -> None:
+        self.norm_limit = math.inf
+        self._has_sent = False
+        self._weights.native.discard_gradients()
+
+    def _before_gradient(self, _gradient: torch.Tensor) -> None:
+        if self._with_stand_ins:
+            self._remove_stand_ins()
+            _call_at_end_of_backward()  # torch.autograd.grad comes here too, and accumulates nothing.
 
     def _on_gradient(self, unit: int, tensor: Trained, _parameter: torch.Tensor) -> None:
         if not self._in_backward:
@@ -80,39 +131,16 @@ class GradientFeed:
                 for members in self._weights.units
             ]
             self._seen = set()
-            self._call_at_end_of_backward()
+            _call_at_end_of_backward()
         self._seen.add(tensor)
         if unit < len(self._awaited):
             self._awaited[unit].discard(tensor)
-        while self._awaited and not self._awaited[-1]:
+        while self is _open_feeds[0] and self._awaited and not self._awaited[-1]:
             self._send_next()
-
-    def _call_at_end_of_backward(self, *_gradients: object) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(self._on_end_of_graph)
-
-    def _on_end_of_graph(self) -> None:
-        # Reentrant checkpointing runs a backward pass inside a node of the outer one.
-        outer = torch._C._current_autograd_node()
-        following = [node for node, _ in outer.next_functions if node is not None] if outer else []
-        if not following:
-            self._end_backward()
-            return
-
-        def go_on_in_outer_graph(_gradients: object) -> None:
-            hook.remove()
-            self._call_at_end_of_backward()
-
-        hook = following[0].register_prehook(go_on_in_outer_graph)
-
-    def _end_backward(self) -> None:
-        if not self._in_backward:
-            return
-        self._in_backward = False
-        while self._awaited:
-            self._send_next()
-        self._place_stand_ins()
 
     def _send_next(self) -> None:
+        if len(self._awaited) == len(self._weights.units):
+            self._weights.job.announce_backward()
         self._awaited.pop()
         self._send(len(self._awaited))
 
@@ -122,23 +150,21 @@ class GradientFeed:
             as_capsule(tensor.parameter.grad) if _has_own_gradient(tensor) else None for tensor in members
         ]
         self._weights.native.add_gradients(unit, gradients, 1 / self._weights.job.ranks, self.more_follow)
+        self._has_sent = True
         for tensor in members:
             tensor.parameter.grad = None
 
-    def _place_stand_ins(self) -> None:
-        for tensor in self._weights.tensors:
-            parameter = tensor.parameter
-            if parameter.grad is None:
-                parameter.grad = parameter.new_empty(()).expand(parameter.shape).as_subclass(ShardedGradient)
-                self._has_stand_ins = True
-
     def _remove_stand_ins(self) -> None:
-        if not self._has_stand_ins:
-            return
-        self._has_stand_ins = False
-        parameters = (tensor.parameter for tensor in self._weights.tensors)
-        holders = [parameter for parameter in parameters if isinstance(parameter.grad, ShardedGradient)]
-        if not holders:  # The program has called the module's zero_grad().
-            self._weights.native.discard_gradients()
-        for parameter in holders:
-            parameter.grad = None
+        tensors = self._with_stand_ins
+        lost = [tensor for tensor in tensors if not isinstance(tensor.parameter.grad, ShardedGradient)]
+        if lost and len(lost) < len(tensors):
+            raise Error(
+                f"the gradient of {lost[0].name} has been summed over the ranks, and cannot be reset or "
+                "replaced on its own; call requires_grad_(False) before the forward pass, or register a hook"
+            )
+        self._with_stand_ins = []
+        if lost:  # The program has called the module's zero_grad().
+            self._discard()
+        else:
+            for tensor in tensors:
+                tensor.parameter.grad = None

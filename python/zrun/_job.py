@@ -9,36 +9,52 @@ import torch.distributed as dist
 
 from zrun import _native
 from zrun._peers import TorchPeers
-
-_jobs: list[_native.Job] = []
-open_optimizers: set[_native.Optimizer] = set()
+from zrun._reporting import OUT_OF_STEP, Error
 
 
-def join() -> _native.Job:
-    """Collective. Over MPI where the launcher offers it, else over torch.distributed if that is in use."""
-    uses_torch = dist.is_available() and (dist.is_initialized() or _native.launcher() == "torchrun")
-    return _join(TorchPeers()) if uses_torch and not _native.can_join_over_mpi() else _join_natively()
+class Job:
+    def __init__(self, peers: TorchPeers | None) -> None:
+        self.native = _native.Job.join(peers)
+        self.rank = self.native.rank
+        self.ranks = self.native.ranks
+        self.optimizers: set[_native.Optimizer] = set()
+        self._peers = peers
+        atexit.register(self._leave, os.getpid())
+
+    def meet(self, call: str, message: bytes = b"") -> list[bytes]:
+        """Every rank's message, if all are in the same call."""
+        answers = [answer.partition(b" ") for answer in self.native.exchange(call.encode() + b" " + message)]
+        for rank, (other_call, _, _) in enumerate(answers):
+            if other_call != call.encode():
+                raise Error(f"rank {self.rank} has called {call}, and rank {rank} has not; {OUT_OF_STEP}")
+        return [answer[2] for answer in answers]
+
+    def announce_backward(self) -> None:
+        if self._peers is not None:  # Otherwise the control plane compares the ranks' calls.
+            self._peers.announce_backward()
+
+    def _leave(self, owner_pid: int) -> None:
+        is_forked = os.getpid() != owner_pid
+        # After an uncaught exception the other ranks may be anywhere, and must not be waited for.
+        has_failed = hasattr(sys, "last_value") and self.ranks > 1
+        if has_failed and not is_forked:
+            self.native.abort()
+        parts: list[_native.Optimizer | _native.Job] = [*self.optimizers, self.native]
+        for part in parts:
+            part.abandon() if has_failed or is_forked else part.close()
 
 
-@functools.cache  # MPI starts only once.
-def _join_natively() -> _native.Job:
-    return _join(None)
+def join() -> Job:
+    """Collective. The ranks are torch.distributed's if that is in use, and meet over MPI if they can."""
+    launcher, ranks, has_mpi = _native.placement()
+    if not dist.is_available() or not (dist.is_initialized() or launcher == "torchrun"):
+        return _join_once(None)
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    is_mpi_world = has_mpi and ranks == dist.get_world_size()
+    return _join_once(None if is_mpi_world else dist.group.WORLD)
 
 
-def _join(peers: TorchPeers | None) -> _native.Job:
-    job = _native.Job.join(peers)
-    if not _jobs:
-        atexit.register(_leave, os.getpid())
-    _jobs.append(job)
-    return job
-
-
-def _leave(owner_pid: int) -> None:
-    if os.getpid() != owner_pid:
-        return
-    # After an uncaught exception the other ranks may be anywhere, and must not be waited for.
-    if hasattr(sys, "last_value"):
-        for job in _jobs:
-            job.abort()
-    for closable in (*open_optimizers, *_jobs):
-        closable.close()
+@functools.cache  # MPI starts only once, and Gloo's groups never end.
+def _join_once(torch_world: object) -> Job:
+    return Job(None if torch_world is None else TorchPeers())

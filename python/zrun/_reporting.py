@@ -2,6 +2,8 @@
 
 import logging
 
+OUT_OF_STEP = "every rank must make the same backward passes and calls of the optimizer, save included"
+
 
 class Error(RuntimeError):
     """The message names the cause and the way out.

@@ -17,7 +17,6 @@ class Trained:
     name: str
     parameter: torch.Tensor
     weights: torch.Tensor = None  # In the library. The parameter is these, unless its type differs.
-    version: int = 0
 
     def is_shared(self) -> bool:
         return bool(self.parameter.data_ptr() == self.weights.data_ptr())
@@ -45,6 +44,16 @@ def _only_device(tensors: list[Trained]) -> torch.device:
     return device
 
 
+def _require_separate(tensors: list[Trained]) -> None:
+    names: dict[int, str] = {}
+    for tensor in tensors:
+        first = names.setdefault(tensor.parameter.data_ptr(), tensor.name)
+        if first != tensor.name:
+            raise Error(
+                f"{first} and {tensor.name} share their data; tie them by using one Parameter for both"
+            )
+
+
 def _into_units(tensors: list[Trained], limit: int) -> list[list[Trained]]:
     units: list[list[Trained]] = []
     elements = limit
@@ -61,11 +70,12 @@ class SharedWeights:
     def __init__(self, tensors: list[Trained], stage: int, state: str, offload_state: bool) -> None:
         self.tensors = tensors
         self.device = _only_device(tensors)
+        _require_separate(tensors)
         self.units = _into_units(tensors, UNIT_ELEMENTS[self.device.type])
         self.job = _job.join()
         all_bf16 = all(tensor.parameter.dtype == torch.bfloat16 for tensor in tensors)
         self._native = _native.Optimizer.start(
-            self.job,
+            self.job.native,
             [[(tensor.name, tuple(tensor.parameter.shape)) for tensor in unit] for unit in self.units],
             stage,
             _native.Precision.bf16 if all_bf16 else _native.Precision.fp32,
@@ -74,7 +84,7 @@ class SharedWeights:
             torch.get_num_threads(),
             offload_state,
         )
-        _job.open_optimizers.add(self._native)
+        self.job.optimizers.add(self._native)
         for index, unit in enumerate(self.units):
             self.native.set_weights(index, [as_capsule(tensor.parameter) for tensor in unit])
             for tensor, capsule in zip(unit, self.native.weights(index), strict=True):
@@ -90,16 +100,28 @@ class SharedWeights:
             self._native.use_stream(torch.cuda.current_stream(self.device).cuda_stream)
         return self._native
 
-    def adopt_edits(self) -> None:
-        """What the program has written into its parameters must reach the master weights too."""
-        for index, tensor in enumerate(self.tensors):
-            parameter = tensor.parameter
-            if parameter.device != self.device or parameter.shape != tensor.weights.shape:
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def take_edits(self, *, of_replaced_data: bool) -> None:
+        """The library sees what the program writes into its memory. This brings in what lies elsewhere."""
+        for tensor in self.tensors:
+            if tensor.is_shared():
+                continue
+            parameter, weights = tensor.parameter, tensor.weights
+            if parameter.device != self.device or parameter.shape != weights.shape:
                 raise Error(f"{tensor.name} has changed its device or shape; make the optimizer after that")
-            was_replaced = parameter.dtype == tensor.weights.dtype and not tensor.is_shared()
-            if was_replaced or parameter._version != tensor.version:
-                self.native.adopt(index, as_capsule(parameter))
-                tensor.version = parameter._version
+            if parameter.dtype != weights.dtype:
+                weights.copy_(torch.where(parameter == weights.to(parameter.dtype), weights, parameter))
+            elif of_replaced_data:
+                parameter.data = weights.copy_(parameter)
+            else:
+                raise Error(
+                    f"the data of {tensor.name} was replaced, and saving would lose the trained weights; "
+                    "put it back first, or change it with copy_()"
+                )
+
+    def version(self) -> int:
+        """Grows with every edit that PyTorch knows of."""
+        return sum(tensor.parameter._version for tensor in self.tensors)
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def await_update(self) -> None:
@@ -111,12 +133,11 @@ class SharedWeights:
             elif not tensor.is_shared():
                 tensor.parameter.data = tensor.weights
             torch.autograd.graph.increment_version(tensor.parameter)
-            tensor.version = tensor.parameter._version
 
     def close(self) -> None:
         """Gives the parameters memory of their own again, so that the optimizer's can be freed."""
         self._native.close()
-        _job.open_optimizers.discard(self._native)
+        self.job.optimizers.discard(self._native)
         for tensor in self.tensors:
             if tensor.is_shared():
                 tensor.parameter.data = tensor.weights.clone()

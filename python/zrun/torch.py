@@ -1,25 +1,32 @@
 """A ZeRO-sharded AdamW for any PyTorch module."""
 
 import contextlib
-import hashlib
-import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 import torch
 
-from zrun import _native, _torch_state
+from zrun import _native, _torch_state, _untrained
 from zrun._gradients import GradientFeed
 from zrun._reporting import Error, log
 from zrun._weights import SharedWeights, Trained
 
-__all__ = ["ZeroAdamW"]
+__all__ = ["Checkpoint", "ZeroAdamW"]
 
 # By the id of a parameter.
 _owners: "weakref.WeakValueDictionary[int, ZeroAdamW]" = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One that has been loaded."""
+
+    step: int
+    extra: dict[str, Any]
 
 
 class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
@@ -55,17 +62,17 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         super().__init__(model.parameters() if params is None else params, defaults)
         self._is_made = True
         self._model = model
-        self._norm_limit = math.inf
         tensors = self._find_trained()
         for tensor in tensors:
             if (earlier := _owners.get(id(tensor.parameter))) is not None:
-                earlier._close()
+                earlier.close()
         self._weights = SharedWeights(tensors, stage, state, offload_state)
         self._gradients = GradientFeed(self._weights)
         self._close = weakref.finalize(self, _close, self._gradients, self._weights)
-        self._close.atexit = False
+        self._close.atexit = False  # type: ignore[misc]
         _owners.update({id(tensor.parameter): self for tensor in tensors})
-        self._require_same_frozen_parameters()
+        _untrained.copy_from_first_rank(model, self._weights.job)
+        self._saved_version = 0
 
     @property
     def rank(self) -> int:
@@ -82,7 +89,7 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
 
     def all_gather(self, value: float) -> list[float]:
         """Every rank's number, under any launcher: for a mean loss, or to agree on stopping."""
-        return [float(text) for text in self._weights.job.exchange(repr(float(value)).encode())]
+        return [float(text) for text in self._weights.job.meet("all_gather", repr(float(value)).encode())]
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -97,8 +104,9 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         """Has the next step clip the gradient to this 2-norm, and returns the norm before that."""
         if not max_norm > 0:
             raise Error(f"max_norm must be above 0, not {max_norm}; math.inf only measures the norm")
-        self._gradients.flush()
-        self._norm_limit = min(self._norm_limit, float(max_norm))
+        self._gradients.flush("clip_grad_norm_")
+        self._gradients.end_backward()
+        self._gradients.norm_limit = min(self._gradients.norm_limit, float(max_norm))
         return torch.tensor(self._weights.native.gradient_norm())
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -106,9 +114,10 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         with torch.enable_grad():
             loss = closure() if closure is not None else None
         settings = self._settings()
-        self._gradients.flush()
-        self._weights.adopt_edits()
-        if not self._weights.native.step(settings, self._norm_limit) and self.rank == 0:
+        self._require_no_strays()
+        self._gradients.flush("step")
+        self._weights.take_edits(of_replaced_data=True)
+        if not self._weights.native.step(settings, self._gradients.norm_limit) and self.rank == 0:
             log(f"warning: step {self.steps} was skipped, because its gradient is not finite")
         self._weights.await_update()
         self.zero_grad()
@@ -116,8 +125,11 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Sets them to None either way."""
-        self._norm_limit = math.inf
         self._gradients.clear()
+
+    def close(self) -> None:
+        """Frees the state, and leaves an ordinary module. It also happens when the optimizer is deleted."""
+        self._close()
 
     def save(
         self, folder: str | PathLike[str], extra: Mapping[str, Any] | None = None, *, keep: int = 0
@@ -130,16 +142,23 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         files = {_torch_state.FILE_NAME: _torch_state.pack(self._model, self.param_groups, extra or {})}
         if len(self._weights.tensors) == len(list(self._model.parameters())):
             files |= _torch_state.transformers_config(self._model)
-        self._weights.adopt_edits()
+        self._weights.take_edits(of_replaced_data=False)
+        self._weights.job.meet("save")
+        if self._saved_version != self._weights.version():  # Else saving a step again writes nothing.
+            self._saved_version = self._weights.version()
+            self._weights.native.note_edit()
         return self._weights.native.save(folder, files, keep)
 
-    def load(self, checkpoint: str | PathLike[str]) -> dict[str, Any]:
-        """Verifies and loads a checkpoint of any number of ranks, and returns its `extra`."""
-        return self._load(checkpoint, newest=False) or {}
+    def load(self, checkpoint: str | PathLike[str]) -> Checkpoint:
+        """Verifies and loads a checkpoint of any number of ranks."""
+        self._weights.job.meet("load")
+        return self._restore(self._weights.native.load(checkpoint, False) or {})
 
-    def resume(self, folder: str | PathLike[str]) -> dict[str, Any] | None:
+    def resume(self, folder: str | PathLike[str]) -> Checkpoint | None:
         """Loads the newest checkpoint in `folder` that verifies. None if there is no checkpoint at all."""
-        return self._load(folder, newest=True)
+        self._weights.job.meet("resume")
+        files = self._weights.native.load(folder, True)
+        return None if files is None else self._restore(files)
 
     def state_dict(self) -> NoReturn:
         raise Error("no rank holds all of ZeroAdamW's state; write it with optimizer.save(folder)")
@@ -155,14 +174,12 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
             raise Error("ZeroAdamW cannot take more parameters; give it all groups at the start")
         super().add_param_group(param_group)
 
-    def _load(self, path: str | PathLike[str], *, newest: bool) -> dict[str, Any] | None:
-        files = self._weights.native.load(path, newest)
-        if files is None:
-            return None
+    def _restore(self, files: dict[str, bytes]) -> Checkpoint:
         self._weights.await_update()
         self.zero_grad()
         contents = files.get(_torch_state.FILE_NAME)  # zrun's and DeepSpeed's own checkpoints have none.
-        return _torch_state.unpack(contents, self._model, self.param_groups) if contents else {}
+        extra = _torch_state.unpack(contents, self._model, self.param_groups) if contents else {}
+        return Checkpoint(self.steps, extra)
 
     def _find_trained(self) -> list[Trained]:
         """In the model's order, which is about the reverse of that in which their gradients come."""
@@ -180,29 +197,24 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
             raise Error("no parameter requires a gradient, so there is nothing to train")
         return tensors
 
-    def _require_same_frozen_parameters(self) -> None:
-        """They are never sent, so ranks that drew their own would train different models."""
-        frozen = (p for p in self._model.parameters() if not p.requires_grad and not p.is_meta)
-        samples = [parameter.detach().flatten()[:64].tolist() for parameter in frozen]
-        digest = hashlib.sha256(repr(samples).encode()).digest()
-        if len(set(self._weights.job.exchange(digest))) > 1:
-            self._close()
-            raise Error("the ranks' frozen parameters differ; load them, or make the model with one seed")
+    def _require_no_strays(self) -> None:
+        """Nothing would average or save them."""
+        for name, parameter in self._model.named_parameters():
+            if parameter.grad is not None and parameter.numel() > 0 and id(parameter) not in _owners:
+                raise Error(
+                    f"{name} has a gradient, but no ZeroAdamW trains it: it was left out of `params`, or was "
+                    "frozen or another object when the optimizer was made; freeze it, or make the optimizer "
+                    "while it requires a gradient"
+                )
 
     def _settings(self) -> list[tuple[float, ...]]:
-        by_parameter = {}
+        by_parameter: dict[torch.Tensor, tuple[float, ...]] = {}
         for group in self.param_groups:
             if refused := [key for key in ("amsgrad", "maximize") if group.get(key)]:
                 raise Error(f"ZeroAdamW has no {refused[0]}; take it out of the parameter group")
             values = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
             by_parameter |= dict.fromkeys(group["params"], tuple(map(float, values)))
-        settings = [by_parameter.pop(tensor.parameter) for tensor in self._weights.tensors]
-        if self._close.alive and any(p.grad is not None and p.numel() > 0 for p in by_parameter):
-            raise Error(
-                "a parameter that was frozen when the optimizer was made has a gradient; make the optimizer "
-                "while it requires one, and freeze it after that"
-            )
-        return settings
+        return [by_parameter[tensor.parameter] for tensor in self._weights.tensors]
 
 
 def _check_arguments(model: Any, stage: int, state: str) -> None:
@@ -219,6 +231,8 @@ def _check_arguments(model: Any, stage: int, state: str) -> None:
 
 
 def _close(gradients: GradientFeed, weights: SharedWeights) -> None:
+    for tensor in weights.tensors:
+        _owners.pop(id(tensor.parameter), None)
     with contextlib.suppress(Error):  # The interpreter's end has closed it.
         gradients.close()
         weights.close()

@@ -89,12 +89,21 @@ void require_same_model(const ModelLayout& layout, const EngineOptions& options,
   for (const Parameter& parameter : layout.parameters()) {
     description += fmt::format("\n{} {} {}", parameter.unit, parameter.info.shape, parameter.info.name);
   }
-  const std::vector<std::string> digests = communicator.exchange(sha256(description));
-  const auto other = std::ranges::find_if(digests, [&](const auto& digest) { return digest != digests[0]; });
-  if (other == digests.end()) return;
-  throw SharedError(ExitStatus::bad_input,
-                    fmt::format("rank {} has other tensors or options than rank 0; give all ranks the same",
-                                other - digests.begin()));
+  const std::optional<int> other = first_to_differ(communicator, sha256(description));
+  if (!other) return;
+  throw SharedError(
+      ExitStatus::bad_input,
+      fmt::format("rank {} has other tensors or options than rank 0; give all ranks the same", *other));
+}
+
+void allocate_with_advice(std::string_view advice, const std::function<void()>& allocate) {
+  try {
+    allocate();
+  } catch (const SystemError& error) {
+    const std::string_view cause = error.what();
+    if (!cause.starts_with("out of memory")) throw;
+    throw SystemError("{}; {}", cause.substr(0, cause.find(';')), advice);
+  }
 }
 
 void require_unit(const ModelLayout& layout, int unit) {
@@ -116,7 +125,7 @@ std::vector<Tensor> tensors_for(const ModelLayout& layout, int unit, std::span<c
       throw InputError("{} has {}, but was given {}", in_quotes(info.name),
                        format_count(info.elements(), "element"), format_count(given.count));
     }
-    tensors.push_back(Tensor::vector(given.data, type_for(given.type), given.count));
+    tensors.push_back(Tensor::vector(const_cast<void*>(given.data), type_for(given.type), given.count));
   }
   return tensors;
 }

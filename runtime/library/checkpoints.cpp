@@ -1,5 +1,6 @@
 // Optimizer's saving and loading.
 
+#include "compute/master_weight.h"
 #include "runtime/folder_save.h"
 #include "runtime/job.h"
 #include "runtime/library/state.h"
@@ -37,13 +38,38 @@ std::string digest_of(const CheckpointFiles& files) {
   return digests;
 }
 
-// A resume takes the highest step, so an earlier run's must not outrank this one.
-void set_later_checkpoints_aside(OutputFolder& folder, int64_t step, const Notify& notify) {
-  std::vector<int64_t> later = folder.checkpoint_steps();
-  std::erase_if(later, [&](int64_t other) { return other < step; });
-  if (later.empty()) return;
-  notify(fmt::format("note: moved {} of step {} or later into {}",
-                     format_count(std::ssize(later), "checkpoint"), step, folder.set_aside(later).string()));
+Path identity_of(const Path& folder) {
+  std::error_code missing;
+  return std::filesystem::canonical(folder, missing);
+}
+
+// A resume takes the highest step, and `keep` deletes the lowest. Neither may meet another run's.
+void set_other_checkpoints_aside(detail::OptimizerState& state, OutputFolder& folder) {
+  std::vector<int64_t> others = folder.checkpoint_steps();
+  if (state.own_folders.contains(identity_of(folder.path()))) {
+    std::erase_if(others, [&](int64_t step) { return step < state.steps; });
+  }
+  if (!others.empty()) {
+    state.job->notify(fmt::format("note: moved {} that this run does not follow from into {}",
+                                  format_count(std::ssize(others), "checkpoint"),
+                                  folder.set_aside(others).string()));
+  }
+  state.own_folders.insert(identity_of(folder.path()));
+}
+
+// As the next update would see it.
+RankState with_edits_in_master(RankState state) {
+  state.copy = [copy = state.copy](size_t slice, StateField field, Range part, std::span<std::byte> bytes) {
+    copy(slice, field, part, bytes);
+    if (field != proto::TensorPart::MASTER) return;
+    std::vector<Bf16> weights(part.size());
+    std::vector<float> master(part.size());
+    copy(slice, proto::TensorPart::WEIGHTS, part, std::as_writable_bytes(std::span(weights)));
+    decode_floats(DType::f32, bytes, master);
+    for (size_t i = 0; i < master.size(); ++i) master[i] = master_unless_edited(master[i], widen(weights[i]));
+    encode_floats(DType::f32, master, bytes);
+  };
+  return state;
 }
 
 // Users edit a model's config and tokenizer, which nothing here needs. The caller's own files are state.
@@ -84,6 +110,7 @@ void load_into(detail::OptimizerState& state, SavedState& checkpoint) {
   on_every_rank(ranks, [&] { load_checkpoint(engine, checkpoint); });
   engine.publish_weights();
   state.has_weights.assign(state.has_weights.size(), true);
+  state.own_folders = {identity_of(checkpoint.folder() / "..")};
   state.steps = checkpoint.manifest().progress().step();
   state.samplings = checkpoint.manifest().progress().samplings();
 }
@@ -95,12 +122,12 @@ void write_checkpoint(detail::OptimizerState& state, OutputFolder& folder, Check
   const ModelFiles model(sharding.layout->tensors(), sharding.options.weight_type);
   SaveOrder order{.step = state.steps,
                   .model = &model,
-                  .state = owned_state(engine, engine.stream()),
+                  .state = with_edits_in_master(owned_state(engine, engine.stream())),
                   .manifest = describe_state(engine),
                   .small_files = std::move(files)};
   order.manifest->mutable_progress()->set_step(state.steps);
   order.manifest->mutable_progress()->set_samplings(state.samplings);
-  order.make_way = [&] { set_later_checkpoints_aside(folder, state.steps, state.job->notify); };
+  order.make_way = [&] { set_other_checkpoints_aside(state, folder); };
   FolderSave(*state.job->communicator, local_files(), folder, std::move(order)).advance(true);
 }
 
@@ -148,7 +175,14 @@ std::optional<CheckpointFiles> Optimizer::resume(const Path& folder) {
   Communicator& ranks = *state_->job->communicator;
   const OutputFolder output(local_files(), folder);
   const std::vector<int64_t> steps = list_together(output, ranks);
-  if (steps.empty()) return std::nullopt;
+  if (steps.empty()) {
+    on_first_rank(ranks, [&] {
+      if (!local_files().exists(folder / manifest_name)) return;
+      throw InputError("{} is itself a checkpoint; load it, or resume from the folder that holds it",
+                       folder.string());
+    });
+    return std::nullopt;
+  }
   ProgressDisplay display = state_->job->make_display();
   CheckpointFiles files;
   const std::unique_ptr<SavedState> newest = open_newest(
@@ -160,6 +194,7 @@ std::optional<CheckpointFiles> Optimizer::resume(const Path& folder) {
                     folder.string()));
   }
   load_into(*state_, *newest);
+  state_->own_folders.insert(identity_of(folder));  // The checkpoint may be a link.
   return files;
 }
 

@@ -1,3 +1,4 @@
+#include "runtime/job.h"
 #include "comm/launcher.h"
 #include "runtime/library/state.h"
 
@@ -14,9 +15,23 @@ JobState::JobState(const JobOptions& options, const Join& join)
   if (communicator->rank() > 0) notify = [](const std::string& /*line*/) {};
 }
 
-void JobState::give_turn_to(const Engine& engine) {
-  const Engine* earlier = std::exchange(engine_in_turn, &engine);
-  if (earlier != nullptr && earlier != &engine) earlier->finish();
+void JobState::give_turn_to(const OptimizerState& optimizer) {
+  if (optimizer.number != number_in_turn) {
+    end_turn();
+    if (const std::optional<int> other = first_to_differ(*communicator, std::to_string(optimizer.number))) {
+      throw SharedError(
+          ExitStatus::bad_input,
+          fmt::format("ranks 0 and {} are using different optimizers; make the same calls in the "
+                      "same order on all",
+                      *other));
+    }
+  }
+  number_in_turn = optimizer.number;
+  engine_in_turn = &optimizer.engine;
+}
+
+void JobState::end_turn() {
+  if (const Engine* engine = std::exchange(engine_in_turn, nullptr)) engine->finish();
 }
 
 ProgressDisplay JobState::make_display() const {

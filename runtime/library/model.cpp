@@ -44,27 +44,10 @@ ReplicaOptions replica_options_for(const ModelOptions& options, std::optional<in
            .sampled_sequences = options.sampling_batch_size}};
 }
 
-std::unique_ptr<Replica> allocate_replica(const BaseModel& base, const ReplicaOptions& options,
-                                          const Hardware& hardware) {
-  try {
-    return std::make_unique<Replica>(base.spec, base.parameters, options, hardware.device(),
-                                     hardware.communicator());
-  } catch (const SystemError& error) {
-    // The rest of the message is advice for a config.
-    const std::string_view cause = error.what();
-    if (!cause.starts_with("out of memory")) throw;
-    throw SystemError(
-        "{}; lower sequence_len, micro_batch_size or sampling_batch_size, or use gradient_checkpointing, "
-        "more "
-        "ranks or a higher stage",
-        cause.substr(0, cause.find(';')));
-  }
-}
-
 std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Path& base_model,
                                                 const ModelOptions& options) {
   Communicator& ranks = *job.communicator;
-  if (job.engine_in_turn != nullptr) job.engine_in_turn->finish();
+  job.end_turn();
   on_every_rank(ranks, [&] { require_model_options(options); });
   const std::optional<int> gpu = gpu_for(options.optimizer, job);
   const ReplicaOptions sizes = replica_options_for(options, gpu);
@@ -96,7 +79,14 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
                                                                .decoder_type = sizes.decoder.type},
                                                gpu, ranks, job.notify);
   on_every_rank(ranks, [&] {
-    model->replica = allocate_replica(base, sizes, *model->hardware);
+    constexpr std::string_view advice =
+        "lower sequence_len, micro_batch_size or sampling_batch_size, or use gradient_checkpointing, more "
+        "ranks "
+        "or a higher stage";
+    allocate_with_advice(advice, [&] {
+      model->replica = std::make_unique<Replica>(base.spec, base.parameters, sizes, model->hardware->device(),
+                                                 model->hardware->communicator());
+    });
     const Engine& engine = model->replica->engine;
     if (weights) {
       load_weights(engine, *weights);
@@ -107,7 +97,7 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
   });
 
   auto state = std::make_unique<detail::OptimizerState>(model->replica->engine);
-  state->job = &job;
+  state->join(job);
   state->memory = model->replica->arena;
   state->gpu = gpu;
   state->companion_files = base.companion_files;

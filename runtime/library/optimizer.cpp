@@ -13,25 +13,11 @@ struct BareEngine {
   std::unique_ptr<Engine> engine;
 };
 
-Arena allocate_for(const Sharding& sharding, Device& device) {
-  Arena counting;
-  const Engine::Buffers buffers(counting, sharding);
-  try {
-    return {device, counting.taken()};
-  } catch (const SystemError& error) {
-    // The rest of the message is advice for a config.
-    const std::string_view cause = error.what();
-    if (!cause.starts_with("out of memory")) throw;
-    throw SystemError("{}; use more ranks, a higher stage, or bf16 or int8 state",
-                      cause.substr(0, cause.find(';')));
-  }
-}
-
 std::unique_ptr<detail::OptimizerState> start_optimizer(detail::JobState& job,
                                                         const std::vector<UnitShapes>& units,
                                                         const OptimizerOptions& options) {
   Communicator& ranks = *job.communicator;
-  if (job.engine_in_turn != nullptr) job.engine_in_turn->finish();
+  job.end_turn();
   const auto bare = std::make_shared<BareEngine>();
   on_every_rank(ranks, [&] { bare->layout = layout_for(units); });
   const std::optional<int> gpu = gpu_for(options, job);
@@ -42,13 +28,16 @@ std::unique_ptr<detail::OptimizerState> start_optimizer(detail::JobState& job,
       job.notify);
   on_every_rank(ranks, [&] {
     Device& device = bare->hardware->device();
-    bare->arena = allocate_for({&bare->layout, engine, ranks.rank(), ranks.ranks()}, device);
+    Arena counting;
+    const Engine::Buffers buffers(counting, {&bare->layout, engine, ranks.rank(), ranks.ranks()});
+    allocate_with_advice("use more ranks, a higher stage, or bf16 or int8 state",
+                         [&] { bare->arena = Arena(device, counting.taken()); });
     bare->engine =
         std::make_unique<Engine>(device, bare->hardware->communicator(), bare->layout, engine, bare->arena);
   });
   auto state = std::make_unique<detail::OptimizerState>(*bare->engine);
   for (size_t unit = 0; unit < units.size(); ++unit) state->has_weights[unit] = units[unit].empty();
-  state->job = &job;
+  state->join(job);
   state->owner = bare;
   state->memory = bare->arena;
   state->gpu = gpu;
@@ -63,7 +52,7 @@ const ModelLayout& layout_of(const detail::OptimizerState& state) { return *stat
 namespace detail {
 
 Engine& OptimizerState::enter() {
-  if (job != nullptr) job->give_turn_to(engine);
+  if (job != nullptr) job->give_turn_to(*this);
   if (caller_stream) engine.stream().wait_for_foreign(*caller_stream);
   return engine;
 }

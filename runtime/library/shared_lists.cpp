@@ -1,18 +1,17 @@
 #include "runtime/library/shared_lists.h"
 
-#include "comm/job_failure.h"
 #include "core/hash.h"
+#include "runtime/job.h"
 
 namespace zrun {
 
 void require_same_arguments(std::string_view call, const std::string& arguments, Communicator& ranks) {
-  const std::vector<std::string> digests = ranks.exchange(std::string(call) + sha256(arguments));
-  const auto other = std::ranges::find_if(digests, [&](const auto& digest) { return digest != digests[0]; });
-  if (other == digests.end()) return;
+  const std::optional<int> other = first_to_differ(ranks, std::string(call) + sha256(arguments));
+  if (!other) return;
   throw SharedError(ExitStatus::bad_input,
                     fmt::format("rank {} did not call {} with the arguments of rank 0; give every rank the "
                                 "whole list, and zrun divides the work",
-                                other - digests.begin(), call));
+                                *other, call));
 }
 
 std::vector<std::string> exchange_in_pieces(const std::string& message, Communicator& ranks) {

@@ -2,6 +2,8 @@
 
 #include <zrun/optimizer.h>
 
+#include <set>
+
 #include "core/progress_display.h"
 #include "core/text.h"
 #include "sharding/engine.h"
@@ -14,8 +16,10 @@ struct JobState {
 
   JobState(const JobOptions& options, const Join& join);
 
-  // Engines share the job's communicator, so one's collectives end before another's begin.
-  void give_turn_to(const Engine& engine);
+  // Engines share the job's communicator, so one's collectives end before another's begin. A change of turn
+  // is collective: ranks that meant different engines would mix their tensors up.
+  void give_turn_to(const OptimizerState& optimizer);
+  void end_turn();
   // For code that reports as a program would. Each line goes to `notify`.
   ProgressDisplay make_display() const;
 
@@ -23,6 +27,8 @@ struct JobState {
   Notify notify;  // Silent but on rank 0.
   std::chrono::milliseconds timeout;
   const Engine* engine_in_turn = nullptr;
+  int64_t number_in_turn = 0;
+  int64_t optimizers_made = 0;
 };
 
 struct OptimizerState {
@@ -30,6 +36,10 @@ struct OptimizerState {
   explicit OptimizerState(Engine& filled_engine)
       : engine(filled_engine), has_weights(engine.sharding().layout->unit_count(), true) {}
 
+  void join(JobState& its_job) {
+    job = &its_job;
+    number = its_job.optimizers_made++;
+  }
   // The engine, once it has the job's turn and its work follows the caller's.
   Engine& enter();
   // Lets the caller's later work see the engine's.
@@ -40,6 +50,7 @@ struct OptimizerState {
   Engine& engine;
   std::vector<bool> has_weights;  // By unit.
   JobState* job = nullptr;        // Without one it can only step.
+  int64_t number = 0;             // Among the job's.
   std::shared_ptr<void> owner;    // Optional: what the engine lives in.
   Arena memory;                   // A share of the engine's, for views that may outlive it.
   std::optional<int> gpu;
@@ -48,6 +59,7 @@ struct OptimizerState {
   int64_t steps = 0;
   int64_t samplings = 0;  // Model::sample's calls with random numbers, which a resume must not repeat.
   int last_lent_unit = -1;
+  std::set<std::filesystem::path> own_folders;  // Canonical; on rank 0.
   // What save() last wrote, until the state changes.
   std::optional<std::pair<std::filesystem::path, std::string>> saved_path_and_digest;
 };

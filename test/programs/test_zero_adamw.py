@@ -68,6 +68,18 @@ def ask_for_gradients_between_passes(model, _):
     torch.autograd.grad(model(INPUTS).sum(), list(model.parameters()))
 
 
+def ask_for_gradients_and_throw_all_away(model, optimizer):
+    ask_for_gradients_between_passes(model, optimizer)
+    model.zero_grad()
+
+
+def clip_a_batch_and_throw_it_away(model, optimizer):
+    backward(model)
+    if isinstance(optimizer, ZeroAdamW):
+        optimizer.clip_grad_norm_(1e-7)
+    model.zero_grad()
+
+
 def load_other_weights(model, _):
     model.load_state_dict({name: value / 2 for name, value in model.state_dict().items()})
 
@@ -93,6 +105,8 @@ def step_with_a_closure(model, optimizer):
         fail_in_the_backward_pass,
         assign_a_gradient,
         ask_for_gradients_between_passes,
+        ask_for_gradients_and_throw_all_away,
+        clip_a_batch_and_throw_it_away,
         load_other_weights,
         replace_the_data,
         freeze_or_thaw,
@@ -131,11 +145,14 @@ def test_each_unit_leaves_once_and_during_the_backward_pass(monkeypatch, reentra
 @pytest.mark.parametrize(
     "types", [(torch.bfloat16,) * 2, (torch.bfloat16, torch.float32), (torch.float16,) * 2]
 )
-def test_narrow_parameters_follow_master_weights_that_see_edits(types):
+def test_narrow_parameters_follow_master_weights_that_see_edits(types, tmp_path):
     model = nn.ParameterList(nn.Parameter(torch.ones(5, dtype=dtype)) for dtype in types)
     optimizer = ZeroAdamW(model, lr=1e-4, weight_decay=0)
-    nn.init.constant_(model[0], 2)
+    model[0].data.fill_(3)
+    optimizer.load(optimizer.save(tmp_path))
+    model[0].data.sub_(1)
     for _ in range(200):  # Each step alone is too small for those types.
+        model[0].detach().clamp_(-5, 5)
         sum(parameter.sum() for parameter in model).backward()
         optimizer.step()
     for parameter, dtype, want in zip(model, types, (1.98, 0.98), strict=True):
@@ -217,8 +234,23 @@ def test_what_would_silently_go_wrong_is_refused(twins, tmp_path):
     thawed[0].requires_grad_(False)
     optimizer = ZeroAdamW(thawed)
     backward(thawed.requires_grad_())
-    with pytest.raises(zrun.Error, match="was frozen"):
+    with pytest.raises(zrun.Error, match="weight has a gradient, but no ZeroAdamW"):
         optimizer.step()
+
+    optimizer = ZeroAdamW(model := network())
+    backward(model)
+    model[2].zero_grad()
+    with pytest.raises(zrun.Error, match="cannot be reset"):
+        optimizer.step()
+    with pytest.raises(zrun.Error, match="is itself a checkpoint"):
+        optimizer.resume(optimizer.save(tmp_path))
+    assert optimizer.resume(tmp_path), "even without `extra`"
+    model[0].bias.data = torch.zeros(6)
+    with pytest.raises(zrun.Error, match="put it back"):
+        optimizer.save(tmp_path)
+    model[2].bias.data = model[0].bias.data[:2]
+    with pytest.raises(zrun.Error, match="share their data"):
+        ZeroAdamW(model)
 
 
 def sample_run(optimizer_class, steps, checkpoint=None):
@@ -227,7 +259,7 @@ def sample_run(optimizer_class, steps, checkpoint=None):
     for parameter in model.parameters():
         parameter.data = torch.arange(1.0, parameter.numel() + 1).sin().view_as(parameter)
     optimizer = optimizer_class(model, lr=0.5 if checkpoint else 0.05)
-    first_step = optimizer.load(checkpoint)["next"] if checkpoint else 1
+    first_step = optimizer.load(checkpoint).extra["next"] if checkpoint else 1
     for step in range(first_step, steps + 1):
         model[: 2 if step == 2 else 3]((INPUTS * step).cos()).exp().sum().backward()
         optimizer.step()

@@ -86,17 +86,26 @@ def test_the_example_learns_across_both_launchers(runs):
     assert float(losses[-1]) < float(losses[10]) < float(losses[0]) - 1
 
 
-def test_an_exception_on_one_rank_ends_the_job(tmp_path):
-    program = """
-import torch
+ONE_RANK_SAVES = """
+import os, sys, torch
 from zrun.torch import ZeroAdamW
-model = torch.nn.Linear(3, 3)
+if sys.argv[1] == "gloo":
+    os.environ["TORCHELASTIC_RUN_ID"] = "test"
+    os.environ["RANK"], os.environ["WORLD_SIZE"] = os.environ["OMPI_COMM_WORLD_RANK"], "2"
+model = torch.nn.Sequential(*(torch.nn.Linear(1500, 1500) for _ in range(3)))
 optimizer = ZeroAdamW(model)
 while True:
-    model(torch.ones(3)).sum().backward()
-    assert (optimizer.rank, optimizer.steps) != (1, 2), "bad batch"
+    model(torch.ones(1500)).sum().backward()
     optimizer.step()
+    if optimizer.rank == 0:
+        optimizer.save("out")
 """
-    result = run([MPIRUN, "-np", "2", sys.executable, "-c", program], tmp_path)
+
+
+@pytest.mark.parametrize(("carrier", "said"), [("mpi", "the ranks disagree"), ("gloo", "save included")])
+def test_a_call_on_one_rank_alone_ends_the_job_with_its_cause(tmp_path, carrier, said):
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    command = [MPIRUN, "-np", "2", sys.executable, "-c", ONE_RANK_SAVES, carrier]
+    result = run(command, tmp_path, env=os.environ | QUIET | meeting)
     assert result.returncode == 1
-    assert "AssertionError: bad batch" in result.stderr
+    assert said in result.stderr

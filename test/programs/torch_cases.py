@@ -113,8 +113,8 @@ def train_sharded(case, steps, folder, seed):
     scheduler = scheduler_of(optimizer)
     norms = []
     if saved := optimizer.resume(folder):
-        scheduler.load_state_dict(saved["scheduler"])
-        norms = saved["norms"]
+        scheduler.load_state_dict(saved.extra["scheduler"])
+        norms = saved.extra["norms"]
     own = range(optimizer.rank, MICRO_BATCHES, optimizer.world_size)
     for step in range(optimizer.steps + 1, steps + 1):
         for index in own:
@@ -130,10 +130,29 @@ def train_sharded(case, steps, folder, seed):
         (folder / "norms.json").write_text(json.dumps(norms))
 
 
+def check_two_optimizers_in_one_pass(rank):
+    """The ranks draw different frozen values, and one of them leaves a parameter of the older one unused."""
+    torch.manual_seed(rank)
+    model = nn.ModuleList(nn.ParameterList(torch.zeros(900) for _ in range(4)) for _ in range(2))
+    model.register_buffer("drawn", torch.rand(70_000).bfloat16())
+    model.frozen = nn.Parameter(torch.rand(()), requires_grad=False)
+    older, newer = (ZeroAdamW(model, part) for part in model)
+    assert len(set(older.all_gather(model.drawn.double().sum() + model.frozen))) == 1
+    used = [*model[0]][: 3 if rank == 1 else 4]
+    (sum(p.sum() for p in model[1]) * 100 + sum(p.sum() for p in used)).backward()
+    share = 1 - 1 / older.world_size
+    torch.testing.assert_close(float(older.clip_grad_norm_(1)), 30 * (3 + share**2) ** 0.5, rtol=1e-5, atol=0)
+    torch.testing.assert_close(float(newer.clip_grad_norm_(1)), 6000.0, rtol=1e-5, atol=0)
+    for optimizer in (older, newer):
+        optimizer.step()
+        optimizer.close()
+
+
 def main(folder, steps, example_steps):
     torch.set_num_threads(1)
     _weights.UNIT_ELEMENTS["cpu"] = 1000  # Many units, as in a large model.
     rank = int(os.environ.get("RANK", os.environ.get("OMPI_COMM_WORLD_RANK")))
+    check_two_optimizers_in_one_pass(rank)
     for case in CASES:
         train_sharded(case, int(steps), Path(folder) / case, seed=rank)
     sys.argv = ["torch_loop.py", f"{folder}/example", "--steps", example_steps]

@@ -55,7 +55,7 @@ TEST_CASE("the optimizer keeps its place in the caller's stream, and waits only 
   lend(3, [&] { optimizer.set_weights(0, values); });
   for (const float gradient : {0.5F, 1.5F}) lend(gradient, [&] { optimizer.add_gradients(0, values); });
   CHECK(std::abs(optimizer.step({.learning_rate = 0.25}).gradient_norm - (2 * std::sqrt(count))) < 1e-3);
-  const Tensor weights = Tensor::vector(optimizer.weights(0)[0].data, DType::f32, count);
+  const Tensor weights = Tensor::vector(const_cast<void*>(optimizer.weights(0)[0].data), DType::f32, count);
   CHECK(emulated::host_waits() - waits_before == 1);
   CHECK(caller.error(weights, caller.read(caller.constant(DType::f32, 1, count, 2.75F))) < 1e-6);
 }

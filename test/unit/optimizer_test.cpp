@@ -218,7 +218,7 @@ TEST_CASE("any order of calls gives AdamW's result, in any stage, with either st
       Arena arena(device, counting.taken());
       Engine engine(device, *job.state().communicator, layout, options, arena);
       Optimizer optimizer(std::make_unique<detail::OptimizerState>(engine));
-      optimizer.state().job = &job.state();
+      optimizer.state().join(job.state());
       return follow_seeded_calls(optimizer, job, trial);
     });
     for (const double error : errors) CHECK(error < 2e-6);
@@ -236,6 +236,14 @@ TEST_CASE("two optimizers share a job", "[library]") {
     return std::pair(all_weights(first), all_weights(second));
   });
   CHECK(weights[0].first == weights[2].second);
+
+  const auto messages = on_jobs(2, [](Job& job) {
+    const Optimizer unused(job, odd_units);
+    Optimizer first(job, odd_units);
+    Optimizer second(job, odd_units);
+    return bad_input_in([&] { (job.rank() == 0 ? first : second).gradient_norm(); });
+  });
+  CHECK_THAT(messages[0], ContainsSubstring("different optimizers"));
 }
 
 TEST_CASE("a checkpoint goes on with the same bits on other ranks and stages", "[library]") {
@@ -284,10 +292,12 @@ TEST_CASE("saving loses no checkpoint, and a resume takes the newest sound one o
   CHECK(resumed->steps() == 2);
   CHECK_THAT(notes, ContainsSubstring("warning: skipping"));
 
-  started()->save(output);
-  CHECK(local_files().list(output) == std::vector<std::string>{"checkpoint-0", "superseded-1"});
+  const auto other_run = started();
+  take_seeded_steps(*other_run, 0, 4);
+  other_run->save(output, {.keep = 1});
+  CHECK(local_files().list(output) == std::vector<std::string>{"checkpoint-4", "superseded-1"});
   CHECK(local_files().list(output / "superseded-1").size() == 2);
-  local_files().remove_all(output / "checkpoint-0" / manifest_name);
+  local_files().remove_all(output / "checkpoint-4" / manifest_name);
   CHECK_THAT(bad_input_in([&] { resumed->resume(output); }), ContainsSubstring("no checkpoint in"));
 
   Optimizer other(job, {{{"wide", {5000, 3}}}});
