@@ -58,6 +58,8 @@ def clang_flags(command: str) -> tuple[list[str], str | None]:
     words = iter(shlex.split(command)[1:])
     # conda's g++ searches its own prefix without being told, so the compile commands leave it out.
     flags, precompiled = [f"-isystem{PREFIX}/include", *CONDA_TOOLCHAIN], None
+    # A program outside the build needs the public headers. SIMD kernels are the same text for every target.
+    flags += [f"-I{ROOT}/include", "-DHWY_COMPILE_ONLY_STATIC"]
     for word in words:
         if word == "-include":
             precompiled = next(words)

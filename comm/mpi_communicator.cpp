@@ -132,8 +132,9 @@ class MpiCommunicator final : public Communicator {
     check(owns_mpi_ ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &thread_support)
                     : MPI_Query_thread(&thread_support));
     if (thread_support < MPI_THREAD_MULTIPLE) {
-      if (!owns_mpi_)
+      if (!owns_mpi_) {
         throw InputError("MPI was started without MPI_THREAD_MULTIPLE; ask MPI_Init_thread for it");
+      }
       throw SystemError(
           "this MPI does not grant MPI_THREAD_MULTIPLE; use a build of Open MPI or MPICH that does");
     }

@@ -106,8 +106,9 @@ void train(const std::string& folder, int64_t steps, int stage) {
 int main(int argc, char** argv) {
   try {
     const std::vector<std::string> words(argv + 1, argv + argc);
-    if (words.size() < 2)
+    if (words.size() < 2) {
       throw zrun::Error(zrun::ExitStatus::bad_input, "usage: own_model FOLDER STEPS [STAGE]");
+    }
     train(words[0], std::stoll(words[1]), words.size() > 2 ? std::stoi(words[2]) : 2);
   } catch (const std::exception& error) {
     std::cerr << "error: " << error.what() << '\n';

@@ -96,8 +96,9 @@ Values values_in(const Array& array, const Optimizer& optimizer) {
 std::vector<Values> values_in(const Arrays& arrays, const Optimizer& optimizer) {
   std::vector<Values> values;
   values.reserve(arrays.size());
-  for (const std::optional<Array>& array : arrays)
+  for (const std::optional<Array>& array : arrays) {
     values.push_back(array ? values_in(*array, optimizer) : Values{});
+  }
   return values;
 }
 

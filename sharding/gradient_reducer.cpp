@@ -57,8 +57,9 @@ GradientBuffer GradientReducer::open(int unit, RoundPosition round) {
   expect(!std::exchange(open_units_.at(sharding_.slot_of(unit)), unit),
          "a slot's gradient submitted before the next opens");
   round.first_micro_batch = tallies_[unit].micro_batches;
-  if (std::exchange(tallies_[unit].reduced, false) && !sharding_.shards_gradients())
+  if (std::exchange(tallies_[unit].reduced, false) && !sharding_.shards_gradients()) {
     make_sum_local_again(unit);
+  }
   const Tensor values = local_buffer(unit);
   if (!has_slots(sharding_) && !round.first()) return {values, true};
 

@@ -56,8 +56,9 @@ void take_edits_into_master(const op::AdamW& op, Range range) {
   auto* master = op.master.row<float>();
   const auto* weights = op.weights.row<Bf16>();
 #pragma omp simd
-  for (int64_t i = range.begin; i < range.end; ++i)
+  for (int64_t i = range.begin; i < range.end; ++i) {
     master[i] = master_unless_edited(master[i], widen(weights[i]));
+  }
 }
 
 void update_range(const op::AdamW& op, Range range) {

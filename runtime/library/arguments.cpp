@@ -33,8 +33,9 @@ DType state_type_for(StatePrecision precision) {
 
 void require_options(const OptimizerOptions& options) {
   constexpr int most_threads = 1024;
-  if (options.stage < 0 || options.stage > 3)
+  if (options.stage < 0 || options.stage > 3) {
     throw InputError("stage is 0, 1, 2 or 3, not {}", options.stage);
+  }
   if (options.threads && (*options.threads < 1 || *options.threads > most_threads)) {
     throw InputError("threads is from 1 to {}, not {}", most_threads, *options.threads);
   }

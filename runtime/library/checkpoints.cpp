@@ -18,8 +18,9 @@ bool holds_tensors(std::string_view name) {
 }
 
 void require_savable(const SaveOptions& options) {
-  if (options.keep < 0)
+  if (options.keep < 0) {
     throw InputError("keep is a number of checkpoints, or 0 for all; not {}", options.keep);
+  }
   for (const auto& [name, contents] : options.files) {
     if (name.empty() || name.starts_with('.') || name.find('/') != std::string::npos ||
         printable_line(name) != name || holds_tensors(name)) {

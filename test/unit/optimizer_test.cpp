@@ -35,8 +35,9 @@ Floats seeded_floats(uint64_t seed, int64_t count) {
 std::vector<Values> views_of(std::vector<Floats>& tensors) {
   std::vector<Values> views;
   views.reserve(tensors.size());
-  for (Floats& tensor : tensors)
+  for (Floats& tensor : tensors) {
     views.push_back({tensor.empty() ? nullptr : tensor.data(), std::ssize(tensor)});
+  }
   return views;
 }
 
