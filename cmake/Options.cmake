@@ -21,6 +21,8 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 # property would compile programs with -fPIE, and they could not share the precompiled headers.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-fno-semantic-interposition>"
                     $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fPIC>)
+# Highway's code does not compile without optimisation, and a precompiled header serves one level only.
+add_compile_options($<$<AND:$<CONFIG:Debug>,$<COMPILE_LANGUAGE:CXX>>:-O1>)
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CMAKE_EXPORT_COMPILE_COMMANDS ON)

@@ -9,7 +9,6 @@ zrun_add_folder(compute OWN_HEADERS
   USES core
   PRIVATE DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX)
 target_compile_definitions(zrun_compute PRIVATE $<$<COMPILE_LANGUAGE:CXX>:${zrun_simd_definitions}>)
-target_compile_options(zrun_compute PRIVATE $<$<CONFIG:Debug>:-O1>)  # The CPU kernels do not compile without it.
 
 if(ZRUN_CUDA_FOUND)
   zrun_add_cuda_back_end(zrun_compute)
