@@ -61,7 +61,7 @@ def report(runs: dict[str, list[Run]]) -> bool:
         return [statistics.median(column) for column in zip(*map(Run.figures, runs[side]), strict=True)]
 
     peer_rate, peer_step_ms, peer_mib = medians(PEER)
-    passed = True
+    verdicts = {}
     print(f"{'':21}{'tokens/s':>9}{'range':>16}{'ratio':>7}{'step, ms':>10}{'quicker':>9}", end="")
     print(f"{'peak, MiB':>11}{'share':>7}{'loss gap':>10}")
     for side, repeats in runs.items():
@@ -72,9 +72,20 @@ def report(runs: dict[str, list[Run]]) -> bool:
         spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
         print(f"{side:21}{rate:9,.0f}{spread:>16}{rate / peer_rate:7.2f}{step_ms:10.1f}", end="")
         print(f"{peer_step_ms / step_ms:9.1f}{mib:11,.0f}{mib / peer_mib:7.2f}{gap:10.0e}")
-        is_better = rate >= peer_rate and mib < peer_mib and STEP_RATIO_TARGET * step_ms <= peer_step_ms
-        passed &= gap <= LOSS_TOLERANCE and (side == PEER or is_better)
-    return passed
+        if side != PEER:
+            checks = {
+                "speed": rate >= peer_rate,
+                "memory": mib < peer_mib,
+                "step": STEP_RATIO_TARGET * step_ms <= peer_step_ms,
+                "losses": gap <= LOSS_TOLERANCE,
+            }
+            verdicts[side] = [name for name, holds in checks.items() if not holds]
+    print(
+        f"targets: DeepSpeed's speed, less memory, a step {STEP_RATIO_TARGET} times as quick, the same losses"
+    )
+    for side, missed in verdicts.items():
+        print(f"{side}: {'MISSED ' + ', '.join(missed) if missed else 'met'}")
+    return not any(verdicts.values())
 
 
 def main() -> int:
@@ -90,10 +101,7 @@ def main() -> int:
         print(f"run {repeat + 1} of {arguments.repeats}", file=sys.stderr)
         for side, results in runs.items():
             results.append(launch(side, {"config": config, "steps": WARMUP_STEPS + steps}))
-    passed = report(runs)
-    target = f"as fast as DeepSpeed, in less memory, with a step {STEP_RATIO_TARGET} times as quick"
-    print(f"{'met' if passed else 'MISSED'}: {target}, with losses within {LOSS_TOLERANCE}")
-    return 0 if passed else 1
+    return 0 if report(runs) else 1
 
 
 if __name__ == "__main__":
