@@ -41,7 +41,10 @@ class Job:
             self.native.abort()
         parts: list[_native.Optimizer | _native.Job] = [*self.optimizers, self.native]
         for part in parts:
-            part.abandon() if has_failed or is_forked else part.close()
+            if has_failed or is_forked:
+                part.abandon()
+            else:
+                part.close()
 
 
 def join() -> Job:
