@@ -138,10 +138,11 @@ proto::Manifest decode_manifest(std::string bytes, const Path& path) {
         "is damaged: copy it again",
         path.string(), envelope.format_version(), checkpoint_format_version);
   }
+  // Every writer gives the oldest version that can hold the checkpoint, so any other is damage.
   proto::Manifest manifest;
-  if (!parsed || envelope.format_version() == 0 ||
-      sha256(envelope.manifest()) != envelope.manifest_sha256() ||
-      !manifest.ParseFromString(envelope.manifest())) {
+  if (!parsed || sha256(envelope.manifest()) != envelope.manifest_sha256() ||
+      !manifest.ParseFromString(envelope.manifest()) ||
+      envelope.format_version() != version_needed(manifest)) {
     throw InputError("{} is damaged; copy it again, or resume from another checkpoint", path.string());
   }
   if (!is_plausible(manifest)) {

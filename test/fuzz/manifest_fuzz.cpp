@@ -22,6 +22,8 @@ struct Checkpoints {
 };
 
 std::string in_envelope(std::string_view body) {
+  proto::Manifest manifest;
+  if (manifest.ParseFromString(body)) return encode_manifest(manifest);  // With the version that it needs.
   proto::ManifestEnvelope envelope;
   envelope.set_format_version(checkpoint_format_version);
   envelope.set_manifest(body);
