@@ -16,6 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+import dependencies
+import dependencies_test
+
 ROOT = Path.cwd()
 BUILD = ROOT / "build"
 # Outside the checkout, so that a fresh clone of unchanged files is quick too.
@@ -39,6 +42,16 @@ def project_files(*patterns: str) -> list[str]:
 def succeeds(*command: str) -> bool:
     print(f"lint: {command[0]}", flush=True)
     return subprocess.run(command, check=False).returncode == 0
+
+
+def dependencies_hold() -> bool:
+    print("lint: dependencies", flush=True)
+    sources = {name: Path(name).read_text() for name in project_files(*dependencies.SOURCE_PATTERNS)}
+    faults = dependencies_test.failures()
+    faults += dependencies.find_faults(Path(dependencies.PAGE).read_text(), sources)
+    for fault in faults:
+        print(fault, flush=True)
+    return not faults
 
 
 @cache
@@ -160,7 +173,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev lint", description=__doc__)
     parser.add_argument("--fix", action="store_true", help="only reformat, and apply ruff's safe fixes")
     fix = parser.parse_args().fix
-    formatted = project_files("*.cpp", "*.h", "*.cu", "*.cuh", "*.proto")
+    formatted = project_files(*dependencies.SOURCE_PATTERNS)
     python = project_files("*.py")
     results = [
         succeeds("clang-format", *(["-i"] if fix else ["--dry-run", "--Werror"]), *formatted),
@@ -169,6 +182,7 @@ def main() -> int:
     ]
     if not fix:
         results += [
+            dependencies_hold(),
             succeeds("mypy", *(name for name in python if not name.startswith("test/"))),
             succeeds("shellcheck", "dev", *project_files("*/run", "*.sh")),
             tidy_all(),
