@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from turns import printing_peak_bytes
+
 GIB = 1 << 30
 ROOT = Path(__file__).resolve().parents[1]
 SMOLLM2_135M = {
@@ -32,12 +34,6 @@ OLMO_2_1B = {
     "num_attention_heads": 16,
     "tie_word_embeddings": False,
 }
-# In a small process of its own: the figure is the largest of all its descendants, and starts at its own.
-MEASURE = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
-"""
 
 
 def write_job(folder: Path, model: dict[str, Any], row_tokens: int, **keys: object) -> None:
@@ -65,7 +61,7 @@ def write_job(folder: Path, model: dict[str, Any], row_tokens: int, **keys: obje
 def resident_bytes(folder: Path, ranks: int, *flags: str) -> int:
     """The peak of the largest rank."""
     launcher = ["mpirun", "-np", str(ranks)] if ranks > 1 else []
-    command = [sys.executable, "-S", "-c", MEASURE, *launcher, "zrun", "train.cfg", *flags]
+    command = printing_peak_bytes([*launcher, "zrun", "train.cfg", *flags])
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         sys.exit(result.stderr)

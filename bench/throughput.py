@@ -1,153 +1,139 @@
-"""Trains one model on the same tokens with zrun and with PyTorch DDP, and compares their speed."""
+"""Trains the same models with zrun, DDP, DeepSpeed and FSDP2, and holds zrun to its targets."""
 
 import argparse
 import json
-import os
-import statistics
-import subprocess
+import math
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from peft import LoraConfig, get_peft_model
-from transformers import LlamaConfig, LlamaForCausalLM
-from transformers.utils import logging
+from chart import write_chart
+from machine_rates import memory_bandwidth
+from sides import Run, measure, use_one_thread
+from workloads import SMALL, SMOLLM2, Workload
 
-LOSS_TOLERANCE = 1e-4
-RANKS = 2
-ROWS_PER_RANK = 2
-ROW_TOKENS = 256
-STEP_TOKENS = RANKS * ROWS_PER_RANK * ROW_TOKENS
-WARMUP_STEPS = 3
-LEARNING_RATE = 1e-4
-SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-)
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-# MKL gives AMD processors no AVX-512, so this is the like-for-like comparison there.
-AVX2_ONLY = {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
-
-
-@dataclass
-class Workload:
-    sizes: tuple[int, ...]
-    tied: bool
-    lora_rank: int
-    steps: int
-    target_ratio: float
-
-
-FULL = Workload((8192, 384, 1024, 6, 6, 2), tied=False, lora_rank=0, steps=20, target_ratio=1.15)
-# The shape of SmolLM2-135M.
-LORA = Workload((49152, 576, 1536, 30, 9, 3), tied=True, lora_rank=32, steps=4, target_ratio=1.3)
+WORKLOADS = {
+    "15.7M": Workload(SMALL, timed_steps=20),
+    "135M": Workload(SMOLLM2, timed_steps=2, warmup_steps=1, row_tokens=512, rows=1, micro_batches=2),
+}
+# The sides of a group run in turns, and only they are compared. The largest needs 20 GiB.
+GROUPS = {
+    "stage2": ["zrun 2", "DDP", "DeepSpeed 2", "sgemm"],
+    "stage3": ["zrun 3", "DeepSpeed 3", "FSDP2", "sgemm"],
+    "variants": [
+        "zrun 2",
+        "zrun 2, native",
+        "zrun 2, bf16",
+        "zrun 2, one rank",
+        "sgemm",
+        "sgemm, one thread",
+    ],
+}
+ADAMW_BYTES = 28  # Reads a weight, its gradient and two moments, and writes three of them.
 
 
 @dataclass
-class Run:
-    losses: list[float]
-    seconds: list[float]
+class Figure:
+    name: str
+    value: float
+    least: float = -math.inf
+    most: float = math.inf
 
-    def tokens_per_second(self) -> float:
-        return STEP_TOKENS / statistics.mean(self.seconds[WARMUP_STEPS:])
+    @property
+    def met(self) -> bool:
+        return self.least <= self.value <= self.most
 
-
-def prepare(folder: Path, work: Workload, steps: int) -> None:
-    torch.manual_seed(0)
-    logging.disable_progress_bar()
-    shape = dict(zip(SIZES, work.sizes, strict=True))
-    model = LlamaForCausalLM(LlamaConfig(**shape, tie_word_embeddings=work.tied))
-    model.save_pretrained(folder / "model")
-    if work.lora_rank:
-        lora = LoraConfig(r=work.lora_rank, lora_alpha=2 * work.lora_rank, target_modules="all-linear")
-        get_peft_model(model, lora).save_pretrained(folder / "adapter", save_embedding_layers=False)
-    rows = torch.randint(shape["vocab_size"], (steps * RANKS * ROWS_PER_RANK, ROW_TOKENS)).tolist()
-    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
-    job = {"ranks": RANKS, "rows_per_rank": ROWS_PER_RANK, "learning_rate": LEARNING_RATE}
-    (folder / "job.json").write_text(json.dumps(job))
-    config = {
-        "base_model": "model",
-        "datasets": [{"path": "rows.jsonl"}],
-        "shuffle_merged_datasets": False,
-        "bf16": False,
-        "threads": 1,
-        "sequence_len": ROW_TOKENS,
-        "micro_batch_size": ROWS_PER_RANK,
-        "learning_rate": LEARNING_RATE,
-        "lr_scheduler": "constant",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "output_dir": "out",
-        "overwrite_output_dir": True,
-    }
-    adapter = {"adapter": "lora", "lora_model_dir": "adapter"} if work.lora_rank else {}
-    (folder / "train.cfg").write_text(json.dumps(config | adapter))
+    def __str__(self) -> str:
+        target = f"at least {self.least}" if self.least > -math.inf else f"at most {self.most}"
+        verdict = "" if self.least == -self.most else f"  {target}{'' if self.met else '  MISSED'}"
+        return f"  {self.name:52}{self.value:7.3f}{verdict}"
 
 
-def run_zrun(folder: Path, stage: int) -> Run:
-    command = ["mpirun", "-np", str(RANKS), "zrun", "train.cfg", f"--zero_stage={stage}"]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        sys.exit(result.stderr)
-    log = json.loads((folder / "out" / "trainer_state.json").read_text())["log_history"]
-    seconds = [STEP_TOKENS / RANKS / entry["tokens/train_per_sec_per_gpu"] for entry in log]
-    return Run([entry["loss"] for entry in log], seconds)
+def adamw_bandwidth(folder: Path, work: Workload) -> float:
+    """From the trace of the single rank, where no communication shares the core. The first update is cold."""
+    events = json.loads((folder / "zrun 2, one rank" / "profile.json").read_text())["traceEvents"]
+    units: dict[str, list[float]] = {}
+    for event in events:
+        if event["name"].startswith("update unit"):
+            units.setdefault(event["name"], []).append(event["dur"] / 1e6)
+    seconds = sum(sum(updates[1:]) / len(updates[1:]) for updates in units.values())
+    return ADAMW_BYTES * work.shape.parameters() / seconds
 
 
-def run_ddp(folder: Path) -> Run:
-    (folder / "rendezvous").unlink(missing_ok=True)
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    peer = [sys.executable, str(Path(__file__).with_name("ddp_peer.py")), str(folder)]
-    ranks = [subprocess.Popen([*peer, str(rank)], env=environment) for rank in range(RANKS)]
-    if any([rank.wait() for rank in ranks]):  # noqa: C419 (waits for all)
-        sys.exit("the DDP run failed")
-    return Run(**json.loads((folder / "ddp.json").read_text()))
+def figures_of(group: str, runs: dict[str, Run], work: Workload, folder: Path) -> list[Figure]:
+    def speed(side: str, *others: str) -> float:
+        return runs[side].tokens_per_second / max(runs[other].tokens_per_second for other in others)
+
+    def memory(side: str, other: str) -> float:
+        return runs[side].peak_bytes / runs[other].peak_bytes
+
+    if group == "stage2":
+        return [
+            Figure("stage 2 over DDP", speed("zrun 2", "DDP"), least=1.3),
+            Figure("stage 2 over DeepSpeed 2", speed("zrun 2", "DeepSpeed 2"), least=1.4),
+            Figure("stage 2 over the sgemm rate", speed("zrun 2", "sgemm"), least=0.85),
+            Figure("memory over that of DeepSpeed 2", memory("zrun 2", "DeepSpeed 2"), most=0.6),
+        ]
+    if group == "stage3":
+        return [
+            Figure("stage 3 over DeepSpeed 3 or FSDP2", speed("zrun 3", "DeepSpeed 3", "FSDP2"), least=1.4),
+            Figure("stage 3 over the sgemm rate", speed("zrun 3", "sgemm"), least=0.85),
+            Figure("memory over that of DeepSpeed 3", memory("zrun 3", "DeepSpeed 3"), most=0.6),
+        ]
+    bandwidth = memory_bandwidth()
+    return [
+        Figure("bf16 over fp32", speed("zrun 2, bf16", "zrun 2"), least=0.9),
+        Figure("time of the ordered reduction over the native", speed("zrun 2, native", "zrun 2"), most=1.03),
+        Figure("two ranks over one", speed("zrun 2", "zrun 2, one rank"), least=1.85),
+        Figure("sgemm on two threads over one", speed("sgemm", "sgemm, one thread")),
+        Figure("one rank over the sgemm rate of one thread", speed("zrun 2, one rank", "sgemm, one thread")),
+        Figure(
+            f"AdamW over the memory's {bandwidth / 1e9:.1f} GB/s",
+            adamw_bandwidth(folder, work) / bandwidth,
+            least=0.8,
+        ),
+        Figure("seconds until step 1 starts", runs["zrun 2"].start_seconds, most=2),
+    ]
 
 
-def largest_loss_gap(run: Run, reference: Run) -> float:
-    return max(abs(got / want - 1) for got, want in zip(run.losses, reference.losses, strict=True))
+def print_runs(runs: dict[str, Run], work: Workload) -> None:
+    for side, run in runs.items():
+        gflops = run.tokens_per_second / work.step_tokens * work.step_flops() / 1e9
+        memory = f"{run.peak_bytes / 2**20:8,.0f} MiB" if run.losses else ""
+        print(f"  {side:20}{run.tokens_per_second:9,.1f} tokens/s{gflops:8.1f} GFLOP/s{memory}")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev bench train", description=__doc__)
-    parser.add_argument("--steps", type=int, help="timed steps in each run")
-    parser.add_argument("--lora", action="store_true", help="train an adapter, beside PEFT")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each side, taken in turn")
-    parser.add_argument("--stages", type=int, nargs="+", default=[2, 3], choices=range(4))
-    parser.add_argument("--avx2", action="store_true", help="limit both sides to AVX2")
+    parser.add_argument("--shapes", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--any-instructions", action="store_true", help="do not limit the sides to AVX2")
+    parser.add_argument("--chart", type=Path, help="also draw the speeds into this SVG file")
     arguments = parser.parse_args()
-    work = LORA if arguments.lora else FULL
-    os.environ.update(ONE_THREAD | (AVX2_ONLY if arguments.avx2 else {}))
+    use_one_thread(avx2_only=not arguments.any_instructions)
 
-    runs: dict[str, list[Run]] = {}
-    with tempfile.TemporaryDirectory() as name:
-        prepare(Path(name), work, WARMUP_STEPS + (arguments.steps or work.steps))
-        for repeat in range(arguments.repeats):
-            print(f"run {repeat + 1} of {arguments.repeats}", file=sys.stderr)
-            runs.setdefault("PyTorch DDP", []).append(run_ddp(Path(name)))
-            for stage in arguments.stages:
-                runs.setdefault(f"zrun stage {stage}", []).append(run_zrun(Path(name), stage))
-
-    reference = runs["PyTorch DDP"]
-    baseline = statistics.median(run.tokens_per_second() for run in reference)
-    passed = True
-    print(f"{'':14}{'tokens/s':>9}{'range':>16}{'vs DDP':>8}{'loss gap':>10}")
-    for label, side in runs.items():
-        rates = [run.tokens_per_second() for run in side]
-        ratio = statistics.median(rates) / baseline
-        gap = max(largest_loss_gap(run, reference[0]) for run in side)
-        spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
-        print(f"{label:14}{statistics.median(rates):9,.0f}{spread:>16}{ratio:8.2f}{gap:10.0e}")
-        passed &= gap <= LOSS_TOLERANCE and (side is reference or ratio >= work.target_ratio)
-    target = f"{work.target_ratio} times DDP{' with PEFT' if work.lora_rank else ''}"
-    print(f"{'met' if passed else 'MISSED'}: {target}, with losses within {LOSS_TOLERANCE}")
-    return 0 if passed else 1
+    met = True
+    shares: dict[str, dict[str, float]] = {}
+    for shape in arguments.shapes:
+        work = WORKLOADS[shape]
+        with tempfile.TemporaryDirectory() as name:
+            work.write(Path(name))
+            for group in arguments.groups:
+                runs = measure(GROUPS[group], work, Path(name))
+                figures = figures_of(group, runs, work, Path(name))
+                print(f"{shape}, {group}")
+                print_runs(runs, work)
+                print(*figures, sep="\n", flush=True)
+                met &= all(figure.met for figure in figures)
+                if group != "variants":
+                    best = runs.pop("sgemm").tokens_per_second
+                    shares.setdefault(shape, {}).update(
+                        {side: run.tokens_per_second / best for side, run in runs.items()}
+                    )
+    if arguments.chart:
+        write_chart(arguments.chart, shares)
+    return 0 if met else 1
 
 
 if __name__ == "__main__":

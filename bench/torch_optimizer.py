@@ -8,51 +8,53 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from throughput import FULL, LORA, LOSS_TOLERANCE, ONE_THREAD, RANKS, SIZES, STEP_TOKENS, WARMUP_STEPS
+from workloads import LOSS_TOLERANCE, ONE_THREAD, RANKS, SMALL, SMOLLM2, Workload
 
 STEP_RATIO_TARGET = 4
 PEER = "DeepSpeed"
-SHAPES = {"15.7M": (FULL, 12), "135M": (LORA, 3)}  # And the timed steps.
+WORKLOADS = {"15.7M": Workload(SMALL, timed_steps=12), "135M": Workload(SMOLLM2, timed_steps=3)}
 
 
 @dataclass
 class Run:
+    tokens: int  # Of a step.
     losses: list[float]
-    seconds: list[float]
+    seconds: list[float]  # Of the timed steps.
     step_seconds: list[float]
     peak_bytes: int
 
     def figures(self) -> tuple[float, float, float]:
-        rate = STEP_TOKENS / statistics.mean(self.seconds[WARMUP_STEPS:])
-        return rate, 1000 * statistics.mean(self.step_seconds[WARMUP_STEPS:]), self.peak_bytes / 2**20
+        rate = self.tokens / statistics.mean(self.seconds)
+        return rate, 1000 * statistics.mean(self.step_seconds), self.peak_bytes / 2**20
 
 
-def launch(side: str, job: dict[str, object]) -> Run:
+def launch(side: str, work: Workload) -> Run:
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
     torchrun += [f"--master-port={port}", f"--nproc-per-node={RANKS}"]
     launcher = ["mpirun", "-np", str(RANKS), sys.executable] if side.endswith("mpirun") else torchrun
     with tempfile.TemporaryDirectory() as folder:
-        given = json.dumps(job | {"deepspeed": side == PEER, "folder": folder})
+        given = json.dumps(asdict(work) | {"deepspeed": side == PEER, "folder": folder})
         command = [*launcher, str(Path(__file__).with_name("torch_optimizer_rank.py")), given]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode != 0:
             sys.exit(result.stderr)
-        ranks = [Run(**json.loads(path.read_text())) for path in sorted(Path(folder).glob("*.json"))]
+        ranks = [json.loads(path.read_text()) for path in sorted(Path(folder).glob("*.json"))]
 
     def across_ranks(field: str) -> list[tuple[float, ...]]:
-        return list(zip(*(getattr(rank, field) for rank in ranks), strict=True))
+        return list(zip(*(rank[field] for rank in ranks), strict=True))
 
     # The last rank to reach a step has waited for no other in it.
     return Run(
+        work.step_tokens,
         list(map(statistics.mean, across_ranks("losses"))),
-        list(map(statistics.mean, across_ranks("seconds"))),
-        list(map(min, across_ranks("step_seconds"))),
-        max(rank.peak_bytes for rank in ranks),
+        list(map(statistics.mean, across_ranks("seconds")))[work.warmup_steps :],
+        list(map(min, across_ranks("step_seconds")))[work.warmup_steps :],
+        max(rank["peak_bytes"] for rank in ranks),
     )
 
 
@@ -90,17 +92,15 @@ def report(runs: dict[str, list[Run]]) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev bench torch", description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="15.7M")
+    parser.add_argument("--shape", choices=WORKLOADS, default="15.7M")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each side, taken in turn")
     arguments = parser.parse_args()
     os.environ.update(ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo"})
-    work, steps = SHAPES[arguments.shape]
-    config = dict(zip(SIZES, work.sizes, strict=True)) | {"tie_word_embeddings": work.tied}
     runs: dict[str, list[Run]] = {PEER: [], "ZeroAdamW, mpirun": [], "ZeroAdamW, torchrun": []}
     for repeat in range(arguments.repeats):
         print(f"run {repeat + 1} of {arguments.repeats}", file=sys.stderr)
         for side, results in runs.items():
-            results.append(launch(side, {"config": config, "steps": WARMUP_STEPS + steps}))
+            results.append(launch(side, WORKLOADS[arguments.shape]))
     return 0 if report(runs) else 1
 
 

@@ -15,8 +15,8 @@ import deepspeed_peer  # noqa: F401 (sets DeepSpeed up for CPUs)
 # isort: split
 import deepspeed
 import torch
-from throughput import LEARNING_RATE, ROW_TOKENS, ROWS_PER_RANK
 from transformers import LlamaConfig, LlamaForCausalLM
+from workloads import LEARNING_RATE
 
 from zrun.torch import ZeroAdamW
 
@@ -24,11 +24,11 @@ from zrun.torch import ZeroAdamW
 Side = tuple[Any, Callable[[Any], object], Callable[[], object]]
 
 
-def under_deepspeed(model: Any) -> Side:
+def under_deepspeed(model: Any, rows: int) -> Side:
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, weight_decay=0, fused=True)
     buckets = {"reduce_bucket_size": 5_000_000, "allgather_bucket_size": 5_000_000}
     config = {
-        "train_micro_batch_size_per_gpu": ROWS_PER_RANK,
+        "train_micro_batch_size_per_gpu": rows,
         "gradient_clipping": 1.0,
         "zero_optimization": {"stage": 2, **buckets},
     }
@@ -49,11 +49,14 @@ def under_zero_adamw(model: Any) -> Side:
 def main(job: dict[str, Any]) -> None:
     rank = int(os.environ.get("RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**job["config"]))
-    module, backward, step = (under_deepspeed if job["deepspeed"] else under_zero_adamw)(model)
+    model = LlamaForCausalLM(LlamaConfig(**job["shape"]))
+    module, backward, step = (
+        under_deepspeed(model, job["rows"]) if job["deepspeed"] else under_zero_adamw(model)
+    )
     torch.manual_seed(1 + rank)
     losses, seconds, step_seconds = [], [], []
-    for batch in torch.randint(model.config.vocab_size, (job["steps"], ROWS_PER_RANK, ROW_TOKENS)):
+    steps = job["warmup_steps"] + job["timed_steps"]
+    for batch in torch.randint(model.config.vocab_size, (steps, job["rows"], job["row_tokens"])):
         start = time.perf_counter()
         loss = module(input_ids=batch, labels=batch, use_cache=False).loss
         backward(loss)

@@ -1,0 +1,118 @@
+"""Times several programs in turns of about a second, so that all meet the same machine.
+
+A shared processor's speed moves by a third from one minute to the next, which would hide most differences
+between runs made one after another. Each program is suspended outside its turn, and has its own clock.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+TURNS = 40
+# In a small process of its own: the figure is the largest of all its descendants, and starts at its own.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+"""
+
+
+def printing_peak_bytes(command: Sequence[str]) -> list[str]:
+    return [sys.executable, "-S", "-c", MEASURE, *command]
+
+
+def family_of(process: int) -> list[int]:
+    """A launcher gives each rank a process group of its own, so no one signal reaches them all."""
+    children: dict[int, list[int]] = {}
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            parent = int(status.read_text().rpartition(")")[2].split()[1])
+            children.setdefault(parent, []).append(int(status.parent.name))
+    family = [process]
+    for member in family:
+        family += children.get(member, [])
+    return family
+
+
+class Program:
+    """One that ends each step with a line on standard error that begins with "step"."""
+
+    def __init__(self, command: Sequence[str], folder: Path) -> None:
+        self.step_ends: list[float] = []  # On its own clock.
+        self.peak_bytes = 0
+        self._messages = b""
+        self._family: list[int] = []
+        self._process = subprocess.Popen(
+            printing_peak_bytes(command),
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+        self._clock = 0.0
+
+    def run(self, last_step: int, seconds: float | None = None) -> None:
+        """Lets it run until that step ends, or for that long."""
+        assert self._process.stderr
+        messages = self._process.stderr.fileno()
+        self._signal(signal.SIGCONT)
+        start = time.perf_counter()
+        while len(self.step_ends) < last_step:
+            left = None if seconds is None else max(start + seconds - time.perf_counter(), 0)
+            if not select.select([messages], [], [], left)[0]:
+                break
+            if not (text := os.read(messages, 1 << 16)):
+                sys.exit(self._messages.decode(errors="replace"))
+            self._messages += text
+            ended = (b"\n" + self._messages).count(b"\nstep ") - len(self.step_ends)
+            self.step_ends += [self._clock + time.perf_counter() - start] * ended
+        # Found anew, because only a suspended parent keeps the ids of its children from being reused.
+        self._family = family_of(self._process.pid)
+        self._signal(signal.SIGSTOP)
+        self._clock += time.perf_counter() - start
+
+    def finish(self) -> None:
+        self._signal(signal.SIGCONT)
+        peak_bytes, messages = self._process.communicate()
+        if self._process.returncode != 0:
+            sys.exit((self._messages + messages).decode(errors="replace"))
+        self.peak_bytes = int(peak_bytes)
+
+    def kill(self) -> None:
+        if self._process.poll() is None:
+            self._family = family_of(self._process.pid)
+            self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        for member in self._family:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(member, number)
+
+
+def run_in_turns(commands: Sequence[Sequence[str]], folder: Path, warmup: int, timed: int) -> list[Program]:
+    """Each warms up alone. A slow one then gets long turns, so that all end at about the same time."""
+    programs: list[Program] = []
+    try:
+        for command in commands:
+            programs.append(Program(command, folder))
+            programs[-1].run(warmup)
+        turn_seconds = []
+        for program in programs:
+            before, after = [0, *program.step_ends][-2:]
+            turn_seconds.append((after - before) * timed / TURNS)
+        while any(len(program.step_ends) < warmup + timed for program in programs):
+            for program, seconds in zip(programs, turn_seconds, strict=True):
+                if len(program.step_ends) < warmup + timed:
+                    program.run(warmup + timed, seconds)
+        for program in programs:
+            program.finish()
+    finally:
+        for program in programs:
+            program.kill()
+    return programs
