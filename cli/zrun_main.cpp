@@ -9,13 +9,13 @@
 #include "cli/zrun_arguments.h"
 #include "comm/launcher.h"
 #include "core/text.h"
-#include "runtime/doctor.h"
-#include "runtime/finetuning/merge.h"
+#include "runtime/hardware/doctor.h"
+#include "runtime/inputs/preview.h"
 #include "runtime/job.h"
 #include "runtime/lone_failure.h"
+#include "runtime/merging/merge.h"
 #include "runtime/planning/plan.h"
 #include "runtime/planning/probe.h"
-#include "runtime/preview.h"
 #include "runtime/trainer.h"
 
 namespace zrun {

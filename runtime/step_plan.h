@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "runtime/config.h"
+#include "runtime/config/config.h"
 
 namespace zrun {
 

@@ -2,7 +2,7 @@
 
 #include "comm/communicator.h"
 #include "core/progress_display.h"
-#include "runtime/config.h"
+#include "runtime/config/config.h"
 #include "runtime/stop_request.h"
 
 namespace zrun {

@@ -1,6 +1,6 @@
 #include "runtime/training_step.h"
 
-#include "runtime/state_transfer.h"
+#include "runtime/saving/state_transfer.h"
 
 namespace zrun {
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "runtime/batch.h"
+#include "runtime/inputs/run_setup.h"
 #include "runtime/replica.h"
-#include "runtime/run_setup.h"
 
 namespace zrun {
 

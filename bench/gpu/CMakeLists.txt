@@ -23,8 +23,8 @@ file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${root} ${root}compute/check/*.cpp 
 list(REMOVE_ITEM sources model/hf_config.cpp)
 list(APPEND sources
   comm/single_rank.cpp comm/thread_communicator.cpp compute/arena.cpp core/numbers.cpp core/quantities.cpp
-  core/shared_library.cpp runtime/collective_check.cpp runtime/examination.cpp runtime/job.cpp runtime/kernel_check.cpp
-  runtime/replica.cpp)
+  core/shared_library.cpp runtime/hardware/collective_check.cpp runtime/hardware/examination.cpp
+  runtime/hardware/kernel_check.cpp runtime/job.cpp runtime/replica.cpp)
 if(ZRUN_NCCL_FOUND)
   list(APPEND sources comm/nccl_communicator.cpp)
 else()
@@ -42,7 +42,7 @@ zrun_add_cuda_back_end(gpu_bench)
 # These folders compile as one file each, as in the main build, which is several times quicker.
 set_target_properties(gpu_bench PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_compile_options(gpu_bench PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)
-foreach(folder comm compute/check compute/cuda core model runtime sharding)
+foreach(folder comm compute/check compute/cuda core model runtime runtime/hardware sharding)
   file(GLOB members ${root}${folder}/*.cpp)
   string(MAKE_C_IDENTIFIER ${folder} group)
   set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${group})

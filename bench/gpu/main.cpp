@@ -7,8 +7,8 @@
 #include "compute/check/plain_device.h"
 #include "model/flops.h"
 #include "model/initial_weights.h"
-#include "runtime/examination.h"
-#include "runtime/kernel_check.h"
+#include "runtime/hardware/examination.h"
+#include "runtime/hardware/kernel_check.h"
 #include "runtime/replica.h"
 
 namespace zrun {

@@ -6,7 +6,7 @@
 
 #include "core/hash.h"
 #include "core/random.h"
-#include "runtime/hardware.h"
+#include "runtime/hardware/hardware.h"
 #include "runtime/job.h"
 
 namespace zrun {

@@ -1,12 +1,12 @@
 // Optimizer's saving and loading.
 
 #include "compute/master_weight.h"
-#include "runtime/folder_save.h"
 #include "runtime/job.h"
 #include "runtime/library/state.h"
-#include "runtime/pruner.h"
-#include "runtime/state_transfer.h"
-#include "runtime/verified_checkpoint.h"
+#include "runtime/saving/folder_save.h"
+#include "runtime/saving/pruner.h"
+#include "runtime/saving/state_transfer.h"
+#include "runtime/saving/verified_checkpoint.h"
 
 namespace zrun {
 namespace {

@@ -1,11 +1,11 @@
 // Making a Model, and its tokenizer.
 
 #include "checkpoint/model_files.h"
+#include "runtime/inputs/model_origin.h"
 #include "runtime/job.h"
 #include "runtime/library/arguments.h"
 #include "runtime/library/model_arguments.h"
-#include "runtime/model_origin.h"
-#include "runtime/state_transfer.h"
+#include "runtime/saving/state_transfer.h"
 
 namespace zrun {
 namespace {

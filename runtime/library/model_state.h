@@ -3,8 +3,8 @@
 #include <zrun/model.h>
 
 #include "data/tokenizer.h"
-#include "runtime/base_model.h"
-#include "runtime/hardware.h"
+#include "runtime/hardware/hardware.h"
+#include "runtime/inputs/base_model.h"
 #include "runtime/library/state.h"
 #include "runtime/replica.h"
 

@@ -1,4 +1,4 @@
-#include "runtime/hardware.h"
+#include "runtime/hardware/hardware.h"
 #include "runtime/job.h"
 #include "runtime/library/arguments.h"
 

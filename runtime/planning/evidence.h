@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/run_setup.h"
+#include "runtime/inputs/run_setup.h"
 
 // Proof that updates really train, read back from a replica. Each function is collective.
 namespace zrun {

@@ -1,9 +1,9 @@
 #include "runtime/planning/plan.h"
 
 #include "compute/cuda/gpu.h"
-#include "runtime/disk_budget.h"
-#include "runtime/finetuning/tuned_model.h"
+#include "runtime/inputs/tuned_model.h"
 #include "runtime/planning/fitting.h"
+#include "runtime/saving/disk_budget.h"
 
 namespace zrun {
 namespace {

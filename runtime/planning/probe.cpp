@@ -3,12 +3,12 @@
 #include "core/host_name.h"
 #include "core/json.h"
 #include "core/stopwatch.h"
-#include "runtime/hardware.h"
+#include "runtime/hardware/hardware.h"
+#include "runtime/inputs/run_facts.h"
 #include "runtime/job.h"
 #include "runtime/largest.h"
 #include "runtime/lone_failure.h"
 #include "runtime/planning/evidence.h"
-#include "runtime/run_facts.h"
 #include "runtime/training_step.h"
 
 namespace zrun {

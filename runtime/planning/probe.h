@@ -3,7 +3,7 @@
 #include "comm/communicator.h"
 #include "core/progress_display.h"
 #include "core/text.h"
-#include "runtime/config.h"
+#include "runtime/config/config.h"
 
 namespace zrun {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "runtime/base_model.h"
-#include "runtime/config.h"
+#include "runtime/config/config.h"
+#include "runtime/inputs/base_model.h"
 #include "runtime/replica.h"
 
 namespace zrun {

@@ -7,7 +7,7 @@
 #include "core/hash.h"
 #include "core/text.h"
 #include "hub_upload/api/replies.h"
-#include "runtime/model_origin.h"
+#include "runtime/inputs/model_origin.h"
 #include "runtime/publishing/loss_curve.h"
 
 namespace zrun {

@@ -2,7 +2,7 @@
 
 #include "core/json.h"
 #include "core/progress_display.h"
-#include "runtime/config.h"
+#include "runtime/config/config.h"
 
 namespace zrun {
 

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "core/progress_display.h"
-#include "runtime/config.h"
+#include "runtime/config/config.h"
 
 namespace zrun {
 

@@ -3,7 +3,7 @@
 #include "comm/launcher.h"
 #include "comm/mpi_communicator.h"
 #include "comm/single_rank.h"
-#include "runtime/collective_check.h"
+#include "runtime/hardware/collective_check.h"
 #include "test/support/checks.h"
 #include "test/support/ranks.h"
 #include "test/support/workbench.h"

@@ -1,6 +1,6 @@
 #include "core/text_file.h"
 #include "model/hf_config.h"
-#include "runtime/config_keys.h"
+#include "runtime/config/config_keys.h"
 #include "test/support/checks.h"
 #include "test/support/scratch_folder.h"
 

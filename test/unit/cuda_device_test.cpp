@@ -8,7 +8,7 @@
 #include "compute/cuda/gpu.h"
 #include "compute/cuda/native.h"
 #include "runtime/replica.h"
-#include "runtime/state_transfer.h"
+#include "runtime/saving/state_transfer.h"
 #include "test/gpu_doubles/cublaslt.h"
 #include "test/gpu_doubles/machine.h"
 #include "test/support/checks.h"

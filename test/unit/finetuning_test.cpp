@@ -2,7 +2,7 @@
 #include <set>
 
 #include "data/packing.h"
-#include "runtime/finetuning/merge.h"
+#include "runtime/merging/merge.h"
 #include "runtime/step_plan.h"
 #include "test/support/checks.h"
 #include "test/support/failing_files.h"

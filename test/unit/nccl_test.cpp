@@ -6,7 +6,7 @@
 #include "comm/nccl_communicator.h"
 #include "compute/cuda/gpu.h"
 #include "compute/cuda/native.h"
-#include "runtime/collective_check.h"
+#include "runtime/hardware/collective_check.h"
 #include "test/gpu_doubles/machine.h"
 #include "test/support/checks.h"
 #include "test/support/ranks.h"

@@ -4,7 +4,7 @@
 #include "runtime/planning/estimate.h"
 #include "runtime/planning/fitting.h"
 #include "runtime/planning/host_memory.h"
-#include "runtime/state_transfer.h"
+#include "runtime/saving/state_transfer.h"
 #include "test/support/checks.h"
 #include "test/support/ranks.h"
 #include "test/support/scratch_folder.h"

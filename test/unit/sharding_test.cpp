@@ -1,7 +1,7 @@
 #include <random>
 
-#include "runtime/host_cores.h"
-#include "runtime/training_log.h"
+#include "runtime/hardware/host_cores.h"
+#include "runtime/reporting/training_log.h"
 #include "sharding/layout.h"
 #include "test/support/checks.h"
 

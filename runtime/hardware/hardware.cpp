@@ -1,0 +1,161 @@
+#include "runtime/hardware/hardware.h"
+
+#include <set>
+
+#include "comm/launcher.h"
+#include "compute/check/rates.h"
+#include "compute/cpu/cpu_device.h"
+#include "compute/cuda/gpu.h"
+#include "core/host_name.h"
+#include "core/json.h"
+#include "runtime/hardware/collective_check.h"
+#include "runtime/hardware/host_cores.h"
+#include "runtime/hardware/kernel_check.h"
+#include "runtime/job.h"
+#include "sharding/sharding.h"
+
+namespace zrun {
+namespace {
+
+// The GPUs that a rank could use.
+struct Offer {
+  std::string host;
+  std::vector<std::string> uuids;
+  std::string problem;  // Why there are none.
+  bool leaves_gpu_idle = false;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Offer, host, uuids, problem, leaves_gpu_idle)
+
+Offer make_offer(std::optional<DeviceKind> wanted) {
+  if (wanted == DeviceKind::cpu) return {.host = host_name(), .problem = "its config has device: cpu"};
+  const GpuSurvey survey = survey_gpus();
+  if (!survey.usable()) {
+    if (wanted) throw InputError("device is cuda, but {}; or set device: cpu", survey.problem);
+    return {.host = host_name(), .problem = survey.problem, .leaves_gpu_idle = survey.has_hardware};
+  }
+  Offer offer{.host = host_name()};
+  for (const GpuInfo& gpu : survey.gpus) offer.uuids.push_back(gpu.uuid);
+  return offer;
+}
+
+template <class... Args>
+[[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
+  throw SharedError(ExitStatus::bad_input, fmt::format(format, std::forward<Args>(args)...));
+}
+
+[[noreturn]] void refuse_crowded_host(const std::vector<Offer>& offers, size_t rank) {
+  const std::string& host = offers[rank].host;
+  int64_t ranks = 0;
+  std::set<std::string> gpus;
+  for (const Offer& offer : offers) {
+    if (offer.host != host) continue;
+    ++ranks;
+    gpus.insert(offer.uuids.begin(), offer.uuids.end());
+  }
+  if (std::ssize(gpus) >= ranks) {
+    refuse(
+        "lower ranks have taken all the GPUs that rank {} on {} sees; give the ranks of a host the same "
+        "CUDA_VISIBLE_DEVICES, or a different GPU each",
+        rank, host);
+  }
+  refuse("{} has {} for {}, and each rank needs one of its own; start at most {} there, or set device: cpu",
+         host, format_count(std::ssize(gpus), "GPU"), format_count(ranks, "rank"),
+         format_count(std::ssize(gpus), "rank"));
+}
+
+// Each rank takes the first of its GPUs that no lower rank has. That is the one of its local rank if it sees
+// all of its host's, and is also right where the launcher shows each rank a single one.
+std::vector<int> assign_gpus(const std::vector<Offer>& offers) {
+  std::set<std::pair<std::string, std::string>> taken;
+  std::vector<int> indices;
+  for (const Offer& offer : offers) {
+    if (offer.uuids.empty()) {
+      refuse(
+          "rank {} on {} would train on the CPU, and other ranks on GPUs: {}; mend that, or set device: cpu "
+          "for all",
+          indices.size(), offer.host, offer.problem);
+    }
+    const auto unclaimed = std::ranges::find_if(
+        offer.uuids, [&](const std::string& uuid) { return !taken.contains({offer.host, uuid}); });
+    if (unclaimed == offer.uuids.end()) refuse_crowded_host(offers, indices.size());
+    taken.emplace(offer.host, *unclaimed);
+    indices.push_back(static_cast<int>(unclaimed - offer.uuids.begin()));
+  }
+  return indices;
+}
+
+// NCCL takes memory for a kind of collective at its first use, which had better come before the model's turn.
+// An all-to-all takes some for every peer, so it is left out of a run that needs none.
+void check_collectives(Communicator& gpu_ranks, Device& gpu, const EngineOptions& engine) {
+  if (gpu_ranks.ranks() == 1) return;
+  const Sharding sharding{.options = engine};
+  check::Bench bench(gpu);
+  const std::string failed =
+      first_complaint(gpu_ranks, failed_collectives(gpu_ranks, bench, 1024, sharding.reduces_in_order()));
+  if (failed.empty()) return;
+  throw SharedError(
+      ExitStatus::failed,
+      fmt::format("the GPUs exchange wrong values ({}); try NCCL_P2P_DISABLE=1, and check it with "
+                  "'zrun doctor'",
+                  trim(failed)));
+}
+
+}  // namespace
+
+std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, Communicator& job, const Notify& notify) {
+  const std::vector<uint8_t> own = Json::to_cbor(make_on_every_rank(job, [&] { return make_offer(wanted); }));
+  std::vector<Offer> offers;
+  for (const std::string& bytes : job.exchange({own.begin(), own.end()})) {
+    offers.push_back(Json::from_cbor(bytes));
+  }
+  if (std::ranges::any_of(offers, [](const Offer& offer) { return !offer.uuids.empty(); })) {
+    return assign_gpus(offers)[job.rank()];
+  }
+  if (const auto idle = std::ranges::find(offers, true, &Offer::leaves_gpu_idle); idle != offers.end()) {
+    notify(fmt::format("warning: using the CPU, although {} has a GPU: {}", idle->host, idle->problem));
+  }
+  on_every_rank(job, [&] { require_cpu_collectives(job); });
+  return std::nullopt;
+}
+
+HardwareOptions HardwareOptions::of(const Config& config, const DecoderSpec& spec) {
+  return {.engine = {config.zero_stage, config.reduction},
+          .threads = config.threads,
+          .timeout = config.ddp_timeout,
+          .decoder = &spec,
+          .decoder_type = config.weight_type(),
+          .tf32 = config.tf32};
+}
+
+Hardware::Hardware(const HardwareOptions& options, std::optional<int> gpu, Communicator& job,
+                   const Notify& notify)
+    : job_(job) {
+  if (!gpu) {
+    const int shared_cores = default_threads(job, [&](const std::string& text) {
+      if (!options.threads) notify("note: " + text);
+    });
+    device_ = make_cpu_device(options.threads.value_or(shared_cores));
+    return;
+  }
+  GpuOptions on_gpu{.index = *gpu,
+                    .tf32 = options.tf32,
+                    .timeout = options.timeout,
+                    .notify = [notify](const std::string& text) { notify("warning: " + text); }};
+  if (options.decoder != nullptr) {
+    on_gpu.fast = check_fast_kernels(on_gpu, *options.decoder, options.decoder_type, job, notify);
+  }
+  on_every_rank(job, [&] { device_ = make_cuda_device(on_gpu); });
+  gpu_ranks_ = join_gpus(job, *device_, options.timeout);
+  check_collectives(*gpu_ranks_, *device_, options.engine);
+}
+
+double Hardware::matmul_flops(const Config& config, const DecoderSpec& spec) const {
+  constexpr double seconds = 0.01;
+  const int64_t longest = gpu_ranks_ ? 8 * kibi : kibi;
+  return check::matmul_flops(
+      *device_, config.weight_type(), std::min(config.micro_batch_size * config.sequence_len, longest),
+      std::clamp<int64_t>(std::ranges::max(spec.layers, {}, &LayerSpec::mlp_width).mlp_width, 1, longest),
+      std::min(spec.width, longest), Transpose::b, seconds);
+}
+
+}  // namespace zrun

@@ -1,0 +1,75 @@
+#include "runtime/hardware/kernel_check.h"
+
+#include <set>
+
+#include "runtime/job.h"
+
+namespace zrun {
+namespace {
+
+std::vector<check::Case> flash_cases(const DecoderSpec& spec, DType type) {
+  std::vector<check::Case> cases;
+  if (!has_flash_attention(type, spec.head_size)) return cases;
+  std::set<bool> windowed;
+  for (const LayerSpec& layer : spec.layers) {
+    if (layer.attention != Sublayer::whole || !windowed.insert(layer.window > 0).second) continue;
+    std::ranges::move(check::attention_cases(type, layer.heads, layer.kv_heads, spec.head_size, layer.window),
+                      std::back_inserter(cases));
+  }
+  return cases;
+}
+
+}  // namespace
+
+std::string first_mismatch(const std::vector<check::Case>& cases, check::Bench& tested,
+                           check::Bench& reference) {
+  for (const check::Case& next : cases) {
+    const check::Outcome outcome = check::compare(next, tested, reference);
+    if (outcome.passed()) continue;
+    return fmt::format("{}: {} is off by {:.2g}, and {:.2g} is allowed", next.details, outcome.output,
+                       outcome.error, outcome.tolerance);
+  }
+  return {};
+}
+
+FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DType type, Communicator& job,
+                               const Notify& notify) {
+  const auto start = std::chrono::steady_clock::now();
+  std::optional<check::Bench> fast;
+  std::optional<check::Bench> plain;
+  on_every_rank(job, [&] {
+    options.notify = {};
+    fast.emplace(make_cuda_device(options));
+    options.fast = {.matmul = false, .attention = false};
+    plain.emplace(make_cuda_device(options));
+  });
+
+  const auto passes = [&](std::string_view kernel, const std::vector<check::Case>& cases) {
+    const std::string own = make_on_every_rank(job, [&] { return first_mismatch(cases, *fast, *plain); });
+    const std::string mismatch = first_complaint(job, own);
+    if (mismatch.empty()) return true;
+    notify(fmt::format(
+        "warning: {} differs from its reference ({}), so this run uses the reference, which is far slower; "
+        "'zrun doctor' says more",
+        kernel, mismatch));
+    return false;
+  };
+  const FastKernels passed{.matmul = passes("cuBLASLt", check::matmul_cases(type, options.tf32)),
+                           .attention = passes("flash attention", flash_cases(spec, type))};
+  if (passed == FastKernels{}) {
+    notify(
+        fmt::format("kernels  match their references ({:.2f} s){}",
+                    std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
+                    has_flash_attention(type, spec.head_size)
+                        ? ""
+                        : "; attention is slow, because only bf16 heads of 64 or 128 use the tensor cores"));
+  }
+  if (spec.vocabulary % 8 != 0) {
+    notify(fmt::format(
+        "note: a vocab_size of {} keeps cuBLASLt from its fastest kernels; pad it to a multiple of 8",
+        spec.vocabulary));
+  }
+  return passed;
+}
+
+}  // namespace zrun

@@ -1,0 +1,84 @@
+#include "runtime/inputs/model_origin.h"
+
+#include "checkpoint/model_files.h"
+#include "checkpoint/weight_files.h"
+#include "hub_upload/transfer_display.h"
+#include "runtime/job.h"
+
+namespace zrun {
+
+bool ModelOrigin::is_hub_id(const Path& base_model) {
+  return !local_files().exists(base_model) && hub::is_repo_name(base_model.string());
+}
+
+ModelOrigin ModelOrigin::find(const Path& base_model, ProgressDisplay& display) {
+  if (!is_hub_id(base_model)) return ModelOrigin(base_model);
+  const ModelOrigin origin = [&] {
+    try {
+      return ModelOrigin(hub::CachedRepo::resolve(hub::HubSettings::from_environment(), {base_model.string()},
+                                                  "main", hub::display_observer(display)));
+    } catch (const Error& error) {
+      display.clear();
+      throw Error(error.status(),
+                  fmt::format("base_model {} is not a folder, so it was looked for on the Hub: {}",
+                              in_quotes(base_model.string()), error.what()));
+    }
+  }();
+  origin.fetch_description(display);
+  return origin;
+}
+
+// Rank 0 goes first, so that it shows the download. Other hosts then fetch what their caches lack.
+ModelOrigin ModelOrigin::find(const Path& base_model, Communicator& communicator, ProgressDisplay& display) {
+  std::string commit_found;
+  on_first_rank(communicator, [&] {
+    if (const ModelOrigin origin = find(base_model, display); origin.cached_) {
+      commit_found = origin.cached_->serialize();
+    }
+  });
+  commit_found = communicator.exchange(commit_found).front();
+  if (commit_found.empty()) return ModelOrigin(base_model);
+  return make_on_every_rank(communicator, [&] {
+    ModelOrigin origin(hub::CachedRepo::parse(hub::HubSettings::from_environment(), commit_found));
+    origin.fetch_description(display);
+    return origin;
+  });
+}
+
+void ModelOrigin::fetch(const std::vector<std::string>& names, ProgressDisplay& display) const {
+  if (cached_) cached_->fetch(names, hub::display_observer(display));
+  display.clear();
+}
+
+void ModelOrigin::fetch_description(ProgressDisplay& display) const {
+  if (cached_ && !cached_->has(std::string(config_name))) {
+    throw InputError("base_model {} has no {} at its top; name a repository that from_pretrained loads",
+                     in_quotes(cached_->name()), config_name);
+  }
+  std::vector<std::string> names(companion_names.begin(), companion_names.end());
+  names.emplace_back(config_name);
+  if (cached_) std::ranges::copy_if(cached_->paths(), std::back_inserter(names), is_remote_code);
+  fetch(names, display);
+}
+
+void ModelOrigin::fetch_weights(Communicator& communicator, ProgressDisplay& display) const {
+  if (!cached_) return;
+  const auto fetch_all = [&] {
+    const std::string single(single_weights_name);
+    const std::string index(weights_index_name);
+    if (cached_->has(single)) return fetch({single}, display);
+    if (!cached_->has(index)) {
+      throw InputError(
+          "base_model {} has neither {} nor {}; choose one with safetensors weights, or set reinit_weights: "
+          "true",
+          in_quotes(cached_->name()), single, index);
+    }
+    fetch({index}, display);
+    const std::set<std::string> shards = list_weight_files(local_files(), folder_);
+    fetch({shards.begin(), shards.end()}, display);
+  };
+  on_first_rank(communicator, fetch_all);
+  on_every_rank(communicator, fetch_all);
+}
+
+}  // namespace zrun

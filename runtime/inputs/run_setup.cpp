@@ -1,0 +1,187 @@
+#include "runtime/inputs/run_setup.h"
+
+#include <charconv>
+#include <set>
+
+#include "checkpoint/adapter_files.h"
+#include "checkpoint/model_files.h"
+#include "core/json.h"
+#include "runtime/hardware/host_cores.h"
+#include "runtime/inputs/tuned_model.h"
+#include "runtime/job.h"
+#include "runtime/largest.h"
+#include "runtime/planning/fitting.h"
+
+namespace zrun {
+namespace {
+
+WeightSource open_source(const Config& config, std::unique_ptr<SavedState> checkpoint,
+                         const ModelOrigin& origin, const BaseModel& model, Communicator& communicator,
+                         ProgressDisplay& display) {
+  WeightSource source{.checkpoint = std::move(checkpoint)};
+  const bool needs_weights = config.trains_lora || (!source.checkpoint && !config.reinit_weights);
+  if (needs_weights) origin.fetch_weights(communicator, display);
+  on_every_rank(communicator, [&] {
+    if (source.checkpoint) source.checkpoint->require(model.parameters.layout.tensors());
+    if (!needs_weights) return;
+    if (!config.trains_lora) {
+      source.model = model.open_weights();
+      return;
+    }
+    source.base_fingerprint = fingerprint_of(source.base.emplace(model.open_weights()));
+    if (!config.lora.model_dir || source.checkpoint) return;
+    source.model = open_adapter(*config.lora.model_dir, model);
+    compare_fingerprints(local_files(), *config.lora.model_dir, source.base_fingerprint,
+                         [&](const std::string& text) { display.say(text); });
+  });
+  return source;
+}
+
+void keep_frozen(const proto::Manifest& saved, ModelLayout& layout, ProgressDisplay& display) {
+  std::set<std::string> names;
+  for (const proto::TensorRecord& tensor : saved.tensors()) {
+    if (tensor.frozen()) names.insert(tensor.name());
+  }
+  if (names.empty()) return;
+  for (int index = 0; index < std::ssize(layout.parameters()); ++index) {
+    if (names.contains(layout.parameters()[index].info.name)) layout.freeze(index);
+  }
+  display.say(fmt::format("note: keeping {} frozen, as in the checkpoint: {}{}",
+                          format_count(std::ssize(names), "tensor"), *names.begin(),
+                          names.size() > 1 ? " and others" : ""));
+}
+
+// Rank 0 goes first, so that a bad row is found once rather than by each rank in turn.
+Corpus load_shared_corpus(const Config& config, const BaseModel& model, Communicator& communicator,
+                          ProgressDisplay& display) {
+  std::optional<Corpus> loaded;
+  DatasetCommits commits;
+  on_first_rank(communicator, [&] {
+    loaded = load_corpus(config, model, commits, display);
+    if (loaded->missing_terminator().empty()) return;
+    for (const std::string& summary : loaded->summaries()) display.say("data     " + summary);
+    throw InputError("{}", loaded->missing_terminator());
+  });
+  commits = Json::parse(
+      communicator.exchange(Json(commits).dump(-1, ' ', false, Json::error_handler_t::replace)).front());
+  return make_on_every_rank(communicator, [&] {
+    return loaded ? std::move(*loaded) : load_corpus(config, model, commits, display);
+  });
+}
+
+// A CPU gives memory only to what is touched, so a plan that is too large may still do for short rows.
+bool fits_with_its_rows(RunShape shape, const Capacity& capacity, Communicator& communicator,
+                        ProgressDisplay& display) {
+  const Config config = shape.config;
+  const auto fits_at = [&](int64_t tokens) {
+    shape.config.sequence_len = tokens;
+    return capacity.fit(shape.footprint()) != Fit::no;
+  };
+  if (shape.device != DeviceKind::cpu || config.memory || config.sample_packing ||
+      fits_at(config.sequence_len) || !fits_at(2)) {
+    return false;
+  }
+  const Corpus corpus = load_shared_corpus(config, *shape.model, communicator, display);
+  int64_t longest = 2;
+  for (int64_t row = 0; row < corpus.size(); ++row) {
+    longest = std::max(longest, corpus.length(row));
+  }
+  if (largest_of_all_ranks(communicator, fits_at(longest) ? 0 : 1) > 0) return false;
+  display.say(fmt::format("note: rows of sequence_len would not fit in memory, but the longest has {}",
+                          format_count(longest, "token")));
+  return true;
+}
+
+std::optional<int64_t> saved_micro_batch_size(const proto::RunFacts& run, int64_t sequence_len) {
+  for (const proto::Setting& setting : run.settings()) {
+    if (setting.name() != "micro_batch_size") continue;
+    int64_t size = 0;
+    std::from_chars(setting.value().data(), setting.value().data() + setting.value().size(), size);
+    if (size > 0 && size <= max_micro_batch_tokens / sequence_len) return size;
+  }
+  return std::nullopt;
+}
+
+int64_t choose_global_batch_size(const Config& config, int64_t saved, int ranks, ProgressDisplay& display) {
+  const int64_t derived = config.micro_batch_size * config.gradient_accumulation_steps.value_or(1) * ranks;
+  const int64_t wanted = config.rows_in_step(ranks);
+  if (saved <= 0) {
+    if (config.gradient_accumulation_steps && wanted != derived) {
+      display.say("note: gradient_accumulation_steps has no effect beside global_batch_size");
+    }
+    return wanted;
+  }
+  if (saved != wanted) {
+    display.say(fmt::format("note: keeping the checkpoint's global batch size of {}, not {}", saved, wanted));
+  }
+  return saved;
+}
+
+}  // namespace
+
+Corpus load_corpus(const Config& config, const BaseModel& model, DatasetCommits& commits,
+                   ProgressDisplay& display) {
+  const WithoutBinding on_all_cores;
+  const CorpusOptions options{
+      .sources = locate_datasets(config.datasets, commits, display),
+      .limits = {model.spec.vocabulary, config.sequence_len, config.excess_length_strategy},
+      .model_folder = model.folder,
+      .cache_folder = config.dataset_prepared_path,
+      .threads = usable_cores(),
+      .end_token = config.end_token()};
+  Corpus corpus(options, [&](double fraction) {
+    display.show({"reading data", fraction, {fmt::format("{:.0f}%", 100 * fraction)}});
+  });
+  display.clear();
+  return corpus;
+}
+
+// Before the weights are fetched and the data is read, so that a run which cannot fit costs no time.
+Capacity RunSetup::settle_sizes(const SavedState* checkpoint, std::optional<int> gpu,
+                                Communicator& communicator, ProgressDisplay& display) {
+  Capacity measured = measure_capacity(config, gpu, communicator);
+  const proto::RunFacts saved = checkpoint != nullptr ? checkpoint->manifest().run() : proto::RunFacts();
+  if (config.chooses_micro_batch_size) {
+    RunShape wanted = shape();
+    if (saved.global_batch_size() > 0) wanted.config.global_batch_size = saved.global_batch_size();
+    const std::optional<int64_t> kept = saved_micro_batch_size(saved, config.sequence_len);
+    config.micro_batch_size = kept ? *kept : choose_micro_batch_size(wanted, measured);
+    display.say(fmt::format("note: micro_batch_size is {}, {}", config.micro_batch_size,
+                            kept ? "as in the checkpoint" : "chosen by the plan"));
+  }
+  const int64_t rows = choose_global_batch_size(config, saved.global_batch_size(), ranks, display);
+  if (rows != config.rows_in_step(ranks)) config.global_batch_size = rows;
+  if (fits_with_its_rows(shape(), measured, communicator, display)) return measured;
+  on_first_rank(communicator,
+                [&] { require_fit(shape(), measured, [&](const std::string& text) { display.say(text); }); });
+  return measured;
+}
+
+RunSetup::RunSetup(Config run_config, std::unique_ptr<SavedState> checkpoint, std::optional<int> gpu,
+                   Communicator& communicator, ProgressDisplay& display)
+    : config(std::move(run_config)),
+      ranks(communicator.ranks()),
+      device(gpu ? DeviceKind::cuda : DeviceKind::cpu),
+      origin(ModelOrigin::find(config.base_model, communicator, display)),
+      model(make_on_every_rank(communicator,
+                               [&] {
+                                 return describe_tuned_model(
+                                     config, origin.folder(),
+                                     [&](const std::string& text) { display.say(text); });
+                               })),
+      capacity(settle_sizes(checkpoint.get(), gpu, communicator, display)),
+      source(open_source(config, std::move(checkpoint), origin, model, communicator, display)),
+      corpus(load_shared_corpus(config, model, communicator, display)),
+      order(make_on_every_rank(communicator,
+                               [&] {
+                                 return SampleOrder(corpus.size(), config.val_set_size, config.seed,
+                                                    config.shuffle_merged_datasets);
+                               })),
+      batches(make_on_every_rank(
+          communicator, [&] { return std::make_unique<const Batches>(config, ranks, corpus, order); })),
+      plan(batches->plan()) {
+  if (source.base) model.companion_files[std::string(base_fingerprint_name)] = source.base_fingerprint;
+  if (source.checkpoint) keep_frozen(source.checkpoint->manifest(), model.parameters.layout, display);
+}
+
+}  // namespace zrun

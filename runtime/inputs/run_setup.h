@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "checkpoint/saved_state.h"
+#include "comm/communicator.h"
+#include "core/progress_display.h"
+#include "data/corpus.h"
+#include "data/sample_order.h"
+#include "runtime/batch.h"
+#include "runtime/inputs/dataset_origin.h"
+#include "runtime/inputs/model_origin.h"
+#include "runtime/planning/capacity.h"
+
+namespace zrun {
+
+// Where a run's first weights come from.
+struct WeightSource {
+  // Of the trained weights. With neither, they are drawn at random.
+  std::optional<WeightFiles> model;
+  std::unique_ptr<SavedState> checkpoint;
+  // The model under an adapter, and its fingerprint.
+  std::optional<WeightFiles> base;
+  std::string base_fingerprint;
+};
+
+// All of a run's inputs, read and checked before any large allocation. Making one is collective.
+struct RunSetup {
+  // `checkpoint` may be null.
+  RunSetup(Config run_config, std::unique_ptr<SavedState> checkpoint, std::optional<int> gpu,
+           Communicator& communicator, ProgressDisplay& display);
+
+  RunShape shape() const { return {&model, config, ranks, device}; }
+
+  Config config;  // With the batch sizes that the run uses.
+  int ranks;
+  DeviceKind device;
+  ModelOrigin origin;
+  BaseModel model;
+  Capacity capacity;
+  WeightSource source;
+  Corpus corpus;
+  SampleOrder order;
+  std::unique_ptr<const Batches> batches;
+  const StepPlan& plan;
+
+ private:
+  Capacity settle_sizes(const SavedState* checkpoint, std::optional<int> gpu, Communicator& communicator,
+                        ProgressDisplay& display);
+};
+
+Corpus load_corpus(const Config& config, const BaseModel& model, DatasetCommits& commits,
+                   ProgressDisplay& display);
+
+}  // namespace zrun

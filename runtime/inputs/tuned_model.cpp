@@ -1,0 +1,76 @@
+#include "runtime/inputs/tuned_model.h"
+
+#include <fmt/ranges.h>
+
+#include "checkpoint/adapter_files.h"
+#include "checkpoint/model_files.h"
+#include "model/lora.h"
+#include "runtime/inputs/tokenizer_companions.h"
+
+namespace zrun {
+namespace {
+
+struct ChosenAdapter {
+  AdapterConfig config;
+  std::vector<std::string> targets;
+  bool targets_all = false;
+};
+
+// As in axolotl, an adapter that is trained further keeps its shape.
+ChosenAdapter choose_adapter(const LoraKeys& keys, const Notify& notify) {
+  if (!keys.model_dir) {
+    return {{keys.rank.value_or(0), keys.alpha.value_or(0), keys.dropout.value_or(0), keys.rank_stabilized},
+            keys.target_modules,
+            keys.targets_linear};
+  }
+  AdapterFiles saved(local_files(), *keys.model_dir);
+  if (!saved.replacements.empty()) {
+    throw InputError(
+        "the adapter in {} also replaces {}, which zrun cannot train beside it; merge it with 'zrun merge', "
+        "and train a new adapter on that",
+        saved.folder.string(), in_quotes(saved.replacements.begin()->first));
+  }
+  AdapterConfig& config = saved.config;
+  if (keys.rank.value_or(config.rank) != config.rank || keys.alpha.value_or(config.alpha) != config.alpha) {
+    notify(fmt::format("note: keeping the r of {} and the alpha of {} that lora_model_dir has", config.rank,
+                       config.alpha));
+  }
+  config.dropout = keys.dropout.value_or(config.dropout);
+  return {config, saved.modules};
+}
+
+BaseModel describe_adapted_model(const Config& config, const Path& folder, const Notify& notify) {
+  const auto [adapter, targets, targets_all] = choose_adapter(config.lora, notify);
+  BaseModel model(folder, config.weight_type(),
+                  LoraSpec{adapter.rank, adapter.scale(), adapter.dropout, config.lora.plus_ratio.value_or(1),
+                           targets_all, targets});
+  std::erase_if(model.companion_files, [](const auto& file) {
+    return file.first == config_name || file.first == generation_config_name || is_remote_code(file.first);
+  });
+  model.companion_files[std::string(adapter_config_name)] =
+      adapter.json(config.base_model.string(), adapted_modules(model.parameters));
+  return model;
+}
+
+}  // namespace
+
+BaseModel describe_tuned_model(const Config& config, const Path& folder, const Notify& notify) {
+  BaseModel model = config.trains_lora ? describe_adapted_model(config, folder, notify)
+                                       : BaseModel(folder, config.weight_type());
+  adapt_tokenizer_files(config, folder, model.companion_files, notify);
+  return model;
+}
+
+WeightFiles open_adapter(const Path& folder, const BaseModel& model) {
+  AdapterFiles saved(local_files(), folder);
+  for (const TensorInfo& tensor : model.parameters.layout.tensors()) {
+    const StoredTensor* stored = saved.weights.find(tensor.name);
+    if (stored != nullptr && stored->shape == tensor.shape) continue;
+    throw InputError(
+        "the adapter in {} has no {} of the shape {}; set base_model to the model that it was trained on",
+        folder.string(), tensor.name, tensor.shape);
+  }
+  return std::move(saved.weights);
+}
+
+}  // namespace zrun

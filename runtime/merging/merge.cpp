@@ -1,0 +1,255 @@
+#include "runtime/merging/merge.h"
+
+#include "checkpoint/model_files.h"
+#include "checkpoint/output_folder.h"
+#include "comm/single_rank.h"
+#include "core/file_lock.h"
+#include "core/hash.h"
+#include "core/text.h"
+#include "data/chat/templates.h"
+#include "runtime/hardware/host_cores.h"
+#include "runtime/inputs/model_origin.h"
+#include "runtime/merging/merged_weights.h"
+
+namespace zrun {
+namespace {
+
+// Says what a merge was made from, so that a rerun knows what it may keep.
+constexpr std::string_view stamp_name = ".zrun-merge";
+constexpr std::string_view unfinished_name = ".unfinished";
+
+// Not weights in any format, which would be the unmerged ones, nor their card, nor what a training run keeps.
+bool is_copied_with_model(const std::string& name) {
+  constexpr auto endings = std::to_array<std::string_view>(
+      {".json", ".py", ".txt", ".jinja", ".model", ".tiktoken", ".md", "LICENSE", "NOTICE"});
+  return !name.starts_with('.') && !name.ends_with(".index.json") && name != "README.md" &&
+         name != trainer_state_name && name != adapter_config_name &&
+         std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
+}
+
+SmallFiles gather_files_to_copy(FileSystem& files, const MergeRequest& request) {
+  constexpr int64_t most_bytes = 256 * mebi;
+  // The adapter's tokenizer has the chat template that it was trained with.
+  const bool adapter_has_tokenizer = files.exists(request.adapter / "tokenizer_config.json");
+  std::map<std::string, Path> sources;
+  for (const std::string& name : files.list(request.model)) {
+    const bool is_replaced = adapter_has_tokenizer && name == chat_template_name;
+    if (is_copied_with_model(name) && !is_replaced) sources[name] = request.model / name;
+  }
+  for (const std::string& name : files.list(request.adapter)) {
+    if (std::ranges::count(companion_names, name) > 0) sources[name] = request.adapter / name;
+  }
+  SmallFiles contents;
+  int64_t bytes = 0;
+  for (const auto& [name, path] : sources) {
+    if (!files.exists(path) || files.exists(path / ".")) continue;
+    bytes += std::ssize(contents[name] = read_file(files, path, most_bytes));
+    if (bytes > most_bytes) {
+      throw InputError(
+          "the files beside the weights in {} take over {}; move those that the model does not need",
+          request.model.string(), format_bytes(most_bytes));
+    }
+  }
+  return contents;
+}
+
+class Merger {
+ public:
+  Merger(FileSystem& files, const MergeRequest& request, ProgressDisplay& display)
+      : files_(files),
+        request_(request),
+        display_(display),
+        adapter_(files, request.adapter),
+        weights_(files, request.model, adapter_, request.threads),
+        small_files_(gather_files_to_copy(files, request)),
+        target_(files, request.target),
+        staging_(target_.staging(0)) {
+    if (std::optional<std::string> index = weights_.index_json()) {
+      small_files_[std::string(weights_index_name)] = *index;
+    }
+    stamp_ = make_stamp();
+    compare_fingerprints(files, request.adapter, fingerprint_of(weights_.model()),
+                         [&](const std::string& text) { display.say(text); });
+  }
+
+  void run() {
+    if (!files_.exists(request_.target)) require_space();
+    files_.make_folders(request_.target);
+    const std::optional<FileLock> lock = FileLock::try_for(target_.lock_file());
+    if (!lock) throw InputError("another merge is writing {}; wait for it", request_.target.string());
+    target_.move_model_in();
+    if (is_merged()) return display_.say("note: this adapter is merged already");
+    if (!request_.overwrite && !target_.model_files().empty()) {
+      throw InputError(
+          "{} already holds another model; move it, or replace it with --overwrite_output_dir=true",
+          request_.target.string());
+    }
+    if (!has_stamp(staging_)) target_.discard_staging();
+    files_.remove_all(staging_ / unfinished_name);
+    require_space();
+    try {
+      write_all();
+    } catch (const SystemError& error) {
+      display_.clear();
+      files_.remove_all(staging_ / unfinished_name);
+      throw SystemError("{}; mend that and run the merge again, which keeps the finished weight files",
+                        error.what());
+    }
+  }
+
+ private:
+  // Hashing the model would take as long as merging it, so its files count by size and date.
+  std::string make_stamp() const {
+    Sha256 digest;
+    const std::unique_ptr<File> adapter =
+        files_.open(request_.adapter / adapter_weights_name, OpenMode::read);
+    std::vector<std::byte> bytes;
+    for_each_chunk({0, adapter->size()}, 4 * mebi, [&](Range piece) {
+      bytes.resize(piece.size());
+      adapter->read_at(piece.begin, bytes);
+      digest.update(bytes);
+    });
+    std::string facts = fmt::format("{} {:?}", adapter_.config.scale(),
+                                    std::filesystem::weakly_canonical(request_.model).string());
+    for (const auto& [name, size] : weights_.file_sizes()) {
+      facts +=
+          fmt::format(" {:?} {} {}", name, size,
+                      std::filesystem::last_write_time(request_.model / name).time_since_epoch().count());
+    }
+    for (const auto& [name, text] : small_files_) {
+      facts += fmt::format(" {:?} {}", name, to_hex(sha256(text)));
+    }
+    digest.update(bytes_of(facts));
+    return fmt::format("1 {}\n", to_hex(digest.finish()));
+  }
+
+  bool has_file(const Path& path, int64_t size) const {
+    return files_.exists(path) && files_.open(path, OpenMode::read)->size() == size;
+  }
+
+  bool has_stamp(const Path& folder) const {
+    return has_file(folder / stamp_name, std::ssize(stamp_)) &&
+           read_file(files_, folder / stamp_name, kibi) == stamp_;
+  }
+
+  bool is_merged() const {
+    const auto is_there = [&](const auto& file) {
+      return has_file(request_.target / file.first, file.second);
+    };
+    const auto exists = [&](const auto& file) { return files_.exists(request_.target / file.first); };
+    return has_stamp(request_.target) && std::ranges::all_of(weights_.file_sizes(), is_there) &&
+           std::ranges::all_of(small_files_, exists);
+  }
+
+  std::map<std::string, int64_t> files_left() const {
+    std::map<std::string, int64_t> left = weights_.file_sizes();
+    std::erase_if(left, [&](const auto& file) { return has_file(staging_ / file.first, file.second); });
+    return left;
+  }
+
+  void require_space() const {
+    constexpr int64_t block_bytes = 4 * kibi;
+    int64_t needed = 4 * block_bytes;
+    for (const auto& [name, size] : files_left()) needed += round_up(size, block_bytes);
+    for (const auto& [name, text] : small_files_) needed += round_up(std::ssize(text), block_bytes);
+    Path disk = std::filesystem::absolute(request_.target);
+    while (!files_.exists(disk) && disk.has_relative_path()) disk = disk.parent_path();
+    const std::optional<int64_t> available = files_.free_bytes(disk);
+    if (!available || *available >= needed) return;
+    throw SystemError(
+        "the merge needs {}, but the disk of {} has {} free; free {}, or merge onto another disk with "
+        "--lora_model_dir={} --output_dir=FOLDER",
+        format_bytes(needed), request_.target.string(), format_bytes(*available),
+        format_bytes(needed - *available), request_.adapter.string());
+  }
+
+  void write_all() {
+    files_.make_folders(staging_);
+    if (!has_stamp(staging_)) write_file(files_, staging_ / stamp_name, stamp_);
+    files_.sync_folder(staging_);
+    const std::map<std::string, int64_t> left = files_left();
+    if (const size_t kept = weights_.file_sizes().size() - left.size(); kept > 0) {
+      display_.say(fmt::format("keeping {} of an earlier try",
+                               format_count(static_cast<int64_t>(kept), "finished weight file")));
+    }
+    int64_t total_bytes = 0;
+    int64_t done_bytes = 0;
+    for (const auto& file : left) total_bytes += file.second;
+    const auto advance = [&](int64_t bytes) {
+      done_bytes += bytes;
+      display_.show({"merging",
+                     static_cast<double>(done_bytes) / static_cast<double>(total_bytes),
+                     {fmt::format("{} of {}", format_bytes(done_bytes), format_bytes(total_bytes))}});
+    };
+    for (const auto& entry : left) {
+      std::unique_ptr<File> file = files_.open(staging_ / unfinished_name, OpenMode::create);
+      weights_.write(entry.first, *file, advance);
+      file->sync();
+      file.reset();
+      files_.rename(staging_ / unfinished_name, staging_ / entry.first);
+    }
+    display_.clear();
+    for (const auto& [name, text] : small_files_) write_file(files_, staging_ / name, text);
+    target_.publish_model(0);
+  }
+
+  FileSystem& files_;
+  const MergeRequest& request_;
+  ProgressDisplay& display_;
+  AdapterFiles adapter_;
+  MergedWeights weights_;
+  SmallFiles small_files_;
+  OutputFolder target_;
+  Path staging_;
+  std::string stamp_;
+};
+
+bool is_same_folder(const Path& first, const Path& second) {
+  std::error_code missing;
+  return std::filesystem::equivalent(first, second, missing);
+}
+
+// A config's lora_model_dir may be where its training started, and then the result is in output_dir.
+Path choose_adapter_to_merge(const Config& config, bool is_named) {
+  Path adapter = config.lora.model_dir.value_or(config.output_dir);
+  if (!is_named && !is_same_folder(adapter, config.output_dir) &&
+      local_files().exists(config.output_dir / adapter_config_name)) {
+    throw InputError(
+        "both lora_model_dir and output_dir hold an adapter; choose with --lora_model_dir={} or "
+        "--lora_model_dir={}",
+        config.output_dir.string(), adapter.string());
+  }
+  return adapter;
+}
+
+}  // namespace
+
+void merge_adapter(FileSystem& files, const MergeRequest& request, ProgressDisplay& display) {
+  if (is_same_folder(request.model, request.target) || is_same_folder(request.adapter, request.target)) {
+    throw InputError(
+        "{} holds base_model or the adapter, which the merge would replace; choose another output_dir",
+        request.target.string());
+  }
+  Merger(files, request, display).run();
+}
+
+Path merge(const Config& config, bool adapter_is_named, const Console& console) {
+  const WithoutBinding on_all_cores;
+  ProgressDisplay display(console);
+  const Path adapter = choose_adapter_to_merge(config, adapter_is_named);
+  const size_t modules = AdapterFiles(local_files(), adapter).modules.size();  // Before any download.
+  const ModelOrigin origin = ModelOrigin::find(config.base_model, display);
+  if (!local_files().exists(origin.folder() / config_name)) {
+    throw InputError("base_model {} has no {}; give a model's folder, or ORG/NAME for one on the Hub",
+                     in_quotes(config.base_model.string()), config_name);
+  }
+  origin.fetch_weights(*make_single_rank_communicator(), display);
+  const MergeRequest request{origin.folder(), adapter, config.output_dir / merged_folder_name,
+                             config.overwrite_output_dir, config.threads.value_or(usable_cores())};
+  display.say(fmt::format("merging the adapter in {}, on {}, into {}", adapter.string(),
+                          format_count(static_cast<int64_t>(modules), "module"), config.base_model.string()));
+  merge_adapter(local_files(), request, display);
+  return request.target;
+}
+
+}  // namespace zrun

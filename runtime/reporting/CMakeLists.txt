@@ -1,0 +1,2 @@
+target_sources(zrun_runtime PRIVATE
+  profile.cpp reporter.cpp tensorboard.cpp training_log.cpp)

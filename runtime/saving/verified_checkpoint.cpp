@@ -1,0 +1,74 @@
+#include "runtime/saving/verified_checkpoint.h"
+
+#include <fmt/ranges.h>
+
+#include <ranges>
+#include <sstream>
+
+#include "core/json.h"
+#include "runtime/job.h"
+
+namespace zrun {
+namespace {
+
+// Each rank reads its share. The worst damage comes first.
+std::vector<Damage> verify_together(SavedState& checkpoint, Verification::Scope scope,
+                                    Communicator& communicator, ProgressDisplay& display) {
+  const auto show = [&](int64_t done_bytes, int64_t total_bytes) {
+    const double fraction =
+        static_cast<double>(done_bytes) / static_cast<double>(std::max<int64_t>(total_bytes, 1));
+    display.show({"verifying the checkpoint", fraction, {fmt::format("{:.0f}%", 100 * fraction)}});
+  };
+  std::string own;
+  on_every_rank(communicator, [&] {
+    for (const Damage& damage : checkpoint.verify({scope, communicator.rank(), communicator.ranks(), show})) {
+      own += static_cast<char>('0' + static_cast<int>(damage.place)) + damage.message + '\0';
+    }
+  });
+  display.clear();
+  std::istringstream all(fmt::to_string(fmt::join(communicator.exchange(own), "")));
+  std::vector<Damage> damages;
+  for (std::string entry; std::getline(all, entry, '\0');) {
+    damages.push_back({static_cast<Damage::Place>(entry[0] - '0'), entry.substr(1)});
+  }
+  std::ranges::stable_sort(damages, {}, &Damage::place);
+  return damages;
+}
+
+}  // namespace
+
+std::unique_ptr<SavedState> open_verified(const Path& folder, Verification::Scope scope,
+                                          Damage::Place refused, Communicator& communicator,
+                                          ProgressDisplay& display) {
+  auto checkpoint = make_on_every_rank(communicator, [&] { return open_checkpoint(local_files(), folder); });
+  for (const Damage& damage : verify_together(*checkpoint, scope, communicator, display)) {
+    if (damage.place <= refused) {
+      throw SharedError(ExitStatus::bad_input,
+                        damage.message + "; copy it again, or resume from another checkpoint");
+    }
+    display.say(fmt::format("warning: {}; training does not need that part", damage.message));
+  }
+  return checkpoint;
+}
+
+std::vector<int64_t> list_together(const OutputFolder& folder, Communicator& communicator) {
+  std::string listed;
+  on_first_rank(communicator, [&] { listed = Json(folder.checkpoint_steps()).dump(); });
+  return Json::parse(communicator.exchange(listed).front());
+}
+
+std::unique_ptr<SavedState> open_newest(const OutputFolder& folder, const std::vector<int64_t>& steps,
+                                        const std::function<std::unique_ptr<SavedState>(const Path&)>& open,
+                                        ProgressDisplay& display) {
+  for (const int64_t step : std::views::reverse(steps)) {
+    try {
+      return open(folder.checkpoint(step));
+    } catch (const SharedError& error) {
+      if (error.status() != ExitStatus::bad_input) throw;
+      display.say(fmt::format("warning: skipping {}: {}", folder.checkpoint(step).string(), error.what()));
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace zrun
