@@ -3,7 +3,7 @@
 #include "core/json.h"
 #include "data/sample.h"
 #include "data/source.h"
-#include "data/tokenizer.h"
+#include "data/tokenizer/tokenizer.h"
 
 // The types of row that need no template.
 namespace zrun {

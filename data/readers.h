@@ -4,7 +4,7 @@
 
 #include "data/chat/encoder.h"
 #include "data/row_stream.h"
-#include "data/tokenizer_pool.h"
+#include "data/tokenizer/tokenizer_pool.h"
 
 namespace zrun {
 

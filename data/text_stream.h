@@ -4,7 +4,7 @@
 #include <span>
 
 #include "core/text_file.h"
-#include "data/tokenizer_pool.h"
+#include "data/tokenizer/tokenizer_pool.h"
 
 namespace zrun {
 

@@ -4,7 +4,7 @@
 #include "data/chat/templates.h"
 #include "data/jinja/template.h"
 #include "data/sample.h"
-#include "data/tokenizer.h"
+#include "data/tokenizer/tokenizer.h"
 
 namespace zrun {
 

@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "core/text.h"
-#include "data/tokenizer.h"
+#include "data/tokenizer/tokenizer.h"
 #include "runtime/inputs/run_setup.h"
 
 namespace zrun {

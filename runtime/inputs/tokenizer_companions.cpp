@@ -1,7 +1,7 @@
 #include "runtime/inputs/tokenizer_companions.h"
 
 #include "data/chat/templates.h"
-#include "data/tokenizer.h"
+#include "data/tokenizer/tokenizer.h"
 
 namespace zrun {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <zrun/model.h>
 
-#include "data/tokenizer.h"
+#include "data/tokenizer/tokenizer.h"
 #include "runtime/hardware/hardware.h"
 #include "runtime/inputs/base_model.h"
 #include "runtime/library/state.h"

@@ -26,7 +26,8 @@ set(sources
   checkpoint/deepspeed/torch_reader checkpoint/deepspeed/zip_reader checkpoint/deepspeed/zip_writer
   comm/call_ledger comm/control_plane comm/rendezvous
   core/file_system core/hash core/json core/numbers core/quantities core/safetensors core/text
-  data/added_tokens data/byte_pair_encoder data/normalizer data/pre_tokenizer data/regex data/tokenizer
+  data/tokenizer/added_tokens data/tokenizer/byte_pair_encoder data/tokenizer/normalizer
+  data/tokenizer/pre_tokenizer data/tokenizer/regex data/tokenizer/tokenizer
   hub_upload/api/digests hub_upload/net/tasks hub_upload/up/journal hub_upload/up/record_log
   test/fuzz/message_mutator)
 list(TRANSFORM sources REPLACE "(.+)" "${root}/\\1.cpp")

@@ -1,6 +1,6 @@
 // The input is a tokenizer.json, and then, after a NUL byte, a text for it.
 
-#include "data/tokenizer.h"
+#include "data/tokenizer/tokenizer.h"
 
 #include "test/fuzz/harness.h"
 

@@ -1,4 +1,4 @@
-#include "data/byte_pair_encoder.h"
+#include "data/tokenizer/byte_pair_encoder.h"
 
 #include <algorithm>
 #include <charconv>

@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "data/tokenizer.h"
+#include "data/tokenizer/tokenizer.h"
 
 namespace zrun {
 

@@ -5,8 +5,8 @@
 #include <variant>
 #include <vector>
 
-#include "data/regex.h"
-#include "data/tokenizer_step.h"
+#include "data/tokenizer/regex.h"
+#include "data/tokenizer/tokenizer_step.h"
 
 namespace zrun {
 

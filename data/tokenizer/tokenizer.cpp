@@ -1,11 +1,11 @@
-#include "data/tokenizer.h"
+#include "data/tokenizer/tokenizer.h"
 
 #include "core/hash.h"
 #include "core/text.h"
 #include "core/text_file.h"
-#include "data/added_tokens.h"
-#include "data/normalizer.h"
-#include "data/pre_tokenizer.h"
+#include "data/tokenizer/added_tokens.h"
+#include "data/tokenizer/normalizer.h"
+#include "data/tokenizer/pre_tokenizer.h"
 
 namespace zrun {
 namespace {

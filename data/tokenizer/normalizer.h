@@ -4,7 +4,7 @@
 #include <variant>
 #include <vector>
 
-#include "data/tokenizer_step.h"
+#include "data/tokenizer/tokenizer_step.h"
 
 namespace zrun {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "data/byte_pair_encoder.h"
+#include "data/tokenizer/byte_pair_encoder.h"
 
 namespace zrun {
 

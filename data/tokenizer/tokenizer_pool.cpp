@@ -1,4 +1,4 @@
-#include "data/tokenizer_pool.h"
+#include "data/tokenizer/tokenizer_pool.h"
 
 #include <atomic>
 #include <mutex>

@@ -1,4 +1,4 @@
-#include "data/regex.h"
+#include "data/tokenizer/regex.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>

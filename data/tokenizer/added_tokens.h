@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "data/integer_map.h"
+#include "data/tokenizer/integer_map.h"
 
 namespace zrun {
 

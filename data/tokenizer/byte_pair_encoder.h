@@ -9,7 +9,7 @@
 
 #include "core/json.h"
 #include "core/text.h"
-#include "data/integer_map.h"
+#include "data/tokenizer/integer_map.h"
 
 namespace zrun {
 

@@ -1,0 +1,2 @@
+target_sources(zrun_data PRIVATE
+  added_tokens.cpp byte_pair_encoder.cpp normalizer.cpp pre_tokenizer.cpp regex.cpp tokenizer.cpp tokenizer_pool.cpp)
