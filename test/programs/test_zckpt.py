@@ -253,6 +253,17 @@ def test_the_fp32_export_holds_the_master_weights(tmp_path):
     assert json.loads((tmp_path / "out" / "config.json").read_text())["dtype"] == "float32"
 
 
+def test_a_released_checkpoint_of_weights_alone_opens_but_has_no_state(tmp_path):
+    saved = RELEASED.with_name("checkpoint-v1-weights")
+    assert answer("verify", saved)["intact"]
+    assert "bf16 weights, no moments" in zckpt("inspect", saved).stdout
+    zckpt("export", saved, tmp_path / "hf", "--format", "hf")
+    exported = read_tensors(tmp_path / "hf" / "model.safetensors")
+    np.testing.assert_equal(exported, read_tensors(saved / "model.safetensors"))
+    refusal = zckpt("export", saved, tmp_path / "state", "--format", "state", status=2)
+    assert "saved with save_only_model" in refusal.stderr
+
+
 def test_a_changed_tokenizer_is_exported_only_on_request(tmp_path, checkpoint):
     copy = copy_of(checkpoint, tmp_path)
     (copy / "tokenizer_config.json").write_text("{}")
