@@ -105,6 +105,16 @@ proto::TensorPart::Type part_type(DType type) {
   return std::ranges::find(part_types, type, [](const auto& entry) { return entry.first; })->second;
 }
 
+TensorInfo info_of(const proto::TensorRecord& tensor) {
+  return {tensor.name(), {tensor.shape().begin(), tensor.shape().end()}};
+}
+
+std::string_view setting_of(const proto::Manifest& manifest, std::string_view name) {
+  const auto& settings = manifest.run().settings();
+  const auto found = std::ranges::find(settings, name, &proto::Setting::name);
+  return found == settings.end() ? std::string_view() : found->value();
+}
+
 void merge_file_records(proto::Manifest& manifest, const proto::Manifest& record) {
   for (const proto::FileRecord& file : record.files()) {
     auto& files = *manifest.mutable_files();
@@ -134,8 +144,7 @@ proto::Manifest decode_manifest(std::string bytes, const Path& path) {
     // No hash covers the version, so a flipped bit there looks like a later release.
     throw InputError(
         "{} has format version {}, and this zrun reads up to {}; upgrade zrun, or if no later zrun wrote it, "
-        "it "
-        "is damaged: copy it again",
+        "it is damaged: copy it again",
         path.string(), envelope.format_version(), checkpoint_format_version);
   }
   // Every writer gives the oldest version that can hold the checkpoint, so any other is damage.

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "core/file_system.h"
+#include "core/tensor.h"
 #include "proto/checkpoint.pb.h"
 
 namespace zrun {
@@ -25,6 +26,11 @@ std::string_view field_name(StateField field);
 // Nothing for a type that this release does not know.
 std::optional<DType> type_of(const proto::TensorPart& part);
 proto::TensorPart::Type part_type(DType type);
+
+TensorInfo info_of(const proto::TensorRecord& tensor);
+
+// Empty if the run did not record it.
+std::string_view setting_of(const proto::Manifest& manifest, std::string_view name);
 
 // Adds one rank's record of the bytes that it wrote.
 void merge_file_records(proto::Manifest& manifest, const proto::Manifest& record);

@@ -20,9 +20,7 @@ void SavedState::require_optimizer_state() const {
 
 std::string SavedState::difference_from(std::span<const TensorInfo> tensors) const {
   std::map<std::string, Shape> saved;
-  for (const proto::TensorRecord& tensor : manifest().tensors()) {
-    saved[tensor.name()] = Shape(tensor.shape().begin(), tensor.shape().end());
-  }
+  for (const proto::TensorRecord& tensor : manifest().tensors()) saved[tensor.name()] = info_of(tensor).shape;
   for (const TensorInfo& tensor : tensors) {
     const auto match = saved.extract(tensor.name);
     if (match.empty()) return "it lacks " + tensor.name;

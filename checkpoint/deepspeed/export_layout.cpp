@@ -80,7 +80,7 @@ ExportLayout lay_out_export(const SavedState& state, const ExportOptions& option
   std::vector<TensorInfo> decayed;
   std::vector<TensorInfo> others;
   for (const proto::TensorRecord* record : in_module_order(state.manifest())) {
-    const TensorInfo tensor{record->name(), {record->shape().begin(), record->shape().end()}};
+    const TensorInfo tensor = info_of(*record);
     layout.tensors.push_back(tensor);
     const bool decays = options.single_group || tensor.shape.size() > 1;
     (record->frozen() ? layout.frozen : decays ? decayed : others).push_back(tensor);

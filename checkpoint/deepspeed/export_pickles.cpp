@@ -15,14 +15,8 @@ constexpr std::string_view imitated_version = "0.19.6";
 constexpr const char* embedding_name = "model.embed_tokens.weight";
 constexpr const char* head_name = "lm_head.weight";
 
-std::string_view setting(const proto::Manifest& manifest, std::string_view name) {
-  const auto& settings = manifest.run().settings();
-  const auto found = std::ranges::find(settings, name, &proto::Setting::name);
-  return found == settings.end() ? std::string_view() : found->value();
-}
-
 double number_setting(const proto::Manifest& manifest, std::string_view name) {
-  const std::string_view value = setting(manifest, name);
+  const std::string_view value = setting_of(manifest, name);
   double number = 0;
   if (std::from_chars(value.data(), value.data() + value.size(), number).ec != std::errc{}) {
     throw InputError("the checkpoint does not say its {}, which DeepSpeed needs; export it in another format",
@@ -60,7 +54,7 @@ Pickled shapes_of(const std::vector<TensorInfo>& tensors) {
 }  // namespace
 
 DType module_type(const proto::Manifest& manifest) {
-  return setting(manifest, "bf16") == "false" ? DType::f32 : DType::bf16;
+  return setting_of(manifest, "bf16") == "false" ? DType::f32 : DType::bf16;
 }
 
 ExportPickles::ExportPickles(SavedState& state, const ExportLayout& layout, const ExportOptions& options)

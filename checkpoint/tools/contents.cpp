@@ -4,15 +4,12 @@ namespace zrun::tools {
 
 Contents::Contents(const proto::Manifest& manifest) {
   for (const proto::TensorRecord& tensor : manifest.tensors()) {
-    tensors.push_back({tensor.name(), Shape(tensor.shape().begin(), tensor.shape().end())});
-    parameters += tensors.back().elements();
+    parameters += tensors.emplace_back(info_of(tensor)).elements();
   }
   has_moments = !manifest.weights_only();
   is_deepspeed = manifest.run().zrun_version().empty();
   if (is_deepspeed) {
-    has_master = std::ranges::none_of(manifest.run().settings(), [](const proto::Setting& setting) {
-      return setting.name() == "bf16" && setting.value() == "false";
-    });
+    has_master = setting_of(manifest, "bf16") != "false";
     weight_type = has_master ? DType::bf16 : DType::f32;
   }
   for (const proto::FileRecord& file : manifest.files()) {

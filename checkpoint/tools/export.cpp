@@ -156,8 +156,7 @@ class Exporter {
     std::vector<float> values;
     std::vector<std::byte> bytes;
     size_t next = 0;
-    for (size_t index = 0; index < model.files.size(); ++index) {
-      const auto& [name, layout] = model.files[index];
+    for (const auto& [name, layout] : model.files) {
       const std::unique_ptr<File> file = files_.open(staged_.path() / name, OpenMode::create);
       file->write_at(0, bytes_of(layout.header));
       done_bytes += std::ssize(layout.header);

@@ -41,7 +41,7 @@ OrderedJson as_json(const SavedState& state, const Contents& contents) {
   json["tensors"] = OrderedJson::array();
   for (const proto::TensorRecord& tensor : manifest.tensors()) {
     json["tensors"].push_back({{"name", tensor.name()},
-                               {"shape", Shape(tensor.shape().begin(), tensor.shape().end())},
+                               {"shape", info_of(tensor).shape},
                                {"frozen", tensor.frozen()},
                                {"updates", progress.updates() - tensor.missed_updates()}});
   }

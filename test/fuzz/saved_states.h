@@ -8,7 +8,7 @@ namespace zrun::fuzz {
 // Reads the first and the last `most_elements` of every field of every tensor, up to the first refusal.
 inline void read_tensors(SavedState& state, int64_t most_elements) {
   for (const proto::TensorRecord& tensor : state.manifest().tensors()) {
-    const int64_t elements = TensorInfo{.shape = {tensor.shape().begin(), tensor.shape().end()}}.elements();
+    const int64_t elements = info_of(tensor).elements();
     std::vector<float> values(std::min(elements, most_elements));
     for (const StateField field : {proto::TensorPart::WEIGHTS, proto::TensorPart::MASTER,
                                    proto::TensorPart::EXP_AVG, proto::TensorPart::EXP_AVG_SQ}) {
