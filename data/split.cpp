@@ -43,6 +43,15 @@ std::optional<Split> parse_split(std::string_view text) {
   return split;
 }
 
+bool matches_path_pattern(const std::string& path, const std::string& pattern) {
+  const size_t across = pattern.find("**");
+  if (across == std::string::npos) return ::fnmatch(pattern.c_str(), path.c_str(), FNM_PATHNAME) == 0;
+  // "**/" also stands for no folder.
+  return ::fnmatch(pattern.c_str(), path.c_str(), 0) == 0 ||
+         (pattern.substr(across).starts_with("**/") &&
+          ::fnmatch(std::string(pattern).erase(across, 3).c_str(), path.c_str(), FNM_PATHNAME) == 0);
+}
+
 bool is_data_file(const std::string& path) {
   const std::string name = Path(path).filename();
   const std::string rooted = "/" + path;
@@ -152,13 +161,16 @@ std::vector<std::string> files_named_for(const std::string& split, const std::ve
                    in_quotes(split), fmt::join(std::views::keys(found), ", "));
 }
 
-bool matches_path_pattern(const std::string& path, const std::string& pattern) {
-  const size_t across = pattern.find("**");
-  if (across == std::string::npos) return ::fnmatch(pattern.c_str(), path.c_str(), FNM_PATHNAME) == 0;
-  // "**/" also stands for no folder.
-  return ::fnmatch(pattern.c_str(), path.c_str(), 0) == 0 ||
-         (pattern.substr(across).starts_with("**/") &&
-          ::fnmatch(std::string(pattern).erase(across, 3).c_str(), path.c_str(), FNM_PATHNAME) == 0);
+// Only those that share the pattern's literal start are tried, so that a long list of files is no square.
+std::vector<std::string> paths_matching(const std::vector<std::string>& sorted_paths,
+                                        const std::string& pattern) {
+  const std::string start = pattern.substr(0, pattern.find_first_of("*?[\\"));
+  std::vector<std::string> found;
+  for (auto path = std::ranges::lower_bound(sorted_paths, start);
+       path != sorted_paths.end() && path->starts_with(start); ++path) {
+    if (*path == pattern || matches_path_pattern(*path, pattern)) found.push_back(*path);
+  }
+  return found;
 }
 
 }  // namespace zrun

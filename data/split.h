@@ -34,7 +34,9 @@ std::optional<std::vector<Split>> parse_splits(std::string_view text);
 std::vector<std::string> files_named_for(const std::string& split, const std::vector<std::string>& paths,
                                          std::string_view origin);
 
-// With * and ? inside a name, and ** across folders.
-bool matches_path_pattern(const std::string& path, const std::string& pattern);
+// A pattern has * and ? inside a name, and ** across folders. It also matches the path that is spelled like
+// it.
+std::vector<std::string> paths_matching(const std::vector<std::string>& sorted_paths,
+                                        const std::string& pattern);
 
 }  // namespace zrun

@@ -61,18 +61,16 @@ Paths patterns_of_split(const YAML::Node& data_files, const DatasetSource& sourc
 
 Paths matching(const Paths& paths, const Paths& patterns, const Path& under, const DatasetSource& source) {
   Paths chosen;
+  std::set<std::string> seen;
   for (const std::string& pattern : patterns) {
     const std::string whole = (under / pattern).lexically_normal();
-    const size_t before = chosen.size();
-    std::ranges::copy_if(paths, std::back_inserter(chosen), [&](const std::string& path) {
-      return path == whole || matches_path_pattern(path, whole);
-    });
-    if (chosen.size() == before) {
+    const Paths found = paths_matching(paths, whole);
+    if (found.empty()) {
       throw InputError("the dataset {} has no file {}; check its data_files", source.path, in_quotes(whole));
     }
+    std::ranges::copy_if(found, std::back_inserter(chosen),
+                         [&](const std::string& path) { return seen.insert(path).second; });
   }
-  std::set<std::string> seen;
-  std::erase_if(chosen, [&](const std::string& path) { return !seen.insert(path).second; });
   return chosen;
 }
 

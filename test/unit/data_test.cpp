@@ -130,5 +130,25 @@ TEST_CASE_METHOD(DataFixture, "a pattern takes its files in order, and a name wi
   CHECK(load(bracketed).sample(0).tokens[0] == 3);
 }
 
+TEST_CASE("a pattern finds its paths wherever its first wildcard stands", "[data]") {
+  using Paths = std::vector<std::string>;
+  const Paths paths{"a.json", "a.jsonl", "a/1.json", "a/b/2.json", "a0/1.json", "b[1].json", "c*.json"};
+  const std::map<std::string, Paths> cases{{"a.json", {"a.json"}},
+                                           {"*.jsonl", {"a.jsonl"}},
+                                           {"a/*", {"a/1.json"}},
+                                           {"a/**/*.json", {"a/1.json", "a/b/2.json"}},
+                                           {"a?/1.json", {"a0/1.json"}},
+                                           {"[ab].json", {"a.json"}},
+                                           {"b[1].json", {"b[1].json"}},
+                                           {"c\\*.json", {"c*.json"}},
+                                           {"**", paths},
+                                           {"a", {}},
+                                           {"z*", {}}};
+  for (const auto& [pattern, found] : cases) {
+    CAPTURE(pattern);
+    CHECK(paths_matching(paths, pattern) == found);
+  }
+}
+
 }  // namespace
 }  // namespace zrun::test
