@@ -1,1 +1,1 @@
-target_sources(zrun_data PRIVATE conversation.cpp encoder.cpp templates.cpp)
+target_sources(zrun_data PRIVATE content_finder.cpp conversation.cpp encoder.cpp templates.cpp)

@@ -1,6 +1,7 @@
 #include "data/chat/encoder.h"
 
 #include "core/text.h"
+#include "data/chat/content_finder.h"
 
 namespace zrun {
 namespace {
@@ -15,30 +16,6 @@ jinja::Template compile_plain_template(const DatasetSource& source, const Tokeni
         source.label());
   }
   return {text->source, text->origin};
-}
-
-// It must differ from the real content at both ends, or the tokens there would pass for the template's.
-OrderedJson stand_in_for(const OrderedJson& message) {
-  const auto content = message.find("content");
-  const std::string_view text =
-      content != message.end() && content->is_string() ? trim(content->get_ref<const std::string&>()) : "";
-  const bool has_calls = message.contains("tool_calls");
-  const std::string_view opening =
-      text.starts_with('[') || (has_calls && !text.starts_with('@')) ? "@" : "[[";
-  const std::string_view closing = text.ends_with(']') || (has_calls && !text.ends_with('@')) ? "@" : "]]";
-  OrderedJson stand_in{{"role", message["role"]}, {"content", fmt::format("{}stand_in{}", opening, closing)}};
-  for (const char* key : {"name", "tool_call_id"}) {
-    if (message.contains(key)) stand_in[key] = message[key];
-  }
-  return stand_in;
-}
-
-// What is left of `real` without the tokens that it shares with `other` at the front and at the back.
-Range differing_part(std::span<const int32_t> real, std::span<const int32_t> other) {
-  const int64_t front = std::ranges::mismatch(real, other).in1 - real.begin();
-  const int64_t back =
-      std::ranges::mismatch(real.rbegin(), real.rend(), other.rbegin(), other.rend()).in1 - real.rbegin();
-  return {front, std::max(front, std::ssize(real) - back)};
 }
 
 std::optional<int64_t> find_terminator(std::span<const int32_t> tokens, Range content,
@@ -83,51 +60,16 @@ ChatEncoder::ChatEncoder(const DatasetSource& source, const TokenizerTemplates& 
   terminators_ = {of_turn, of_text};
 }
 
-std::vector<int32_t> ChatEncoder::render(OrderedJson messages, const Conversation& whole,
+std::vector<int32_t> ChatEncoder::render(OrderedJson messages, size_t chat_size, const OrderedJson& tools,
                                          Tokenizer& tokenizer) const {
   OrderedJson variables = variables_;
   // axolotl's own templates read this, to render the start of a conversation as they do within all of it.
-  if (messages.size() < whole.messages.size()) variables["real_last_index"] = whole.messages.size() - 1;
+  if (messages.size() < chat_size) variables["real_last_index"] = chat_size - 1;
   variables["messages"] = std::move(messages);
-  variables["tools"] = whole.tools;
+  variables["tools"] = tools;
   std::vector<int32_t> ids;
-  tokenizer.encode((for_tools_ && !whole.tools.is_null() ? *for_tools_ : plain_).render(variables), ids);
+  tokenizer.encode((for_tools_ && !tools.is_null() ? *for_tools_ : plain_).render(variables), ids);
   return ids;
-}
-
-// The conversation up to the turn is rendered twice, once with other content. Some templates render a last
-// turn in a way of its own, or refuse to end there; those get the other content in the whole conversation. If
-// they refuse that, as when a call loses its result, the tokens that the first way found are looked for.
-Range ChatEncoder::find_content(const Conversation& conversation, size_t turn,
-                                std::span<const int32_t> tokens, int64_t earlier_end,
-                                Tokenizer& tokenizer) const {
-  const auto with_stand_in = [&](OrderedJson messages) {
-    messages[turn] = stand_in_for(messages[turn]);
-    return render(std::move(messages), conversation, tokenizer);
-  };
-  const OrderedJson& all = conversation.messages;
-  std::vector<int32_t> opening;
-  Range content;
-  if (turn + 1 < all.size()) {
-    try {
-      const OrderedJson start(all.begin(), all.begin() + static_cast<int64_t>(turn) + 1);
-      opening = render(start, conversation, tokenizer);
-      content = differing_part(opening, with_stand_in(start));
-      if (!content.empty() && differing_part(opening, tokens).begin >= content.end) return content;
-    } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the next way may do.
-    }
-  }
-  try {
-    return differing_part(tokens, with_stand_in(all));
-  } catch (const InputError& error) {
-    const auto found = std::ranges::search(tokens.subspan(earlier_end),
-                                           std::span(opening).subspan(content.begin, content.size()));
-    if (!found.empty()) return Range{0, content.size()}.shifted(found.begin() - tokens.begin());
-    throw InputError(
-        "cannot find the tokens of message {}, because the template refuses other content in its place ({}); "
-        "leave that message untrained",
-        turn + 1, error.what());
-  }
 }
 
 bool ChatEncoder::leaves_out_calls(const Conversation& conversation, std::span<const int32_t> tokens,
@@ -139,7 +81,8 @@ bool ChatEncoder::leaves_out_calls(const Conversation& conversation, std::span<c
   OrderedJson messages = conversation.messages;
   for (OrderedJson& message : messages) message.erase("tool_calls");
   try {
-    return std::ranges::equal(render(std::move(messages), conversation, tokenizer), tokens);
+    return std::ranges::equal(
+        render(std::move(messages), conversation.messages.size(), conversation.tools, tokenizer), tokens);
   } catch (const InputError&) {
     return false;
   }
@@ -181,7 +124,10 @@ void ChatEncoder::label_terminators(const Conversation& conversation, std::span<
 
 EncodedRow ChatEncoder::encode(const Conversation& conversation, Tokenizer& tokenizer) const {
   if (conversation.messages.empty()) return {};
-  EncodedRow row{.tokens = render(conversation.messages, conversation, tokenizer)};
+  const auto render_with_tools = [&](OrderedJson messages, size_t chat_size) {
+    return render(std::move(messages), chat_size, conversation.tools, tokenizer);
+  };
+  EncodedRow row{.tokens = render_with_tools(conversation.messages, conversation.messages.size())};
   row.labels.assign(row.tokens.size(), ignored_label);
   const bool too_long = std::ssize(row.tokens) > limits_.longest_row;
   if (too_long && limits_.excess_length != ExcessLength::truncate) return row;
@@ -190,17 +136,14 @@ EncodedRow ChatEncoder::encode(const Conversation& conversation, Tokenizer& toke
   row.chat.flagged = conversation.flagged;
   row.chat.rows_without_their_calls = leaves_out_calls(conversation, row.tokens, tokenizer) ? 1 : 0;
   std::vector<Range> contents;
-  int64_t earlier_end = 0;
+  ContentFinder finder(conversation.messages, row.tokens, render_with_tools);
   // Each turn costs a render, so those past the cut are left out.
   while (contents.size() < conversation.messages.size() &&
          (contents.empty() || contents.back().begin < limits_.longest_row)) {
     const bool trained = conversation.trained[contents.size()];
-    const Range content =
-        trained || needs_all ? find_content(conversation, contents.size(), row.tokens, earlier_end, tokenizer)
-                             : Range{};
-    if (!content.empty()) earlier_end = content.end;
+    const Range content = trained || needs_all ? finder.find(contents.size()) : Range{};
     if (trained && content.empty()) ++row.chat.empty;
-    contents.push_back(content.empty() ? Range{} : content);
+    contents.push_back(content);
     if (trained) {
       std::copy_n(row.tokens.begin() + content.begin, content.size(), row.labels.begin() + content.begin);
     }

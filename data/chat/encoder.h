@@ -11,7 +11,6 @@ namespace zrun {
 // Renders and tokenizes a dataset's conversations, and finds the tokens to train. For any number of threads.
 class ChatEncoder {
  public:
-  // `source` must outlive it.
   ChatEncoder(const DatasetSource& source, const TokenizerTemplates& templates, const Tokenizer& tokenizer,
               const RowLimits& limits);
 
@@ -23,9 +22,8 @@ class ChatEncoder {
     TrainedEnds trained;
   };
 
-  std::vector<int32_t> render(OrderedJson messages, const Conversation& whole, Tokenizer& tokenizer) const;
-  Range find_content(const Conversation& conversation, size_t turn, std::span<const int32_t> tokens,
-                     int64_t earlier_end, Tokenizer& tokenizer) const;
+  std::vector<int32_t> render(OrderedJson messages, size_t chat_size, const OrderedJson& tools,
+                              Tokenizer& tokenizer) const;
   bool leaves_out_calls(const Conversation& conversation, std::span<const int32_t> tokens,
                         Tokenizer& tokenizer) const;
   void label_terminators(const Conversation& conversation, std::span<const Range> contents,

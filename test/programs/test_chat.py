@@ -108,6 +108,35 @@ def test_real_templates_give_the_ids_of_transformers_and_train_the_answers(tmp_p
     assert answers == [f"No, да.{end}", f"Yes.{end}"]
 
 
+@pytest.mark.parametrize(
+    ("name", "end"), [("llama3_1", "<|eot_id|>"), ("qwen3", "<|im_end|>"), ("mistral_medium_3_5", "</s>")]
+)
+def test_a_long_chat_is_trained_as_its_parts_are_and_searched_in_excerpts(tmp_path, name, end):
+    """The template refuses every long chat but the real one, so the work for a turn must be bounded."""
+    messages = WITH_TOOLS + WITH_TOOLS[1:] * 19
+    guard = """{% if messages | length > 40 and messages != real %}{{ raise_exception("long") }}{% endif %}"""
+    tokenizer = {"eos_token": end, "chat_template": guard + (REAL_TEMPLATES / f"{name}.jinja").read_text()}
+
+    def trained(said):
+        (folder := tmp_path / str(len(said))).mkdir()
+        keys = {"chat_template_kwargs": {"real": said}, "sequence_len": 20_000}
+        return Chat(folder, [{"messages": said, "tools": TOOLS}], tokenizer=tokenizer, **keys).trained()
+
+    assert trained(messages) == trained(WITH_TOOLS) * 20
+
+
+@pytest.mark.parametrize(
+    "header", ["{{ loop.index }}", "{{ '#' * (loop.index % 7) }}", "{% if loop.index == 50 %}!{% endif %}"]
+)
+@pytest.mark.parametrize("trained_turns", [range(100), range(1, 100, 2), [3, 60, 61, 99]])
+def test_a_long_chat_is_trained_rightly_where_an_excerpt_looks_different(tmp_path, header, trained_turns):
+    said = turns(*("ab"[: index % 3] for index in range(100)))
+    messages = [turn | {"train": index in trained_turns} for index, turn in enumerate(said)]
+    template = "{% for m in messages %}" + header + ":{{ m.content + eos_token }}{% endfor %}"
+    chat = Chat(tmp_path, [messages], {"message_field_training": "train"}, chat_template_jinja=template)
+    assert chat.trained() == [f"{m['content']}<|im_end|>" for m in messages if m["train"] and m["content"]]
+
+
 def test_the_built_in_llama3_template_is_the_real_one(tmp_path):
     chat = Chat(tmp_path, [turns(" A", "B\n")], chat_template="llama3", eot_tokens=["<|eot_id|>"])
     real = chat.samples(chat_template="jinja", chat_template_jinja=REAL_TEMPLATES / "llama3.jinja")
