@@ -40,7 +40,9 @@ function(zrun_add_emulated_program name)
   set_target_properties(${name} PROPERTIES ENABLE_EXPORTS ON)  # The product looks its libraries up by name.
 endfunction()
 
-zrun_add_test_objects(gpu_cases libraries_test.cpp model_on_gpu_test.cpp ../unit/cuda_device_test.cpp ../unit/nccl_test.cpp)
+zrun_add_test_objects(gpu_cases
+  cublaslt_double_test.cpp nccl_double_test.cpp model_on_gpu_test.cpp
+  ../unit/cuda_device_test.cpp ../unit/nccl_test.cpp)
 target_link_libraries(gpu_cases PUBLIC zrun_cuda_headers)
 set_source_files_properties(model_on_gpu_test.cpp ../unit/cuda_device_test.cpp ../unit/nccl_test.cpp PROPERTIES UNITY_GROUP gpu_cases)
 set_target_properties(gpu_cases PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
