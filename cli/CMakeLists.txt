@@ -16,7 +16,7 @@ target_compile_options(zrun_cli11 PRIVATE -O1)
 target_compile_definitions(zrun_cli11 PUBLIC CLI11_COMPILE)
 
 zrun_add_folder(cli
-  SOURCES console.cpp interruption.cpp transfer_command.cpp
+  SOURCES command.cpp console.cpp interruption.cpp transfer_command.cpp
   USES core hub_upload
   PUBLIC zrun_cli11)
 zrun_compile_in_groups(zrun_cli FOLDERS . EXCEPT cli11.cpp)

@@ -1,8 +1,5 @@
 #include "cli/transfer_command.h"
 
-#include "cli/console.h"
-#include "cli/interruption.h"
-#include "core/json.h"
 #include "hub_upload/transfer_display.h"
 
 namespace zrun {
@@ -64,83 +61,29 @@ hub::HubSettings TransferFlags::settings() const {
   return settings;
 }
 
-int report_failure(const std::string& program, const Error& error, bool as_json) {
-  std::fprintf(stderr, "%s: error: %s\n", program.c_str(), printable(error.what()).c_str());
-  const int status = static_cast<int>(error.status());
-  if (as_json) {
-    const Json result{{"error", error.what()}, {"exit_status", status}};
-    std::puts(result.dump(-1, ' ', true, Json::error_handler_t::replace).c_str());
-  }
-  return status;
-}
-
-std::optional<int> parse_command_line(CLI::App& app, int argc, char** argv) {
-  const std::string version = app.get_name() + " " ZRUN_VERSION;
-  app.set_version_flag("--version", version);
-  for (CLI::App* command : app.get_subcommands({})) command->set_version_flag("--version", version);
-  app.get_formatter()->enable_footer_formatting(false);
-  try {
-    app.parse(argc, argv);
-    return std::nullopt;
-  } catch (const CLI::Success& answered) {
-    return app.exit(answered);
-  } catch (const CLI::ParseError& error) {
-    std::string problem = error.what();
-    const std::vector<CLI::App*> chosen = app.get_subcommands();
-    if (chosen.empty() && !app.get_subcommands({}).empty()) {
-      const std::vector<std::string> words = app.remaining();
-      problem = words.empty() ? "a command is needed" : "there is no command " + in_quotes(words.front());
-    }
-    // The words after an unknown option may be a token.
-    for (const std::string& word : app.remaining(true)) {
-      if (!word.starts_with('-')) continue;
-      problem = "there is no option " + in_quotes(word.substr(0, word.find('=')));
-      if (word.starts_with("--token")) problem += "; a token goes in HF_TOKEN";
-      if (word == "--private") problem += "; a new repository is private unless --public is given";
-      break;
-    }
-    const std::string command = app.get_name() + (chosen.empty() ? "" : " " + chosen.front()->get_name());
-    return report_failure(app.get_name(), InputError("{}; see {} --help", problem, command), false);
-  }
-}
-
 int run_transfer(const std::string& program, const TransferFlags& flags,
                  const std::function<std::string(const hub::Observer&)>& transfer) {
-  std::signal(SIGPIPE, SIG_IGN);  // A reader of the log that goes away must not end the transfer.
-  std::signal(SIGXFSZ, SIG_IGN);
-  const std::string interrupted = fmt::format("{}: interrupted; {}\n", program, how_to_go_on);
-  const Interruption interruption(interrupted);
-  ProgressDisplay display(standard_error_console());
-  const hub::Observer shown = hub::display_observer(display);
-  const bool shows_progress = !flags.quiet && !hub::is_switched_on("HF_HUB_DISABLE_PROGRESS_BARS");
   bool has_progressed = false;
-  const hub::Observer observer{.notify =
-                                   [&](const std::string& message) {
-                                     if (!flags.quiet || message.starts_with("warning:")) {
-                                       shown.notify(message);
-                                     }
-                                   },
-                               .progress =
-                                   [&](const TransferProgress& progress) {
-                                     has_progressed |= progress.total.done_bytes > 0;
-                                     if (shows_progress) shown.progress(progress);
-                                   },
-                               .stop = interruption.stop()};
-  try {
-    const std::string result = transfer(observer);
-    display.clear();
-    print_result(result);
-    return 0;
-  } catch (const std::exception& exception) {
-    display.clear();
-    if (const int signal = interruption.signal(); signal != 0) {
-      std::fputs(interrupted.c_str(), stderr);
-      return Interruption::exit_status(signal);
-    }
-    const int status = report_failure(program, as_error(exception), flags.json);
-    if (has_progressed) std::fprintf(stderr, "%s\n", fmt::format("{}: {}", program, how_to_go_on).c_str());
-    return status;
-  }
+  const auto work = [&](ProgressDisplay& display, const Interruption& interruption) {
+    const hub::Observer shown = hub::display_observer(display);
+    const bool shows_progress = !flags.quiet && !hub::is_switched_on("HF_HUB_DISABLE_PROGRESS_BARS");
+    const hub::Observer observer{.notify =
+                                     [&](const std::string& message) {
+                                       if (!flags.quiet || message.starts_with("warning:")) {
+                                         shown.notify(message);
+                                       }
+                                     },
+                                 .progress =
+                                     [&](const TransferProgress& progress) {
+                                       has_progressed |= progress.total.done_bytes > 0;
+                                       if (shows_progress) shown.progress(progress);
+                                     },
+                                 .stop = interruption.stop()};
+    return CommandResult{transfer(observer)};
+  };
+  return run_command(program, fmt::format("interrupted; {}", how_to_go_on), flags.json, work, [&] {
+    if (has_progressed) std::fputs(fmt::format("{}: {}\n", program, how_to_go_on).c_str(), stderr);
+  });
 }
 
 }  // namespace zrun

@@ -3,8 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <functional>
 
-#include "core/error.h"
-#include "core/progress_display.h"
+#include "cli/command.h"
 #include "hub_upload/api/progress_board.h"
 #include "hub_upload/api/settings.h"
 
@@ -29,14 +28,7 @@ struct TransferFlags {
 void add_patterns(CLI::App& app, const std::string& name, std::vector<std::string>& patterns,
                   const std::string& description);
 
-// Prints the error, also as the JSON result if one was asked for, and gives the exit status.
-int report_failure(const std::string& program, const Error& error, bool as_json);
-
-// The exit status, if the command line is wrong or has been answered.
-std::optional<int> parse_command_line(CLI::App& app, int argc, char** argv);
-
-// Runs `transfer` under a progress display, prints what it returns or why it failed, and gives the exit
-// status. A signal ends it within a second.
+// As run_command, for a `transfer` that returns the text of its result.
 int run_transfer(const std::string& program, const TransferFlags& flags,
                  const std::function<std::string(const hub::Observer&)>& transfer);
 

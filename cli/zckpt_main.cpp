@@ -1,6 +1,5 @@
 #include "cli/transfer_command.h"
 #include "cli/zckpt_tools.h"
-#include "core/json.h"
 #include "hub_upload/pull.h"
 
 namespace zrun {
@@ -36,12 +35,11 @@ std::string pull(const hub::PullOptions& options, const TransferFlags& flags, co
                                   ? fmt::format("; {} there already", format_count(result.unchanged_files))
                                   : ""));
   if (!flags.json) return printable_line(options.folder.string()) + "\n";
-  const nlohmann::ordered_json object{{"folder", options.folder.string()},
-                                      {"commit", result.commit},
-                                      {"fetched_files", result.fetched_files},
-                                      {"unchanged_files", result.unchanged_files},
-                                      {"received_bytes", result.received_bytes}};
-  return object.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n";
+  return json_line({{"folder", options.folder.string()},
+                    {"commit", result.commit},
+                    {"fetched_files", result.fetched_files},
+                    {"unchanged_files", result.unchanged_files},
+                    {"received_bytes", result.received_bytes}});
 }
 
 int run(int argc, char** argv) {

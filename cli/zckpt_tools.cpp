@@ -3,9 +3,8 @@
 #include "checkpoint/tools/comparison.h"
 #include "checkpoint/tools/inspection.h"
 #include "checkpoint/tools/verification.h"
-#include "cli/console.h"
-#include "cli/interruption.h"
-#include "cli/transfer_command.h"
+#include "cli/command.h"
+#include "core/stopwatch.h"
 
 namespace zrun {
 namespace {
@@ -60,14 +59,14 @@ class ByteMeter {
   void show(std::string_view activity, int64_t done_bytes, int64_t total_bytes) {
     if (activity != activity_ || done_bytes < done_bytes_) {
       activity_ = activity;
-      start_ = Clock::now();
+      watch_ = {};
     }
     done_bytes_ = done_bytes;
     const auto done = static_cast<double>(done_bytes);
     const auto total = static_cast<double>(std::max<int64_t>(total_bytes, 1));
     Progress progress{
         activity_, done / total, {format_bytes(done_bytes) + " of " + format_bytes(total_bytes)}};
-    const double seconds = std::chrono::duration<double>(Clock::now() - start_).count();
+    const double seconds = watch_.seconds();
     if (seconds >= 1 && done_bytes > 0) {
       progress.details.push_back(format_bytes(static_cast<int64_t>(done / seconds)) + "/s");
       progress.details.push_back(format_duration(std::max(total - done, 0.0) * seconds / done) + " left");
@@ -76,12 +75,10 @@ class ByteMeter {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   ProgressDisplay& display_;
   std::string activity_;
   int64_t done_bytes_ = 0;
-  Clock::time_point start_;
+  Stopwatch watch_;
 };
 
 }  // namespace
@@ -174,30 +171,18 @@ tools::Report ToolCommands::answer(const tools::Observer& observer) const {
 }
 
 int ToolCommands::run() const {
-  std::signal(SIGPIPE, SIG_IGN);  // A reader of the log that goes away must not end an export.
-  std::signal(SIGXFSZ, SIG_IGN);
-  const std::string interrupted = app_.get_name() + ": interrupted\n";
-  const Interruption interruption(interrupted);
-  ProgressDisplay display(standard_error_console());
-  ByteMeter meter(display);
-  const tools::Observer observer{.notify = [&](const std::string& message) { display.say(message); },
-                                 .progress =
-                                     [&](std::string_view activity, int64_t done_bytes, int64_t total_bytes) {
-                                       if (interruption.signal() != 0) throw SystemError("interrupted");
-                                       meter.show(activity, done_bytes, total_bytes);
-                                     }};
-  try {
+  const auto work = [&](ProgressDisplay& display, const Interruption& interruption) {
+    ByteMeter meter(display);
+    const tools::Observer observer{
+        .notify = display.notifier(),
+        .progress = [&](std::string_view activity, int64_t done_bytes, int64_t total_bytes) {
+          if (interruption.signal() != 0) throw SystemError("interrupted");
+          meter.show(activity, done_bytes, total_bytes);
+        }};
     const tools::Report report = answer(observer);
-    display.clear();
-    print_result(json_ ? report.json.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n"
-                       : report.text);
-    return report.passed ? 0 : static_cast<int>(ExitStatus::failed);
-  } catch (const std::exception& exception) {
-    display.clear();
-    if (interruption.signal() == 0) return report_failure(app_.get_name(), as_error(exception), json_);
-    std::fputs(interrupted.c_str(), stderr);
-    return Interruption::exit_status(interruption.signal());
-  }
+    return CommandResult{json_ ? json_line(report.json) : report.text, report.passed};
+  };
+  return run_command(app_.get_name(), "interrupted", json_, work);
 }
 
 }  // namespace zrun

@@ -3,7 +3,6 @@
 #include <charconv>
 
 #include "cli/transfer_command.h"
-#include "core/json.h"
 
 namespace zrun {
 namespace {
@@ -41,20 +40,19 @@ double parse_rate(const std::string& text) {
 }
 
 std::string as_json(const UploadResult& result, const UploadOptions& options, double seconds) {
-  nlohmann::ordered_json files = Json::array();
+  OrderedJson files = Json::array();
   for (const FileOutcome& file : result.files) {
     files.push_back({{"path", file.path}, {"size", file.size_bytes}, {"action", name_of(file.action)}});
   }
-  const nlohmann::ordered_json object{{"url", result.url},
-                                      {"commit", result.commit.empty() ? Json() : Json(result.commit)},
-                                      {"committed", result.committed},
-                                      {"dry_run", options.dry_run},
-                                      {"sent_bytes", result.sent_bytes},
-                                      {"kept_bytes", result.kept_bytes},
-                                      {"retries", result.retries},
-                                      {"seconds", seconds},
-                                      {"files", files}};
-  return object.dump(-1, ' ', true) + "\n";
+  return json_line({{"url", result.url},
+                    {"commit", result.commit.empty() ? Json() : Json(result.commit)},
+                    {"committed", result.committed},
+                    {"dry_run", options.dry_run},
+                    {"sent_bytes", result.sent_bytes},
+                    {"kept_bytes", result.kept_bytes},
+                    {"retries", result.retries},
+                    {"seconds", seconds},
+                    {"files", files}});
 }
 
 std::string count_actions(const UploadResult& result) {

@@ -42,6 +42,10 @@ std::string render_bar(const Progress& progress, int columns) {
 
 void ProgressDisplay::say(std::string_view message) { redraw(printable(message) + "\n"); }
 
+void ProgressDisplay::show_share(std::string label, double fraction) {
+  show({std::move(label), fraction, {fmt::format("{:.0f}%", 100 * fraction)}});
+}
+
 void ProgressDisplay::show_all(std::span<const Progress> lines, bool milestone) {
   const int columns = console_.columns();
   const Clock::duration silence = Clock::now() - last_shown_;

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/numbers.h"
+#include "core/text.h"
 
 namespace zrun {
 
@@ -38,9 +38,16 @@ class ProgressDisplay {
   int columns() const { return console_.columns(); }
 
   void say(std::string_view message);
+  // It calls say(), and must not outlive this.
+  Notify notifier() {
+    return [this](const std::string& message) { say(message); };
+  }
 
   // Off a terminal this prints only if `milestone` is set or nothing was printed for some time.
   void show(const Progress& progress, bool milestone = false) { show_all({&progress, 1}, milestone); }
+
+  // The same, with the percentage as its one detail.
+  void show_share(std::string label, double fraction);
 
   // A line for each. A low terminal drops those before the last.
   void show_all(std::span<const Progress> lines, bool milestone = false);
