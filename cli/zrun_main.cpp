@@ -12,7 +12,7 @@
 #include "runtime/hardware/doctor.h"
 #include "runtime/inputs/preview.h"
 #include "runtime/job.h"
-#include "runtime/lone_failure.h"
+#include "runtime/launched_rank.h"
 #include "runtime/merging/merge.h"
 #include "runtime/planning/plan.h"
 #include "runtime/planning/probe.h"
@@ -33,11 +33,8 @@ void print_error(const Error& error) { print_line(fmt::format("zrun: error: {}",
 void print_result_line(const std::string& line) { print_result(printable(line) + "\n"); }
 
 void run_doctor(bool quick, Communicator& communicator) {
-  const Console console = standard_error_console();
-  ProgressDisplay display(console);
-  ending_job_on_lone_failure(
-      communicator, console, display, [&] { doctor(communicator, quick, print_result_line); },
-      [&](int status) { communicator.abort(status); });
+  LaunchedRank rank(communicator, standard_error_console());
+  rank.run([&] { doctor(communicator, quick, print_result_line); });
 }
 
 void run_plan(const ZrunArguments& arguments, int launched_ranks) {

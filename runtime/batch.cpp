@@ -16,16 +16,24 @@ MicroBatch Batch::micro_batch(std::optional<int64_t> number) const {
   return batch;
 }
 
-TokenCounts Batch::count_tokens() const {
-  TokenCounts counts;
-  for (const int64_t row : rows | std::views::join) {
-    const Sample sample = corpus.sample(row);
-    const int64_t targets = sample.targets();
-    counts.total += std::ssize(sample.labels);
-    counts.trainable += targets + (sample.labels[0] >= 0 ? 1 : 0);
-    counts.targets += targets;
+TokenCounts Batch::count_tokens(Communicator& communicator) const {
+  TokenCounts own;
+  for (int64_t number = communicator.rank(); number < micro_batches(); number += communicator.ranks()) {
+    for (const int64_t row : rows[number]) {
+      const Sample sample = corpus.sample(row);
+      const int64_t targets = sample.targets();
+      own += {std::ssize(sample.labels), targets + (sample.labels[0] >= 0 ? 1 : 0), targets};
+    }
   }
-  return counts;
+  using Bytes = std::array<char, sizeof own>;
+  auto bytes = std::bit_cast<Bytes>(own);
+  TokenCounts all;
+  for (const std::string& other : communicator.exchange({bytes.begin(), bytes.end()})) {
+    expect(other.size() == bytes.size(), "token counts from every rank");
+    std::ranges::copy(other, bytes.begin());
+    all += std::bit_cast<TokenCounts>(bytes);
+  }
+  return all;
 }
 
 double Batch::flops(const FlopCounter& counter, const TokenCounts& counts) const {

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "comm/communicator.h"
 #include "data/corpus.h"
 #include "data/sample_order.h"
 #include "model/flops.h"
@@ -14,6 +15,12 @@ struct TokenCounts {
   int64_t total = 0;
   int64_t trainable = 0;  // Labels other than -100.
   int64_t targets = 0;    // Those of them that are predicted, which a row's first is not.
+
+  void operator+=(const TokenCounts& other) {
+    total += other.total;
+    trainable += other.trainable;
+    targets += other.targets;
+  }
 };
 
 // Samples of a corpus, in numbered micro-batches.
@@ -25,7 +32,8 @@ struct Batch {
   int64_t samples() const;
   // Empty for no number.
   MicroBatch micro_batch(std::optional<int64_t> number) const;
-  TokenCounts count_tokens() const;
+  // Collective. Each rank reads only the micro-batches that it will compute.
+  TokenCounts count_tokens(Communicator& communicator) const;
   // Of training on it, without recomputation. `counts` are its own.
   double flops(const FlopCounter& counter, const TokenCounts& counts) const;
 };

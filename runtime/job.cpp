@@ -10,6 +10,14 @@ std::optional<int> first_to_differ(Communicator& communicator, const std::string
   return other == all.end() ? std::nullopt : std::optional(static_cast<int>(other - all.begin()));
 }
 
+int64_t largest_of_all_ranks(Communicator& communicator, int64_t own) {
+  int64_t largest = own;
+  for (const std::string& other : communicator.exchange(std::to_string(own))) {
+    largest = std::max<int64_t>(largest, std::stoll(other));
+  }
+  return largest;
+}
+
 std::string first_complaint(Communicator& communicator, const std::string& complaint) {
   const int rank = communicator.rank();
   const bool placed = !complaint.empty() && rank > 0;
@@ -37,6 +45,12 @@ void on_first_rank(Communicator& communicator, const std::function<void()>& work
   on_every_rank(communicator, [&] {
     if (communicator.rank() == 0) work();
   });
+}
+
+std::string text_from_first_rank(Communicator& communicator, const std::function<std::string()>& make) {
+  std::string text;
+  on_first_rank(communicator, [&] { text = make(); });
+  return communicator.exchange(text).front();
 }
 
 }  // namespace zrun

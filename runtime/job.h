@@ -26,10 +26,16 @@ auto make_on_every_rank(Communicator& communicator, const Make& make) {
 // The same, but only rank 0 works while the others wait.
 void on_first_rank(Communicator& communicator, const std::function<void()>& work);
 
+// The same, and every rank gets the text that `make` gives there.
+std::string text_from_first_rank(Communicator& communicator, const std::function<std::string()>& make);
+
 // Collective. The lowest rank whose message is not rank 0's, if there is one.
 std::optional<int> first_to_differ(Communicator& communicator, const std::string& message);
 
 // Collective. The lowest rank's `complaint` that is not empty, which names that rank unless it is rank 0.
 std::string first_complaint(Communicator& communicator, const std::string& complaint);
+
+// Collective.
+int64_t largest_of_all_ranks(Communicator& communicator, int64_t own);
 
 }  // namespace zrun

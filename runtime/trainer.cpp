@@ -1,16 +1,12 @@
 #include "runtime/trainer.h"
 
-#include "runtime/hardware/hardware.h"
 #include "runtime/inputs/run_facts.h"
 #include "runtime/job.h"
-#include "runtime/largest.h"
+#include "runtime/launched_rank.h"
 #include "runtime/library/state.h"
-#include "runtime/lone_failure.h"
-#include "runtime/merging/merge.h"
-#include "runtime/publishing/model_card.h"
-#include "runtime/reporting/profile.h"
 #include "runtime/reporting/reporter.h"
 #include "runtime/reporting/tensorboard.h"
+#include "runtime/run_ending.h"
 #include "runtime/saving/resume.h"
 #include "runtime/saving/saver.h"
 #include "runtime/training_step.h"
@@ -29,20 +25,21 @@ std::unique_ptr<Publisher> start_publisher(const Config& config, Communicator& c
 
 class Trainer {
  public:
-  Trainer(const Config& config, Communicator& communicator, ProgressDisplay& display, StopRequest stop,
-          FileSystem& files)
-      : communicator_(communicator),
-        display_(display),
+  Trainer(const Config& config, LaunchedRank& rank, StopRequest stop, FileSystem& files)
+      : rank_(rank),
+        communicator_(rank.job()),
+        display_(rank.display()),
         stop_(std::move(stop)),
         files_(files),
-        notify_([&display](const std::string& text) { display.say(text); }),
-        gpu_(choose_gpu(config.device, communicator, notify_)),
-        claim_(config, communicator, files),
-        publisher_(start_publisher(config, communicator)),
-        setup_(config, choose_checkpoint(config, claim_, communicator, display), gpu_, communicator, display),
-        reporter_(display, setup_),
+        notify_(display_.notifier()),
+        gpu_(choose_gpu(config.device, communicator_, notify_)),
+        claim_(config, communicator_, files),
+        publisher_(start_publisher(config, communicator_)),
+        setup_(config, choose_checkpoint(config, claim_, communicator_, display_), gpu_, communicator_,
+               display_),
+        reporter_(display_, setup_),
         flops_(setup_.model.spec, setup_.model.parameters),
-        log_(setup_.plan, setup_.model.parameters.model_layout().parameter_count(), communicator.ranks()) {}
+        log_(setup_.plan, setup_.model.parameters.model_layout().parameter_count(), communicator_.ranks()) {}
 
   int run() {
     start();
@@ -51,27 +48,24 @@ class Trainer {
     stop_.begin_listening();
     for (int64_t step = log_.progress().step() + 1; step <= setup_.plan.total_steps(); ++step) {
       take_step(step);
-      if (has_diverged(step)) stop_diverged(step);
+      if (has_diverged(step)) ending().fail_as_diverged(step - skips_in_a_row_ + 1);
       if (validates && setup_.plan.evaluates_after(step)) evaluate();
       saver_->step_done(skips_in_a_row_ == 0);
-      relay_news();
+      relay_news(publisher_.get(), display_);
       const auto signal = static_cast<int>(largest_of_all_ranks(communicator_, stop_.signal()));
       if (signal != 0 && step < setup_.plan.total_steps()) {
-        stop_early(signal);
+        ending().stop_early(signal, step);
         return signal;
       }
     }
-    finish();
+    reporter_.run_done(log_.progress());
+    ending().finish(stop_);
     return 0;
   }
 
   // After a failure of a job's only rank, the checkpoint that is under way may still be sound.
   void rescue_checkpoint() {
     if (saver_) saver_->finish();
-  }
-
-  void abort(int exit_status) const {
-    (hardware_ ? hardware_->communicator() : communicator_).abort(exit_status);
   }
 
  private:
@@ -81,23 +75,24 @@ class Trainer {
     const Config& config = setup_.config;
     require_ranks_to_agree(setup_, communicator_);
     if (config.profile) trace_.emplace();  // The ranks have just met, so their clocks start together.
-    hardware_ = std::make_unique<Hardware>(HardwareOptions::of(config, setup_.model.spec), gpu_,
-                                           communicator_, notify_);
+    const Hardware& hardware = rank_.start_hardware(HardwareOptions::of(config, setup_.model.spec), gpu_);
     on_every_rank(communicator_, [&] {
       if (setup_.source.checkpoint) {
         compare_with_checkpoint(setup_, setup_.source.checkpoint->manifest(), display_);
       }
-      const double matmul_flops = hardware_->matmul_flops(config, setup_.model.spec);
+      // Only rank 0's log is kept.
+      const double matmul_flops =
+          communicator_.rank() == 0 ? hardware.matmul_flops(config, setup_.model.spec) : 1;
       replica_ = std::make_unique<Replica>(setup_.model.spec, setup_.model.parameters,
-                                           setup_.shape().replica_options(), hardware_->device(),
-                                           hardware_->communicator(), trace());
-      reporter_.describe_run(hardware_->device(), replica_->engine.sharding(), replica_->arena.taken());
+                                           setup_.shape().replica_options(), hardware.device(),
+                                           hardware.communicator(), trace());
+      reporter_.describe_run(hardware.device(), replica_->engine.sharding(), replica_->arena.taken());
       log_.describe_device({replica_->arena.taken().total_bytes(), matmul_flops,
                             [this] { return measured_peak_bytes(gpu_); }});
       if (setup_.source.checkpoint) log_.restore(*setup_.source.checkpoint, notify_);
       fill_replica(*replica_, setup_);
     });
-    saver_ = std::make_unique<Saver>(Saver::Parts{setup_, log_, replica_->engine, hardware_->device(),
+    saver_ = std::make_unique<Saver>(Saver::Parts{setup_, log_, replica_->engine, hardware.device(),
                                                   communicator_, files_, publisher_.get(), notify_, trace()});
     if (config.use_tensorboard && communicator_.rank() == 0) {
       board_.emplace(files_, config.output_dir, notify_);
@@ -106,12 +101,7 @@ class Trainer {
     saver_->offer_to_hub();  // The run that wrote it may have ended before it could send it.
     replica_->engine.publish_weights();
     optimizer_ = std::make_unique<Optimizer>(std::make_unique<detail::OptimizerState>(replica_->engine));
-    relay_news();
-  }
-
-  void relay_news() const {
-    if (!publisher_) return;
-    for (const std::string& news : publisher_->take_news()) display_.say(news);
+    relay_news(publisher_.get(), display_);
   }
 
   void take_step(int64_t step) {
@@ -119,7 +109,8 @@ class Trainer {
     const TracedScope traced(trace(), {Lane::host, "step", step});
     const Stopwatch watch;
     const Batch batch = setup_.batches->for_step(step);
-    const StepGradients gradients = compute_gradients(*replica_, batch, setup_.config.seed, step);
+    const StepGradients gradients =
+        compute_gradients(*replica_, communicator_, batch, setup_.config.seed, step);
     const PassResult& result = gradients.result;
 
     // All ranks hold the same result, so they skip together.
@@ -162,91 +153,12 @@ class Trainer {
                                      }});
       // One running sum, because how the micro-batches fall into passes depends on the number of ranks.
       for (const float loss : result.loss_sums) loss_sum += loss;
-      targets += batch.count_tokens().targets;
+      targets += batch.count_tokens(communicator_).targets;
     });
     const double loss = loss_sum / static_cast<double>(targets);
     log_.add_evaluation(loss, watch.seconds());
     if (board_) board_->add(log_.last_entry());
     reporter_.evaluation_done(log_.progress().step(), loss);
-  }
-
-  void finish() {
-    reporter_.run_done(log_.progress());
-    replica_->engine.finish();
-    // A signal that has only asked for the save is no reason to give it up.
-    const bool was_asked = stop_.signal() != 0;
-    const auto cancelled = [&] { return !was_asked && stop_.signal() != 0; };
-    try {
-      saver_->save_model(cancelled);
-    } catch (const SharedError&) {
-      publish_before_failing();
-      throw;
-    }
-    claim_.finish(notify_);
-    if (communicator_.rank() == 0) update_what_describes_the_result();
-    save_profile();
-    publish(true, cancelled);
-  }
-
-  void update_what_describes_the_result() {
-    const Config& config = setup_.config;
-    // zrun's picture of the loss shows that an earlier run has left a card.
-    if (!publisher_ && (config.trains_lora || files_.exists(config.output_dir / loss_curve_name))) {
-      write_model_card(config, display_);
-    }
-    if (const Path merged = config.output_dir / merged_folder_name; files_.exists(merged / config_name)) {
-      notify_(fmt::format(
-          "note: {} is from an earlier run; 'zrun merge' with --overwrite_output_dir=true replaces it",
-          merged.string()));
-    }
-  }
-
-  void save_profile() {
-    if (trace_) write_profile(*trace_, setup_.config.output_dir, files_, communicator_, notify_);
-  }
-
-  void stop_early(int signal) {
-    const int64_t step = log_.progress().step();
-    display_.clear();
-    display_.say(fmt::format("signal {} asks the run to stop, so it saves step {}", signal, step));
-    replica_->engine.finish();
-    if (!saver_->save_now()) {
-      publish_before_failing();
-      throw SharedError(ExitStatus::failed,
-                        fmt::format("stopped by signal {}, but step {} could not be saved; a resume "
-                                    "goes on from the checkpoint before it",
-                                    signal, step));
-    }
-    save_profile();
-    display_.say(setup_.config.save_only_model
-                     ? "stopped; with save_only_model, the checkpoint has the weights alone"
-                     : "stopped; go on with --auto_resume_from_checkpoints=true");
-    publish(false, [] { return false; });
-  }
-
-  void publish(bool with_model, const std::function<bool()>& cancelled) {
-    on_first_rank(communicator_, [&] {
-      std::exception_ptr failure;
-      try {
-        relay_news();
-        if (publisher_) publisher_->finish_checkpoints(display_, cancelled);
-        if (publisher_ && with_model) publisher_->send_model(display_, cancelled);
-      } catch (const Error&) {
-        failure = std::current_exception();
-      }
-      relay_news();
-      saver_->tidy_up();
-      if (failure) std::rethrow_exception(failure);
-    });
-  }
-
-  // The run has a worse failure to report.
-  void publish_before_failing() {
-    try {
-      publish(false, [] { return false; });
-    } catch (const SharedError& error) {
-      display_.say(fmt::format("warning: {}", error.what()));
-    }
   }
 
   // One bad batch passes. Weights that have gone bad never recover, and must not end as "the model".
@@ -255,17 +167,12 @@ class Trainer {
     return skips_in_a_row_ >= (step < setup_.plan.total_steps() ? most_skips : std::min<int64_t>(step, 2));
   }
 
-  [[noreturn]] void stop_diverged(int64_t step) {
-    replica_->engine.finish();
-    saver_->save_now();  // In case the data is at fault, and the weights are sound.
-    publish_before_failing();
-    throw SharedError(
-        ExitStatus::failed,
-        fmt::format("every step from {} on had a loss or gradient that is not finite; check the weights and "
-                    "the data, or resume from an earlier checkpoint with a lower learning_rate",
-                    step - skips_in_a_row_ + 1));
+  RunEnding ending() {
+    return RunEnding({setup_.config, communicator_, display_, files_, replica_->engine, claim_, *saver_,
+                      publisher_.get(), trace()});
   }
 
+  LaunchedRank& rank_;
   Communicator& communicator_;
   ProgressDisplay& display_;
   StopRequest stop_;
@@ -280,7 +187,6 @@ class Trainer {
   TrainingLog log_;
   std::optional<TensorBoardLog> board_;
   std::optional<Trace> trace_;
-  std::unique_ptr<Hardware> hardware_;
   std::unique_ptr<Replica> replica_;
   std::unique_ptr<Optimizer> optimizer_;
   std::unique_ptr<Saver> saver_;
@@ -291,23 +197,18 @@ class Trainer {
 
 int train(const Config& config, Communicator& communicator, const Console& console, const StopRequest& stop,
           FileSystem& files) {
-  ProgressDisplay display(communicator.rank() == 0 ? console : Console{});
-  communicator.set_patience({config.peer_timeout, config.ddp_timeout});
-  for (const std::string& notice : config.notices) display.say("note: " + notice);
+  LaunchedRank rank(config, communicator, console);
   std::optional<Trainer> trainer;
   int signal = 0;
-  const auto run = [&] {
+  rank.run([&] {
     try {
-      signal = trainer.emplace(config, communicator, display, stop, files).run();
+      signal = trainer.emplace(config, rank, stop, files).run();
     } catch (const SharedError&) {
       throw;
     } catch (const std::exception&) {
       if (trainer && communicator.ranks() == 1) trainer->rescue_checkpoint();
       throw;
     }
-  };
-  ending_job_on_lone_failure(communicator, console, display, run, [&](int status) {
-    trainer ? trainer->abort(status) : communicator.abort(status);
   });
   return signal;
 }

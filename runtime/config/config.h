@@ -131,6 +131,9 @@ struct Config {
   }
 };
 
+// As the key lr_scheduler spells it. Checkpoints record this.
+std::string_view lr_scheduler_name(ScheduleKind kind);
+
 struct Override {
   std::string key;
   std::string value;

@@ -2,8 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include "core/text.h"
-
 namespace zrun {
 namespace {
 
@@ -51,6 +49,14 @@ void apply_per_epoch(std::optional<int64_t> per_epoch, double epochs, std::optio
   steps = share < 1 ? share : never;
 }
 
+// Wherever the two keys stand in the file. Only a flag takes it back.
+void apply_checkpoint_offloading(Config& config, const GivenKeys& given) {
+  const auto checkpointing = given.find("gradient_checkpointing");
+  if (checkpointing == given.end() || !checkpointing->second.value.is("offload")) return;
+  const auto own = given.find("activation_offloading");
+  if (own == given.end() || !own->second.is_flag) config.activation_offloading = true;
+}
+
 void add_lora_notices(Config& config) {
   const LoraKeys& lora = config.lora;
   if (!config.trains_lora &&
@@ -89,6 +95,7 @@ void settle_config(Config& config, const GivenKeys& given, const std::vector<std
   const auto note_if = [&](bool holds, std::string text) {
     if (holds) config.notices.push_back(std::move(text));
   };
+  apply_checkpoint_offloading(config, given);
   note_if(!idle_keys.empty(),
           fmt::format("these keys have no effect in zrun: {}", fmt::join(idle_keys, ", ")));
   note_if(

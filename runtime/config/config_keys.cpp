@@ -71,8 +71,7 @@ constexpr auto top_keys = std::to_array<Key<Config>>({
     {"batch_size", [](Config& /*config*/, Value v) { v.integer(1, max_batch); }},
     {"reinit_weights", [](Config& c, Value v) { c.reinit_weights = v.flag(); }},
     {"bf16", [](Config& c, Value v) { c.bf16 = v.is("auto") || v.flag(); }},
-    {"gradient_checkpointing", [](Config& c, Value v) { c.gradient_checkpointing = v.is("offload") || v.flag();
- c.activation_offloading |= v.is("offload"); }},
+    {"gradient_checkpointing", [](Config& c, Value v) { c.gradient_checkpointing = v.is("offload") || v.flag(); }},
     {"activation_offloading", [](Config& c, Value v) { c.activation_offloading = v.is("legacy") || (!v.is_off() && v.flag()); }},
 
     {"adapter", [](Config& c, Value v) { c.trains_lora = !v.is_off() && v.choice<bool>({{"lora", true}}, {"qlora"}); }},
@@ -122,9 +121,9 @@ constexpr auto top_keys = std::to_array<Key<Config>>({
 
     {"optimizer",
      [](Config& c, Value v) {
-       v.require_one_of({"adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit", "paged_adamw_32bit"}, { "adafactor", "sgd", "muon"});
+       v.require_one_of({"adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit", "paged_adamw_32bit"}, {"adafactor", "sgd", "muon"});
        c.names_8bit_optimizer = to_lower_ascii(trim(v.text())).ends_with("8bit");
- if (v.is("paged_adamw_32bit") && !c.optimizer_state) c.optimizer_state = DType::f32;
+       if (v.is("paged_adamw_32bit") && !c.optimizer_state) c.optimizer_state = DType::f32;
      }},
     {"learning_rate", [](Config& c, Value v) { c.learning_rate = v.non_negative(); }},
     {"lr_scheduler",
@@ -214,6 +213,16 @@ constexpr auto top_keys = std::to_array<Key<Config>>({
 });
 
 }  // namespace
+
+std::string_view lr_scheduler_name(ScheduleKind kind) {
+  switch (kind) {
+    case ScheduleKind::cosine: return "cosine";
+    case ScheduleKind::linear: return "linear";
+    case ScheduleKind::constant: return "constant";
+    case ScheduleKind::constant_with_warmup: return "constant_with_warmup";
+  }
+  return "unknown";
+}
 
 KeyEffect apply_key(Config& config, const ConfigValue& value) {
   return apply_from<Config>(top_keys, foreign_top_keys, config, value);

@@ -35,7 +35,7 @@ constexpr auto dataset_keys = std::to_array<Key<DatasetEntry>>({
     {"split",
      [](DatasetEntry& d, const ConfigValue& v) {
        if (v.is_off() || v.is("train")) return;
- const std::optional<std::vector<Split>> splits = parse_splits(v.text());
+       const std::optional<std::vector<Split>> splits = parse_splits(v.text());
        if (!splits) v.reject("a name, or a slice such as train[:250] or train[10%:20%]");
        d.splits = *splits;
      }},

@@ -1,6 +1,6 @@
 #include "runtime/hardware/collective_check.h"
 
-#include <chrono>
+#include "core/stopwatch.h"
 
 namespace zrun {
 namespace {
@@ -73,7 +73,6 @@ std::string failed_collectives(Communicator& communicator, check::Bench& bench, 
 }
 
 std::vector<check::Rate> measure_collectives(Communicator& communicator, check::Bench& bench, int64_t bytes) {
-  using Clock = std::chrono::steady_clock;
   constexpr int repeats = 5;
   const int64_t ranks = communicator.ranks();
   const int64_t share = round_up(bytes / element_bytes(DType::f32) / ranks, 1024);
@@ -88,10 +87,10 @@ std::vector<check::Rate> measure_collectives(Communicator& communicator, check::
     collective();
     stream.synchronize();
     communicator.exchange("");
-    const Clock::time_point start = Clock::now();
+    const Stopwatch watch;
     for (int i = 0; i < repeats; ++i) collective();
     stream.synchronize();
-    const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    const double seconds = watch.seconds();
     const auto sent_bytes = static_cast<double>(repeats * passes * (ranks - 1) * shard.bytes());
     return check::Rate{name, sent_bytes / seconds, check::RateUnit::bytes};
   };

@@ -1,6 +1,5 @@
 #include "runtime/hardware/examination.h"
 
-#include <mutex>
 #include <thread>
 
 #include "comm/nccl_communicator.h"

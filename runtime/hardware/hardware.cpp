@@ -75,8 +75,9 @@ std::vector<int> assign_gpus(const std::vector<Offer>& offers) {
           "for all",
           indices.size(), offer.host, offer.problem);
     }
-    const auto unclaimed = std::ranges::find_if(
-        offer.uuids, [&](const std::string& uuid) { return !taken.contains({offer.host, uuid}); });
+    const auto unclaimed = std::ranges::find_if(offer.uuids, [&](const std::string& uuid) {
+      return !taken.contains({offer.host, uuid});
+    });
     if (unclaimed == offer.uuids.end()) refuse_crowded_host(offers, indices.size());
     taken.emplace(offer.host, *unclaimed);
     indices.push_back(static_cast<int>(unclaimed - offer.uuids.begin()));
@@ -116,6 +117,14 @@ std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, Communicator& jo
   }
   on_every_rank(job, [&] { require_cpu_collectives(job); });
   return std::nullopt;
+}
+
+std::optional<std::string> memory_shortage(const Error& error) {
+  const std::string_view message = error.what();
+  if (error.status() != ExitStatus::failed || message.find("out of memory") == std::string_view::npos) {
+    return std::nullopt;
+  }
+  return std::string(message.substr(0, message.find(';')));
 }
 
 HardwareOptions HardwareOptions::of(const Config& config, const DecoderSpec& spec) {

@@ -12,6 +12,10 @@ namespace zrun {
 // Collective. This rank's GPU, or none if the job runs on CPUs. `wanted` is absent for "auto".
 std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, Communicator& job, const Notify& notify);
 
+// If a device was out of memory, the error's message without its advice. The words are all that tells,
+// because only a message and a status travel between ranks.
+std::optional<std::string> memory_shortage(const Error& error);
+
 struct HardwareOptions {
   static HardwareOptions of(const Config& config, const DecoderSpec& spec);
 

@@ -6,7 +6,6 @@
 #include <fstream>
 
 #include "core/host_name.h"
-#include "runtime/job.h"
 
 namespace zrun {
 namespace {

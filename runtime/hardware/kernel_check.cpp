@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "core/stopwatch.h"
 #include "runtime/job.h"
 
 namespace zrun {
@@ -34,7 +35,7 @@ std::string first_mismatch(const std::vector<check::Case>& cases, check::Bench& 
 
 FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DType type, Communicator& job,
                                const Notify& notify) {
-  const auto start = std::chrono::steady_clock::now();
+  const Stopwatch watch;
   std::optional<check::Bench> fast;
   std::optional<check::Bench> plain;
   on_every_rank(job, [&] {
@@ -58,8 +59,7 @@ FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DTyp
                            .attention = passes("flash attention", flash_cases(spec, type))};
   if (passed == FastKernels{}) {
     notify(
-        fmt::format("kernels  match their references ({:.2f} s){}",
-                    std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
+        fmt::format("kernels  match their references ({:.2f} s){}", watch.seconds(),
                     has_flash_attention(type, spec.head_size)
                         ? ""
                         : "; attention is slow, because only bf16 heads of 64 or 128 use the tensor cores"));

@@ -35,8 +35,10 @@ bool head_repeats_embedding(const WeightFiles& weights, const TensorInfo& embedd
   return from_head == from_embedding;
 }
 
-DecoderSpec read_spec(const Path& config, std::optional<LoraSpec> lora) {
-  DecoderSpec spec = parse_hf_config({read_json_object(config, max_model_config_bytes), config.string()});
+// From the text that will be saved with the weights, so that the two cannot differ.
+DecoderSpec parse_spec(const Path& folder, const SmallFiles& files, std::optional<LoraSpec> lora) {
+  const std::string origin = (folder / config_name).string();
+  DecoderSpec spec = parse_hf_config({parse_json(files.at(std::string(config_name)), origin), origin});
   spec.lora = std::move(lora);
   return spec;
 }
@@ -46,7 +48,7 @@ DecoderSpec read_spec(const Path& config, std::optional<LoraSpec> lora) {
 BaseModel::BaseModel(Path model_folder, DType saved_type, std::optional<LoraSpec> lora)
     : folder(require_folder(std::move(model_folder))),
       companion_files(read_companions(folder, saved_type)),
-      spec(read_spec(folder / config_name, std::move(lora))),
+      spec(parse_spec(folder, companion_files, std::move(lora))),
       parameters(spec) {}
 
 WeightFiles BaseModel::open_weights() const {

@@ -30,13 +30,10 @@ ModelOrigin ModelOrigin::find(const Path& base_model, ProgressDisplay& display) 
 
 // Rank 0 goes first, so that it shows the download. Other hosts then fetch what their caches lack.
 ModelOrigin ModelOrigin::find(const Path& base_model, Communicator& communicator, ProgressDisplay& display) {
-  std::string commit_found;
-  on_first_rank(communicator, [&] {
-    if (const ModelOrigin origin = find(base_model, display); origin.cached_) {
-      commit_found = origin.cached_->serialize();
-    }
+  const std::string commit_found = text_from_first_rank(communicator, [&] {
+    const ModelOrigin origin = find(base_model, display);
+    return origin.cached_ ? origin.cached_->serialize() : "";
   });
-  commit_found = communicator.exchange(commit_found).front();
   if (commit_found.empty()) return ModelOrigin(base_model);
   return make_on_every_rank(communicator, [&] {
     ModelOrigin origin(hub::CachedRepo::parse(hub::HubSettings::from_environment(), commit_found));

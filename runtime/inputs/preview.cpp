@@ -5,6 +5,7 @@
 #include "core/text.h"
 #include "data/tokenizer/tokenizer.h"
 #include "runtime/inputs/run_setup.h"
+#include "runtime/inputs/tokenizer_companions.h"
 
 namespace zrun {
 namespace {
@@ -36,6 +37,7 @@ void preview(const Config& config, PreviewFormat format, const Console& console,
              const std::function<void(std::string_view)>& write) {
   ProgressDisplay display(console);
   const BaseModel model(ModelOrigin::find(config.base_model, display).folder(), config.weight_type());
+  refuse_other_special_tokens(config, model.folder);
   DatasetCommits commits;
   const Corpus corpus = load_corpus(config, model, commits, display);
   for (const std::string& summary : corpus.summaries()) display.say(summary);

@@ -19,17 +19,6 @@ std::string text(const Value& value) {
   return fmt::format("{}", value);
 }
 
-std::string_view schedule_name(const Schedule& schedule) {
-  if (schedule.deepspeed) return deepspeed_schedule_name(schedule.kind);
-  switch (schedule.kind) {
-    case ScheduleKind::cosine: return "cosine";
-    case ScheduleKind::linear: return "linear";
-    case ScheduleKind::constant: return "constant";
-    case ScheduleKind::constant_with_warmup: return "constant_with_warmup";
-  }
-  return "unknown";
-}
-
 // What the tensors' names and shapes do not already say.
 Settings model_settings(const DecoderSpec& spec) {
   std::vector<int64_t> windows;
@@ -86,7 +75,8 @@ Settings training_settings(const RunSetup& setup) {
                     {"gradient_dtype", text(type_name(config.gradient_dtype))},
                     {"pad_token_id", text(setup.model.spec.padding_token)},
                     {"learning_rate", text(schedule.peak_rate)},
-                    {"lr_scheduler", text(schedule_name(schedule))},
+                    {"lr_scheduler", text(schedule.deepspeed ? deepspeed_schedule_name(schedule.kind)
+                                                             : lr_scheduler_name(schedule.kind))},
                     {"warmup_steps", text(schedule.warmup_steps)},
                     {"max_steps", text(schedule.total_steps)},
                     {"adam_beta1", text(config.adamw.beta1)},

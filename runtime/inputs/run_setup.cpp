@@ -7,16 +7,14 @@
 #include "checkpoint/model_files.h"
 #include "core/json.h"
 #include "runtime/hardware/host_cores.h"
-#include "runtime/inputs/tuned_model.h"
 #include "runtime/job.h"
-#include "runtime/largest.h"
 #include "runtime/planning/fitting.h"
 
 namespace zrun {
 namespace {
 
 WeightSource open_source(const Config& config, std::unique_ptr<SavedState> checkpoint,
-                         const ModelOrigin& origin, const BaseModel& model, Communicator& communicator,
+                         const ModelOrigin& origin, TunedModel& model, Communicator& communicator,
                          ProgressDisplay& display) {
   WeightSource source{.checkpoint = std::move(checkpoint)};
   const bool needs_weights = config.trains_lora || (!source.checkpoint && !config.reinit_weights);
@@ -30,9 +28,8 @@ WeightSource open_source(const Config& config, std::unique_ptr<SavedState> check
     }
     source.base_fingerprint = fingerprint_of(source.base.emplace(model.open_weights()));
     if (!config.lora.model_dir || source.checkpoint) return;
-    source.model = open_adapter(*config.lora.model_dir, model);
-    compare_fingerprints(local_files(), *config.lora.model_dir, source.base_fingerprint,
-                         [&](const std::string& text) { display.say(text); });
+    source.model = model.take_saved_adapter();
+    compare_fingerprints(local_files(), *config.lora.model_dir, source.base_fingerprint, display.notifier());
   });
   return source;
 }
@@ -56,14 +53,14 @@ Corpus load_shared_corpus(const Config& config, const BaseModel& model, Communic
                           ProgressDisplay& display) {
   std::optional<Corpus> loaded;
   DatasetCommits commits;
-  on_first_rank(communicator, [&] {
+  commits = Json::parse(text_from_first_rank(communicator, [&] {
     loaded = load_corpus(config, model, commits, display);
-    if (loaded->missing_terminator().empty()) return;
-    for (const std::string& summary : loaded->summaries()) display.say("data     " + summary);
-    throw InputError("{}", loaded->missing_terminator());
-  });
-  commits = Json::parse(
-      communicator.exchange(Json(commits).dump(-1, ' ', false, Json::error_handler_t::replace)).front());
+    if (!loaded->missing_terminator().empty()) {
+      for (const std::string& summary : loaded->summaries()) display.say("data     " + summary);
+      throw InputError("{}", loaded->missing_terminator());
+    }
+    return Json(commits).dump(-1, ' ', false, Json::error_handler_t::replace);
+  }));
   return make_on_every_rank(communicator, [&] {
     return loaded ? std::move(*loaded) : load_corpus(config, model, commits, display);
   });
@@ -129,9 +126,7 @@ Corpus load_corpus(const Config& config, const BaseModel& model, DatasetCommits&
       .cache_folder = config.dataset_prepared_path,
       .threads = usable_cores(),
       .end_token = config.end_token()};
-  Corpus corpus(options, [&](double fraction) {
-    display.show({"reading data", fraction, {fmt::format("{:.0f}%", 100 * fraction)}});
-  });
+  Corpus corpus(options, [&](double fraction) { display.show_share("reading data", fraction); });
   display.clear();
   return corpus;
 }
@@ -152,8 +147,7 @@ Capacity RunSetup::settle_sizes(const SavedState* checkpoint, std::optional<int>
   const int64_t rows = choose_global_batch_size(config, saved.global_batch_size(), ranks, display);
   if (rows != config.rows_in_step(ranks)) config.global_batch_size = rows;
   if (fits_with_its_rows(shape(), measured, communicator, display)) return measured;
-  on_first_rank(communicator,
-                [&] { require_fit(shape(), measured, [&](const std::string& text) { display.say(text); }); });
+  on_first_rank(communicator, [&] { require_fit(shape(), measured, display.notifier()); });
   return measured;
 }
 
@@ -163,12 +157,8 @@ RunSetup::RunSetup(Config run_config, std::unique_ptr<SavedState> checkpoint, st
       ranks(communicator.ranks()),
       device(gpu ? DeviceKind::cuda : DeviceKind::cpu),
       origin(ModelOrigin::find(config.base_model, communicator, display)),
-      model(make_on_every_rank(communicator,
-                               [&] {
-                                 return describe_tuned_model(
-                                     config, origin.folder(),
-                                     [&](const std::string& text) { display.say(text); });
-                               })),
+      model(make_on_every_rank(
+          communicator, [&] { return describe_tuned_model(config, origin.folder(), display.notifier()); })),
       capacity(settle_sizes(checkpoint.get(), gpu, communicator, display)),
       source(open_source(config, std::move(checkpoint), origin, model, communicator, display)),
       corpus(load_shared_corpus(config, model, communicator, display)),

@@ -11,6 +11,7 @@
 #include "runtime/batch.h"
 #include "runtime/inputs/dataset_origin.h"
 #include "runtime/inputs/model_origin.h"
+#include "runtime/inputs/tuned_model.h"
 #include "runtime/planning/capacity.h"
 
 namespace zrun {
@@ -37,7 +38,7 @@ struct RunSetup {
   int ranks;
   DeviceKind device;
   ModelOrigin origin;
-  BaseModel model;
+  TunedModel model;
   Capacity capacity;
   WeightSource source;
   Corpus corpus;

@@ -34,18 +34,6 @@ void replace_member(SmallFiles& files, const std::string& name, const char* key,
   text->second = fields.dump(2, ' ', false, OrderedJson::error_handler_t::replace) + "\n";
 }
 
-// They would need a new embedding, or a tokenizer that starts its texts with another token.
-void refuse_other_special_tokens(const Config& config, const Path& folder) {
-  std::map<std::string, std::string> others = config.special_tokens;
-  if (others.erase("eos_token"); others.empty()) return;
-  std::map<std::string, std::string> own = TokenizerTemplates::read(folder).special_tokens;
-  for (const auto& [name, token] : others) {
-    if (own[name] == token) continue;
-    throw InputError("special_tokens.{} {} is not supported, because the tokenizer has {}; remove it", name,
-                     in_quotes(token), in_quotes(own[name]));
-  }
-}
-
 void add_stop_tokens(const std::vector<std::string>& tokens, const Path& folder, SmallFiles& files) {
   TokenizerFiles tokenizer_files = TokenizerFiles::read(folder);
   if (tokenizer_files.end_token.is_null()) tokenizer_files.end_token = tokens.back();
@@ -68,6 +56,18 @@ void add_stop_tokens(const std::vector<std::string>& tokens, const Path& folder,
 }
 
 }  // namespace
+
+// They would need a new embedding, or a tokenizer that starts its texts with another token.
+void refuse_other_special_tokens(const Config& config, const Path& model_folder) {
+  std::map<std::string, std::string> others = config.special_tokens;
+  if (others.erase("eos_token"); others.empty()) return;
+  std::map<std::string, std::string> own = TokenizerTemplates::read(model_folder).special_tokens;
+  for (const auto& [name, token] : others) {
+    if (own[name] == token) continue;
+    throw InputError("special_tokens.{} {} is not supported, because the tokenizer has {}; remove it", name,
+                     in_quotes(token), in_quotes(own[name]));
+  }
+}
 
 void adapt_tokenizer_files(const Config& config, const Path& model_folder, SmallFiles& files,
                            const Notify& notify) {

@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include "checkpoint/adapter_files.h"
 #include "checkpoint/model_files.h"
 #include "model/lora.h"
 #include "runtime/inputs/tokenizer_companions.h"
@@ -14,6 +13,7 @@ struct ChosenAdapter {
   AdapterConfig config;
   std::vector<std::string> targets;
   bool targets_all = false;
+  std::optional<AdapterFiles> saved;
 };
 
 // As in axolotl, an adapter that is trained further keeps its shape.
@@ -36,14 +36,15 @@ ChosenAdapter choose_adapter(const LoraKeys& keys, const Notify& notify) {
                        config.alpha));
   }
   config.dropout = keys.dropout.value_or(config.dropout);
-  return {config, saved.modules};
+  return {config, saved.modules, false, std::move(saved)};
 }
 
-BaseModel describe_adapted_model(const Config& config, const Path& folder, const Notify& notify) {
-  const auto [adapter, targets, targets_all] = choose_adapter(config.lora, notify);
-  BaseModel model(folder, config.weight_type(),
-                  LoraSpec{adapter.rank, adapter.scale(), adapter.dropout, config.lora.plus_ratio.value_or(1),
-                           targets_all, targets});
+TunedModel describe_adapted_model(const Config& config, const Path& folder, const Notify& notify) {
+  auto [adapter, targets, targets_all, saved] = choose_adapter(config.lora, notify);
+  TunedModel model(folder, config.weight_type(),
+                   LoraSpec{adapter.rank, adapter.scale(), adapter.dropout,
+                            config.lora.plus_ratio.value_or(1), targets_all, targets});
+  if (saved) model.saved_adapter.emplace(std::move(*saved));
   std::erase_if(model.companion_files, [](const auto& file) {
     return file.first == config_name || file.first == generation_config_name || is_remote_code(file.first);
   });
@@ -54,21 +55,23 @@ BaseModel describe_adapted_model(const Config& config, const Path& folder, const
 
 }  // namespace
 
-BaseModel describe_tuned_model(const Config& config, const Path& folder, const Notify& notify) {
-  BaseModel model = config.trains_lora ? describe_adapted_model(config, folder, notify)
-                                       : BaseModel(folder, config.weight_type());
+TunedModel describe_tuned_model(const Config& config, const Path& folder, const Notify& notify) {
+  TunedModel model = config.trains_lora ? describe_adapted_model(config, folder, notify)
+                                        : TunedModel(folder, config.weight_type());
   adapt_tokenizer_files(config, folder, model.companion_files, notify);
   return model;
 }
 
-WeightFiles open_adapter(const Path& folder, const BaseModel& model) {
-  AdapterFiles saved(local_files(), folder);
-  for (const TensorInfo& tensor : model.parameters.layout.tensors()) {
+WeightFiles TunedModel::take_saved_adapter() {
+  if (!saved_adapter) break_rule("an adapter that has not been taken");
+  AdapterFiles saved = std::move(*saved_adapter);
+  saved_adapter.reset();
+  for (const TensorInfo& tensor : parameters.layout.tensors()) {
     const StoredTensor* stored = saved.weights.find(tensor.name);
     if (stored != nullptr && stored->shape == tensor.shape) continue;
     throw InputError(
         "the adapter in {} has no {} of the shape {}; set base_model to the model that it was trained on",
-        folder.string(), tensor.name, tensor.shape);
+        saved.folder.string(), tensor.name, tensor.shape);
   }
   return std::move(saved.weights);
 }

@@ -101,9 +101,10 @@ void allocate_with_advice(std::string_view advice, const std::function<void()>& 
   try {
     allocate();
   } catch (const SystemError& error) {
-    const std::string_view cause = error.what();
-    if (!cause.starts_with("out of memory")) throw;
-    throw SystemError("{}; {}", cause.substr(0, cause.find(';')), advice);
+    if (const std::optional<std::string> shortage = memory_shortage(error)) {
+      throw SystemError("{}; {}", *shortage, advice);
+    }
+    throw;
   }
 }
 

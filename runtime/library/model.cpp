@@ -81,8 +81,7 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
   on_every_rank(ranks, [&] {
     constexpr std::string_view advice =
         "lower sequence_len, micro_batch_size or sampling_batch_size, or use gradient_checkpointing, more "
-        "ranks "
-        "or a higher stage";
+        "ranks or a higher stage";
     allocate_with_advice(advice, [&] {
       model->replica = std::make_unique<Replica>(base.spec, base.parameters, sizes, model->hardware->device(),
                                                  model->hardware->communicator());

@@ -4,6 +4,7 @@
 #include "checkpoint/output_folder.h"
 #include "comm/single_rank.h"
 #include "core/file_lock.h"
+#include "core/file_operations.h"
 #include "core/hash.h"
 #include "core/text.h"
 #include "data/chat/templates.h"
@@ -27,17 +28,17 @@ bool is_copied_with_model(const std::string& name) {
          std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
 }
 
-SmallFiles gather_files_to_copy(FileSystem& files, const MergeRequest& request) {
+SmallFiles gather_files_to_copy(FileSystem& files, const Path& model, const Path& adapter) {
   constexpr int64_t most_bytes = 256 * mebi;
   // The adapter's tokenizer has the chat template that it was trained with.
-  const bool adapter_has_tokenizer = files.exists(request.adapter / "tokenizer_config.json");
+  const bool adapter_has_tokenizer = files.exists(adapter / "tokenizer_config.json");
   std::map<std::string, Path> sources;
-  for (const std::string& name : files.list(request.model)) {
+  for (const std::string& name : files.list(model)) {
     const bool is_replaced = adapter_has_tokenizer && name == chat_template_name;
-    if (is_copied_with_model(name) && !is_replaced) sources[name] = request.model / name;
+    if (is_copied_with_model(name) && !is_replaced) sources[name] = model / name;
   }
-  for (const std::string& name : files.list(request.adapter)) {
-    if (std::ranges::count(companion_names, name) > 0) sources[name] = request.adapter / name;
+  for (const std::string& name : files.list(adapter)) {
+    if (std::ranges::count(companion_names, name) > 0) sources[name] = adapter / name;
   }
   SmallFiles contents;
   int64_t bytes = 0;
@@ -47,7 +48,7 @@ SmallFiles gather_files_to_copy(FileSystem& files, const MergeRequest& request) 
     if (bytes > most_bytes) {
       throw InputError(
           "the files beside the weights in {} take over {}; move those that the model does not need",
-          request.model.string(), format_bytes(most_bytes));
+          model.string(), format_bytes(most_bytes));
     }
   }
   return contents;
@@ -55,21 +56,21 @@ SmallFiles gather_files_to_copy(FileSystem& files, const MergeRequest& request) 
 
 class Merger {
  public:
-  Merger(FileSystem& files, const MergeRequest& request, ProgressDisplay& display)
+  Merger(FileSystem& files, const MergeRequest& request, const AdapterFiles& adapter,
+         ProgressDisplay& display)
       : files_(files),
         request_(request),
         display_(display),
-        adapter_(files, request.adapter),
+        adapter_(adapter),
         weights_(files, request.model, adapter_, request.threads),
-        small_files_(gather_files_to_copy(files, request)),
+        small_files_(gather_files_to_copy(files, request.model, adapter.folder)),
         target_(files, request.target),
         staging_(target_.staging(0)) {
     if (std::optional<std::string> index = weights_.index_json()) {
       small_files_[std::string(weights_index_name)] = *index;
     }
     stamp_ = make_stamp();
-    compare_fingerprints(files, request.adapter, fingerprint_of(weights_.model()),
-                         [&](const std::string& text) { display.say(text); });
+    compare_fingerprints(files, adapter.folder, fingerprint_of(weights_.model()), display.notifier());
   }
 
   void run() {
@@ -101,8 +102,7 @@ class Merger {
   // Hashing the model would take as long as merging it, so its files count by size and date.
   std::string make_stamp() const {
     Sha256 digest;
-    const std::unique_ptr<File> adapter =
-        files_.open(request_.adapter / adapter_weights_name, OpenMode::read);
+    const std::unique_ptr<File> adapter = files_.open(adapter_.folder / adapter_weights_name, OpenMode::read);
     std::vector<std::byte> bytes;
     for_each_chunk({0, adapter->size()}, 4 * mebi, [&](Range piece) {
       bytes.resize(piece.size());
@@ -152,15 +152,13 @@ class Merger {
     int64_t needed = 4 * block_bytes;
     for (const auto& [name, size] : files_left()) needed += round_up(size, block_bytes);
     for (const auto& [name, text] : small_files_) needed += round_up(std::ssize(text), block_bytes);
-    Path disk = std::filesystem::absolute(request_.target);
-    while (!files_.exists(disk) && disk.has_relative_path()) disk = disk.parent_path();
-    const std::optional<int64_t> available = files_.free_bytes(disk);
+    const std::optional<int64_t> available = free_bytes_for(files_, request_.target);
     if (!available || *available >= needed) return;
     throw SystemError(
         "the merge needs {}, but the disk of {} has {} free; free {}, or merge onto another disk with "
         "--lora_model_dir={} --output_dir=FOLDER",
         format_bytes(needed), request_.target.string(), format_bytes(*available),
-        format_bytes(needed - *available), request_.adapter.string());
+        format_bytes(needed - *available), adapter_.folder.string());
   }
 
   void write_all() {
@@ -196,18 +194,13 @@ class Merger {
   FileSystem& files_;
   const MergeRequest& request_;
   ProgressDisplay& display_;
-  AdapterFiles adapter_;
+  const AdapterFiles& adapter_;
   MergedWeights weights_;
   SmallFiles small_files_;
   OutputFolder target_;
   Path staging_;
   std::string stamp_;
 };
-
-bool is_same_folder(const Path& first, const Path& second) {
-  std::error_code missing;
-  return std::filesystem::equivalent(first, second, missing);
-}
 
 // A config's lora_model_dir may be where its training started, and then the result is in output_dir.
 Path choose_adapter_to_merge(const Config& config, bool is_named) {
@@ -224,31 +217,32 @@ Path choose_adapter_to_merge(const Config& config, bool is_named) {
 
 }  // namespace
 
-void merge_adapter(FileSystem& files, const MergeRequest& request, ProgressDisplay& display) {
-  if (is_same_folder(request.model, request.target) || is_same_folder(request.adapter, request.target)) {
+void merge_adapter(FileSystem& files, const AdapterFiles& adapter, const MergeRequest& request,
+                   ProgressDisplay& display) {
+  if (is_same_folder(request.model, request.target) || is_same_folder(adapter.folder, request.target)) {
     throw InputError(
         "{} holds base_model or the adapter, which the merge would replace; choose another output_dir",
         request.target.string());
   }
-  Merger(files, request, display).run();
+  Merger(files, request, adapter, display).run();
 }
 
 Path merge(const Config& config, bool adapter_is_named, const Console& console) {
   const WithoutBinding on_all_cores;
   ProgressDisplay display(console);
-  const Path adapter = choose_adapter_to_merge(config, adapter_is_named);
-  const size_t modules = AdapterFiles(local_files(), adapter).modules.size();  // Before any download.
+  // Before any download.
+  const AdapterFiles adapter(local_files(), choose_adapter_to_merge(config, adapter_is_named));
   const ModelOrigin origin = ModelOrigin::find(config.base_model, display);
   if (!local_files().exists(origin.folder() / config_name)) {
     throw InputError("base_model {} has no {}; give a model's folder, or ORG/NAME for one on the Hub",
                      in_quotes(config.base_model.string()), config_name);
   }
   origin.fetch_weights(*make_single_rank_communicator(), display);
-  const MergeRequest request{origin.folder(), adapter, config.output_dir / merged_folder_name,
+  const MergeRequest request{origin.folder(), config.output_dir / merged_folder_name,
                              config.overwrite_output_dir, config.threads.value_or(usable_cores())};
-  display.say(fmt::format("merging the adapter in {}, on {}, into {}", adapter.string(),
-                          format_count(static_cast<int64_t>(modules), "module"), config.base_model.string()));
-  merge_adapter(local_files(), request, display);
+  display.say(fmt::format("merging the adapter in {}, on {}, into {}", adapter.folder.string(),
+                          format_count(std::ssize(adapter.modules), "module"), config.base_model.string()));
+  merge_adapter(local_files(), adapter, request, display);
   return request.target;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/adapter_files.h"
 #include "core/progress_display.h"
 #include "runtime/config/config.h"
 
@@ -9,7 +10,6 @@ constexpr std::string_view merged_folder_name = "merged";
 
 struct MergeRequest {
   Path model;
-  Path adapter;
   Path target;
   bool overwrite = false;  // Another model that the target holds.
   int threads = 1;
@@ -17,7 +17,8 @@ struct MergeRequest {
 
 // Writes the model with the adapter added in. The target never loads before it is whole, and after a failure
 // or a kill the same request keeps the weight files that were finished.
-void merge_adapter(FileSystem& files, const MergeRequest& request, ProgressDisplay& display);
+void merge_adapter(FileSystem& files, const AdapterFiles& adapter, const MergeRequest& request,
+                   ProgressDisplay& display);
 
 // `zrun merge`. Returns the folder. `adapter_is_named` if lora_model_dir came from the command line.
 Path merge(const Config& config, bool adapter_is_named, const Console& console);

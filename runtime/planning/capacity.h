@@ -1,7 +1,6 @@
 #pragma once
 
 #include "comm/communicator.h"
-#include "core/text.h"
 #include "runtime/planning/run_shape.h"
 
 namespace zrun {

@@ -5,6 +5,7 @@
 #include "core/json.h"
 #include "model/initial_weights.h"
 #include "runtime/job.h"
+#include "runtime/saving/state_transfer.h"
 
 namespace zrun {
 namespace {
@@ -88,7 +89,7 @@ WeightChange measure_weight_change(const Engine& engine, const RunSetup& setup, 
     double largest = 0;
     double sum = 0;
     for (const StateSlice& slice : engine.owned_slices()) {
-      const Tensor& weights = slice.master ? slice.master : slice.weights;
+      const Tensor& weights = field_of(slice, proto::TensorPart::MASTER);
       for_each_chunk({0, slice.elements.size()}, chunk_elements, [&](Range chunk) {
         const std::vector<float> now = read(engine.stream(), weights.slice(chunk));
         const std::vector<float> first =

@@ -1,6 +1,7 @@
 #include "runtime/planning/plan.h"
 
 #include "compute/cuda/gpu.h"
+#include "core/file_operations.h"
 #include "runtime/inputs/tuned_model.h"
 #include "runtime/planning/fitting.h"
 #include "runtime/saving/disk_budget.h"
@@ -25,12 +26,6 @@ std::vector<Range> alike_ranks(const RunShape& shape) {
     groups.push_back({first, first + (end - later.begin())});
   }
   return groups;
-}
-
-std::optional<int64_t> free_disk_bytes(const Path& output_dir) {
-  Path folder = std::filesystem::absolute(output_dir);
-  while (!local_files().exists(folder) && folder.has_relative_path()) folder = folder.parent_path();
-  return local_files().free_bytes(folder);
 }
 
 class Planner {
@@ -147,7 +142,7 @@ class Planner {
     }
     const int64_t most = sizes.most_bytes(*written, limit.value_or(*written));
     const std::optional<int64_t> available =
-        shape_.config.memory ? std::nullopt : free_disk_bytes(shape_.config.output_dir);
+        shape_.config.memory ? std::nullopt : free_bytes_for(local_files(), shape_.config.output_dir);
     json_["disk_bytes"] = most;
     line("", "{} at most{}", format_bytes(most),
          available
@@ -219,8 +214,8 @@ PlanReport plan_run(const Config& config, const PlanRequest& request, const Cons
   if (!config.global_batch_size && config.rows_in_step(1) > (int64_t{1} << 48) / request.ranks) {
     throw InputError("a step would have over 2^48 rows; lower gradient_accumulation_steps");
   }
-  const BaseModel model = describe_tuned_model(config, ModelOrigin::find(config.base_model, display).folder(),
-                                               [&](const std::string& text) { display.say(text); });
+  const TunedModel model = describe_tuned_model(
+      config, ModelOrigin::find(config.base_model, display).folder(), display.notifier());
   const bool on_gpu = config.device ? *config.device == DeviceKind::cuda : survey_gpus().usable();
   RunShape shape{&model, config, request.ranks, on_gpu ? DeviceKind::cuda : DeviceKind::cpu};
   const Capacity capacity = expected_capacity(shape);

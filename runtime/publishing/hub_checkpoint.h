@@ -1,7 +1,7 @@
 #pragma once
 
+#include "core/file_system.h"
 #include "core/progress_display.h"
-#include "runtime/config/config.h"
 
 namespace zrun {
 

@@ -14,13 +14,7 @@ std::string describe_folder(const std::string& folder) {
   return folder.empty() ? "the checkpoint at its top" : folder;
 }
 
-}  // namespace
-
-std::optional<int64_t> step_in_name(std::string_view folder) {
-  constexpr std::string_view prefix = "checkpoint-";
-  return folder.starts_with(prefix) ? hub::parse_count(folder.substr(prefix.size())) : std::nullopt;
-}
-
+// The manifests of the checkpoints, by folder: "checkpoint-STEP", or empty for the top.
 std::map<std::string, hub::RemoteFile> list_checkpoints(const hub::Listing& files) {
   std::map<std::string, hub::RemoteFile> manifests;
   for (const auto& [path, file] : files) {
@@ -30,6 +24,13 @@ std::map<std::string, hub::RemoteFile> list_checkpoints(const hub::Listing& file
     }
   }
   return manifests;
+}
+
+}  // namespace
+
+std::optional<int64_t> step_in_name(std::string_view folder) {
+  constexpr std::string_view prefix = "checkpoint-";
+  return folder.starts_with(prefix) ? hub::parse_count(folder.substr(prefix.size())) : std::nullopt;
 }
 
 std::string write_latest_pointer(const std::string& folder, const hub::Listing& files) {

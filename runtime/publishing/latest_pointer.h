@@ -1,7 +1,5 @@
 #pragma once
 
-#include <map>
-
 #include "hub_upload/snapshot.h"
 
 // Steps cannot tell which checkpoint of a repository is the newest, because an earlier run may have got
@@ -12,9 +10,6 @@ constexpr std::string_view latest_pointer_name = "zrun-latest.json";
 
 // For "checkpoint-STEP".
 std::optional<int64_t> step_in_name(std::string_view folder);
-
-// The manifests of the checkpoints, by folder: "checkpoint-STEP", or empty for the top.
-std::map<std::string, hub::RemoteFile> list_checkpoints(const hub::Listing& files);
 
 // For the commit that adds `folder` to a repository with these files.
 std::string write_latest_pointer(const std::string& folder, const hub::Listing& files);

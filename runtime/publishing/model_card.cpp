@@ -4,7 +4,9 @@
 #include <ranges>
 
 #include "checkpoint/model_files.h"
+#include "core/file_operations.h"
 #include "core/hash.h"
+#include "core/json.h"
 #include "core/text.h"
 #include "hub_upload/api/replies.h"
 #include "runtime/inputs/model_origin.h"
@@ -17,16 +19,6 @@ namespace {
 std::string seal_of(std::string_view text) {
   return fmt::format("<!-- zrun replaces this card only while it is unedited: {} -->\n",
                      to_hex(sha256(text)).substr(0, 16));
-}
-
-std::string_view name_of(ScheduleKind kind) {
-  switch (kind) {
-    case ScheduleKind::cosine: return "cosine";
-    case ScheduleKind::linear: return "linear";
-    case ScheduleKind::constant: return "constant";
-    case ScheduleKind::constant_with_warmup: return "constant_with_warmup";
-  }
-  return "unknown";
 }
 
 // A repository's name has no quote, bracket or backtick, so quotes and code spans keep it literal.
@@ -75,7 +67,7 @@ std::string settings_table(const Config& config, const Json& state) {
   if (config.trains_lora) add("`adapter`", "lora, as in `adapter_config.json`");
   if (config.trains_lora && config.lora.plus_ratio) add("`loraplus_lr_ratio`", *config.lora.plus_ratio);
   add("`learning_rate`", config.learning_rate);
-  add("`lr_scheduler`", name_of(config.lr_scheduler));
+  add("`lr_scheduler`", lr_scheduler_name(config.lr_scheduler));
   if (config.warmup_steps) add("`warmup_steps`", *config.warmup_steps);
   if (config.warmup_ratio) add("`warmup_ratio`", *config.warmup_ratio);
   const AdamWSettings& adamw = config.adamw;
@@ -90,20 +82,12 @@ std::string settings_table(const Config& config, const Json& state) {
   return table;
 }
 
-// Half a card would count as an edited one, and never be replaced.
-void replace_file(FileSystem& files, const Path& path, std::string_view text) {
-  const Path unfinished = path.parent_path() / ".zrun-card";
-  try {
-    write_file(files, unfinished, text);
-    files.rename(unfinished, path);
-  } catch (const Error&) {
-    files.remove_all(unfinished);
-    throw;
-  }
+bool holds_unedited_card(FileSystem& files, const Path& folder) {
+  return files.exists(folder / readme_name) &&
+         is_unedited_card(read_file(files, folder / readme_name, 16 * mebi));
 }
 
-}  // namespace
-
+// It holds numbers and names of repositories, but no path and no other text of the user's.
 ModelCard make_model_card(const Config& config, const Json& trainer_state) {
   const Json& history = hub::member(trainer_state, "log_history");
   const LossSeries training = read_losses(history, "loss");
@@ -120,19 +104,24 @@ ModelCard make_model_card(const Config& config, const Json& trainer_state) {
   return card;
 }
 
+// False, with nothing written, if the folder has any other README.md.
+bool save_model_card(FileSystem& files, const Path& folder, const ModelCard& card) {
+  const Path readme = folder / readme_name;
+  if (files.exists(readme) && !holds_unedited_card(files, folder)) return false;
+  // Half a card would count as an edited one, and never be replaced.
+  constexpr std::string_view draft_name = ".zrun-card";
+  if (!card.loss_curve.empty()) replace_file(files, folder / loss_curve_name, card.loss_curve, draft_name);
+  replace_file(files, readme, card.readme, draft_name);
+  files.sync_folder(folder);
+  return true;
+}
+
+}  // namespace
+
 bool is_unedited_card(std::string_view readme) {
   const size_t seal_bytes = seal_of("").size();
   return readme.size() > seal_bytes &&
          readme.ends_with(seal_of(readme.substr(0, readme.size() - seal_bytes)));
-}
-
-bool save_model_card(FileSystem& files, const Path& folder, const ModelCard& card) {
-  const Path readme = folder / readme_name;
-  if (files.exists(readme) && !is_unedited_card(read_file(files, readme, 16 * mebi))) return false;
-  if (!card.loss_curve.empty()) replace_file(files, folder / loss_curve_name, card.loss_curve);
-  replace_file(files, readme, card.readme);
-  files.sync_folder(folder);
-  return true;
 }
 
 std::optional<ModelCard> write_model_card(const Config& config, ProgressDisplay& display) {
@@ -150,6 +139,15 @@ std::optional<ModelCard> write_model_card(const Config& config, ProgressDisplay&
                             printable_line(as_error(exception).what())));
   }
   return card;
+}
+
+void refresh_model_card(const Config& config, ProgressDisplay& display) {
+  try {
+    if (!holds_unedited_card(local_files(), config.output_dir)) return;
+  } catch (const InputError&) {
+    return;  // What cannot be read is not known to be zrun's.
+  }
+  write_model_card(config, display);
 }
 
 }  // namespace zrun

@@ -29,6 +29,11 @@ class Publisher {
   virtual void send_model(ProgressDisplay& display, const std::function<bool()>& cancelled) = 0;
 };
 
+inline void relay_news(Publisher* publisher, ProgressDisplay& display) {
+  if (publisher == nullptr) return;
+  for (const std::string& news : publisher->take_news()) display.say(news);
+}
+
 // Throws an InputError if the name or the token cannot work. A Hub that is out of reach is only news.
 std::unique_ptr<Publisher> make_publisher(const Config& config);
 

@@ -36,7 +36,7 @@ void block_write_signals() {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
-bool is_same_folder(const Path& a, const Path& b) {
+bool is_same_path(const Path& a, const Path& b) {
   return (a / "").lexically_normal() == (b / "").lexically_normal();
 }
 
@@ -60,8 +60,8 @@ void UploadQueue::offer(Parcel parcel) {
 
 bool UploadQueue::holds(const Path& folder) const {
   const Lock lock(mutex_);
-  return (turn_ && is_same_folder(turn_->parcel.folder, folder)) ||
-         (waiting_ && is_same_folder(waiting_->folder, folder));
+  return (turn_ && is_same_path(turn_->parcel.folder, folder)) ||
+         (waiting_ && is_same_path(waiting_->folder, folder));
 }
 
 // The others are about single files and retries, and would crowd the training log.

@@ -101,9 +101,7 @@ void Reporter::step_done(const StepRecord& record, std::optional<double> logged_
       logged_loss.has_value());
 }
 
-void Reporter::evaluation_progress(double fraction) const {
-  display_.show({"evaluating", fraction, {fmt::format("{:.0f}%", 100 * fraction)}});
-}
+void Reporter::evaluation_progress(double fraction) const { display_.show_share("evaluating", fraction); }
 
 void Reporter::evaluation_done(int64_t step, double loss) const {
   display_.say(fmt::format("evaluation at step {}: loss {:.4f}", step, loss));

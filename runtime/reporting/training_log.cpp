@@ -78,6 +78,7 @@ void TrainingLog::add_evaluation(double loss, double seconds) {
 
 // transformers refuses a top-level key that it does not know.
 std::string TrainingLog::trainer_state() const {
+  // total_flos is the rule of thumb that transformers uses, and not the exact count behind utilisation.
   constexpr double flops_for_each_parameter_and_token = 6;
   const Json state = {{"global_step", progress_.step()},
                       {"epoch", plan_.epochs_done(progress_.step())},

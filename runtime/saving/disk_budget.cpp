@@ -1,6 +1,7 @@
 #include "runtime/saving/disk_budget.h"
 
 #include "checkpoint/model_files.h"
+#include "checkpoint/output_folder.h"
 
 namespace zrun {
 

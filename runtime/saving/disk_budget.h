@@ -1,6 +1,5 @@
 #pragma once
 
-#include "checkpoint/output_folder.h"
 #include "runtime/inputs/run_setup.h"
 
 namespace zrun {

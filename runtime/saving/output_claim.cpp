@@ -2,19 +2,15 @@
 
 #include <random>
 
+#include "core/file_operations.h"
 #include "runtime/job.h"
 
 namespace zrun {
 namespace {
 
-bool same_folder(const Path& a, const Path& b) {
-  std::error_code missing;
-  return std::filesystem::equivalent(a, b, missing);
-}
-
 std::optional<int64_t> step_of(const OutputFolder& folder, const Path& checkpoint) {
   for (const int64_t step : folder.checkpoint_steps()) {
-    if (same_folder(checkpoint, folder.checkpoint(step))) return step;
+    if (is_same_folder(checkpoint, folder.checkpoint(step))) return step;
   }
   return std::nullopt;
 }
@@ -47,13 +43,13 @@ OutputClaim::OutputClaim(const Config& config, Communicator& communicator, FileS
 void OutputClaim::take_folder() {
   lock_.emplace(folder_.lock());
   folder_.recover();
-  if (same_folder(config_.base_model, folder_.path()) || step_of(folder_, config_.base_model)) {
+  if (is_same_folder(config_.base_model, folder_.path()) || step_of(folder_, config_.base_model)) {
     throw InputError(
         "output_dir {} holds base_model, which the run could replace; choose another folder for one of them",
         folder_.path().string());
   }
   if (const auto& adapter = config_.lora.model_dir;
-      adapter && (same_folder(*adapter, folder_.path()) || step_of(folder_, *adapter))) {
+      adapter && (is_same_folder(*adapter, folder_.path()) || step_of(folder_, *adapter))) {
     throw InputError(
         "output_dir {} holds lora_model_dir, which the run could replace; choose another output_dir",
         folder_.path().string());

@@ -9,9 +9,10 @@ namespace {
 
 Path fetch_together(const Config& config, const std::string& address, Communicator& communicator,
                     ProgressDisplay& display) {
-  Path folder;
-  on_first_rank(communicator, [&] { folder = fetch_checkpoint(address, config.output_dir, display); });
-  return config.output_dir / communicator.exchange(folder.filename().string()).front();
+  const auto fetch = [&] {
+    return fetch_checkpoint(address, config.output_dir, display).filename().string();
+  };
+  return config.output_dir / text_from_first_rank(communicator, fetch);
 }
 
 }  // namespace

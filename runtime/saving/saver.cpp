@@ -4,7 +4,6 @@
 
 #include "runtime/inputs/run_facts.h"
 #include "runtime/job.h"
-#include "runtime/largest.h"
 #include "runtime/saving/state_transfer.h"
 
 namespace zrun {

@@ -8,15 +8,6 @@ namespace {
 using ReadValues =
     std::function<void(const std::string& tensor, int64_t first_element, std::span<float> values)>;
 
-const Tensor& field_of(const StateSlice& slice, StateField field) {
-  switch (field) {
-    case proto::TensorPart::MASTER: return slice.master ? slice.master : slice.weights;
-    case proto::TensorPart::EXP_AVG: return slice.exp_avg;
-    case proto::TensorPart::EXP_AVG_SQ: return slice.exp_avg_sq;
-    default: return slice.weights;
-  }
-}
-
 void round_masters_to_weights(const Engine& engine) {
   for (const StateSlice& slice : engine.held_slices()) {
     if (slice.master) engine.stream().run(op::Convert{slice.master, slice.weights});
@@ -32,11 +23,14 @@ void load_slices(Stream& stream, const ModelLayout& layout, const std::vector<St
     for_each_chunk({0, slice.elements.size()}, extent_elements, [&](Range chunk) {
       const Tensor target = field_of(slice, field).slice(chunk);
       values.resize(chunk.size());
-      bytes.resize(target.bytes());
       read(name, slice.elements.begin + chunk.begin, values);
-      encode_floats(target.type, values, bytes);
+      const bool converts = target.type != DType::f32;
+      if (converts) {
+        bytes.resize(target.bytes());
+        encode_floats(target.type, values, bytes);
+      }
       stream.synchronize();  // Keeps one upload in flight, not the whole model.
-      stream.upload(bytes, target);
+      stream.upload(converts ? std::span<const std::byte>(bytes) : std::as_bytes(std::span(values)), target);
     });
   }
 }
@@ -46,6 +40,15 @@ void load_field(const Engine& engine, StateField field, const ReadValues& read) 
 }
 
 }  // namespace
+
+const Tensor& field_of(const StateSlice& slice, StateField field) {
+  switch (field) {
+    case proto::TensorPart::MASTER: return slice.master ? slice.master : slice.weights;
+    case proto::TensorPart::EXP_AVG: return slice.exp_avg;
+    case proto::TensorPart::EXP_AVG_SQ: return slice.exp_avg_sq;
+    default: return slice.weights;
+  }
+}
 
 void draw_weights(const Engine& engine, const DecoderSpec& spec, const DecoderParameters& parameters,
                   uint64_t seed) {

@@ -10,6 +10,9 @@
 // Engine::publish_weights then gives the others their copy, if the stage keeps one.
 namespace zrun {
 
+// Where there is no master copy, the weights stand for it.
+const Tensor& field_of(const StateSlice& slice, StateField field);
+
 void draw_weights(const Engine& engine, const DecoderSpec& spec, const DecoderParameters& parameters,
                   uint64_t seed);
 void load_weights(const Engine& engine, const WeightFiles& files);

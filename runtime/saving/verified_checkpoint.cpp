@@ -17,7 +17,7 @@ std::vector<Damage> verify_together(SavedState& checkpoint, Verification::Scope 
   const auto show = [&](int64_t done_bytes, int64_t total_bytes) {
     const double fraction =
         static_cast<double>(done_bytes) / static_cast<double>(std::max<int64_t>(total_bytes, 1));
-    display.show({"verifying the checkpoint", fraction, {fmt::format("{:.0f}%", 100 * fraction)}});
+    display.show_share("verifying the checkpoint", fraction);
   };
   std::string own;
   on_every_rank(communicator, [&] {
@@ -52,9 +52,8 @@ std::unique_ptr<SavedState> open_verified(const Path& folder, Verification::Scop
 }
 
 std::vector<int64_t> list_together(const OutputFolder& folder, Communicator& communicator) {
-  std::string listed;
-  on_first_rank(communicator, [&] { listed = Json(folder.checkpoint_steps()).dump(); });
-  return Json::parse(communicator.exchange(listed).front());
+  const auto list = [&] { return Json(folder.checkpoint_steps()).dump(); };
+  return Json::parse(text_from_first_rank(communicator, list));
 }
 
 std::unique_ptr<SavedState> open_newest(const OutputFolder& folder, const std::vector<int64_t>& steps,

@@ -52,8 +52,13 @@ Json answer(zrun::Job& job, const Json& request) {
 
 int main(int argc, char** argv) {
   if (argc != 2) return 2;
-  zrun::Job job;
-  Json answers;
-  for (const Json& request : Json::parse(std::ifstream(argv[1]))) answers.push_back(answer(job, request));
-  if (job.rank() == 0) std::cout << answers.dump() << '\n';
+  try {
+    zrun::Job job;
+    Json answers;
+    for (const Json& request : Json::parse(std::ifstream(argv[1]))) answers.push_back(answer(job, request));
+    if (job.rank() == 0) std::cout << answers.dump() << '\n';
+  } catch (const std::exception& error) {
+    std::cerr << "error: " << error.what() << '\n';
+    return 1;
+  }
 }

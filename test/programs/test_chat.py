@@ -191,6 +191,11 @@ def test_turns_without_a_trained_terminator_stop_the_run_but_not_the_preview(tmp
     assert AutoTokenizer.from_pretrained(output).eos_token == "<|im_end|>"
 
 
+def test_the_preview_refuses_the_special_tokens_that_a_run_refuses(tmp_path):
+    chat = Chat(tmp_path, [ABCD], chat_template="chatml", special_tokens={"bos_token": "<|im_end|>"})
+    assert "special_tokens.bos_token '<|im_end|>' is not supported" in chat.refusal("preview")
+
+
 def test_terminators_that_are_cut_off_do_not_count(tmp_path):
     chat = Chat(
         tmp_path,

@@ -416,6 +416,18 @@ def test_a_readme_of_someone_else_is_never_replaced(site, trainer):
     assert remote(site) == top_of(trainer.out)
 
 
+def test_a_run_without_the_hub_renews_only_an_unedited_card(trainer):
+    keys = {"hub_model_id": "false", "overwrite_output_dir": True}
+    readme = trainer.out / "README.md"
+    trainer.train(hub_strategy="end")
+    (trainer.out / "zrun-loss.svg").unlink()
+    trainer.train(**keys, seed=7)
+    assert "| `seed` | 7 |" in readme.read_text()
+    readme.unlink()
+    trainer.train(**keys)
+    assert not readme.exists()
+
+
 def test_a_card_that_cannot_be_saved_still_goes_up_with_the_model(site, trainer):
     (trainer.out / "zrun-loss.svg" / "in-the-way").mkdir(parents=True)
     assert "the model card is not saved" in trainer.train(hub_strategy="end")

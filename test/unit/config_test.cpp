@@ -53,6 +53,15 @@ TEST_CASE("flags replace the file's values, even wrong ones", "[config]") {
   CHECK(config.datasets[0].path == "x.txt");
 }
 
+TEST_CASE("gradient_checkpointing: offload holds in any order of keys, but yields to a flag", "[config]") {
+  const std::string offload = "gradient_checkpointing: offload\n";
+  const std::string off = "activation_offloading: false\n";
+  CHECK(load(minimal + offload + off).activation_offloading);
+  CHECK(load(minimal + off + offload).activation_offloading);
+  CHECK(load(minimal + off, {{"gradient_checkpointing", "offload"}}).activation_offloading);
+  CHECK(!load(minimal + offload, {{"activation_offloading", "false"}}).activation_offloading);
+}
+
 TEST_CASE("a fault in the configuration is named with its line and the way out", "[config]") {
   const auto [text, message] = GENERATE(table<std::string, std::string>({
       {"learning_rte: 1", ":5: unknown key 'learning_rte'; did you mean 'learning_rate'?"},

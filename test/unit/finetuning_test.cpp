@@ -80,10 +80,8 @@ TEST_CASE("fp16 keeps each of its values, and rounds ties to even", "[core]") {
 
 std::string merge_golden_adapter(FileSystem& files, const Path& target) {
   ProgressDisplay silent({});
-  merge_adapter(
-      files,
-      {source_path("test/fixtures/models/llama"), source_path("test/fixtures/models/llama-lora"), target},
-      silent);
+  merge_adapter(files, AdapterFiles(files, source_path("test/fixtures/models/llama-lora")),
+                {source_path("test/fixtures/models/llama"), target}, silent);
   return read_file(local_files(), target / "model.safetensors", mebi);
 }
 

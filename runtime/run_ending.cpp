@@ -1,0 +1,104 @@
+#include "runtime/run_ending.h"
+
+#include "runtime/job.h"
+#include "runtime/merging/merge.h"
+#include "runtime/publishing/model_card.h"
+#include "runtime/reporting/profile.h"
+
+namespace zrun {
+
+void RunEnding::finish(const StopRequest& stop) const {
+  parts_.engine.finish();
+  // A signal that has only asked for the save is no reason to give it up.
+  const bool was_asked = stop.signal() != 0;
+  const auto cancelled = [&] { return !was_asked && stop.signal() != 0; };
+  try {
+    parts_.saver.save_model(cancelled);
+  } catch (const SharedError&) {
+    publish_before_failing();
+    throw;
+  }
+  parts_.claim.finish(parts_.display.notifier());
+  if (parts_.communicator.rank() == 0) update_what_describes_the_result();
+  save_profile();
+  publish(true, cancelled);
+}
+
+void RunEnding::stop_early(int signal, int64_t step) const {
+  parts_.display.clear();
+  parts_.display.say(fmt::format("signal {} asks the run to stop, so it saves step {}", signal, step));
+  parts_.engine.finish();
+  if (!parts_.saver.save_now()) {
+    publish_before_failing();
+    throw SharedError(ExitStatus::failed,
+                      fmt::format("stopped by signal {}, but step {} could not be saved; a resume "
+                                  "goes on from the checkpoint before it",
+                                  signal, step));
+  }
+  save_profile();
+  parts_.display.say(parts_.config.save_only_model
+                         ? "stopped; with save_only_model, the checkpoint has the weights alone"
+                         : "stopped; go on with --auto_resume_from_checkpoints=true");
+  publish(false, [] { return false; });
+}
+
+void RunEnding::fail_as_diverged(int64_t first_skipped_step) const {
+  parts_.engine.finish();
+  parts_.saver.save_now();  // In case the data is at fault, and the weights are sound.
+  publish_before_failing();
+  throw SharedError(
+      ExitStatus::failed,
+      fmt::format("every step from {} on had a loss or gradient that is not finite; check the weights and "
+                  "the data, or resume from an earlier checkpoint with a lower learning_rate",
+                  first_skipped_step));
+}
+
+void RunEnding::update_what_describes_the_result() const {
+  const Config& config = parts_.config;
+  if (parts_.publisher == nullptr) {  // A publisher writes the card when it sends the model.
+    if (config.trains_lora) {
+      write_model_card(config, parts_.display);
+    } else {
+      refresh_model_card(config, parts_.display);
+    }
+  }
+  if (const Path merged = config.output_dir / merged_folder_name; parts_.files.exists(merged / config_name)) {
+    parts_.display.say(fmt::format(
+        "note: {} is from an earlier run; 'zrun merge' with --overwrite_output_dir=true replaces it",
+        merged.string()));
+  }
+}
+
+void RunEnding::save_profile() const {
+  if (parts_.trace == nullptr) return;
+  write_profile(*parts_.trace, parts_.config.output_dir, parts_.files, parts_.communicator,
+                parts_.display.notifier());
+}
+
+void RunEnding::publish(bool with_model, const std::function<bool()>& cancelled) const {
+  Publisher* const publisher = parts_.publisher;
+  on_first_rank(parts_.communicator, [&] {
+    std::exception_ptr failure;
+    try {
+      relay_news(publisher, parts_.display);
+      if (publisher != nullptr) publisher->finish_checkpoints(parts_.display, cancelled);
+      if (publisher != nullptr && with_model) publisher->send_model(parts_.display, cancelled);
+    } catch (const Error&) {
+      failure = std::current_exception();
+    }
+    relay_news(publisher, parts_.display);
+    parts_.saver.tidy_up();
+    if (failure) std::rethrow_exception(failure);
+  });
+}
+
+// The run has a worse failure to report.
+void RunEnding::publish_before_failing() const {
+  try {
+    publish(false, [] { return false; });
+  } catch (const SharedError& error) {
+    parts_.display.say(fmt::format("warning: {}", error.what()));
+  }
+}
+
+}  // namespace zrun

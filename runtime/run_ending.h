@@ -1,0 +1,40 @@
+#pragma once
+
+#include "runtime/saving/output_claim.h"
+#include "runtime/saving/saver.h"
+#include "runtime/stop_request.h"
+
+namespace zrun {
+
+// The three ways in which a run ends, and what each saves and uploads. Every call is collective.
+class RunEnding {
+ public:
+  struct Parts {
+    const Config& config;
+    Communicator& communicator;
+    ProgressDisplay& display;
+    FileSystem& files;
+    const Engine& engine;
+    OutputClaim& claim;
+    Saver& saver;
+    Publisher* publisher = nullptr;
+    const Trace* trace = nullptr;
+  };
+
+  explicit RunEnding(const Parts& parts) : parts_(parts) {}
+
+  // After the last step.
+  void finish(const StopRequest& stop) const;
+  void stop_early(int signal, int64_t step) const;
+  [[noreturn]] void fail_as_diverged(int64_t first_skipped_step) const;
+
+ private:
+  void update_what_describes_the_result() const;
+  void save_profile() const;
+  void publish(bool with_model, const std::function<bool()>& cancelled) const;
+  void publish_before_failing() const;
+
+  Parts parts_;
+};
+
+}  // namespace zrun
