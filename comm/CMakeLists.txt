@@ -1,6 +1,6 @@
 zrun_add_folder(comm
-  SOURCES call_ledger.cpp control_plane.cpp launcher.cpp rendezvous.cpp single_rank.cpp switchboard.cpp
-    thread_communicator.cpp watched_job.cpp
+  SOURCES alarm.cpp call_ledger.cpp control_hub.cpp control_member.cpp control_plane.cpp launcher.cpp
+    rendezvous.cpp single_rank.cpp switchboard.cpp thread_communicator.cpp watched_job.cpp
   USES core compute proto
   PRIVATE Boost::headers)
 
@@ -36,4 +36,4 @@ else()
 endif()
 
 # The tests replace the NCCL file with a build of their own.
-zrun_compile_in_groups(zrun_comm FOLDERS . EXCEPT nccl_communicator.cpp no_nccl.cpp)
+zrun_compile_in_groups(zrun_comm FOLDERS . EXCEPT mpi_communicator.cpp nccl_communicator.cpp no_nccl.cpp)

@@ -4,67 +4,14 @@
 #include <mutex>
 #include <optional>
 
+#include "comm/control_peer.h"
 #include "comm/control_plane.h"
 #include "comm/frame_reader.h"
 #include "comm/switchboard.h"
 #include "core/hash.h"
 #include "core/host_name.h"
-#include "proto/control.pb.h"
 
 namespace zrun::control {
-
-using Frame = std::shared_ptr<const std::string>;
-
-template <class Fill>
-Frame make_frame(const Fill& fill) {
-  proto::ControlMessage message;
-  fill(message);
-  return std::make_shared<const std::string>(message.SerializeAsString());
-}
-
-inline Frame failure_frame(const JobFailure& error) {
-  return make_frame([&](proto::ControlMessage& message) {
-    message.mutable_failure()->set_exit_status(static_cast<int>(error.status()));
-    message.mutable_failure()->set_cause(error.what());
-    message.mutable_failure()->set_reporter(error.reporter());
-  });
-}
-
-inline Frame leaving_frame() {
-  return make_frame([](proto::ControlMessage& message) { message.set_leaving(true); });
-}
-
-inline std::string name_of(int rank, const std::string& host) {
-  return fmt::format("rank {} on {}", rank, host);
-}
-
-// How far a rank has come.
-struct Progress {
-  int64_t step = 0;
-  std::vector<Call> calls;
-};
-
-inline Frame heartbeat_frame(int64_t step, std::span<const Call> calls) {
-  return make_frame([&](proto::ControlMessage& message) {
-    message.mutable_heartbeat()->set_step(step);
-    for (const Call& call : calls) {
-      proto::CollectiveCall& out = *message.mutable_heartbeat()->add_calls();
-      out.set_kind(static_cast<uint32_t>(call.kind));
-      out.set_bytes(call.bytes);
-      out.set_senders(call.senders);
-      out.set_step(call.step);
-    }
-  });
-}
-
-inline Progress progress_in(const proto::Heartbeat& heartbeat) {
-  Progress progress{heartbeat.step()};
-  for (const proto::CollectiveCall& call : heartbeat.calls()) {
-    progress.calls.push_back(
-        {static_cast<Call::Kind>(call.kind()), call.bytes(), call.senders(), call.step()});
-  }
-  return progress;
-}
 
 using MakeSwitchboard = std::function<std::unique_ptr<Switchboard>(Switchboard::Client&)>;
 
@@ -261,8 +208,16 @@ class Node : public ControlPlane, protected Switchboard::Client {
   std::unique_ptr<Switchboard> board_;
 };
 
-// Rank 0 or another, not yet joined. With a switchboard of one's own, it needs no sockets.
-std::unique_ptr<Node> make_node(const Rendezvous& rendezvous, const ControlHooks& hooks,
-                                const MakeSwitchboard& make_board);
+// Rank 0, and any other.
+std::unique_ptr<Node> make_hub(const Rendezvous& rendezvous, const ControlHooks& hooks,
+                               const MakeSwitchboard& make_board);
+std::unique_ptr<Node> make_member(const Rendezvous& rendezvous, const ControlHooks& hooks,
+                                  const MakeSwitchboard& make_board);
+
+// Not yet joined. With a switchboard of one's own, it needs no sockets.
+inline std::unique_ptr<Node> make_node(const Rendezvous& rendezvous, const ControlHooks& hooks,
+                                       const MakeSwitchboard& make_board) {
+  return (rendezvous.rank == 0 ? make_hub : make_member)(rendezvous, hooks, make_board);
+}
 
 }  // namespace zrun::control

@@ -176,8 +176,7 @@ Rendezvous plan_rendezvous(const Environment& environment) {
   if (rendezvous.addresses.front().empty()) {
     throw refuse(
         "set ZRUN_MASTER_ADDR to the host of rank 0, or launch with the mpirun of the MPI that zrun was "
-        "built "
-        "with");
+        "built with");
   }
 
   const auto [job, step] = launcher->identity_variables;

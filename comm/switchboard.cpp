@@ -9,7 +9,6 @@
 #include <boost/asio/ip/v6_only.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <boost/asio/write.hpp>
 #include <deque>
 #include <map>
 #include <thread>
@@ -44,7 +43,7 @@ struct Connection {
   std::array<char, 16 * kibi> piece{};
   FrameReader inbox;
   std::deque<std::shared_ptr<const std::string>> outbox;
-  FrameSize outgoing_size = 0;
+  size_t sent_bytes = 0;  // Of the first frame, with its size.
 };
 
 using ConnectionPtr = std::shared_ptr<Connection>;
@@ -169,6 +168,7 @@ class AsioSwitchboard final : public Switchboard {
     keep_from_children(connection->socket.native_handle());
     const int yes = 1;
     ::setsockopt(connection->socket.native_handle(), IPPROTO_TCP, TCP_NODELAY, &yes, sizeof(yes));
+    connection->socket.non_blocking(true);
     read(connection);
   }
 
@@ -194,15 +194,24 @@ class AsioSwitchboard final : public Switchboard {
 
   // A failure is left for the reader to find, after the other side's last words.
   void write(const ConnectionPtr& connection) {
-    const std::string& frame = *connection->outbox.front();
-    connection->outgoing_size = static_cast<FrameSize>(frame.size());
-    const std::array<asio::const_buffer, 2> parts{asio::buffer(&connection->outgoing_size, sizeof(FrameSize)),
-                                                  asio::buffer(frame)};
-    asio::async_write(connection->socket, parts, [this, connection](error_code error, size_t /*bytes*/) {
-      if (error || connection->ended) return;
-      connection->outbox.pop_front();
-      if (!connection->outbox.empty()) write(connection);
+    error_code error;
+    while (!error && !connection->outbox.empty()) write_some(*connection, error);
+    if (error != asio::error::would_block) return;
+    connection->socket.async_wait(tcp::socket::wait_write, [this, connection](error_code failed) {
+      if (!failed && !connection->ended) write(connection);
     });
+  }
+
+  static void write_some(Connection& connection, error_code& error) {
+    const std::string& frame = *connection.outbox.front();
+    const auto size = static_cast<FrameSize>(frame.size());
+    const size_t sent_of_size = std::min(connection.sent_bytes, sizeof(size));
+    const std::array rest{asio::buffer(&size, sizeof(size)) + sent_of_size,
+                          asio::buffer(frame) + (connection.sent_bytes - sent_of_size)};
+    connection.sent_bytes += connection.socket.write_some(rest, error);
+    if (connection.sent_bytes < sizeof(size) + frame.size()) return;
+    connection.outbox.pop_front();
+    connection.sent_bytes = 0;
   }
 
   // A late tick counts for little, so a job that is suspended as a whole, or a machine that stalls, does not

@@ -42,6 +42,7 @@ class Switchboard {
   virtual void trust(Line line) = 0;
   // Since the last byte from a trusted line, by the clock of on_tick().
   virtual std::chrono::milliseconds silence(Line line) const = 0;
+  // What the kernel has room for has left when this returns, for the process may be about to end.
   virtual void send(Line line, const std::shared_ptr<const std::string>& frame) = 0;
   // Drops what is still to be sent.
   virtual void hang_up(Line line) = 0;

@@ -12,12 +12,17 @@ class Meeting {
  public:
   explicit Meeting(int ranks) : values_(ranks) {}
 
+  // All ranks look or none does. None leaves while another looks, for it may then free what it has shown.
   template <class Look>
   void attend(int rank, const Value& value, const Look& look) {
-    values_[rank] = value;
-    await_everyone();
-    look(values_);
-    await_everyone();
+    show(rank, value);
+    try {
+      look(values_);
+    } catch (...) {
+      await_all_looks();
+      throw;
+    }
+    await_all_looks();
   }
 
   void cancel() {
@@ -34,12 +39,26 @@ class Meeting {
  private:
   static SystemError cancellation() { return SystemError("another rank failed"); }
 
-  void await_everyone() {
+  void show(int rank, const Value& value) {
     std::unique_lock lock(mutex_);
-    const int64_t goal = round_up(++arrivals_, std::ssize(values_));
-    if (arrivals_ == goal) changed_.notify_all();
+    if (cancelled_) throw cancellation();
+    values_[rank] = value;
+    const int64_t goal = arrive();
     changed_.wait(lock, [&] { return arrivals_ >= goal || cancelled_; });
     if (arrivals_ < goal) throw cancellation();
+  }
+
+  void await_all_looks() {
+    std::unique_lock lock(mutex_);
+    const int64_t goal = arrive();
+    changed_.wait(lock, [&] { return arrivals_ >= goal; });
+  }
+
+  // Returns the count of arrivals at which everyone is here.
+  int64_t arrive() {
+    const int64_t goal = round_up(++arrivals_, std::ssize(values_));
+    if (arrivals_ == goal) changed_.notify_all();
+    return goal;
   }
 
   std::vector<Value> values_;

@@ -34,6 +34,17 @@ TEST_CASE("an abort releases the ranks that wait", "[communicator]") {
                     "another rank failed");
 }
 
+TEST_CASE("a rank that comes after an abort does not touch the buffers of one that has left",
+          "[communicator]") {
+  const auto job = make_thread_communicators(2);
+  job[0]->abort(1);
+  for (const auto& communicator : job) {
+    Workbench bench(1);
+    communicator->all_reduce(bench.stream(), bench.constant(DType::f32, 1, 8, 1));
+    CHECK_THROWS_WITH(bench.stream().synchronize(), "another rank failed");
+  }
+}
+
 TEST_CASE("collectives over MPI, also past the size of one message", "[.][mpi]") {
   const auto communicator = make_mpi_communicator();
   for (const int64_t share : {2, 1001, 2'200'003}) {

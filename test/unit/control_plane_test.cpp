@@ -9,8 +9,10 @@
 #include <sstream>
 #include <thread>
 
+#include "comm/frame_reader.h"
 #include "comm/launcher.h"
 #include "comm/single_rank.h"
+#include "comm/switchboard.h"
 #include "core/descriptor.h"
 #include "core/host_name.h"
 #include "test/support/checks.h"
@@ -211,6 +213,38 @@ TEST_CASE("a rank that is cut off or frozen is named by all", "[control]") {
     CHECK_THROWS_WITH(plane->exchange(""), message);
     CHECK(failure_noticed_by(*plane).status() == ExitStatus::try_again);
   }
+}
+
+// Rank 0 sends a heartbeat and a failure, and then reports and exits without returning to its switchboard.
+TEST_CASE("frames leave while their sender is busy, and one that must wait for room arrives whole",
+          "[control]") {
+  struct Sender final : Switchboard::Client {
+    void on_accepted(Line line) override {
+      board->trust(line);
+      for (const std::string& frame : frames) board->send(line, std::make_shared<const std::string>(frame));
+      was_released = released.get_future().wait_for(20s) == std::future_status::ready;
+    }
+    void on_frame(Line /*line*/, const std::string& /*frame*/) override {}
+    void on_ended(Line /*line*/, const std::string& /*cause*/) override {}
+    void on_tick(std::chrono::milliseconds /*uptime*/) override {}
+
+    Texts frames{"heartbeat", "failure", std::string(16 * mebi, 'a') + "z", ""};
+    std::promise<void> released;
+    std::atomic<bool> was_released = false;
+    std::unique_ptr<Switchboard> board = make_switchboard(*this);
+  } sender;
+  const Descriptor socket = connect_to(sender.board->listen(true, std::array<uint16_t, 1>{}));
+  sender.board->start();
+
+  FrameReader reader;
+  reader.trust();
+  for (const std::string& sent : sender.frames) {
+    std::optional<std::string> frame = reader.next();
+    for (; !frame; frame = reader.next()) reader.append(receive_text(socket));
+    CHECK(bool{frame == sent});
+    if (sent == "failure") sender.released.set_value();
+  }
+  CHECK(sender.was_released);
 }
 
 TEST_CASE("a lost rank is named with its step and last collective", "[control]") {
