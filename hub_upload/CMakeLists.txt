@@ -2,8 +2,8 @@ add_subdirectory(xet)
 
 zrun_add_folder(hub_upload
   SOURCES known_digests.cpp public_upload.cpp repo_cache.cpp pull.cpp snapshot.cpp transfer_display.cpp upload.cpp
-          api/digests.cpp api/link.cpp api/names.cpp api/progress_board.cpp api/replies.cpp api/repo.cpp
-          api/settings.cpp
+          api/digests.cpp api/link.cpp api/names.cpp api/patterns.cpp api/progress_board.cpp api/replies.cpp
+          api/repo.cpp api/retry.cpp api/settings.cpp
           down/downloads.cpp down/file_download.cpp
           net/connection_pool.cpp net/exchange.cpp net/http_client.cpp net/pace.cpp net/tasks.cpp net/url.cpp
           up/access.cpp up/buffer_pool.cpp up/checked_reader.cpp up/commit.cpp up/commit_body.cpp

@@ -33,9 +33,10 @@ void remove_outdated_partials(const Path& folder, const std::vector<Download>& d
 
 std::vector<Download> plan_downloads(const Repo& repo, const PullOptions& options, const std::string& commit,
                                      const Stop& stop) {
+  const PathMatcher wanted(options.filter);
   std::vector<Download> downloads;
   for (const auto& [path, remote] : list_for_download(repo, commit, stop)) {
-    if (!options.filter.admits(path)) continue;
+    if (!wanted.admits(path)) continue;
     require_digest(repo, path, remote);
     const Path target = options.folder / path;
     std::error_code unreachable;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "hub_upload/api/names.h"
+#include "hub_upload/api/patterns.h"
 #include "hub_upload/api/progress_board.h"
 #include "hub_upload/api/settings.h"
 

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "hub_upload/api/names.h"
+#include "hub_upload/api/patterns.h"
 #include "hub_upload/api/progress_board.h"
 #include "hub_upload/api/settings.h"
 #include "hub_upload/known_digests.h"
@@ -16,7 +17,6 @@ namespace zrun::hub {
 // from here: they come as HubSettings and Observer, which serve the other calls to the Hub too.
 struct UploadRequest : UploadOptions {
   RepoId repo() const { return {repo_name, repo_type}; }
-  bool admits(const std::string& path) const { return passes(path, include, exclude); }
 
   Path source;  // A folder or a file; empty if there are only `texts`.
   std::string repo_name;

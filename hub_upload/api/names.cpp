@@ -1,9 +1,5 @@
 #include "hub_upload/api/names.h"
 
-#include <fnmatch.h>
-
-#include <clocale>
-
 #include "core/error.h"
 #include "core/text.h"
 
@@ -61,27 +57,5 @@ bool is_hex(std::string_view text, size_t digits) {
 }
 
 bool is_commit_id(std::string_view text) { return is_hex(text, 40); }
-
-std::string literal_pattern(std::string_view path) {
-  std::string pattern;
-  for (const char letter : path) {
-    const bool is_special = letter == '*' || letter == '?' || letter == '[';
-    pattern += is_special ? fmt::format("[{}]", letter) : std::string(1, letter);
-  }
-  return pattern;
-}
-
-bool matches_any(const std::string& path, const std::vector<std::string>& patterns) {
-  // For this thread only, so that "?" is one character of any script whatever the program's locale.
-  static const locale_t utf8 = ::newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
-  const locale_t before = ::uselocale(utf8);
-  const bool found = std::ranges::any_of(patterns, [&](std::string_view pattern) {
-    if (pattern.starts_with("./")) pattern.remove_prefix(2);
-    const std::string whole = fmt::format("{}{}", pattern, pattern.ends_with('/') ? "*" : "");
-    return ::fnmatch(whole.c_str(), path.c_str(), FNM_NOESCAPE) == 0;
-  });
-  ::uselocale(before);
-  return found;
-}
 
 }  // namespace zrun::hub

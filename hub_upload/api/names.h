@@ -26,23 +26,4 @@ bool is_hex(std::string_view text, size_t digits);
 // The parts of a path between its slashes, empty ones included.
 std::vector<std::string_view> path_parts(std::string_view path);
 
-// Patterns as the official client reads them: "*" also matches "/", and "folder/" means all that is in it.
-bool matches_any(const std::string& path, const std::vector<std::string>& patterns);
-
-// The pattern that matches only `path`.
-std::string literal_pattern(std::string_view path);
-
-// No `include` means all.
-inline bool passes(const std::string& path, const std::vector<std::string>& include,
-                   const std::vector<std::string>& exclude) {
-  return (include.empty() || matches_any(path, include)) && !matches_any(path, exclude);
-}
-
-struct PathFilter {
-  std::vector<std::string> include;
-  std::vector<std::string> exclude;
-
-  bool admits(const std::string& path) const { return passes(path, include, exclude); }
-};
-
 }  // namespace zrun::hub

@@ -23,7 +23,10 @@ std::string variable(const char* name) {
 
 Path home_folder() {
   if (std::string home = variable("HOME"); !home.empty()) return home;
-  const passwd* user = ::getpwuid(::getuid());
+  passwd entry{};
+  std::vector<char> texts(64 * kibi);
+  passwd* user = nullptr;
+  ::getpwuid_r(::getuid(), &entry, texts.data(), texts.size(), &user);
   return user == nullptr ? "/" : user->pw_dir;
 }
 

@@ -1,6 +1,7 @@
 #include "hub_upload/down/file_download.h"
 
 #include "hub_upload/api/digests.h"
+#include "hub_upload/api/retry.h"
 
 namespace zrun::hub {
 namespace {

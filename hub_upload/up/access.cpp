@@ -57,8 +57,7 @@ void warn_of_quota(ProgressBoard& board, int64_t total_bytes) {
   if (total_bytes <= free_private_bytes) return;
   board.say(
       fmt::format("warning: these files have {:.1f} GB, and a free account may keep {} GB in private "
-                  "repositories; without "
-                  "a paid plan, upload fewer or use a public repository",
+                  "repositories; without a paid plan, upload fewer or use a public repository",
                   static_cast<double>(total_bytes) / 1e9, free_private_bytes / 1'000'000'000));
 }
 

@@ -2,6 +2,8 @@
 
 #include <ranges>
 
+#include "hub_upload/api/retry.h"
+
 namespace zrun::hub {
 namespace {
 

@@ -1,6 +1,7 @@
 #include "hub_upload/up/lfs_transport.h"
 
 #include "core/hash.h"
+#include "hub_upload/api/retry.h"
 #include "hub_upload/up/lfs_batch.h"
 
 namespace zrun::hub {

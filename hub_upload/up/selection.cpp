@@ -25,7 +25,10 @@ std::string as_prefix(const std::string& path_in_repo) {
 }  // namespace
 
 Selection::Selection(const UploadRequest& options, const Notify& notify)
-    : options_(options), prefix_(as_prefix(options.path_in_repo)) {
+    : options_(options),
+      wanted_({options.include, options.exclude}),
+      deleted_(options.delete_patterns),
+      prefix_(as_prefix(options.path_in_repo)) {
   if (!options.source.empty() || options.texts.empty()) add_source(notify);
   for (const auto& [path, text] : options.texts) {
     const KnownDigests& digests = text_digests_.emplace_back(KnownDigests::of(text));
@@ -54,7 +57,7 @@ void Selection::add_source(const Notify& notify) {
     const bool into_folder = prefix_.empty() || options_.path_in_repo.ends_with('/');
     std::string path_in_repo = as_prefix(into_folder ? prefix_ + name : prefix_);
     path_in_repo.pop_back();
-    if (options_.admits(name)) add_file(options_.source, std::move(path_in_repo));
+    if (wanted_.admits(name)) add_file(options_.source, std::move(path_in_repo));
   }
 }
 
@@ -74,16 +77,12 @@ void Selection::add_folder(const Path& folder, const std::string& relative_prefi
     const Path path = folder / name;
     const std::string relative = relative_prefix + name;
     const auto leave_out = [&](std::string_view reason) {
-      left_out_.push_back(prefix_ + relative + "/");
+      left_out_.insert(prefix_ + relative);
       notify(fmt::format("warning: leaving out {}: {}", printable_line(path.string()), reason));
     };
     std::error_code unreadable;
     const fs::file_status status = fs::status(path, unreadable);
-    // A pattern that ends in "*" and takes "folder/" takes all that is in it, which is then not even listed.
-    const bool is_excluded_folder = std::ranges::any_of(options_.exclude, [&](const std::string& pattern) {
-      return (pattern.ends_with('*') || pattern.ends_with('/')) && matches_any(relative + "/", {pattern});
-    });
-    if (fs::is_directory(status) ? is_excluded_folder : !options_.admits(relative)) continue;
+    if (fs::is_directory(status) ? wanted_.excludes_all_in(relative) : !wanted_.admits(relative)) continue;
 
     if (is_forbidden(name)) {
       if (name != ".git") leave_out("the Hub allows no such name");
@@ -139,12 +138,18 @@ std::vector<std::string> Selection::paths_in_repo() const {
   return paths;
 }
 
+// Itself, or a folder above it.
+bool Selection::is_left_out(const std::string& path_in_repo) const {
+  for (size_t end = path_in_repo.find('/'); end != std::string::npos; end = path_in_repo.find('/', end + 1)) {
+    if (left_out_.contains(path_in_repo.substr(0, end))) return true;
+  }
+  return left_out_.contains(path_in_repo);
+}
+
 // Without its .gitattributes, a repository would lose track of its large files.
 bool Selection::deletes(const std::string& remote_path) const {
-  const auto covers = [&](const std::string& left_out) { return (remote_path + "/").starts_with(left_out); };
-  return remote_path.starts_with(prefix_) && remote_path != attributes_name &&
-         std::ranges::none_of(left_out_, covers) &&
-         matches_any(remote_path.substr(prefix_.size()), options_.delete_patterns) &&
+  return remote_path.starts_with(prefix_) && remote_path != attributes_name && !is_left_out(remote_path) &&
+         deleted_.match(remote_path.substr(prefix_.size())) &&
          !std::ranges::binary_search(files_, remote_path, {}, &SourceFile::path_in_repo);
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <list>
+#include <set>
 #include <vector>
 
+#include "hub_upload/api/patterns.h"
 #include "hub_upload/api/repo.h"
 #include "hub_upload/up/source_file.h"
 #include "hub_upload/upload.h"
@@ -20,7 +22,7 @@ class Selection {
   int64_t total_bytes() const;
   std::vector<std::string> paths_in_repo() const;
 
-  bool may_delete() const { return !options_.delete_patterns.empty(); }
+  bool may_delete() const { return !deleted_.empty(); }
   bool deletes(const std::string& remote_path) const;
 
  private:
@@ -28,12 +30,15 @@ class Selection {
   void add_source(const Notify& notify);
   void attach_digests();
   void add_file(const Path& path, std::string path_in_repo);
+  bool is_left_out(const std::string& path_in_repo) const;
 
   const UploadRequest& options_;
+  PathMatcher wanted_;
+  Patterns deleted_;
   std::string prefix_;  // Empty, or with a slash at its end.
   std::vector<SourceFile> files_;
   std::list<KnownDigests> text_digests_;
-  std::vector<std::string> left_out_;  // What cannot be sent is not deleted either. Each ends in a slash.
+  std::set<std::string> left_out_;  // What cannot be sent is not deleted either.
 };
 
 }  // namespace zrun::hub

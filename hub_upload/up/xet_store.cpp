@@ -3,6 +3,7 @@
 #include <ctime>
 #include <ranges>
 
+#include "hub_upload/api/retry.h"
 #include "hub_upload/net/url.h"
 
 namespace zrun::hub {

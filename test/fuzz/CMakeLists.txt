@@ -24,7 +24,7 @@ set(sources
   checkpoint/deepspeed/model_states checkpoint/deepspeed/optimizer_states checkpoint/deepspeed/pickle_reader
   checkpoint/deepspeed/state_index checkpoint/deepspeed/state_reader checkpoint/deepspeed/step_folder
   checkpoint/deepspeed/torch_reader checkpoint/deepspeed/zip_reader checkpoint/deepspeed/zip_writer
-  comm/call_ledger comm/control_plane comm/rendezvous
+  comm/call_ledger comm/control_hub comm/control_member comm/rendezvous
   core/file_system core/hash core/json core/numbers core/quantities core/safetensors core/text
   data/tokenizer/added_tokens data/tokenizer/byte_pair_encoder data/tokenizer/normalizer
   data/tokenizer/pre_tokenizer data/tokenizer/regex data/tokenizer/tokenizer

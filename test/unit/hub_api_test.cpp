@@ -2,6 +2,7 @@
 
 #include "core/hash.h"
 #include "hub_upload/api/digests.h"
+#include "hub_upload/api/patterns.h"
 #include "hub_upload/transfer_display.h"
 #include "hub_upload/up/checked_reader.h"
 #include "test/support/checks.h"
@@ -91,11 +92,18 @@ TEST_CASE("replies are sorted into transient and final", "[hub_api]") {
 }
 
 TEST_CASE("patterns and repository names follow the official client", "[hub_api]") {
+  const auto matches_any = [](const std::string& path, const std::vector<std::string>& patterns) {
+    return Patterns(patterns).match(path);
+  };
   CHECK(matches_any("a/b/c.bin", {"*.bin"}));
+  CHECK(matches_any("a/b/c.bin", {"a/b", "./a/b/c.bin"}));
+  CHECK(matches_any("a[1]*.bin", {literal_pattern("a[1]*.bin")}));
   CHECK(matches_any("a/b/c.bin", {"a/"}));
   CHECK(matches_any(".env", {"*"}));
   CHECK(matches_any("模.txt", {"?.txt"}));
   CHECK_FALSE(matches_any("a/b/c.bin", {"c.bin", "a", "*.BIN"}));
+  CHECK(Patterns({"a/"}).match_all_in("a/b"));
+  CHECK_FALSE(Patterns({"a", "a?", "a/*.bin"}).match_all_in("a"));
   CHECK(is_repo_name("Org_1/model-v1.5"));
   for (const char* name : {"model", "a/b/c", "./b", "a/b.", "a/b--c", "a/b.git", "a/é", "a/b?c", "/b"}) {
     CHECK_FALSE(is_repo_name(name));
