@@ -1,9 +1,9 @@
 #include "model/activations.h"
 
+#include "model/parameters.h"
+
 namespace zrun {
 namespace {
-
-constexpr int64_t most_adapters_in_layer = 7;
 
 // Takes buffers by their width, in elements for each token.
 struct Taker {
@@ -122,8 +122,8 @@ Activations::Activations(Arena& arena, const DecoderSpec& spec, const DecoderOpt
   scratch = take_scratch(take, spec, widest(spec.layers));
   if (spec.lora) lora = take_lora(take, spec, *spec.lora);
   for (size_t i = 0; i < layers.size() && spec.lora && !recompute; ++i) {
-    layers[i].lows = take.values(most_adapters_in_layer * spec.lora->rank)
-                         .shaped(most_adapters_in_layer, take.tokens * spec.lora->rank);
+    constexpr int64_t adapters = LayerParameters::most_linear_maps;
+    layers[i].lows = take.values(adapters * spec.lora->rank).shaped(adapters, take.tokens * spec.lora->rank);
   }
   head = take_head(take, spec, options.device);
   d_hidden = take.values(spec.width);

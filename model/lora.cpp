@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <array>
 #include <map>
 #include <set>
 
@@ -10,12 +11,13 @@
 namespace zrun {
 namespace {
 
-// Parameter 0 is the embedding, so a map with that weight is one that the layer lacks.
 template <class Layers, class Visit>
 void for_each_linear(Layers& layer, const ModelLayout& model, const Visit& visit) {
-  for (auto* map :
-       {&layer.query, &layer.key, &layer.value, &layer.output, &layer.gate, &layer.up, &layer.down}) {
-    if (map->weight == 0) continue;
+  const std::array maps{&layer.query, &layer.key, &layer.value, &layer.output,
+                        &layer.gate,  &layer.up,  &layer.down};
+  static_assert(maps.size() == LayerParameters::most_linear_maps);
+  for (auto* map : maps) {
+    if (map->weight == LinearParameters::absent) continue;
     const TensorInfo& weight = model.parameters()[map->weight].info;
     visit(*map, weight.name.substr(0, weight.name.rfind('.')), weight.shape);
   }

@@ -15,13 +15,17 @@ struct LoraParameters {
 
 // The other ints are indices into DecoderParameters::model_layout().
 struct LinearParameters {
-  int weight = 0;
+  static constexpr int absent = -1;
+
+  int weight = absent;
   std::optional<int> bias;
   std::optional<LoraParameters> lora;
 };
 
 // A sublayer that is one matrix has only `output` or `down`.
 struct LayerParameters {
+  static constexpr int most_linear_maps = 7;
+
   int unit = 0;
   int attention_norm = 0;
   LinearParameters query;

@@ -75,9 +75,8 @@ std::vector<int> assign_gpus(const std::vector<Offer>& offers) {
           "for all",
           indices.size(), offer.host, offer.problem);
     }
-    const auto unclaimed = std::ranges::find_if(offer.uuids, [&](const std::string& uuid) {
-      return !taken.contains({offer.host, uuid});
-    });
+    const auto unclaimed = std::ranges::find_if(
+        offer.uuids, [&](const std::string& uuid) { return !taken.contains({offer.host, uuid}); });
     if (unclaimed == offer.uuids.end()) refuse_crowded_host(offers, indices.size());
     taken.emplace(offer.host, *unclaimed);
     indices.push_back(static_cast<int>(unclaimed - offer.uuids.begin()));
