@@ -19,7 +19,7 @@ ZRUN_FLAGS = {
     "zrun 3": ["--zero_stage=3"],
     "zrun 2, native": ["--reduction=native"],
     "zrun 2, bf16": ["--bf16=true"],
-    "zrun 2, one rank": ["--profile"],
+    "zrun 2, one rank": [],
 }
 SGEMM_SHARE = 0.25  # Of the work of a training step.
 

@@ -3,6 +3,8 @@
 import argparse
 import json
 import math
+import statistics
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -51,14 +53,14 @@ class Figure:
 
 
 def adamw_bandwidth(folder: Path, work: Workload) -> float:
-    """From the trace of the single rank, where no communication shares the core. The first update is cold."""
-    events = json.loads((folder / "zrun 2, one rank" / "profile.json").read_text())["traceEvents"]
+    """From the trace of one rank. That runs alone, because a trace would count the turns of others."""
+    flags = ["--profile", "--max_steps=6", f"--global_batch_size={work.rows}", "--output_dir=traced"]
+    subprocess.run(["zrun", "train.cfg", *flags], cwd=folder, check=True, capture_output=True)
     units: dict[str, list[float]] = {}
-    for event in events:
+    for event in json.loads((folder / "traced" / "profile.json").read_text())["traceEvents"]:
         if event["name"].startswith("update unit"):
             units.setdefault(event["name"], []).append(event["dur"] / 1e6)
-    seconds = sum(sum(updates[1:]) / len(updates[1:]) for updates in units.values())
-    return ADAMW_BYTES * work.shape.parameters() / seconds
+    return ADAMW_BYTES * work.shape.parameters() / sum(map(statistics.median, units.values()))
 
 
 def figures_of(group: str, runs: dict[str, Run], work: Workload, folder: Path) -> list[Figure]:
