@@ -114,12 +114,14 @@ def test_real_templates_give_the_ids_of_transformers_and_train_the_answers(tmp_p
 def test_a_long_chat_is_trained_as_its_parts_are_and_searched_in_excerpts(tmp_path, name, end):
     """The template refuses every long chat but the real one, so the work for a turn must be bounded."""
     messages = WITH_TOOLS + WITH_TOOLS[1:] * 19
-    guard = """{% if messages | length > 40 and messages != real %}{{ raise_exception("long") }}{% endif %}"""
+    is_other = "messages | map(attribute='content') | join('|') != real"
+    guard = "{% if messages | length > 40 and " + is_other + " %}{{ raise_exception('long') }}{% endif %}"
     tokenizer = {"eos_token": end, "chat_template": guard + (REAL_TEMPLATES / f"{name}.jinja").read_text()}
 
     def trained(said):
         (folder := tmp_path / str(len(said))).mkdir()
-        keys = {"chat_template_kwargs": {"real": said}, "sequence_len": 20_000}
+        real = "|".join(message["content"] for message in said)
+        keys = {"chat_template_kwargs": {"real": real}, "sequence_len": 20_000}
         return Chat(folder, [{"messages": said, "tools": TOOLS}], tokenizer=tokenizer, **keys).trained()
 
     assert trained(messages) == trained(WITH_TOOLS) * 20
