@@ -7,6 +7,20 @@
 namespace zrun::check {
 namespace {
 
+struct AttentionShape {
+  int64_t samples = 0;
+  int64_t sample_tokens = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+};
+
+// FLOP/s, counting only the scores under the causal mask: two products forward and five backward.
+struct AttentionFlops {
+  double forward = 0;
+  double backward = 0;
+};
+
 struct Workload {
   AttentionShape attention;
   int64_t width;
@@ -19,11 +33,9 @@ struct Workload {
   int64_t tokens() const { return attention.samples * attention.sample_tokens; }
 };
 
-constexpr double default_seconds = 0.1;
-
 Workload workload_of(Scale scale) {
   switch (scale) {
-    case Scale::gpu: return {{8, 1024, 12, 2, 128}, 1536, 8960, 1024, 151'936, 46'797'824, default_seconds};
+    case Scale::gpu: return {{8, 1024, 12, 2, 128}, 1536, 8960, 1024, 151'936, 46'797'824, 0.1};
     case Scale::cpu: return {{2, 512, 9, 3, 64}, 576, 1536, 128, 49'152, 3'540'096, 0.06};
     case Scale::tiny: break;
   }
@@ -171,11 +183,6 @@ double matmul_flops(Device& device, DType type, int64_t rows, int64_t columns, i
                     Transpose transpose, double seconds) {
   Stopwatch watch(device, seconds);
   return time_matmul(watch, type, rows, columns, depth, transpose);
-}
-
-AttentionFlops attention_flops(Device& device, DType type, const AttentionShape& shape) {
-  Stopwatch watch(device, default_seconds);
-  return time_attention(watch, type, shape);
 }
 
 std::vector<Rate> measure_rates(Device& device, DType type, Scale scale) {

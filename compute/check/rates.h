@@ -13,22 +13,6 @@ namespace zrun::check {
 double matmul_flops(Device& device, DType type, int64_t rows, int64_t columns, int64_t depth,
                     Transpose transpose, double seconds = 0.1);
 
-struct AttentionShape {
-  int64_t samples = 0;
-  int64_t sample_tokens = 0;
-  int64_t heads = 0;
-  int64_t kv_heads = 0;
-  int64_t head_size = 0;
-};
-
-// FLOP/s, counting only the scores under the causal mask: two products forward and five backward.
-struct AttentionFlops {
-  double forward = 0;
-  double backward = 0;
-};
-
-AttentionFlops attention_flops(Device& device, DType type, const AttentionShape& shape);
-
 enum class RateUnit { flops, bytes };
 
 struct Rate {

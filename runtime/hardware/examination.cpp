@@ -1,5 +1,6 @@
 #include "runtime/hardware/examination.h"
 
+#include <mutex>
 #include <thread>
 
 #include "comm/nccl_communicator.h"
