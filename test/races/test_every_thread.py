@@ -23,19 +23,24 @@ def site(tmp_path):
         yield Site(hub, tmp_path)
 
 
+@pytest.fixture(scope="module")
+def base_model(tmp_path_factory):
+    job = Job(tmp_path_factory.mktemp("base"), base_model=TINY_LLAMA, reinit_weights=True, sequence_len=8)
+    return job.train(datasets=[{"path": str(PROSE), "type": "completion"}], max_steps=1)
+
+
 def succeed(site, command):
     result = run(command, site.folder, env=site.environment)
     assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize(("ranks", "keys"), CASES.values(), ids=CASES.keys())
-def test_tokenizing_training_saving_tracing_publishing_and_resuming(site, ranks, keys):
+def test_tokenizing_training_saving_tracing_publishing_and_resuming(site, base_model, ranks, keys):
     paragraphs = [{"text": text} for text in PROSE.read_text().split("\n\n")]
     rows = write_rows(site.folder / "rows.jsonl", paragraphs)
     job = Job(
         site.folder,
-        base_model=TINY_LLAMA,
-        reinit_weights=True,
+        base_model=base_model,
         datasets=[{"path": path, "type": "completion"} for path in (rows, PROSE)],
         val_set_size=4,
         # Enough for the kernels to share their work out.
