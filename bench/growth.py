@@ -98,7 +98,7 @@ class Case:
 CASES = [
     Case("length", "tokens in a trained row", 500, inputs.write_long_samples, work=inputs.flops_of_sample),
     Case("length", "words in a row of text", 400_000, inputs.write_long_text),
-    Case("length", "letters in one word", 600_000, inputs.write_long_word),
+    Case("length", "letters in one word", 2_000_000, inputs.write_long_word),
     Case("length", "turns in a chat", 100, inputs.write_long_chats),
     Case("dataset", "packed rows of ids", 200_000, inputs.write_id_rows, train_twice),
     Case("dataset", "packed rows of text", 20_000, inputs.write_text_rows),

@@ -1,5 +1,6 @@
 """Holds README.md and docs/ against each other, the source tree and the programs."""
 
+import json
 import re
 from functools import cache
 from pathlib import Path
@@ -184,6 +185,23 @@ def test_each_limit_is_the_constant_that_it_links_to():
         as_python = value.replace("'", "").replace("int64_t{1}", "1")
         constant = eval(as_python, {"kibi": 2**10, "mebi": 2**20, "gibi": 2**30})
         assert int(base) ** int(power or 1) * units[unit] == constant, name
+
+
+def test_the_estimates_for_gpus_are_those_of_the_planner():
+    text = section("performance.md", "Estimates for GPUs")
+    [(_, command)] = CODE_BLOCK.findall(text)
+    rows = re.findall(r"^\| ([\d,]+) \| (\d) \| (\S+) \| (\S+) \| (\S+) \|$", text, re.MULTILINE)
+    assert rows
+    for gpus, stage, *figures in rows:
+        flags = ["--ranks", gpus.replace(",", ""), f"--zero_stage={stage}", "--json"]
+        words = re.sub(r"--ranks \d+|--zero_stage=\d", "", command).split()
+        plan = json.loads(run([ZRUN, *words[1:], *flags], ROOT).stdout)
+        estimate = plan["estimates"][-1]
+        assert figures == [
+            f"{plan['peak_bytes'] / 2**30:.1f}",
+            f"{estimate['tokens_per_second']:,.0f}",
+            f"{estimate['scaling']:.0%}",
+        ]
 
 
 def test_the_functions_of_the_architecture_page_are_in_the_files_beside_them():
