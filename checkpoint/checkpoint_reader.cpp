@@ -29,11 +29,10 @@ void decode_from(DType type, std::span<const std::byte> bytes, int64_t first_ele
   std::ranges::copy(std::span(whole).subspan(skipped), values.begin());
 }
 
-std::optional<std::string> size_fault(const File& file, const proto::FileRecord& record) {
-  if (file.size() == record.size()) return std::nullopt;
+std::string size_fault(int64_t found_bytes, int64_t written_bytes) {
   return fmt::format("{}: it has {} bytes, not {}",
-                     file.size() < record.size() ? "is truncated" : "is too long", format_count(file.size()),
-                     format_count(record.size()));
+                     found_bytes < written_bytes ? "is truncated" : "is too long", format_count(found_bytes),
+                     format_count(written_bytes));
 }
 
 Damage::Place kind_of(std::string_view file, const proto::Extent& extent) {
@@ -42,19 +41,6 @@ Damage::Place kind_of(std::string_view file, const proto::Extent& extent) {
 }
 
 }  // namespace
-
-std::optional<std::string> try_to_read_extent(FileSystem& files, const Path& folder,
-                                              const proto::FileRecord& record, const proto::Extent& extent,
-                                              std::vector<std::byte>& bytes) {
-  if (!files.exists(folder / record.name())) return "is missing";
-  const auto file = files.open(folder / record.name(), OpenMode::read);
-  if (std::optional<std::string> fault = size_fault(*file, record)) return fault;
-  bytes.resize(extent.size());
-  file->read_at(extent.offset(), bytes);
-  if (sha256(bytes) == extent.sha256()) return std::nullopt;
-  return fmt::format("is damaged between bytes {} and {}", format_count(extent.offset()),
-                     format_count(extent.offset() + extent.size()));
-}
 
 CheckpointReader::CheckpointReader(FileSystem& files, Path folder)
     : files_(files), folder_(std::move(folder)) {
@@ -86,16 +72,25 @@ void CheckpointReader::index_file(const proto::FileRecord& file) {
   }
   if (!holds_state) return;
   if (!files_.exists(folder_ / file.name())) reject(file.name(), "is missing");
-  if (const auto fault = size_fault(*files_.open(folder_ / file.name(), OpenMode::read), file)) {
-    reject(file.name(), *fault);
+  if (const int64_t size = files_.open(folder_ / file.name(), OpenMode::read)->size(); size != file.size()) {
+    reject(file.name(), size_fault(size, file.size()));
   }
 }
 
 std::optional<std::string> CheckpointReader::try_to_load(Located place) {
+  const auto [record, extent] = place;
   loaded_extent_ = nullptr;
-  auto fault = try_to_read_extent(files_, folder_, *place.file, *place.extent, loaded_bytes_);
-  if (!fault) loaded_extent_ = place.extent;
-  return fault;
+  if (!files_.exists(folder_ / record->name())) return "is missing";
+  const auto file = files_.open(folder_ / record->name(), OpenMode::read);
+  if (file->size() != record->size()) return size_fault(file->size(), record->size());
+  loaded_bytes_.resize(extent->size());
+  file->read_at(extent->offset(), loaded_bytes_);
+  if (sha256(loaded_bytes_) != extent->sha256()) {
+    return fmt::format("is damaged between bytes {} and {}", format_count(extent->offset()),
+                       format_count(extent->offset() + extent->size()));
+  }
+  loaded_extent_ = extent;
+  return std::nullopt;
 }
 
 std::span<const std::byte> CheckpointReader::load(Located place) {

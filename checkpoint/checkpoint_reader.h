@@ -7,11 +7,6 @@
 
 namespace zrun {
 
-// Returns what is wrong with the extent or its file, such as "is missing", if anything is.
-std::optional<std::string> try_to_read_extent(FileSystem& files, const Path& folder,
-                                              const proto::FileRecord& record, const proto::Extent& extent,
-                                              std::vector<std::byte>& bytes);
-
 // A checkpoint of zrun. Every byte that it hands out has been checked against the manifest.
 class CheckpointReader final : public SavedState {
  public:
@@ -33,6 +28,7 @@ class CheckpointReader final : public SavedState {
   };
 
   void index_file(const proto::FileRecord& file);
+  // Returns what is wrong, if anything is.
   std::optional<std::string> try_to_load(Located place);
   std::span<const std::byte> load(Located place);
   [[noreturn]] void reject(const Path& path, std::string_view fault) const;

@@ -3,8 +3,8 @@
 #include <future>
 #include <set>
 
-#include "checkpoint/checkpoint_reader.h"
 #include "checkpoint/tools/opening.h"
+#include "core/hash.h"
 
 namespace zrun::tools {
 namespace {
@@ -46,6 +46,28 @@ std::vector<Damage> verify_in_shares(FileSystem& files, const Path& folder, Save
   return damages;
 }
 
+// Throws an InputError that says what is wrong.
+void check_file(FileSystem& files, const Path& path, const proto::FileRecord& record,
+                const std::function<void(int64_t bytes)>& advance) {
+  if (!files.exists(path)) throw InputError("{} is missing", path.string());
+  const std::unique_ptr<File> file = files.open(path, OpenMode::read);
+  if (file->size() != record.size()) {
+    throw InputError("{} is {}: it has {} bytes, not {}", path.string(),
+                     file->size() < record.size() ? "truncated" : "too long", format_count(file->size()),
+                     format_count(record.size()));
+  }
+  std::vector<std::byte> bytes;
+  for (const proto::Extent& extent : record.extents()) {
+    bytes.resize(extent.size());
+    file->read_at(extent.offset(), bytes);
+    if (sha256(bytes) != extent.sha256()) {
+      throw InputError("{} is damaged between bytes {} and {}", path.string(), format_count(extent.offset()),
+                       format_count(extent.offset() + extent.size()));
+    }
+    advance(extent.size());
+  }
+}
+
 // A reader does not open once one shard is missing or cut, but whoever repairs the folder needs the whole
 // list.
 std::vector<std::string> check_listed_files(FileSystem& files, const Path& folder,
@@ -54,15 +76,10 @@ std::vector<std::string> check_listed_files(FileSystem& files, const Path& folde
   for (const proto::FileRecord& record : manifest.files()) total_bytes += record.size();
   int64_t done_bytes = 0;
   std::vector<std::string> faults;
-  std::vector<std::byte> bytes;
   for (const proto::FileRecord& record : manifest.files()) {
     try {
-      for (const proto::Extent& extent : record.extents()) {
-        if (const auto fault = try_to_read_extent(files, folder, record, extent, bytes)) {
-          throw InputError("{} {}", (folder / record.name()).string(), *fault);
-        }
-        observer.progress("verifying", done_bytes += extent.size(), total_bytes);
-      }
+      check_file(files, folder / record.name(), record,
+                 [&](int64_t bytes) { observer.progress("verifying", done_bytes += bytes, total_bytes); });
     } catch (const InputError& error) {
       faults.emplace_back(error.what());
     }
