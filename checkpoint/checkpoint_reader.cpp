@@ -1,6 +1,6 @@
 #include "checkpoint/checkpoint_reader.h"
 
-#include "core/hash.h"
+#include "checkpoint/listed_file.h"
 #include "core/random.h"
 #include "core/text.h"
 
@@ -27,12 +27,6 @@ void decode_from(DType type, std::span<const std::byte> bytes, int64_t first_ele
   std::vector<float> whole(count);
   decode_floats(type, bytes, whole);
   std::ranges::copy(std::span(whole).subspan(skipped), values.begin());
-}
-
-std::string size_fault(int64_t found_bytes, int64_t written_bytes) {
-  return fmt::format("{}: it has {} bytes, not {}",
-                     found_bytes < written_bytes ? "is truncated" : "is too long", format_count(found_bytes),
-                     format_count(written_bytes));
 }
 
 Damage::Place kind_of(std::string_view file, const proto::Extent& extent) {
@@ -71,26 +65,15 @@ void CheckpointReader::index_file(const proto::FileRecord& file) {
     holds_state = true;
   }
   if (!holds_state) return;
-  if (!files_.exists(folder_ / file.name())) reject(file.name(), "is missing");
-  if (const int64_t size = files_.open(folder_ / file.name(), OpenMode::read)->size(); size != file.size()) {
-    reject(file.name(), size_fault(size, file.size()));
-  }
+  const ListedFile listed(files_, folder_, file);
+  if (const ListedFile::Fault& fault = listed.fault()) reject(file.name(), *fault);
 }
 
 std::optional<std::string> CheckpointReader::try_to_load(Located place) {
-  const auto [record, extent] = place;
   loaded_extent_ = nullptr;
-  if (!files_.exists(folder_ / record->name())) return "is missing";
-  const auto file = files_.open(folder_ / record->name(), OpenMode::read);
-  if (file->size() != record->size()) return size_fault(file->size(), record->size());
-  loaded_bytes_.resize(extent->size());
-  file->read_at(extent->offset(), loaded_bytes_);
-  if (sha256(loaded_bytes_) != extent->sha256()) {
-    return fmt::format("is damaged between bytes {} and {}", format_count(extent->offset()),
-                       format_count(extent->offset() + extent->size()));
-  }
-  loaded_extent_ = extent;
-  return std::nullopt;
+  ListedFile::Fault fault = ListedFile(files_, folder_, *place.file).read(*place.extent, loaded_bytes_);
+  if (!fault) loaded_extent_ = place.extent;
+  return fault;
 }
 
 std::span<const std::byte> CheckpointReader::load(Located place) {

@@ -3,8 +3,8 @@
 #include <future>
 #include <set>
 
+#include "checkpoint/listed_file.h"
 #include "checkpoint/tools/opening.h"
-#include "core/hash.h"
 
 namespace zrun::tools {
 namespace {
@@ -46,26 +46,15 @@ std::vector<Damage> verify_in_shares(FileSystem& files, const Path& folder, Save
   return damages;
 }
 
-// Throws an InputError that says what is wrong.
-void check_file(FileSystem& files, const Path& path, const proto::FileRecord& record,
-                const std::function<void(int64_t bytes)>& advance) {
-  if (!files.exists(path)) throw InputError("{} is missing", path.string());
-  const std::unique_ptr<File> file = files.open(path, OpenMode::read);
-  if (file->size() != record.size()) {
-    throw InputError("{} is {}: it has {} bytes, not {}", path.string(),
-                     file->size() < record.size() ? "truncated" : "too long", format_count(file->size()),
-                     format_count(record.size()));
-  }
+ListedFile::Fault first_fault(FileSystem& files, const Path& folder, const proto::FileRecord& record,
+                              const std::function<void(int64_t bytes)>& advance) {
+  const ListedFile file(files, folder, record);
   std::vector<std::byte> bytes;
   for (const proto::Extent& extent : record.extents()) {
-    bytes.resize(extent.size());
-    file->read_at(extent.offset(), bytes);
-    if (sha256(bytes) != extent.sha256()) {
-      throw InputError("{} is damaged between bytes {} and {}", path.string(), format_count(extent.offset()),
-                       format_count(extent.offset() + extent.size()));
-    }
+    if (ListedFile::Fault fault = file.read(extent, bytes)) return fault;
     advance(extent.size());
   }
+  return file.fault();
 }
 
 // A reader does not open once one shard is missing or cut, but whoever repairs the folder needs the whole
@@ -75,11 +64,15 @@ std::vector<std::string> check_listed_files(FileSystem& files, const Path& folde
   int64_t total_bytes = 0;
   for (const proto::FileRecord& record : manifest.files()) total_bytes += record.size();
   int64_t done_bytes = 0;
+  const auto advance = [&](int64_t bytes) {
+    observer.progress("verifying", done_bytes += bytes, total_bytes);
+  };
   std::vector<std::string> faults;
   for (const proto::FileRecord& record : manifest.files()) {
     try {
-      check_file(files, folder / record.name(), record,
-                 [&](int64_t bytes) { observer.progress("verifying", done_bytes += bytes, total_bytes); });
+      if (const ListedFile::Fault fault = first_fault(files, folder, record, advance)) {
+        faults.push_back(fmt::format("{} {}", (folder / record.name()).string(), *fault));
+      }
     } catch (const InputError& error) {
       faults.emplace_back(error.what());
     }
