@@ -3,7 +3,6 @@
 import argparse
 import random
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import growth_inputs as inputs
+from process_cost import Cost, cost_of
 from testhub import Hub
 
 FACTOR = 10
@@ -20,31 +20,15 @@ ALLOWANCE = 1.5
 LEAST_S = 0.02
 LEAST_BYTES = 2e6
 REPO = "bench/files"
-# In a small process of its own, because the kernel's peak for a child starts at the size of its parent.
-MEASURE = """
-import os, sys
-silenced = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
-_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=silenced), 0)
-print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
-sys.exit(status != 0)
-"""
-
-
-@dataclass
-class Cost:
-    cpu_s: float
-    peak_bytes: float
-
 
 Costs = Iterator[tuple[str, Cost]]
 
 
 def measure(folder: Path, command: str, environment: dict[str, str] | None = None) -> Cost:
-    words = [sys.executable, "-I", "-S", "-c", MEASURE, *command.split()]
-    result = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, check=False)
-    if result.returncode != 0 or " dropped " in result.stderr:
-        sys.exit(f"{command}:\n{result.stderr}")
-    return Cost(*map(float, result.stdout.split()))
+    cost = cost_of(command.split(), folder, environment)
+    if " dropped " in cost.messages:
+        sys.exit(f"{command}:\n{cost.messages}")
+    return cost
 
 
 def train(folder: Path) -> Costs:

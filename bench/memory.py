@@ -8,23 +8,16 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from turns import printing_peak_bytes
+from process_cost import cost_of
+from workloads import SMOLLM2
 
 GIB = 1 << 30
 ROOT = Path(__file__).resolve().parents[1]
-SMOLLM2_135M = {
-    "model_type": "llama",
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-}
+SMOLLM2_135M = {"model_type": "llama"} | asdict(SMOLLM2)
 OLMO_2_1B = {
     "model_type": "olmo2",
     "vocab_size": 100352,
@@ -61,11 +54,7 @@ def write_job(folder: Path, model: dict[str, Any], row_tokens: int, **keys: obje
 def resident_bytes(folder: Path, ranks: int, *flags: str) -> int:
     """The peak of the largest rank."""
     launcher = ["mpirun", "-np", str(ranks)] if ranks > 1 else []
-    command = printing_peak_bytes([*launcher, "zrun", "train.cfg", *flags])
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        sys.exit(result.stderr)
-    return int(result.stdout)
+    return cost_of([*launcher, "zrun", "train.cfg", *flags], folder).peak_bytes
 
 
 def planned(folder: Path, ranks: int, *flags: str) -> dict[str, Any]:

@@ -2,12 +2,12 @@
 
 import json
 import math
-import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from process_cost import cost_of
 
 TARGET_BYTES = 10**9
 VOCABULARY, WIDTH, MLP_WIDTH, RANK = 128256, 8192, 28672, 256
@@ -24,7 +24,7 @@ MODULES = {"lm_head": (VOCABULARY, WIDTH)} | {
 
 
 def write_constant_tensors(path: Path, shapes: dict[str, tuple[int, int]]) -> int:
-    """In bf16, and piece by piece: a child's peak memory starts at that of its parent."""
+    """In bf16. Returns their bytes."""
     header, size = {}, 0
     for name, shape in shapes.items():
         offsets = [size, size := size + 2 * math.prod(shape)]
@@ -55,10 +55,9 @@ def main() -> int:
         (folder / "train.cfg").write_text("base_model: model\noutput_dir: out\n")
 
         start = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen(["zrun", "merge", "train.cfg"], cwd=folder).pid, 0)
+        peak = cost_of(["zrun", "merge", "train.cfg"], folder).peak_bytes
         seconds = time.perf_counter() - start
-    peak = usage.ru_maxrss * 1024
-    passed = status == 0 and peak <= TARGET_BYTES
+    passed = peak <= TARGET_BYTES
     print(f"{size / 1e9:.1f} GB in {seconds:.0f} s, with {peak / 1e6:.0f} MB of memory")
     print(f"{'met' if passed else 'MISSED'}: at most {TARGET_BYTES / 1e9:.0f} GB")
     return 0 if passed else 1

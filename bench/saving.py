@@ -13,25 +13,17 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 import transformers
 from deepspeed_peer import on_ranks, start_engine, train_step
+from workloads import RANKS, SMOLLM2
 
 STALL_TARGET = 0.1  # Of DeepSpeed's.
 RATE_TARGET = 0.8  # Of the disk's.
-RANKS = 2
-SMOLLM2_135M = transformers.LlamaConfig(
-    vocab_size=49152,
-    hidden_size=576,
-    intermediate_size=1536,
-    num_hidden_layers=30,
-    num_attention_heads=9,
-    num_key_value_heads=3,
-    tie_word_embeddings=True,
-)
+SMOLLM2_135M = transformers.LlamaConfig(**asdict(SMOLLM2))
 SAVED = re.compile(r"saved out/checkpoint-\d+ \(.* in ([\d.]+) s; training waited ([\d.]+) s\)")
 
 

@@ -14,17 +14,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from process_cost import printing_cost, read_cost
+
 TURNS = 40
-# In a small process of its own: the figure is the largest of all its descendants, and starts at its own.
-MEASURE = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
-"""
-
-
-def printing_peak_bytes(command: Sequence[str]) -> list[str]:
-    return [sys.executable, "-S", "-c", MEASURE, *command]
 
 
 def family_of(process: int) -> list[int]:
@@ -49,7 +41,7 @@ class Program:
         self._messages = b""
         self._family: list[int] = []
         self._process = subprocess.Popen(
-            printing_peak_bytes(command),
+            printing_cost(command),
             cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -79,10 +71,10 @@ class Program:
 
     def finish(self) -> None:
         self._signal(signal.SIGCONT)
-        peak_bytes, messages = self._process.communicate()
+        cost, messages = self._process.communicate()
         if self._process.returncode != 0:
             sys.exit((self._messages + messages).decode(errors="replace"))
-        self.peak_bytes = int(peak_bytes)
+        self.peak_bytes = read_cost(cost.decode()).peak_bytes
 
     def kill(self) -> None:
         if self._process.poll() is None:

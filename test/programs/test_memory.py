@@ -1,22 +1,13 @@
 """Memory follows the stage, not the size of the model's files or of the corpus."""
 
-import subprocess
-import sys
-
 from harness import PROSE, TINY_LLAMA, Job, random_rows, write_model_config, write_rows
+from process_cost import cost_of
 
 MIB = 1 << 20
-# A fresh process, because the figure is the largest among all the children that one has ever had.
-MEASURE = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
-"""
 
 
 def largest_rank_bytes(job, ranks, **overrides):
-    command = [sys.executable, "-S", "-c", MEASURE, *job.command(ranks, **overrides)]
-    return int(subprocess.check_output(command, cwd=job.folder, timeout=300))
+    return cost_of(job.command(ranks, **overrides), job.folder, timeout_s=300).peak_bytes
 
 
 def test_no_rank_ever_holds_a_whole_model_in_stage_3(tmp_path):

@@ -5,7 +5,6 @@ import resource
 import shutil
 import signal
 import subprocess
-import sys
 from hashlib import sha256
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from harness import (
     write_model_config,
     write_rows,
 )
+from process_cost import cost_of
 
 ZCKPT = str(Path(ZRUN).with_name("zckpt"))
 RELEASED = ROOT / "test" / "fixtures" / "checkpoint-v1"
@@ -163,6 +163,24 @@ def test_verify_names_every_damaged_file_once(tmp_path, checkpoint):
 
     flip(copy / "manifest.pb", 100)
     assert "its other files were not checked" in zckpt("verify", copy, status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("damage", "fault"),
+    [
+        (Path.unlink, "is missing"),
+        (lambda path: path.write_bytes(path.read_bytes()[1:]), "is truncated"),
+        (lambda path: path.write_bytes(path.read_bytes() + b" "), "is too long"),
+        (lambda path: flip(path, 0), "is damaged between bytes 0 and"),
+    ],
+)
+def test_a_fault_reads_the_same_whether_or_not_the_checkpoint_opens(tmp_path, checkpoint, damage, fault):
+    copy = copy_of(checkpoint, tmp_path)
+    damage(copy / "config.json")
+    (alone,) = answer("verify", copy, status=1)["damaged"]
+    assert alone["message"].startswith(f"{copy / 'config.json'} {fault}")
+    (copy / "model.safetensors").unlink()
+    assert alone in answer("verify", copy, status=1)["damaged"]
 
 
 def test_diff_sees_through_ranks_and_stages(job, checkpoint):
@@ -386,15 +404,6 @@ def test_a_stopped_export_leaves_no_result_and_can_be_run_again(tmp_path, large_
     assert not (tmp_path / "out" / "state.safetensors").exists()
 
 
-def peak_bytes(*words):
-    measure = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
-"""
-    return int(subprocess.check_output([sys.executable, "-S", "-c", measure, ZCKPT, *words], timeout=300))
-
-
 def test_memory_stays_far_below_the_size_of_one_tensor(tmp_path, large_checkpoint):
     assert answer("inspect", large_checkpoint)["bytes"] > 440 * MIB
     converted = tmp_path / "deepspeed"
@@ -406,6 +415,6 @@ def test_memory_stays_far_below_the_size_of_one_tensor(tmp_path, large_checkpoin
         ["export", converted, tmp_path / "hf", "--format", "hf"],
         ["export", large_checkpoint, tmp_path / "state", "--format", "state"],
     ]
-    peaks = [peak_bytes(*command) for command in commands]
+    peaks = [cost_of([ZCKPT, *command], timeout_s=300).peak_bytes for command in commands]
     shutil.rmtree(tmp_path)
     assert max(peaks) < 80 * MIB, peaks
