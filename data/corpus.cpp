@@ -193,9 +193,9 @@ Sample Corpus::sample(int64_t row) const {
   return cache.sample(own_row);
 }
 
-int64_t Corpus::length(int64_t row) const {
+TokenCounts Corpus::counts(int64_t row) const {
   const auto [cache, own_row] = locate(row);
-  return cache.length(own_row);
+  return cache.counts(own_row);
 }
 
 std::string Corpus::sha256() const {

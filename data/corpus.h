@@ -29,7 +29,8 @@ class Corpus {
 
   int64_t size() const { return ends_.back(); }
   Sample sample(int64_t row) const;
-  int64_t length(int64_t row) const;
+  // Reads an index alone.
+  TokenCounts counts(int64_t row) const;
   std::string sha256() const;
 
   // A line for each dataset: what was kept and what was dropped.

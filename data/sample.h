@@ -9,6 +9,18 @@ namespace zrun {
 
 constexpr int32_t ignored_label = -100;
 
+struct TokenCounts {
+  int64_t total = 0;
+  int64_t trainable = 0;  // Labels other than -100.
+  int64_t targets = 0;    // Those of them that are predicted, which a row's first is not.
+
+  void operator+=(const TokenCounts& other) {
+    total += other.total;
+    trainable += other.trainable;
+    targets += other.targets;
+  }
+};
+
 // Labels are not shifted: the first is never a target.
 struct Sample {
   std::span<const int32_t> tokens;

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <bit>
 #include <cstring>
 
 #include "core/descriptor.h"
@@ -28,6 +29,13 @@ uint32_t checksum(Sample sample) {
     const uint32_t placed = mix32(static_cast<uint32_t>(i)) ^ static_cast<uint32_t>(sample.tokens[i]);
     sum += mix32(mix32(placed) + static_cast<uint32_t>(sample.labels[i]));
   }
+  return sum;
+}
+
+uint32_t own_checksum(const TokenCache::IndexEntry& entry) {
+  const auto words = std::bit_cast<std::array<uint32_t, entry_bytes / sizeof(uint32_t)>>(entry);
+  uint32_t sum = 1;
+  for (const uint32_t word : std::span(words).first(words.size() - 1)) sum = mix32(sum ^ word);
   return sum;
 }
 
@@ -75,7 +83,8 @@ TokenCache::IndexEntry TokenCache::entry_of(int64_t row) const {
   expect(row >= 0 && row < header_.rows, "a row inside its dataset");
   IndexEntry entry{};
   std::memcpy(&entry, mapping_.get() + index_offset(header_) + (row * entry_bytes), entry_bytes);
-  if (entry.first_token < 0 || entry.tokens <= 0 || entry.first_token > header_.tokens - entry.tokens) {
+  if (entry.own_checksum != own_checksum(entry) || entry.first_token < 0 || entry.tokens <= 0 ||
+      entry.first_token > header_.tokens - entry.tokens) {
     report_damage();
   }
   return entry;
@@ -87,8 +96,14 @@ Sample TokenCache::sample(int64_t row) const {
                          (entry.first_token * words_for_each_token(header_));
   const size_t count = entry.tokens;
   const Sample sample{{words, count}, {header_.has_labels != 0 ? words + count : words, count}};
-  if (checksum(sample) != entry.checksum) report_damage();
+  if (checksum(sample) != entry.row_checksum) report_damage();
   return sample;
+}
+
+TokenCounts TokenCache::counts(int64_t row) const {
+  const IndexEntry entry = entry_of(row);
+  const int64_t targets = entry.targets;
+  return {.total = entry.tokens, .trainable = targets + entry.has_first_label, .targets = targets};
 }
 
 TokenCacheWriter::Spool::Spool(const Path& at) : path(at), file(local_files().open(at, OpenMode::create)) {}
@@ -121,8 +136,12 @@ TokenCacheWriter::~TokenCacheWriter() {
 }
 
 void TokenCacheWriter::add(Sample sample) {
-  const TokenCache::IndexEntry entry{header_.tokens, static_cast<int32_t>(sample.tokens.size()),
-                                     checksum(sample)};
+  TokenCache::IndexEntry entry{.first_token = header_.tokens,
+                               .tokens = static_cast<int32_t>(sample.tokens.size()),
+                               .targets = static_cast<uint32_t>(sample.targets()),
+                               .has_first_label = sample.labels[0] >= 0 ? 1U : 0U,
+                               .row_checksum = checksum(sample)};
+  entry.own_checksum = own_checksum(entry);
   index_.append(record_bytes(entry));
   rows_.append(std::as_bytes(sample.tokens));
   if (header_.has_labels != 0) rows_.append(std::as_bytes(sample.labels));

@@ -13,7 +13,7 @@ namespace zrun {
 // A dataset's samples in one file: a header, the tokens (and labels) of each row, then an index of the rows.
 // A cache that is stale, damaged or of another version is made again, so the format is no promise.
 struct TokenCacheHeader {
-  static constexpr uint64_t current_format = 0x02'4b'4f'54'4e'55'52'5a;  // "ZRUNTOK", version 2
+  static constexpr uint64_t current_format = 0x03'4b'4f'54'4e'55'52'5a;  // "ZRUNTOK", version 3
 
   uint64_t format = current_format;
   std::array<char, 32> stamp{};  // A digest of everything that the samples were made from.
@@ -31,15 +31,17 @@ class TokenCache {
   static std::optional<TokenCache> open(const Path& path, std::string_view stamp);
 
   const TokenCacheHeader& header() const { return header_; }
-  // Throws if the row has been damaged since it was written.
+  // These throw if what they read has been damaged since it was written.
   Sample sample(int64_t row) const;
-  // Reads the index alone.
-  int64_t length(int64_t row) const { return entry_of(row).tokens; }
+  TokenCounts counts(int64_t row) const;  // Reads the index alone.
 
   struct IndexEntry {
     int64_t first_token;
     int32_t tokens;
-    uint32_t checksum;
+    uint32_t targets : 31;
+    uint32_t has_first_label : 1;
+    uint32_t row_checksum;
+    uint32_t own_checksum;  // A rank also relies on the entries of rows that it never reads.
   };
 
  private:

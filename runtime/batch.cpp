@@ -16,29 +16,16 @@ MicroBatch Batch::micro_batch(std::optional<int64_t> number) const {
   return batch;
 }
 
-TokenCounts Batch::count_tokens(Communicator& communicator) const {
-  TokenCounts own;
-  for (int64_t number = communicator.rank(); number < micro_batches(); number += communicator.ranks()) {
-    for (const int64_t row : rows[number]) {
-      const Sample sample = corpus.sample(row);
-      const int64_t targets = sample.targets();
-      own += {std::ssize(sample.labels), targets + (sample.labels[0] >= 0 ? 1 : 0), targets};
-    }
-  }
-  using Bytes = std::array<char, sizeof own>;
-  auto bytes = std::bit_cast<Bytes>(own);
-  TokenCounts all;
-  for (const std::string& other : communicator.exchange({bytes.begin(), bytes.end()})) {
-    expect(other.size() == bytes.size(), "token counts from every rank");
-    std::ranges::copy(other, bytes.begin());
-    all += std::bit_cast<TokenCounts>(bytes);
-  }
-  return all;
+TokenCounts Batch::count_tokens() const {
+  TokenCounts counts;
+  for (const int64_t row : rows | std::views::join) counts += corpus.counts(row);
+  return counts;
 }
 
 double Batch::flops(const FlopCounter& counter, const TokenCounts& counts) const {
   double sum = counter.of_sample(0, counts.targets).total();
-  for (const int64_t row : rows | std::views::join) sum += counter.of_sample(corpus.length(row), 0).total();
+  for (const int64_t row : rows | std::views::join)
+    sum += counter.of_sample(corpus.counts(row).total, 0).total();
   return sum;
 }
 
@@ -57,7 +44,7 @@ Batches::Batches(const Config& config, int ranks, const Corpus& corpus, const Sa
 EpochPacks& Batches::packs_of(int64_t epoch) const {
   if (packed_epoch_ == epoch) return *packs_;
   const auto length_at = [this, epoch](int64_t position) {
-    return std::min(corpus_.length(order_.training_row(epoch, position)), sequence_len_);
+    return std::min(corpus_.counts(order_.training_row(epoch, position)).total, sequence_len_);
   };
   packs_ = std::make_unique<EpochPacks>(order_.training_rows(), length_at, micro_batch_size_ * sequence_len_,
                                         packing_.value_or(PackingOptions{}));

@@ -2,7 +2,6 @@
 
 #include <optional>
 
-#include "comm/communicator.h"
 #include "data/corpus.h"
 #include "data/sample_order.h"
 #include "model/flops.h"
@@ -10,18 +9,6 @@
 #include "runtime/step_plan.h"
 
 namespace zrun {
-
-struct TokenCounts {
-  int64_t total = 0;
-  int64_t trainable = 0;  // Labels other than -100.
-  int64_t targets = 0;    // Those of them that are predicted, which a row's first is not.
-
-  void operator+=(const TokenCounts& other) {
-    total += other.total;
-    trainable += other.trainable;
-    targets += other.targets;
-  }
-};
 
 // Samples of a corpus, in numbered micro-batches.
 struct Batch {
@@ -32,8 +19,8 @@ struct Batch {
   int64_t samples() const;
   // Empty for no number.
   MicroBatch micro_batch(std::optional<int64_t> number) const;
-  // Collective. Each rank reads only the micro-batches that it will compute.
-  TokenCounts count_tokens(Communicator& communicator) const;
+  // Reads no sample, so that a rank reads only those that it computes.
+  TokenCounts count_tokens() const;
   // Of training on it, without recomputation. `counts` are its own.
   double flops(const FlopCounter& counter, const TokenCounts& counts) const;
 };

@@ -109,8 +109,7 @@ class Trainer {
     const TracedScope traced(trace(), {Lane::host, "step", step});
     const Stopwatch watch;
     const Batch batch = setup_.batches->for_step(step);
-    const StepGradients gradients =
-        compute_gradients(*replica_, communicator_, batch, setup_.config.seed, step);
+    const StepGradients gradients = compute_gradients(*replica_, batch, setup_.config.seed, step);
     const PassResult& result = gradients.result;
 
     // All ranks hold the same result, so they skip together.
@@ -153,7 +152,7 @@ class Trainer {
                                      }});
       // One running sum, because how the micro-batches fall into passes depends on the number of ranks.
       for (const float loss : result.loss_sums) loss_sum += loss;
-      targets += batch.count_tokens(communicator_).targets;
+      targets += batch.count_tokens().targets;
     });
     const double loss = loss_sum / static_cast<double>(targets);
     log_.add_evaluation(loss, watch.seconds());

@@ -16,9 +16,8 @@ void fill_replica(Replica& replica, const RunSetup& setup) {
   replica.engine.finish();
 }
 
-StepGradients compute_gradients(Replica& replica, Communicator& job, const Batch& batch, uint64_t seed,
-                                int64_t step) {
-  const TokenCounts tokens = batch.count_tokens(job);
+StepGradients compute_gradients(Replica& replica, const Batch& batch, uint64_t seed, int64_t step) {
+  const TokenCounts tokens = batch.count_tokens();
   const auto loss_scale = static_cast<float>(1 / static_cast<double>(tokens.targets));
   const auto train = [&](Round& round) {
     replica.decoder.train(round, batch.micro_batch(round.micro_batch()), loss_scale,

@@ -17,7 +17,6 @@ struct StepGradients {
 };
 
 // Collective. Leaves the gradient of the batch's mean loss in the engine.
-StepGradients compute_gradients(Replica& replica, Communicator& job, const Batch& batch, uint64_t seed,
-                                int64_t step);
+StepGradients compute_gradients(Replica& replica, const Batch& batch, uint64_t seed, int64_t step);
 
 }  // namespace zrun

@@ -81,7 +81,7 @@ bool fits_with_its_rows(RunShape shape, const Capacity& capacity, Communicator& 
   const Corpus corpus = load_shared_corpus(config, *shape.model, communicator, display);
   int64_t longest = 2;
   for (int64_t row = 0; row < corpus.size(); ++row) {
-    longest = std::max(longest, corpus.length(row));
+    longest = std::max(longest, corpus.counts(row).total);
   }
   if (largest_of_all_ranks(communicator, fits_at(longest) ? 0 : 1) > 0) return false;
   display.say(fmt::format("note: rows of sequence_len would not fit in memory, but the longest has {}",

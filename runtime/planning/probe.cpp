@@ -102,7 +102,7 @@ class Prober {
     Engine& engine = replica_->engine;
     communicator_.begin_step(number);
     const Stopwatch watch;
-    const StepGradients step = compute_gradients(*replica_, communicator_, batch, setup_.config.seed, number);
+    const StepGradients step = compute_gradients(*replica_, batch, setup_.config.seed, number);
     if (step.result.finite()) {
       const AdamWSettings& adamw = setup_.config.adamw;
       engine.apply(adamw.by_parameter(setup_.model.parameters.layout, configured_.learning_rate),

@@ -120,6 +120,27 @@ TEST_CASE_METHOD(DataFixture, "a cache is reused, replaced when stale or cut, an
   CHECK_THROWS_WITH(load(path).sample(0), ContainsSubstring("is damaged; delete it"));
 }
 
+TEST_CASE_METHOD(DataFixture, "a row's tokens are counted from the index, where no flipped bit passes",
+                 "[data]") {
+  const Path path = folder.write("rows.jsonl", R"({"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}
+                                                  {"input_ids": [1, 2, 3, 4], "labels": [1, 2, -100, 4]})");
+  const auto counts_of = [&](int64_t row) {
+    const TokenCounts counts = load(path).counts(row);
+    return std::array{counts.total, counts.trainable, counts.targets};
+  };
+  CHECK(counts_of(0) == std::array<int64_t, 3>{3, 1, 1});
+  CHECK(counts_of(1) == std::array<int64_t, 3>{4, 3, 2});
+
+  const std::string whole = read_file(local_files(), cache_file(), mebi);
+  for (size_t bit = 0; bit < 8 * sizeof(TokenCache::IndexEntry); ++bit) {
+    std::string damaged = whole;
+    char& byte = damaged[damaged.size() - 1 - (bit / 8)];
+    byte = static_cast<char>(byte ^ (1 << (bit % 8)));
+    local_files().open(cache_file(), OpenMode::update)->write_at(0, bytes_of(damaged));
+    REQUIRE_THROWS_WITH(counts_of(1), ContainsSubstring("is damaged; delete it"));
+  }
+}
+
 TEST_CASE_METHOD(DataFixture, "a pattern takes its files in order, and a name with brackets is just a name",
                  "[data]") {
   folder.write("b.jsonl", R"({"input_ids": [2, 2]})");
