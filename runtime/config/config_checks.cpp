@@ -54,7 +54,12 @@ void apply_checkpoint_offloading(Config& config, const GivenKeys& given) {
   const auto checkpointing = given.find("gradient_checkpointing");
   if (checkpointing == given.end() || !checkpointing->second.value.is("offload")) return;
   const auto own = given.find("activation_offloading");
-  if (own == given.end() || !own->second.is_flag) config.activation_offloading = true;
+  if (own != given.end() && own->second.is_flag) return;
+  if (!std::exchange(config.activation_offloading, true) && own != given.end()) {
+    config.notices.emplace_back(
+        "gradient_checkpointing: offload overrules activation_offloading: false; for no offloading, set "
+        "gradient_checkpointing: true");
+  }
 }
 
 void add_lora_notices(Config& config) {

@@ -60,6 +60,8 @@ TEST_CASE("gradient_checkpointing: offload holds in any order of keys, but yield
   CHECK(load(minimal + off + offload).activation_offloading);
   CHECK(load(minimal + off, {{"gradient_checkpointing", "offload"}}).activation_offloading);
   CHECK(!load(minimal + offload, {{"activation_offloading", "false"}}).activation_offloading);
+  CHECK_THAT(load(minimal + offload + off).notices.at(0), ContainsSubstring("offload overrules"));
+  CHECK(load(minimal + offload).notices.empty());
 }
 
 TEST_CASE("a fault in the configuration is named with its line and the way out", "[config]") {
