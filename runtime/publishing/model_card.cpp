@@ -142,10 +142,14 @@ std::optional<ModelCard> write_model_card(const Config& config, ProgressDisplay&
 }
 
 void refresh_model_card(const Config& config, ProgressDisplay& display) {
+  FileSystem& files = local_files();
+  const Path curve = config.output_dir / loss_curve_name;
   try {
-    if (!holds_unedited_card(local_files(), config.output_dir)) return;
-  } catch (const InputError&) {
-    return;  // What cannot be read is not known to be zrun's.
+    if (!files.exists(config.output_dir / readme_name)) return files.remove_all(curve);
+    if (!files.exists(curve) && !holds_unedited_card(files, config.output_dir)) return;
+  } catch (const Error& error) {
+    return display.say(
+        fmt::format("warning: an earlier model card may be left: {}", printable_line(error.what())));
   }
   write_model_card(config, display);
 }

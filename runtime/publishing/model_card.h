@@ -20,6 +20,7 @@ bool is_unedited_card(std::string_view readme);
 std::optional<ModelCard> write_model_card(const Config& config, ProgressDisplay& display);
 
 // The same, but only in place of an earlier run's unedited card, which would describe another model.
+// A curve whose card has been deleted is removed.
 void refresh_model_card(const Config& config, ProgressDisplay& display);
 
 }  // namespace zrun

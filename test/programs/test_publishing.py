@@ -423,9 +423,12 @@ def test_a_run_without_the_hub_renews_only_an_unedited_card(trainer):
     (trainer.out / "zrun-loss.svg").unlink()
     trainer.train(**keys, seed=7)
     assert "| `seed` | 7 |" in readme.read_text()
+    readme.write_text("mine")
+    assert "README.md stays" in trainer.train(**keys)
+    assert readme.read_text() == "mine"
     readme.unlink()
     trainer.train(**keys)
-    assert not readme.exists()
+    assert not top_of(trainer.out).keys() & CARD
 
 
 def test_a_card_that_cannot_be_saved_still_goes_up_with_the_model(site, trainer):
