@@ -94,7 +94,7 @@ def logged(output, key):
 
 
 def decode_int8(blocks):
-    """As docs/checkpoints.md describes it. The last block's padding stays."""
+    """As docs/formats.md describes it. The last block's padding stays."""
     scale = blocks[:, :4].copy().view("<u4").astype(np.int64)
     codes = blocks[:, 4:].astype(np.int64)
     signed = scale >> 31 == 1
