@@ -1,7 +1,6 @@
 #include "checkpoint/output_folder.h"
 
 #include <charconv>
-#include <optional>
 
 #include "checkpoint/manifest.h"
 #include "checkpoint/model_files.h"
@@ -15,15 +14,15 @@ constexpr std::string_view staging_prefix = ".zrun-incomplete";
 constexpr std::string_view model_written_name = ".zrun-model-written";
 constexpr std::string_view model_moving_name = ".zrun-model-moving";
 
-std::optional<int64_t> step_in(std::string_view name) {
-  if (!name.starts_with(checkpoint_prefix)) return std::nullopt;
-  name.remove_prefix(checkpoint_prefix.size());
-  int64_t step = 0;
-  std::from_chars(name.data(), name.data() + name.size(), step);
-  return std::to_string(step) == name ? std::optional(step) : std::nullopt;
-}
-
 }  // namespace
+
+std::optional<int64_t> step_in_name(std::string_view folder) {
+  if (!folder.starts_with(checkpoint_prefix)) return std::nullopt;
+  folder.remove_prefix(checkpoint_prefix.size());
+  int64_t step = 0;
+  const auto [end, error] = std::from_chars(folder.begin(), folder.end(), step);
+  return error == std::errc() && end == folder.end() && step >= 0 ? std::optional(step) : std::nullopt;
+}
 
 FileLock OutputFolder::lock() {
   files_.make_folders(folder_);
@@ -39,7 +38,8 @@ Path OutputFolder::checkpoint(int64_t step) const {
 std::vector<int64_t> OutputFolder::checkpoint_steps() const {
   std::vector<int64_t> steps;
   for (const std::string& name : files_.list(folder_)) {
-    if (const std::optional<int64_t> step = step_in(name)) steps.push_back(*step);
+    const std::optional<int64_t> step = step_in_name(name);
+    if (step && checkpoint(*step).filename() == name) steps.push_back(*step);  // Not "checkpoint-007".
   }
   std::ranges::sort(steps);
   return steps;

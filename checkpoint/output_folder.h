@@ -1,11 +1,15 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "core/file_lock.h"
 
 namespace zrun {
+
+// For "checkpoint-STEP".
+std::optional<int64_t> step_in_name(std::string_view folder);
 
 // A run's output_dir. Results are written into a staging folder and then renamed, so nothing there ever looks
 // complete when it is not. One rank makes these calls.

@@ -78,11 +78,12 @@ void RunEnding::save_profile() const {
 void RunEnding::publish(bool with_model, const std::function<bool()>& cancelled) const {
   Publisher* const publisher = parts_.publisher;
   on_first_rank(parts_.communicator, [&] {
+    if (publisher == nullptr) return parts_.saver.tidy_up();
     std::exception_ptr failure;
     try {
       relay_news(publisher, parts_.display);
-      if (publisher != nullptr) publisher->finish_checkpoints(parts_.display, cancelled);
-      if (publisher != nullptr && with_model) publisher->send_model(parts_.display, cancelled);
+      publisher->finish_checkpoints(parts_.display, cancelled);
+      if (with_model) publisher->send_model(parts_.display, cancelled);
     } catch (const Error&) {
       failure = std::current_exception();
     }

@@ -1,8 +1,7 @@
 #include "compute/check/rates.h"
 
-#include <chrono>
-
 #include "compute/check/bench.h"
+#include "core/stopwatch.h"
 
 namespace zrun::check {
 namespace {
@@ -43,9 +42,9 @@ Workload workload_of(Scale scale) {
 }
 
 // Times operations on tensors that are filled on the device: zeros would draw less power, and run faster.
-class Stopwatch {
+class OperationTimer {
  public:
-  Stopwatch(Device& device, double seconds) : bench_(device), seconds_(seconds) {}
+  OperationTimer(Device& device, double seconds) : bench_(device), seconds_(seconds) {}
 
   Bench& bench() { return bench_; }
 
@@ -67,10 +66,10 @@ class Stopwatch {
  private:
   double time(const Operation& operation, int runs) {
     bench_.stream().synchronize();
-    const auto start = std::chrono::steady_clock::now();
+    const Stopwatch watch;
     for (int run = 0; run < runs; ++run) bench_.run(operation);
     bench_.stream().synchronize();
-    return std::max(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(), 1e-9);
+    return std::max(watch.seconds(), 1e-9);
   }
 
   Bench bench_;
@@ -78,61 +77,61 @@ class Stopwatch {
   uint64_t tensors_ = 0;
 };
 
-double time_matmul(Stopwatch& watch, DType type, int64_t rows, int64_t columns, int64_t depth,
+double time_matmul(OperationTimer& timer, DType type, int64_t rows, int64_t columns, int64_t depth,
                    Transpose transpose) {
-  watch.bench().clear();
+  timer.bench().clear();
   const op::Matmul product{
-      .a = transpose == Transpose::a ? watch.random(type, depth, rows) : watch.random(type, rows, depth),
+      .a = transpose == Transpose::a ? timer.random(type, depth, rows) : timer.random(type, rows, depth),
       .b =
-          transpose == Transpose::b ? watch.random(type, columns, depth) : watch.random(type, depth, columns),
-      .out = watch.bench().allocate(transpose == Transpose::a ? DType::f32 : type, rows, columns),
+          transpose == Transpose::b ? timer.random(type, columns, depth) : timer.random(type, depth, columns),
+      .out = timer.bench().allocate(transpose == Transpose::a ? DType::f32 : type, rows, columns),
       .transpose = transpose};
-  return static_cast<double>(2 * rows * columns * depth) * watch.runs_per_second(product);
+  return static_cast<double>(2 * rows * columns * depth) * timer.runs_per_second(product);
 }
 
-AttentionFlops time_attention(Stopwatch& watch, DType type, const AttentionShape& shape) {
-  Bench& bench = watch.bench();
+AttentionFlops time_attention(OperationTimer& timer, DType type, const AttentionShape& shape) {
+  Bench& bench = timer.bench();
   bench.clear();
   const int64_t tokens = shape.samples * shape.sample_tokens;
   const int64_t wide = shape.heads * shape.head_size;
   const int64_t narrow = shape.kv_heads * shape.head_size;
   std::vector<int32_t> starts(shape.samples + 1);
   for (int64_t i = 0; i <= shape.samples; ++i) starts[i] = static_cast<int32_t>(i * shape.sample_tokens);
-  const op::Attention forward{.q = watch.random(type, tokens, wide),
-                              .k = watch.random(type, tokens, narrow),
-                              .v = watch.random(type, tokens, narrow),
+  const op::Attention forward{.q = timer.random(type, tokens, wide),
+                              .k = timer.random(type, tokens, narrow),
+                              .v = timer.random(type, tokens, narrow),
                               .out = bench.allocate(type, tokens, wide),
                               .log_sums = bench.allocate(DType::f32, shape.heads, tokens),
                               .sample_starts = bench.indices(starts),
                               .head_size = shape.head_size};
   const op::AttentionBackward back{.forward = forward,
-                                   .d_out = watch.random(type, tokens, wide),
+                                   .d_out = timer.random(type, tokens, wide),
                                    .d_q = bench.allocate(type, tokens, wide),
                                    .d_k = bench.allocate(type, tokens, narrow),
                                    .d_v = bench.allocate(type, tokens, narrow),
                                    .d_q_sums = bench.allocate(DType::f32, tokens, wide),
                                    .row_dots = bench.allocate(DType::f32, shape.heads, tokens)};
   const auto product_flops = static_cast<double>(tokens * (shape.sample_tokens + 1) * wide);
-  return {2 * product_flops * watch.runs_per_second(forward),
-          5 * product_flops * watch.runs_per_second(back)};
+  return {2 * product_flops * timer.runs_per_second(forward),
+          5 * product_flops * timer.runs_per_second(back)};
 }
 
-Rate bandwidth(Stopwatch& watch, const char* name, const Operation& operation, int64_t bytes) {
-  return {name, static_cast<double>(bytes) * watch.runs_per_second(operation), RateUnit::bytes};
+Rate bandwidth(OperationTimer& timer, const char* name, const Operation& operation, int64_t bytes) {
+  return {name, static_cast<double>(bytes) * timer.runs_per_second(operation), RateUnit::bytes};
 }
 
-void add_layer_bandwidths(Stopwatch& watch, DType type, const Workload& load, std::vector<Rate>& rates) {
-  Bench& bench = watch.bench();
+void add_layer_bandwidths(OperationTimer& timer, DType type, const Workload& load, std::vector<Rate>& rates) {
+  Bench& bench = timer.bench();
   bench.clear();
   const int64_t tokens = load.tokens();
-  const op::RmsNorm norm{watch.random(type, tokens, load.width), watch.random(type, 1, load.width),
+  const op::RmsNorm norm{timer.random(type, tokens, load.width), timer.random(type, 1, load.width),
                          bench.allocate(type, tokens, load.width), bench.allocate(DType::f32, 1, tokens),
                          1e-6F};
-  rates.push_back(bandwidth(watch, "RmsNorm", norm, 2 * norm.x.bytes()));
+  rates.push_back(bandwidth(timer, "RmsNorm", norm, 2 * norm.x.bytes()));
   const op::RmsNormBackward back{norm.x,           norm.weight,
-                                 norm.inverse_rms, watch.random(type, tokens, load.width),
+                                 norm.inverse_rms, timer.random(type, tokens, load.width),
                                  norm.out,         bench.allocate(DType::f32, 1, load.width)};
-  rates.push_back(bandwidth(watch, "RmsNormBackward", back, 3 * norm.x.bytes()));
+  rates.push_back(bandwidth(timer, "RmsNormBackward", back, 3 * norm.x.bytes()));
 
   // A true rotation, so that values keep their size however often it is applied.
   const AttentionShape& shape = load.attention;
@@ -140,69 +139,69 @@ void add_layer_bandwidths(Stopwatch& watch, DType type, const Workload& load, st
   for (int64_t i = 0; i < std::ssize(angles); ++i) {
     angles[i] = i % shape.head_size < shape.head_size / 2 ? 0.6F : 0.8F;
   }
-  const op::Rope rope{watch.random(type, tokens, shape.heads * shape.head_size),
+  const op::Rope rope{timer.random(type, tokens, shape.heads * shape.head_size),
                       bench.indices(bench.random_indices(tokens, shape.sample_tokens)),
                       bench.filled(DType::f32, shape.sample_tokens, shape.head_size, angles)};
-  rates.push_back(bandwidth(watch, "Rope", rope, 2 * rope.x.bytes()));
+  rates.push_back(bandwidth(timer, "Rope", rope, 2 * rope.x.bytes()));
 
-  const op::SwiGlu activate{watch.random(type, tokens, load.mlp_width),
-                            watch.random(type, tokens, load.mlp_width),
+  const op::SwiGlu activate{timer.random(type, tokens, load.mlp_width),
+                            timer.random(type, tokens, load.mlp_width),
                             bench.allocate(type, tokens, load.mlp_width)};
-  rates.push_back(bandwidth(watch, "SwiGlu", activate, 3 * activate.out.bytes()));
+  rates.push_back(bandwidth(timer, "SwiGlu", activate, 3 * activate.out.bytes()));
   // This one feeds on its own results, which soon are not random; but its work does not depend on them.
-  rates.push_back(bandwidth(watch, "SwiGluBackward",
+  rates.push_back(bandwidth(timer, "SwiGluBackward",
                             op::SwiGluBackward{activate.gate, activate.up, activate.out},
                             6 * activate.out.bytes()));
 }
 
-void add_step_bandwidths(Stopwatch& watch, DType type, const Workload& load, std::vector<Rate>& rates) {
-  Bench& bench = watch.bench();
+void add_step_bandwidths(OperationTimer& timer, DType type, const Workload& load, std::vector<Rate>& rates) {
+  Bench& bench = timer.bench();
   bench.clear();
-  const op::CrossEntropy loss{watch.random(DType::f32, load.loss_rows, load.vocabulary),
+  const op::CrossEntropy loss{timer.random(DType::f32, load.loss_rows, load.vocabulary),
                               bench.indices(bench.random_indices(load.loss_rows, load.vocabulary)),
                               bench.allocate(DType::f32, 1, load.loss_rows),
                               bench.allocate(type, load.loss_rows, load.vocabulary)};
-  rates.push_back(bandwidth(watch, "CrossEntropy", loss, loss.logits.bytes() + loss.d_logits.bytes()));
+  rates.push_back(bandwidth(timer, "CrossEntropy", loss, loss.logits.bytes() + loss.d_logits.bytes()));
 
   bench.clear();
-  const op::Fold fold{watch.random(DType::f32, 1, load.parameters),
-                      watch.random(DType::f32, 1, load.parameters), true};
-  rates.push_back(bandwidth(watch, "Fold", fold, 3 * fold.sum.bytes()));
+  const op::Fold fold{timer.random(DType::f32, 1, load.parameters),
+                      timer.random(DType::f32, 1, load.parameters), true};
+  rates.push_back(bandwidth(timer, "Fold", fold, 3 * fold.sum.bytes()));
   const op::AdamW update{.gradient = fold.pieces,
-                         .weights = watch.random(type, 1, load.parameters),
-                         .exp_avg = watch.random(type, 1, load.parameters),
+                         .weights = timer.random(type, 1, load.parameters),
+                         .exp_avg = timer.random(type, 1, load.parameters),
                          .exp_avg_sq = bench.allocate(type, 1, load.parameters),
                          .coefficients = {1, 0.9F, 0.1F, 0.999F, 0.001F, 1e-8F, 1, 1e-4F, 1}};
   bench.run(op::Zero{update.exp_avg_sq});
-  rates.push_back(bandwidth(watch, "AdamW", update, update.gradient.bytes() + (6 * update.weights.bytes())));
+  rates.push_back(bandwidth(timer, "AdamW", update, update.gradient.bytes() + (6 * update.weights.bytes())));
 }
 
 }  // namespace
 
 double matmul_flops(Device& device, DType type, int64_t rows, int64_t columns, int64_t depth,
                     Transpose transpose, double seconds) {
-  Stopwatch watch(device, seconds);
-  return time_matmul(watch, type, rows, columns, depth, transpose);
+  OperationTimer timer(device, seconds);
+  return time_matmul(timer, type, rows, columns, depth, transpose);
 }
 
 std::vector<Rate> measure_rates(Device& device, DType type, Scale scale) {
   const Workload load = workload_of(scale);
   const int64_t tokens = load.tokens();
-  Stopwatch watch(device, load.seconds);
+  OperationTimer timer(device, load.seconds);
   std::vector<Rate> rates;
   const auto add_product = [&](const char* pass, int64_t rows, int64_t columns, int64_t depth,
                                Transpose transpose) {
     rates.push_back({fmt::format("Matmul, {}, {} x {} x {}", pass, rows, columns, depth),
-                     time_matmul(watch, type, rows, columns, depth, transpose)});
+                     time_matmul(timer, type, rows, columns, depth, transpose)});
   };
   add_product("forward", tokens, load.mlp_width, load.width, Transpose::b);
   add_product("input gradient", tokens, load.width, load.mlp_width, Transpose::neither);
   add_product("weight gradient", load.mlp_width, load.width, tokens, Transpose::a);
-  const AttentionFlops attention = time_attention(watch, type, load.attention);
+  const AttentionFlops attention = time_attention(timer, type, load.attention);
   rates.push_back({"Attention", attention.forward});
   rates.push_back({"AttentionBackward", attention.backward});
-  add_layer_bandwidths(watch, type, load, rates);
-  add_step_bandwidths(watch, type, load, rates);
+  add_layer_bandwidths(timer, type, load, rates);
+  add_step_bandwidths(timer, type, load, rates);
   return rates;
 }
 

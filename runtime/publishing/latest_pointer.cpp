@@ -1,6 +1,7 @@
 #include "runtime/publishing/latest_pointer.h"
 
 #include "checkpoint/manifest.h"
+#include "checkpoint/output_folder.h"
 #include "hub_upload/down/downloads.h"
 
 namespace zrun {
@@ -27,11 +28,6 @@ std::map<std::string, hub::RemoteFile> list_checkpoints(const hub::Listing& file
 }
 
 }  // namespace
-
-std::optional<int64_t> step_in_name(std::string_view folder) {
-  constexpr std::string_view prefix = "checkpoint-";
-  return folder.starts_with(prefix) ? hub::parse_count(folder.substr(prefix.size())) : std::nullopt;
-}
 
 std::string write_latest_pointer(const std::string& folder, const hub::Listing& files) {
   Json earlier = Json::object();

@@ -8,9 +8,6 @@ namespace zrun {
 
 constexpr std::string_view latest_pointer_name = "zrun-latest.json";
 
-// For "checkpoint-STEP".
-std::optional<int64_t> step_in_name(std::string_view folder);
-
 // For the commit that adds `folder` to a repository with these files.
 std::string write_latest_pointer(const std::string& folder, const hub::Listing& files);
 
