@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <charconv>
 
+#include "data/tokenizer/merge_queue.h"
+
 namespace zrun {
 namespace {
 
@@ -57,7 +59,7 @@ struct alignas(64) BytePairEncoder::Workspace::Buffers {
   static constexpr size_t most_remembered = size_t{1} << 15;
 
   std::vector<Symbol> symbols;
-  std::vector<uint64_t> candidates;  // A heap of merges by rank, and then from the left.
+  MergeQueue candidates;  // By rank, and then from the left.
   // A run's hash gives it one place, which it takes from any other.
   std::vector<RememberedRun> remembered = std::vector<RememberedRun>(most_remembered);
 };
@@ -250,6 +252,7 @@ void BytePairEncoder::encode_run(std::string_view run, Workspace::Buffers& buffe
 // bytes of any letters between them.
 void BytePairEncoder::spell_out(std::string_view run, Workspace::Buffers& buffers) const {
   buffers.symbols.clear();
+  buffers.symbols.reserve(run.size());
   const auto append = [&](int32_t id) {
     const auto index = static_cast<int32_t>(buffers.symbols.size());
     buffers.symbols.push_back({id, index - 1, index + 1});
@@ -278,29 +281,32 @@ void BytePairEncoder::spell_out(std::string_view run, Workspace::Buffers& buffer
   if (waiting) append(*waiting);
 }
 
-// A linked list and a heap of candidates, so that a very long run takes n log n.
+// A linked list and a queue of candidates, so that a very long run takes n log n.
 void BytePairEncoder::merge(Workspace::Buffers& buffers) const {
   constexpr int32_t no_merge = -1;
   auto& symbols = buffers.symbols;
   auto& candidates = buffers.candidates;
+  candidates.clear();
   const auto count = static_cast<int32_t>(symbols.size());
-  const auto offer = [&](int32_t left) {
+  const auto rank_merge = [&](int32_t left) {
     auto& symbol = symbols[left];
     const int32_t* rank =
         symbol.next < count ? merge_ranks_.find(pair_key(symbol.id, symbols[symbol.next].id)) : nullptr;
     symbol.merge_rank = rank != nullptr ? *rank : no_merge;
-    if (rank == nullptr) return;
-    candidates.push_back(pair_key(*rank, left));
-    std::ranges::push_heap(candidates, std::greater{});
+    return rank != nullptr;
+  };
+  const auto offer = [&](int32_t left) {
+    if (rank_merge(left)) candidates.add(pair_key(symbols[left].merge_rank, left));
   };
 
-  candidates.clear();
-  for (int32_t left = 0; left < count; ++left) offer(left);
+  for (int32_t left = 0; left < count; ++left) {
+    if (rank_merge(left)) candidates.add_before_start(pair_key(symbols[left].merge_rank, left));
+  }
+  candidates.start();
   while (!candidates.empty()) {
-    std::ranges::pop_heap(candidates, std::greater{});
-    const auto rank = static_cast<int32_t>(candidates.back() >> 32);
-    const auto left = static_cast<int32_t>(candidates.back());
-    candidates.pop_back();
+    const uint64_t candidate = candidates.take();
+    const auto rank = static_cast<int32_t>(candidate >> 32);
+    const auto left = static_cast<int32_t>(candidate);
     auto& symbol = symbols[left];
     if (symbol.merge_rank != rank) continue;  // An earlier merge took one of the two.
     auto& right = symbols[symbol.next];
