@@ -20,19 +20,16 @@ add_compile_definitions(NDEBUG NDEBUG_SANITIZER _GLIBCXX_ASSERTIONS ZRUN_VERSION
 add_link_options(${sanitizers} LINKER:--gc-sections,-z,start-stop-gc)
 
 set(sources
-  checkpoint/checkpoint_reader checkpoint/manifest
-  checkpoint/deepspeed/model_states checkpoint/deepspeed/optimizer_states checkpoint/deepspeed/pickle_reader
-  checkpoint/deepspeed/state_index checkpoint/deepspeed/state_reader checkpoint/deepspeed/step_folder
-  checkpoint/deepspeed/torch_reader checkpoint/deepspeed/zip_reader checkpoint/deepspeed/zip_writer
   comm/call_ledger comm/control_hub comm/control_member comm/rendezvous
   core/file_system core/hash core/json core/numbers core/quantities core/safetensors core/text
-  data/tokenizer/added_tokens data/tokenizer/byte_pair_encoder data/tokenizer/normalizer
-  data/tokenizer/pre_tokenizer data/tokenizer/regex data/tokenizer/tokenizer
   hub_upload/api/digests hub_upload/net/tasks hub_upload/up/journal hub_upload/up/record_log
   test/fuzz/message_mutator)
 list(TRANSFORM sources REPLACE "(.+)" "${root}/\\1.cpp")
-file(GLOB jinja_sources ${root}/data/jinja/*.cpp)
-list(APPEND sources ${jinja_sources})
+# Whole, so that a file which is split off there needs no entry here.
+foreach(folder checkpoint checkpoint/deepspeed data/jinja data/tokenizer)
+  file(GLOB in_folder CONFIGURE_DEPENDS ${root}/${folder}/*.cpp)
+  list(APPEND sources ${in_folder})
+endforeach()
 foreach(schema checkpoint control upload_journal)
   add_custom_command(
     OUTPUT proto/${schema}.pb.cc proto/${schema}.pb.h
