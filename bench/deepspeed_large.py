@@ -100,7 +100,7 @@ def large_storage(scratch: Path) -> bool:
 
 def main() -> int:
     argparse.ArgumentParser(
-        description=__doc__, epilog="It needs 16 GB of memory, and 20 GB in TMPDIR."
+        prog="./dev bench deepspeed", description=__doc__, epilog="It needs 16 GB of memory, and 20 GB in TMPDIR."
     ).parse_args()
     results = []
     for trial in (large_shard, large_storage):
