@@ -14,6 +14,7 @@
 #SBATCH --open-mode=append
 set -u
 
+# srun also reports 143 when it ends the ranks because MPI failed to start, which a restart may never mend.
 most_restarts=50
 
 # Pre-emption sends SIGTERM. The ranks save a checkpoint on it, and this script must outlive them.
