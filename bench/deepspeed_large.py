@@ -100,7 +100,9 @@ def large_storage(scratch: Path) -> bool:
 
 def main() -> int:
     argparse.ArgumentParser(
-        prog="./dev bench deepspeed", description=__doc__, epilog="It needs 16 GB of memory, and 20 GB in TMPDIR."
+        prog="./dev bench deepspeed",
+        description=__doc__,
+        epilog="It needs 16 GB of memory, and 20 GB in TMPDIR.",
     ).parse_args()
     results = []
     for trial in (large_shard, large_storage):

@@ -24,8 +24,9 @@ TokenCounts Batch::count_tokens() const {
 
 double Batch::flops(const FlopCounter& counter, const TokenCounts& counts) const {
   double sum = counter.of_sample(0, counts.targets).total();
-  for (const int64_t row : rows | std::views::join)
+  for (const int64_t row : rows | std::views::join) {
     sum += counter.of_sample(corpus.counts(row).total, 0).total();
+  }
   return sum;
 }
 
