@@ -1,7 +1,8 @@
 add_subdirectory(xet)
 
 zrun_add_folder(hub_upload
-  SOURCES known_digests.cpp public_upload.cpp repo_cache.cpp pull.cpp snapshot.cpp transfer_display.cpp upload.cpp
+  SOURCES known_digests.cpp public_upload.cpp repo_cache.cpp pull.cpp snapshot.cpp transfer_display.cpp
+          tree_cache.cpp upload.cpp
           api/digests.cpp api/link.cpp api/names.cpp api/patterns.cpp api/progress_board.cpp api/replies.cpp
           api/repo.cpp api/retry.cpp api/settings.cpp
           down/downloads.cpp down/file_download.cpp

@@ -5,6 +5,7 @@
 #include "core/file_lock.h"
 #include "core/folder_tree.h"
 #include "hub_upload/down/downloads.h"
+#include "hub_upload/tree_cache.h"
 
 namespace zrun::hub {
 namespace {
@@ -31,7 +32,17 @@ std::string CachedRepo::folder_name() const {
 
 std::vector<std::string> CachedRepo::paths() const {
   const auto names = std::views::keys(listing_);
-  return {names.begin(), names.end()};
+  std::set<std::string> all = uncached_.value_or(std::set<std::string>());
+  all.insert(names.begin(), names.end());
+  return {all.begin(), all.end()};
+}
+
+void CachedRepo::require_if_in_repo(const std::string& path, std::string_view other_way_out) const {
+  if (has(path) || (uncached_ && !uncached_->contains(path))) return;
+  throw InputError(
+      "the cached copy of {} in {} lacks {}; to fetch it, {}{}", name(), folder().string(), in_quotes(path),
+      settings_.offline ? "unset HF_HUB_OFFLINE" : "run again when the Hub serves the repository",
+      other_way_out);
 }
 
 bool CachedRepo::take_cached_commit() {
@@ -43,11 +54,17 @@ bool CachedRepo::take_cached_commit() {
   return !listing_.empty();
 }
 
+void CachedRepo::find_uncached_files() {
+  uncached_ = paths_in_cached_tree(tree_file());
+  if (uncached_) std::erase_if(*uncached_, [&](const std::string& path) { return has(path); });
+}
+
 CachedRepo CachedRepo::resolve(const HubSettings& settings, const RepoId& repo_id,
                                const std::string& revision, const Observer& observer) {
   require_valid(repo_id, revision);
   CachedRepo cached(settings, repo_id, revision);
   const bool has_copy = cached.take_cached_commit();
+  if (has_copy) cached.find_uncached_files();
   if (has_copy && settings.offline) return cached;
   Observer impatient = observer;
   impatient.progress = [&, deadline_s = now_s() + patience_with_copy_s](const TransferProgress& progress) {
@@ -63,6 +80,7 @@ CachedRepo CachedRepo::resolve(const HubSettings& settings, const RepoId& repo_i
       newest.commit_ = repo.revision(revision, stop).commit;
       newest.listing_ = list_for_download(repo, newest.commit_, stop);
     });
+    newest.uncached_.emplace();
     return newest;
   } catch (const Error& error) {
     if (!has_copy || observer.stop.stop_requested()) throw;
@@ -74,9 +92,10 @@ CachedRepo CachedRepo::resolve(const HubSettings& settings, const RepoId& repo_i
 std::string CachedRepo::serialize() const {
   Json files = Json::object();
   for (const auto& [path, file] : listing_) files[path] = Json::array({file.size, file.blob_id, file.sha256});
-  return Json{
-      {"name", name()}, {"type", repo_.type}, {"revision", revision_}, {"commit", commit_}, {"files", files}}
-      .dump(-1, ' ', false, Json::error_handler_t::replace);
+  Json fields{
+      {"name", name()}, {"type", repo_.type}, {"revision", revision_}, {"commit", commit_}, {"files", files}};
+  if (uncached_) fields["uncached"] = *uncached_;
+  return fields.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 CachedRepo CachedRepo::parse(const HubSettings& settings, std::string_view serialized) {
@@ -86,6 +105,7 @@ CachedRepo CachedRepo::parse(const HubSettings& settings, std::string_view seria
   for (const auto& [path, file] : fields["files"].items()) {
     cached.listing_[path] = {file[0], file[1], file[2]};
   }
+  if (fields.contains("uncached")) cached.uncached_ = fields["uncached"].get<std::set<std::string>>();
   return cached;
 }
 
@@ -135,6 +155,13 @@ void CachedRepo::fetch_missing(const std::vector<std::string>& paths, ProgressBo
             });
   for (const std::string& path : paths) link_into_snapshot(path);
 
+  // Not for a model: given a listing, the official client refuses offline a copy without the files that no
+  // run needs.
+  if (repo_.type == "dataset" && !local_files().exists(tree_file()) &&
+      std::ranges::all_of(std::views::values(listing_), has_digest)) {
+    publish(tree_file(), cached_tree_text(listing_));
+  }
+
   // An offline run takes the commit that this names, so an older one stays until the new one has weights or
   // rows.
   const Path reference = root() / "refs" / revision_;
@@ -144,10 +171,15 @@ void CachedRepo::fetch_missing(const std::vector<std::string>& paths, ProgressBo
   if (revision_ == commit_ || (local_files().exists(reference) && std::ranges::none_of(paths, is_content))) {
     return;
   }
+  publish(reference, commit_);
+}
+
+// The draft lies outside refs/, where the official client takes every file for a branch.
+void CachedRepo::publish(const Path& file, std::string_view text) const {
   const Path unfinished = root() / ".zrun-main";
-  local_files().make_folders(reference.parent_path());
-  write_file(local_files(), unfinished, commit_);
-  local_files().rename(unfinished, reference);
+  local_files().make_folders(file.parent_path());
+  write_file(local_files(), unfinished, text);
+  local_files().rename(unfinished, file);
 }
 
 void CachedRepo::link_into_snapshot(const std::string& path) const {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -26,7 +28,14 @@ class CachedRepo {
   Path folder() const { return root() / "snapshots" / commit_; }
   bool has(const std::string& path) const { return listing_.contains(path); }
 
+  // With those that a cached copy is known to lack.
   std::vector<std::string> paths() const;
+
+  // The Hub gave no listing and the cache has none, so the repository may have more than paths().
+  bool may_be_partial() const { return !uncached_; }
+
+  // Throws if the repository has `path`, or may have it, but only a cached copy without it is at hand.
+  void require_if_in_repo(const std::string& path, std::string_view other_way_out = {}) const;
 
   // Gets those of `paths` that the repository has and the cache lacks. Processes that share a cache take
   // turns, so each file is fetched once.
@@ -37,15 +46,19 @@ class CachedRepo {
 
   std::string folder_name() const;
   Path root() const { return settings_.cache_folder / folder_name(); }
+  Path tree_file() const { return root() / "trees" / (commit_ + ".json"); }
   bool take_cached_commit();
+  void find_uncached_files();
   void fetch_missing(const std::vector<std::string>& paths, ProgressBoard& board, const Stop& stop) const;
   void link_into_snapshot(const std::string& path) const;
+  void publish(const Path& file, std::string_view text) const;
 
   HubSettings settings_;
   RepoId repo_;
   std::string revision_;
   std::string commit_;
   Listing listing_;
+  std::optional<std::set<std::string>> uncached_;  // The repository's files beyond listing_, if known.
 };
 
 }  // namespace zrun::hub

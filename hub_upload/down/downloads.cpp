@@ -40,8 +40,12 @@ Listing list_for_download(const Repo& repo, const std::string& commit, const Sto
   return listing;
 }
 
+bool has_digest(const RemoteFile& file) {
+  return file.sha256.empty() ? is_hex(file.blob_id, 40) : is_hex(file.sha256, 64);
+}
+
 void require_digest(const Repo& repo, const std::string& path, const RemoteFile& file) {
-  if (file.sha256.empty() ? is_hex(file.blob_id, 40) : is_hex(file.sha256, 64)) return;
+  if (has_digest(file)) return;
   throw InputError("the Hub gives no digest for {}; if {} is gated, accept its terms at {}, and {}",
                    in_quotes(path), repo.id().name, repo.web_url(), repo.token_advice("read it"));
 }

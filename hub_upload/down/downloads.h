@@ -18,6 +18,7 @@ inline const std::string& content_id(const RemoteFile& file) {
 }
 
 // The Hub hides the digests of a gated repository from those who may not read it.
+bool has_digest(const RemoteFile& file);
 void require_digest(const Repo& repo, const std::string& path, const RemoteFile& file);
 
 // Checks that the disk of `folder` has room, and then calls `fetch` for several downloads at a time.

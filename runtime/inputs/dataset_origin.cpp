@@ -114,11 +114,25 @@ hub::CachedRepo find_on_hub(const DatasetSource& source, DatasetCommits& commits
   return hub::CachedRepo::parse(settings, commit);
 }
 
+Paths choose_files_of(const hub::CachedRepo& repo, const DatasetSource& source) {
+  try {
+    return choose_data_files(repo.paths(), repo.folder() / dataset_card_name, source);
+  } catch (const InputError& error) {
+    if (!repo.may_be_partial()) throw;
+    throw InputError("{}. Without the Hub, only the cached copy in {} was searched", error.what(),
+                     repo.folder().string());
+  }
+}
+
 void choose_from_hub(DatasetSource& source, DatasetCommits& commits, ProgressDisplay& display) {
   const hub::CachedRepo repo = find_on_hub(source, commits, display);
   repo.fetch({dataset_card_name}, hub::display_observer(display));
-  const Paths chosen = choose_data_files(repo.paths(), repo.folder() / dataset_card_name, source);
-  for (const std::string& path : chosen) format_of(source, source.files.emplace_back(repo.folder() / path));
+  const Paths chosen = choose_files_of(repo, source);
+  for (const std::string& path : chosen) {
+    repo.require_if_in_repo(path,
+                            "; to train on the cached files alone, give that folder as the dataset's path");
+    format_of(source, source.files.emplace_back(repo.folder() / path));
+  }
   repo.fetch(chosen, hub::display_observer(display));
   display.clear();
 }

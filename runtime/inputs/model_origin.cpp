@@ -49,6 +49,7 @@ void ModelOrigin::fetch(const std::vector<std::string>& names, ProgressDisplay& 
 
 void ModelOrigin::fetch_description(ProgressDisplay& display) const {
   if (cached_ && !cached_->has(std::string(config_name))) {
+    cached_->require_if_in_repo(std::string(config_name));
     throw InputError("base_model {} has no {} at its top; name a repository that from_pretrained loads",
                      in_quotes(cached_->name()), config_name);
   }
@@ -65,6 +66,8 @@ void ModelOrigin::fetch_weights(Communicator& communicator, ProgressDisplay& dis
     const std::string index(weights_index_name);
     if (cached_->has(single)) return fetch({single}, display);
     if (!cached_->has(index)) {
+      cached_->require_if_in_repo(single);
+      cached_->require_if_in_repo(index);
       throw InputError(
           "base_model {} has neither {} nor {}; choose one with safetensors weights, or set reinit_weights: "
           "true",
@@ -72,6 +75,7 @@ void ModelOrigin::fetch_weights(Communicator& communicator, ProgressDisplay& dis
     }
     fetch({index}, display);
     const std::set<std::string> shards = list_weight_files(local_files(), folder_);
+    for (const std::string& shard : shards) cached_->require_if_in_repo(shard);
     fetch({shards.begin(), shards.end()}, display);
   };
   on_first_rank(communicator, fetch_all);

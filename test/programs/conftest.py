@@ -22,11 +22,16 @@ def transport(request, site):
 
 @pytest.fixture(scope="session")
 def download():
-    """Fetches files of a public model, and skips the test on a machine that cannot reach the Hub."""
-    from huggingface_hub import hf_hub_download
+    """Fetches files of a public model, and skips the test where the official client cannot.
 
-    def fetch(repository, *names):
+    With `listed`, it must also be able to list the newest commit, which a mirror may name before it has it.
+    """
+    from huggingface_hub import hf_hub_download, list_repo_files, model_info
+
+    def fetch(repository, *names, listed=False):
         try:
+            if listed:
+                list_repo_files(repository, revision=model_info(repository).sha)
             paths = [hf_hub_download(repository, name) for name in names]
         except OSError as error:
             pytest.skip(f"cannot download {repository}: {error}")

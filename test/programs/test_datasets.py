@@ -1,6 +1,7 @@
 """Formats, folders, splits and the Hub, against what the `datasets` library reads."""
 
 import json
+import re
 
 import datasets
 import pyarrow as pa
@@ -8,7 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 from chat_model import turns, write_chat_model
 from harness import MODELS, Job, run, write_rows
-from hub_harness import REPO
+from hub_harness import HF, REPO, always
+from huggingface_hub import get_cached_repo_tree
+from testhub import Reply
 
 
 def numbered(numbers):
@@ -181,6 +184,56 @@ def test_a_dataset_on_the_hub_is_fetched_once_and_then_works_offline(site):
         job_with(site.folder, {"path": "no/such"}).command(1, "preview"), site.folder, env=site.environment
     )
     assert "'no/such' is not on disk, so it was looked for on the Hub" in missing.stderr
+
+
+FIRST_HALF, SECOND_HALF = "data/train-0.parquet", "data/train-1.parquet"
+
+
+@pytest.fixture
+def preview(site):
+    """Previews a dataset of two files on the hub."""
+    folder = write_files(site.folder / "set", {FIRST_HALF: [1, 2], SECOND_HALF: [3]})
+    site.hub.create_repo(REPO, repo_type="dataset")
+    files = {name: (folder / name).read_bytes() for name in (FIRST_HALF, SECOND_HALF)}
+    site.hub.put_files(REPO, files, repo_type="dataset")
+
+    def launch(status=0, **source):
+        command = job_with(site.folder, {"path": REPO} | source).command(1, "preview")
+        result = run(command, site.folder, env=site.environment)
+        assert result.returncode == status, result.stderr
+        return result.stderr
+
+    return launch
+
+
+@pytest.mark.parametrize("fetched_by", ["zrun", "hf"])
+def test_a_cached_part_of_a_dataset_is_not_taken_for_the_whole(site, preview, fetched_by):
+    if fetched_by == "zrun":
+        preview(data_files=FIRST_HALF)
+    else:
+        download = [HF, "download", "--repo-type", "dataset", REPO, "--include", FIRST_HALF]
+        assert run(download, site.folder, env=site.environment).returncode == 0
+    site.hub.intercept = always("revision", Reply(401))
+    assert f"lacks '{SECOND_HALF}'; to fetch it, run again when the Hub" in preview(status=2)
+    site.environment["HF_HUB_OFFLINE"] = "1"
+    errors = preview(status=2)
+    assert f"lacks '{SECOND_HALF}'; to fetch it, unset HF_HUB_OFFLINE" in errors
+    assert ": 2 rows" in preview(path=re.search(r" in (\S+) lacks", errors)[1])
+    assert ": 2 rows" in preview(data_files=FIRST_HALF)
+
+    cache = next(site.folder.glob("**/datasets--*/trees")).parents[1]
+    listed = {file.path: file for file in get_cached_repo_tree(REPO, repo_type="dataset", cache_dir=cache)}
+    assert listed[SECOND_HALF].size == (site.folder / "set" / SECOND_HALF).stat().st_size
+
+
+@pytest.mark.parametrize("tree", [None, "{", '{"format_version": 2, "files": {"data/train-2.parquet": {}}}'])
+def test_a_copy_without_a_readable_listing_is_used_as_it_is(site, preview, tree):
+    preview()
+    (listing,) = site.folder.glob("**/trees/*.json")
+    listing.write_text(tree) if tree else listing.unlink()
+    site.environment["HF_HUB_OFFLINE"] = "1"
+    assert ": 3 rows" in preview()
+    assert "only the cached copy in" in preview(status=2, split="test")
 
 
 def test_linked_folders_and_overlapping_patterns_give_each_file_once(tmp_path):

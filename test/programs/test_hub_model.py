@@ -90,6 +90,31 @@ def test_a_model_in_several_files_is_fetched_by_its_index(site, job):
     assert fetched(site).keys() == {"config.json", "model.safetensors.index.json", "part.safetensors"}
 
 
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("missing", ["config.json", "model.safetensors", "part.safetensors"])
+def test_a_file_that_only_the_cached_copy_lacks_is_not_blamed_on_the_model(site, job, missing, listed):
+    files = MODEL
+    if missing == "part.safetensors":
+        index = b'{"weight_map": {"any": "part.safetensors"}}'
+        files = {"config.json": MODEL["config.json"], "model.safetensors.index.json": index, missing: b"\0"}
+    site.hub.create_repo("org/part")
+    site.hub.put_files("org/part", files)
+    download = [HF, "download", "org/part", "--exclude", missing]
+    subprocess.run(download, env=site.environment, check=True, capture_output=True)
+    (listing,) = site.folder.glob("**/trees/*.json")
+    if not listed:
+        listing.unlink()
+    site.hub.intercept = always("tree", Reply(404))
+    errors = train(site, job, 2, status=2, base_model="org/part")
+    assert errors.count(f"lacks '{missing}'; to fetch it, run again when the Hub serves") == 1
+
+
+def test_a_model_without_safetensors_weights_is_refused(site, job):
+    site.hub.create_repo("org/pickled")
+    site.hub.put_files("org/pickled", {"config.json": MODEL["config.json"], "pytorch_model.bin": b"\0"})
+    assert "choose one with safetensors weights" in train(site, job, status=2, base_model="org/pickled")
+
+
 def test_a_name_that_is_neither_a_folder_nor_a_model_is_refused_once(site, job):
     errors = train(site, job, 2, status=2, base_model="models/typo")
     assert errors.count("base_model 'models/typo' is not a folder, so it was looked for on the Hub") == 1

@@ -18,7 +18,7 @@ ROW_TOKENS = 128
 
 @pytest.fixture(scope="module")
 def cache(tmp_path_factory, download):
-    download(MODEL, "config.json")
+    download(MODEL, "config.json", listed=True)
     return tmp_path_factory.mktemp("cache")
 
 
@@ -79,7 +79,11 @@ def test_the_evaluation_loss_falls_and_transformers_generates_from_the_result(jo
 
 
 def test_the_lora_example_teaches_its_answers(tmp_path, download):
-    download(f"{MODEL}-Instruct", "config.json")
+    # Here the official client fills the cache, with the files that from_pretrained needs below as well.
+    tokenizer_files = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+    download(
+        f"{MODEL}-Instruct", "config.json", "generation_config.json", "model.safetensors", *tokenizer_files
+    )
     shutil.copy(ROOT / "examples" / "lora.cfg", tmp_path / "train.cfg")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     job = Job(tmp_path)
