@@ -118,7 +118,10 @@ Paths choose_files_of(const hub::CachedRepo& repo, const DatasetSource& source) 
   try {
     return choose_data_files(repo.paths(), repo.folder() / dataset_card_name, source);
   } catch (const InputError& error) {
-    if (!repo.may_be_partial()) throw;
+    if (!repo.may_be_partial()) {
+      if (source.data_files.empty()) repo.require_if_in_repo(dataset_card_name);
+      throw;
+    }
     throw InputError("{}. Without the Hub, only the cached copy in {} was searched", error.what(),
                      repo.folder().string());
   }

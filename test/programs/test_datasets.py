@@ -236,6 +236,14 @@ def test_a_copy_without_a_readable_listing_is_used_as_it_is(site, preview, tree)
     assert "only the cached copy in" in preview(status=2, split="test")
 
 
+def test_a_subset_is_not_said_to_be_missing_when_only_the_cached_card_is(site, preview):
+    site.hub.put_files(REPO, {"README.md": CARD.encode()}, repo_type="dataset")
+    preview(data_files=FIRST_HALF)
+    next(site.folder.glob("**/snapshots/*/README.md")).unlink()
+    site.environment["HF_HUB_OFFLINE"] = "1"
+    assert "lacks 'README.md'" in preview(status=2, name="a")
+
+
 def test_linked_folders_and_overlapping_patterns_give_each_file_once(tmp_path):
     folder = write_files(tmp_path / "set", {"a.jsonl": [1], "../elsewhere/b.jsonl": [2]})
     (folder / "more").symlink_to("../elsewhere")
