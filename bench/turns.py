@@ -14,32 +14,29 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import psutil
 from process_cost import printing_cost, read_cost
 
 TURNS = 40
 
 
-def family_of(process: int) -> list[int]:
+def family_of(process_id: int) -> list[psutil.Process]:
     """A launcher gives each rank a process group of its own, so no one signal reaches them all."""
-    children: dict[int, list[int]] = {}
-    for status in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            parent = int(status.read_text().rpartition(")")[2].split()[1])
-            children.setdefault(parent, []).append(int(status.parent.name))
-    family = [process]
-    for member in family:
-        family += children.get(member, [])
-    return family
+    launcher = psutil.Process(process_id)
+    return [launcher, *launcher.children(recursive=True)]
 
 
 class Program:
-    """One that ends each step with a line on standard error that begins with "step"."""
+    """One that ends each step with a line on standard error that begins with "step".
+
+    It must start all its processes before its first turn ends.
+    """
 
     def __init__(self, command: Sequence[str], folder: Path) -> None:
         self.step_ends: list[float] = []  # On its own clock.
         self.peak_bytes = 0
         self._messages = b""
-        self._family: list[int] = []
+        self._family: list[psutil.Process] = []
         self._process = subprocess.Popen(
             printing_cost(command),
             cwd=folder,
@@ -64,8 +61,8 @@ class Program:
             self._messages += text
             ended = (b"\n" + self._messages).count(b"\nstep ") - len(self.step_ends)
             self.step_ends += [self._clock + time.perf_counter() - start] * ended
-        # Found anew, because only a suspended parent keeps the ids of its children from being reused.
-        self._family = family_of(self._process.pid)
+        # Only once: a search takes a core for milliseconds, which would count against a side that uses both.
+        self._family = self._family or family_of(self._process.pid)
         self._signal(signal.SIGSTOP)
         self._clock += time.perf_counter() - start
 
@@ -83,8 +80,8 @@ class Program:
 
     def _signal(self, number: int) -> None:
         for member in self._family:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(member, number)
+            with contextlib.suppress(psutil.NoSuchProcess):  # Also raised if its id has been reused.
+                member.send_signal(number)
 
 
 def run_in_turns(commands: Sequence[Sequence[str]], folder: Path, warmup: int, timed: int) -> list[Program]:

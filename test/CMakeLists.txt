@@ -108,7 +108,7 @@ endif()
 
 if(ZRUN_TEST_PYTHON)
   foreach(name golden same_bits resume bad_input bf16_state output memory survival dead_ranks zckpt deepspeed_config
-               plan probe less_memory metrics lora merge slurm_script manual)
+               plan probe less_memory metrics lora merge slurm_script manual turns)
     zrun_add_program_test(${name} train)
   endforeach()
   zrun_add_program_test(transformers peers peft nemotron chat datasets templates tokenizer gspo)
