@@ -18,10 +18,8 @@ inline std::optional<int64_t> free_bytes_for(FileSystem& files, const Path& fold
   return files.free_bytes(existing);
 }
 
-// Readers see the old contents or the new. It writes to `draft_name`, beside `path`, first.
-inline void replace_file(FileSystem& files, const Path& path, std::string_view contents,
-                         std::string_view draft_name) {
-  const Path draft = path.parent_path() / draft_name;
+// Readers see the old contents or the new. It writes to `draft` first, which must be on the same disk.
+inline void replace_file(FileSystem& files, const Path& path, std::string_view contents, const Path& draft) {
   try {
     write_file(files, draft, contents);
     files.rename(draft, path);

@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "core/file_lock.h"
+#include "core/file_operations.h"
 #include "core/folder_tree.h"
 #include "hub_upload/down/downloads.h"
 #include "hub_upload/tree_cache.h"
@@ -64,8 +65,10 @@ CachedRepo CachedRepo::resolve(const HubSettings& settings, const RepoId& repo_i
   require_valid(repo_id, revision);
   CachedRepo cached(settings, repo_id, revision);
   const bool has_copy = cached.take_cached_commit();
-  if (has_copy) cached.find_uncached_files();
-  if (has_copy && settings.offline) return cached;
+  if (has_copy && settings.offline) {
+    cached.find_uncached_files();
+    return cached;
+  }
   Observer impatient = observer;
   impatient.progress = [&, deadline_s = now_s() + patience_with_copy_s](const TransferProgress& progress) {
     if (has_copy && now_s() > deadline_s) throw SystemError("the Hub has not answered");
@@ -86,6 +89,7 @@ CachedRepo CachedRepo::resolve(const HubSettings& settings, const RepoId& repo_i
     if (!has_copy || observer.stop.stop_requested()) throw;
     observer.notify(fmt::format("note: using the cached copy of {}; {}", repo_id.name, error.what()));
   }
+  cached.find_uncached_files();
   return cached;
 }
 
@@ -176,10 +180,8 @@ void CachedRepo::fetch_missing(const std::vector<std::string>& paths, ProgressBo
 
 // The draft lies outside refs/, where the official client takes every file for a branch.
 void CachedRepo::publish(const Path& file, std::string_view text) const {
-  const Path unfinished = root() / ".zrun-main";
   local_files().make_folders(file.parent_path());
-  write_file(local_files(), unfinished, text);
-  local_files().rename(unfinished, file);
+  replace_file(local_files(), file, text, root() / ".zrun-main");
 }
 
 void CachedRepo::link_into_snapshot(const std::string& path) const {

@@ -138,8 +138,9 @@ void ProbeReport::add(const ProbedSize& size) {
 
 void ProbeReport::write_files() const {
   const auto write = [&](const std::string& name, const OrderedJson& report) {
-    replace_file(local_files(), setup_.config.output_dir / name,
-                 report.dump(2, ' ', false, OrderedJson::error_handler_t::replace) + "\n", "." + name);
+    const Path& folder = setup_.config.output_dir;
+    const std::string text = report.dump(2, ' ', false, OrderedJson::error_handler_t::replace) + "\n";
+    replace_file(local_files(), folder / name, text, folder / ("." + name));
   };
   OrderedJson results = OrderedJson::array();
   OrderedJson evidence = OrderedJson::array();

@@ -109,9 +109,9 @@ bool save_model_card(FileSystem& files, const Path& folder, const ModelCard& car
   const Path readme = folder / readme_name;
   if (files.exists(readme) && !holds_unedited_card(files, folder)) return false;
   // Half a card would count as an edited one, and never be replaced.
-  constexpr std::string_view draft_name = ".zrun-card";
-  if (!card.loss_curve.empty()) replace_file(files, folder / loss_curve_name, card.loss_curve, draft_name);
-  replace_file(files, readme, card.readme, draft_name);
+  const Path draft = folder / ".zrun-card";
+  if (!card.loss_curve.empty()) replace_file(files, folder / loss_curve_name, card.loss_curve, draft);
+  replace_file(files, readme, card.readme, draft);
   files.sync_folder(folder);
   return true;
 }
