@@ -5,6 +5,7 @@ import os
 import random
 import socket
 import subprocess
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -59,6 +60,14 @@ def run(command, folder, **options):
     return subprocess.run(
         command, cwd=folder, capture_output=True, text=True, timeout=600, check=False, **options
     )
+
+
+def wait_for(find, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := find()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
 
 
 def free_port():

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import MODELS, MPIRUN, ZRUN, Job, free_port, random_rows, run, write_rows
+from harness import MODELS, MPIRUN, ZRUN, Job, free_port, random_rows, run, wait_for, write_rows
 from network_hosts import HOSTS, SUBNET, Network, NoNamespacesError
 
 ENDLESS = {"max_steps": 10_000_000, "logging_steps": 20}
@@ -36,14 +36,6 @@ def network(tmp_path):
         pytest.skip(f"cannot make network namespaces: {error}")
     yield made
     made.close()
-
-
-def wait_for(find, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (found := find()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return found
 
 
 class Running:

@@ -1,11 +1,11 @@
 """The benchmarks' turns must give each program the machine to itself."""
 
 import sys
-import time
 
 import psutil
 import pytest
 import turns
+from harness import wait_for
 
 STEPS = 6
 # Like a launcher, it starts its rank in a process group of its own.
@@ -25,15 +25,14 @@ def command(id_file, rank=RANK):
 
 
 def test_a_rank_is_suspended_outside_its_turn(tmp_path):
+    def is_suspended():
+        return psutil.Process(int((tmp_path / "id").read_text())).status() == psutil.STATUS_STOPPED
+
     program = turns.Program(command("id", RANK + "time.sleep(600)"), tmp_path)
     try:
         for last_step in (1, STEPS):
             program.run(last_step)
-            rank = psutil.Process(int((tmp_path / "id").read_text()))
-            deadline = time.monotonic() + 60  # A signal arrives a moment later.
-            while rank.status() != psutil.STATUS_STOPPED:
-                assert time.monotonic() < deadline
-                time.sleep(0.01)
+            wait_for(is_suspended)  # A signal arrives a moment later.
     finally:
         program.kill()
 
