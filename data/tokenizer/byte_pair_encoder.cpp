@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "data/tokenizer/merge_queue.h"
+#include "data/tokenizer/token_chain.h"
 
 namespace zrun {
 namespace {
@@ -44,12 +45,6 @@ std::optional<std::pair<std::string_view, std::string_view>> merge_parts(const J
 
 // Aligned, so that no two threads write to one cache line.
 struct alignas(64) BytePairEncoder::Workspace::Buffers {
-  struct Symbol {
-    int32_t id;
-    int32_t previous;
-    int32_t next;
-    int32_t merge_rank;  // With the next.
-  };
   struct alignas(64) RememberedRun {
     uint8_t text_bytes = 0;
     uint8_t id_count = 0;
@@ -58,8 +53,8 @@ struct alignas(64) BytePairEncoder::Workspace::Buffers {
   };
   static constexpr size_t most_remembered = size_t{1} << 15;
 
-  std::vector<Symbol> symbols;
-  MergeQueue candidates;  // By rank, and then from the left.
+  TokenChain tokens;
+  MergeQueue candidates;
   // A run's hash gives it one place, which it takes from any other.
   std::vector<RememberedRun> remembered = std::vector<RememberedRun>(most_remembered);
 };
@@ -237,8 +232,9 @@ void BytePairEncoder::encode_run(std::string_view run, Workspace::Buffers& buffe
   spell_out(run, buffers);
   merge(buffers);
   const size_t first = ids.size();
-  for (int32_t index = 0; index < std::ssize(buffers.symbols); index = buffers.symbols[index].next) {
-    ids.push_back(buffers.symbols[index].id);
+  const TokenChain& tokens = buffers.tokens;
+  for (int32_t place = 0; place < tokens.places(); place = tokens.next(place)) {
+    ids.push_back(tokens.id(place));
   }
   const auto merged = std::span(ids).subspan(first);
   if (run.size() > known.text.size() || merged.size() > known.ids.size()) return;
@@ -251,12 +247,8 @@ void BytePairEncoder::encode_run(std::string_view run, Workspace::Buffers& buffe
 // As in the library, an unknown token waits for the next letter that has a token, and so comes after the
 // bytes of any letters between them.
 void BytePairEncoder::spell_out(std::string_view run, Workspace::Buffers& buffers) const {
-  buffers.symbols.clear();
-  buffers.symbols.reserve(run.size());
-  const auto append = [&](int32_t id) {
-    const auto index = static_cast<int32_t>(buffers.symbols.size());
-    buffers.symbols.push_back({id, index - 1, index + 1});
-  };
+  TokenChain& tokens = buffers.tokens;
+  tokens.reset(run.size());
   const auto fallback_id = [&](char byte) { return fallback_ids_[static_cast<unsigned char>(byte)]; };
   std::optional<int32_t> waiting;
   while (!run.empty()) {
@@ -264,13 +256,13 @@ void BytePairEncoder::spell_out(std::string_view run, Workspace::Buffers& buffer
     const std::string_view bytes = run.substr(0, letter.bytes);
     run.remove_prefix(letter.bytes);
     if (const int32_t* id = letter.value < 0 ? nullptr : letter_ids_.find(letter.value)) {
-      if (waiting) append(*waiting);
+      if (waiting) tokens.append(*waiting);
       waiting.reset();
-      append(*id);
+      tokens.append(*id);
     } else if (std::ranges::all_of(bytes, [&](char byte) { return fallback_id(byte).has_value(); })) {
-      for (const char byte : bytes) append(fallback_id(byte).value_or(0));
+      for (const char byte : bytes) tokens.append(fallback_id(byte).value_or(0));
     } else if (unknown_token_) {
-      if (waiting && !fuses_unknown_) append(*waiting);
+      if (waiting && !fuses_unknown_) tokens.append(*waiting);
       waiting = find(*unknown_token_);
       if (!waiting) {
         throw InputError("the tokenizer has no token for {}, and its unk_token {} is not in its vocabulary",
@@ -278,45 +270,29 @@ void BytePairEncoder::spell_out(std::string_view run, Workspace::Buffers& buffer
       }
     }
   }
-  if (waiting) append(*waiting);
+  if (waiting) tokens.append(*waiting);
 }
 
-// A linked list and a queue of candidates, so that a very long run takes n log n.
 void BytePairEncoder::merge(Workspace::Buffers& buffers) const {
-  constexpr int32_t no_merge = -1;
-  auto& symbols = buffers.symbols;
-  auto& candidates = buffers.candidates;
-  candidates.clear();
-  const auto count = static_cast<int32_t>(symbols.size());
-  const auto rank_merge = [&](int32_t left) {
-    auto& symbol = symbols[left];
-    const int32_t* rank =
-        symbol.next < count ? merge_ranks_.find(pair_key(symbol.id, symbols[symbol.next].id)) : nullptr;
-    symbol.merge_rank = rank != nullptr ? *rank : no_merge;
-    return rank != nullptr;
-  };
+  TokenChain& tokens = buffers.tokens;
+  MergeQueue& candidates = buffers.candidates;
   const auto offer = [&](int32_t left) {
-    if (rank_merge(left)) candidates.add(pair_key(symbols[left].merge_rank, left));
+    const int32_t right = tokens.next(left);
+    const int32_t* rank =
+        right < tokens.places() ? merge_ranks_.find(pair_key(tokens.id(left), tokens.id(right))) : nullptr;
+    candidates.set(left, rank != nullptr ? *rank : MergeQueue::no_merge);
   };
 
-  for (int32_t left = 0; left < count; ++left) {
-    if (rank_merge(left)) candidates.add_before_start(pair_key(symbols[left].merge_rank, left));
-  }
-  candidates.start();
-  while (!candidates.empty()) {
-    const uint64_t candidate = candidates.take();
-    const auto rank = static_cast<int32_t>(candidate >> 32);
-    const auto left = static_cast<int32_t>(candidate);
-    auto& symbol = symbols[left];
-    if (symbol.merge_rank != rank) continue;  // An earlier merge took one of the two.
-    auto& right = symbols[symbol.next];
-    symbol.id = merge_results_[rank];
-    symbol.next = right.next;
-    right.merge_rank = no_merge;
-    if (symbol.next < count) symbols[symbol.next].previous = left;
-    if (symbol.previous >= 0) offer(symbol.previous);
+  candidates.reset(tokens.places());
+  for (int32_t left = 0; left < tokens.places(); ++left) offer(left);
+  while (const std::optional<MergeQueue::Merge> first = candidates.first()) {
+    const auto [left, rank] = *first;
+    candidates.set(tokens.next(left), MergeQueue::no_merge);
+    tokens.merge_with_next(left, merge_results_[rank]);
+    if (left > 0) offer(tokens.previous(left));
     offer(left);
   }
+  if (tokens.places() > mebi) candidates = {};  // Makes room for the ids of a very long run.
 }
 
 }  // namespace zrun

@@ -1,43 +1,76 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
-#include <functional>
+#include <array>
+#include <limits>
+#include <optional>
+#include <ranges>
+#include <utility>
 #include <vector>
+
+#include "core/numbers.h"
+#include "data/tokenizer/integer_map.h"
 
 namespace zrun {
 
-// Hands out keys, the least first. Those that are there before `start` are sorted once, which keeps them out
-// of the heap: one of millions misses the cache at most of its levels.
+// The rank of the merge that each place of a run offers, below a tree of the least ranks. Unlike a heap, it
+// keeps no outdated entries, takes 4 bytes a place, and serves neighbouring merges from the same cache lines.
 class MergeQueue {
  public:
-  void clear() {
-    sorted_.clear();
-    heap_.clear();
+  static constexpr int32_t no_merge = std::numeric_limits<int32_t>::max();
+  struct Merge {
+    int32_t place;
+    int32_t rank;
+  };
+
+  void reset(int32_t places) {
+    level_starts_.clear();
+    int64_t nodes = 0;
+    for (root_entries_ = places; root_entries_ > std::ssize(root_); nodes += root_entries_) {
+      level_starts_.push_back(nodes);
+      root_entries_ = ceil_div(root_entries_, width);
+    }
+    std::fill_n(root_.begin(), root_entries_, no_merge);
+    Node vacant;
+    vacant.fill(no_merge);
+    nodes_.assign(nodes, vacant);
   }
 
-  void add_before_start(uint64_t key) { sorted_.push_back(key); }
-  void start() { std::ranges::sort(sorted_, std::greater{}); }
-
-  void add(uint64_t key) {
-    heap_.push_back(key);
-    std::ranges::push_heap(heap_, std::greater{});
+  void set(int32_t place, int32_t rank) {
+    for (const int64_t start : level_starts_) {
+      Node& node = nodes_[start + place / width];
+      if (std::exchange(node[place % width], rank) == rank) return;
+      for (const int32_t other : node) rank = std::min(rank, other);
+      place /= width;
+    }
+    root_[place] = rank;
   }
 
-  bool empty() const { return sorted_.empty() && heap_.empty(); }
-
-  uint64_t take() {
-    const bool from_heap = sorted_.empty() || (!heap_.empty() && heap_.front() < sorted_.back());
-    if (from_heap) std::ranges::pop_heap(heap_, std::greater{});
-    std::vector<uint64_t>& keys = from_heap ? heap_ : sorted_;
-    const uint64_t key = keys.back();
-    keys.pop_back();
-    return key;
+  // Of those with the least rank, the leftmost.
+  std::optional<Merge> first() const {
+    uint64_t least = pair_key(no_merge, 0);
+    for (int32_t entry = 0; entry < root_entries_; ++entry) {
+      least = std::min(least, pair_key(root_[entry], entry));
+    }
+    Merge merge{.place = static_cast<int32_t>(least), .rank = static_cast<int32_t>(least >> 32)};
+    if (merge.rank == no_merge) return std::nullopt;
+    for (const int64_t start : std::views::reverse(level_starts_)) {
+      const Node& node = nodes_[start + merge.place];
+      const auto entry = static_cast<int32_t>(std::ranges::find(node, merge.rank) - node.begin());
+      merge.place = merge.place * width + entry;
+    }
+    return merge;
   }
 
  private:
-  std::vector<uint64_t> sorted_;
-  std::vector<uint64_t> heap_;
+  static constexpr int32_t width = 16;
+  using Node = std::array<int32_t, width>;
+
+  // Most runs fit in the root, where a search is quicker than keeping a tree up to date.
+  std::array<int32_t, 64> root_{};
+  int64_t root_entries_ = 0;
+  std::vector<Node> nodes_;
+  std::vector<int64_t> level_starts_;  // From the places' own ranks upwards.
 };
 
 }  // namespace zrun

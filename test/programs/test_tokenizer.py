@@ -117,6 +117,25 @@ def test_a_file_of_several_batches_is_cut_only_where_no_merge_can_cross(tmp_path
     check_ids(tmp_path, changed_file("llama2", **model), ["a!"], ("a" * 2001 + "!你。") * 700, threads=1)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_words_that_cannot_be_cut_under_merges_in_any_order(tmp_path, seed):
+    """A merge may offer one of a lower rank. The queue of merges gains a level above each of `full`."""
+    generator = random.Random(seed)
+    tokens = ["a", "b", "aa", "ab", "ba", "bb"]
+    merges = ["a a", "a b", "b a", "b b"]
+    while len(merges) < 60:
+        left, right = generator.choices(tokens[:20], k=2)
+        if f"{left} {right}" not in merges:
+            merges.append(f"{left} {right}")
+            tokens += [] if left + right in tokens else [left + right]
+    generator.shuffle(merges)
+    full = [64, 64 * 16, 64 * 16**2]
+    lengths = [*range(1, 40), *(length + more for length in full for more in range(-2, 3)), 2**20 + 1]
+    generator.shuffle(lengths)
+    *rows, text = ("".join(generator.choices("ab", k=length)) for length in lengths)
+    check_ids(tmp_path, changed_file("llama2", **small_model(tokens, merges)), rows, text)
+
+
 def test_merges_of_the_tokens_of_bytes(tmp_path):
     every_byte = [f"<0x{byte:02X}>" for byte in range(256)]
     model = small_model([*every_byte, "a", "a<0x62>", "<0x62><0x63>"], ["<0x62> <0x63>", "a <0x62>"])
