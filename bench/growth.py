@@ -40,6 +40,12 @@ def train_twice(folder: Path) -> Costs:
     yield ", cached", measure(folder, "zrun train.cfg --output_dir=out/again")
 
 
+def train_and_preview(folder: Path) -> Costs:
+    """A trivial job peaks in its step, which hides part of a small input's memory. A preview has no step."""
+    yield from train(folder)
+    yield ", preview", measure(folder, "zrun preview train.cfg --dataset_prepared_path=out/previewed")
+
+
 def transfer(folder: Path) -> Costs:
     """The hub runs in this process, so its work does not count."""
     with Hub(folder / "out" / "hub") as hub:
@@ -82,7 +88,7 @@ class Case:
 CASES = [
     Case("length", "tokens in a trained row", 500, inputs.write_long_samples, work=inputs.flops_of_sample),
     Case("length", "words in a row of text", 400_000, inputs.write_long_text),
-    Case("length", "letters in one word", 2_000_000, inputs.write_long_word),
+    Case("length", "letters in one word", 2_000_000, inputs.write_long_word, train_and_preview),
     Case("length", "turns in a chat", 100, inputs.write_long_chats),
     Case("dataset", "packed rows of ids", 200_000, inputs.write_id_rows, train_twice),
     Case("dataset", "packed rows of text", 20_000, inputs.write_text_rows),
