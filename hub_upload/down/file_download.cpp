@@ -44,7 +44,8 @@ class Fetcher {
     const std::string map = read_map(download_);
     const int64_t kept_bytes = size() - missing_bytes(download_);
     const OpenMode mode = kept_bytes > 0 ? OpenMode::update : OpenMode::create;
-    map_ = local_files().open(map_path(download_), mode);
+    // One part has nothing to go on from, and among thousands of small files the maps slow the file system.
+    if (map.size() > 1) map_ = local_files().open(map_path(download_), mode);
     data_ = local_files().open(data_path(download_), mode);
     if (kept_bytes > 0) {
       say(fmt::format("kept {} of {} from an earlier run", format_bytes(kept_bytes), format_bytes(size())));
@@ -57,7 +58,7 @@ class Fetcher {
           Gate::Pass connection = link_.pool().acquire(range_of(part, size()).size(), group.stop());
           group.start([&, part, held = std::move(connection)] {
             fetch_range(range_of(part, size()), group.stop());
-            map_->write_at(part, std::as_bytes(std::span(&arrived, 1)));
+            if (map_) map_->write_at(part, std::as_bytes(std::span(&arrived, 1)));
           });
         }
       });

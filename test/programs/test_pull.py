@@ -56,6 +56,19 @@ def test_a_killed_pull_goes_on_and_leaves_no_file_that_looks_whole(site):
     assert downloaded_bytes(site) <= SIZE + 9 * MIB
 
 
+@pytest.mark.parametrize("has_arrived", [False, True])
+def test_a_file_of_one_part_gets_no_map_but_one_that_is_there_counts(site, has_arrived):
+    name = "step 1/größe #1?%20.bin"
+    site.run_until_killed(1, "download", *PULL, "--include", "step 1/*.bin", hook="intercept")
+    [data] = (site.folder / "copy").rglob("*.zrun-v1-*")
+    assert data.suffix == ".zrun-v1-data"
+    if has_arrived:
+        data.write_bytes(FILES[name])
+        data.with_suffix(".zrun-v1-parts").write_text("#")
+    assert ("from an earlier run" in pull(site).errors) == has_arrived
+    assert not (site.folder / "copy" / ".cache").exists()
+
+
 def test_the_unfinished_file_of_an_older_commit_is_removed(site):
     site.run_until_killed(4, "download", *PULL, "--connections", "1", "--include", "big*", hook="intercept")
     site.hub.put_files(REPO, {"big.bin": noise(100, 1)})
