@@ -62,10 +62,10 @@ def run(command, folder, **options):
     )
 
 
-def wait_for(find, seconds=60):
+def wait_for(find, seconds=60, log=lambda: ""):
     deadline = time.monotonic() + seconds
     while not (found := find()):
-        assert time.monotonic() < deadline
+        assert time.monotonic() < deadline, log()[-3000:]
         time.sleep(0.02)
     return found
 

@@ -10,14 +10,13 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from contextlib import contextmanager
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import yaml
-from harness import MODELS, Job, logged, random_rows, run, write_model_config, write_rows
+from harness import MODELS, Job, logged, random_rows, run, wait_for, write_model_config, write_rows
 from hub_harness import BULK, HF, REPO, digests, on_nth
 from testhub import Fault, Reply
 
@@ -71,10 +70,7 @@ def trainer(site):
 
 
 def wait_until(condition, log):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, log()[-3000:]
-        time.sleep(0.02)
+    wait_for(condition, seconds=120, log=log)
 
 
 def remote(site, folder=""):
