@@ -9,7 +9,17 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import MPIRUN, Job, logged, random_rows, read_state, run, write_model_config, write_rows
+from harness import (
+    MPIRUN,
+    Job,
+    logged,
+    random_rows,
+    read_state,
+    run,
+    wait_for,
+    write_model_config,
+    write_rows,
+)
 
 STEPS = 400
 
@@ -72,10 +82,7 @@ def await_end(ids):
         except OSError:
             return False
 
-    deadline = time.monotonic() + 60
-    while any(map(is_running, ids)):
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+    wait_for(lambda: not any(map(is_running, ids)))
 
 
 def test_fifty_kills_at_random_moments_and_rank_counts_change_no_byte(job):
