@@ -1,12 +1,11 @@
-# Finds the CUDA toolkit, and defines zrun_cuda_headers and zrun_add_cuda_back_end(). The offline benchmark
-# includes this file too, so it needs nothing else of the project.
+# Finds the CUDA toolkit, and defines zrun_cuda_headers and zrun_add_cuda_back_end().
 
 set(ZRUN_WITH_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for whether nvcc is found")
 set(ZRUN_CUDA_ARCHITECTURES "80;89;90;100;120" CACHE STRING "The GPUs to compile for; others use the driver's compiler")
 
 set(zrun_cuda_folder ${CMAKE_CURRENT_LIST_DIR}/../compute/cuda)
 cmake_path(NORMAL_PATH zrun_cuda_folder)
-set(zrun_cuda_host_sources context.cpp cuda_device.cpp matmul.cpp staging.cpp survey.cpp)
+set(zrun_cuda_host_sources context.cpp cuda_device.cpp current_gpu.cpp event_timer.cpp matmul.cpp staging.cpp survey.cpp)
 set(zrun_cuda_kernels column_sums.cu elementwise.cu flash_attention.cu optimizer.cu plain_products.cu row_kernels.cu)
 list(TRANSFORM zrun_cuda_host_sources PREPEND ${zrun_cuda_folder}/)
 list(TRANSFORM zrun_cuda_kernels PREPEND ${zrun_cuda_folder}/)

@@ -97,13 +97,24 @@ std::unique_ptr<Communicator> join_over_mpi(const Placement& placement, const st
   return job->ranks() == placement.ranks ? watch_job(job, alarm, overrides) : nullptr;
 }
 
+// NCCL refuses two ranks of one host on one GPU. So each rank poses as a host, and they talk over loopback.
+void pose_as_own_host(int rank) {
+  ::setenv("NCCL_HOSTID", fmt::format("zrun-rank-{}", rank).c_str(), 1);
+  ::setenv("NCCL_NET", "Socket", 1);
+  ::setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+  for (const char* feature : {"NCCL_NVLS_ENABLE", "NCCL_MNNVL_ENABLE"}) ::setenv(feature, "0", 1);
+}
+
 }  // namespace
+
+bool ranks_share_gpu() { return process_environment("ZRUN_TEST_SHARE_GPU") == "1"; }
 
 int launcher_rank() { return find_placement(process_environment).rank; }
 
 std::unique_ptr<Communicator> join_job(const WatchOptions& options) {
   const Placement placement = find_placement(process_environment);
   if (placement.ranks <= 1) return make_single_rank_communicator();
+  if (ranks_share_gpu()) pose_as_own_host(placement.rank);  // Before any thread can read the environment.
   const auto alarm = std::make_shared<Alarm>(placement.rank, options);
   if (placement.offers_mpi && !obstacle_to_mpi()) {
     if (std::unique_ptr<Communicator> job = join_over_mpi(placement, alarm)) return job;

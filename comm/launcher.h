@@ -10,6 +10,9 @@ namespace zrun {
 // This process's rank according to its launcher's environment variables; 0 without a launcher.
 int launcher_rank();
 
+// Whether ZRUN_TEST_SHARE_GPU=1 lets all ranks use their first GPU. That is slow, and only for testing.
+bool ranks_share_gpu();
+
 // Joins the job that the launcher started: over MPI if it can, and otherwise over the control plane alone,
 // which moves no tensors. Either way the control plane watches it. Without a launcher this is the only rank,
 // and neither is started.

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "comm/nccl_backlog.h"
-#include "comm/nccl_library.h"
+#include "comm/nccl_handle.h"
 
 namespace zrun {
 namespace cuda {
@@ -18,11 +18,35 @@ constexpr milliseconds inspection_period = 100ms;
 // For each step of ending a communicator: nothing is left that would be worth a longer wait.
 constexpr milliseconds longest_farewell = 20s;
 
-// That variable overrides the communicator's own setting.
-void require_non_blocking() {
+int version_code() {
+  int code = 0;
+  check(nccl().get_version(&code), "report of its version");
+  return code;
+}
+
+// Non-blocking mode is preferred, because only then can a communicator be aborted at any moment. But in
+// NCCL 2.26 it hangs at random, and the variable overrides the communicator's own setting anyway.
+bool uses_blocking_mode() {
   const char* blocking = std::getenv("NCCL_COMM_BLOCKING");
-  if (blocking == nullptr || std::string_view(blocking) != "1") return;
-  throw SystemError("with NCCL_COMM_BLOCKING=1, a job that hangs could never be ended; unset it");
+  return version_code() / 100 == 226 || (blocking != nullptr && std::string_view(blocking) == "1");
+}
+
+ncclResult_t send_and_receive(const Tensor& outgoing, const Tensor& incoming, int rank, int ranks,
+                              ncclComm_t handle, cudaStream_t stream) {
+  const int64_t bytes = incoming.columns * element_bytes(incoming.type);
+  ncclResult_t result = nccl().group_start();
+  if (is_error(result)) return result;
+  for (int peer = 0; peer < ranks && !is_error(result); ++peer) {
+    if (peer == rank) continue;
+    if (rank < incoming.rows) {
+      result = nccl().send(outgoing.row<std::byte>(peer), bytes, ncclInt8, peer, handle, stream);
+    }
+    if (peer >= incoming.rows || is_error(result)) continue;
+    result = nccl().receive(incoming.row<std::byte>(peer), bytes, ncclInt8, peer, handle, stream);
+  }
+  // Also after an error: an open group would swallow this thread's later calls.
+  const ncclResult_t end = nccl().group_end();
+  return is_error(result) ? result : end;
 }
 
 // Rank 0's id. A rank that cannot load NCCL says so here, as the others would wait for it in vain.
@@ -31,7 +55,6 @@ ncclUniqueId agree_on_id(Communicator& job) {
   ncclUniqueId id{};
   std::string report;
   try {
-    require_non_blocking();
     const Nccl& loaded = nccl();
     if (job.rank() == 0) check(loaded.get_unique_id(&id), "start");
     report = ready + std::string(id.internal, sizeof(id));
@@ -50,14 +73,15 @@ class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(std::shared_ptr<Communicator> job, Device& gpu, milliseconds timeout, RanksAre kind)
       : job_(std::move(job)), gpu_(gpu), timeout_(timeout), kind_(kind) {
-    make_current(gpu_);
-    check(cudaGetDevice(&gpu_index_), "name the current GPU");
+    const CurrentGpu current(gpu_index_);
     const ncclUniqueId id = agree_on_id(*job_);
-    // Only a non-blocking communicator can be aborted at any moment.
+    is_blocking_ = uses_blocking_mode();
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
+    config.blocking = is_blocking_ ? 1 : 0;
     or_fail([&] {
-      complete("start", timeout_, [&] { return nccl().init(&handle_, ranks(), id, rank(), &config); });
+      complete("start", timeout_, [id, config, rank = rank(), ranks = ranks()](ncclComm_t& handle) mutable {
+        return nccl().init(&handle, ranks, id, rank, &config);
+      });
       watchdog_ = std::thread([this, stop = stop_watchdog_.get_future()] { watch(stop); });
     });
   }
@@ -69,10 +93,10 @@ class NcclCommunicator final : public Communicator {
       // The others may never come to an orderly end, and the error should not wait for them.
       if (std::uncaught_exceptions() > 0) throw SystemError("rank {} has failed", rank());
       const milliseconds limit = std::min(timeout_, longest_farewell);
-      make_current(gpu_);
+      const CurrentGpu current(gpu_index_);
       poll("last collective", limit, [&] { return inspect() == nullptr; });
-      complete("shutdown", limit, [&] { return nccl().finalize(handle_); });
-      release(nccl().destroy);
+      complete("shutdown", limit, nccl().finalize);
+      handle_->end(nccl().destroy, longest_farewell);
     } catch (const std::exception&) {
       fail(std::current_exception());
     }
@@ -84,8 +108,8 @@ class NcclCommunicator final : public Communicator {
   void all_reduce(Stream& stream, const Tensor& values) override {
     expect(values.type == DType::f32 && values.contiguous(), "an fp32 vector to sum");
     if (values.elements() == 0) return;
-    issue("all-reduce", stream, [&](cudaStream_t native) {
-      return nccl().all_reduce(values.data, values.data, values.elements(), ncclFloat32, ncclSum, handle_,
+    issue("all-reduce", stream, [=](ncclComm_t handle, cudaStream_t native) {
+      return nccl().all_reduce(values.data, values.data, values.elements(), ncclFloat32, ncclSum, handle,
                                native);
     });
   }
@@ -94,8 +118,8 @@ class NcclCommunicator final : public Communicator {
     expect(whole.type == DType::f32, "an fp32 vector to sum");
     expect_parts(whole, shard);
     if (shard.elements() == 0) return;
-    issue("reduce-scatter", stream, [&](cudaStream_t native) {
-      return nccl().reduce_scatter(whole.data, shard.data, shard.elements(), ncclFloat32, ncclSum, handle_,
+    issue("reduce-scatter", stream, [=](ncclComm_t handle, cudaStream_t native) {
+      return nccl().reduce_scatter(whole.data, shard.data, shard.elements(), ncclFloat32, ncclSum, handle,
                                    native);
     });
   }
@@ -103,8 +127,8 @@ class NcclCommunicator final : public Communicator {
   void all_gather(Stream& stream, const Tensor& shard, const Tensor& whole) override {
     expect_parts(whole, shard);
     if (shard.elements() == 0) return;
-    issue("all-gather", stream, [&](cudaStream_t native) {
-      return nccl().all_gather(shard.data, whole.data, shard.bytes(), ncclInt8, handle_, native);
+    issue("all-gather", stream, [=](ncclComm_t handle, cudaStream_t native) {
+      return nccl().all_gather(shard.data, whole.data, shard.bytes(), ncclInt8, handle, native);
     });
   }
 
@@ -116,21 +140,8 @@ class NcclCommunicator final : public Communicator {
         incoming.rows <= ranks() && (!sends || (outgoing.rows >= ranks() && outgoing.type == incoming.type &&
                                                 outgoing.columns == incoming.columns)),
         "a row for each rank, as long as those that arrive");
-    const int64_t bytes = incoming.columns * element_bytes(incoming.type);
-    issue("all-to-all", stream, [&](cudaStream_t native) {
-      ncclResult_t result = nccl().group_start();
-      if (is_error(result)) return result;
-      for (int peer = 0; peer < ranks() && !is_error(result); ++peer) {
-        if (peer == rank()) continue;
-        if (sends) {
-          result = nccl().send(outgoing.row<std::byte>(peer), bytes, ncclInt8, peer, handle_, native);
-        }
-        if (peer >= incoming.rows || is_error(result)) continue;
-        result = nccl().receive(incoming.row<std::byte>(peer), bytes, ncclInt8, peer, handle_, native);
-      }
-      // Also after an error: an open group would swallow this thread's later calls.
-      const ncclResult_t end = nccl().group_end();
-      return is_error(result) ? result : end;
+    issue("all-to-all", stream, [=, rank = rank(), ranks = ranks()](ncclComm_t handle, cudaStream_t native) {
+      return send_and_receive(outgoing, incoming, rank, ranks, handle, native);
     });
   }
 
@@ -164,10 +175,12 @@ class NcclCommunicator final : public Communicator {
   void issue(const char* name, Stream& stream, const Call& call) {
     or_fail([&] {
       throw_if_failed();
-      make_current(gpu_);
+      const CurrentGpu current(gpu_index_);
       cudaStream_t native = native_stream(stream);
       keep_threads_in_step();
-      backlog_.add(name, native, [&] { complete(name, timeout_, [&] { return call(native); }); });
+      backlog_.add(name, native, [&] {
+        complete(name, timeout_, [call, native](ncclComm_t handle) { return call(handle, native); });
+      });
       keep_threads_in_step();
     });
   }
@@ -178,13 +191,25 @@ class NcclCommunicator final : public Communicator {
     if (kind_ == RanksAre::threads) job_->exchange("");
   }
 
-  // NCCL carries a call out on a thread of its own. Until it has, a collective is not in its stream, and
-  // later work would overtake it. This waits for that thread, not for the GPU.
-  template <class Call>
-  void complete(const char* action, milliseconds limit, const Call& call) {
-    const ncclResult_t result = with_handle(call);
+  // Another thread carries the call out: NCCL's own, or in blocking mode one of ours, so that the wait has a
+  // deadline either way. Until it has, a collective is not in its stream, and later work would overtake it.
+  // This waits for that thread, not for the GPU.
+  void complete(const char* action, milliseconds limit, const NcclHandle::Call& call) {
+    throw_if_failed();
+    const ncclResult_t result =
+        is_blocking_ ? await(action, limit, handle_->call_on_own_thread(call)) : handle_->call(call);
+    throw_if_failed();
     check(result, action);
     if (result == ncclInProgress) poll(action, limit, [&] { return state(action) == ncclSuccess; });
+  }
+
+  ncclResult_t await(const char* action, milliseconds limit, std::future<ncclResult_t> result) const {
+    const Clock::time_point start = Clock::now();
+    while (result.wait_for(inspection_period) == std::future_status::timeout) {
+      throw_if_failed();
+      check_deadline(start, limit, action);
+    }
+    return result.get();
   }
 
   template <class Done>
@@ -202,20 +227,15 @@ class NcclCommunicator final : public Communicator {
     }
   }
 
-  // Throws rather than returns an error.
+  // Throws rather than returns an error. Another thread's call counts as work in progress.
   ncclResult_t state(const char* action) {
-    ncclResult_t found = ncclSuccess;
-    check(with_handle([&] { return nccl().get_state(handle_, &found); }), action);
+    ncclResult_t found = ncclInProgress;
+    const std::optional<ncclResult_t> asked =
+        handle_->try_call([&](ncclComm_t handle) { return nccl().get_state(handle, &found); });
+    throw_if_failed();
+    check(asked.value_or(ncclSuccess), action);
     check(found, action);
     return found;
-  }
-
-  // NCCL allows one call at a time on a communicator, and none once its abort has begun.
-  template <class Call>
-  ncclResult_t with_handle(const Call& call) {
-    const std::scoped_lock lock(handle_mutex_);
-    throw_if_failed();
-    return call();
   }
 
   const char* inspect() {
@@ -228,7 +248,7 @@ class NcclCommunicator final : public Communicator {
   // The host cannot watch for itself: behind a collective that hangs, it may be stuck in a kernel launch.
   void watch(const std::future<void>& stop) {
     try {
-      make_current(gpu_);
+      const CurrentGpu current(gpu_index_);
       while (stop.wait_for(inspection_period) == std::future_status::timeout) inspect();
     } catch (const std::exception&) {
       fail(std::current_exception());
@@ -254,27 +274,7 @@ class NcclCommunicator final : public Communicator {
       failure_ = lost_rank ? lost_rank : cause;
     }
     fail_device(gpu_, own_failure());
-    release(nccl().abort);
-  }
-
-  // Destroying and aborting block even on a non-blocking communicator. One that is stuck is left behind.
-  void release(ncclResult_t (*end)(ncclComm_t)) {
-    std::unique_lock lock(handle_mutex_);
-    ncclComm_t handle = std::exchange(handle_, nullptr);
-    lock.unlock();
-    if (handle == nullptr) return;
-    std::promise<void> ended;
-    const std::future<void> has_ended = ended.get_future();
-    std::thread thread([end, handle, index = gpu_index_, ended = std::move(ended)]() mutable {
-      cudaSetDevice(index);
-      end(handle);
-      ended.set_value();
-    });
-    if (has_ended.wait_for(longest_farewell) == std::future_status::ready) {
-      thread.join();
-    } else {
-      thread.detach();
-    }
+    handle_->end(nccl().abort, longest_farewell);
   }
 
   std::exception_ptr own_failure() const {
@@ -288,11 +288,11 @@ class NcclCommunicator final : public Communicator {
 
   std::shared_ptr<Communicator> job_;
   Device& gpu_;
-  int gpu_index_ = 0;
+  int gpu_index_ = gpu_index(gpu_);
   milliseconds timeout_;
   RanksAre kind_;
-  std::mutex handle_mutex_;
-  ncclComm_t handle_ = nullptr;
+  bool is_blocking_ = false;
+  std::shared_ptr<NcclHandle> handle_ = std::make_shared<NcclHandle>(gpu_index_);
   mutable std::mutex failure_mutex_;
   std::exception_ptr failure_;
   Backlog backlog_;
@@ -309,8 +309,7 @@ std::unique_ptr<Communicator> make_nccl_communicator(const std::shared_ptr<Commu
 }
 
 std::string nccl_version() {
-  int code = 0;
-  cuda::check(cuda::nccl().get_version(&code), "report of its version");
+  const int code = cuda::version_code();
   return fmt::format("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
 }
 

@@ -141,7 +141,7 @@ struct AttentionBackward {
   Tensor d_q;
   Tensor d_k;
   Tensor d_v;
-  Tensor d_q_sums;  // Workspace, as q but f32; may be `d_q`.
+  Tensor d_q_sums;  // Workspace, as q but f32; may be `d_q`. A GPU does not use it.
   Tensor row_dots;  // Workspace, as log_sums.
 };
 

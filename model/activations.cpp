@@ -48,7 +48,8 @@ LayerActivations take_layer(const Taker& take, const DecoderSpec& spec, const La
           .up = take.values(layer.mlp_width)};
 }
 
-LayerScratch take_scratch(const Taker& take, const DecoderSpec& spec, const LayerSpec& layer) {
+LayerScratch take_scratch(const Taker& take, const DecoderSpec& spec, const LayerSpec& layer,
+                          DeviceKind device) {
   const int64_t query_width = layer.heads * spec.head_size;
   LayerScratch scratch{.mlp_hidden = take.values(layer.mlp_width),
                        .d_norm = take.values(spec.width),
@@ -57,7 +58,9 @@ LayerScratch take_scratch(const Taker& take, const DecoderSpec& spec, const Laye
                        .d_k = take.values(layer.kv_heads * spec.head_size),
                        .d_v = take.values(layer.kv_heads * spec.head_size),
                        .row_dots = take.floats(layer.heads)};
-  scratch.d_q_sums = take.type == DType::f32 ? scratch.d_q : take.floats(query_width);
+  // A GPU keeps these sums in registers.
+  const bool needs_sums = take.type != DType::f32 && device == DeviceKind::cpu;
+  scratch.d_q_sums = needs_sums ? take.floats(query_width) : scratch.d_q;
   return scratch;
 }
 
@@ -73,12 +76,7 @@ LoraScratch take_lora(const Taker& take, const DecoderSpec& spec, const LoraSpec
 }
 
 HeadActivations take_head(const Taker& take, const DecoderSpec& spec, DeviceKind device) {
-  // Each chunk reads the head's weights and rewrites their gradient, so few rows a chunk would be slow.
-  // A GPU does far more arithmetic in the time that it moves a byte, and so needs more.
-  const int64_t chunk_logits = device == DeviceKind::cpu ? 16 * mebi : 256 * mebi;
-  constexpr int64_t row_multiple = 128;
-  const int64_t rows = std::min(
-      std::max(chunk_logits / spec.vocabulary / row_multiple, int64_t{1}) * row_multiple, take.tokens);
+  const int64_t rows = head_chunk_rows(spec, device, take.tokens);
   const Taker take_chunk{take.arena, take.type, rows};
   HeadActivations head{.selected = take.values(spec.width),
                        .norm = take.norm(spec.width),
@@ -94,6 +92,14 @@ LayerCache take_cache(const Taker& take, int64_t width) {
 }
 
 }  // namespace
+
+int64_t head_chunk_rows(const DecoderSpec& spec, DeviceKind device, int64_t tokens) {
+  // Each chunk reads the head's weights and rewrites their gradient, so few rows a chunk would be slow.
+  // A GPU does far more arithmetic in the time that it moves a byte, and so needs more.
+  const int64_t chunk_logits = device == DeviceKind::cpu ? 16 * mebi : 256 * mebi;
+  constexpr int64_t row_multiple = 128;
+  return std::min(std::max(chunk_logits / spec.vocabulary / row_multiple, int64_t{1}) * row_multiple, tokens);
+}
 
 Activations::Activations(Arena& arena, const DecoderSpec& spec, const DecoderOptions& options)
     : recompute(options.recompute) {
@@ -119,7 +125,7 @@ Activations::Activations(Arena& arena, const DecoderSpec& spec, const DecoderOpt
   } else {
     for (const LayerSpec& layer : spec.layers) layers.push_back(take_layer(take, spec, layer));
   }
-  scratch = take_scratch(take, spec, widest(spec.layers));
+  scratch = take_scratch(take, spec, widest(spec.layers), options.device);
   if (spec.lora) lora = take_lora(take, spec, *spec.lora);
   for (size_t i = 0; i < layers.size() && spec.lora && !recompute; ++i) {
     constexpr int64_t adapters = LayerParameters::most_linear_maps;

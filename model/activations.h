@@ -89,6 +89,9 @@ struct HeadActivations {
   Tensor losses;
 };
 
+// How many of a micro-batch's tokens the head takes at once.
+int64_t head_chunk_rows(const DecoderSpec& spec, DeviceKind device, int64_t tokens);
+
 // Every buffer that a decoder computes in: flat, and sized for the largest micro-batch.
 struct Activations {
   Activations(Arena& arena, const DecoderSpec& spec, const DecoderOptions& options);

@@ -8,7 +8,7 @@
 namespace zrun {
 
 void RunEnding::finish(const StopRequest& stop) const {
-  parts_.engine.finish();
+  finish_computing();
   // A signal that has only asked for the save is no reason to give it up.
   const bool was_asked = stop.signal() != 0;
   const auto cancelled = [&] { return !was_asked && stop.signal() != 0; };
@@ -27,7 +27,7 @@ void RunEnding::finish(const StopRequest& stop) const {
 void RunEnding::stop_early(int signal, int64_t step) const {
   parts_.display.clear();
   parts_.display.say(fmt::format("signal {} asks the run to stop, so it saves step {}", signal, step));
-  parts_.engine.finish();
+  finish_computing();
   if (!parts_.saver.save_now()) {
     publish_before_failing();
     throw SharedError(ExitStatus::failed,
@@ -67,6 +67,13 @@ void RunEnding::update_what_describes_the_result() const {
         "note: {} is from an earlier run; 'zrun merge' with --overwrite_output_dir=true replaces it",
         merged.string()));
   }
+}
+
+void RunEnding::finish_computing() const {
+  parts_.engine.finish();
+  if (parts_.timed_steps == 0 || parts_.communicator.rank() != 0) return;
+  write_operation_times(*parts_.operation_times, parts_.timed_steps, parts_.config.output_dir, parts_.files,
+                        parts_.display.notifier());
 }
 
 void RunEnding::save_profile() const {

@@ -19,6 +19,8 @@ class RunEnding {
     Saver& saver;
     Publisher* publisher = nullptr;
     const Trace* trace = nullptr;
+    const OperationTimes* operation_times = nullptr;
+    int64_t timed_steps = 0;
   };
 
   explicit RunEnding(const Parts& parts) : parts_(parts) {}
@@ -30,6 +32,7 @@ class RunEnding {
 
  private:
   void update_what_describes_the_result() const;
+  void finish_computing() const;
   void save_profile() const;
   void publish(bool with_model, const std::function<bool()>& cancelled) const;
   void publish_before_failing() const;

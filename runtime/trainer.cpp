@@ -26,8 +26,7 @@ std::unique_ptr<Publisher> start_publisher(const Config& config, Communicator& c
 class Trainer {
  public:
   Trainer(const Config& config, LaunchedRank& rank, StopRequest stop, FileSystem& files)
-      : rank_(rank),
-        communicator_(rank.job()),
+      : communicator_(rank.job()),
         display_(rank.display()),
         stop_(std::move(stop)),
         files_(files),
@@ -35,8 +34,7 @@ class Trainer {
         gpu_(choose_gpu(config.device, communicator_, notify_)),
         claim_(config, communicator_, files),
         publisher_(start_publisher(config, communicator_)),
-        setup_(config, choose_checkpoint(config, claim_, communicator_, display_), gpu_, communicator_,
-               display_),
+        setup_(config, choose_checkpoint(config, claim_, communicator_, display_), gpu_, rank),
         reporter_(display_, setup_),
         flops_(setup_.model.spec, setup_.model.parameters),
         log_(setup_.plan, setup_.model.parameters.model_layout().parameter_count(), communicator_.ranks()) {}
@@ -48,6 +46,7 @@ class Trainer {
     stop_.begin_listening();
     for (int64_t step = log_.progress().step() + 1; step <= setup_.plan.total_steps(); ++step) {
       take_step(step);
+      count_timed_step();
       if (has_diverged(step)) ending().fail_as_diverged(step - skips_in_a_row_ + 1);
       if (validates && setup_.plan.evaluates_after(step)) evaluate();
       saver_->step_done(skips_in_a_row_ == 0);
@@ -75,17 +74,18 @@ class Trainer {
     const Config& config = setup_.config;
     require_ranks_to_agree(setup_, communicator_);
     if (config.profile) trace_.emplace();  // The ranks have just met, so their clocks start together.
-    const Hardware& hardware = rank_.start_hardware(HardwareOptions::of(config, setup_.model.spec), gpu_);
+    const Hardware& hardware = setup_.hardware;
+    const ReplicaOptions sizes = setup_.shape().replica_options();
     on_every_rank(communicator_, [&] {
       if (setup_.source.checkpoint) {
         compare_with_checkpoint(setup_, setup_.source.checkpoint->manifest(), display_);
       }
+      hardware.check_matmuls(setup_.model.spec, setup_.model.parameters, sizes.decoder);
       // Only rank 0's log is kept.
       const double matmul_flops =
           communicator_.rank() == 0 ? hardware.matmul_flops(config, setup_.model.spec) : 1;
-      replica_ = std::make_unique<Replica>(setup_.model.spec, setup_.model.parameters,
-                                           setup_.shape().replica_options(), hardware.device(),
-                                           hardware.communicator(), trace());
+      replica_ = std::make_unique<Replica>(setup_.model.spec, setup_.model.parameters, sizes,
+                                           hardware.device(), hardware.communicator(), trace());
       reporter_.describe_run(hardware.device(), replica_->engine.sharding(), replica_->arena.taken());
       log_.describe_device({replica_->arena.taken().total_bytes(), matmul_flops,
                             [this] { return measured_peak_bytes(gpu_); }});
@@ -133,6 +133,14 @@ class Trainer {
     reporter_.step_done(record, logged_loss);
   }
 
+  // The first step also loads kernels and chooses algorithms, so the timing of operations begins after it.
+  void count_timed_step() {
+    OperationTimes* const times = setup_.hardware.operation_times();
+    if (times == nullptr) return;
+    if (times->is_started()) ++timed_steps_;
+    times->start();
+  }
+
   void evaluate() {
     const TracedScope traced(trace(), {Lane::host, "evaluation at step", log_.progress().step()});
     const Stopwatch watch;
@@ -168,10 +176,9 @@ class Trainer {
 
   RunEnding ending() {
     return RunEnding({setup_.config, communicator_, display_, files_, replica_->engine, claim_, *saver_,
-                      publisher_.get(), trace()});
+                      publisher_.get(), trace(), setup_.hardware.operation_times(), timed_steps_});
   }
 
-  LaunchedRank& rank_;
   Communicator& communicator_;
   ProgressDisplay& display_;
   StopRequest stop_;
@@ -190,6 +197,7 @@ class Trainer {
   std::unique_ptr<Optimizer> optimizer_;
   std::unique_ptr<Saver> saver_;
   int64_t skips_in_a_row_ = 0;
+  int64_t timed_steps_ = 0;
 };
 
 }  // namespace

@@ -49,9 +49,7 @@ Engine::Buffers::Buffers(Arena& arena, const Sharding& sharding)
     : weights(arena, sharding),
       gradients(arena, sharding),
       state(arena, sharding),
-      statistics(arena.take(
-          MemoryUse::buffers, DType::f32,
-          sharding.layout->grains() + 1 + round_up(sharding.options.micro_batches, sharding.ranks))) {
+      statistics(arena.take(MemoryUse::buffers, DType::f32, sharding.statistics_elements())) {
   if (const std::optional<Sharding> of_base = sharding.of_base()) base.emplace(arena, *of_base);
 }
 

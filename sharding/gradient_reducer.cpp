@@ -3,14 +3,6 @@
 namespace zrun {
 namespace {
 
-// The ordered reduction exchanges a window of each share at a time. That bounds the receive buffer, and the
-// pieces are still in a CPU's cache when they are added. A GPU needs larger ones to hide each launch's delay.
-int64_t window_elements(const Sharding& sharding) {
-  const int64_t all_windows = sharding.options.device == DeviceKind::cpu ? 2 * mebi : 16 * mebi;
-  constexpr int64_t smallest_message = 16 * kibi;
-  return std::max(round_up(all_windows / sharding.ranks, grain_elements), smallest_message);
-}
-
 // Without slots, a model adds its gradients straight into the whole units' sums.
 bool has_slots(const Sharding& sharding) {
   return sharding.shards_gradients() || sharding.rounds_gradients();
@@ -32,7 +24,7 @@ GradientReducer::Buffers::Buffers(Arena& arena, const Sharding& sharding) {
   const int64_t largest_share = std::ranges::max(shards, {}, &Tensor::elements).elements();
   received = arena.take(MemoryUse::buffers, DType::f32,
                         sharding.reduces_in_order()
-                            ? std::min(largest_share, window_elements(sharding)) * sharding.ranks
+                            ? std::min(largest_share, sharding.window_elements()) * sharding.ranks
                             : largest_share);
 }
 
@@ -137,7 +129,7 @@ void GradientReducer::reduce_in_order(int unit, RoundPosition round) {
   const int64_t share = sharding_.partition(unit).share();
   const Tensor shares = local_buffer(unit).shaped(sharding_.ranks, share);
   const Tensor sum = held(unit);
-  for_each_chunk({0, share}, window_elements(sharding_), [&](Range window) {
+  for_each_chunk({0, share}, sharding_.window_elements(), [&](Range window) {
     const Tensor incoming = buffers_.received.shaped(round.working_ranks, window.size());
     streams_.communicator.all_to_all(*streams_.communication, shares.block({0, shares.rows}, window),
                                      incoming);

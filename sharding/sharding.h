@@ -41,6 +41,19 @@ struct Sharding {
   int state_vectors() const { return has_master() ? 3 : 2; }
   bool rounds_gradients() const { return options.gradient_type != DType::f32; }
 
+  // The ordered reduction exchanges a window of each share at a time. That bounds the receive buffer, and the
+  // pieces are still in a CPU's cache when they are added. A GPU needs larger ones to hide each launch's
+  // delay.
+  int64_t window_elements() const {
+    const int64_t all_windows = options.device == DeviceKind::cpu ? 2 * mebi : 16 * mebi;
+    constexpr int64_t smallest_message = 16 * kibi;
+    return std::max(round_up(all_windows / ranks, grain_elements), smallest_message);
+  }
+
+  // What a step all-reduces at its end: each grain's sum of squares, their total, and the losses.
+  int64_t loss_elements() const { return round_up(options.micro_batches, ranks); }
+  int64_t statistics_elements() const { return layout->grains() + 1 + loss_elements(); }
+
   // The base is cut and gathered like trained weights, and has nothing else.
   std::optional<Sharding> of_base() const {
     if (options.base == nullptr) return std::nullopt;

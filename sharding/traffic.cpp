@@ -41,4 +41,31 @@ Traffic step_traffic(const Sharding& sharding, std::span<const int> borrow_order
   return traffic;
 }
 
+std::set<CollectiveCall> collective_calls(const Sharding& sharding) {
+  using enum CollectiveCall::Kind;
+  std::set<CollectiveCall> calls;
+  const auto add = [&](CollectiveCall::Kind kind, DType type, int64_t elements) {
+    if (elements > 0) calls.insert({kind, stored_bytes(type, elements)});
+  };
+  add(all_reduce, DType::f32, sharding.statistics_elements());
+  add(all_reduce, DType::f32, sharding.loss_elements());
+  const std::optional<Sharding> base = sharding.of_base();
+  for (int unit = 0; unit < sharding.layout->unit_count(); ++unit) {
+    if (!sharding.shards_state()) {
+      add(all_reduce, DType::f32, sharding.partition(unit).elements);
+      continue;
+    }
+    const int64_t share = sharding.partition(unit).share();
+    add(all_gather, sharding.options.weight_type, share);
+    if (base) add(all_gather, base->options.weight_type, base->partition(unit).share());
+    if (sharding.reduces_in_order()) {
+      add(all_to_all, DType::f32, std::min(share, sharding.window_elements()));
+      add(all_to_all, DType::f32, share % sharding.window_elements());
+    } else {
+      add(reduce_scatter, DType::f32, share);
+    }
+  }
+  return calls;
+}
+
 }  // namespace zrun

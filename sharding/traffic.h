@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <span>
 
 #include "sharding/sharding.h"
@@ -15,5 +16,17 @@ struct Traffic {
 };
 
 Traffic step_traffic(const Sharding& sharding, std::span<const int> borrow_order);
+
+struct CollectiveCall {
+  enum class Kind { all_reduce, reduce_scatter, all_gather, all_to_all };
+
+  Kind kind = Kind::all_reduce;
+  int64_t bytes = 0;  // Of one rank's part; of the whole vector for an all-reduce.
+
+  auto operator<=>(const CollectiveCall&) const = default;
+};
+
+// Every kind and size of collective that an engine uses. It is the same on all ranks.
+std::set<CollectiveCall> collective_calls(const Sharding& sharding);
 
 }  // namespace zrun

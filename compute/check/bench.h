@@ -67,6 +67,15 @@ class Bench {
     return filled(type, rows, columns, random_values(rows * columns, deviation));
   }
 
+  // Drawn on the device, which is far quicker for a large one, but not the same on every device.
+  Tensor normal(DType type, int64_t rows, int64_t columns, float deviation = 1) {
+    const Tensor tensor = allocate(type, rows, columns);
+    // The width is in the key, so that another bench's tensor of the same turn is unrelated.
+    run(op::RandomNormal{tensor.shaped(1, tensor.elements()), deviation,
+                         mix64(extend_key(key + columns, draws_++))});
+    return tensor;
+  }
+
   Tensor indices(const std::vector<int32_t>& values) {
     return uploaded(DType::i32, 1, std::ssize(values), std::as_bytes(std::span(values)));
   }

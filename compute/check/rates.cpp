@@ -1,18 +1,10 @@
 #include "compute/check/rates.h"
 
-#include "compute/check/bench.h"
+#include "compute/check/full_size.h"
 #include "core/stopwatch.h"
 
 namespace zrun::check {
 namespace {
-
-struct AttentionShape {
-  int64_t samples = 0;
-  int64_t sample_tokens = 0;
-  int64_t heads = 0;
-  int64_t kv_heads = 0;
-  int64_t head_size = 0;
-};
 
 // FLOP/s, counting only the scores under the causal mask: two products forward and five backward.
 struct AttentionFlops {
@@ -48,11 +40,7 @@ class OperationTimer {
 
   Bench& bench() { return bench_; }
 
-  Tensor random(DType type, int64_t rows, int64_t columns) {
-    const Tensor tensor = bench_.allocate(type, rows, columns);
-    bench_.run(op::RandomNormal{tensor.shaped(1, tensor.elements()), 1, mix64(++tensors_)});
-    return tensor;
-  }
+  Tensor random(DType type, int64_t rows, int64_t columns) { return bench_.normal(type, rows, columns); }
 
   // The first run loads code and makes plans; the second says how many runs fill the time.
   double runs_per_second(const Operation& operation) {
@@ -74,7 +62,6 @@ class OperationTimer {
 
   Bench bench_;
   double seconds_;
-  uint64_t tensors_ = 0;
 };
 
 double time_matmul(OperationTimer& timer, DType type, int64_t rows, int64_t columns, int64_t depth,
@@ -90,29 +77,10 @@ double time_matmul(OperationTimer& timer, DType type, int64_t rows, int64_t colu
 }
 
 AttentionFlops time_attention(OperationTimer& timer, DType type, const AttentionShape& shape) {
-  Bench& bench = timer.bench();
-  bench.clear();
-  const int64_t tokens = shape.samples * shape.sample_tokens;
-  const int64_t wide = shape.heads * shape.head_size;
-  const int64_t narrow = shape.kv_heads * shape.head_size;
-  std::vector<int32_t> starts(shape.samples + 1);
-  for (int64_t i = 0; i <= shape.samples; ++i) starts[i] = static_cast<int32_t>(i * shape.sample_tokens);
-  const op::Attention forward{.q = timer.random(type, tokens, wide),
-                              .k = timer.random(type, tokens, narrow),
-                              .v = timer.random(type, tokens, narrow),
-                              .out = bench.allocate(type, tokens, wide),
-                              .log_sums = bench.allocate(DType::f32, shape.heads, tokens),
-                              .sample_starts = bench.indices(starts),
-                              .head_size = shape.head_size};
-  const op::AttentionBackward back{.forward = forward,
-                                   .d_out = timer.random(type, tokens, wide),
-                                   .d_q = bench.allocate(type, tokens, wide),
-                                   .d_k = bench.allocate(type, tokens, narrow),
-                                   .d_v = bench.allocate(type, tokens, narrow),
-                                   .d_q_sums = bench.allocate(DType::f32, tokens, wide),
-                                   .row_dots = bench.allocate(DType::f32, shape.heads, tokens)};
-  const auto product_flops = static_cast<double>(tokens * (shape.sample_tokens + 1) * wide);
-  return {2 * product_flops * timer.runs_per_second(forward),
+  timer.bench().clear();
+  const op::AttentionBackward back = random_attention(timer.bench(), type, shape);
+  const auto product_flops = static_cast<double>(back.d_q.elements() * (shape.sample_tokens + 1));
+  return {2 * product_flops * timer.runs_per_second(back.forward),
           5 * product_flops * timer.runs_per_second(back)};
 }
 

@@ -4,7 +4,6 @@
 
 #include <thread>
 
-#include "compute/cuda/native.h"
 #include "core/text.h"
 
 namespace zrun::cuda {
@@ -34,17 +33,21 @@ GpuInfo describe_gpu(int index) {
 Context::Context(GpuOptions options)
     : options_(std::move(options)), info_(describe_gpu(options_.index)), copy_stream_(make_stream(true)) {}
 
-void Context::make_current() const { check(cudaSetDevice(options_.index), "open the GPU"); }
-
 // Freeing waits for the whole GPU, which after a failure may never be idle again.
 DeviceMemory Context::own(void* memory, cudaError_t (*release)(void*)) {
   return {static_cast<std::byte*>(memory), [self = shared_from_this(), release](std::byte* data) {
-            if (!self->failure() && cudaSetDevice(self->options_.index) == cudaSuccess) release(data);
+            if (self->failure()) return;
+            try {
+              const CurrentGpu current = self->make_current();
+              release(data);
+            } catch (const Error&) {
+              return;  // The process is ending, and CUDA has been unloaded.
+            }
           }};
 }
 
 DeviceMemory Context::allocate(int64_t bytes) {
-  make_current();
+  const CurrentGpu current = make_current();
   void* memory = nullptr;
   const cudaError_t status = cudaMalloc(&memory, std::max<int64_t>(bytes, 1));
   if (status == cudaErrorMemoryAllocation) {
@@ -62,7 +65,7 @@ DeviceMemory Context::allocate(int64_t bytes) {
 }
 
 DeviceMemory Context::allocate_pinned(int64_t bytes) {
-  make_current();
+  const CurrentGpu current = make_current();
   void* memory = nullptr;
   const cudaError_t status = cudaMallocHost(&memory, bytes);
   if (status == cudaErrorMemoryAllocation) {
@@ -76,7 +79,7 @@ DeviceMemory Context::allocate_pinned(int64_t bytes) {
 }
 
 OwnedStream Context::make_stream(bool urgent) const {
-  make_current();
+  const CurrentGpu current = make_current();
   int lowest = 0;
   int highest = 0;
   check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "list stream priorities");
@@ -86,10 +89,10 @@ OwnedStream Context::make_stream(bool urgent) const {
   return {stream, cudaStreamDestroy};
 }
 
-OwnedEvent Context::make_event() const {
-  make_current();
+OwnedEvent Context::make_event(unsigned flags) const {
+  const CurrentGpu current = make_current();
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "make an event");
+  check(cudaEventCreateWithFlags(&event, flags), "make an event");
   return {event, cudaEventDestroy};
 }
 
@@ -104,7 +107,7 @@ void Context::await(cudaEvent_t event) {
 void Context::poll(const std::function<cudaError_t()>& query) {
   using namespace std::chrono_literals;
   using Clock = std::chrono::steady_clock;
-  make_current();
+  const CurrentGpu current = make_current();
   const Clock::time_point start = Clock::now();
   while (true) {
     const cudaError_t status = query();

@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "compute/cuda/gpu.h"
+#include "compute/cuda/native.h"
 
 namespace zrun::cuda {
 
@@ -21,12 +22,12 @@ class Context : public std::enable_shared_from_this<Context> {
 
   const GpuOptions& options() const { return options_; }
   const GpuInfo& info() const { return info_; }
-  void make_current() const;
+  CurrentGpu make_current() const { return CurrentGpu(options_.index); }
 
   DeviceMemory allocate(int64_t bytes);
   DeviceMemory allocate_pinned(int64_t bytes);
   OwnedStream make_stream(bool urgent) const;
-  OwnedEvent make_event() const;
+  OwnedEvent make_event(unsigned flags = cudaEventDisableTiming) const;
 
   // Copies from the host run here, ahead of the streams that need them.
   cudaStream_t copy_stream() const { return copy_stream_.get(); }

@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "compute/cuda/event_timer.h"
 #include "compute/cuda/matmul.h"
 #include "compute/cuda/native.h"
 #include "compute/cuda/staging.h"
@@ -55,12 +56,16 @@ class CudaStream final : public Stream {
         stream_(context_->make_stream(!computes)),
         staging_(*context_, stream_.get(), computes ? 8 * mebi : mebi),
         workspace_bytes_(computes ? 32 * mebi : mebi),
-        workspace_(context_->allocate(workspace_bytes_)) {}
+        workspace_(context_->allocate(workspace_bytes_)),
+        timer_(*context_, stream_.get()) {}
 
   // Work that has been given cannot be dropped, and it uses the members.
   ~CudaStream() override {
     try {
+      const CurrentGpu current = context_->make_current();
       context_->await(stream_.get());
+      timer_.collect();
+      plans_.reset();
     } catch (...) {
       context_->fail(std::current_exception());
       // NOLINTBEGIN(bugprone-unused-return-value)
@@ -74,16 +79,14 @@ class CudaStream final : public Stream {
 
   void run(const Operation& operation) override {
     const ProfiledRange range(operation_names.at(operation.index()));
-    context_->make_current();
-    std::visit(
-        [this](const auto& arguments) {
-          if (!try_fast_kernel(arguments)) execute(queue(), arguments);
-        },
-        operation);
+    const CurrentGpu current = context_->make_current();
+    const std::shared_ptr<OperationTimes>& times = context_->options().operation_times;
+    if (!times || !times->is_started()) return launch(operation);
+    timer_.time(operation_names.at(operation.index()), operation, [&] { launch(operation); });
   }
 
   void call(std::function<void()> host_function) override {
-    context_->make_current();
+    const CurrentGpu current = context_->make_current();
     calls_->context = context_;
     HostCall& call = calls_->pending.emplace_back(HostCall{context_.get(), std::move(host_function)});
     check(cudaLaunchHostFunc(stream_.get(), HostCall::perform, &call), "queue a host function");
@@ -92,41 +95,51 @@ class CudaStream final : public Stream {
   void upload(std::span<const std::byte> bytes, const Tensor& to) override {
     expect(to.contiguous() && to.bytes() == std::ssize(bytes), "an upload that fills its tensor");
     const ProfiledRange range("Upload");
-    context_->make_current();
+    const CurrentGpu current = context_->make_current();
     staging_.upload(bytes, to.data);
   }
 
   void download(const Tensor& from, std::span<std::byte> bytes) override {
     expect(from.contiguous() && from.bytes() == std::ssize(bytes), "a download of a whole tensor");
     const ProfiledRange range("Download");
-    context_->make_current();
+    const CurrentGpu current = context_->make_current();
     staging_.download(from.data, bytes);
     calls_->pending.clear();
   }
 
   void record(Event& event) override {
-    context_->make_current();
+    const CurrentGpu current = context_->make_current();
     check(cudaEventRecord(dynamic_cast<CudaEvent&>(event).native.get(), stream_.get()), "record an event");
   }
 
   void wait(const Event& event) override {
-    context_->make_current();
+    const CurrentGpu current = context_->make_current();
     check(cudaStreamWaitEvent(stream_.get(), dynamic_cast<const CudaEvent&>(event).native.get(), 0),
           "wait for an event");
   }
 
   void synchronize() override {
     const ProfiledRange range("Synchronize");
+    const CurrentGpu current = context_->make_current();
     context_->await(stream_.get());
     calls_->pending.clear();
+    timer_.collect();
   }
 
   void wait_for_foreign(void* foreign) override { order(static_cast<cudaStream_t>(foreign), stream_.get()); }
   void make_foreign_wait(void* foreign) override { order(stream_.get(), static_cast<cudaStream_t>(foreign)); }
 
  private:
+  void launch(const Operation& operation) {
+    std::visit(
+        [this](const auto& arguments) {
+          if (!try_fast_kernel(arguments)) execute(queue(), arguments);
+        },
+        operation);
+  }
+
   void order(cudaStream_t earlier, cudaStream_t later) {
-    context_->make_current();
+    const CurrentGpu current = context_->make_current();
     if (!handover_) handover_ = context_->make_event();
     check(cudaEventRecord(handover_.get(), earlier), "record an event");
     check(cudaStreamWaitEvent(later, handover_.get(), 0), "wait for an event");
@@ -163,6 +176,7 @@ class CudaStream final : public Stream {
   OwnedEvent handover_{nullptr, cudaEventDestroy};
   int64_t workspace_bytes_;
   DeviceMemory workspace_;
+  EventTimer timer_;
   std::unique_ptr<MatmulPlans> plans_;
   std::unique_ptr<HostCalls> calls_ = std::make_unique<HostCalls>();
 };
@@ -195,7 +209,9 @@ void execute(const Queue& queue, const op::Copy& op) {
         "copy a tensor");
 }
 
-void make_current(const Device& device) { dynamic_cast<const CudaDevice&>(device).context().make_current(); }
+int gpu_index(const Device& device) {
+  return dynamic_cast<const CudaDevice&>(device).context().options().index;
+}
 
 cudaStream_t native_stream(Stream& stream) { return dynamic_cast<CudaStream&>(stream).native(); }
 

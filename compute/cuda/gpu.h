@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "compute/device.h"
+#include "compute/operation_times.h"
 #include "core/text.h"
 
 // The CUDA back end, without a vendor type. A build without CUDA has these functions too, and finds no GPU.
@@ -66,7 +67,11 @@ struct GpuOptions {
   FastKernels fast;
   std::chrono::milliseconds timeout = std::chrono::minutes(30);  // For any one wait of the host.
   Notify notify;                                                 // Optional; told of what makes the GPU slow.
+  std::shared_ptr<OperationTimes> operation_times;               // Optional.
 };
+
+// An upper bound on what a run's streams allocate for themselves: workspaces and staging buffers.
+constexpr int64_t gpu_stream_bytes = 48 * mebi;
 
 std::unique_ptr<Device> make_cuda_device(const GpuOptions& options = {});
 

@@ -6,14 +6,27 @@
 
 #include "compute/device.h"
 
+struct CUctx_st;
+
 // For code that calls NVIDIA's libraries on the CUDA back end's streams.
 namespace zrun::cuda {
 
 // Throws a SystemError: "CUDA failed to `action`: ...".
 void check(cudaError_t status, const char* action);
 
-// Makes the device's GPU the calling thread's current one.
-void make_current(const Device& device);
+// Makes a GPU the calling thread's current one, and afterwards gives the thread back the one that it had.
+class [[nodiscard]] CurrentGpu {
+ public:
+  explicit CurrentGpu(int index);
+  CurrentGpu(const CurrentGpu&) = delete;
+  CurrentGpu& operator=(const CurrentGpu&) = delete;
+  ~CurrentGpu();
+
+ private:
+  CUctx_st* previous_ = nullptr;
+};
+
+int gpu_index(const Device& device);
 
 cudaStream_t native_stream(Stream& stream);
 

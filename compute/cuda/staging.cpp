@@ -7,6 +7,12 @@ namespace {
 
 constexpr int64_t segments = 8;
 
+bool is_pinned_host_memory(const std::byte* address) {
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, address), "locate a tensor");
+  return attributes.type == cudaMemoryTypeHost;
+}
+
 }  // namespace
 
 Staging::Staging(Context& context, cudaStream_t stream, int64_t ring_bytes)
@@ -48,7 +54,12 @@ void Staging::upload(std::span<const std::byte> bytes, std::byte* to) {
 
 // The stream reaches this copy only after it has taken every upload, so the whole ring is free.
 void Staging::download(const std::byte* from, std::span<std::byte> bytes) {
-  if (bytes.empty()) context_.await(stream_);
+  // CUDA would copy from host to host in a call that blocks, and has no deadline.
+  if (bytes.empty() || is_pinned_host_memory(from)) {
+    context_.await(stream_);
+    std::copy_n(from, bytes.size(), bytes.data());
+    return;
+  }
   for_each_chunk({0, std::ssize(bytes)}, segments * segment_bytes_, [&](Range part) {
     check(cudaMemcpyAsync(pinned_.get(), from + part.begin, part.size(), cudaMemcpyDefault, stream_),
           "copy from a tensor");

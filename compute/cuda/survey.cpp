@@ -58,7 +58,7 @@ GpuSurvey survey_gpus() {
 GpuMemory gpu_memory(int index) {
   size_t available = 0;
   size_t total = 0;
-  cuda::check(cudaSetDevice(index), "open the GPU");
+  const cuda::CurrentGpu current(index);
   cuda::check(cudaMemGetInfo(&available, &total), "measure free memory");
   return {static_cast<int64_t>(available), static_cast<int64_t>(total)};
 }

@@ -10,8 +10,7 @@ double value_of(int64_t rank, int64_t index) { return static_cast<double>((index
 
 }  // namespace
 
-std::string failed_collectives(Communicator& communicator, check::Bench& bench, int64_t share,
-                               bool with_all_to_all) {
+std::string failed_collectives(Communicator& communicator, check::Bench& bench, int64_t share) {
   const int64_t rank = communicator.rank();
   const int64_t ranks = communicator.ranks();
   std::string failed;
@@ -52,7 +51,6 @@ std::string failed_collectives(Communicator& communicator, check::Bench& bench, 
   check("nothing_to_move ", gathered, sum_at);
 
   for (const int64_t senders : {int64_t{1}, (ranks + 1) / 2, ranks}) {
-    if (!with_all_to_all) break;
     const Tensor incoming = bench.constant(DType::f32, senders, share - 1, -1);
     communicator.all_to_all(bench.stream(), whole.shaped(ranks, share).block({0, ranks}, {1, share}),
                             incoming);

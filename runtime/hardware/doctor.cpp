@@ -27,14 +27,14 @@ void doctor(Communicator& job, bool quick, const Notify& print) {
 
   bool passed = false;
   if (!gpu) {
-    passed = examination.run(*cpu, job);
+    passed = examination.run(*cpu, std::nullopt, job);
   } else if (job.ranks() > 1) {
     const GpuOptions options{.index = *gpu, .timeout = std::chrono::minutes(2)};
     const std::unique_ptr<Device> device = make_cuda_device(options);
-    passed = examination.run(*device, *join_gpus(job, *device, options.timeout));
+    passed = examination.run(*device, gpu, *join_gpus(job, *device, options.timeout));
   } else {
     on_each_gpu(static_cast<int>(survey.gpus.size()), [&](Device& device, Communicator& communicator) {
-      const bool all_passed = examination.run(device, communicator);
+      const bool all_passed = examination.run(device, communicator.rank(), communicator);
       if (communicator.rank() == 0) passed = all_passed;
     });
   }

@@ -8,6 +8,7 @@
 #include "comm/thread_communicator.h"
 #include "runtime/hardware/collective_check.h"
 #include "runtime/hardware/kernel_check.h"
+#include "runtime/hardware/warm_up.h"
 #include "runtime/job.h"
 
 namespace zrun {
@@ -44,6 +45,50 @@ std::vector<Cases> cases_by_operation(bool few) {
   return groups;
 }
 
+// Of Qwen2.5-1.5B at 16 x 1,024 tokens, with its head; and of Llama-3-8B at 4,096, with an adapter.
+std::vector<check::LinearShape> real_linear_shapes(bool quick) {
+  if (quick) return {{130, 24, 40}};
+  return {{16'384, 1536, 8960},
+          {16'384, 8960, 1536},
+          {16'384, 1536, 256},
+          {1664, 1536, 151'936, DType::bf16, DType::f32},
+          {4096, 4096, 14'336},
+          {4096, 14'336, 4096},
+          {4096, 16, 4096},
+          {4096, 4096, 16, DType::bf16, DType::f32},
+          {2048, 896, 4864, DType::f32, DType::f32}};
+}
+
+// Of those two, and of Qwen2.5-0.5B.
+std::vector<check::AttentionShape> real_attention_shapes(bool quick) {
+  if (quick) return {{2, 9, 2, 1, 64}};
+  return {{16, 1024, 12, 2, 128}, {1, 4096, 32, 8, 128}, {2, 2047, 14, 2, 64}};
+}
+
+// The first mismatch that `mismatch_of` finds.
+template <class Shapes, class Check>
+std::string first_of(const Shapes& shapes, const Check& mismatch_of) {
+  for (const auto& shape : shapes) {
+    if (std::string mismatch = mismatch_of(shape); !mismatch.empty()) return mismatch;
+  }
+  return {};
+}
+
+// Every rank makes every call, whatever it has found so far.
+std::string first_wrong_collective(Communicator& communicator, check::Bench& bench, int64_t whole_bytes) {
+  using enum CollectiveCall::Kind;
+  const int64_t share_bytes = round_up(whole_bytes / communicator.ranks(), kibi);
+  std::string first;
+  for (const CollectiveCall call : {CollectiveCall{all_reduce, whole_bytes},
+                                    {reduce_scatter, share_bytes},
+                                    {all_gather, share_bytes},
+                                    {all_to_all, share_bytes}}) {
+    const std::string wrong = warm_up(communicator, bench, call);
+    if (first.empty()) first = wrong;
+  }
+  return first;
+}
+
 void print_rates(const std::vector<check::Rate>& rates, const Notify& print) {
   for (const check::Rate& rate : rates) {
     print(fmt::format("  {:<40}{:>12.1f} {}", rate.name, rate.per_second / 1e9,
@@ -70,7 +115,7 @@ void describe_gpus(const GpuSurvey& survey, const Notify& print) {
   line("NCCL", version_or_problem(nccl_version));
 }
 
-bool Examination::run(Device& device, Communicator& communicator) const {
+bool Examination::run(Device& device, std::optional<int> gpu, Communicator& communicator) const {
   const bool leads = communicator.rank() == 0;
   const Notify say = leads ? print : [](const std::string& /*text*/) {};
   bool passed = true;
@@ -90,6 +135,18 @@ bool Examination::run(Device& device, Communicator& communicator) const {
            first_mismatch(cases, bench, reference));
   }
 
+  if (gpu) {
+    check::Bench plain(make_reference_gpu({.index = *gpu}));
+    say(fmt::format("\nFast kernels at {} sizes, against plain kernels", quick ? "small" : "real"));
+    const std::vector linear = real_linear_shapes(quick);
+    report("Matmul, " + format_count(std::ssize(linear), "layer"),
+           first_of(linear, [&](const auto& shape) { return check::linear_mismatch(shape, bench, plain); }));
+    const std::vector attention = real_attention_shapes(quick);
+    report("Attention, " + format_count(std::ssize(attention), "shape"),
+           first_of(attention,
+                    [&](const auto& shape) { return check::attention_mismatch(shape, bench, plain); }));
+  }
+
   say("\nCollectives");
   for (const int64_t share : {int64_t{2}, quick ? int64_t{1001} : int64_t{300'007}}) {
     report(format_count(share, "element") + " a rank", failed_collectives(communicator, bench, share));
@@ -97,7 +154,9 @@ bool Examination::run(Device& device, Communicator& communicator) const {
   }
   if (communicator.ranks() > 1) {
     const int64_t large_bytes = scale == check::Scale::gpu ? 256 * mebi : 32 * mebi;
-    print_rates(measure_collectives(communicator, bench, quick ? 64 * kibi : large_bytes), say);
+    const int64_t bytes = quick ? 64 * kibi : large_bytes;
+    report(format_bytes(bytes) + " in all", first_wrong_collective(communicator, bench, bytes));
+    print_rates(measure_collectives(communicator, bench, bytes), say);
     bench.clear();
   }
 

@@ -4,7 +4,7 @@
 #include "compute/check/rates.h"
 #include "compute/cuda/gpu.h"
 
-// What `zrun doctor` and the offline GPU benchmark share. It needs no library that the GPU path does not.
+// The checks and measurements of `zrun doctor`.
 namespace zrun {
 
 void describe_gpus(const GpuSurvey& survey, const Notify& print);
@@ -17,7 +17,7 @@ struct Examination {
 
   // Collective. Checks every rank's kernels and the collectives, and measures rank 0's rates. Returns whether
   // all checks passed on all ranks.
-  bool run(Device& device, Communicator& communicator) const;
+  bool run(Device& device, std::optional<int> gpu, Communicator& communicator) const;
 };
 
 // Runs `work` as a job with a thread for each of the first `gpus` GPUs, joined by NCCL if it is installed.

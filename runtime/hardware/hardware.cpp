@@ -5,14 +5,12 @@
 #include "comm/launcher.h"
 #include "compute/check/rates.h"
 #include "compute/cpu/cpu_device.h"
-#include "compute/cuda/gpu.h"
 #include "core/host_name.h"
 #include "core/json.h"
-#include "runtime/hardware/collective_check.h"
 #include "runtime/hardware/host_cores.h"
 #include "runtime/hardware/kernel_check.h"
+#include "runtime/hardware/warm_up.h"
 #include "runtime/job.h"
-#include "sharding/sharding.h"
 
 namespace zrun {
 namespace {
@@ -75,6 +73,10 @@ std::vector<int> assign_gpus(const std::vector<Offer>& offers) {
           "for all",
           indices.size(), offer.host, offer.problem);
     }
+    if (ranks_share_gpu()) {
+      indices.push_back(0);
+      continue;
+    }
     const auto unclaimed = std::ranges::find_if(
         offer.uuids, [&](const std::string& uuid) { return !taken.contains({offer.host, uuid}); });
     if (unclaimed == offer.uuids.end()) refuse_crowded_host(offers, indices.size());
@@ -82,22 +84,6 @@ std::vector<int> assign_gpus(const std::vector<Offer>& offers) {
     indices.push_back(static_cast<int>(unclaimed - offer.uuids.begin()));
   }
   return indices;
-}
-
-// NCCL takes memory for a kind of collective at its first use, which had better come before the model's turn.
-// An all-to-all takes some for every peer, so it is left out of a run that needs none.
-void check_collectives(Communicator& gpu_ranks, Device& gpu, const EngineOptions& engine) {
-  if (gpu_ranks.ranks() == 1) return;
-  const Sharding sharding{.options = engine};
-  check::Bench bench(gpu);
-  const std::string failed =
-      first_complaint(gpu_ranks, failed_collectives(gpu_ranks, bench, 1024, sharding.reduces_in_order()));
-  if (failed.empty()) return;
-  throw SharedError(
-      ExitStatus::failed,
-      fmt::format("the GPUs exchange wrong values ({}); try NCCL_P2P_DISABLE=1, and check it with "
-                  "'zrun doctor'",
-                  trim(failed)));
 }
 
 }  // namespace
@@ -126,13 +112,15 @@ std::optional<std::string> memory_shortage(const Error& error) {
   return std::string(message.substr(0, message.find(';')));
 }
 
-HardwareOptions HardwareOptions::of(const Config& config, const DecoderSpec& spec) {
-  return {.engine = {config.zero_stage, config.reduction},
+HardwareOptions HardwareOptions::of(const RunShape& shape) {
+  const Config& config = shape.config;
+  return {.collectives = collective_calls(shape.sharding()),
           .threads = config.threads,
           .timeout = config.ddp_timeout,
-          .decoder = &spec,
+          .decoder = &shape.model->spec,
           .decoder_type = config.weight_type(),
-          .tf32 = config.tf32};
+          .tf32 = config.tf32,
+          .times_operations = config.profile};
 }
 
 Hardware::Hardware(const HardwareOptions& options, std::optional<int> gpu, Communicator& job,
@@ -145,16 +133,55 @@ Hardware::Hardware(const HardwareOptions& options, std::optional<int> gpu, Commu
     device_ = make_cpu_device(options.threads.value_or(shared_cores));
     return;
   }
-  GpuOptions on_gpu{.index = *gpu,
-                    .tf32 = options.tf32,
-                    .timeout = options.timeout,
-                    .notify = [notify](const std::string& text) { notify("warning: " + text); }};
+  gpu_options_ = {.index = *gpu,
+                  .tf32 = options.tf32,
+                  .timeout = options.timeout,
+                  .notify = [notify](const std::string& text) { notify("warning: " + text); }};
   if (options.decoder != nullptr) {
-    on_gpu.fast = check_fast_kernels(on_gpu, *options.decoder, options.decoder_type, job, notify);
+    gpu_options_.fast = check_fast_kernels(gpu_options_, *options.decoder, options.decoder_type, job, notify);
   }
-  on_every_rank(job, [&] { device_ = make_cuda_device(on_gpu); });
+  if (options.times_operations) gpu_options_.operation_times = std::make_shared<OperationTimes>();
+  on_every_rank(job, [&] { device_ = make_cuda_device(gpu_options_); });
   gpu_ranks_ = join_gpus(job, *device_, options.timeout);
-  check_collectives(*gpu_ranks_, *device_, options.engine);
+  if (job.ranks() > 1) warm_up_collectives(options.collectives);
+}
+
+void Hardware::warm_up_collectives(const std::set<CollectiveCall>& calls) const {
+  std::string listing;
+  for (const auto [kind, bytes] : calls) listing += fmt::format("{} {} ", static_cast<int>(kind), bytes);
+  if (const std::optional<int> other = first_to_differ(job_, listing)) {
+    refuse(
+        "rank {} differs from rank 0 in its model, stage, reduction, types or batch sizes; give every host "
+        "the same config, model and data",
+        *other);
+  }
+  check::Bench bench(*device_);
+  for (const CollectiveCall call : calls) {
+    // A run has buffers as large as these, so it is about to be refused, and with better advice.
+    const bool lacks_room = warm_up_bytes(call, job_.ranks()) > gpu_memory(gpu_options_.index).free_bytes;
+    if (largest_of_all_ranks(job_, lacks_room ? 1 : 0) > 0) continue;
+    const std::string wrong = first_complaint(*gpu_ranks_, warm_up(*gpu_ranks_, bench, call));
+    if (wrong.empty()) continue;
+    throw SharedError(ExitStatus::failed,
+                      fmt::format("the GPUs exchange wrong values ({}); try NCCL_P2P_DISABLE=1, and check it "
+                                  "with 'zrun doctor'",
+                                  wrong));
+  }
+}
+
+void Hardware::check_matmuls(const DecoderSpec& spec, const DecoderParameters& parameters,
+                             const DecoderOptions& options) const {
+  if (!gpu_ranks_ || !gpu_options_.fast.matmul) return;
+  check::Bench tested(*device_);
+  check::Bench reference(make_reference_gpu(gpu_options_));
+  for (const check::LinearShape& shape : linear_shapes(spec, parameters, options)) {
+    const std::string mismatch = check::linear_mismatch(shape, tested, reference);
+    if (mismatch.empty()) continue;
+    throw SystemError(
+        "cuBLASLt {} gives a wrong result at this model's size ({}); run 'zrun doctor', and try another "
+        "version of cuBLAS or another machine",
+        cublaslt_version(), mismatch);
+  }
 }
 
 double Hardware::matmul_flops(const Config& config, const DecoderSpec& spec) const {

@@ -3,9 +3,10 @@
 #include <optional>
 
 #include "comm/communicator.h"
+#include "compute/cuda/gpu.h"
 #include "core/text.h"
-#include "model/spec.h"
-#include "runtime/config/config.h"
+#include "runtime/planning/run_shape.h"
+#include "sharding/traffic.h"
 
 namespace zrun {
 
@@ -17,15 +18,16 @@ std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, Communicator& jo
 std::optional<std::string> memory_shortage(const Error& error);
 
 struct HardwareOptions {
-  static HardwareOptions of(const Config& config, const DecoderSpec& spec);
+  static HardwareOptions of(const RunShape& shape);
 
-  EngineOptions engine;
+  std::set<CollectiveCall> collectives;  // GPUs make each of these once, so that NCCL takes its memory now.
   std::optional<int> threads;
   std::chrono::milliseconds timeout{};
   // Optional. On a GPU, the fast kernels that it will use in `decoder_type` are checked first.
   const DecoderSpec* decoder = nullptr;
   DType decoder_type = DType::f32;
   bool tf32 = false;
+  bool times_operations = false;
 };
 
 // What a rank computes on, and how its tensors reach the other ranks. Making one is collective.
@@ -34,12 +36,20 @@ class Hardware {
   Hardware(const HardwareOptions& options, std::optional<int> gpu, Communicator& job, const Notify& notify);
 
   Device& device() const { return *device_; }
+  // Null unless they were asked for, and the device is a GPU.
+  OperationTimes* operation_times() const { return gpu_options_.operation_times.get(); }
+  // On a GPU, throws if cuBLASLt gets one of the model's matmuls wrong at its real size.
+  void check_matmuls(const DecoderSpec& spec, const DecoderParameters& parameters,
+                     const DecoderOptions& options) const;
   // FLOP/s, measured now on a part of the model's largest matrix product.
   double matmul_flops(const Config& config, const DecoderSpec& spec) const;
   Communicator& communicator() const { return gpu_ranks_ ? *gpu_ranks_ : job_; }
 
  private:
+  void warm_up_collectives(const std::set<CollectiveCall>& calls) const;
+
   Communicator& job_;
+  GpuOptions gpu_options_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Communicator> gpu_ranks_;
 };

@@ -1,7 +1,5 @@
 #include "runtime/hardware/kernel_check.h"
 
-#include <set>
-
 #include "core/stopwatch.h"
 #include "runtime/job.h"
 
@@ -41,8 +39,7 @@ FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DTyp
   on_every_rank(job, [&] {
     options.notify = {};
     fast.emplace(make_cuda_device(options));
-    options.fast = {.matmul = false, .attention = false};
-    plain.emplace(make_cuda_device(options));
+    plain.emplace(make_reference_gpu(options));
   });
 
   const auto passes = [&](std::string_view kernel, const std::vector<check::Case>& cases) {
@@ -70,6 +67,30 @@ FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DTyp
         spec.vocabulary));
   }
   return passed;
+}
+
+std::unique_ptr<Device> make_reference_gpu(GpuOptions options) {
+  options.fast = {.matmul = false, .attention = false};
+  return make_cuda_device(options);
+}
+
+std::set<check::LinearShape> linear_shapes(const DecoderSpec& spec, const DecoderParameters& parameters,
+                                           const DecoderOptions& options) {
+  const int64_t tokens = options.samples * options.longest_sample;
+  const DType type = options.type;
+  std::set<check::LinearShape> shapes{{head_chunk_rows(spec, options.device, tokens), spec.width,
+                                       spec.vocabulary, type, DType::f32, !parameters.base}};
+  const auto add_layers = [&](const ModelLayout& layout, bool trained) {
+    for (const Parameter& parameter : layout.parameters()) {
+      const Shape& shape = parameter.info.shape;
+      if (shape.size() != 2 || layout.units()[parameter.unit].kind != UnitKind::layer) continue;
+      const bool is_lora_a = trained && spec.lora && shape[0] == spec.lora->rank;
+      shapes.insert({tokens, shape[1], shape[0], type, is_lora_a ? DType::f32 : type, trained});
+    }
+  };
+  add_layers(parameters.layout, true);
+  if (parameters.base) add_layers(*parameters.base, false);
+  return shapes;
 }
 
 }  // namespace zrun

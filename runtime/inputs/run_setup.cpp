@@ -134,7 +134,7 @@ Corpus load_corpus(const Config& config, const BaseModel& model, DatasetCommits&
 // Before the weights are fetched and the data is read, so that a run which cannot fit costs no time.
 Capacity RunSetup::settle_sizes(const SavedState* checkpoint, std::optional<int> gpu,
                                 Communicator& communicator, ProgressDisplay& display) {
-  Capacity measured = measure_capacity(config, gpu, communicator);
+  Capacity measured = measure_capacity(shape(), gpu, communicator);
   const proto::RunFacts saved = checkpoint != nullptr ? checkpoint->manifest().run() : proto::RunFacts();
   if (config.chooses_micro_batch_size) {
     RunShape wanted = shape();
@@ -152,26 +152,28 @@ Capacity RunSetup::settle_sizes(const SavedState* checkpoint, std::optional<int>
 }
 
 RunSetup::RunSetup(Config run_config, std::unique_ptr<SavedState> checkpoint, std::optional<int> gpu,
-                   Communicator& communicator, ProgressDisplay& display)
+                   LaunchedRank& rank)
     : config(std::move(run_config)),
-      ranks(communicator.ranks()),
+      ranks(rank.job().ranks()),
       device(gpu ? DeviceKind::cuda : DeviceKind::cpu),
-      origin(ModelOrigin::find(config.base_model, communicator, display)),
+      origin(ModelOrigin::find(config.base_model, rank.job(), rank.display())),
       model(make_on_every_rank(
-          communicator, [&] { return describe_tuned_model(config, origin.folder(), display.notifier()); })),
-      capacity(settle_sizes(checkpoint.get(), gpu, communicator, display)),
-      source(open_source(config, std::move(checkpoint), origin, model, communicator, display)),
-      corpus(load_shared_corpus(config, model, communicator, display)),
-      order(make_on_every_rank(communicator,
+          rank.job(),
+          [&] { return describe_tuned_model(config, origin.folder(), rank.display().notifier()); })),
+      hardware(rank.start_hardware(HardwareOptions::of(shape()), gpu)),
+      capacity(settle_sizes(checkpoint.get(), gpu, rank.job(), rank.display())),
+      source(open_source(config, std::move(checkpoint), origin, model, rank.job(), rank.display())),
+      corpus(load_shared_corpus(config, model, rank.job(), rank.display())),
+      order(make_on_every_rank(rank.job(),
                                [&] {
                                  return SampleOrder(corpus.size(), config.val_set_size, config.seed,
                                                     config.shuffle_merged_datasets);
                                })),
       batches(make_on_every_rank(
-          communicator, [&] { return std::make_unique<const Batches>(config, ranks, corpus, order); })),
+          rank.job(), [&] { return std::make_unique<const Batches>(config, ranks, corpus, order); })),
       plan(batches->plan()) {
   if (source.base) model.companion_files[std::string(base_fingerprint_name)] = source.base_fingerprint;
-  if (source.checkpoint) keep_frozen(source.checkpoint->manifest(), model.parameters.layout, display);
+  if (source.checkpoint) keep_frozen(source.checkpoint->manifest(), model.parameters.layout, rank.display());
 }
 
 }  // namespace zrun

@@ -12,6 +12,7 @@
 #include "runtime/inputs/dataset_origin.h"
 #include "runtime/inputs/model_origin.h"
 #include "runtime/inputs/tuned_model.h"
+#include "runtime/launched_rank.h"
 #include "runtime/planning/capacity.h"
 
 namespace zrun {
@@ -30,7 +31,7 @@ struct WeightSource {
 struct RunSetup {
   // `checkpoint` may be null.
   RunSetup(Config run_config, std::unique_ptr<SavedState> checkpoint, std::optional<int> gpu,
-           Communicator& communicator, ProgressDisplay& display);
+           LaunchedRank& rank);
 
   RunShape shape() const { return {&model, config, ranks, device}; }
 
@@ -39,6 +40,7 @@ struct RunSetup {
   DeviceKind device;
   ModelOrigin origin;
   TunedModel model;
+  const Hardware& hardware;  // Started before the capacity is measured, so that NCCL has taken its memory.
   Capacity capacity;
   WeightSource source;
   Corpus corpus;

@@ -72,7 +72,8 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
     on_every_rank(ranks, [&] { weights.emplace(base.open_weights()); });
   }
 
-  model->hardware = std::make_unique<Hardware>(HardwareOptions{.engine = sizes.engine,
+  const Sharding sharding{&base.parameters.layout, sizes.engine, ranks.rank(), ranks.ranks()};
+  model->hardware = std::make_unique<Hardware>(HardwareOptions{.collectives = collective_calls(sharding),
                                                                .threads = options.optimizer.threads,
                                                                .timeout = job.timeout,
                                                                .decoder = &base.spec,
@@ -83,6 +84,7 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
         "lower sequence_len, micro_batch_size or sampling_batch_size, or use gradient_checkpointing, more "
         "ranks or a higher stage";
     allocate_with_advice(advice, [&] {
+      model->hardware->check_matmuls(base.spec, base.parameters, sizes.decoder);
       model->replica = std::make_unique<Replica>(base.spec, base.parameters, sizes, model->hardware->device(),
                                                  model->hardware->communicator());
     });

@@ -23,13 +23,15 @@ std::unique_ptr<detail::OptimizerState> start_optimizer(detail::JobState& job,
   const std::optional<int> gpu = gpu_for(options, job);
   const EngineOptions engine = engine_options_for(options, gpu);
   require_same_model(bare->layout, engine, "", ranks);
+  const Sharding sharding{&bare->layout, engine, ranks.rank(), ranks.ranks()};
   bare->hardware = std::make_unique<Hardware>(
-      HardwareOptions{.engine = engine, .threads = options.threads, .timeout = job.timeout}, gpu, ranks,
-      job.notify);
+      HardwareOptions{
+          .collectives = collective_calls(sharding), .threads = options.threads, .timeout = job.timeout},
+      gpu, ranks, job.notify);
   on_every_rank(ranks, [&] {
     Device& device = bare->hardware->device();
     Arena counting;
-    const Engine::Buffers buffers(counting, {&bare->layout, engine, ranks.rank(), ranks.ranks()});
+    const Engine::Buffers buffers(counting, sharding);
     allocate_with_advice("use more ranks, a higher stage, or bf16 or int8 state",
                          [&] { bare->arena = Arena(device, counting.taken()); });
     bare->engine =

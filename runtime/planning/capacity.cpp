@@ -9,7 +9,8 @@
 namespace zrun {
 namespace {
 
-// For what is not in the plan. On a GPU that is CUDA itself, cuBLASLt's workspace and NCCL's buffers.
+// For what is not in the plan. On a GPU that is CUDA itself, and the kernels that it loads at their first
+// use.
 int64_t margin_bytes(const Room& room, DeviceKind place) {
   return std::min(room.bytes / 16, place == DeviceKind::cpu ? 256 * mebi : 2 * gibi);
 }
@@ -43,6 +44,11 @@ std::optional<Room> given_room(const Config& config) {
   return Room{*config.memory, 0, "is what 'memory' gives it"};
 }
 
+Room gpu_room(int gpu) {
+  return {std::max<int64_t>(gpu_memory(gpu).free_bytes - gpu_stream_bytes, 0), 0,
+          fmt::format("is left on GPU {} of {} beside the libraries' own buffers", gpu, host_name())};
+}
+
 std::optional<Room> least_of_all_ranks(const std::optional<Room>& own, Communicator& communicator) {
   const std::vector<uint8_t> said =
       Json::to_cbor(own ? Json::array({own->bytes, own->swap_bytes, own->origin, own->is_shared}) : Json());
@@ -57,21 +63,23 @@ std::optional<Room> least_of_all_ranks(const std::optional<Room>& own, Communica
 }  // namespace
 
 Fit Capacity::fit(const Footprint& footprint) const {
-  return std::min(fit_in(device, footprint.device_bytes(), footprint.device),
+  return std::min(fit_in(device, footprint.device_bytes() + pending_nccl_bytes(footprint), footprint.device),
                   fit_in(host, footprint.host_bytes(), DeviceKind::cpu));
 }
 
 std::string Capacity::compare(const Footprint& footprint) const {
+  const int64_t nccl_bytes = pending_nccl_bytes(footprint);
   if (host && fit_in(host, footprint.host_bytes(), DeviceKind::cpu) <
-                  fit_in(device, footprint.device_bytes(), footprint.device)) {
+                  fit_in(device, footprint.device_bytes() + nccl_bytes, footprint.device)) {
     return fmt::format("a rank needs {} of host memory, and {} {}", format_bytes(footprint.host_bytes()),
                        format_bytes(host->bytes), host->origin);
   }
-  const std::string need = "a rank needs " + format_bytes(footprint.device_bytes());
+  std::string need = "a rank needs " + format_bytes(footprint.device_bytes());
+  if (nccl_bytes > 0) need += fmt::format(" plus about {} for NCCL", format_bytes(nccl_bytes));
   return device ? fmt::format("{}, and {} {}", need, format_bytes(device->bytes), device->origin) : need;
 }
 
-Capacity measure_capacity(const Config& config, std::optional<int> gpu, Communicator& communicator) {
+Capacity measure_capacity(const RunShape& shape, std::optional<int> gpu, Communicator& communicator) {
   const std::vector<MemoryPool> pools = memory_pools();
   const auto mark = [](const MemoryPool& pool) { return fmt::format("<{} {}>", host_name(), pool.id); };
   std::string own;
@@ -82,15 +90,13 @@ Capacity measure_capacity(const Config& config, std::optional<int> gpu, Communic
       return marks.find(wanted) != std::string::npos;
     });
   });
-  std::optional<Room> on_device = given_room(config);
+  std::optional<Room> on_device = given_room(shape.config);
   on_every_rank(communicator, [&] {
-    if (on_device) return;
-    on_device =
-        gpu ? Room{gpu_memory(*gpu).free_bytes, 0, fmt::format("is free on GPU {} of {}", *gpu, host_name())}
-            : on_host;
+    if (!on_device) on_device = gpu ? gpu_room(*gpu) : on_host;
   });
   return {least_of_all_ranks(on_device, communicator),
-          least_of_all_ranks(gpu ? on_host : std::nullopt, communicator)};
+          least_of_all_ranks(gpu ? on_host : std::nullopt, communicator),
+          shape.config.memory ? 0 : shape.footprint().nccl_bytes};
 }
 
 Capacity expected_capacity(const RunShape& shape) {

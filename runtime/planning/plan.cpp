@@ -84,6 +84,7 @@ class Planner {
     const Footprint largest = shape_.footprint();
     json_["peak_bytes"] = largest.device_bytes();
     json_["host_bytes"] = largest.host_bytes();
+    json_["nccl_bytes"] = largest.nccl_bytes;
     const auto cell = [](std::string_view words) { return fmt::format("{:>12}", words); };
     std::string heading;
     for (const auto& [use, name] : uses) heading += cell(name);

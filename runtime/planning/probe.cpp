@@ -25,17 +25,15 @@ class Prober {
   Prober(const Config& config, std::vector<int64_t> sizes, LaunchedRank& rank)
       : configured_(config),
         sizes_(std::move(sizes)),
-        rank_(rank),
         communicator_(rank.job()),
         display_(rank.display()),
         gpu_(choose_gpu(config.device, communicator_, display_.notifier())),
-        setup_(smallest_run(config), nullptr, gpu_, communicator_, display_) {}
+        setup_(smallest_run(config), nullptr, gpu_, rank) {}
 
   void run(const Notify& print) {
     require_ranks_to_agree(setup_, communicator_);
     on_first_rank(communicator_, [&] { local_files().make_folders(configured_.output_dir); });
-    const Hardware& hardware =
-        rank_.start_hardware(HardwareOptions::of(setup_.config, setup_.model.spec), gpu_);
+    const Hardware& hardware = setup_.hardware;
     ProbeReport report(setup_, hardware.device().description(), print);
     for (const int64_t size : sizes_to_try()) {
       const ProbedSize result = try_size(size, hardware);
@@ -150,7 +148,6 @@ class Prober {
 
   const Config& configured_;
   std::vector<int64_t> sizes_;
-  LaunchedRank& rank_;
   Communicator& communicator_;
   ProgressDisplay& display_;
   std::optional<int> gpu_;

@@ -1,6 +1,18 @@
 #include "runtime/planning/run_shape.h"
 
 namespace zrun {
+namespace {
+
+// From NCCL 2.28's defaults over NVLink, which takes the most: a connection has 32 channels of 12 MiB. Rings
+// and trees need three between them. An all-to-all needs one for each other GPU of a host of eight; peers
+// on other hosts share their buffers.
+int64_t estimate_nccl_bytes(const Sharding& sharding) {
+  if (sharding.options.device != DeviceKind::cuda || sharding.ranks == 1) return 0;
+  constexpr int64_t connection_bytes = 384 * mebi;
+  return connection_bytes * (3 + (sharding.reduces_in_order() ? std::min(sharding.ranks - 1, 7) : 0));
+}
+
+}  // namespace
 
 ReplicaOptions RunShape::replica_options() const {
   const std::optional<ModelLayout>& base = model->parameters.base;
@@ -28,7 +40,8 @@ ReplicaOptions RunShape::replica_options() const {
 
 Footprint RunShape::footprint(int rank) const {
   Footprint footprint{.arena = plan_memory(model->spec, model->parameters, replica_options(), rank, ranks),
-                      .device = device};
+                      .device = device,
+                      .nccl_bytes = estimate_nccl_bytes(sharding(rank))};
   if (!config.save_from_copy) return footprint;
   const Sharding own = sharding(rank);
   for (int unit = 0; unit < own.layout->unit_count(); ++unit) {

@@ -11,6 +11,7 @@ struct Footprint {
   MemoryPlan arena;
   int64_t save_copy_bytes = 0;
   DeviceKind device = DeviceKind::cpu;
+  int64_t nccl_bytes = 0;  // An estimate of what NCCL takes on the GPU. It is no part of device_bytes().
 
   int64_t beside_bytes() const { return arena.total_pinned_bytes() + save_copy_bytes; }
   int64_t device_bytes() const {

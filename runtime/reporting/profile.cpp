@@ -1,5 +1,6 @@
 #include "runtime/reporting/profile.h"
 
+#include "core/file_operations.h"
 #include "core/host_name.h"
 #include "core/json.h"
 #include "runtime/job.h"
@@ -65,6 +66,29 @@ void write_profile(const Trace& trace, const Path& output_dir, FileSystem& files
   }
   std::error_code ignored;
   if (communicator.rank() == 0) std::filesystem::remove_all(parts, ignored);
+}
+
+void write_operation_times(const OperationTimes& times, int64_t steps, const Path& output_dir,
+                           FileSystem& files, const Notify& notify) {
+  const auto per_step = [&](auto total) { return static_cast<double>(total) / static_cast<double>(steps); };
+  std::vector<OrderedJson> operations;
+  for (const auto& [name, total] : times.totals()) {
+    OrderedJson entry{{"name", name},
+                      {"calls_per_step", per_step(total.calls)},
+                      {"seconds_per_step", per_step(total.seconds)}};
+    if (total.flops > 0) entry["tflops"] = total.flops / total.seconds / 1e12;
+    operations.push_back(std::move(entry));
+  }
+  std::ranges::stable_sort(operations, std::greater{},
+                           [](const OrderedJson& entry) { return entry["seconds_per_step"].get<double>(); });
+  const OrderedJson report{{"format_version", 1}, {"steps", steps}, {"operations", operations}};
+  const Path result = output_dir / "profile-operations.json";
+  try {
+    replace_file(files, result, report.dump(2) + "\n", output_dir / ".zrun-incomplete-operations");
+    notify(fmt::format("wrote {}, with the GPU's time by operation", result.string()));
+  } catch (const Error& error) {
+    notify(fmt::format("warning: the times by operation were not written: {}", error.what()));
+  }
 }
 
 }  // namespace zrun

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/communicator.h"
+#include "compute/operation_times.h"
 #include "core/file_system.h"
 #include "core/text.h"
 #include "core/trace.h"
@@ -11,5 +12,9 @@ namespace zrun {
 // warning.
 void write_profile(const Trace& trace, const Path& output_dir, FileSystem& files, Communicator& communicator,
                    const Notify& notify);
+
+// Writes output_dir/profile-operations.json, with the slowest operation first. A failure is a warning.
+void write_operation_times(const OperationTimes& times, int64_t steps, const Path& output_dir,
+                           FileSystem& files, const Notify& notify);
 
 }  // namespace zrun

@@ -47,14 +47,8 @@ target_link_libraries(gpu_cases PUBLIC zrun_cuda_headers)
 set_source_files_properties(model_on_gpu_test.cpp ../unit/cuda_device_test.cpp ../unit/nccl_test.cpp PROPERTIES UNITY_GROUP gpu_cases)
 set_target_properties(gpu_cases PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 
-add_library(offline_bench_main OBJECT ${PROJECT_SOURCE_DIR}/bench/gpu/main.cpp)
-target_link_libraries(offline_bench_main PUBLIC zrun_runtime)
-zrun_reuse_protobuf_headers(offline_bench_main)
-zrun_set_compile_options(offline_bench_main)
-
 zrun_add_emulated_program(emulated_tests emulator_cases gpu_cases kernel_cases sanitized_cpu)
 zrun_add_emulated_program(emulated_zrun zrun_main)
-zrun_add_emulated_program(emulated_gpu_bench offline_bench_main)
 
 foreach(part doubles cuda_device nccl model_on_gpu)
   zrun_add_test(${part} cuda emulated_tests "[${part}]")
@@ -68,7 +62,7 @@ if(ZRUN_TEST_PYTHON AND ZRUN_WITH_MPI)
   # Open MPI's patcher would overwrite ASan's memory hooks.
   set(environment ZRUN=$<TARGET_FILE:emulated_zrun> MPIRUN=${MPIEXEC_EXECUTABLE} ZRUN_BUILD=${PROJECT_BINARY_DIR}
     OMPI_MCA_memory=^patcher)
-  foreach(name kernel_resources gpu_training gpu_start)
+  foreach(name kernel_resources gpu_training gpu_start gpu_kit)
     zrun_add_program_test(${name} cuda)
     set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}")
   endforeach()

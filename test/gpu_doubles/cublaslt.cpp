@@ -362,7 +362,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
 
   const Matrices matrices{a, b, c, d};
   Product product = product_of(problem, matrices, algorithm.preference);
-  product.alpha = *static_cast<const float*>(alpha) * (setting("FAULT") == "matmul" ? 1.5F : 1);
+  // The real library has other kernels for large sizes, and one of those may be the only wrong one.
+  const bool is_large = std::max(problem.layouts[3].rows, problem.layouts[3].columns) >= 128;
+  const bool is_wrong = setting("FAULT") == "matmul" || (setting("FAULT") == "large_matmul" && is_large);
+  product.alpha = *static_cast<const float*>(alpha) * (is_wrong ? 1.5F : 1);
   product.beta = *static_cast<const float*>(beta);
   require_usable_memory(problem, matrices, algorithm.preference, {workspace, workspace_bytes},
                         product.beta != 0);

@@ -1,5 +1,8 @@
 // The double of the CUDA runtime. What a correct program can meet is an error code; a bug is a violation.
+#include <cuda.h>
+
 #include <algorithm>
+#include <bitset>
 #include <cstring>
 #include <future>
 #include <map>
@@ -19,6 +22,8 @@ using Queue = std::shared_ptr<WorkQueue>;
 struct Event {
   int gpu = 0;
   Mark mark;
+  bool is_timed = false;
+  std::shared_ptr<std::chrono::steady_clock::time_point> reached_at;
 };
 
 struct Runtime {
@@ -30,9 +35,12 @@ struct Runtime {
   std::string fault;
   int64_t launches_under_fault = 0;
   std::optional<int> failed_gpu;
+  std::bitset<64> opened;
+  std::array<char, 64> contexts{};  // Their addresses are the driver's handles, by ordinal.
 };
 
 thread_local int current_ordinal = 0;
+thread_local bool has_context = false;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local bool in_host_function = false;
 
@@ -182,6 +190,11 @@ int current_gpu() {
   return visible_gpus()[current_ordinal];
 }
 
+bool has_opened(int gpu) {
+  const Lock lock = lock_machine();
+  return runtime().opened[gpu];
+}
+
 void enqueue(cudaStream_t stream, const char* name, std::function<bool()> advance) {
   const Lock lock = lock_machine();
   const Queue queue = queue_of(stream);
@@ -269,6 +282,28 @@ cudaError_t cudaSetDevice(int device) {
   return call([&] {
     if (!is_ordinal(device)) return cudaErrorInvalidDevice;
     current_ordinal = device;
+    has_context = true;
+    runtime().opened[current_gpu()] = true;
+    return cudaSuccess;
+  });
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = has_context ? reinterpret_cast<CUcontext>(&runtime().contexts.at(current_ordinal)) : nullptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  if (context == nullptr) violation("the double of the driver cannot unset a thread's context");
+  current_ordinal = static_cast<int>(reinterpret_cast<char*>(context) - runtime().contexts.data());
+  has_context = true;
+  return CUDA_SUCCESS;
+}
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
+  return call([&] {
+    constexpr std::array types{cudaMemoryTypeUnregistered, cudaMemoryTypeHost, cudaMemoryTypeDevice};
+    *attributes = {.type = types.at(static_cast<size_t>(place_of(pointer, 1, current_gpu())))};
     return cudaSuccess;
   });
 }
@@ -371,7 +406,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   return call([&] {
     if (flags > (cudaEventBlockingSync | cudaEventDisableTiming)) return cudaErrorInvalidValue;
     *event = new_handle<cudaEvent_t>();
-    runtime().events[*event] = {.gpu = current_gpu()};
+    runtime().events[*event] = {.gpu = current_gpu(), .is_timed = (flags & cudaEventDisableTiming) == 0};
     return health(current_gpu());
   });
 }
@@ -388,8 +423,27 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return call([&] {
     const Queue queue = queue_of(stream);
     if (event_of(event).gpu != queue->gpu) violation("an event was recorded on a stream of another GPU");
+    if (event_of(event).is_timed) {
+      const auto time = std::make_shared<std::chrono::steady_clock::time_point>();
+      event_of(event).reached_at = time;
+      give(queue, "a timestamp", [time] {
+        *time = std::chrono::steady_clock::now();
+        return true;
+      });
+    }
     event_of(event).mark = end_of(queue);
     return health(queue->gpu);
+  });
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t begin, cudaEvent_t end) {
+  return call([&] {
+    const Event& first = event_of(begin);
+    const Event& last = event_of(end);
+    if (!first.reached_at || !last.reached_at) return cudaErrorInvalidResourceHandle;
+    if (!first.mark.reached() || !last.mark.reached()) return cudaErrorNotReady;
+    *milliseconds = std::chrono::duration<float, std::milli>(*last.reached_at - *first.reached_at).count();
+    return cudaSuccess;
   });
 }
 

@@ -21,6 +21,9 @@ void enqueue(cudaStream_t stream, const char* name, std::function<bool()> advanc
 // The calling thread's GPU, as an index into the whole machine: CUDA_VISIBLE_DEVICES does not change it.
 int current_gpu();
 
+// Whether this process has ever made the GPU current, which on a real one takes memory there.
+bool has_opened(int gpu);
+
 // A violation unless the bytes lie inside one live allocation of the current GPU.
 void require_device_memory(const void* first, size_t bytes, const char* what);
 

@@ -11,7 +11,7 @@
 #include <thread>
 #include <utility>
 
-#include "test/gpu_doubles/machine.h"
+#include "test/gpu_doubles/gpus.h"
 #include "test/gpu_doubles/nccl_transfer.h"
 
 // Never freed, so that a stale handle stays recognisable. Only the atomic members are shared with streams.
@@ -28,7 +28,7 @@ struct ncclComm {
   std::atomic<ncclResult_t> error = ncclSuccess;
   std::function<bool()> background;  // What is in progress. Returns whether it has ended.
   bool polled = false;
-  std::bitset<3> connected;  // By the kind of collective.
+  std::bitset<6> connected;  // By the kind of collective, and by its algorithm.
   int64_t launched = 0;
   std::atomic<int64_t> ended = 0;
 };
@@ -53,6 +53,18 @@ std::atomic<const char*> last_complaint = "";
 ncclResult_t refuse(ncclResult_t result, const char* reason) {
   last_complaint = reason;
   return result;
+}
+
+int version_of_double() { return static_cast<int>(number_setting("NCCL_VERSION", NCCL_VERSION_CODE)); }
+
+// NCCL takes another algorithm for large messages than for small ones.
+bool is_large(const Signature& signature) { return signature.bytes() >= 8192; }
+
+// A connection keeps EMULATED_NCCL_MEMORY bytes of the GPU for as long as the process lives.
+void allocate_connection(ncclComm& comm) {
+  void* buffers = nullptr;
+  if (cudaMalloc(&buffers, number_setting("NCCL_MEMORY", 0)) == cudaSuccess) return;
+  comm.error = refuse(ncclUnhandledCudaError, "Cuda failure 2 'out of memory'");
 }
 
 // A call on a communicator. Within a group, the communicator stays this thread's until the group ends.
@@ -136,7 +148,8 @@ ncclResult_t join(ncclComm& comm, int ranks) {
   if (known != 0 && known != ranks) violation("NCCL's ranks disagree on their number");
   Member& member = fabric.members()[comm.rank];
   if (member.present.exchange(true)) violation("two of NCCL's ranks have the same number");
-  member.gpu = current_gpu();
+  const char* host = std::getenv("NCCL_HOSTID");
+  member.gpu = std::hash<std::string>()(std::to_string(current_gpu()) + " " + (host != nullptr ? host : ""));
   if (++fabric.joined == ranks) unlink(comm.path.c_str());
   return begin(comm, [&comm] { return has_started(comm); });
 }
@@ -158,13 +171,16 @@ std::function<bool()> connect(ncclComm& comm, const Request& request) {
   if (!request.is_collective()) {
     Channel& channel =
         request.sends ? fabric.channels[comm.rank][request.peer] : fabric.channels[request.peer][comm.rank];
-    (request.sends ? channel.has_sender : channel.has_receiver) = true;
+    const bool was_connected = (request.sends ? channel.has_sender : channel.has_receiver).exchange(true);
+    if (!was_connected && !request.sends) allocate_connection(comm);
     return [&channel] { return channel.has_sender && channel.has_receiver; };
   }
   const int64_t asked = ++fabric.members()[comm.rank].collectives;
-  const auto kind = static_cast<size_t>(request.signature.kind);
-  const int64_t needed = comm.connected[kind] ? 0 : asked;
-  comm.connected[kind] = true;
+  const size_t path =
+      (2 * static_cast<size_t>(request.signature.kind)) + (is_large(request.signature) ? 1 : 0);
+  const int64_t needed = comm.connected[path] ? 0 : asked;
+  if (!comm.connected[path]) allocate_connection(comm);
+  comm.connected[path] = true;
   return [&fabric, needed] {
     return std::ranges::all_of(fabric.members(),
                                [needed](const Member& member) { return member.collectives >= needed; });
@@ -180,7 +196,11 @@ class Kernel {
     const std::string place = std::to_string(comm.rank) + ":" + std::to_string(number_);
     fails_ = fault == "nccl_error:" + place;
     hangs_ = fails_ || fault == "nccl_hang:" + place;
-    if (fault == "nccl_wrong:" + place) spoiled_ = requests_.back().target;
+    const Request& last = requests_.back();
+    if (fault == "nccl_wrong:" + place) spoiled_ = last.target;
+    if (fault == "nccl_wrong_large" && is_large(last.signature) && !last.target.empty()) {
+      spoiled_ = last.target.last(16);
+    }
   }
   Kernel(const Kernel&) = delete;
   Kernel& operator=(const Kernel&) = delete;
@@ -316,7 +336,7 @@ extern "C" {
 
 ncclResult_t ncclGetVersion(int* version) {
   if (version == nullptr) return ncclInvalidArgument;
-  *version = NCCL_VERSION_CODE;
+  *version = version_of_double();
   return ncclSuccess;
 }
 
@@ -362,6 +382,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id
   }
   if (chosen.blocking != 0 && chosen.blocking != 1 && chosen.blocking != NCCL_CONFIG_UNDEF_INT) {
     return refuse(ncclInvalidArgument, "blocking is neither 0 nor 1");
+  }
+  if (version_of_double() / 100 == 226 && !blocks(chosen)) {
+    violation("NCCL 2.26 hangs at random in non-blocking mode");
   }
   if (ranks > Fabric::most_ranks) violation("the double of NCCL lacks so many ranks");
   const std::string path(id.internal, strnlen(id.internal, sizeof(id.internal)));

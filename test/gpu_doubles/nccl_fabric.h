@@ -45,7 +45,7 @@ struct Channel {
 struct Member {
   std::atomic<bool> present;
   std::atomic<bool> leaving;
-  std::atomic<int> gpu;
+  std::atomic<size_t> gpu;           // With its host, as NCCL_HOSTID names that.
   std::atomic<int64_t> collectives;  // That its host has asked for.
 };
 

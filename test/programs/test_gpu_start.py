@@ -5,12 +5,10 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from harness import (
     MPIRUN,
-    ROOT,
     ZRUN,
     Job,
     free_port,
@@ -157,12 +155,25 @@ def test_out_of_memory_names_the_sizes(job, monkeypatch):
     monkeypatch.setenv("EMULATED_MEMORY", str(200 << 20))
     refused = job.launch(2, sequence_len=1 << 20)
     assert refused.returncode == 2
-    assert "GiB, and 200.0 MiB is free on GPU 0" in refused.stderr
+    assert "GiB, and 152.0 MiB is left on GPU 0" in refused.stderr
     failed = job.launch(2, sequence_len=1 << 20, memory="1TiB")
     assert failed.returncode == 1
-    assert all(
-        text in failed.stderr for text in ["out of memory on GPU 0", "GiB, and", "of 200.0 MiB is free"]
-    )
+    assert re.search(r"out of memory on GPU 0 .* asked for \d.*, and .* of 200.0 MiB is free", failed.stderr)
+
+
+@pytest.mark.parametrize("keys", [{"zero_stage": 0}, {"zero_stage": 1}, {"zero_stage": 3}])
+def test_a_run_that_is_accepted_has_room_beside_nccl(job, monkeypatch, keys):
+    """Each connection takes 1 GiB at its first use, and large messages use other ones than small messages."""
+    connections = {0: 2, 1: 3, 3: 3}[keys["zero_stage"]]
+    plan = json.loads(job.launch(1, "plan", "--json", ranks=2, **keys).stdout)
+    needed = plan["peak_bytes"] + (connections << 30) + (48 << 20)
+    monkeypatch.setenv("EMULATED_NCCL_MEMORY", str(1 << 30))
+    monkeypatch.setenv("EMULATED_MEMORY", str(needed + (64 << 20)))
+    job.train(2, **keys)
+    monkeypatch.setenv("EMULATED_MEMORY", str(needed - 1))
+    refused = job.launch(2, **keys)
+    assert refused.returncode == 2, refused.stderr
+    assert "out of memory: a rank needs" in refused.stderr
 
 
 def test_a_probe_survives_a_gpu_that_runs_out_of_memory(job, monkeypatch):
@@ -194,7 +205,7 @@ def test_a_fault_in_a_step_ends_the_job_and_no_model_is_written(job, monkeypatch
     ("variable", "value", "said"),
     [
         ("EMULATED_FAULT", "nccl_wrong:1:1", "wrong values (rank 1 on"),
-        ("NCCL_COMM_BLOCKING", "1", "NCCL_COMM_BLOCKING=1"),
+        ("EMULATED_FAULT", "nccl_wrong_large", "wrong values (an all-gather of 8.0 KiB)"),
     ],
 )
 def test_an_nccl_that_cannot_be_trusted_stops_the_run_before_step_1(job, monkeypatch, variable, value, said):
@@ -203,6 +214,22 @@ def test_an_nccl_that_cannot_be_trusted_stops_the_run_before_step_1(job, monkeyp
     assert result.returncode == 1, result.stderr
     assert said in result.stderr
     assert "step 1" not in result.stderr
+
+
+def test_a_matmul_that_is_wrong_only_at_the_models_size_stops_the_run(job, monkeypatch):
+    monkeypatch.setenv("EMULATED_FAULT", "large_matmul")
+    job.train()
+    result = job.launch(micro_batch_size=16)
+    assert result.returncode == 1
+    assert "gives a wrong result at this model's size (forward pass of 128 tokens" in result.stderr
+
+
+def test_ranks_with_different_stages_are_told_so(job):
+    result = run(
+        [MPIRUN, "-np", "1", *job.command(1), ":", "-np", "1", *job.command(1, zero_stage=1)], job.folder
+    )
+    assert result.returncode == 2
+    assert "rank 1 differs from rank 0 in its model, stage" in result.stderr
 
 
 def test_a_killed_rank_ends_the_other_although_nccl_notices_nothing(job):
@@ -237,6 +264,7 @@ def test_doctor_names_the_kernel_that_is_wrong(tmp_path, monkeypatch):
     failed = [line.split()[0] for line in result.stdout.splitlines() if "FAILED" in line]
     assert failed
     assert all(name.startswith("Attention") for name in failed)
+    assert "FAILED: out of 2 x 9 tokens" in result.stdout
 
 
 def test_doctor_without_a_gpu_examines_the_cpu(tmp_path, monkeypatch):
@@ -245,36 +273,3 @@ def test_doctor_without_a_gpu_examines_the_cpu(tmp_path, monkeypatch):
     assert result.returncode == 0, result.stdout + result.stderr
     assert "no NVIDIA driver" in result.stdout
     assert "against plain loops" in result.stdout
-
-
-def test_both_sides_of_the_offline_benchmark_train(tmp_path):
-    options = ["--tiny", "--rows=2", "--micro-batches=2", "--steps=1"]
-    ours = run([Path(ZRUN).with_name("emulated_gpu_bench"), *options], tmp_path)
-    assert ours.returncode == 0, ours.stdout + ours.stderr
-    assert "against plain loops" in ours.stdout
-    theirs = run([sys.executable, ROOT / "bench" / "gpu" / "torch_peer.py", *options], tmp_path)
-    assert theirs.returncode == 0, theirs.stderr
-    assert "tokens/s" in ours.stdout
-    assert "tokens/s" in theirs.stdout
-
-
-def test_the_offline_benchmark_builds_from_the_toolkit_alone(tmp_path):
-    cache = (Path(os.environ["ZRUN_BUILD"]) / "CMakeCache.txt").read_text()
-    found = dict(re.findall(r"^(\w+):\w+=(.*)$", cache, re.MULTILINE))
-    names = ["CMAKE_CUDA_COMPILER", "CMAKE_CUDA_HOST_COMPILER", "ZRUN_NCCL_INCLUDE", "ZRUN_NCCL_LIBRARY"]
-    settings = [f"-D{name}={found[name]}" for name in names if name in found]
-    settings += [f"-DFMT_ROOT={Path(found['fmt_DIR']).parents[2]}", "-DZRUN_CUDA_ARCHITECTURES=80"]
-    if "ZRUN_TEST_THOROUGHLY" not in os.environ:
-        # nvcc has compiled the kernels already, by the same rules.
-        kernels = " ".join(f'"{path}"' for path in ROOT.glob("compute/cuda/*.cu"))
-        objects = " ".join(f'"{path}"' for path in Path(os.environ["ZRUN_BUILD"]).glob("compute/**/*.cu.o"))
-        leave_out = f"set_source_files_properties({kernels} PROPERTIES HEADER_FILE_ONLY ON)"
-        (tmp_path / "reuse.cmake").write_text(f"{leave_out}\nlink_libraries({objects})")
-        settings.append(f"-DCMAKE_PROJECT_INCLUDE={tmp_path}/reuse.cmake")
-
-    result = run(
-        [ROOT / "bench" / "gpu" / "run", *settings, "-DCMAKE_CXX_FLAGS_RELEASE=-O0", "--tiny"],
-        tmp_path,
-        env=os.environ | {"ZRUN_BENCH_BUILD": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""},
-    )
-    assert "\nno GPU" in result.stdout, result.stderr

@@ -3,10 +3,13 @@
 #include <zrun/optimizer.h>
 
 #include <atomic>
+#include <future>
+#include <random>
 
 #include "comm/single_rank.h"
 #include "compute/cuda/gpu.h"
 #include "compute/cuda/native.h"
+#include "runtime/hardware/kernel_check.h"
 #include "runtime/replica.h"
 #include "runtime/saving/state_transfer.h"
 #include "test/gpu_doubles/cublaslt.h"
@@ -182,6 +185,89 @@ TEST_CASE("a host function runs in its turn, and its failure reaches the next wa
   CHECK(order == std::vector{1, 2});
   bench.stream().call([] { throw SystemError("the cause"); });
   CHECK_THROWS_WITH(bench.stream().synchronize(), "the cause");
+}
+
+TEST_CASE("the caller keeps its current GPU, and no other GPU is opened", "[cuda_device]") {
+  const Setting gpus("EMULATED_GPUS", "40");
+  // Other tests may have opened the first few.
+  const Setting visible("CUDA_VISIBLE_DEVICES", "37,38,39");
+  const auto current_after_a_step = [](std::optional<int> own) {
+    if (own) cudaSetDevice(*own);
+    {
+      Job job;
+      Optimizer optimizer(job, {{{"weight", {9}}}}, {.device = DeviceChoice::cuda, .gpu = 2});
+      Workbench bench(make_cuda_device({.index = 2}));
+      optimizer.use_stream(cuda::native_stream(bench.stream()));
+      const Tensor ones = bench.constant(DType::f32, 3, 3, 1);
+      bench.run(op::Matmul{ones, ones, bench.unwritten(DType::f32, 3, 3)});
+      const std::array values{Values{ones.data, 9}};
+      optimizer.set_weights(0, values);
+      optimizer.add_gradients(0, values);
+      optimizer.step({.learning_rate = 0.25});
+      gpu_memory(2);
+    }
+    int current = -1;
+    cudaGetDevice(&current);
+    return current;
+  };
+  CHECK(std::async(std::launch::async, current_after_a_step, 1).get() == 1);
+  std::async(std::launch::async, current_after_a_step, std::nullopt).get();
+  CHECK(!emulated::has_opened(37));
+}
+
+TEST_CASE("a download of offloaded memory waits for the stream, and has a deadline", "[cuda_device]") {
+  static std::atomic<bool> released;
+  {
+    Workbench bench(make_cuda_device({.timeout = 2s}));
+    const DeviceMemory memory = bench.device().allocate_pinned(12);
+    const Tensor offloaded = Tensor::vector(memory.get(), DType::f32, 3);
+    bench.run(op::Copy{bench.constant(DType::f32, 1, 3, 7), offloaded});
+    CHECK(bench.read(offloaded).values == std::vector(3, 7.0));
+    emulated::enqueue(cuda::native_stream(bench.stream()), "stuck", [] { return released.load(); });
+    CHECK_THROWS_WITH(bench.read(offloaded), ContainsSubstring("ddp_timeout"));
+  }
+  released = true;
+}
+
+TEST_CASE("the checks at full size pass right kernels, and name wrong ones", "[cuda_device]") {
+  Workbench fast(make_cuda_device());
+  Workbench plain(make_reference_gpu({}));
+  std::mt19937 generator(1);
+  const auto size = [&] { return std::uniform_int_distribution<int64_t>(1, 70)(generator); };
+  for (int trial = 0; trial < 12; ++trial) {
+    const DType type = trial % 3 == 0 ? DType::f32 : DType::bf16;
+    const check::LinearShape shape{size(), size(), size(), type, trial % 3 == 1 ? type : DType::f32};
+    CHECK(check::linear_mismatch(shape, fast, plain).empty());
+  }
+  CHECK(check::attention_mismatch({2, 70, 2, 1, 64}, fast, plain).empty());
+  {
+    const Setting fault("EMULATED_FAULT", "large_matmul");
+    CHECK_THAT(check::linear_mismatch({8, 128, 16}, fast, plain),
+               ContainsSubstring("input gradient of 8 tokens and a weight of 16 x 128: row 0 is off by 0."));
+  }
+  const Setting fault("EMULATED_FAULT", "mma");
+  CHECK_THAT(check::attention_mismatch({1, 20, 1, 1, 64}, fast, plain), ContainsSubstring("out of 1 x 20"));
+}
+
+TEST_CASE("operations are timed by name, however many wait in a stream", "[cuda_device]") {
+  const auto times = std::make_shared<OperationTimes>();
+  Workbench bench(make_cuda_device({.operation_times = times}));
+  const Tensor x = bench.constant(DType::f32, 5, 3, 1);
+  const Tensor weight = bench.constant(DType::f32, 7, 3, 1);
+  const Tensor y = bench.unwritten(DType::f32, 5, 7);
+  bench.run(op::Zero{y});
+  times->start();
+  bench.run(op::Matmul{x, weight, y, Transpose::b});
+  bench.run(op::Matmul{y, x, weight, Transpose::a});
+  for (int i = 0; i < 4100; ++i) bench.run(op::Copy{x.slice({0, 1}), y.slice({0, 1})});
+  bench.stream().synchronize();
+  const auto totals = times->totals();
+  CHECK(totals.size() == 3);
+  CHECK(totals.at("Copy").calls == 4100);
+  for (const char* name : {"Matmul, forward, 7 x 3", "Matmul, weight gradient, 7 x 3"}) {
+    CHECK(totals.at(name).flops == 2 * 5 * 7 * 3);
+    CHECK(totals.at(name).seconds > 0);
+  }
 }
 
 TEST_CASE("a wait for work that never ends has a deadline", "[cuda_device]") {

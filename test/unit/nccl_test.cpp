@@ -7,6 +7,7 @@
 #include "compute/cuda/gpu.h"
 #include "compute/cuda/native.h"
 #include "runtime/hardware/collective_check.h"
+#include "runtime/hardware/warm_up.h"
 #include "test/gpu_doubles/machine.h"
 #include "test/support/checks.h"
 #include "test/support/ranks.h"
@@ -63,6 +64,7 @@ double sum_of_ones(Communicator& communicator, Workbench& bench) {
 
 TEST_CASE("collectives over NCCL", "[nccl]") {
   const int ranks = GENERATE(1, 2, 5);
+  const Setting version("EMULATED_NCCL_VERSION", GENERATE("22809", "22602"));
   const Texts errors = errors_on_gpus(ranks, 20s, [](Communicator& communicator, Workbench& bench) {
     for (const int64_t share : {2, 1001}) {
       const std::string failed = failed_collectives(communicator, bench, share);
@@ -70,6 +72,27 @@ TEST_CASE("collectives over NCCL", "[nccl]") {
     }
   });
   CHECK(errors == Texts(ranks));
+}
+
+TEST_CASE("a warm-up finds a few wrong elements in any collective", "[nccl]") {
+  using enum CollectiveCall::Kind;
+  const CollectiveCall call{GENERATE(all_reduce, reduce_scatter, all_gather, all_to_all), 20'000};
+  const auto warm_up_once = [&](Communicator& communicator, Workbench& bench) {
+    throw SystemError("{}", warm_up(communicator, bench, call));
+  };
+  CHECK(errors_on_gpus(3, 20s, warm_up_once) == Texts(3));
+  const Setting fault("EMULATED_FAULT", "nccl_wrong_large");
+  for (const std::string& error : errors_on_gpus(3, 20s, warm_up_once)) {
+    CHECK_THAT(error, ContainsSubstring("of 19.5 KiB"));
+  }
+}
+
+TEST_CASE("in blocking mode, a call that waits for an absent rank has a deadline too", "[nccl]") {
+  const Setting blocking("NCCL_COMM_BLOCKING", "1");
+  const Texts errors = errors_on_gpus(2, 1s, [](Communicator& communicator, Workbench& bench) {
+    if (communicator.rank() == 0) sum_of_ones(communicator, bench);
+  });
+  CHECK_THAT(errors[0], ContainsSubstring("all-reduce did not end within 1 s"));
 }
 
 TEST_CASE("a job's GPUs join under its watch, or alone", "[nccl]") {
@@ -100,6 +123,7 @@ TEST_CASE("a collective waits neither for the GPU nor by the clock of the work a
 
 TEST_CASE("an overdue collective fails the device, and names itself and the way out", "[nccl]") {
   const Setting fault("EMULATED_FAULT", "nccl_hang:1:1");
+  const Setting blocking("NCCL_COMM_BLOCKING", GENERATE("0", "1"));
   const Texts errors = errors_on_gpus(2, 1s, [](Communicator& communicator, Workbench& bench) {
     for (int i = 0; i < 3; ++i) sum_of_ones(communicator, bench);
   });

@@ -43,24 +43,31 @@ class CountingCommunicator final : public Communicator {
   void abort(int exit_status) override { inner_.abort(exit_status); }
   void all_reduce(Stream& stream, const Tensor& values) override {
     sent_bytes += 2 * values.bytes() * (ranks() - 1) / ranks();
+    note(CollectiveCall::Kind::all_reduce, values.bytes());
     inner_.all_reduce(stream, values);
   }
   void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& shard) override {
     sent_bytes += whole.bytes() - shard.bytes();
+    note(CollectiveCall::Kind::reduce_scatter, shard.bytes());
     inner_.reduce_scatter(stream, whole, shard);
   }
   void all_gather(Stream& stream, const Tensor& shard, const Tensor& whole) override {
     sent_bytes += whole.bytes() - shard.bytes();
+    note(CollectiveCall::Kind::all_gather, shard.bytes());
     inner_.all_gather(stream, shard, whole);
   }
   void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
     if (rank() < incoming.rows) sent_bytes += outgoing.bytes() / ranks() * (ranks() - 1);
+    note(CollectiveCall::Kind::all_to_all, outgoing.bytes() / ranks());
     inner_.all_to_all(stream, outgoing, incoming);
   }
 
   int64_t sent_bytes = 0;
+  std::set<CollectiveCall> calls;
 
  private:
+  void note(CollectiveCall::Kind kind, int64_t bytes) { calls.insert({kind, bytes}); }
+
   Communicator& inner_;
 };
 
@@ -86,6 +93,7 @@ struct Seen {
   MemoryPlan taken;
   int64_t sent_bytes;
   bool finite;
+  std::set<CollectiveCall> calls;
 };
 
 Seen take_two_steps(const RunShape& shape, Communicator& ranks) {
@@ -106,9 +114,13 @@ Seen take_two_steps(const RunShape& shape, Communicator& ranks) {
     result = replica.engine.accumulate_gradients(pass);
     replica.engine.apply(AdamWSettings().by_parameter(*replica.engine.sharding().layout, 1e-3), 1);
   }
+  const int64_t sent_bytes = communicator.sent_bytes;
+  replica.engine.evaluate({1, replica.decoder.evaluation_order(), [&](Round& round) {
+                             replica.decoder.evaluate(round, round.micro_batch() ? full : MicroBatch{});
+                           }});
   replica.engine.finish();
-  return {device.allocated_bytes, device.pinned_bytes, replica.arena.taken(), communicator.sent_bytes,
-          result.finite()};
+  return {device.allocated_bytes, device.pinned_bytes, replica.arena.taken(), sent_bytes,
+          result.finite(),        communicator.calls};
 }
 
 TEST_CASE("the plan is what a run allocates and sends, for any shape, stage and options", "[planning]") {
@@ -147,6 +159,7 @@ TEST_CASE("the plan is what a run allocates and sends, for any shape, stage and 
     for (int rank = 0; rank < shape.ranks; ++rank) {
       const Footprint planned = shape.footprint(rank);
       REQUIRE(seen[rank].finite);
+      REQUIRE(seen[rank].calls == collective_calls(shape.sharding(rank)));
       REQUIRE(seen[rank].taken == planned.arena);
       REQUIRE(seen[rank].allocated_bytes == planned.arena.total_bytes());
       REQUIRE(seen[rank].pinned_bytes == planned.arena.total_pinned_bytes());
@@ -199,6 +212,22 @@ TEST_CASE("a host that is too small for the offloaded state is named", "[plannin
   CHECK_THAT(refusal_of([&] { require_fit(shape, capacity, {}); }),
              ContainsSubstring("25.1 GiB of host memory, and 8.0 GiB on the host") &&
                  ContainsSubstring("--offload_optimizer=false"));
+}
+
+TEST_CASE("NCCL's memory counts once: as estimated in a plan, and as measured in a run", "[planning]") {
+  const BaseModel model = llama_7b();
+  RunShape shape{&model, {.zero_stage = 2}, 8, DeviceKind::cuda};
+  const Footprint ordered = shape.footprint();
+  CHECK(ordered.nccl_bytes >= 3'300'000'000);  // As NCCL's users have measured for an all-to-all on 8 GPUs.
+  Capacity capacity = capacity_of(ordered.device_bytes() + (3 * gibi));
+  CHECK(capacity.fit(ordered) == Fit::no);
+  CHECK_THAT(capacity.compare(ordered), ContainsSubstring("plus about 3.8 GiB for NCCL"));
+  capacity.measured_nccl_estimate = ordered.nccl_bytes;
+  CHECK(capacity.fit(ordered) == Fit::yes);
+  shape.config.reduction = Reduction::native;
+  CHECK(shape.footprint().nccl_bytes < ordered.nccl_bytes);
+  shape.ranks = 1;
+  CHECK(shape.footprint().nccl_bytes == 0);
 }
 
 TEST_CASE("the chosen micro-batch fits, and fills a step's rounds evenly", "[planning]") {

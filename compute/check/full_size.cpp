@@ -1,0 +1,125 @@
+#include "compute/check/full_size.h"
+
+#include <numeric>
+
+namespace zrun::check {
+namespace {
+
+// Five times what rounding to bf16 does to the worst of many rows. One wrong tile in a row is far above it.
+constexpr double row_tolerance = 2e-2;
+
+double row_squares(const Matrix& matrix, int64_t row) {
+  const std::span values = std::span(matrix.values).subspan(row * matrix.columns, matrix.columns);
+  return std::inner_product(values.begin(), values.end(), values.begin(), 0.0);
+}
+
+// A row's error counts against its own norm, or against the typical row's if that is larger.
+std::string wrong_row(const std::string& subject, Matrix got, const Matrix& want) {
+  std::ranges::transform(got.values, want.values, got.values.begin(), std::minus{});
+  double typical = 0;
+  for (int64_t row = 0; row < want.rows; ++row) typical += row_squares(want, row);
+  typical /= static_cast<double>(want.rows);
+  for (int64_t row = 0; row < want.rows; ++row) {
+    const double error = std::sqrt(row_squares(got, row) / std::max(row_squares(want, row), typical));
+    if (error <= row_tolerance) continue;  // NaN fails.
+    return fmt::format("{}: row {} is off by {:.2g}, and {:.2g} is allowed", subject, row, error,
+                       row_tolerance);
+  }
+  return {};
+}
+
+// Freivalds' check: out p = a (b p) + addend p, for a few random vectors p. It covers every element of `out`
+// at a small part of the cost of computing them again.
+std::string matmul_mismatch(const std::string& subject, const op::Matmul& op, Bench& tested,
+                            Bench& reference) {
+  constexpr int64_t probe_count = 8;
+  const bool transposes_a = op.transpose == Transpose::a;
+  const auto vectors = [&](int64_t rows) { return reference.allocate(DType::f32, rows, probe_count); };
+  const Tensor probes = reference.normal(DType::f32, op.out.columns, probe_count);
+  const Tensor inner = vectors(transposes_a ? op.a.rows : op.a.columns);
+  const Tensor want = vectors(op.out.rows);
+  const Tensor got = vectors(op.out.rows);
+
+  tested.stream().synchronize();
+  if (op.addend) reference.run(op::Matmul{op.addend, probes, want});
+  reference.run(
+      op::Matmul{op.b, probes, inner, op.transpose == Transpose::b ? Transpose::a : Transpose::neither});
+  reference.run(op::Matmul{op.a, inner, want, transposes_a ? Transpose::a : Transpose::neither,
+                           op.addend ? want : Tensor{}});
+  const Matrix wanted = reference.read(want);
+
+  tested.run(op);
+  tested.stream().synchronize();
+  reference.run(op::Matmul{op.out, probes, got});
+  return wrong_row(subject, reference.read(got), wanted);
+}
+
+}  // namespace
+
+op::AttentionBackward random_attention(Bench& bench, DType type, const AttentionShape& shape) {
+  const int64_t tokens = shape.samples * shape.sample_tokens;
+  const int64_t wide = shape.heads * shape.head_size;
+  const int64_t narrow = shape.kv_heads * shape.head_size;
+  std::vector<int32_t> starts(shape.samples + 1);
+  for (int64_t i = 0; i <= shape.samples; ++i) starts[i] = static_cast<int32_t>(i * shape.sample_tokens);
+  return {.forward = {.q = bench.normal(type, tokens, wide),
+                      .k = bench.normal(type, tokens, narrow),
+                      .v = bench.normal(type, tokens, narrow),
+                      .out = bench.allocate(type, tokens, wide),
+                      .log_sums = bench.allocate(DType::f32, shape.heads, tokens),
+                      .sample_starts = bench.indices(starts),
+                      .head_size = shape.head_size},
+          .d_out = bench.normal(type, tokens, wide),
+          .d_q = bench.allocate(type, tokens, wide),
+          .d_k = bench.allocate(type, tokens, narrow),
+          .d_v = bench.allocate(type, tokens, narrow),
+          .d_q_sums = bench.allocate(DType::f32, tokens, wide),
+          .row_dots = bench.allocate(DType::f32, shape.heads, tokens)};
+}
+
+std::string linear_mismatch(const LinearShape& shape, Bench& tested, Bench& reference) {
+  const auto [tokens, in, out, type, out_type, trained] = shape;
+  const auto mismatch = [&](const char* pass, const op::Matmul& op) {
+    std::string found = matmul_mismatch(fmt::format("{} of {} tokens and a weight of {} x {}", pass,
+                                                    shape.tokens, shape.out_features, shape.in_features),
+                                        op, tested, reference);
+    reference.clear();
+    tested.clear();
+    return found;
+  };
+  std::string found = mismatch("forward pass", {tested.normal(type, tokens, in), tested.normal(type, out, in),
+                                                tested.allocate(out_type, tokens, out), Transpose::b});
+  if (!found.empty()) return found;
+  found = mismatch("input gradient", {tested.normal(type, tokens, out), tested.normal(type, out, in),
+                                      tested.allocate(type, tokens, in)});
+  if (!found.empty() || !trained) return found;
+  const Tensor sum = tested.normal(DType::f32, out, in, std::sqrt(static_cast<float>(tokens)));
+  return mismatch("weight gradient", {tested.normal(type, tokens, out), tested.normal(type, tokens, in), sum,
+                                      Transpose::a, sum});
+}
+
+std::string attention_mismatch(const AttentionShape& shape, Bench& tested, Bench& reference) {
+  // Cleared benches draw the same numbers.
+  const auto run_on = [&](Bench& bench) {
+    bench.clear();
+    const op::AttentionBackward back = random_attention(bench, DType::bf16, shape);
+    bench.run(back.forward);
+    bench.run(back);
+    return std::array{back.forward.out, back.d_q, back.d_k, back.d_v};
+  };
+  constexpr std::array names{"out", "d_q", "d_k", "d_v"};
+  const std::array got = run_on(tested);
+  const std::array want = run_on(reference);
+  std::string found;
+  for (size_t i = 0; i < names.size() && found.empty(); ++i) {
+    found =
+        wrong_row(fmt::format("{} of {} x {} tokens, {} heads on {} of size {}", names.at(i), shape.samples,
+                              shape.sample_tokens, shape.heads, shape.kv_heads, shape.head_size),
+                  tested.read(got.at(i)), reference.read(want.at(i)));
+  }
+  tested.clear();
+  reference.clear();
+  return found;
+}
+
+}  // namespace zrun::check

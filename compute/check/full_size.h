@@ -1,0 +1,38 @@
+#pragma once
+
+#include <compare>
+
+#include "compute/check/bench.h"
+
+// Checks of the fast kernels at the sizes of real models, where a library uses other code than at small ones.
+// The inputs are drawn on the device, and `reference` reads the memory of `tested`: both must be on one GPU.
+// Each check returns what is wrong, or nothing.
+namespace zrun::check {
+
+// A linear layer's three matmuls.
+struct LinearShape {
+  int64_t tokens = 0;
+  int64_t in_features = 0;
+  int64_t out_features = 0;
+  DType type = DType::bf16;
+  DType out_type = DType::bf16;
+  bool trained = true;  // If not, it has no weight gradient.
+
+  auto operator<=>(const LinearShape&) const = default;
+};
+
+struct AttentionShape {
+  int64_t samples = 0;
+  int64_t sample_tokens = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+};
+
+// Both passes over random inputs, as the checks and the rates run them.
+op::AttentionBackward random_attention(Bench& bench, DType type, const AttentionShape& shape);
+
+std::string linear_mismatch(const LinearShape& shape, Bench& tested, Bench& reference);
+std::string attention_mismatch(const AttentionShape& shape, Bench& tested, Bench& reference);
+
+}  // namespace zrun::check

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "comm/communicator.h"
+#include "compute/check/bench.h"
+#include "sharding/traffic.h"
+
+namespace zrun {
+
+// The device memory that checking the call takes.
+int64_t warm_up_bytes(CollectiveCall call, int ranks);
+
+// Collective. Makes the call at its full size, and checks every element on the device. Returns what was wrong
+// on this rank, or nothing.
+//
+// NCCL picks an algorithm by the size of a call, and connects the ranks for each at its first use. So only
+// a run's own sizes try the paths that it will take, and make NCCL allocate all that it will.
+std::string warm_up(Communicator& communicator, check::Bench& bench, CollectiveCall call);
+
+}  // namespace zrun
