@@ -1,6 +1,5 @@
 """Builds the archive and the wheel into dist/; `./dev package` calls this with CMake's options."""
 
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,8 +24,9 @@ def build_everything(cmake_options: list[str], folder: Path) -> Path:
 
 
 def main() -> None:
-    shutil.rmtree(OUTPUT, ignore_errors=True)
-    OUTPUT.mkdir()
+    OUTPUT.mkdir(exist_ok=True)
+    for earlier in [*OUTPUT.glob("zrun-*.tar.gz"), *OUTPUT.glob("zrun-*.whl")]:
+        earlier.unlink()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         wheel = build_everything(sys.argv[1:], scratch)

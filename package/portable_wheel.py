@@ -29,7 +29,7 @@ def private_name(library: str) -> str:
     return "libzrun-" + library.removeprefix("lib")
 
 
-def bundle(top: Path, scratch: Path) -> None:
+def bundle(top: Path, scratch: Path, licences: Path) -> None:
     lib = top / "zrun.libs"
     libraries = elf.needed_libraries(elf.files_in(top), leaving_out=MPI)
     for name, file in libraries.items():
@@ -55,14 +55,14 @@ def bundle(top: Path, scratch: Path) -> None:
 
     certificates = PREFIX / "ssl" / "cacert.pem"
     shutil.copy(certificates, top / "zrun")
-    [metadata] = top.glob("*.dist-info")
-    write_licences([*libraries.values(), certificates], metadata / "licenses" / "bundled")
+    write_licences([*libraries.values(), certificates], licences)
 
 
 def make_portable(wheel: Path, scratch: Path, output: Path) -> Path:
     run_wheel_tool("unpack", wheel, "--dest", scratch / "unpacked")
     [top] = (scratch / "unpacked").iterdir()
-    bundle(top, scratch)
+    [metadata] = top.glob("*.dist-info")
+    bundle(top, scratch, metadata / "licenses" / "bundled")
     major, minor = elf.newest_version("GLIBC", elf.files_in(top))
     tag = f"manylinux_{major}_{minor}_{platform.machine()}"
     run_wheel_tool("pack", top, "--dest-dir", output)

@@ -1,0 +1,59 @@
+"""The kit's parts and their items, the most valuable first."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Part:
+    summary: str
+    kit_file: str
+    # The functions of the module part_NAME.py, with their timeouts in seconds. An item also gets the time
+    # that earlier ones have left, so a part never takes longer than the sum.
+    items: dict[str, int]
+
+
+PARTS = {
+    "correctness": Part(
+        "zrun doctor; Qwen2.5-0.5B's shape against transformers; the same bits; packing, LoRA and memory",
+        "programs",
+        {
+            "doctor": 90,
+            "transformers": 75,
+            "same_bits": 45,
+            "resume": 25,
+            "lora": 25,
+            "packing": 20,
+            "offload": 20,
+            "int8": 15,
+            "memory": 25,
+        },
+    ),
+    "ranks": Part(
+        "2, 3 and 5 NCCL ranks on one GPU against one rank, and a rank that is killed",
+        "programs",
+        {"two": 60, "three": 35, "five": 45, "killed": 20, "blocking": 20},
+    ),
+    "speed": Part(
+        "Qwen2.5-1.5B, 7B and an 8B LoRA beside transformers; time by operation; attention in PyTorch",
+        "programs",
+        {
+            "zrun_1_5b": 50,
+            "transformers_1_5b": 55,
+            "zrun_7b": 50,
+            "transformers_7b": 50,
+            "zrun_8b_lora": 100,
+            "transformers_8b_lora": 40,
+            "attention": 35,
+        },
+    ),
+    "sanitizer": Part(
+        "compute-sanitizer on the kernels",
+        "programs",
+        {"memcheck": 50, "racecheck": 40, "synccheck": 20},
+    ),
+    "zero_adamw": Part(
+        "ZeroAdamW on CUDA tensors against torch.optim.AdamW",
+        "python",
+        {"fp32": 40, "bf16": 15, "resume": 15},
+    ),
+}

@@ -1,0 +1,129 @@
+"""Starts the real zrun, on one rank or several, and reads what it wrote."""
+
+import contextlib
+import hashlib
+import json
+import os
+import socket
+import subprocess
+import unittest
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from item import require
+
+ZRUN = os.environ["ZRUN"]
+DEFAULTS = {
+    "device": "cuda",
+    "learning_rate": 1e-4,
+    "lr_scheduler": "constant",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "shuffle_merged_datasets": False,
+}
+
+
+class Process:
+    """One program. All that it prints also goes into the item's log, at once."""
+
+    def __init__(self, command: Sequence[str], variables: dict[str, str] | None = None) -> None:
+        print("$", *command)
+        self.lines: list[str] = []
+        self.popen = subprocess.Popen(
+            command,
+            env=os.environ | (variables or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        for line in self.popen.stdout or []:
+            print(line, end="")
+            self.lines.append(line.rstrip())
+            # Such as that a wrong kernel was replaced, after which the run would look right.
+            require(not line.startswith("warning:"), line.strip())
+            yield line
+
+    def wait(self) -> int:
+        for _ in self:
+            pass
+        return self.popen.wait()
+
+    def fail(self) -> None:
+        status = self.wait()
+        causes = [line.strip() for line in self.lines if "FAILED" in line or "error" in line.lower()]
+        require(False, f"exit status {status}" + "".join(f": {cause}" for cause in causes[:1]))
+
+    def succeed(self) -> "Process":
+        if self.wait() != 0:
+            self.fail()
+        return self
+
+    def read_until(self, start: str) -> None:
+        if not any(line.startswith(start) for line in self):
+            self.fail()
+
+    def kill(self) -> None:
+        self.popen.kill()
+        self.popen.wait()
+
+
+class Job:
+    """A config, whose output_dir is `name`."""
+
+    def __init__(self, name: str | Path, **config: Any) -> None:
+        self.output = Path(name)
+        self.config_file = Path(f"{self.output.name}.cfg")
+        self.config_file.write_text(json.dumps(DEFAULTS | config | {"output_dir": name}, default=str))
+
+    def command(self, *words: str) -> list[str]:
+        return [ZRUN, *words, str(self.config_file)]
+
+    def plan(self, *words: str) -> dict[str, Any]:
+        plan: dict[str, Any] = json.loads(subprocess.check_output(self.command("plan", "--json", *words)))
+        return plan
+
+    def skip_unless_it_fits(self) -> None:
+        plan = self.plan()
+        if plan["fits"] is False or plan["remedies"]:
+            raise unittest.SkipTest(f"it needs {plan['peak_bytes'] / 2**30:.1f} GiB and a margin on the GPU")
+
+    @contextlib.contextmanager
+    def ranks_on_one_gpu(self, ranks: int, **variables: str) -> Iterator[list[Process]]:
+        """Started with torchrun's variables, because the machine may have no launcher."""
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = str(free.getsockname()[1])
+        variables |= {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "ZRUN_MASTER_PORT": port}
+        variables |= {"ZRUN_TEST_SHARE_GPU": "1", "NCCL_DEBUG": "WARN"}
+        processes = [Process(self.command(), variables | {"RANK": str(rank)}) for rank in range(ranks)]
+        try:
+            yield processes
+        finally:
+            for process in processes:
+                process.kill()
+                with contextlib.suppress(AssertionError):
+                    process.wait()  # Its last lines may hold the cause of another rank's failure.
+
+    def train(self) -> "Job":
+        Process(self.command()).succeed()
+        return self
+
+    def logged(self, key: str) -> list[float]:
+        history = json.loads((self.output / "trainer_state.json").read_text())["log_history"]
+        return [float("nan") if entry[key] is None else entry[key] for entry in history if key in entry]
+
+    def fingerprint(self) -> dict[str, Any]:
+        digest = hashlib.sha256()
+        [weights] = self.output.glob("*.safetensors")
+        with weights.open("rb") as file:
+            while block := file.read(2**24):
+                digest.update(block)
+        return {"weights": digest.hexdigest(), **{key: self.logged(key) for key in ("loss", "grad_norm")}}
+
+
+def require_same_bits(got: dict[str, Any], want: dict[str, Any]) -> None:
+    differences = [f"{key} is {got[key]}, not {want[key]}" for key in want if got[key] != want[key]]
+    require(not differences, "; ".join(differences))
