@@ -1,170 +1,251 @@
 """Hands gradients to the library while the backward pass makes them."""
 
 import functools
+import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from zrun._reporting import Error
+from zrun._backward import BackwardEnd
+from zrun._reporting import OUT_OF_STEP, Error
+from zrun._stand_ins import StandIns, own_gradient
 from zrun._weights import SharedWeights, Trained, as_capsule
 
-
-class ShardedGradient(torch.Tensor):  # type: ignore[misc]
-    """Stands in `.grad` until the step. With None there, clip_grad_norm_ would silently do nothing."""
-
-    @classmethod
-    def __torch_function__(cls, *_arguments: Any, **_options: Any) -> Any:
-        raise Error(
-            "ZeroAdamW has divided the gradients among the ranks, so `.grad` has no values; call "
-            "optimizer.clip_grad_norm_(max_norm), which also returns their norm, and optimizer.zero_grad()"
-        )
-
-    def __repr__(self) -> str:
-        return "ShardedGradient()"
-
-
-def _has_own_gradient(tensor: Trained) -> bool:
-    gradient = tensor.parameter.grad
-    return gradient is not None and not isinstance(gradient, ShardedGradient)
-
+UNEVEN_RESET = f"only some ranks have reset their gradients since the last step; {OUT_OF_STEP}"
 
 _open_feeds: list["GradientFeed"] = []  # The oldest first.
 
 
-def _call_at_end_of_backward() -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(_on_end_of_graph)
+def _end_all_passes() -> None:
+    for feed in list(_open_feeds):
+        feed.end_backward()
 
 
-def _on_end_of_graph() -> None:
-    # Reentrant checkpointing runs a backward pass inside a node of the outer one.
-    outer = torch._C._current_autograd_node()
-    following = [node for node, _ in outer.next_functions if node is not None] if outer else []
-    if not following:
-        for feed in list(_open_feeds):
-            feed.end_backward()
-        return
-
-    def go_on_in_outer_graph(_gradients: object) -> None:
-        hook.remove()
-        _call_at_end_of_backward()
-
-    hook = following[0].register_prehook(go_on_in_outer_graph)
+def _has_other_hooks(tensor: Trained) -> bool:
+    return len(tensor.parameter._post_accumulate_grad_hooks or ()) > 1
 
 
 class GradientFeed:
     """Every backward pass sends every unit once, the last first, so all ranks make the same calls.
 
-    A unit goes as soon as it has the gradients that it had in the pass before. One that comes later stays in
-    `.grad`, for the next pass or for flush(). That moment may differ between ranks, so of several optimizers
-    only the oldest sends before the end of the pass.
+    A unit is ready when it has the gradients that it had in the pass before. It goes when the next gradient
+    arrives, by which time the program's hooks have run. That moment may differ between ranks, so of several
+    optimizers only the oldest sends before the end of the pass. A gradient that comes later waits for
+    flush(), and so does one with a post-accumulate hook, which must see the sum of all passes.
     """
 
-    def __init__(self, weights: SharedWeights) -> None:
+    def __init__(self, weights: SharedWeights, after_synced_pass: Callable[[], None]) -> None:
         self.more_follow = False
-        self.norm_limit = math.inf  # Of the gradient so far.
+        self.norm_limit = math.inf  # Finite only if the gradient so far exceeds it.
         self._weights = weights
+        self._after_synced_pass = after_synced_pass
+        self._stand_ins = StandIns()
         self._seen = set(weights.tensors)
         self._awaited: list[set[Trained]] = []  # For each unit that the pass has yet to send.
         self._in_backward = False
+        self._end: BackwardEnd | None = None
+        self._passes = 0  # Those that the gradient so far consists of.
         self._has_sent = False
-        self._with_stand_ins: list[Trained] = []
+        self._has_synced = False  # DDP would have averaged `.grad` by now.
+        self._before_hooks: dict[Trained, torch.Tensor] = {}
+        self._used: set[Trained] = set()  # In torch, their `.grad` would not be None.
+        self._zeroed: set[Trained] = set()  # These take part in the step even if no pass reaches them.
         self._hooks = []
+        self._own_hook_ids: dict[Trained, int] = {}
         for unit, members in enumerate(weights.units):
             for tensor in members:
-                on_gradient = functools.partial(self._on_gradient, unit, tensor)
-                self._hooks.append(tensor.parameter.register_hook(self._before_gradient))
-                self._hooks.append(tensor.parameter.register_post_accumulate_grad_hook(on_gradient))
+                # Without this mark, torch warns of the hook whenever the model is pickled.
+                hook = torch.utils.hooks.unserializable_hook(functools.partial(self._before_gradient, tensor))
+                before = tensor.parameter.register_hook(hook)
+                after = tensor.parameter.register_post_accumulate_grad_hook(
+                    functools.partial(self._on_gradient, unit, tensor)
+                )
+                self._hooks += [before, after]
+                self._own_hook_ids[tensor] = after.id
         _open_feeds.append(self)
 
-    def flush(self, call: str) -> None:
-        """Collective. Sends what is still in `.grad` on any rank."""
-        self.end_backward()
-        self._remove_stand_ins()
-        has_more = any(map(_has_own_gradient, self._weights.tensors))
-        if any(self._weights.job.meet(call, b"more" if has_more else b"")):
-            for unit in reversed(range(len(self._weights.units))):
-                self._send(unit)
+    def flush(self, call: str, note: object = None) -> list[Any]:
+        """Collective. Sends what any rank still holds, and returns every rank's `note`, a JSON value."""
+        self._catch_up(is_over=True)
+        left = [
+            unit
+            for unit, members in enumerate(self._weights.units)
+            if any(self._stand_ins.has_local(tensor) or tensor in self._zeroed for tensor in members)
+        ]
+        answers = self._weights.job.meet(call, json.dumps([self._passes, left, note]).encode())
+        passes, units, notes = zip(*map(json.loads, answers), strict=True)
+        if len(set(passes)) > 1:
+            raise Error(UNEVEN_RESET)
+        for unit in sorted(set().union(*units), reverse=True):
+            self._require_unclipped()
+            self.follow_types()
+            self._send(unit, holds_back=False)
+        self._cover_all()
+        return list(notes)
 
-    def clear(self) -> None:
-        self._in_backward = False
-        self._with_stand_ins = []
+    def follow_types(self) -> None:
+        if not self._has_sent:
+            self._weights.follow_types()
+
+    def use_up(self) -> None:
+        """After a step."""
+        self._zeroed.clear()
+        self._discard()
         for tensor in self._weights.tensors:
             tensor.parameter.grad = None
-        self._discard()
+
+    def clear(self, *, set_to_none: bool) -> None:
+        if self._in_backward:
+            self._finish_failed_pass(was_reset=True)
+        self._used |= set(filter(self._stand_ins.has_local, self._weights.tensors))
+        self.use_up()
+        if set_to_none:
+            self._used.clear()
+        self._zeroed = set(self._used)
 
     def close(self) -> None:
         _open_feeds.remove(self)
         for hook in self._hooks:
             hook.remove()
-        self._seen.clear()
-        self._awaited.clear()
-        self.clear()
+        for tensors in (self._seen, self._awaited, self._used, self._own_hook_ids):
+            tensors.clear()
+        self._in_backward = False
+        self.use_up()
 
     def end_backward(self) -> None:
-        if self._in_backward:
-            self._in_backward = False
-            while self._awaited:
-                self._send_next()
-        if self._has_sent and not self._with_stand_ins:
-            self._with_stand_ins = [
-                tensor for tensor in self._weights.tensors if tensor.parameter.grad is None
-            ]
-            for parameter in (tensor.parameter for tensor in self._with_stand_ins):
-                parameter.grad = parameter.new_empty(()).expand(parameter.shape).as_subclass(ShardedGradient)
+        if not self._in_backward:  # torch.autograd.grad ends here too, and has accumulated nothing.
+            self._cover_all()
+            return
+        while self._awaited:
+            self._send_next()
+        self._in_backward = False
+        self._require_only_masks()
+        self._cover_all()
+        if not self.more_follow:
+            self._has_synced = True
+            self._after_synced_pass()
 
-    def _discard(self) -> None:
-        self.norm_limit = math.inf
-        self._has_sent = False
-        self._weights.native.discard_gradients()
+    def _before_gradient(self, tensor: Trained, _gradient: torch.Tensor) -> None:
+        if self._end is None or not self._end.is_of_current_graph():
+            self._catch_up(is_over=self._end is None or not self._end.is_pending())
+            self._end = BackwardEnd(_end_all_passes)
+        while self is _open_feeds[0] and self._awaited and not self._awaited[-1]:
+            self._send_next()
+        self._stand_ins.uncover(tensor)
+        if self._hooks_see_other_values(tensor):  # Ours must run first, to see what they change.
+            hooks = tensor.parameter._post_accumulate_grad_hooks
+            for key in [key for key in hooks if key != self._own_hook_ids[tensor]]:
+                hooks[key] = hooks.pop(key)
 
-    def _before_gradient(self, _gradient: torch.Tensor) -> None:
-        if self._with_stand_ins:
-            self._remove_stand_ins()
-            _call_at_end_of_backward()  # torch.autograd.grad comes here too, and accumulates nothing.
-
-    def _on_gradient(self, unit: int, tensor: Trained, _parameter: torch.Tensor) -> None:
+    def _on_gradient(self, unit: int, tensor: Trained, parameter: torch.Tensor) -> None:
+        self._stand_ins.note_arrival(tensor)
         if not self._in_backward:
+            self._require_unclipped()
             self._in_backward = True
+            self._passes += 1
             self._awaited = [
                 {member for member in members if member in self._seen and member.parameter.requires_grad}
                 for members in self._weights.units
             ]
             self._seen = set()
-            _call_at_end_of_backward()
         self._seen.add(tensor)
         if unit < len(self._awaited):
             self._awaited[unit].discard(tensor)
-        while self is _open_feeds[0] and self._awaited and not self._awaited[-1]:
-            self._send_next()
+        if self._hooks_see_other_values(tensor) and parameter.grad is not None:
+            self._before_hooks[tensor] = parameter.grad.to_dense().clone()
 
-    def _send_next(self) -> None:
+    def _hooks_see_other_values(self, tensor: Trained) -> bool:
+        """Under DDP they would see the earlier passes' mean over the ranks, and here this rank's part."""
+        return self._has_synced and self._weights.job.ranks > 1 and _has_other_hooks(tensor)
+
+    def _require_only_masks(self) -> None:
+        """Zeroing fixed elements has the same effect before and after averaging."""
+        before_hooks, self._before_hooks = self._before_hooks, {}
+        for tensor, before in before_hooks.items():
+            gradient = own_gradient(tensor)
+            after = before if gradient is None else gradient.to_dense()
+            if ((after != before) & (after != 0) & before.isfinite()).any():
+                raise Error(
+                    f"a post-accumulate hook changes the gradient of {tensor.name}, whose earlier passes no "
+                    "rank has the mean of; run all passes but the last inside optimizer.no_sync(), or use "
+                    "register_hook"
+                )
+
+    def _require_unclipped(self) -> None:
+        if self.norm_limit < math.inf:
+            raise Error(
+                "ZeroAdamW cannot add to a gradient that clip_grad_norm_ has clipped; clip once, after the "
+                "last backward pass of the step"
+            )
+
+    def _catch_up(self, *, is_over: bool) -> None:
+        """Notices a pass that has raised, or a module's zero_grad(), since the last gradient."""
+        if not (is_over or self._stand_ins.is_any_missing()):
+            return
+        was_reset = self._stand_ins.were_reset()
+        if self._in_backward:
+            was_reset = self._finish_failed_pass(was_reset)
+        if was_reset:
+            self._used.clear()
+            self._zeroed.clear()
+            self._discard()
+        self._cover_all()
+
+    def _finish_failed_pass(self, was_reset: bool | None) -> bool:
+        """Ranks may have failed at different units, so all make the calls that are left, with no gradients.
+
+        Returns whether the gradient was reset, which a rank that had sent nothing learns from the others.
+        """
+        self._in_backward = False
+        self._passes -= 1
+        self._before_hooks.clear()
+        while self._awaited:
+            unit = self._next_unit()
+            self._add(unit, [None] * len(self._weights.units[unit]))
+        answers = self._weights.job.meet("backward_that_raised", json.dumps(was_reset).encode())
+        verdicts = set(map(json.loads, answers))
+        if {True, False} <= verdicts:
+            raise Error(UNEVEN_RESET)
+        return True in verdicts
+
+    def _discard(self) -> None:
+        self.norm_limit = math.inf
+        self._passes = 0
+        self._has_sent = self._has_synced = False
+        self._stand_ins = StandIns()
+        self._weights.native.discard_gradients()
+
+    def _cover_all(self) -> None:
+        if self._has_sent:
+            self._stand_ins.cover(self._weights.tensors)
+
+    def _next_unit(self) -> int:
         if len(self._awaited) == len(self._weights.units):
+            self.follow_types()
             self._weights.job.announce_backward()
         self._awaited.pop()
-        self._send(len(self._awaited))
+        return len(self._awaited)
 
-    def _send(self, unit: int) -> None:
+    def _send_next(self) -> None:
+        self._send(self._next_unit(), holds_back=True)
+
+    def _send(self, unit: int, *, holds_back: bool) -> None:
         members = self._weights.units[unit]
-        gradients = [
-            as_capsule(tensor.parameter.grad) if _has_own_gradient(tensor) else None for tensor in members
-        ]
+        held = set(filter(_has_other_hooks, members)) if holds_back else set()
+        gradients = []
+        for tensor in members:
+            gradient = None if tensor in held else self._stand_ins.take_local(tensor)
+            if gradient is None and tensor in self._zeroed:
+                gradient = torch.zeros_like(tensor.weights)
+            if gradient is not None:
+                self._used.add(tensor)
+                self._zeroed.discard(tensor)
+            gradients.append(None if gradient is None else as_capsule(gradient))
+        self._add(unit, gradients)
+        self._stand_ins.cover(tensor for tensor in members if tensor not in held)
+
+    def _add(self, unit: int, gradients: list[object]) -> None:
         self._weights.native.add_gradients(unit, gradients, 1 / self._weights.job.ranks, self.more_follow)
         self._has_sent = True
-        for tensor in members:
-            tensor.parameter.grad = None
-
-    def _remove_stand_ins(self) -> None:
-        tensors = self._with_stand_ins
-        lost = [tensor for tensor in tensors if not isinstance(tensor.parameter.grad, ShardedGradient)]
-        if lost and len(lost) < len(tensors):
-            raise Error(
-                f"the gradient of {lost[0].name} has been summed over the ranks, and cannot be reset or "
-                "replaced on its own; call requires_grad_(False) before the forward pass, or register a hook"
-            )
-        self._with_stand_ins = []
-        if lost:  # The program has called the module's zero_grad().
-            self._discard()
-        else:
-            for tensor in tensors:
-                tensor.parameter.grad = None

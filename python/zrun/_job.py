@@ -1,9 +1,11 @@
 """Joins the ranks that the launcher started, and leaves them when the interpreter ends."""
 
 import atexit
+import contextlib
 import functools
 import os
 import sys
+from collections.abc import Iterator
 
 import torch.distributed as dist
 
@@ -28,6 +30,17 @@ class Job:
             if other_call != call.encode():
                 raise Error(f"rank {self.rank} has called {call}, and rank {rank} has not; {OUT_OF_STEP}")
         return [answer[2] for answer in answers]
+
+    @contextlib.contextmanager
+    def failing_together(self, call: str) -> Iterator[None]:
+        """Collective. An Error on one rank is raised on all, so that none waits for it afterwards."""
+        try:
+            yield
+        except Error as error:
+            self.meet(call, str(error).encode())
+            raise
+        for message in filter(None, self.meet(call)):
+            raise Error(message.decode())
 
     def announce_backward(self) -> None:
         if self._peers is not None:  # Otherwise the control plane compares the ranks' calls.

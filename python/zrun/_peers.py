@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 
+from zrun._contents import to_bytes
 from zrun._reporting import OUT_OF_STEP, Error
 
 IN_BACKWARD = -1  # In place of the size of a message.
@@ -51,7 +52,7 @@ class TorchPeers:
         padded = bytearray(message.ljust(int(sizes.max())))
         work, rows = self._begin_gather(torch.frombuffer(padded, dtype=torch.uint8))
         work.wait()
-        return [bytes(row[:size].tolist()) for row, size in zip(rows, sizes.flatten().tolist(), strict=True)]
+        return [to_bytes(row[:size]) for row, size in zip(rows, sizes.flatten().tolist(), strict=True)]
 
     def _begin_gather(self, own: torch.Tensor) -> tuple["dist.Work", torch.Tensor]:
         rows = own.new_empty((self.ranks, len(own)))

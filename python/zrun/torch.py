@@ -1,6 +1,7 @@
 """A ZeRO-sharded AdamW for any PyTorch module."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from typing import Any, Literal, NoReturn
 
 import torch
 
-from zrun import _native, _torch_state, _untrained
+from zrun import _broadcast, _native, _torch_state, _untrained
+from zrun._contents import short_hash
 from zrun._gradients import GradientFeed
 from zrun._reporting import Error, log
 from zrun._weights import SharedWeights, Trained
@@ -19,6 +21,19 @@ __all__ = ["Checkpoint", "ZeroAdamW"]
 
 # By the id of a parameter.
 _owners: "weakref.WeakValueDictionary[int, ZeroAdamW]" = weakref.WeakValueDictionary()
+
+
+class _NoState:
+    """With an empty dict as `optimizer.state`, resetting the moments would silently do nothing."""
+
+    def refuse(self, *_arguments: Any) -> NoReturn:
+        raise Error(
+            "no rank holds all of ZeroAdamW's state, so `optimizer.state` has no values; to reset the "
+            "moments, make a new optimizer, and to read them, use `zckpt export` on a checkpoint"
+        )
+
+    __getitem__ = __setitem__ = __delitem__ = __contains__ = __iter__ = __len__ = refuse
+    get = pop = clear = update = setdefault = keys = values = items = refuse
 
 
 @dataclass(frozen=True)
@@ -41,6 +56,7 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         stage: 1 divides the state; 2 the gradients too.
         state: The type of the moments. With "fp32", bf16 parameters get fp32 master weights.
         offload_state: Keeps a GPU's share of the state in the host's memory.
+        broadcast_buffers: As DDP's. If true, all ranks get rank 0's buffers after each backward pass.
     """
 
     def __init__(
@@ -55,6 +71,7 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         stage: Literal[1, 2] = 2,
         state: Literal["fp32", "bf16", "int8"] = "fp32",
         offload_state: bool = False,
+        broadcast_buffers: bool = True,
     ) -> None:
         _check_arguments(model, stage, state)
         self._is_made = False
@@ -67,12 +84,31 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
             if (earlier := _owners.get(id(tensor.parameter))) is not None:
                 earlier.close()
         self._weights = SharedWeights(tensors, stage, state, offload_state)
-        self._gradients = GradientFeed(self._weights)
+        job = self._weights.job
+        # A model without buffers spares every backward pass an exchange.
+        shares_buffers = broadcast_buffers and job.ranks > 1 and any(m._buffers for m in model.modules())
+        after_pass = (
+            functools.partial(_broadcast.copy_buffers, model, job) if shares_buffers else lambda: None
+        )
+        self._gradients = GradientFeed(self._weights, after_pass)
         self._close = weakref.finalize(self, _close, self._gradients, self._weights)
         self._close.atexit = False  # type: ignore[misc]
         _owners.update({id(tensor.parameter): self for tensor in tensors})
-        _untrained.copy_from_first_rank(model, self._weights.job)
-        self._saved_version = 0
+        untrained = {name: p for name, p in model.named_parameters() if id(p) not in _owners}
+        _broadcast.copy_at_start(
+            model, untrained | dict(model.named_buffers() if shares_buffers else ()), job
+        )
+        _untrained.note_start(model)
+        self._saved_weights = b""
+
+    @property
+    def state(self) -> _NoState:
+        return _NoState()
+
+    @state.setter
+    def state(self, _value: Any) -> None:
+        if self._is_made:
+            self.state.refuse()
 
     @property
     def rank(self) -> int:
@@ -105,9 +141,10 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         if not max_norm > 0:
             raise Error(f"max_norm must be above 0, not {max_norm}; math.inf only measures the norm")
         self._gradients.flush("clip_grad_norm_")
-        self._gradients.end_backward()
-        self._gradients.norm_limit = min(self._gradients.norm_limit, float(max_norm))
-        return torch.tensor(self._weights.native.gradient_norm())
+        norm = min(self._weights.native.gradient_norm(), self._gradients.norm_limit)
+        if norm > max_norm:
+            self._gradients.norm_limit = float(max_norm)
+        return torch.tensor(norm, device=self._weights.device)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Uses the gradients up. If they are not finite, it changes nothing and logs a warning."""
@@ -115,17 +152,18 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
             loss = closure() if closure is not None else None
         settings = self._settings()
         self._require_no_strays()
-        self._gradients.flush("step")
-        self._weights.take_edits(of_replaced_data=True)
+        note = [short_hash((settings, self._gradients.norm_limit)).hex(), self._weights.edited()]
+        self._require_one_model(self._gradients.flush("step", note))
+        self._weights.take_edits(for_step=True)
         if not self._weights.native.step(settings, self._gradients.norm_limit) and self.rank == 0:
             log(f"warning: step {self.steps} was skipped, because its gradient is not finite")
         self._weights.await_update()
-        self.zero_grad()
+        self._gradients.use_up()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Sets them to None either way."""
-        self._gradients.clear()
+        """As in torch, a parameter whose gradient is zero and not None takes part in the next step."""
+        self._gradients.clear(set_to_none=set_to_none)
 
     def close(self) -> None:
         """Frees the state, and leaves an ordinary module. It also happens when the optimizer is deleted."""
@@ -136,29 +174,31 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
     ) -> Path:
         """Writes folder/checkpoint-STEPS, whole or not at all, and returns that path.
 
-        It holds the trained weights, the moments, the groups' settings, and rank 0's buffers and `extra`.
-        With `keep`, the folder's older checkpoints beyond that many are then deleted.
+        It holds the trained weights, the moments and the groups' settings, and from rank 0 the buffers, the
+        modules' extra state, the frozen parameters that have changed, and `extra`. With `keep`, the folder's
+        older checkpoints beyond that many are then deleted.
         """
-        files = {_torch_state.FILE_NAME: _torch_state.pack(self._model, self.param_groups, extra or {})}
-        if len(self._weights.tensors) == len(list(self._model.parameters())):
-            files |= _torch_state.transformers_config(self._model)
-        self._weights.take_edits(of_replaced_data=False)
-        self._weights.job.meet("save")
-        if self._saved_version != self._weights.version():  # Else saving a step again writes nothing.
-            self._saved_version = self._weights.version()
-            self._weights.native.note_edit()
+        self._gradients.follow_types()
+        self._weights.take_edits(for_step=False)
+        files: dict[str, bytes] = {}
+        with self._weights.job.failing_together("save"):
+            if self.rank == 0:
+                files = self._files(extra or {})
+                if self._saved_weights != (weights := self._weights.fingerprint()):
+                    self._saved_weights = weights
+                    self._weights.native.note_edit()  # Else saving a step again writes nothing.
         return self._weights.native.save(folder, files, keep)
 
     def load(self, checkpoint: str | PathLike[str]) -> Checkpoint:
         """Verifies and loads a checkpoint of any number of ranks."""
-        self._weights.job.meet("load")
-        return self._restore(self._weights.native.load(checkpoint, False) or {})
+        stale = self._prepare_to_load("load")
+        return self._restore(self._weights.native.load(checkpoint, False) or {}, stale)
 
     def resume(self, folder: str | PathLike[str]) -> Checkpoint | None:
         """Loads the newest checkpoint in `folder` that verifies. None if there is no checkpoint at all."""
-        self._weights.job.meet("resume")
+        stale = self._prepare_to_load("resume")
         files = self._weights.native.load(folder, True)
-        return None if files is None else self._restore(files)
+        return None if files is None else self._restore(files, stale)
 
     def state_dict(self) -> NoReturn:
         raise Error("no rank holds all of ZeroAdamW's state; write it with optimizer.save(folder)")
@@ -174,12 +214,40 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
             raise Error("ZeroAdamW cannot take more parameters; give it all groups at the start")
         super().add_param_group(param_group)
 
-    def _restore(self, files: dict[str, bytes]) -> Checkpoint:
+    def _files(self, extra: Mapping[str, Any]) -> dict[str, bytes]:
+        files = _torch_state.pack(self._model, _owners, self.param_groups, extra)
+        if len(self._weights.tensors) == len(list(self._model.parameters())):
+            files |= _torch_state.transformers_config(self._model)
+        return files
+
+    def _prepare_to_load(self, call: str) -> set[str]:
+        """Returns the names of the untrained parameters that this run's steps have changed."""
+        self._weights.job.meet(call)
+        self._gradients.follow_types()
+        self._weights.take_back_memory()
+        return set(_untrained.changed_parameters(self._model, _owners)) if self.steps > 0 else set()
+
+    def _restore(self, files: dict[str, bytes], stale: set[str]) -> Checkpoint:
         self._weights.await_update()
         self.zero_grad()
-        contents = files.get(_torch_state.FILE_NAME)  # zrun's and DeepSpeed's own checkpoints have none.
-        extra = _torch_state.unpack(contents, self._model, self.param_groups) if contents else {}
+        extra = {}
+        with self._weights.job.failing_together("load"):
+            if _torch_state.FILE_NAME in files:  # zrun's and DeepSpeed's own checkpoints have none.
+                extra = _torch_state.unpack(
+                    files, self._model, self.param_groups, self._weights.device, stale
+                )
         return Checkpoint(self.steps, extra)
+
+    def _require_one_model(self, notes: list[Any]) -> None:
+        """Under DDP such ranks would drift apart. Here each would update its share in its own way."""
+        settings, edited = zip(*notes, strict=True)
+        if len(set(settings)) > 1:
+            raise Error(
+                "the ranks have different learning rates, max_norm or other settings; give all the same, and "
+                "feed a scheduler such as ReduceLROnPlateau the mean of optimizer.all_gather(loss)"
+            )
+        if self.world_size > 1 and any(edited):
+            self._weights.require_equal_on_all_ranks(sorted(set().union(*edited)))
 
     def _find_trained(self) -> list[Trained]:
         """In the model's order, which is about the reverse of that in which their gradients come."""
@@ -188,8 +256,15 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
             raise Error(
                 "a parameter is not the model's, so it has no name; put both in a torch.nn.ModuleDict"
             )
+        ignored = _broadcast.ignored_by_ddp(self._model)
+        for name, parameter in self._model.named_parameters():
+            if name in ignored and parameter in wanted and parameter.requires_grad:
+                raise Error(
+                    f"{name} is in _ddp_params_and_buffers_to_ignore, but ZeroAdamW cannot keep a different "
+                    "parameter on each rank; take it off that list, or freeze it"
+                )
         tensors = [
-            Trained(_torch_state.plain_name(name), parameter)
+            Trained(_untrained.plain_name(name), parameter)
             for name, parameter in self._model.named_parameters()
             if parameter in wanted and parameter.requires_grad and parameter.numel() > 0
         ]
@@ -212,8 +287,13 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         for group in self.param_groups:
             if refused := [key for key in ("amsgrad", "maximize") if group.get(key)]:
                 raise Error(f"ZeroAdamW has no {refused[0]}; take it out of the parameter group")
+            if not group.get("decoupled_weight_decay", True):
+                raise Error("ZeroAdamW's weight decay is decoupled; take that key out of the parameter group")
             values = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
             by_parameter |= dict.fromkeys(group["params"], tuple(map(float, values)))
+        for tensor in self._weights.tensors:
+            if tensor.parameter not in by_parameter:
+                raise Error(f"{tensor.name} has left its group; put it back, and call requires_grad_(False)")
         return [by_parameter[tensor.parameter] for tensor in self._weights.tensors]
 
 

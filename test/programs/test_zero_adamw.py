@@ -2,15 +2,11 @@
 
 import copy
 import gc
-import json
 import math
-import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, ZRUN, read_state, run
 from torch import nn
 
 import zrun
@@ -18,7 +14,6 @@ from zrun import _weights
 from zrun.torch import ZeroAdamW
 
 INPUTS = torch.linspace(-1, 1, 12).view(3, 4)
-FROZEN_SAMPLE = ROOT / "test" / "fixtures" / "checkpoint-v3-torch"
 
 
 def network():
@@ -27,11 +22,12 @@ def network():
 
 
 def backward(model, scale=1.0):
-    (model(INPUTS * scale).square().sum()).backward()
+    (model(INPUTS.to(model[0].weight.dtype) * scale).square().sum()).backward()
 
 
-@pytest.fixture
-def twins():
+@pytest.fixture(params=[1000, 10], ids=["one unit", "many units"])
+def twins(request, monkeypatch):
+    monkeypatch.setitem(_weights.UNIT_ELEMENTS, "cpu", request.param)
     ours, theirs = network(), network()
     return (ours, ZeroAdamW(ours, lr=0.1)), (theirs, torch.optim.AdamW(theirs.parameters(), lr=0.1))
 
@@ -51,12 +47,99 @@ def throw_it_away_through_the_module(model, _):
     model.zero_grad()
 
 
-def fail_in_the_backward_pass(model, optimizer):
+def fail_and_keep_the_gradient(model, _):
     hidden = model[0](INPUTS)
     hidden.register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model[2](hidden).sum().backward()
+
+
+def fail_in_the_backward_pass(model, optimizer):
+    fail_and_keep_the_gradient(model, optimizer)
     optimizer.zero_grad()
+
+
+def fail_and_reset_the_module(model, optimizer):
+    fail_and_keep_the_gradient(model, optimizer)
+    model.zero_grad()
+
+
+def fail_in_a_later_pass(model, optimizer):
+    backward(model, 3)
+    fail_and_keep_the_gradient(model, optimizer)
+
+
+def fail_in_a_later_pass_and_reset_the_module(model, optimizer):
+    fail_in_a_later_pass(model, optimizer)
+    model.zero_grad()
+
+
+def fail_and_step(model, optimizer):
+    fail_and_keep_the_gradient(model, optimizer)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def fail_in_a_parameters_hook(model, _):
+    backward(model, 3)
+    with model[0].weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+        backward(model, 2)
+
+
+def clamp_the_sum_in_a_hook(model, _):
+    def clamp(parameter):
+        if parameter.grad is not None:
+            parameter.grad.clamp_(-0.5, 0.5)
+
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(clamp)
+    backward(model, -3)
+
+
+def drop_a_gradient_in_a_hook(model, _):
+    model[2].bias.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
+    backward(model, 2)
+
+
+def mask_in_a_hook_of_the_accumulator(model, _):
+    def mask(*_):
+        model[0].weight.grad[:3] = 0
+
+    model.accumulator = torch.autograd.graph.get_gradient_edge(model[0].weight).node
+    model.accumulator.register_hook(mask)
+
+
+def keep_zero_gradients(model, optimizer):
+    backward(model)
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    model[0](INPUTS).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def measure_the_norm_between_passes(model, optimizer):
+    backward(model, 0.01)
+    if isinstance(optimizer, ZeroAdamW):
+        optimizer.clip_grad_norm_(float(optimizer.clip_grad_norm_(math.inf)) * 1.01)
+
+
+def share_the_memory(model, _):
+    model.share_memory()
+
+
+def convert_and_convert_back(model, _):
+    model.double().float()
+
+
+def view_the_data_in_another_order(model, _):
+    model[0].weight.data = model[0].weight.data.contiguous().as_strided((6, 4), (1, 6))
+
+
+def flatten_the_parameters(model, _):
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()), model.parameters())
 
 
 def assign_a_gradient(model, _):
@@ -102,7 +185,22 @@ def step_with_a_closure(model, optimizer):
     [
         throw_a_batch_away,
         throw_it_away_through_the_module,
+        fail_and_keep_the_gradient,
         fail_in_the_backward_pass,
+        fail_and_reset_the_module,
+        fail_in_a_later_pass,
+        fail_in_a_later_pass_and_reset_the_module,
+        fail_and_step,
+        fail_in_a_parameters_hook,
+        clamp_the_sum_in_a_hook,
+        drop_a_gradient_in_a_hook,
+        mask_in_a_hook_of_the_accumulator,
+        keep_zero_gradients,
+        measure_the_norm_between_passes,
+        share_the_memory,
+        convert_and_convert_back,
+        view_the_data_in_another_order,
+        flatten_the_parameters,
         assign_a_gradient,
         ask_for_gradients_between_passes,
         ask_for_gradients_and_throw_all_away,
@@ -129,8 +227,10 @@ def test_each_unit_leaves_once_and_during_the_backward_pass(monkeypatch, reentra
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)), nn.Linear(4, 4))
     optimizer = ZeroAdamW(model)
     events = []
-    send = optimizer._gradients._send
-    monkeypatch.setattr(optimizer._gradients, "_send", lambda unit: (events.append(unit), send(unit)))
+    send = optimizer._gradients._add
+    monkeypatch.setattr(
+        optimizer._gradients, "_add", lambda unit, values: (events.append(unit), send(unit, values))
+    )
     for _ in range(2):  # The first pass finds that the last layer is unused.
         events.clear()
         hidden = INPUTS.clone().requires_grad_()
@@ -185,6 +285,8 @@ def test_parameters_are_the_librarys_memory_until_the_optimizer_ends():
     assert torch.equal(view, model[0].weight)
     backward(model)
     assert type(model[0].weight.grad) is torch.Tensor
+    ZeroAdamW(model).step()
+    assert torch.equal(view, model[0].weight), "the view follows under the next optimizer too"
 
 
 def test_a_newer_optimizer_takes_over(twins):
@@ -245,39 +347,136 @@ def test_what_would_silently_go_wrong_is_refused(twins, tmp_path):
     with pytest.raises(zrun.Error, match="is itself a checkpoint"):
         optimizer.resume(optimizer.save(tmp_path))
     assert optimizer.resume(tmp_path), "even without `extra`"
-    model[0].bias.data = torch.zeros(6)
-    with pytest.raises(zrun.Error, match="put it back"):
-        optimizer.save(tmp_path)
-    model[2].bias.data = model[0].bias.data[:2]
-    with pytest.raises(zrun.Error, match="share their data"):
-        ZeroAdamW(model)
+    model[2].bias.data = model[0].bias.data[1:3]
+    for call in (optimizer.step, lambda: ZeroAdamW(model)):
+        with pytest.raises(zrun.Error, match="share their data"):
+            call()
 
 
-def sample_run(optimizer_class, steps, checkpoint=None):
-    """Its first three steps are the frozen sample. The last layer has no gradient in the second."""
-    model = nn.Sequential(nn.Linear(4, 6, bias=False), nn.BatchNorm1d(6), nn.Linear(6, 2))
-    for parameter in model.parameters():
-        parameter.data = torch.arange(1.0, parameter.numel() + 1).sin().view_as(parameter)
-    optimizer = optimizer_class(model, lr=0.5 if checkpoint else 0.05)
-    first_step = optimizer.load(checkpoint).extra["next"] if checkpoint else 1
-    for step in range(first_step, steps + 1):
-        model[: 2 if step == 2 else 3]((INPUTS * step).cos()).exp().sum().backward()
+def widen(model, _):
+    model.float()
+
+
+def add_to_a_clipped_gradient(model, optimizer):
+    backward(model)
+    optimizer.clip_grad_norm_(1e-3)
+
+
+def take_a_parameter_out_of_its_group(_, optimizer):
+    optimizer.param_groups[0]["params"].pop()
+
+
+def reset_the_moments(_, optimizer):
+    optimizer.state.clear()
+
+
+def replace_the_moments(_, optimizer):
+    optimizer.state = {}
+
+
+@pytest.mark.parametrize(
+    ("habit", "words"),
+    [
+        (widen, "convert it back"),
+        (lambda model, _: model.double(), "float64"),
+        (add_to_a_clipped_gradient, "clip once"),
+        (take_a_parameter_out_of_its_group, "has left its group"),
+        (reset_the_moments, "make a new optimizer"),
+        (replace_the_moments, "make a new optimizer"),
+    ],
+)
+def test_a_habit_that_cannot_have_its_effect_is_refused(habit, words):
+    model = network().bfloat16()
+    optimizer = ZeroAdamW(model)
+
+    def train(habit):
+        habit(model, optimizer)
+        backward(model)
         optimizer.step()
-        optimizer.zero_grad()
-    return model, optimizer
+
+    train(lambda *_: None)
+    with pytest.raises(zrun.Error, match=words):
+        train(habit)
 
 
-def test_the_frozen_checkpoint_goes_on_as_torch_would(tmp_path):
-    checkpoint = shutil.copytree(FROZEN_SAMPLE / "checkpoint-3", tmp_path / "checkpoint-3")
-    got, optimizer = sample_run(ZeroAdamW, 5, checkpoint)
-    want, _ = sample_run(lambda model, lr: torch.optim.AdamW(model.parameters(), lr), 5)
-    torch.testing.assert_close(got.state_dict(), want.state_dict(), rtol=1e-4, atol=1e-5)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_type_at_the_first_step_counts(dtype):
+    ours, theirs = network().bfloat16(), network().bfloat16()
+    optimizer = ZeroAdamW(ours, lr=1e-3)
+    reference = torch.optim.AdamW(theirs.parameters(), lr=1e-3)
+    for model, stepper in ((ours.to(dtype), optimizer), (theirs.float(), reference)):
+        for _ in range(3):
+            sum(parameter.sum() for parameter in model.parameters()).backward()
+            stepper.step()
+            stepper.zero_grad()
+    assert_same_weights(ours, theirs.to(dtype), 1e-6)
 
-    zckpt = Path(ZRUN).with_name("zckpt")
-    saved = optimizer.save(tmp_path)
-    tensors = json.loads(run([zckpt, "inspect", saved, "--json"], tmp_path).stdout)["tensors"]
-    assert [tensor["updates"] for tensor in tensors] == [5, 5, 5, 4, 4]
-    for words in (["verify", saved], ["export", saved, "state", "--format", "state"]):
-        result = run([zckpt, *words], tmp_path)
-        assert result.returncode == 0, result.stderr
-    assert len(read_state(saved)) == 10
+
+def test_views_of_the_weights_see_what_they_would_with_torch():
+    seen = []
+    for make in (ZeroAdamW, lambda model, lr: torch.optim.AdamW(model.parameters(), lr)):
+        model = network()
+        from_before = model[0].weight.detach()
+        optimizer = make(model, lr=0.1)
+        of_replaced_data = model[2].weight.detach()
+        model[2].weight.data = replacement = torch.ones(2, 6)
+        for _ in range(2):
+            backward(model)
+            optimizer.step()
+            optimizer.zero_grad()
+        seen.append([from_before, of_replaced_data, replacement, *model.state_dict().values()])
+    torch.testing.assert_close(*seen)
+
+
+@pytest.mark.parametrize("is_shared_first", [False, True])
+def test_another_process_sees_the_updates_of_a_shared_model(is_shared_first):
+    model = network().share_memory() if is_shared_first else network()
+    optimizer = ZeroAdamW(model, lr=0.1)
+    storage = model[0].weight.untyped_storage()
+    # This maps the memory a second time, as the process that receives a model does.
+    mapped = torch.UntypedStorage._new_shared_fd_cpu(*storage._share_fd_cpu_())
+    address = storage.data_ptr()
+    del storage
+    backward(model)
+    optimizer.step()
+    assert model[0].weight.data_ptr() == address
+    assert torch.equal(torch.empty(0).set_(mapped).view(6, 4), model[0].weight)
+    assert not torch.equal(model[0].weight, network()[0].weight)
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_failure_inside_reentrant_checkpointing_has_torchs_effect(twins, resets):
+    def checkpointed_backward(model):
+        hidden = INPUTS.clone().requires_grad_()
+        for layer in model:
+            hidden = torch.utils.checkpoint.checkpoint(layer, hidden, use_reentrant=True)
+        hidden.square().sum().backward()
+
+    for model, optimizer in twins:
+        for layer in (model[0], model[2]):
+            backward(model, 3)
+            with layer.weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+                checkpointed_backward(model)
+            if resets:
+                model.zero_grad()
+            checkpointed_backward(model)
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_weights(twins[0][0], twins[1][0])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_model_can_be_pickled_in_the_middle_of_a_step(twins, tmp_path):
+    model, _ = twins[0]
+    backward(model)
+    torch.save(model, tmp_path / "model.pt")
+    assert_same_weights(torch.load(tmp_path / "model.pt", weights_only=False), model, 0)
+
+
+def test_a_second_clipping_sees_the_first(twins):
+    (ours, optimizer), (theirs, _) = twins
+    backward(ours)
+    backward(theirs)
+    for limit in (0.5, 2.0, 0.1):
+        want = nn.utils.clip_grad_norm_(theirs.parameters(), limit)
+        torch.testing.assert_close(optimizer.clip_grad_norm_(limit), want)

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 
+import ddp_cases
 import pytest
 import torch
 import torch_cases
@@ -109,3 +110,17 @@ def test_a_call_on_one_rank_alone_ends_the_job_with_its_cause(tmp_path, carrier,
     result = run(command, tmp_path, env=os.environ | QUIET | meeting)
     assert result.returncode == 1
     assert said in result.stderr
+
+
+@pytest.mark.parametrize("carrier", ["mpi", "gloo"])
+def test_each_rank_ends_where_it_would_under_ddp(tmp_path, carrier):
+    port = str(free_port())
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    command = {
+        "mpi": [MPIRUN, "-np", "2", sys.executable],
+        "gloo": [*torchrun, f"--master-port={port}", "--nproc-per-node=2"],
+    }[carrier]
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    result = run([*command, ddp_cases.__file__], tmp_path, env=os.environ | QUIET | meeting)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("all cases hold") == 2
