@@ -17,6 +17,8 @@ using std::chrono::milliseconds;
 constexpr milliseconds inspection_period = 100ms;
 // For each step of ending a communicator: nothing is left that would be worth a longer wait.
 constexpr milliseconds longest_farewell = 20s;
+// A dying process closes NCCL's sockets first, and ours only after its GPU's context is torn down.
+constexpr milliseconds longest_death = 5s;
 
 int version_code() {
   int code = 0;
@@ -250,7 +252,8 @@ class NcclCommunicator final : public Communicator {
     try {
       const CurrentGpu current(gpu_index_);
       while (stop.wait_for(inspection_period) == std::future_status::timeout) inspect();
-    } catch (const std::exception&) {
+    } catch (const std::exception& error) {
+      wait_for_explanation(error);
       fail(std::current_exception());
     }
   }
@@ -259,10 +262,18 @@ class NcclCommunicator final : public Communicator {
   void or_fail(const Work& work) {
     try {
       work();
-    } catch (const std::exception&) {
+    } catch (const std::exception& error) {
+      wait_for_explanation(error);
       fail(std::current_exception());
       throw_if_failed();
     }
+  }
+
+  // If a rank has died, the job will soon say which, and a restart is then worth trying.
+  void wait_for_explanation(const std::exception& error) const {
+    if (dynamic_cast<const ConnectionError*>(&error) == nullptr) return;
+    const Clock::time_point deadline = Clock::now() + std::min(timeout_, longest_death);
+    while (!failure() && Clock::now() < deadline) std::this_thread::sleep_for(10ms);
   }
 
   // The device comes first. An abort lets NCCL's kernels end as if they had succeeded, and the host must not

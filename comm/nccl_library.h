@@ -34,13 +34,21 @@ inline const Nccl& nccl() {
 
 inline bool is_error(ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; }
 
+// What NCCL reports when a connection breaks, as it does when a rank dies.
+class ConnectionError : public SystemError {
+ public:
+  using SystemError::SystemError;
+};
+
 inline void check(ncclResult_t result, const char* action) {
   if (!is_error(result)) return;
   const char* detail = nccl().get_last_error(nullptr);
-  throw SystemError(
-      "NCCL's {} failed: {}{}; run again with NCCL_DEBUG=INFO to see what led to it", action,
-      nccl().get_error_string(result),
-      detail != nullptr && *detail != '\0' ? fmt::format(" (its last message: {})", detail) : "");
+  const std::string message =
+      fmt::format("NCCL's {} failed: {}{}; run again with NCCL_DEBUG=INFO to see what led to it", action,
+                  nccl().get_error_string(result),
+                  detail != nullptr && *detail != '\0' ? fmt::format(" (its last message: {})", detail) : "");
+  if (result == ncclRemoteError || result == ncclSystemError) throw ConnectionError("{}", message);
+  throw SystemError("{}", message);
 }
 
 }  // namespace zrun::cuda

@@ -11,6 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+# Each fails the item once it has its figures: after a wrong kernel is replaced, a run looks right.
+warnings: list[str] = []
+
 
 class Item:
     """What an item's function gets. It fails by raising, and is skipped by raising unittest.SkipTest."""
@@ -62,6 +65,7 @@ def main() -> None:
     item = Item(rehearses=size == "tiny")
     try:
         getattr(importlib.import_module(f"part_{part}"), name)(item)
+        require(not warnings, "; ".join(dict.fromkeys(warnings)))
     except unittest.SkipTest as reason:
         item.write(verdict="skipped", reason=str(reason))
     except Exception as error:

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import lzma
 import os
 import shutil
 import tarfile
@@ -53,8 +54,8 @@ def unpack(file: Path, scratch: Path) -> Path:
         with tarfile.open(file, "r:xz") as packed:
             for member in packed:  # In one pass, because listing them first would decompress them twice.
                 packed.extract(member, scratch, filter="data")
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         raise UnusableError(f"{file} is missing; make it with './dev gpu-kit', and copy it here") from None
-    except (tarfile.TarError, EOFError) as error:
+    except (tarfile.TarError, lzma.LZMAError, EOFError) as error:
         raise UnusableError(f"{file} is damaged ({error}); copy it again") from None
     return scratch / file.name.partition(".")[0]

@@ -130,6 +130,15 @@ def int8(item: Item) -> None:
     item.require_close("fall_of_loss", [got[0] - got[-1]], [want[0] - want[-1]], 0.2)
 
 
+def fp32_state(item: Item) -> None:
+    """Master weights round to nearest, so the bf16 weights follow them only if the steps are large."""
+    keys = {"learning_rate": 3e-4, "max_steps": 2}
+    got, want = (
+        job(item, state, optimizer_state=state, **keys).train().logged("loss") for state in ("fp32", "bf16")
+    )
+    item.require_close("fall_of_loss", [got[0] - got[-1]], [want[0] - want[-1]], 0.2)
+
+
 def memory(item: Item) -> None:
     """A micro-batch that nearly fills the GPU must train, and take no more than the plan and its margin."""
     size = 2

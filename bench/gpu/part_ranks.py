@@ -21,6 +21,7 @@ def job(item: Item, name: str, **changes: Any) -> Job:
         "sequence_len": length,
         "global_batch_size": 7,
         "max_steps": STEPS,
+        "ddp_timeout": 600 if item.rehearses else 18,  # So that zrun names a stuck collective in time.
     }
     return Job(name, **config | changes)
 
@@ -35,6 +36,10 @@ def compare_with_one_rank(item: Item, ranks: int, stages: tuple[int, ...] = (2, 
                 process.succeed()
         shards = sorted(file.name for file in run.output.glob("checkpoint-*/*_optim_states.safetensors"))
         item.record(**{f"stage_{stage}_seconds": time.monotonic() - start, f"stage_{stage}_shards": shards})
+        # With every rank's context and NCCL's buffers, beside what the plan counts for one rank.
+        planned = run.plan(f"--ranks={ranks}")["peak_bytes"] / 2**30
+        in_use = max(run.logged("memory/device_reserved (GiB)"))
+        item.record(**{f"stage_{stage}_gib": {"planned_for_one_rank": planned, "in_use": in_use}})
         require_same_bits(run.fingerprint(), want)
         require(len(shards) == ranks, f"{ranks} ranks wrote {len(shards)} shards")
 

@@ -17,17 +17,13 @@ def sanitizer_command(item: Item, tool: str) -> list[str]:
     program = shutil.which("compute-sanitizer", path=os.pathsep.join([*os.get_exec_path(), *toolkits]))
     if program is None:
         raise FileNotFoundError("compute-sanitizer is not on PATH or in the CUDA toolkit; set CUDA_HOME")
-    # cuBLASLt's kernels are not ours to fix, and would take most of the time.
     return [
         program,
-        "--tool",
-        tool,
-        "--kernel-name",
-        "kns=zrun",
-        "--error-exitcode",
-        "86",
-        "--print-limit",
-        "20",
+        *("--tool", tool),
+        *("--kernel-name", "kns=zrun"),  # cuBLASLt's are not ours to fix, and would take most of the time.
+        *("--report-api-errors", "no"),  # NCCL asks about kernels for other GPUs, and ignores the errors.
+        *("--error-exitcode", "86"),
+        *("--print-limit", "20"),
     ]
 
 
@@ -42,7 +38,7 @@ def sanitize(item: Item, tool: str) -> None:
         micro_batch_size=2,
         max_steps=1,
     )
-    for name, command in {"doctor": [ZRUN, "doctor", "--quick"], "training": step.command()}.items():
+    for name, command in {"training": step.command(), "doctor": [ZRUN, "doctor", "--quick"]}.items():
         process = Process([*sanitizer_command(item, tool), *command])
         try:
             process.succeed()

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 class Part:
     summary: str
     kit_file: str
-    # The functions of the module part_NAME.py, with their timeouts in seconds. An item also gets the time
-    # that earlier ones have left, so a part never takes longer than the sum.
+    # The functions of the module part_NAME.py, with their timeouts in seconds. An item gets up to as much
+    # again from the time that earlier ones have left, so a part never takes longer than the sum.
     items: dict[str, int]
 
 
@@ -17,14 +17,15 @@ PARTS = {
         "zrun doctor; Qwen2.5-0.5B's shape against transformers; the same bits; packing, LoRA and memory",
         "programs",
         {
-            "doctor": 90,
+            "doctor": 80,
             "transformers": 75,
-            "same_bits": 45,
+            "same_bits": 40,
             "resume": 25,
             "lora": 25,
             "packing": 20,
             "offload": 20,
             "int8": 15,
+            "fp32_state": 15,
             "memory": 25,
         },
     ),

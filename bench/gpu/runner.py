@@ -81,7 +81,7 @@ def run_item(command: list[str], folder: Path, environment: dict[str, str], time
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            start_new_session=True,
+            process_group=0,
         )
     try:
         ending = f"crashed with status {process.wait(timeout)}"
@@ -117,7 +117,9 @@ def run_part(options: argparse.Namespace) -> int:
         for item in dict.fromkeys(options.items or timeouts):
             start = time.monotonic()
             deadline += timeouts[item]
-            timeout = REHEARSAL_TIMEOUT_SECONDS if options.rehearse else max(deadline - start, 1)
+            # A hang must not use up all that the later items may need.
+            allowed = min(max(deadline - start, 1), 2 * timeouts[item])
+            timeout = REHEARSAL_TIMEOUT_SECONDS if options.rehearse else allowed
             size = "tiny" if options.rehearse else "real"
             command = [sys.executable, str(HERE / "item.py"), options.part, item, size]
             with tempfile.TemporaryDirectory(dir=scratch) as own:  # Its checkpoints would fill the disk.

@@ -1,6 +1,7 @@
 """Times cuDNN's attention and PyTorch's own, to compare with zrun's Attention and AttentionBackward."""
 
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -52,10 +53,10 @@ def time_backends(model: Architecture, samples: int, length: int, device: str) -
         for deterministic in (False, True):
             torch.use_deterministic_algorithms(deterministic)
             torch.utils.deterministic.fill_uninitialized_memory = False  # That would be timed too.
-            try:
-                with sdpa_kernel(backend):
+            with warnings.catch_warnings(record=True, action="always") as reasons, sdpa_kernel(backend):
+                try:
                     result = time_passes(inputs, device)
-            except RuntimeError as error:
-                result = {"refused": str(error)[:200]}
+                except RuntimeError as error:
+                    result = {"refused": [str(error)[:200], *(str(one.message)[:200] for one in reasons)]}
             timings.append({"backend": name, "deterministic": deterministic} | result)
     return timings

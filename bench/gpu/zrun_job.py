@@ -4,14 +4,16 @@ import contextlib
 import hashlib
 import json
 import os
+import queue
 import socket
 import subprocess
+import threading
 import unittest
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from item import require
+from item import require, warnings
 
 ZRUN = os.environ["ZRUN"]
 DEFAULTS = {
@@ -39,17 +41,22 @@ class Process:
             errors="replace",
         )
 
-    def __iter__(self) -> Iterator[str]:
+        self._unread: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self) -> None:
+        """On a thread, so that the log has every rank's lines even if the item is killed for a hang."""
         for line in self.popen.stdout or []:
             print(line, end="")
             self.lines.append(line.rstrip())
-            # Such as that a wrong kernel was replaced, after which the run would look right.
-            require(not line.startswith("warning:"), line.strip())
-            yield line
+            if line.startswith("warning:"):
+                warnings.append(line.strip())
+            self._unread.put(line)
+        self._unread.put("")
 
     def wait(self) -> int:
-        for _ in self:
-            pass
+        self._reader.join()
         return self.popen.wait()
 
     def fail(self) -> None:
@@ -63,12 +70,12 @@ class Process:
         return self
 
     def read_until(self, start: str) -> None:
-        if not any(line.startswith(start) for line in self):
+        if not any(line.startswith(start) for line in iter(self._unread.get, "")):
             self.fail()
 
     def kill(self) -> None:
         self.popen.kill()
-        self.popen.wait()
+        self.wait()
 
 
 class Job:
@@ -104,8 +111,6 @@ class Job:
         finally:
             for process in processes:
                 process.kill()
-                with contextlib.suppress(AssertionError):
-                    process.wait()  # Its last lines may hold the cause of another rank's failure.
 
     def train(self) -> "Job":
         Process(self.command()).succeed()

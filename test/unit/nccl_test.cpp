@@ -154,6 +154,24 @@ TEST_CASE("an asynchronous error fails the device, and every later call", "[nccl
   CHECK(!errors[0].empty());
 }
 
+TEST_CASE("a rank's death explains the broken connection that NCCL reports before it", "[nccl]") {
+  const Setting fault("EMULATED_FAULT", "nccl_error:0:1");
+  const Texts errors = on_ranks(1, [](Communicator& job) {
+    Workbench bench(gpu_of(job));
+    const auto alarm = std::make_shared<Alarm>(job.rank(), WatchOptions{});
+    const auto watched_job = watch_job({&job, [](Communicator*) {}}, alarm);
+    const auto communicator = make_nccl_communicator(*watched_job, bench.device(), 60s);
+    const std::jthread news([&] {
+      std::this_thread::sleep_for(1s);
+      alarm->raise({SystemError("lost rank 1"), 0});
+    });
+    return error_of([&] {
+      for (int i = 0; i < 3; ++i) sum_of_ones(*communicator, bench);
+    });
+  });
+  CHECK(errors[0] == "lost rank 1");
+}
+
 TEST_CASE("an abort ends the collectives of ranks whose hosts are busy", "[nccl]") {
   const Setting gpus("EMULATED_GPUS", "3");
   std::latch issued(3);
