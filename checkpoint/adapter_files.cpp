@@ -7,6 +7,7 @@
 #include "checkpoint/model_files.h"
 #include "core/hash.h"
 #include "core/lora_names.h"
+#include "core/text_file.h"
 
 namespace zrun {
 namespace {
@@ -92,7 +93,7 @@ std::string AdapterConfig::json(const std::string& base_model,
 }
 
 // Saving a model again may add or drop a tied head and rope's frequencies, so those do not count.
-std::string fingerprint_of(const WeightFiles& model) {
+std::string sampled_base_record(const WeightFiles& model) {
   Sha256 digest;
   for (const std::string& name : model.names()) {
     const StoredTensor& stored = *model.find(name);
@@ -107,14 +108,23 @@ std::string fingerprint_of(const WeightFiles& model) {
   return fmt::format("1 {}\n", to_hex(digest.finish()));
 }
 
-void compare_fingerprints(FileSystem& files, const Path& adapter_folder, const std::string& fingerprint,
-                          const Notify& notify) {
+void require_trained_on(FileSystem& files, const Path& adapter_folder, const WeightFiles& base,
+                        const std::function<std::string()>& digest) {
+  constexpr std::string_view way_out = "or if this model is meant, add --allow_other_base=true";
   const Path path = adapter_folder / base_fingerprint_name;
-  if (!files.exists(path) || trim(read_file(files, path, kibi)) == trim(fingerprint)) return;
-  notify(fmt::format(
-      "warning: the adapter in {} was trained on other weights than base_model has; check that it is the "
-      "right model, and not one that is merged already",
-      adapter_folder.string()));
+  if (!files.exists(path)) return;
+  const std::string text = read_text_file(path, kibi);
+  const std::string_view saved = trim(text);
+  if (!saved.starts_with("1 ") && !saved.starts_with("2 ")) {
+    throw InputError(
+        "{} is damaged or of a later zrun, so the adapter's model is not known; upgrade zrun, {}",
+        path.string(), way_out);
+  }
+  if (saved == trim(saved.starts_with("1 ") ? sampled_base_record(base) : base_record(digest()))) return;
+  throw InputError(
+      "the adapter in {} was trained on other weights than base_model has, which may be merged already; set "
+      "base_model to the adapter's model, {}",
+      adapter_folder.string(), way_out);
 }
 
 AdapterFiles::AdapterFiles(FileSystem& files, Path adapter_folder)

@@ -17,12 +17,16 @@ struct AdapterConfig {
   std::string json(const std::string& base_model, const std::vector<std::string>& target_modules) const;
 };
 
-// A line of text with a digest of the start of each of a model's tensors. A bf16 copy has the same.
-std::string fingerprint_of(const WeightFiles& model);
+// The text of a zrun-base.txt, from the model_digest() of the adapter's base.
+inline std::string base_record(std::string_view digest) { return fmt::format("2 {}\n", digest); }
 
-// Warns if zrun trained the adapter in this folder on other weights than those with this fingerprint.
-void compare_fingerprints(FileSystem& files, const Path& adapter_folder, const std::string& fingerprint,
-                          const Notify& notify);
+// The text of one of version 1, whose digest is only of the start of each tensor.
+std::string sampled_base_record(const WeightFiles& model);
+
+// Throws an InputError if zrun trained the adapter in this folder on another model. `digest` gives the
+// model_digest() of `base`, and is called only if the adapter records one.
+void require_trained_on(FileSystem& files, const Path& adapter_folder, const WeightFiles& base,
+                        const std::function<std::string()>& digest);
 
 struct AdapterFiles {
   // Throws an InputError unless the folder holds a plain LoRA, whose matrices come in pairs of its rank.

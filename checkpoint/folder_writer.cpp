@@ -1,5 +1,7 @@
 #include "checkpoint/folder_writer.h"
 
+#include "checkpoint/listed_file.h"
+
 namespace zrun {
 
 std::vector<StateField> RankState::shard_fields() const {
@@ -13,7 +15,8 @@ std::string shard_name(DType state_type, int rank) {
 }
 
 FolderWriter::Target FolderWriter::open(std::string_view name, OpenMode mode, int64_t size) {
-  const Target target{unsynced_.emplace_back(files_.open(folder_ / name, mode)).get(), record_.add_files()};
+  const Target target{unsynced_.emplace_back(files_.open(folder_ / name, mode)).get(), record_.add_files(),
+                      mode == OpenMode::update};
   target.record->set_name(std::string(name));
   target.record->set_size(size);
   return target;
@@ -28,6 +31,7 @@ proto::Extent& FolderWriter::write_extent(const Target& target, int64_t offset,
   extent.set_offset(offset);
   extent.set_size(std::ssize(bytes));
   extent.set_sha256(sha256(bytes));
+  if (target.is_shared) extent.set_edges(edges_of(bytes));
   return extent;
 }
 

@@ -60,6 +60,7 @@ class FolderWriter {
   struct Target {
     File* file;
     proto::FileRecord* record;
+    bool is_shared;           // Other ranks write into it too.
     Sha256* whole = nullptr;  // For a file that is written in order.
   };
 

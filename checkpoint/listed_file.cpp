@@ -27,4 +27,22 @@ ListedFile::Fault ListedFile::read(const proto::Extent& extent, std::vector<std:
                      format_count(extent.offset() + extent.size()));
 }
 
+ListedFile::Fault ListedFile::check_edges(const proto::Extent& extent) const {
+  if (fault_) return fault_;
+  std::string found(extent.edges().size(), '\0');
+  const std::span bytes = std::as_writable_bytes(std::span(found));
+  const size_t half = bytes.size() / 2;
+  file_->read_at(extent.offset(), bytes.first(half));
+  file_->read_at(extent.offset() + extent.size() - static_cast<int64_t>(half), bytes.last(half));
+  if (found == extent.edges()) return std::nullopt;
+  return fmt::format("lacks what was written between bytes {} and {}", format_count(extent.offset()),
+                     format_count(extent.offset() + extent.size()));
+}
+
+std::string edges_of(std::span<const std::byte> extent) {
+  const std::string_view text(reinterpret_cast<const char*>(extent.data()), extent.size());
+  const size_t count = std::min<size_t>(text.size(), 64);
+  return std::string(text.substr(0, count)).append(text.substr(text.size() - count));
+}
+
 }  // namespace zrun

@@ -22,9 +22,15 @@ class ListedFile {
   // `bytes` are the extent's only if there is no fault.
   Fault read(const proto::Extent& extent, std::vector<std::byte>& bytes) const;
 
+  // Reads only the extent's first and last bytes, and compares them with Extent::edges.
+  Fault check_edges(const proto::Extent& extent) const;
+
  private:
   std::unique_ptr<File> file_;
   Fault fault_;
 };
+
+// For Extent::edges.
+std::string edges_of(std::span<const std::byte> extent);
 
 }  // namespace zrun

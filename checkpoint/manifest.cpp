@@ -33,20 +33,6 @@ bool is_file_name(std::string_view name) {
          name.find_first_of(std::string_view("/\0", 2)) == std::string_view::npos;
 }
 
-// Only extents are verified, so a gap between them would pass unread.
-bool is_covered(const proto::FileRecord& file) {
-  std::vector<std::pair<int64_t, int64_t>> extents;
-  extents.reserve(file.extents_size());
-  for (const proto::Extent& extent : file.extents()) extents.emplace_back(extent.offset(), extent.size());
-  std::ranges::sort(extents);
-  int64_t end = 0;
-  for (const auto& [offset, size] : extents) {
-    if (offset != end || size < 0 || size > file.size() - end) return false;
-    end += size;
-  }
-  return end == file.size();
-}
-
 // A resume counts on from these, and an export multiplies the step by the batch size.
 bool has_plausible_counts(const proto::Manifest& manifest) {
   const proto::Progress& progress = manifest.progress();
@@ -126,6 +112,20 @@ void merge_file_records(proto::Manifest& manifest, const proto::Manifest& record
       known->mutable_extents()->MergeFrom(file.extents());
     }
   }
+}
+
+// Only extents are verified, so a gap between them would pass unread.
+bool is_covered(const proto::FileRecord& file) {
+  std::vector<std::pair<int64_t, int64_t>> extents;
+  extents.reserve(file.extents_size());
+  for (const proto::Extent& extent : file.extents()) extents.emplace_back(extent.offset(), extent.size());
+  std::ranges::sort(extents);
+  int64_t end = 0;
+  for (const auto& [offset, size] : extents) {
+    if (offset != end || size < 0 || size > file.size() - end) return false;
+    end += size;
+  }
+  return end == file.size();
 }
 
 std::string encode_manifest(const proto::Manifest& manifest) {

@@ -35,6 +35,9 @@ std::string_view setting_of(const proto::Manifest& manifest, std::string_view na
 // Adds one rank's record of the bytes that it wrote.
 void merge_file_records(proto::Manifest& manifest, const proto::Manifest& record);
 
+// Whether the file's extents leave no byte out.
+bool is_covered(const proto::FileRecord& file);
+
 std::string encode_manifest(const proto::Manifest& manifest);
 proto::Manifest decode_manifest(std::string bytes, const Path& path);
 proto::Manifest read_manifest(FileSystem& files, const Path& folder);

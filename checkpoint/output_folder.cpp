@@ -1,9 +1,10 @@
 #include "checkpoint/output_folder.h"
 
 #include <charconv>
+#include <random>
 
-#include "checkpoint/manifest.h"
-#include "checkpoint/model_files.h"
+#include "checkpoint/listed_file.h"
+#include "core/folder_notes.h"
 
 namespace zrun {
 namespace {
@@ -11,8 +12,38 @@ namespace {
 constexpr std::string_view checkpoint_prefix = "checkpoint-";
 
 constexpr std::string_view staging_prefix = ".zrun-incomplete";
-constexpr std::string_view model_written_name = ".zrun-model-written";
-constexpr std::string_view model_moving_name = ".zrun-model-moving";
+constexpr std::string_view doomed_prefix = ".zrun-removing";
+
+// Reading all weights would make pruning as slow as saving. The manifest is written last, so a large file
+// that is no newer has not been touched.
+bool is_as_written(FileSystem& files, const Path& checkpoint, const proto::FileRecord& record) {
+  const ListedFile file(files, checkpoint, record);
+  if (file.fault()) return false;
+  const auto changed_at = [&](std::string_view name) {
+    std::error_code unreadable;
+    return std::filesystem::last_write_time(checkpoint / name, unreadable);
+  };
+  if (record.name().ends_with(".safetensors") && changed_at(record.name()) <= changed_at(manifest_name)) {
+    return true;
+  }
+  std::vector<std::byte> bytes;
+  return std::ranges::none_of(
+      record.extents(), [&](const proto::Extent& extent) { return file.read(extent, bytes).has_value(); });
+}
+
+void remove_own_files(FileSystem& files, const Path& checkpoint) {
+  try {
+    const proto::Manifest manifest = read_manifest(files, checkpoint);
+    for (const proto::FileRecord& record : manifest.files()) {
+      if (is_as_written(files, checkpoint, record)) files.remove_all(checkpoint / record.name());
+    }
+  } catch (const InputError&) {
+    return;  // Nothing tells which files are zrun's.
+  }
+  files.remove_all(checkpoint / rolling_mark_name);
+  files.sync_folder(checkpoint);
+  files.remove_all(checkpoint / manifest_name);
+}
 
 }  // namespace
 
@@ -24,11 +55,27 @@ std::optional<int64_t> step_in_name(std::string_view folder) {
   return error == std::errc() && end == folder.end() && step >= 0 ? std::optional(step) : std::nullopt;
 }
 
-FileLock OutputFolder::lock() {
+bool OutputFolder::try_to_claim(const Notify& notify) {
   files_.make_folders(folder_);
-  if (std::optional<FileLock> lock = FileLock::try_for(lock_file())) return std::move(*lock);
+  if (claim_) return claim_->renew();
+  claim_ = FolderClaim::try_for(folder_, {.notify = notify});
+  return claim_ != nullptr;
+}
+
+void OutputFolder::claim(const Notify& notify) {
+  if (try_to_claim(notify)) return;
   throw InputError("another job is writing to output_dir {}; wait for it, or choose another",
                    folder_.string());
+}
+
+void OutputFolder::change_to(Path folder) {
+  claim_.reset();
+  folder_ = std::move(folder);
+}
+
+void OutputFolder::require_claim() const {
+  if (!claim_ || claim_->is_held()) return;
+  throw SystemError("{} has been moved or deleted, or another job has taken it", folder_.string());
 }
 
 Path OutputFolder::checkpoint(int64_t step) const {
@@ -51,80 +98,77 @@ std::vector<int64_t> OutputFolder::own_checkpoint_steps() const {
   return steps;
 }
 
-std::vector<std::string> OutputFolder::model_files() const {
-  std::vector<std::string> names = files_.list(folder_);
-  std::erase_if(names, std::not_fn(is_model_file));
-  return names;
+bool OutputFolder::is_rolling(int64_t step) const {
+  return files_.exists(checkpoint(step) / rolling_mark_name);
 }
 
 void OutputFolder::recover() {
   move_model_in();
-  files_.remove_all(doomed());
+  for (const std::string& name : files_.list(folder_)) {
+    if (name.starts_with(doomed_prefix)) empty_doomed(name);
+  }
   discard_staging();
 }
 
-Path OutputFolder::staging(int64_t step) const {
-  return folder_ / fmt::format("{}-{}", staging_prefix, step);
+Path OutputFolder::staging(std::string_view name) const {
+  return folder_ / fmt::format("{}-{}", staging_prefix, name);
 }
 
-void OutputFolder::begin_staging(int64_t step) {
+std::string OutputFolder::begin_staging(int64_t step) {
   discard_staging();
-  files_.make_folders(staging(step));
+  std::string name = fmt::format("{}-{:08x}{:08x}", step, std::random_device()(), std::random_device()());
+  files_.make_folders(staging(name));
+  return name;
 }
 
 void OutputFolder::discard_staging() {
+  require_claim();
   for (const std::string& name : files_.list(folder_)) {
     if (name.starts_with(staging_prefix)) files_.remove_all(folder_ / name);
   }
 }
 
-void OutputFolder::publish_checkpoint(int64_t step) {
-  files_.sync_folder(staging(step));
-  files_.rename(staging(step), checkpoint(step));
+void OutputFolder::publish_checkpoint(const Path& staged, int64_t step) {
+  require_claim();
+  files_.sync_folder(staged);
+  files_.rename(staged, checkpoint(step));
   try {
     files_.sync_folder(folder_);
   } catch (const Error&) {
-    files_.rename(checkpoint(step), staging(step));  // It might not survive, so it must not count.
+    files_.rename(checkpoint(step), staged);  // It might not survive, so it must not count.
     throw;
   }
 }
 
-void OutputFolder::publish_model(int64_t step) {
-  files_.sync_folder(staging(step));
-  files_.rename(staging(step), folder_ / model_written_name);
-  move_model_in();
+Path OutputFolder::unused_subfolder() const {
+  for (int number = 1;; ++number) {
+    Path subfolder = folder_ / fmt::format("superseded-{}", number);
+    if (!files_.exists(subfolder)) return subfolder;
+  }
 }
 
-// A model is several files, so it moves in by steps that recover() can finish. Without its config the folder
-// does not load, so that goes first and comes last: old and new weights never mix.
-void OutputFolder::move_model_in() {
-  const Path moving = folder_ / model_moving_name;
-  if (files_.exists(folder_ / model_written_name)) {
-    files_.sync_folder(folder_);
-    for (const std::string_view name : {config_name, adapter_config_name}) files_.remove_all(folder_ / name);
-    for (const std::string& name : model_files()) files_.remove_all(folder_ / name);
-    files_.rename(folder_ / model_written_name, moving);
-  }
-  if (!files_.exists(moving)) return;
-  for (const std::string& name : files_.list(moving)) {
-    if (!is_config_file(name)) files_.rename(moving / name, folder_ / name);
-  }
-  files_.sync_folder(folder_);
-  for (const std::string& name : files_.list(moving)) files_.rename(moving / name, folder_ / name);
-  files_.sync_folder(folder_);
-  files_.remove_all(moving);
-}
-
-Path OutputFolder::set_aside(std::span<const int64_t> steps) {
-  Path subfolder;
-  for (int number = 1; subfolder.empty() || files_.exists(subfolder); ++number) {
-    subfolder = folder_ / fmt::format("superseded-{}", number);
-  }
+Path OutputFolder::set_aside(const std::vector<std::string>& names) {
+  require_claim();
+  Path subfolder = unused_subfolder();
   files_.make_folders(subfolder);
-  for (const int64_t step : steps) files_.rename(checkpoint(step), subfolder / checkpoint(step).filename());
+  for (const std::string& name : names) files_.rename(folder_ / name, subfolder / name);
   files_.sync_folder(subfolder);
   files_.sync_folder(folder_);
   return subfolder;
+}
+
+Path OutputFolder::set_aside(std::span<const int64_t> steps) {
+  std::vector<std::string> names;
+  for (const int64_t step : steps) names.push_back(checkpoint(step).filename());
+  return set_aside(names);
+}
+
+void OutputFolder::make_way_for(const std::string& name, std::string_view start) {
+  if (!files_.exists(folder_ / name)) return;
+  const std::unique_ptr<File> file = files_.open(folder_ / name, OpenMode::read);
+  std::string found(std::min(file->size(), std::ssize(start)), '\0');
+  file->read_at(0, std::as_writable_bytes(std::span(found)));
+  if (found != start) set_aside({name});
 }
 
 void OutputFolder::remove_set_aside(const Path& subfolder) {
@@ -134,11 +178,34 @@ void OutputFolder::remove_set_aside(const Path& subfolder) {
 }
 
 // Renamed first, so that neither a kill nor a power loss leaves half a checkpoint under its name.
-void OutputFolder::remove_checkpoint(const Path& checkpoint_folder) {
-  files_.remove_all(doomed());
-  files_.rename(checkpoint_folder, doomed());
+std::optional<Path> OutputFolder::remove_checkpoint(const Path& checkpoint_folder) {
+  require_claim();
+  const std::string doomed = fmt::format("{}-{}", doomed_prefix, checkpoint_folder.filename().string());
+  if (files_.exists(folder_ / doomed)) empty_doomed(doomed);
+  files_.rename(checkpoint_folder, folder_ / doomed);
   files_.sync_folder(checkpoint_folder.parent_path());
-  files_.remove_all(doomed());
+  return empty_doomed(doomed);
+}
+
+std::optional<Path> OutputFolder::empty_doomed(const std::string& name) {
+  const Path doomed = folder_ / name;
+  std::error_code unreadable;
+  // What a link leads to lies outside the folder, and stays.
+  if (!std::filesystem::is_symlink(doomed, unreadable)) {
+    remove_own_files(files_, doomed);
+    if (!files_.list(doomed).empty()) {
+      const std::string origin = name.substr(std::min(doomed_prefix.size() + 1, name.size()));
+      Path kept = folder_ / "kept" / origin;
+      files_.make_folders(folder_ / "kept");
+      for (int number = 2; files_.exists(kept); ++number) {
+        kept = folder_ / "kept" / fmt::format("{}-{}", origin, number);
+      }
+      files_.rename(doomed, kept);
+      return kept;
+    }
+  }
+  files_.remove_all(doomed);
+  return std::nullopt;
 }
 
 }  // namespace zrun

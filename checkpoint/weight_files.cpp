@@ -76,13 +76,16 @@ const StoredTensor* WeightFiles::find(const std::string& name) const {
 }
 
 void WeightFiles::read(const std::string& name, int64_t first_element, std::span<float> values) const {
-  const auto& [file, stored] = entries_.at(name);
-  const DType type = stored.type.value_or(DType::i32);
+  const DType type = entries_.at(name).stored.type.value_or(DType::i32);
   std::vector<std::byte> bytes(values.size() * element_bytes(type));
-  const int64_t offset = stored.bytes.begin + (first_element * element_bytes(type));
-  expect(offset + std::ssize(bytes) <= stored.bytes.end, "elements inside their tensor");
-  file->read_at(offset, bytes);
+  read_bytes(name, first_element * element_bytes(type), bytes);
   decode_floats(type, bytes, values);
+}
+
+void WeightFiles::read_bytes(const std::string& name, int64_t first_byte, std::span<std::byte> bytes) const {
+  const auto& [file, stored] = entries_.at(name);
+  expect(first_byte + std::ssize(bytes) <= stored.bytes.size(), "elements inside their tensor");
+  file->read_at(stored.bytes.begin + first_byte, bytes);
 }
 
 }  // namespace zrun

@@ -26,6 +26,10 @@ class WeightFiles {
   const StoredTensor* find(const std::string& name) const;
 
   void read(const std::string& name, int64_t first_element, std::span<float> values) const;
+  // As they are stored, from this byte of the tensor on. Any thread may call it.
+  void read_bytes(const std::string& name, int64_t first_byte, std::span<std::byte> bytes) const;
+
+  const Path& folder() const { return folder_; }
 
  private:
   struct Entry {

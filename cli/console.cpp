@@ -46,6 +46,13 @@ Console standard_error_console() {
           .rows = [size] { return int{size().ws_row}; }};
 }
 
+// Read-only, so that a result which cannot be printed is still an error.
+void reserve_standard_descriptors() {
+  for (const int number : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (::fcntl(number, F_GETFD) < 0) ::open("/dev/null", O_RDONLY);
+  }
+}
+
 void print_result(std::string_view text) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
     throw SystemError("cannot write to standard output: {}", std::generic_category().message(errno));

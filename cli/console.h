@@ -10,4 +10,8 @@ Console standard_error_console();
 // Writes to standard output, or throws.
 void print_result(std::string_view text);
 
+// Call it first. A closed standard descriptor's number would go to the next file or socket that is opened,
+// which would then get what the program prints.
+void reserve_standard_descriptors();
+
 }  // namespace zrun

@@ -11,17 +11,19 @@ namespace {
 // It wakes the watcher at the end. Its default is to be ignored, so taking it changes nothing.
 constexpr int wake_signal = SIGURG;
 
+}  // namespace
+
 bool is_ignored(int signal) {
   struct sigaction action{};
   return ::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
 }
 
-}  // namespace
-
 Interruption::Interruption(std::string last_words) : last_words_(std::move(last_words)) {
   sigemptyset(&signals_);
-  for (const int signal : {SIGINT, SIGTERM, wake_signal}) sigaddset(&signals_, signal);
-  if (!is_ignored(SIGHUP)) sigaddset(&signals_, SIGHUP);  // As it is under nohup.
+  sigaddset(&signals_, wake_signal);
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    if (!is_ignored(signal)) sigaddset(&signals_, signal);
+  }
   pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
   watcher_ = std::thread([this] { watch(); });
 }

@@ -8,6 +8,9 @@
 
 namespace zrun {
 
+// As SIGHUP is under nohup. Such a signal stays ignored.
+bool is_ignored(int signal);
+
 // Turns SIGINT, SIGTERM and SIGHUP into a request to stop. If the program is still running half a second
 // later, held up by a disk or a name server, this prints `last_words` and ends it. Make it before any other
 // thread.

@@ -1,3 +1,4 @@
+#include "cli/console.h"
 #include "cli/transfer_command.h"
 #include "cli/zckpt_tools.h"
 #include "hub_upload/pull.h"
@@ -56,6 +57,7 @@ int run(int argc, char** argv) {
   command.add_option("REPO", options.repo.name, "ORG/REPO")->required()->option_text(" ");
   command.add_option("DIR", folder, "The folder to download into")->required()->option_text(" ");
   flags.add_to(command, options.repo.type, options.revision, options.filter.include, options.filter.exclude);
+  command.add_flag("--overwrite", options.overwrite, "Also replace files that differ and that no pull wrote");
   command.get_option("--revision")->description("The branch, tag or commit, if not main");
   if (const std::optional<int> status = parse_command_line(app, argc, argv)) return *status;
   if (!command.parsed()) return tools.run();
@@ -67,4 +69,7 @@ int run(int argc, char** argv) {
 }  // namespace
 }  // namespace zrun
 
-int main(int argc, char** argv) { return zrun::run(argc, argv); }
+int main(int argc, char** argv) {
+  zrun::reserve_standard_descriptors();
+  return zrun::run(argc, argv);
+}

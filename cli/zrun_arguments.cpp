@@ -21,7 +21,7 @@ constexpr const char* examples = R"(Examples:
   zrun doctor                      check a new machine before paying for a long run
 
 Exit status: 0 done; 2 wrong usage, configuration or input; 75 worth running again; 128 + N after signal N;
-else 1. SIGTERM and SIGUSR1 save a checkpoint first.
+else 1. Ctrl-C, SIGTERM, SIGUSR1 and SIGHUP save a checkpoint first.
 )";
 
 constexpr const char* plan_examples = R"(Examples:

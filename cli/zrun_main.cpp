@@ -98,7 +98,8 @@ int run(const std::vector<std::string>& words, Communicator& communicator) {
     return 0;
   }
   std::signal(SIGPIPE, SIG_IGN);  // A reader of the log that goes away must not end the run.
-  if (const int signal = train(config, communicator, standard_error_console(), stop_on_signals())) {
+  if (const int signal =
+          train(config, communicator, standard_error_console(), stop_on_signals(communicator.rank() == 0))) {
     return Interruption::exit_status(signal);
   }
   // Not print_result: the run has succeeded, whether or not anyone still reads this.
@@ -114,6 +115,7 @@ int run(const std::vector<std::string>& words, Communicator& communicator) {
 }  // namespace zrun
 
 int main(int argc, char** argv) {
+  zrun::reserve_standard_descriptors();
   std::signal(SIGXFSZ, SIG_IGN);  // A file over the size limit is then an error that can be reported.
   // Ends after the message is printed, because mpirun kills all ranks once one has exited.
   std::unique_ptr<zrun::Communicator> communicator;

@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "cli/console.h"
 #include "cli/transfer_command.h"
 
 namespace zrun {
@@ -135,4 +136,7 @@ int run(int argc, char** argv) {
 }  // namespace
 }  // namespace zrun
 
-int main(int argc, char** argv) { return zrun::run(argc, argv); }
+int main(int argc, char** argv) {
+  zrun::reserve_standard_descriptors();
+  return zrun::run(argc, argv);
+}

@@ -75,13 +75,16 @@ void watch_mpi_start(const std::future<void>& joined, const Placement& placement
   for (milliseconds waited{}; waited < limit; waited += period) {
     if (joined.wait_for(period) == std::future_status::ready) return;
     if (waited == quiet_joining && placement.rank == 0 && alarm.options().notify) {
-      alarm.options().notify(fmt::format("waiting for ranks to join; there are to be {}", placement.ranks));
+      alarm.options().notify(
+          fmt::format("waiting for ranks to join{}",
+                      placement.knows_ranks ? fmt::format("; there are to be {}", placement.ranks) : ""));
     }
   }
   const std::string message = fmt::format(
-      "rank {} on {} has waited {:g} s for all {} ranks to start MPI; check that they started and can reach "
+      "rank {} on {} has waited {:g} s for all {}ranks to start MPI; check that they started and can reach "
       "each other, or raise ZRUN_JOIN_TIMEOUT",
-      placement.rank, host_name(), std::chrono::duration<double>(limit).count(), placement.ranks);
+      placement.rank, host_name(), std::chrono::duration<double>(limit).count(),
+      placement.knows_ranks ? fmt::format("{} ", placement.ranks) : "");
   alarm.raise({{ExitStatus::try_again, message}, placement.rank});
 }
 
@@ -94,7 +97,10 @@ std::unique_ptr<Communicator> join_over_mpi(const Placement& placement, const st
     watch_mpi_start(joined, placement, overrides.patience, *alarm);
   });
   const std::shared_ptr<Communicator> job = make_mpi_communicator([alarm] { return alarm->failure(); });
-  return job->ranks() == placement.ranks ? watch_job(job, alarm, overrides) : nullptr;
+  const bool has_all =
+      placement.knows_ranks ? job->ranks() == placement.ranks : job->ranks() >= placement.ranks;
+  if (!has_all) return nullptr;
+  return job->ranks() == 1 ? make_single_rank_communicator() : watch_job(job, alarm, overrides);
 }
 
 // NCCL refuses two ranks of one host on one GPU. So each rank poses as a host, and they talk over loopback.
@@ -113,11 +119,18 @@ int launcher_rank() { return find_placement(process_environment).rank; }
 
 std::unique_ptr<Communicator> join_job(const WatchOptions& options) {
   const Placement placement = find_placement(process_environment);
-  if (placement.ranks <= 1) return make_single_rank_communicator();
+  if (placement.knows_ranks && placement.ranks <= 1) return make_single_rank_communicator();
   if (ranks_share_gpu()) pose_as_own_host(placement.rank);  // Before any thread can read the environment.
   const auto alarm = std::make_shared<Alarm>(placement.rank, options);
   if (placement.offers_mpi && !obstacle_to_mpi()) {
     if (std::unique_ptr<Communicator> job = join_over_mpi(placement, alarm)) return job;
+  }
+  if (!placement.knows_ranks) {
+    throw InputError(
+        "{} may have started other ranks, and this one cannot reach them over MPI; {}, or unset that "
+        "variable to "
+        "train alone",
+        placement.launcher, obstacle_to_mpi().value_or("use mpirun, srun or torchrun"));
   }
   const std::shared_ptr<ControlPlane> plane =
       join_control_plane(plan_rendezvous(process_environment),

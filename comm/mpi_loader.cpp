@@ -1,6 +1,8 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include <array>
+#include <csignal>
 #include <cstdlib>
 
 #include "comm/mpi_module.h"
@@ -12,6 +14,25 @@ namespace {
 
 // As the module names it, such as libmpi.so.40. Empty for a static MPI.
 constexpr std::string_view mpi_library_name = ZRUN_MPI_LIBRARY;
+
+// MPI and its transports take signals for themselves as they load or start. UCX takes SIGHUP, even from under
+// nohup. This gives the program its own handling back.
+class KeptSignals {
+ public:
+  KeptSignals() {
+    for (size_t i = 0; i < signals.size(); ++i) ::sigaction(signals.at(i), nullptr, &actions_.at(i));
+  }
+  KeptSignals(const KeptSignals&) = delete;
+  KeptSignals& operator=(const KeptSignals&) = delete;
+  ~KeptSignals() {
+    for (size_t i = 0; i < signals.size(); ++i) ::sigaction(signals.at(i), &actions_.at(i), nullptr);
+  }
+
+ private:
+  static constexpr std::array signals{SIGHUP,  SIGINT,  SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2,
+                                      SIGABRT, SIGSEGV, SIGBUS,  SIGFPE,  SIGILL};
+  std::array<struct sigaction, signals.size()> actions_{};
+};
 
 std::vector<std::string> loaded_libraries() {
   std::vector<std::string> files;
@@ -54,6 +75,7 @@ void load_launchers_mpi() {
 }
 
 SharedLibrary load_mpi_module() {
+  const KeptSignals kept;
   if (!mpi_library_name.empty() && !mpi_within(std::string(mpi_library_name))) {
     refuse_second_mpi();
     load_launchers_mpi();
@@ -78,6 +100,7 @@ std::optional<std::string> obstacle_to_mpi() {
 }
 
 std::unique_ptr<Communicator> make_mpi_communicator(const FailureSource& failure) {
+  const KeptSignals kept;
   return std::unique_ptr<Communicator>(ZRUN_FIND(mpi_module(), zrun_make_mpi_communicator)(failure));
 }
 

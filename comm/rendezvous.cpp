@@ -123,14 +123,38 @@ std::string process_environment(const char* variable) {
 
 Placement find_placement(const Environment& environment) {
   const Launcher* launcher = find_launcher(environment);
-  if (launcher == nullptr) return {};
   const auto has = [&](const char* variable) { return !environment(variable).empty(); };
+  // Open MPI's prterun gives only a rank, and may run inside a Slurm step. Other launchers of MPI do the
+  // same.
+  if (launcher == nullptr || (launcher == &srun && has("PRTE_LAUNCHED"))) {
+    for (const char* variable : {"PMIX_RANK", "PMI_RANK", "PMI_ID", "MV2_COMM_WORLD_RANK"}) {
+      if (const std::optional<int> rank = as_number(environment(variable))) {
+        return {fmt::format("the launcher that set {}", variable), *rank, *rank + 1, true, false};
+      }
+    }
+  }
+  if (launcher == nullptr) return {};
   // What torchrun's children inherit of MPI belongs to torchrun.
   return {.launcher = launcher->name,
           .rank = as_number(environment(launcher->rank_variable)).value_or(0),
           .ranks = as_number(environment(launcher->size_variable)).value_or(1),
           .offers_mpi = !has("TORCHELASTIC_RUN_ID") &&
                         (has(mpirun.rank_variable) || has(mpiexec.rank_variable) || has("PMIX_RANK"))};
+}
+
+std::optional<std::string> describe_idle_allocation(const Environment& environment, int ranks) {
+  const Launcher* launcher = find_launcher(environment);
+  if (launcher == &srun) return std::nullopt;  // Slurm has been asked for a step of this size.
+  const auto count = [&](const char* variable) { return as_number(environment(variable)).value_or(0); };
+  const int tasks = count("SLURM_NTASKS");
+  const int nodes = count("SLURM_JOB_NUM_NODES");
+  const bool on_one_node =
+      ranks == 1 || (launcher != nullptr && count(launcher->local_size_variable) == ranks);
+  const bool idles_nodes = on_one_node && nodes > 1;
+  if (!idles_nodes && 2 * ranks > tasks) return std::nullopt;
+  return fmt::format("Slurm has allocated {}, and this job has only {}{}; start it with srun to use them all",
+                     idles_nodes ? format_count(nodes, "node") : format_count(tasks, "task"),
+                     format_count(ranks, "rank"), idles_nodes ? " on one of them" : "");
 }
 
 Rendezvous read_overrides(const Environment& environment) {

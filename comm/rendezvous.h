@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,9 +21,13 @@ struct Placement {
   int rank = 0;
   int ranks = 1;
   bool offers_mpi = false;
+  bool knows_ranks = true;  // If not, the launcher tells their number only to MPI.
 };
 
 Placement find_placement(const Environment& environment);
+
+// What to say if a job of this many ranks leaves half of its Slurm allocation idle, or more.
+std::optional<std::string> describe_idle_allocation(const Environment& environment, int ranks);
 
 // How the ranks of a job find and recognise each other.
 struct Rendezvous {

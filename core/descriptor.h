@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <utility>
@@ -9,6 +10,14 @@ namespace zrun {
 // Owns a POSIX file descriptor, or none if it is negative.
 class Descriptor {
  public:
+  // As ::open, but never under a standard descriptor's number. If the program was started with one of those
+  // closed, whatever it printed would land in the file.
+  static Descriptor open(const char* path, int flags, mode_t permissions = 0666) {
+    Descriptor opened(::open(path, flags | O_CLOEXEC, permissions));
+    if (!opened || opened.get() > STDERR_FILENO) return opened;
+    return Descriptor(::fcntl(opened.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
+  }
+
   explicit Descriptor(int number = -1) : number_(number) {}
   Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
   Descriptor& operator=(Descriptor&& other) noexcept {

@@ -24,7 +24,7 @@ Descriptor acquire(const Path& path, int operation, mode_t permissions) {
   // some FUSE file systems have no stable inode numbers.
   constexpr int most_tries = 100;
   for (int tries = 1;; ++tries) {
-    Descriptor descriptor(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, permissions));
+    Descriptor descriptor = Descriptor::open(path.c_str(), O_RDWR | O_CREAT, permissions);
     if (!descriptor) {
       throw SystemError("cannot write {}: {}", path.string(), std::generic_category().message(errno));
     }
@@ -44,8 +44,15 @@ std::optional<FileLock> FileLock::try_for(const Path& path, mode_t permissions) 
   return FileLock(path, std::move(descriptor));
 }
 
+std::string FileLock::identity() const {
+  struct stat held{};
+  if (::flock(descriptor_.get(), LOCK_EX | LOCK_NB) != 0 || ::fstat(descriptor_.get(), &held) != 0) return "";
+  return fmt::format("{}:{}", held.st_dev, held.st_ino);
+}
+
+// If its folder has been moved, the file of that name is someone else's.
 FileLock::~FileLock() {
-  if (descriptor_) ::unlink(path_.c_str());
+  if (descriptor_ && is_still_at(descriptor_, path_)) ::unlink(path_.c_str());
 }
 
 }  // namespace zrun

@@ -8,12 +8,16 @@
 namespace zrun {
 
 // An advisory lock that ends with this object or its process. Its file exists only while it is held, or after
-// a kill. Where the file system has no locks, taking one succeeds and protects nothing.
+// a kill. Where the file system has no locks, taking one succeeds and protects nothing; see FolderClaim.
 class FileLock {
  public:
   static FileLock wait_for(const Path& path);
   // Nothing if another process holds the lock.
   static std::optional<FileLock> try_for(const Path& path, mode_t permissions = 0666);
+
+  // Two processes of one machine whose locks have the same identity cannot both be alive. Empty if the file
+  // system has no locks.
+  std::string identity() const;
 
   FileLock(FileLock&&) = default;
   FileLock& operator=(FileLock&&) = delete;

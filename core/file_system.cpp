@@ -29,6 +29,13 @@ bool is_on_nfs(const Path& path) {
   return ::statfs(path.c_str(), &volume) == 0 && volume.f_type == NFS_SUPER_MAGIC;
 }
 
+// NFS and FUSE answer from a cache, which may be older than another host's writes.
+void refresh_attributes(int descriptor_or_folder, const char* path) {
+  struct statx ignored{};
+  ::statx(descriptor_or_folder, path, AT_EMPTY_PATH | AT_STATX_FORCE_SYNC, STATX_SIZE | STATX_MTIME,
+          &ignored);
+}
+
 class LocalFile final : public File {
  public:
   LocalFile(Path path, OpenMode mode) : path_(std::move(path)), descriptor_(open_descriptor(path_, mode)) {
@@ -41,7 +48,10 @@ class LocalFile final : public File {
     }
   }
 
-  int64_t size() const override { return status().st_size; }
+  int64_t size() const override {
+    refresh_attributes(descriptor_.get(), "");
+    return status().st_size;
+  }
 
   void read_at(int64_t offset, std::span<std::byte> bytes) const override {
     while (!bytes.empty()) {
@@ -88,13 +98,13 @@ class LocalFile final : public File {
   }
 
  private:
-  static int open_descriptor(const Path& path, OpenMode mode) {
+  static Descriptor open_descriptor(const Path& path, OpenMode mode) {
     // Without O_NONBLOCK, opening a pipe would wait for its other end for ever.
-    int flags = O_CLOEXEC | O_NONBLOCK | (mode == OpenMode::read ? O_RDONLY : O_RDWR);
+    int flags = O_NONBLOCK | (mode == OpenMode::read ? O_RDONLY : O_RDWR);
     if (mode == OpenMode::create) flags |= O_CREAT | O_TRUNC;
     // Unless writes are synchronous, the NFS client widens them to whole pages, over another host's bytes.
     if (mode == OpenMode::update && is_on_nfs(path)) flags |= O_DSYNC;
-    return ::open(path.c_str(), flags, 0666);
+    return Descriptor::open(path.c_str(), flags);
   }
 
   struct stat status() const {
@@ -140,6 +150,7 @@ class LocalFileSystem final : public FileSystem {
   }
 
   void make_folders(const Path& folder) override {
+    refuse_url(folder, "the folder");
     std::error_code error;
     std::filesystem::create_directories(folder, error);
     if (error) fail_to_write("create the folder", folder, error);
@@ -178,6 +189,25 @@ class LocalFileSystem final : public FileSystem {
 FileSystem& local_files() {
   static LocalFileSystem files;
   return files;
+}
+
+// Python's Path drops one of the two slashes. The rest of a URL may hold a password, so it is not shown.
+void refuse_url(const Path& path, std::string_view subject) {
+  const std::string& text = path.native();
+  const size_t end =
+      text.find_first_not_of("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+-");
+  if (end < 2 || end == std::string::npos || text.compare(end, 2, ":/") != 0) return;
+  throw InputError(
+      "{} is a URL ({}://), and must be a local path; use a disk or a mounted file system, and hub_model_id "
+      "or zupload to send results to the Hub",
+      subject, text.substr(0, end));
+}
+
+std::string file_stamp(const Path& path) {
+  refresh_attributes(AT_FDCWD, path.c_str());
+  struct stat status{};
+  if (::lstat(path.c_str(), &status) != 0) return "";
+  return fmt::format("{} {}.{:09}", status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
 }
 
 void require_size_within(const Path& path, int64_t size_bytes, int64_t limit_bytes) {

@@ -54,6 +54,13 @@ FileSystem& local_files();
 
 inline std::span<const std::byte> bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }
 
+// Throws an InputError for a path such as s3://bucket/run, which would otherwise name a local folder "s3:".
+void refuse_url(const Path& path, std::string_view subject);
+
+// A file's size and time of change, which show whether it is still the one that was seen before. Renaming
+// keeps them. Empty if the file is missing.
+std::string file_stamp(const Path& path);
+
 void require_size_within(const Path& path, int64_t size_bytes, int64_t limit_bytes);
 
 std::string read_file(FileSystem& files, const Path& path, int64_t limit_bytes);

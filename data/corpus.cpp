@@ -188,7 +188,7 @@ std::pair<const TokenCache&, int64_t> Corpus::locate(int64_t row) const {
   return {caches_.at(part), row - (part == 0 ? 0 : ends_[part - 1])};
 }
 
-Sample Corpus::sample(int64_t row) const {
+CachedSample Corpus::sample(int64_t row) const {
   const auto [cache, own_row] = locate(row);
   return cache.sample(own_row);
 }

@@ -23,12 +23,12 @@ class Corpus {
   // Is told the share of a dataset that has been read.
   using ReadProgress = std::function<void(double)>;
 
-  // Maps each dataset's cache, making it first if need be. Of several processes that need one, only one makes
-  // it.
+  // Opens each dataset's cache, making it first if need be. Of several processes that need one, only one
+  // makes it.
   Corpus(const CorpusOptions& options, const ReadProgress& progress);
 
   int64_t size() const { return ends_.back(); }
-  Sample sample(int64_t row) const;
+  CachedSample sample(int64_t row) const;
   // Reads an index alone.
   TokenCounts counts(int64_t row) const;
   std::string sha256() const;

@@ -1,13 +1,7 @@
 #include "data/token_cache.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-
 #include <bit>
-#include <cstring>
 
-#include "core/descriptor.h"
 #include "core/error.h"
 #include "core/random.h"
 
@@ -47,23 +41,16 @@ std::span<const std::byte> record_bytes(const Record& record) {
 }  // namespace
 
 std::optional<TokenCache> TokenCache::open(const Path& path, std::string_view stamp) {
-  const Descriptor descriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  struct stat status{};
-  if (!descriptor || ::fstat(descriptor.get(), &status) != 0 || status.st_size < header_bytes) {
-    return std::nullopt;
-  }
-  const int64_t size = status.st_size;
-  void* memory = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor.get(), 0);
-  if (memory == MAP_FAILED) {
-    throw SystemError("cannot map {}: {}; set dataset_prepared_path to another disk", path.string(),
-                      std::generic_category().message(errno));
-  }
   TokenCache cache;
   cache.path_ = path;
-  cache.mapping_.reset(static_cast<const std::byte*>(memory),
-                       [memory, size](const std::byte*) { ::munmap(memory, size); });
-  std::memcpy(&cache.header_, memory, header_bytes);
+  try {
+    cache.file_ = local_files().open(path, OpenMode::read);
+    cache.file_->read_at(0, std::as_writable_bytes(std::span(&cache.header_, 1)));
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
 
+  const int64_t size = cache.file_->size();
   const TokenCacheHeader& header = cache.header_;
   const bool whole = header.rows >= 0 && header.rows < size && header.tokens >= 0 && header.tokens < size &&
                      index_offset(header) + (header.rows * entry_bytes) == size;
@@ -79,10 +66,21 @@ void TokenCache::report_damage() const {
                     path_.string());
 }
 
+void TokenCache::read(int64_t offset, std::span<std::byte> bytes) const {
+  try {
+    file_->read_at(offset, bytes);
+  } catch (const InputError&) {
+    throw SystemError(
+        "the token cache {} has been truncated or can no longer be read; start the run again, which makes it "
+        "anew",
+        path_.string());
+  }
+}
+
 TokenCache::IndexEntry TokenCache::entry_of(int64_t row) const {
   expect(row >= 0 && row < header_.rows, "a row inside its dataset");
   IndexEntry entry{};
-  std::memcpy(&entry, mapping_.get() + index_offset(header_) + (row * entry_bytes), entry_bytes);
+  read(index_offset(header_) + (row * entry_bytes), std::as_writable_bytes(std::span(&entry, 1)));
   if (entry.own_checksum != own_checksum(entry) || entry.first_token < 0 || entry.tokens <= 0 ||
       entry.first_token > header_.tokens - entry.tokens) {
     report_damage();
@@ -90,13 +88,13 @@ TokenCache::IndexEntry TokenCache::entry_of(int64_t row) const {
   return entry;
 }
 
-Sample TokenCache::sample(int64_t row) const {
+CachedSample TokenCache::sample(int64_t row) const {
   const IndexEntry entry = entry_of(row);
-  const int32_t* words = reinterpret_cast<const int32_t*>(mapping_.get() + header_bytes) +
-                         (entry.first_token * words_for_each_token(header_));
-  const size_t count = entry.tokens;
-  const Sample sample{{words, count}, {header_.has_labels != 0 ? words + count : words, count}};
-  if (checksum(sample) != entry.row_checksum) report_damage();
+  std::vector<int32_t> words(entry.tokens * words_for_each_token(header_));
+  read(header_bytes + stored_bytes(DType::i32, entry.first_token * words_for_each_token(header_)),
+       std::as_writable_bytes(std::span(words)));
+  CachedSample sample(std::move(words), entry.tokens);
+  if (checksum(sample.view()) != entry.row_checksum) report_damage();
   return sample;
 }
 

@@ -24,7 +24,22 @@ struct TokenCacheHeader {
   RowCounts counts;
 };
 
-// Rows are mapped from the file, so memory does not grow with the corpus.
+// A row as it was read from a cache.
+class CachedSample {
+ public:
+  CachedSample(std::vector<int32_t> words, size_t tokens) : words_(std::move(words)), tokens_(tokens) {}
+
+  // Without labels of its own, a row trains all its tokens.
+  Sample view() const& { return {std::span(words_).first(tokens_), std::span(words_).last(tokens_)}; }
+  Sample view() && = delete;
+
+ private:
+  std::vector<int32_t> words_;
+  size_t tokens_;
+};
+
+// Rows are read when they are needed, so memory does not grow with the corpus. The file is not mapped,
+// because a mapped file that is truncated ends the process with SIGBUS.
 class TokenCache {
  public:
   // Nothing if the file is missing, has another stamp, or is not whole.
@@ -32,7 +47,7 @@ class TokenCache {
 
   const TokenCacheHeader& header() const { return header_; }
   // These throw if what they read has been damaged since it was written.
-  Sample sample(int64_t row) const;
+  CachedSample sample(int64_t row) const;
   TokenCounts counts(int64_t row) const;  // Reads the index alone.
 
   struct IndexEntry {
@@ -46,11 +61,12 @@ class TokenCache {
 
  private:
   IndexEntry entry_of(int64_t row) const;
+  void read(int64_t offset, std::span<std::byte> bytes) const;
   [[noreturn]] void report_damage() const;
 
   Path path_;
   TokenCacheHeader header_;
-  std::shared_ptr<const std::byte> mapping_;
+  std::shared_ptr<const File> file_;
 };
 
 class TokenCacheWriter {

@@ -5,7 +5,7 @@ zrun_add_folder(hub_upload
           tree_cache.cpp upload.cpp
           api/digests.cpp api/link.cpp api/names.cpp api/patterns.cpp api/progress_board.cpp api/replies.cpp
           api/repo.cpp api/retry.cpp api/settings.cpp
-          down/downloads.cpp down/file_download.cpp
+          down/downloads.cpp down/file_download.cpp down/pulled_files.cpp
           net/connection_pool.cpp net/exchange.cpp net/http_client.cpp net/pace.cpp net/tasks.cpp net/url.cpp
           up/access.cpp up/buffer_pool.cpp up/checked_reader.cpp up/commit.cpp up/commit_body.cpp
           up/dry_run.cpp up/journal.cpp up/large_files.cpp up/lfs_batch.cpp up/lfs_transport.cpp up/preupload.cpp

@@ -1,9 +1,11 @@
 #include "hub_upload/pull.h"
 
 #include "core/file_lock.h"
+#include "core/folder_claim.h"
 #include "core/hash.h"
 #include "hub_upload/api/digests.h"
 #include "hub_upload/down/downloads.h"
+#include "hub_upload/down/pulled_files.h"
 
 namespace zrun::hub {
 namespace {
@@ -55,7 +57,7 @@ std::vector<Download> plan_downloads(const Repo& repo, const PullOptions& option
 
 // The files that are not there yet, or with other content.
 std::vector<Download> still_needed(ProgressBoard& board, const std::vector<Download>& downloads,
-                                   const Stop& stop) {
+                                   PulledFiles& pulled, const Stop& stop) {
   std::vector<char> is_there(downloads.size());
   for_each_in_parallel(downloads.size(), downloads_at_once, stop, [&](size_t index, const Stop& file_stop) {
     const Download& download = downloads[index];
@@ -63,25 +65,61 @@ std::vector<Download> still_needed(ProgressBoard& board, const std::vector<Downl
     ProgressBoard::Line line(board, download.path_in_repo, download.remote.size);
     if (has_content(*local_files().open(download.target, OpenMode::read), download.remote, line, file_stop)) {
       is_there[index] = 1;
-    } else {
-      board.say(fmt::format("{} differs from the Hub's, which will replace it",
-                            printable_line(download.target.string())));
     }
   });
   std::vector<Download> needed;
   for (size_t index = 0; index < downloads.size(); ++index) {
-    if (is_there[index] == 0) needed.push_back(downloads[index]);
+    if (is_there[index] == 0) {
+      needed.push_back(downloads[index]);
+    } else {
+      pulled.add(downloads[index].path_in_repo);  // The Hub has it, so replacing it later loses nothing.
+    }
   }
   return needed;
 }
 
-// Removes only what is empty.
-void remove_work_folders(const Path& folder) {
-  std::error_code not_empty;
-  const Path work = work_folder(folder);
-  for (const Path& path : {work, work.parent_path(), work.parent_path().parent_path()}) {
-    std::filesystem::remove(path, not_empty);
+void check_replacements(ProgressBoard& board, const std::vector<Download>& needed, const PulledFiles& pulled,
+                        const PullOptions& options) {
+  std::vector<Path> replaced;
+  std::vector<Path> foreign;
+  for (const Download& download : needed) {
+    if (!local_files().exists(download.target)) continue;
+    replaced.push_back(download.target);
+    if (!pulled.is_unchanged(download.path_in_repo)) foreign.push_back(download.target);
   }
+  if (!foreign.empty() && !options.overwrite && !options.is_into_own_folder) {
+    throw InputError(
+        "{} differs from the Hub's, and is not as a pull left it{}; pull into another folder, leave it out "
+        "with "
+        "--exclude, or replace it with --overwrite",
+        printable_line(foreign.front().string()),
+        foreign.size() > 1 ? fmt::format(" (nor {})", format_count(std::ssize(foreign) - 1, "other file"))
+                           : "");
+  }
+  for (const Path& path : replaced) {
+    board.say(fmt::format("{} differs from the Hub's, which will replace it", printable_line(path.string())));
+  }
+}
+
+// A job's output_dir may be the folder itself, lie above it, or be one of those that the pull writes into.
+std::unique_ptr<FolderClaim> claim_folder(const Path& folder, const std::vector<Download>& downloads,
+                                          ProgressBoard& board) {
+  const ClaimOptions options{.notify = [&](const std::string& text) { board.say(text); }};
+  const auto refuse = [](const Path& taken) {
+    throw InputError("a job is writing to {}; wait for it, or pull into another folder", taken.string());
+  };
+  std::unique_ptr<FolderClaim> claim = FolderClaim::try_for(folder, options);
+  if (!claim) refuse(folder);
+  const Path own = std::filesystem::canonical(folder);
+  std::set<Path> seen{own};
+  const auto check_from = [&](Path place) {
+    for (; seen.insert(place).second; place = place.parent_path()) {
+      if (FolderClaim::is_taken(place, options)) refuse(place);
+    }
+  };
+  check_from(own.parent_path());
+  for (const Download& download : downloads) check_from((own / download.path_in_repo).parent_path());
+  return claim;
 }
 
 PullResult pull_files(Link& link, const PullOptions& options, const Stop& stop) {
@@ -96,13 +134,29 @@ PullResult pull_files(Link& link, const PullOptions& options, const Stop& stop) 
         ExitStatus::try_again,
         fmt::format("another download into {} is running; wait for it, or end it", options.folder.string()));
   }
+  const std::unique_ptr<FolderClaim> claim =
+      options.is_into_own_folder ? nullptr : claim_folder(options.folder, all, link.board());
   remove_outdated_partials(options.folder, all);
   link.board().set_phase("checking");
-  const std::vector<Download> needed = still_needed(link.board(), all, stop);
-  fetch_all(link.board(), needed, options.folder, options.way_to_more_room, stop,
-            [&](const Download& download, ProgressBoard::Line& line, const Stop& file_stop) {
-              download_file(repo, download, line, file_stop);
-            });
+  PulledFiles pulled(options.folder, work_folder(options.folder) / "pulled.json");
+  const std::vector<Download> needed = still_needed(link.board(), all, pulled, stop);
+  check_replacements(link.board(), needed, pulled, options);
+  std::mutex recording;
+  try {
+    fetch_all(link.board(), needed, options.folder, options.way_to_more_room, stop,
+              [&](const Download& download, ProgressBoard::Line& line, const Stop& file_stop) {
+                download_file(repo, download, line, file_stop);
+                const std::scoped_lock one_at_a_time(recording);
+                pulled.add(download.path_in_repo);
+              });
+  } catch (...) {
+    try {
+      pulled.save();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first failure says more.
+    }
+    throw;
+  }
+  pulled.save();
   return {commit, std::ssize(needed), std::ssize(all) - std::ssize(needed), link.moved_bytes()};
 }
 
@@ -110,13 +164,13 @@ PullResult pull_files(Link& link, const PullOptions& options, const Stop& stop) 
 
 PullResult pull(const HubSettings& settings, const PullOptions& options, const Observer& observer) {
   require_valid(options.repo, options.revision);
+  refuse_url(options.folder, "the folder to download into");
   ProgressBoard board;
   PullResult result;
   board.relay(observer, [&](const Stop& stop) {
     Link link(for_reading(settings), board);
     result = pull_files(link, options, stop);
   });
-  remove_work_folders(options.folder);
   return result;
 }
 

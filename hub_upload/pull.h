@@ -12,6 +12,9 @@ struct PullOptions {
   std::string revision = "main";
   Path folder;
   PathFilter filter;
+  bool overwrite = false;  // Also replace files that no pull has written.
+  // For a folder of the caller's alone, inside one that it has claimed.
+  bool is_into_own_folder = false;
   // For the message about a disk that is too small.
   std::string way_to_more_room = "use --include";
 };
@@ -24,7 +27,8 @@ struct PullResult {
 };
 
 // Makes the folder hold the files of one commit, each checked against its digest. Other files there stay.
-// Whatever ends it early, calling it again goes on from where it was.
+// It refuses a folder that a job is writing to. Whatever ends it early, calling it again goes on from where
+// it was.
 PullResult pull(const HubSettings& settings, const PullOptions& options, const Observer& observer);
 
 }  // namespace zrun::hub

@@ -98,6 +98,10 @@ class Uploader {
     int ignored = 0;
     for (const Item* item : pending) {
       if (item->kind != Item::Kind::ignored || ++ignored > most_named) continue;
+      if (options_.needs_every_file) {
+        throw InputError("the .gitignore of {} excludes {}, so nothing was sent; remove that rule on the Hub",
+                         options_.repo_name, printable_line(item->source.path_in_repo));
+      }
       board_.say(fmt::format("warning: NOT uploading {}, because the repository's .gitignore excludes it",
                              printable_line(item->source.path_in_repo)));
     }

@@ -29,6 +29,8 @@ struct UploadRequest : UploadOptions {
   std::string public_switch = "--public";
   // Refuses even a repository that was public before.
   bool insists_on_private = false;
+  // A file that the repository's .gitignore excludes is an error.
+  bool needs_every_file = false;
 };
 
 // The repository is public where it had to be private, so nothing was sent.

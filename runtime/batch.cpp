@@ -10,8 +10,8 @@ MicroBatch Batch::micro_batch(std::optional<int64_t> number) const {
   MicroBatch batch;
   if (!number) return batch;
   for (const int64_t row : rows[*number]) {
-    const Sample sample = corpus.sample(row);
-    batch.add_sample(sample.tokens, sample.labels);
+    const CachedSample sample = corpus.sample(row);
+    batch.add_sample(sample.view().tokens, sample.view().labels);
   }
   return batch;
 }

@@ -1,6 +1,7 @@
 #include "runtime/launched_rank.h"
 
 #include "comm/job_failure.h"
+#include "comm/rendezvous.h"
 #include "core/host_name.h"
 
 namespace zrun {
@@ -12,6 +13,9 @@ LaunchedRank::LaunchedRank(const Config& config, Communicator& job, const Consol
     : LaunchedRank(job, console) {
   job.set_patience({config.peer_timeout, config.ddp_timeout});
   for (const std::string& notice : config.notices) display_.say("note: " + notice);
+  if (const auto idle = describe_idle_allocation(process_environment, job.ranks())) {
+    display_.say("warning: " + *idle);
+  }
 }
 
 Hardware& LaunchedRank::start_hardware(const HardwareOptions& options, std::optional<int> gpu) {

@@ -18,7 +18,7 @@ void RunEnding::finish(const StopRequest& stop) const {
     publish_before_failing();
     throw;
   }
-  parts_.claim.finish(parts_.display.notifier());
+  parts_.claim.finish();
   if (parts_.communicator.rank() == 0) update_what_describes_the_result();
   save_profile();
   publish(true, cancelled);
@@ -31,9 +31,8 @@ void RunEnding::stop_early(int signal, int64_t step) const {
   if (!parts_.saver.save_now()) {
     publish_before_failing();
     throw SharedError(ExitStatus::failed,
-                      fmt::format("stopped by signal {}, but step {} could not be saved; a resume "
-                                  "goes on from the checkpoint before it",
-                                  signal, step));
+                      fmt::format("stopped by signal {}, but step {} could not be saved. {}", signal, step,
+                                  parts_.saver.describe_what_is_left()));
   }
   save_profile();
   parts_.display.say(parts_.config.save_only_model
@@ -42,15 +41,11 @@ void RunEnding::stop_early(int signal, int64_t step) const {
   publish(false, [] { return false; });
 }
 
-void RunEnding::fail_as_diverged(int64_t first_skipped_step) const {
+void RunEnding::fail_as_diverged(const std::string& cause) const {
   parts_.engine.finish();
   parts_.saver.save_now();  // In case the data is at fault, and the weights are sound.
   publish_before_failing();
-  throw SharedError(
-      ExitStatus::failed,
-      fmt::format("every step from {} on had a loss or gradient that is not finite; check the weights and "
-                  "the data, or resume from an earlier checkpoint with a lower learning_rate",
-                  first_skipped_step));
+  throw SharedError(ExitStatus::failed, "the run has diverged, and writes no model: " + cause);
 }
 
 void RunEnding::update_what_describes_the_result() const {

@@ -28,7 +28,7 @@ class RunEnding {
   // After the last step.
   void finish(const StopRequest& stop) const;
   void stop_early(int signal, int64_t step) const;
-  [[noreturn]] void fail_as_diverged(int64_t first_skipped_step) const;
+  [[noreturn]] void fail_as_diverged(const std::string& cause) const;
 
  private:
   void update_what_describes_the_result() const;

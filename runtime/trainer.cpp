@@ -1,5 +1,6 @@
 #include "runtime/trainer.h"
 
+#include "runtime/divergence.h"
 #include "runtime/inputs/run_facts.h"
 #include "runtime/job.h"
 #include "runtime/launched_rank.h"
@@ -32,7 +33,7 @@ class Trainer {
         files_(files),
         notify_(display_.notifier()),
         gpu_(choose_gpu(config.device, communicator_, notify_)),
-        claim_(config, communicator_, files),
+        claim_(config, communicator_, files, notify_),
         publisher_(start_publisher(config, communicator_)),
         setup_(config, choose_checkpoint(config, claim_, communicator_, display_), gpu_, rank),
         reporter_(display_, setup_),
@@ -43,19 +44,25 @@ class Trainer {
     start();
     const bool validates = setup_.order.validation_rows() > 0;
     if (validates && log_.progress().step() == 0) evaluate();
+    stop_if_diverged();
     stop_.begin_listening();
     for (int64_t step = log_.progress().step() + 1; step <= setup_.plan.total_steps(); ++step) {
+      const Stopwatch watch;
       take_step(step);
       count_timed_step();
-      if (has_diverged(step)) ending().fail_as_diverged(step - skips_in_a_row_ + 1);
+      stop_if_diverged();
       if (validates && setup_.plan.evaluates_after(step)) evaluate();
-      saver_->step_done(skips_in_a_row_ == 0);
+      saver_->step_done();
       relay_news(publisher_.get(), display_);
-      const auto signal = static_cast<int>(largest_of_all_ranks(communicator_, stop_.signal()));
-      if (signal != 0 && step < setup_.plan.total_steps()) {
+      // The ranks' clocks differ, so they agree on this too. One exchange carries both, and a signal wins.
+      const bool is_overdue = saver_->is_overdue(watch.seconds());
+      const int64_t wanted = largest_of_all_ranks(communicator_, (2 * stop_.signal()) + (is_overdue ? 1 : 0));
+      if (step == setup_.plan.total_steps()) break;
+      if (const auto signal = static_cast<int>(wanted / 2); signal != 0) {
         ending().stop_early(signal, step);
         return signal;
       }
+      if (wanted > 0) saver_->begin_rolling_checkpoint();
     }
     reporter_.run_done(log_.progress());
     ending().finish(stop_);
@@ -77,8 +84,10 @@ class Trainer {
     const Hardware& hardware = setup_.hardware;
     const ReplicaOptions sizes = setup_.shape().replica_options();
     on_every_rank(communicator_, [&] {
-      if (setup_.source.checkpoint) {
-        compare_with_checkpoint(setup_, setup_.source.checkpoint->manifest(), display_);
+      if (SavedState* const checkpoint = setup_.source.checkpoint.get()) {
+        const bool has_other_settings = compare_with_checkpoint(setup_, *checkpoint, display_);
+        log_.restore(*checkpoint, notify_);
+        if (has_other_settings) log_.forget_bad_steps();
       }
       hardware.check_matmuls(setup_.model.spec, setup_.model.parameters, sizes.decoder);
       // Only rank 0's log is kept.
@@ -89,15 +98,15 @@ class Trainer {
       reporter_.describe_run(hardware.device(), replica_->engine.sharding(), replica_->arena.taken());
       log_.describe_device({replica_->arena.taken().total_bytes(), matmul_flops,
                             [this] { return measured_peak_bytes(gpu_); }});
-      if (setup_.source.checkpoint) log_.restore(*setup_.source.checkpoint, notify_);
       fill_replica(*replica_, setup_);
     });
-    saver_ = std::make_unique<Saver>(Saver::Parts{setup_, log_, replica_->engine, hardware.device(),
-                                                  communicator_, files_, publisher_.get(), notify_, trace()});
+    saver_ =
+        std::make_unique<Saver>(Saver::Parts{setup_, log_, replica_->engine, hardware.device(), communicator_,
+                                             files_, claim_, publisher_.get(), notify_, trace()});
     if (config.use_tensorboard && communicator_.rank() == 0) {
       board_.emplace(files_, config.output_dir, notify_);
     }
-    claim_.make_way(notify_);
+    claim_.make_way(log_.progress().step() < setup_.plan.total_steps());
     saver_->offer_to_hub();  // The run that wrote it may have ended before it could send it.
     replica_->engine.publish_weights();
     optimizer_ = std::make_unique<Optimizer>(std::make_unique<detail::OptimizerState>(replica_->engine));
@@ -119,12 +128,13 @@ class Trainer {
       const AdamWSettings& adamw = setup_.config.adamw;
       optimizer_->step(adamw.by_parameter(setup_.model.parameters.layout, learning_rate), adamw.norm_limit());
     }
-    skips_in_a_row_ = result.finite() ? 0 : skips_in_a_row_ + 1;
+    const std::optional<double> threshold = setup_.config.loss_watchdog_threshold;
     const StepRecord record{.step = step,
                             .loss = gradients.loss(),
                             .gradient_norm = result.gradient_norm,
                             .learning_rate = learning_rate,
                             .skipped = !result.finite(),
+                            .has_high_loss = threshold && gradients.loss() > *threshold,
                             .tokens = gradients.tokens,
                             .seconds = watch.seconds(),
                             .flops = batch.flops(flops_, gradients.tokens)};
@@ -168,10 +178,13 @@ class Trainer {
     reporter_.evaluation_done(log_.progress().step(), loss);
   }
 
-  // One bad batch passes. Weights that have gone bad never recover, and must not end as "the model".
-  bool has_diverged(int64_t step) const {
-    constexpr int64_t most_skips = 20;
-    return skips_in_a_row_ >= (step < setup_.plan.total_steps() ? most_skips : std::min<int64_t>(step, 2));
+  // Also at the start, so that a run which has diverged does not succeed when it is started again.
+  void stop_if_diverged() {
+    std::string cause = divergence_in_steps(setup_, log_.progress());
+    if (cause.empty() && log_.progress().step() == setup_.plan.total_steps()) {
+      cause = divergence_in_weights(setup_, *replica_, communicator_);
+    }
+    if (!cause.empty()) ending().fail_as_diverged(cause);
   }
 
   RunEnding ending() {
@@ -196,7 +209,6 @@ class Trainer {
   std::unique_ptr<Replica> replica_;
   std::unique_ptr<Optimizer> optimizer_;
   std::unique_ptr<Saver> saver_;
-  int64_t skips_in_a_row_ = 0;
   int64_t timed_steps_ = 0;
 };
 

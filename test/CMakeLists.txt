@@ -34,7 +34,7 @@ zrun_compile_in_groups(kernel_cases FOLDERS unit)
 zrun_add_test_objects(unit_cases
   unit/checkpoint_test.cpp unit/communicator_test.cpp unit/config_test.cpp unit/control_plane_test.cpp
   unit/core_test.cpp unit/data_test.cpp unit/deepspeed_files_test.cpp unit/engine_test.cpp unit/finetuning_test.cpp
-  unit/rendezvous_test.cpp unit/saving_test.cpp unit/sharding_test.cpp
+  unit/claim_test.cpp unit/rendezvous_test.cpp unit/saving_test.cpp unit/sharding_test.cpp
   unit/int8_test.cpp unit/optimizer_test.cpp unit/model_test.cpp unit/planning_test.cpp unit/torch_files_test.cpp
   unit/stream_test.cpp unit/hub_api_test.cpp unit/journal_test.cpp unit/net_test.cpp unit/xet_test.cpp)
 target_link_libraries(unit_cases PUBLIC hwy::hwy PkgConfig::lz4)
@@ -103,12 +103,13 @@ target_compile_options(mpi_host PRIVATE -O0)
 
 if(ZRUN_TEST_PYTHON AND ZRUN_WITH_PYTHON)
   zrun_add_program_test(embedding train)
-  zrun_add_program_test(zero_adamw peers zero_adamw_ranks)
+  zrun_add_program_test(zero_adamw peers zero_adamw_ranks zero_adamw_checkpoints)
 endif()
 
 if(ZRUN_TEST_PYTHON)
   foreach(name golden same_bits resume bad_input bf16_state output memory survival dead_ranks zckpt deepspeed_config
-               plan probe less_memory metrics lora merge slurm_script manual turns)
+               plan probe less_memory metrics lora merge slurm_script manual turns
+               identity own_files divergence stopping shared_mounts)
     zrun_add_program_test(${name} train)
   endforeach()
   zrun_add_program_test(transformers peers peft nemotron chat datasets templates tokenizer gspo)

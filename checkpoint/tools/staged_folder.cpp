@@ -8,7 +8,7 @@ namespace zrun::tools {
 namespace {
 
 constexpr std::string_view staging_suffix = ".zckpt-incomplete";
-constexpr std::string_view lock_suffix = ".zckpt-lock";
+constexpr std::string_view claim_suffix = ".zckpt";
 
 Path without_final_slash(Path path) {
   while (path.has_relative_path() && path.has_parent_path() &&
@@ -24,7 +24,8 @@ void require_empty(FileSystem& files, const Path& target) {
                      printable_line(target.string()));
   }
   for (const std::string& name : files.list(target)) {
-    if (name == staging_suffix || name == lock_suffix || name == "lost+found") continue;
+    if (name == staging_suffix || FolderClaim::is_own_file(name, claim_suffix) || name == "lost+found")
+      continue;
     throw InputError("{} is not empty: it holds {}; name a new or empty folder",
                      printable_line(target.string()), in_quotes(name));
   }
@@ -41,6 +42,7 @@ int arrival_order(const std::string& name) {
 StagedFolder::StagedFolder(FileSystem& files, const Path& target)
     : files_(files), target_(without_final_slash(target)), is_inside_(files.exists(target_)) {
   if (target_.empty()) throw InputError("the folder to export into has an empty name; '.' is this one");
+  refuse_url(target_, "the folder to export into");
   if (is_inside_) require_empty(files_, target_);
   const Path home = is_inside_ ? target_ : (target_.has_parent_path() ? target_.parent_path() : ".");
   constexpr size_t longest_stem_bytes = 200;  // Leaves room for a suffix in a file's name.
@@ -48,12 +50,11 @@ StagedFolder::StagedFolder(FileSystem& files, const Path& target)
   staging_ = home / (stem + std::string(staging_suffix));
 
   files_.make_folders(home);
-  std::optional<FileLock> lock = FileLock::try_for(home / (stem + std::string(lock_suffix)));
-  if (!lock) {
+  claim_ = FolderClaim::try_for(home, {.stem = stem + std::string(claim_suffix)});
+  if (!claim_) {
     throw InputError("another export is writing {}; wait for it, or name another folder",
                      printable_line(target_.string()));
   }
-  lock_.emplace(std::move(*lock));
   files_.remove_all(staging_);
   files_.make_folders(staging_);
 }

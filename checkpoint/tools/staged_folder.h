@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/file_lock.h"
+#include "core/folder_claim.h"
 
 namespace zrun::tools {
 
@@ -25,7 +25,7 @@ class StagedFolder {
   Path target_;
   bool is_inside_;
   Path staging_;
-  std::optional<FileLock> lock_;
+  std::unique_ptr<FolderClaim> claim_;
 };
 
 }  // namespace zrun::tools

@@ -87,9 +87,8 @@ void check_visibility(const Repo& repo, const Revision& head, const UploadReques
   if (head.is_private) return repo.link().board().say(fmt::format("note: {} stays private", name));
   if (is_new || options.insists_on_private) {
     throw NotPrivate(
-        "{} was to be private, but the Hub made it public, so nothing was sent; make it private at "
-        "{}/settings, or use {}",
-        name, repo.web_url(), options.public_switch);
+        "{} was to be private, but {} public, so nothing was sent; make it private at {}/settings, or use {}",
+        name, is_new ? "the Hub made it" : "it is", repo.web_url(), options.public_switch);
   }
   repo.link().board().say(
       fmt::format("warning: {} is public, so anyone can read these files; {} silences this", name,

@@ -1,5 +1,7 @@
 #include "hub_upload/up/selection.h"
 
+#include "core/folder_notes.h"
+
 namespace zrun::hub {
 namespace {
 
@@ -84,6 +86,7 @@ void Selection::add_folder(const Path& folder, const std::string& relative_prefi
     const fs::file_status status = fs::status(path, unreadable);
     if (fs::is_directory(status) ? wanted_.excludes_all_in(relative) : !wanted_.admits(relative)) continue;
 
+    if (is_folder_note(name)) continue;
     if (is_forbidden(name)) {
       if (name != ".git") leave_out("the Hub allows no such name");
     } else if (name.starts_with(".zrun-")) {

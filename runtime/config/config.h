@@ -30,7 +30,7 @@ struct LoraKeys {
   std::optional<double> alpha;
   std::optional<double> dropout;
   std::optional<double> plus_ratio;
-  bool rank_stabilized = false;
+  std::optional<bool> rank_stabilized;
   bool targets_linear = false;
   std::vector<std::string> target_modules;
   std::optional<Path> model_dir;
@@ -46,6 +46,7 @@ struct Config {
 
   bool trains_lora = false;
   LoraKeys lora;
+  bool allow_other_base = false;
 
   std::vector<DatasetSource> datasets;  // With the next four keys applied to them.
   TemplateChoice chat_template;
@@ -75,6 +76,8 @@ struct Config {
   std::optional<double> warmup_ratio;
   std::optional<DeepSpeedSchedule> deepspeed_schedule;
   AdamWSettings adamw;
+  std::optional<double> loss_watchdog_threshold;
+  int64_t loss_watchdog_patience = 3;
 
   std::optional<Path> deepspeed;  // Its settings are already in the other members.
   int zero_stage = 2;
@@ -96,6 +99,8 @@ struct Config {
   bool auto_resume_from_checkpoints = false;
   bool save_only_model = false;
   bool save_from_copy = false;
+  bool save_first_step = false;
+  double max_unsaved_minutes = 30;  // 0 for no limit.
   std::chrono::seconds final_save_timeout{3600};
   std::optional<SaveStrategy> save_strategy;
   std::optional<int64_t> save_total_limit;
@@ -109,7 +114,7 @@ struct Config {
   bool profile = false;
 
   std::string hub_model_id;  // Empty for none.
-  bool hub_private_repo = true;
+  std::optional<bool> hub_private_repo;
   bool hub_takes_checkpoints = true;
 
   std::vector<std::string> notices;

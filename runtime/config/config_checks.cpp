@@ -91,6 +91,12 @@ std::vector<std::string> faults_between_keys(const Config& config, const GivenKe
   refuse_if(config.save_only_model && config.auto_resume_from_checkpoints,
             "no run can resume from the checkpoints of save_only_model; remove it, or "
             "auto_resume_from_checkpoints");
+  const auto shuffles_each = given.find("shuffle_before_merging_datasets");
+  refuse_if(
+      shuffles_each != given.end() && !shuffles_each->second.value.is_off() &&
+          !config.shuffle_merged_datasets,
+      "shuffle_before_merging_datasets is not supported without shuffle_merged_datasets; shuffle the files "
+      "themselves, or set shuffle_merged_datasets: true");
   if (required != RequiredKeys::for_merging) check_lora_keys(config, faults);
   check_resolved_keys(config, given, faults);
   return faults;

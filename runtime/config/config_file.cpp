@@ -81,7 +81,8 @@ YAML::Node parse_override(const Override& override_flag, const std::string& orig
 
 bool bears_on_merge(std::string_view key) {
   return key == "base_model" || key == "revision_of_model" || key == "lora_model_dir" ||
-         key == "output_dir" || key == "overwrite_output_dir" || key == "threads";
+         key == "output_dir" || key == "overwrite_output_dir" || key == "threads" ||
+         key == "allow_other_base";
 }
 
 // An adapter may come from a training that zrun could not do.

@@ -83,6 +83,7 @@ constexpr auto top_keys = std::to_array<Key<Config>>({
     {"lora_model_dir", [](Config& c, Value v) { if (!v.is_off()) c.lora.model_dir = v.path(); }},
     {"loraplus_lr_ratio", [](Config& c, Value v) { if (!v.is_off()) c.lora.plus_ratio = v.positive(); }},
     {"peft_use_rslora", [](Config& c, Value v) { c.lora.rank_stabilized = v.flag(); }},
+    {"allow_other_base", [](Config& c, Value v) { c.allow_other_base = v.flag(); }},
 
     {"chat_template", [](Config& c, Value v) { set_template_name(c.chat_template, v); }},
     {"chat_template_jinja", [](Config& c, Value v) { set_template_jinja(c.chat_template, v); }},
@@ -146,6 +147,8 @@ constexpr auto top_keys = std::to_array<Key<Config>>({
      }},
     {"weight_decay", [](Config& c, Value v) { c.adamw.weight_decay = v.non_negative(); }},
     {"max_grad_norm", [](Config& c, Value v) { c.adamw.max_grad_norm = v.non_negative(); }},
+    {"loss_watchdog_threshold", [](Config& c, Value v) { if (!v.is_off()) c.loss_watchdog_threshold = v.positive(); }},
+    {"loss_watchdog_patience", [](Config& c, Value v) { if (!v.is_off()) c.loss_watchdog_patience = v.integer(1, max_count); }},
 
     {"deepspeed",
      [](Config& c, Value v) {
@@ -181,12 +184,14 @@ constexpr auto top_keys = std::to_array<Key<Config>>({
 
     {"output_dir", [](Config& c, Value v) { c.output_dir = v.path(); }},
     {"overwrite_output_dir", [](Config& c, Value v) { c.overwrite_output_dir = v.flag(); }},
-    {"resume_from_checkpoint", [](Config& c, Value v) { if (!v.is("false")) c.resume_from_checkpoint = v.path(); }},
+    {"resume_from_checkpoint", [](Config& c, Value v) { if (!v.is("false")) c.resume_from_checkpoint = v.text().starts_with("hf://") ? Path(v.text()) : v.path(); }},
     {"auto_resume_from_checkpoints", [](Config& c, Value v) { c.auto_resume_from_checkpoints = v.flag(); }},
     {"save_only_model", [](Config& c, Value v) { c.save_only_model = !v.is_off() && v.flag(); }},
     {"saves_per_epoch", [](Config& c, Value v) { if (!v.is_off()) c.saves_per_epoch = limit(v); }},
     {"evals_per_epoch", [](Config& c, Value v) { if (!v.is_off()) c.evals_per_epoch = limit(v); }},
     {"save_from_copy", [](Config& c, Value v) { c.save_from_copy = v.flag(); }},
+    {"save_first_step", [](Config& c, Value v) { c.save_first_step = !v.is_off() && v.flag(); }},
+    {"max_unsaved_minutes", [](Config& c, Value v) { c.max_unsaved_minutes = v.is_off() ? 0 : v.positive(); }},
     {"final_save_timeout", [](Config& c, Value v) { c.final_save_timeout = std::chrono::seconds(v.integer(0, gibi)); }},
     {"save_strategy",
      [](Config& c, Value v) {

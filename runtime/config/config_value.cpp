@@ -82,6 +82,7 @@ std::string ConfigValue::scalar_as_json() const {
 
 Path ConfigValue::path() const {
   const std::string value = text();
+  refuse_url(value, key_);
   const char* home = std::getenv("HOME");
   return home != nullptr && value.starts_with("~/") ? Path(home + value.substr(1)) : Path(value);
 }

@@ -16,6 +16,27 @@ std::vector<std::string_view> words_in(std::string_view text, char separator = '
   return words;
 }
 
+// Most values of these idle keys change nothing. The others are refused.
+void refuse_value_with_an_effect(const ConfigValue& value) {
+  const std::string& key = value.key();
+  if (!value.node().IsScalar()) return;
+  const std::string& text = value.node().Scalar();
+  if ((key == "model_type" || key == "type_of_model") && text.find("For") != std::string::npos &&
+      !text.ends_with("ForCausalLM")) {
+    value.reject("a causal language model, such as AutoModelForCausalLM");
+  }
+  if (key == "attn_implementation" && (value.is("s2") || value.is("sage") || value.is("fp8"))) {
+    value.reject("exact attention, such as flash_attention_2 or sdpa");
+  }
+  if (key == "save_safetensors" && value.is("false"))
+    value.reject("true, because zrun writes only safetensors");
+  // A user may count on these copies when the machine goes away.
+  if ((key == "wandb_log_model" || key == "hf_mlflow_log_artifacts") && !value.is_off()) {
+    throw InputError(
+        "{} is not supported; remove it, and set hub_model_id to keep checkpoints off the machine", key);
+  }
+}
+
 }  // namespace
 
 constexpr ForeignKeys foreign_top_keys{
@@ -43,9 +64,9 @@ constexpr ForeignKeys foreign_top_keys{
     "comet_project_name comet_workspace debug eval_causal_lm_metrics eval_max_new_tokens eval_table_size "
     "generate_samples generation_do_sample generation_max_new_tokens generation_prompt_ratio "
     "generation_temperature generation_top_k generation_top_p hf_mlflow_log_artifacts include_tkps "
-    "include_tokens_per_second loss_watchdog_patience loss_watchdog_threshold mlflow_experiment_name "
+    "include_tokens_per_second mlflow_experiment_name "
     "mlflow_run_name mlflow_tracking_uri num_generation_samples otel_metrics_host otel_metrics_port "
-    "profiler_steps profiler_steps_start save_first_step trackio_project_name trackio_run_name "
+    "profiler_steps profiler_steps_start trackio_project_name trackio_run_name "
     "trackio_space_id use_comet use_mlflow use_otel_metrics use_trackio use_wandb wandb_entity "
     "wandb_log_model wandb_mode wandb_name wandb_project wandb_run_id wandb_watch "
     // What axolotl works out and writes into its resolved config.
@@ -113,7 +134,7 @@ constexpr ForeignKeys foreign_dataset_keys{
 void accept_foreign_key(const ConfigValue& value, const ForeignKeys& foreign,
                         std::vector<std::string_view> own) {
   for (const std::string_view name : words_in(foreign.idle)) {
-    if (name == value.key()) return;
+    if (name == value.key()) return refuse_value_with_an_effect(value);
     own.push_back(name);
   }
   for (const std::string_view entry : words_in(foreign.unsupported)) {
@@ -121,7 +142,9 @@ void accept_foreign_key(const ConfigValue& value, const ForeignKeys& foreign,
     if (name != value.key()) continue;
     const std::vector<std::string_view> harmless =
         words_in(entry.substr(std::min(name.size() + 1, entry.size())), '|');
-    if (value.is_off() ||
+    // Where a feature is on by default, turning it off changes the result.
+    const bool turns_off = value.is("false") && std::ranges::count(harmless, "true") > 0;
+    if ((value.is_off() && !turns_off) ||
         std::ranges::any_of(harmless, [&](std::string_view word) { return value.is(word); })) {
       return;
     }

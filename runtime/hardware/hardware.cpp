@@ -86,6 +86,17 @@ std::vector<int> assign_gpus(const std::vector<Offer>& offers) {
   return indices;
 }
 
+void note_idle_gpus(const std::vector<Offer>& offers, const Notify& notify) {
+  std::set<std::pair<std::string, std::string>> gpus;
+  for (const Offer& offer : offers) {
+    for (const std::string& uuid : offer.uuids) gpus.emplace(offer.host, uuid);
+  }
+  if (2 * offers.size() > gpus.size()) return;
+  notify(
+      fmt::format("note: the job uses {} of its {} GPUs; start a rank for each with mpirun, srun or torchrun",
+                  offers.size(), gpus.size()));
+}
+
 }  // namespace
 
 std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, Communicator& job, const Notify& notify) {
@@ -95,7 +106,9 @@ std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, Communicator& jo
     offers.push_back(Json::from_cbor(bytes));
   }
   if (std::ranges::any_of(offers, [](const Offer& offer) { return !offer.uuids.empty(); })) {
-    return assign_gpus(offers)[job.rank()];
+    const int gpu = assign_gpus(offers)[job.rank()];
+    note_idle_gpus(offers, notify);
+    return gpu;
   }
   if (const auto idle = std::ranges::find(offers, true, &Offer::leaves_gpu_idle); idle != offers.end()) {
     notify(fmt::format("warning: using the CPU, although {} has a GPU: {}", idle->host, idle->problem));

@@ -19,6 +19,7 @@ class ModelOrigin {
   static bool is_hub_id(const Path& base_model);
 
   const Path& folder() const { return folder_; }
+  bool is_on_hub() const { return cached_.has_value(); }
 
   // Collective. It is a step of its own, so that a model that zrun cannot train is refused before this wait.
   void fetch_weights(Communicator& communicator, ProgressDisplay& display) const;

@@ -52,7 +52,8 @@ void preview(const Config& config, PreviewFormat format, const Console& console,
     display.say("note: showing ids, because the model has no tokenizer that zrun can read");
   }
   for (int64_t row = 0; row < corpus.size(); ++row) {
-    const Sample sample = corpus.sample(row);
+    const CachedSample stored = corpus.sample(row);
+    const Sample sample = stored.view();
     write(tokenizer ? describe_sample(row, sample, *tokenizer, format == PreviewFormat::coloured_text)
                     : fmt::format("{{\"input_ids\": {}, \"labels\": {}}}\n", sample.tokens, sample.labels));
   }

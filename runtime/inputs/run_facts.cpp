@@ -49,13 +49,40 @@ Settings deepspeed_schedule_settings(const Schedule& schedule) {
   return settings;
 }
 
+// What gives an adapter's stored numbers their meaning, beside their names and shapes.
+Settings adapter_settings(const RunSetup& setup) {
+  const std::optional<LoraSpec>& lora = setup.model.spec.lora;
+  if (!lora || !setup.source.base) return {};
+  return {{"base_model's weights", text(trim(sampled_base_record(*setup.source.base)))},
+          {std::string(base_weights_setting), setup.source.base_digest},
+          {"lora_alpha", text(lora->scale * static_cast<double>(lora->rank))}};
+}
+
 Settings lora_settings(const RunSetup& setup) {
   const std::optional<LoraSpec>& lora = setup.model.spec.lora;
   if (!lora) return {};
-  return {{"base_model's weights", text(trim(setup.source.base_fingerprint))},
-          {"lora_alpha", text(lora->scale * static_cast<double>(lora->rank))},
-          {"lora_dropout", text(lora->dropout)},
-          {"loraplus_lr_ratio", text(lora->b_rate_factor)}};
+  Settings settings{{"lora_model_dir", setup.source.adapter_digest},
+                    {"lora_dropout", text(lora->dropout)},
+                    {"loraplus_lr_ratio", text(lora->b_rate_factor)}};
+  settings.merge(adapter_settings(setup));
+  return settings;
+}
+
+// As it was given: the number of steps that follows from it may depend on the run's length.
+std::string configured_warmup(const Config& config) {
+  if (config.warmup_ratio > 0) return fmt::format("a share of {}", config.warmup_ratio.value_or(0));
+  return config.warmup_steps || config.warmup_ratio ? format_count(config.warmup_steps.value_or(0), "step")
+                                                    : "the default";
+}
+
+// These are recorded and compared among the ranks, but a change of one makes no other result.
+Settings other_settings(const RunSetup& setup) {
+  const Config& config = setup.config;
+  return {{std::string(base_name_setting), setup.origin.is_on_hub() ? config.base_model.string() : ""},
+          {"loss_watchdog",
+           config.loss_watchdog_threshold
+               ? fmt::format("{} {}", *config.loss_watchdog_threshold, config.loss_watchdog_patience)
+               : ""}};
 }
 
 Settings training_settings(const RunSetup& setup) {
@@ -78,6 +105,7 @@ Settings training_settings(const RunSetup& setup) {
                     {"lr_scheduler", text(schedule.deepspeed ? deepspeed_schedule_name(schedule.kind)
                                                              : lr_scheduler_name(schedule.kind))},
                     {"warmup_steps", text(schedule.warmup_steps)},
+                    {"the warm-up", configured_warmup(config)},
                     {"max_steps", text(schedule.total_steps)},
                     {"adam_beta1", text(config.adamw.beta1)},
                     {"adam_beta2", text(config.adamw.beta2)},
@@ -86,6 +114,8 @@ Settings training_settings(const RunSetup& setup) {
                     {"max_grad_norm", text(config.adamw.max_grad_norm)}};
   settings.merge(deepspeed_schedule_settings(schedule));
   settings.merge(lora_settings(setup));
+  if (!setup.source.base_digest.empty())
+    settings[std::string(base_weights_setting)] = setup.source.base_digest;
   return settings;
 }
 
@@ -107,6 +137,7 @@ Settings job_settings(const RunSetup& setup) {
           {"tf32", text(config.tf32)},
           {"profile", text(config.profile)},
           {"save_only_model", text(config.save_only_model)},
+          {"save_first_step", text(config.save_first_step)},
           {"eval_steps", text(setup.plan.evaluation_interval())},
           {"save_steps", text(setup.plan.save_interval())},
           {"zrun's version", ZRUN_VERSION}};
@@ -129,6 +160,44 @@ void record(const Settings& settings, proto::RunFacts& facts) {
   }
 }
 
+// As "learning_rate (0.001 then, 0.0001 now)". A digest would tell the reader nothing.
+std::string describe_changes(const std::vector<std::string>& names, const Settings& now,
+                             const proto::Manifest& saved) {
+  constexpr size_t longest_value = 32;
+  std::vector<std::string> changes;
+  for (const std::string& name : names) {
+    const std::string_view then = setting_of(saved, name);
+    const bool is_digest = std::max(then.size(), now.at(name).size()) > longest_value;
+    std::string change = name.starts_with("base_model") ? "base_model's weights" : name;
+    if (!is_digest) change += fmt::format(" ({} then, {} now)", printable_line(then), now.at(name));
+    if (std::ranges::count(changes, change) == 0) changes.push_back(std::move(change));
+  }
+  return fmt::to_string(fmt::join(changes, ", "));
+}
+
+// A run stays the same run at another length, and with other ways to save memory.
+bool may_change_in_a_run(const std::string& name, const std::vector<std::string>& changed,
+                         const Config& config) {
+  const bool has_other_length = std::ranges::count(changed, "max_steps") > 0;
+  if (name == "warmup_steps" || name == "total_num_steps") return has_other_length;
+  if (name == "micro_batch_size") return !config.sample_packing;  // It decides which samples form a pack.
+  return name == "max_steps" || name == "optimizer_state" || name == "gradient_dtype";
+}
+
+void require_same_run(const RunSetup& setup, const SavedState& checkpoint, const Settings& now,
+                      const std::vector<std::string>& changed) {
+  std::vector<std::string> refused;
+  for (const std::string& name : changed) {
+    if (!may_change_in_a_run(name, changed, setup.config)) refused.push_back(name);
+  }
+  if (std::ranges::count(refused, "warmup_steps") > 0) std::erase(refused, "the warm-up");
+  if (refused.empty()) return;
+  throw InputError(
+      "{0} is of another run, which differs in {1}; for a new run, choose another output_dir, or to continue "
+      "that checkpoint with these settings, add --resume_from_checkpoint={0}",
+      checkpoint.folder().string(), describe_changes(refused, now, checkpoint.manifest()));
+}
+
 }  // namespace
 
 proto::RunFacts describe_run(const RunSetup& setup) {
@@ -136,32 +205,53 @@ proto::RunFacts describe_run(const RunSetup& setup) {
   facts.set_global_batch_size(setup.plan.global_batch_size());
   record(model_settings(setup.model.spec), facts);
   record(training_settings(setup), facts);
+  const std::unique_ptr<SavedState>& checkpoint = setup.source.checkpoint;
+  const std::string inherited = checkpoint ? checkpoint->manifest().run().run_id() : "";
+  facts.set_run_id(inherited.empty() ? to_hex(sha256(facts.SerializeAsString())).substr(0, 16) : inherited);
+  record(other_settings(setup), facts);
   return facts;
 }
 
-void compare_with_checkpoint(const RunSetup& setup, const proto::Manifest& saved, ProgressDisplay& display) {
+bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint, ProgressDisplay& display) {
+  const proto::Manifest& saved = checkpoint.manifest();
+  const Settings now = training_settings(setup);
+  const std::vector<std::string> altered = changed_names(now, saved.run());
   if (const auto changed = changed_names(model_settings(setup.model.spec), saved.run()); !changed.empty()) {
     throw InputError(
         "the checkpoint is of another model than base_model: they differ in {}; set base_model to the one "
         "that it was trained from",
         fmt::join(changed, ", "));
   }
+  if (const auto changed = changed_names(adapter_settings(setup), saved.run()); !changed.empty()) {
+    throw InputError(
+        "the adapter in {} would mean something else in this run, which differs in {}; set base_model, "
+        "lora_alpha and peft_use_rslora as they were, or train a new adapter in another output_dir",
+        checkpoint.folder().string(), describe_changes(changed, now, saved));
+  }
+  if (setup.source.resumes_automatically) require_same_run(setup, checkpoint, now, altered);
   if (saved.progress().step() < 0 || saved.progress().step() > setup.plan.total_steps()) {
     throw InputError(
         "the checkpoint is at step {}, but this run ends at step {}; raise max_steps or num_epochs",
         saved.progress().step(), setup.plan.total_steps());
   }
-  if (const auto changed = changed_names(training_settings(setup), saved.run()); !changed.empty()) {
+  std::vector<std::string> named = altered;
+  std::erase(named, "the warm-up");  // warmup_steps says whether that matters.
+  if (!named.empty()) {
     display.say(fmt::format(
         "warning: {} changed since the checkpoint, so this run may differ from an uninterrupted one",
-        fmt::join(changed, ", ")));
+        fmt::join(named, ", ")));
   }
+  return std::ranges::count(changed_names(other_settings(setup), saved.run()), "loss_watchdog") > 0 ||
+         !std::ranges::all_of(altered, [&](const std::string& name) {
+           return may_change_in_a_run(name, altered, setup.config);
+         });
 }
 
 void require_ranks_to_agree(const RunSetup& setup, Communicator& communicator) {
   Settings own = job_settings(setup);
   own.merge(model_settings(setup.model.spec));
   own.merge(training_settings(setup));
+  own.merge(other_settings(setup));
   proto::RunFacts facts;
   if (communicator.rank() == 0) record(own, facts);
   const std::string first = communicator.exchange(facts.SerializeAsString()).front();

@@ -8,8 +8,10 @@ namespace zrun {
 
 proto::RunFacts describe_run(const RunSetup& setup);
 
-// Throws if the checkpoint is of another model, and warns of each other change that alters the result.
-void compare_with_checkpoint(const RunSetup& setup, const proto::Manifest& saved, ProgressDisplay& display);
+// Throws if the run would give the checkpoint's numbers another meaning, or if it resumes automatically and
+// is not the checkpoint's run. Warns of each other change that alters the result. Returns whether any
+// setting has changed that could keep a run from diverging.
+bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint, ProgressDisplay& display);
 
 // Collective. Ranks that differ would hang, or train their shards differently.
 void require_ranks_to_agree(const RunSetup& setup, Communicator& communicator);

@@ -13,27 +13,6 @@
 namespace zrun {
 namespace {
 
-WeightSource open_source(const Config& config, std::unique_ptr<SavedState> checkpoint,
-                         const ModelOrigin& origin, TunedModel& model, Communicator& communicator,
-                         ProgressDisplay& display) {
-  WeightSource source{.checkpoint = std::move(checkpoint)};
-  const bool needs_weights = config.trains_lora || (!source.checkpoint && !config.reinit_weights);
-  if (needs_weights) origin.fetch_weights(communicator, display);
-  on_every_rank(communicator, [&] {
-    if (source.checkpoint) source.checkpoint->require(model.parameters.layout.tensors());
-    if (!needs_weights) return;
-    if (!config.trains_lora) {
-      source.model = model.open_weights();
-      return;
-    }
-    source.base_fingerprint = fingerprint_of(source.base.emplace(model.open_weights()));
-    if (!config.lora.model_dir || source.checkpoint) return;
-    source.model = model.take_saved_adapter();
-    compare_fingerprints(local_files(), *config.lora.model_dir, source.base_fingerprint, display.notifier());
-  });
-  return source;
-}
-
 void keep_frozen(const proto::Manifest& saved, ModelLayout& layout, ProgressDisplay& display) {
   std::set<std::string> names;
   for (const proto::TensorRecord& tensor : saved.tensors()) {
@@ -151,8 +130,7 @@ Capacity RunSetup::settle_sizes(const SavedState* checkpoint, std::optional<int>
   return measured;
 }
 
-RunSetup::RunSetup(Config run_config, std::unique_ptr<SavedState> checkpoint, std::optional<int> gpu,
-                   LaunchedRank& rank)
+RunSetup::RunSetup(Config run_config, WeightSource resumed, std::optional<int> gpu, LaunchedRank& rank)
     : config(std::move(run_config)),
       ranks(rank.job().ranks()),
       device(gpu ? DeviceKind::cuda : DeviceKind::cpu),
@@ -161,8 +139,8 @@ RunSetup::RunSetup(Config run_config, std::unique_ptr<SavedState> checkpoint, st
           rank.job(),
           [&] { return describe_tuned_model(config, origin.folder(), rank.display().notifier()); })),
       hardware(rank.start_hardware(HardwareOptions::of(shape()), gpu)),
-      capacity(settle_sizes(checkpoint.get(), gpu, rank.job(), rank.display())),
-      source(open_source(config, std::move(checkpoint), origin, model, rank.job(), rank.display())),
+      capacity(settle_sizes(resumed.checkpoint.get(), gpu, rank.job(), rank.display())),
+      source(open_weight_source(config, std::move(resumed), origin, model, rank.job(), rank.display())),
       corpus(load_shared_corpus(config, model, rank.job(), rank.display())),
       order(make_on_every_rank(rank.job(),
                                [&] {
@@ -172,7 +150,8 @@ RunSetup::RunSetup(Config run_config, std::unique_ptr<SavedState> checkpoint, st
       batches(make_on_every_rank(
           rank.job(), [&] { return std::make_unique<const Batches>(config, ranks, corpus, order); })),
       plan(batches->plan()) {
-  if (source.base) model.companion_files[std::string(base_fingerprint_name)] = source.base_fingerprint;
+  if (source.base)
+    model.companion_files[std::string(base_fingerprint_name)] = base_record(source.base_digest);
   if (source.checkpoint) keep_frozen(source.checkpoint->manifest(), model.parameters.layout, rank.display());
 }
 

@@ -10,28 +10,16 @@
 #include "data/sample_order.h"
 #include "runtime/batch.h"
 #include "runtime/inputs/dataset_origin.h"
-#include "runtime/inputs/model_origin.h"
-#include "runtime/inputs/tuned_model.h"
+#include "runtime/inputs/weight_source.h"
 #include "runtime/launched_rank.h"
 #include "runtime/planning/capacity.h"
 
 namespace zrun {
 
-// Where a run's first weights come from.
-struct WeightSource {
-  // Of the trained weights. With neither, they are drawn at random.
-  std::optional<WeightFiles> model;
-  std::unique_ptr<SavedState> checkpoint;
-  // The model under an adapter, and its fingerprint.
-  std::optional<WeightFiles> base;
-  std::string base_fingerprint;
-};
-
 // All of a run's inputs, read and checked before any large allocation. Making one is collective.
 struct RunSetup {
-  // `checkpoint` may be null.
-  RunSetup(Config run_config, std::unique_ptr<SavedState> checkpoint, std::optional<int> gpu,
-           LaunchedRank& rank);
+  // `resumed` has the checkpoint, if there is one.
+  RunSetup(Config run_config, WeightSource resumed, std::optional<int> gpu, LaunchedRank& rank);
 
   RunShape shape() const { return {&model, config, ranks, device}; }
 

@@ -16,10 +16,18 @@ struct ChosenAdapter {
   std::optional<AdapterFiles> saved;
 };
 
-// As in axolotl, an adapter that is trained further keeps its shape.
-ChosenAdapter choose_adapter(const LoraKeys& keys, const Notify& notify) {
+[[noreturn]] void refuse_contradiction(const Path& folder, const std::string& difference) {
+  throw InputError(
+      "the adapter in lora_model_dir {} has {}; remove that key to train it further, or lora_model_dir for a "
+      "new adapter",
+      folder.string(), difference);
+}
+
+// An adapter that is trained further keeps its rank, its scale and its modules.
+ChosenAdapter choose_adapter(const LoraKeys& keys) {
   if (!keys.model_dir) {
-    return {{keys.rank.value_or(0), keys.alpha.value_or(0), keys.dropout.value_or(0), keys.rank_stabilized},
+    return {{keys.rank.value_or(0), keys.alpha.value_or(0), keys.dropout.value_or(0),
+             keys.rank_stabilized.value_or(false)},
             keys.target_modules,
             keys.targets_linear};
   }
@@ -31,20 +39,38 @@ ChosenAdapter choose_adapter(const LoraKeys& keys, const Notify& notify) {
         saved.folder.string(), in_quotes(saved.replacements.begin()->first));
   }
   AdapterConfig& config = saved.config;
-  if (keys.rank.value_or(config.rank) != config.rank || keys.alpha.value_or(config.alpha) != config.alpha) {
-    notify(fmt::format("note: keeping the r of {} and the alpha of {} that lora_model_dir has", config.rank,
-                       config.alpha));
-  }
+  const auto require_same = [&](std::string_view key, const auto& given, auto own) {
+    if (given && *given != own)
+      refuse_contradiction(saved.folder, fmt::format("{} {}, not {}", key, own, *given));
+  };
+  require_same("lora_r", keys.rank, config.rank);
+  require_same("lora_alpha", keys.alpha, config.alpha);
+  require_same("peft_use_rslora", keys.rank_stabilized, config.rank_stabilized);
   config.dropout = keys.dropout.value_or(config.dropout);
   return {config, saved.modules, false, std::move(saved)};
 }
 
-TunedModel describe_adapted_model(const Config& config, const Path& folder, const Notify& notify) {
-  auto [adapter, targets, targets_all, saved] = choose_adapter(config.lora, notify);
+void require_same_targets(const LoraKeys& keys, const TunedModel& model, const AdapterFiles& saved) {
+  if (!keys.targets_linear && keys.target_modules.empty()) return;
+  DecoderSpec named = model.spec;
+  named.lora = {
+      .rank = saved.config.rank, .targets_all = keys.targets_linear, .targets = keys.target_modules};
+  const std::vector<std::string> own = adapted_modules(model.parameters);
+  if (adapted_modules(DecoderParameters(named)) == own) return;
+  constexpr size_t most_named = 8;
+  refuse_contradiction(saved.folder,
+                       fmt::format("other modules than {} names: {}{}",
+                                   keys.targets_linear ? "lora_target_linear" : "lora_target_modules",
+                                   fmt::join(std::span(own).first(std::min(own.size(), most_named)), ", "),
+                                   own.size() > most_named ? " and more" : ""));
+}
+
+TunedModel describe_adapted_model(const Config& config, const Path& folder) {
+  auto [adapter, targets, targets_all, saved] = choose_adapter(config.lora);
   TunedModel model(folder, config.weight_type(),
                    LoraSpec{adapter.rank, adapter.scale(), adapter.dropout,
                             config.lora.plus_ratio.value_or(1), targets_all, targets});
-  if (saved) model.saved_adapter.emplace(std::move(*saved));
+  if (saved) require_same_targets(config.lora, model, model.saved_adapter.emplace(std::move(*saved)));
   std::erase_if(model.companion_files, [](const auto& file) {
     return file.first == config_name || file.first == generation_config_name || is_remote_code(file.first);
   });
@@ -56,8 +82,8 @@ TunedModel describe_adapted_model(const Config& config, const Path& folder, cons
 }  // namespace
 
 TunedModel describe_tuned_model(const Config& config, const Path& folder, const Notify& notify) {
-  TunedModel model = config.trains_lora ? describe_adapted_model(config, folder, notify)
-                                        : TunedModel(folder, config.weight_type());
+  TunedModel model =
+      config.trains_lora ? describe_adapted_model(config, folder) : TunedModel(folder, config.weight_type());
   adapt_tokenizer_files(config, folder, model.companion_files, notify);
   return model;
 }

@@ -142,14 +142,13 @@ Path Optimizer::save(const Path& folder, const SaveOptions& options) {
   files.insert(state_->companion_files.begin(), state_->companion_files.end());
   std::pair identity{path, digest_of(files)};
 
-  std::optional<FileLock> lock;
   bool is_saved = false;
   on_every_rank(ranks, [&] {
     require_savable(options);
     state_->require_all_weights();
     if (folder.empty()) throw InputError("a checkpoint needs a folder; name one");
     if (ranks.rank() > 0) return;
-    lock.emplace(output.lock());
+    output.claim(state_->job->notify);
     is_saved = state_->saved_path_and_digest == identity && local_files().exists(path / manifest_name);
   });
   if (ranks.exchange(is_saved ? "saved" : "").front().empty()) {
@@ -159,7 +158,7 @@ Path Optimizer::save(const Path& folder, const SaveOptions& options) {
   on_first_rank(ranks, [&] {
     if (options.keep == 0) return;
     Pruner pruner(local_files(), output, state_->job->notify);
-    pruner.begin(state_->steps, options.keep, [](const Path& /*checkpoint*/) { return false; });
+    pruner.begin({state_->steps, options.keep});
     pruner.finish();
   });
   return path;

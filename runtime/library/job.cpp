@@ -13,6 +13,9 @@ JobState::JobState(const JobOptions& options, const Join& join)
   communicator = join(notify);
   communicator->set_patience({.collective = timeout});
   if (communicator->rank() > 0) notify = [](const std::string& /*line*/) {};
+  if (const auto idle = describe_idle_allocation(process_environment, communicator->ranks())) {
+    notify("warning: " + *idle);
+  }
 }
 
 void JobState::give_turn_to(const OptimizerState& optimizer) {

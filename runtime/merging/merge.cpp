@@ -3,20 +3,21 @@
 #include "checkpoint/model_files.h"
 #include "checkpoint/output_folder.h"
 #include "comm/single_rank.h"
-#include "core/file_lock.h"
 #include "core/file_operations.h"
+#include "core/folder_notes.h"
 #include "core/hash.h"
 #include "core/text.h"
 #include "data/chat/templates.h"
 #include "runtime/hardware/host_cores.h"
 #include "runtime/inputs/model_origin.h"
+#include "runtime/inputs/weight_proof.h"
 #include "runtime/merging/merged_weights.h"
 
 namespace zrun {
 namespace {
 
 // Says what a merge was made from, so that a rerun knows what it may keep.
-constexpr std::string_view stamp_name = ".zrun-merge";
+constexpr std::string_view stamp_name = merge_stamp_name;
 constexpr std::string_view unfinished_name = ".unfinished";
 
 // Not weights in any format, which would be the unmerged ones, nor their card, nor what a training run keeps.
@@ -65,19 +66,23 @@ class Merger {
         weights_(files, request.model, adapter_, request.threads),
         small_files_(gather_files_to_copy(files, request.model, adapter.folder)),
         target_(files, request.target),
-        staging_(target_.staging(0)) {
+        staging_(target_.staging("0")) {
     if (std::optional<std::string> index = weights_.index_json()) {
       small_files_[std::string(weights_index_name)] = *index;
     }
     stamp_ = make_stamp();
-    compare_fingerprints(files, adapter.folder, fingerprint_of(weights_.model()), display.notifier());
+    if (request.allow_other_base) return;
+    require_trained_on(files, adapter.folder, weights_.model(), [&] {
+      return prove_same_weights(weights_.model(), "base_model", *make_single_rank_communicator(), display)
+          .digest;
+    });
   }
 
   void run() {
     if (!files_.exists(request_.target)) require_space();
-    files_.make_folders(request_.target);
-    const std::optional<FileLock> lock = FileLock::try_for(target_.lock_file());
-    if (!lock) throw InputError("another merge is writing {}; wait for it", request_.target.string());
+    if (!target_.try_to_claim(display_.notifier())) {
+      throw InputError("another merge is writing {}; wait for it", request_.target.string());
+    }
     target_.move_model_in();
     if (is_merged()) return display_.say("note: this adapter is merged already");
     if (!request_.overwrite && !target_.model_files().empty()) {
@@ -188,7 +193,10 @@ class Merger {
     }
     display_.clear();
     for (const auto& [name, text] : small_files_) write_file(files_, staging_ / name, text);
-    target_.publish_model(0);
+    if (const std::optional<Path> aside = target_.publish_model(staging_, {}, EarlierModel::replaced)) {
+      display_.say(fmt::format("note: moved earlier files that this merge does not supersede into {}",
+                               aside->string()));
+    }
   }
 
   FileSystem& files_;
@@ -215,6 +223,27 @@ Path choose_adapter_to_merge(const Config& config, bool is_named) {
   return adapter;
 }
 
+// Released versions left no mark, so there a checkpoint beyond the adapter's step has to tell.
+bool is_superseded(const OutputFolder& folder, const std::vector<int64_t>& steps) {
+  if (folder.is_model_outdated()) return true;
+  if (steps.empty() || !local_files().exists(folder.path() / trainer_state_name)) return false;
+  const Json state = read_json_object(folder.path() / trainer_state_name, gibi);
+  return state.value("global_step", Json()).is_number() && state["global_step"] < steps.back();
+}
+
+void refuse_superseded_adapter(const Path& adapter) {
+  const OutputFolder folder(local_files(), adapter);
+  const std::vector<int64_t> steps = folder.own_checkpoint_steps();
+  if (!is_superseded(folder, steps)) return;
+  throw InputError(
+      "the adapter in {} is older than a run that has not finished there; finish that run{}, or to merge the "
+      "older adapter, copy its files into another folder and name that",
+      adapter.string(),
+      steps.empty() ? ""
+                    : fmt::format(", merge its newest checkpoint with --lora_model_dir={}",
+                                  folder.checkpoint(steps.back()).string()));
+}
+
 }  // namespace
 
 void merge_adapter(FileSystem& files, const AdapterFiles& adapter, const MergeRequest& request,
@@ -232,6 +261,7 @@ Path merge(const Config& config, bool adapter_is_named, const Console& console) 
   ProgressDisplay display(console);
   // Before any download.
   const AdapterFiles adapter(local_files(), choose_adapter_to_merge(config, adapter_is_named));
+  refuse_superseded_adapter(adapter.folder);
   const ModelOrigin origin = ModelOrigin::find(config.base_model, display);
   if (!local_files().exists(origin.folder() / config_name)) {
     throw InputError("base_model {} has no {}; give a model's folder, or ORG/NAME for one on the Hub",
@@ -239,7 +269,8 @@ Path merge(const Config& config, bool adapter_is_named, const Console& console) 
   }
   origin.fetch_weights(*make_single_rank_communicator(), display);
   const MergeRequest request{origin.folder(), config.output_dir / merged_folder_name,
-                             config.overwrite_output_dir, config.threads.value_or(usable_cores())};
+                             config.overwrite_output_dir, config.threads.value_or(usable_cores()),
+                             config.allow_other_base};
   display.say(fmt::format("merging the adapter in {}, on {}, into {}", adapter.folder.string(),
                           format_count(std::ssize(adapter.modules), "module"), config.base_model.string()));
   merge_adapter(local_files(), adapter, request, display);

@@ -13,6 +13,7 @@ struct MergeRequest {
   Path target;
   bool overwrite = false;  // Another model that the target holds.
   int threads = 1;
+  bool allow_other_base = false;
 };
 
 // Writes the model with the adapter added in. The target never loads before it is whole, and after a failure

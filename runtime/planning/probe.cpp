@@ -28,7 +28,7 @@ class Prober {
         communicator_(rank.job()),
         display_(rank.display()),
         gpu_(choose_gpu(config.device, communicator_, display_.notifier())),
-        setup_(smallest_run(config), nullptr, gpu_, rank) {}
+        setup_(smallest_run(config), {}, gpu_, rank) {}
 
   void run(const Notify& print) {
     require_ranks_to_agree(setup_, communicator_);

@@ -1,5 +1,6 @@
 #include "runtime/planning/probe_report.h"
 
+#include "checkpoint/output_folder.h"
 #include "core/file_operations.h"
 #include "core/host_name.h"
 #include "core/json.h"
@@ -140,6 +141,7 @@ void ProbeReport::write_files() const {
   const auto write = [&](const std::string& name, const OrderedJson& report) {
     const Path& folder = setup_.config.output_dir;
     const std::string text = report.dump(2, ' ', false, OrderedJson::error_handler_t::replace) + "\n";
+    OutputFolder(local_files(), folder).make_way_for(name, "{\n  \"format_version\": 1,\n");
     replace_file(local_files(), folder / name, text, folder / ("." + name));
   };
   OrderedJson results = OrderedJson::array();

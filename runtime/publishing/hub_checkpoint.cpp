@@ -107,6 +107,7 @@ class Fetch {
     hub::PullOptions options{.repo = address_.repo,
                              .revision = snapshot_.commit,
                              .folder = work_folder(folder),
+                             .is_into_own_folder = true,
                              .way_to_more_room = "choose another output_dir"};
     for (const std::string& name : names) {
       options.filter.include.push_back(hub::literal_pattern(path_in_repo(folder, name)));

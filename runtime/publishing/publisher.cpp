@@ -28,7 +28,9 @@ class HubPublisher final : public Publisher {
   explicit HubPublisher(const Config& config)
       : config_(config), settings_(hub::HubSettings::from_environment()) {
     target_.repo_name = config.hub_model_id;
-    target_.make_public = !config.hub_private_repo;
+    target_.make_public = config.hub_private_repo == false;
+    target_.insists_on_private = config.hub_private_repo == true;
+    target_.needs_every_file = true;
     target_.public_switch = "hub_private_repo: false";
     check_access();
   }
@@ -111,7 +113,7 @@ class HubPublisher final : public Publisher {
   Parcel parcel(const Path& folder, std::string name, const Send& send) {
     return {folder, std::move(name), [this, send](const hub::Observer& observer) {
               hub::UploadRequest options = target_;
-              options.insists_on_private = was_made_public_;
+              options.insists_on_private = options.insists_on_private || was_made_public_;
               try {
                 return send(options, observer);
               } catch (const hub::NotPrivate&) {

@@ -1,5 +1,8 @@
 #include "runtime/reporting/profile.h"
 
+#include <random>
+
+#include "checkpoint/output_folder.h"
 #include "core/file_operations.h"
 #include "core/host_name.h"
 #include "core/json.h"
@@ -37,7 +40,10 @@ std::string events_of(const Trace& trace, int rank) {
 
 void write_profile(const Trace& trace, const Path& output_dir, FileSystem& files, Communicator& communicator,
                    const Notify& notify) {
-  const Path parts = output_dir / ".zrun-incomplete-profile";
+  // Named afresh, as a save's is, because another host may remember an earlier folder of that name.
+  const Path parts =
+      OutputFolder(files, output_dir)
+          .staging("profile-" + communicator.exchange(std::to_string(std::random_device()())).front());
   const Path result = output_dir / "profile.json";
   try {
     on_every_rank(communicator, [&] {
@@ -56,6 +62,8 @@ void write_profile(const Trace& trace, const Path& output_dir, FileSystem& files
       }
       append("\n]}\n");
       whole.reset();
+      OutputFolder(files, output_dir)
+          .make_way_for(result.filename(), "{\"traceEvents\":[\n{\"ph\":\"M\",\"name\":\"process_name\"");
       files.rename(parts / "whole", result);
     });
     notify(fmt::format(
@@ -84,6 +92,7 @@ void write_operation_times(const OperationTimes& times, int64_t steps, const Pat
   const OrderedJson report{{"format_version", 1}, {"steps", steps}, {"operations", operations}};
   const Path result = output_dir / "profile-operations.json";
   try {
+    OutputFolder(files, output_dir).make_way_for(result.filename(), "{\n  \"format_version\": 1,\n");
     replace_file(files, result, report.dump(2) + "\n", output_dir / ".zrun-incomplete-operations");
     notify(fmt::format("wrote {}, with the GPU's time by operation", result.string()));
   } catch (const Error& error) {

@@ -24,11 +24,18 @@ void TrainingLog::restore(SavedState& checkpoint, const Notify& notify) {
   }
 }
 
+void TrainingLog::forget_bad_steps() {
+  progress_.clear_skips_in_a_row();
+  progress_.clear_high_losses_in_a_row();
+}
+
 std::optional<double> TrainingLog::add_step(const StepRecord& record) {
   progress_.set_step(record.step);
   progress_.set_tokens_total(progress_.tokens_total() + record.tokens.total);
   progress_.set_tokens_trainable(progress_.tokens_trainable() + record.tokens.trainable);
+  progress_.set_skips_in_a_row(record.skipped ? progress_.skips_in_a_row() + 1 : 0);
   if (!record.skipped) {
+    progress_.set_high_losses_in_a_row(record.has_high_loss ? progress_.high_losses_in_a_row() + 1 : 0);
     progress_.set_updates(progress_.updates() + 1);
     progress_.set_unlogged_loss_sum(progress_.unlogged_loss_sum() + record.loss);
     progress_.set_unlogged_steps(progress_.unlogged_steps() + 1);

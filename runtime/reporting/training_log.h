@@ -16,6 +16,7 @@ struct StepRecord {
   double gradient_norm = 0;
   double learning_rate = 0;
   bool skipped = false;
+  bool has_high_loss = false;  // By loss_watchdog_threshold.
   TokenCounts tokens;
   double seconds = 0;
   double flops = 0;
@@ -39,6 +40,9 @@ class TrainingLog {
 
   void describe_device(DeviceFigures figures) { device_ = std::move(figures); }
   void restore(SavedState& checkpoint, const Notify& notify);
+
+  // For a run that resumes with other settings, which deserve a new try.
+  void forget_bad_steps();
 
   // If the step ends an entry of the log, returns that entry's mean loss.
   std::optional<double> add_step(const StepRecord& record);

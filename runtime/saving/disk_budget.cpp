@@ -45,9 +45,9 @@ int64_t DiskBudget::log_bytes(int64_t step) const {
 int64_t DiskBudget::places_left(int64_t step) const {
   const Config& config = setup_.config;
   if (!config.save_total_limit) return std::numeric_limits<int64_t>::max();
-  const std::vector<int64_t> present = OutputFolder(files_, config.output_dir).own_checkpoint_steps();
-  return *config.save_total_limit -
-         std::ranges::count_if(present, [&](int64_t saved) { return saved <= step; });
+  const OutputFolder folder(files_, config.output_dir);
+  const auto counts = [&](int64_t saved) { return saved <= step && !folder.is_rolling(saved); };
+  return *config.save_total_limit - std::ranges::count_if(folder.own_checkpoint_steps(), counts);
 }
 
 std::optional<std::string> DiskBudget::shortfall(int64_t needed_bytes, std::string_view purpose) const {
@@ -87,6 +87,17 @@ void DiskBudget::check_checkpoint(int64_t step, ModelFollows model_follows) cons
           ? shortfall(own_bytes + sizes_.model_bytes + log_bytes(step), "a checkpoint and the final model")
           : shortfall(own_bytes, "a checkpoint");
   if (lack) throw SystemError("{}; free some space", *lack);
+}
+
+void DiskBudget::check_rolling_checkpoint(int64_t step) const {
+  const OutputFolder folder(files_, setup_.config.output_dir);
+  const bool replaces_one = std::ranges::any_of(folder.own_checkpoint_steps(),
+                                                [&](int64_t saved) { return folder.is_rolling(saved); });
+  const int64_t own_bytes = sizes_.checkpoint_bytes + log_bytes(step);
+  const auto lack = replaces_one ? shortfall(own_bytes, "a checkpoint")
+                                 : shortfall((2 * own_bytes) + sizes_.model_bytes + log_bytes(step),
+                                             "a rolling checkpoint, the next one and the final model");
+  if (lack) throw SystemError("{}; free some space, or set max_unsaved_minutes: 0", *lack);
 }
 
 void DiskBudget::check_model(int64_t step) const {

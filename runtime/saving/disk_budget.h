@@ -30,6 +30,8 @@ class DiskBudget {
 
   // It must leave room for a model that follows, unless it will push out an older checkpoint.
   void check_checkpoint(int64_t step, ModelFollows model_follows) const;
+  // It must also leave room for the checkpoint that will supersede it.
+  void check_rolling_checkpoint(int64_t step) const;
   void check_model(int64_t step) const;
 
  private:

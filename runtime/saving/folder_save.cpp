@@ -1,5 +1,7 @@
 #include "runtime/saving/folder_save.h"
 
+#include "checkpoint/listed_file.h"
+#include "core/folder_notes.h"
 #include "runtime/job.h"
 
 namespace zrun {
@@ -32,13 +34,8 @@ FolderSave::FolderSave(Communicator& communicator, FileSystem& files, OutputFold
       files_(files),
       folder_(folder),
       order_(std::move(order)),
-      writer_(files, folder.staging(order_.step), order_.whole_hashes) {
-  discard_on_failure([&] {
-    on_first_rank(communicator_, [&] {
-      folder_.begin_staging(order_.step);
-      writer_.create_model_files(*order_.model);
-    });
-  });
+      staging_(begin_staging()),
+      writer_(files, staging_, order_.whole_hashes) {
   // A promise that is dropped by a failure releases its waiter too.
   std::promise<void> release;
   released_ = release.get_future();
@@ -47,6 +44,19 @@ FolderSave::FolderSave(Communicator& communicator, FileSystem& files, OutputFold
       std::async(std::launch::async, [this, all_written = all_written_.emplace().get_future()]() mutable {
         if (communicator_.rank() == 0 && await_receipts(all_written)) publish();
       });
+}
+
+Path FolderSave::begin_staging() {
+  try {
+    return folder_.staging(text_from_first_rank(communicator_, [&] {
+      std::string name = folder_.begin_staging(order_.step);
+      FolderWriter(files_, folder_.staging(name)).create_model_files(*order_.model);
+      return name;
+    }));
+  } catch (const SharedError&) {
+    discard_staging();
+    throw;
+  }
 }
 
 FolderSave::~FolderSave() {
@@ -58,9 +68,7 @@ void FolderSave::settle(bool all_written) {
   if (auto verdict = std::exchange(all_written_, std::nullopt)) verdict->set_value(all_written);
 }
 
-Path FolderSave::receipt(int rank) const {
-  return folder_.staging(order_.step) / fmt::format("{}{}", receipt_prefix, rank);
-}
+Path FolderSave::receipt(int rank) const { return staging_ / fmt::format("{}{}", receipt_prefix, rank); }
 
 void FolderSave::write(std::promise<void> release) {
   std::optional<TracedScope> traced(
@@ -83,7 +91,7 @@ void FolderSave::write(std::promise<void> release) {
   traced.reset();
 
   // Renamed, so that it is whole when it is seen.
-  const Path draft = folder_.staging(order_.step) / fmt::format(".draft-{}", communicator_.rank());
+  const Path draft = staging_ / fmt::format(".draft-{}", communicator_.rank());
   files_.open(draft, OpenMode::create)->write_at(0, bytes_of(seal_receipt(writer_.record())));
   files_.rename(draft, receipt(communicator_.rank()));
 }
@@ -91,30 +99,50 @@ void FolderSave::write(std::promise<void> release) {
 // A network file system may be slow to list the receipts, so the ranks' word counts too.
 bool FolderSave::await_receipts(std::future<bool>& all_written) const {
   const auto is_receipt = [](const std::string& name) { return name.starts_with(receipt_prefix); };
-  while (std::ranges::count_if(files_.list(folder_.staging(order_.step)), is_receipt) <
-         communicator_.ranks()) {
+  while (std::ranges::count_if(files_.list(staging_), is_receipt) < communicator_.ranks()) {
     const std::chrono::duration<double> pause(std::clamp(since_start_.seconds() / 50, 0.001, 1.0));
     if (all_written.wait_for(pause) == std::future_status::ready) return all_written.get();
   }
   return true;
 }
 
-void FolderSave::publish() {
-  const TracedScope traced(order_.trace, {Lane::saving, "publish step", order_.step});
+// A receipt shows that its rank wrote into this very folder. But a host can still undo another's writes to a
+// file that they share, by replacing it or its pages whole. Any such loss reaches an end of an extent.
+proto::Manifest FolderSave::prove_parts() const {
+  const auto require = [&](const proto::FileRecord& file, const ListedFile::Fault& fault) {
+    if (!fault) return;
+    throw SystemError("{} {}, although all ranks have written it; check the file system of output_dir",
+                      (staging_ / file.name()).string(), *fault);
+  };
+  proto::Manifest whole;
   for (int rank = 0; rank < communicator_.ranks(); ++rank) {
-    if (order_.manifest) {
-      merge_file_records(*order_.manifest,
-                         open_receipt(read_file(files_, receipt(rank), gibi), receipt(rank)));
-    }
+    merge_file_records(whole, open_receipt(read_file(files_, receipt(rank), gibi), receipt(rank)));
     files_.remove_all(receipt(rank));
   }
+  for (proto::FileRecord& file : *whole.mutable_files()) {
+    if (!is_covered(file)) require(file, "has bytes that are in no rank's receipt");
+    const ListedFile found(files_, staging_, file);
+    require(file, found.fault());
+    for (proto::Extent& extent : *file.mutable_extents()) {
+      if (communicator_.ranks() > 1) require(file, found.check_edges(extent));
+      extent.clear_edges();
+    }
+  }
+  return whole;
+}
+
+void FolderSave::publish() {
+  const TracedScope traced(order_.trace, {Lane::saving, "publish step", order_.step});
+  proto::Manifest whole = prove_parts();
+  for (const proto::FileRecord& file : whole.files()) bytes_ += file.size();
   if (order_.manifest) {
-    for (const proto::FileRecord& file : order_.manifest->files()) bytes_ += file.size();
-    write_file(files_, folder_.staging(order_.step) / manifest_name, encode_manifest(*order_.manifest));
+    order_.manifest->mutable_files()->Swap(whole.mutable_files());
+    if (order_.is_rolling) write_file(files_, staging_ / rolling_mark_name, "");
+    write_file(files_, staging_ / manifest_name, encode_manifest(*order_.manifest));
     if (order_.make_way) order_.make_way();
-    folder_.publish_checkpoint(order_.step);
+    folder_.publish_checkpoint(staging_, order_.step);
   } else {
-    folder_.publish_model(order_.step);
+    set_aside_in_ = folder_.publish_model(staging_, {order_.run_id, order_.step}, order_.earlier_model);
   }
   disk_seconds_ = since_start_.seconds();
 }
@@ -141,15 +169,19 @@ void FolderSave::discard_on_failure(const std::function<void()>& collective_work
     if (publishing_.valid()) publishing_.wait();
     // An open file would keep its space.
     on_every_rank(communicator_, [&] { writer_.close(); });
-    on_first_rank(communicator_, [&] {
-      try {
-        folder_.discard_staging();
-      } catch (const Error&) {
-        return;  // The first failure says more, and the next save tries again.
-      }
-    });
+    discard_staging();
     throw;
   }
+}
+
+void FolderSave::discard_staging() {
+  on_first_rank(communicator_, [&] {
+    try {
+      folder_.discard_staging();
+    } catch (const Error&) {
+      return;  // The first failure says more, and the next save tries again.
+    }
+  });
 }
 
 }  // namespace zrun

@@ -23,11 +23,15 @@ struct SaveOrder {
   Trace* trace = nullptr;
   // Optional. Rank 0 calls it once all is written, just before a checkpoint gets its name.
   std::function<void()> make_way;
+  bool is_rolling = false;
+  // For a model.
+  std::string run_id;
+  EarlierModel earlier_model = EarlierModel::set_aside;
 };
 
 // One checkpoint or model on its way into output_dir. Each rank writes and syncs on a thread of its own, and
-// then leaves a receipt. Another thread of rank 0 publishes the folder once it has them all, even in
-// mid-step. Only the caller's thread talks to the other ranks.
+// then leaves a receipt. Once another thread of rank 0 has them all, and has found in the folder what they
+// list, it publishes the folder, even in mid-step. Only the caller's thread talks to the other ranks.
 //
 // A failure on any rank removes what was written, and is a SharedError on all. That ends the save.
 class FolderSave {
@@ -48,21 +52,28 @@ class FolderSave {
   // Once it is published, on rank 0.
   int64_t bytes() const { return bytes_; }
   double disk_seconds() const { return disk_seconds_; }
+  // Where the files went that were in a model's way.
+  const std::optional<Path>& set_aside_in() const { return set_aside_in_; }
 
  private:
+  Path begin_staging();
   Path receipt(int rank) const;
+  proto::Manifest prove_parts() const;
   void write(std::promise<void> release);
   bool await_receipts(std::future<bool>& all_written) const;
   void publish();
   void settle(bool all_written);
   bool has_ended_everywhere(std::future<void>& work, bool wait);
+  void discard_staging();
   void discard_on_failure(const std::function<void()>& collective_work);
 
   Communicator& communicator_;
   FileSystem& files_;
   OutputFolder& folder_;
   SaveOrder order_;
+  Path staging_;
   FolderWriter writer_;
+  std::optional<Path> set_aside_in_;
   Stopwatch since_start_;
   int64_t bytes_ = 0;
   double disk_seconds_ = 0;

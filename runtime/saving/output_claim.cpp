@@ -1,9 +1,9 @@
 #include "runtime/saving/output_claim.h"
 
-#include <random>
-
+#include "checkpoint/manifest.h"
 #include "core/file_operations.h"
 #include "runtime/job.h"
+#include "runtime/saving/shared_folder_check.h"
 
 namespace zrun {
 namespace {
@@ -17,31 +17,24 @@ std::optional<int64_t> step_of(const OutputFolder& folder, const Path& checkpoin
 
 }  // namespace
 
-OutputClaim::OutputClaim(const Config& config, Communicator& communicator, FileSystem& files)
-    : config_(config), communicator_(communicator), files_(files), folder_(files, config.output_dir) {
-  // Named afresh, so that what a killed job left on another host's own disk cannot pass for it.
-  const int64_t mark = std::stoll(communicator_.exchange(std::to_string(std::random_device()())).front());
-  const Path probe = folder_.staging(mark) / "probe";
+OutputClaim::OutputClaim(const Config& config, Communicator& communicator, FileSystem& files, Notify notify)
+    : config_(config),
+      communicator_(communicator),
+      files_(files),
+      notify_(std::move(notify)),
+      folder_(files, config.output_dir) {
   on_first_rank(communicator_, [&] {
     try {
       take_folder();
-      folder_.begin_staging(mark);
-      write_file(files_, probe, "zrun");
     } catch (const SystemError& error) {
       throw InputError("output_dir is not usable: {}", error.what());
     }
   });
-  const std::string blind = first_complaint(
-      communicator_, files_.exists(probe) ? ""
-                                          : fmt::format("it does not see output_dir {}; put that on a file "
-                                                        "system that all hosts share",
-                                                        folder_.path().string()));
-  on_first_rank(communicator_, [&] { folder_.discard_staging(); });
-  if (!blind.empty()) throw SharedError(ExitStatus::bad_input, blind);
+  check_shared_folder(folder_, files_, communicator_);
 }
 
 void OutputClaim::take_folder() {
-  lock_.emplace(folder_.lock());
+  folder_.claim(notify_);
   folder_.recover();
   if (is_same_folder(config_.base_model, folder_.path()) || step_of(folder_, config_.base_model)) {
     throw InputError(
@@ -89,25 +82,65 @@ void OutputClaim::refuse_to_overwrite() const {
       folder_.path().string(), names.back(), resume);
 }
 
-void OutputClaim::make_way(const Notify& notify) {
+void OutputClaim::make_way(bool has_steps_left) {
   on_first_rank(communicator_, [&] {
+    if (has_steps_left && !folder_.model_files().empty()) folder_.mark_model_outdated();
     std::vector<int64_t> steps = folder_.checkpoint_steps();
     std::erase_if(steps, [&](int64_t step) { return step >= own_steps_.begin && step < own_steps_.end; });
     if (steps.empty()) return;
     set_aside_ = folder_.set_aside(steps);
-    notify(fmt::format("note: moved {} of an earlier run into {}{}",
-                       format_count(std::ssize(steps), "checkpoint"), set_aside_->string(),
-                       deletes_set_aside() ? ", until this run has finished" : ""));
+    notify_(fmt::format("note: moved {} of an earlier run into {}{}",
+                        format_count(std::ssize(steps), "checkpoint"), set_aside_->string(),
+                        deletes_set_aside() ? ", until this run has finished" : ""));
   });
 }
 
-void OutputClaim::finish(const Notify& notify) {
+EarlierModel OutputClaim::fate_of_earlier_model(const std::string& run_id) const {
+  const std::optional<ModelRecord> earlier = folder_.model_record();
+  const bool is_own_past = earlier && earlier->run_id == run_id && earlier->step < own_steps_.end;
+  return is_own_past || deletes_set_aside() ? EarlierModel::replaced : EarlierModel::set_aside;
+}
+
+// If only the claim's own files were deleted, this run's checkpoints are still there.
+bool OutputClaim::has_no_other_results(const std::string& run_id, int64_t saved_step) const {
+  const std::vector<int64_t> steps = folder_.checkpoint_steps();
+  if (steps.empty()) return folder_.model_files().empty();
+  try {
+    return steps.back() == saved_step &&
+           read_manifest(files_, folder_.checkpoint(saved_step)).run().run_id() == run_id;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+void OutputClaim::claim_folder_beside() {
+  const std::string taken = std::filesystem::canonical(folder_.path());
+  for (int number = 1;; ++number) {
+    folder_.change_to(fmt::format("{}-displaced-{}", taken, number));
+    if (!files_.exists(folder_.path()) && folder_.try_to_claim()) return;
+  }
+}
+
+OutputClaim::Tenure OutputClaim::secure(const std::string& run_id, int64_t saved_step) {
+  const std::string place = text_from_first_rank(communicator_, [&]() -> std::string {
+    if (folder_.holds_claim()) return "";
+    set_aside_.reset();
+    if (!folder_.try_to_claim(notify_) || !has_no_other_results(run_id, saved_step)) claim_folder_beside();
+    return folder_.path() == config_.output_dir ? "." : folder_.path();
+  });
+  if (place.empty()) return Tenure::held;
+  if (place == ".") return Tenure::renewed;
+  if (communicator_.rank() > 0) folder_.change_to(place);
+  return Tenure::displaced;
+}
+
+void OutputClaim::finish() {
   if (!set_aside_ || !deletes_set_aside()) return;
   try {
     folder_.remove_set_aside(*set_aside_);
-    notify(fmt::format("note: deleted zrun's checkpoints in {}", set_aside_->string()));
+    notify_(fmt::format("note: deleted zrun's checkpoints in {}", set_aside_->string()));
   } catch (const Error& error) {
-    notify(fmt::format("warning: an earlier run's checkpoints were not deleted: {}", error.what()));
+    notify_(fmt::format("warning: an earlier run's checkpoints were not deleted: {}", error.what()));
   }
 }
 

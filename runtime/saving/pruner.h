@@ -7,24 +7,34 @@
 
 namespace zrun {
 
-// Deletes old checkpoints on a thread of its own. A failure is only a warning.
+struct Retention {
+  int64_t newest_step = 0;
+  std::optional<int64_t> count;       // Absent for all. Rolling checkpoints do not count.
+  std::optional<std::string> run_id;  // If given, checkpoints that record another are left alone.
+  std::function<bool(const Path&)> is_needed = [](const Path& /*checkpoint*/) { return false; };
+};
+
+// Deletes superseded checkpoints on a thread of its own. A failure is only a warning.
 class Pruner {
  public:
   Pruner(FileSystem& files, OutputFolder& folder, Notify notify)
       : files_(files), folder_(folder), notify_(std::move(notify)) {}
 
-  // Keeps the newest `count` up to `newest_step`, and those that are `needed`. If that newest one no longer
-  // opens, it keeps all.
-  void begin(int64_t newest_step, int64_t count, const std::function<bool(const Path&)>& needed);
+  // Keeps the newest `count` up to `newest_step`, those that are needed, and the newest that can be resumed.
+  // If that of `newest_step` no longer opens, it keeps all.
+  void begin(const Retention& retention);
   void finish();
 
  private:
+  // Returns the folders of the files that were not zrun's.
+  std::vector<Path> remove(std::vector<int64_t> steps, const Retention& retention) const;
+  std::optional<int64_t> newest_resumable_step(int64_t newest_step) const;
   void try_to(const std::function<void()>& work) const;
 
   FileSystem& files_;
   OutputFolder& folder_;
   Notify notify_;
-  std::future<void> work_;
+  std::future<std::vector<Path>> work_;
 };
 
 }  // namespace zrun

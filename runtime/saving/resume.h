@@ -3,12 +3,14 @@
 #include "checkpoint/saved_state.h"
 #include "comm/communicator.h"
 #include "core/progress_display.h"
+#include "runtime/inputs/weight_source.h"
 #include "runtime/saving/output_claim.h"
 
 namespace zrun {
 
-// Collective. The checkpoint that the run continues from, or null. Whatever is read from it can be trusted.
-std::unique_ptr<SavedState> choose_checkpoint(const Config& config, OutputClaim& claim,
-                                              Communicator& communicator, ProgressDisplay& display);
+// Collective. Sets only the checkpoint that the run continues from, if any. Whatever is read from it can be
+// trusted.
+WeightSource choose_checkpoint(const Config& config, OutputClaim& claim, Communicator& communicator,
+                               ProgressDisplay& display);
 
 }  // namespace zrun

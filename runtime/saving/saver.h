@@ -5,6 +5,7 @@
 #include "runtime/reporting/training_log.h"
 #include "runtime/saving/disk_budget.h"
 #include "runtime/saving/folder_save.h"
+#include "runtime/saving/output_claim.h"
 #include "runtime/saving/pruner.h"
 #include "sharding/engine.h"
 
@@ -22,6 +23,7 @@ class Saver {
     Device& device;
     Communicator& communicator;
     FileSystem& files;
+    OutputClaim& claim;
     Publisher* publisher = nullptr;
     Notify notify;
     Trace* trace = nullptr;
@@ -37,7 +39,15 @@ class Saver {
   void release_state();
 
   // After every step. Begins a checkpoint if one is due, and never waits for another reason.
-  void step_done(bool was_finite);
+  void step_done();
+
+  // Whether more than max_unsaved_minutes would be unsaved if a checkpoint began only after one more step
+  // of this length. Not collective.
+  bool is_overdue(double step_seconds) const;
+  void begin_rolling_checkpoint();
+
+  // After a failed save: a sentence on what a resume would find. Not collective.
+  std::string describe_what_is_left() const;
 
   // Saves the present state unless that is done, and waits. Returns whether a checkpoint holds it.
   bool save_now();
@@ -52,9 +62,15 @@ class Saver {
   void tidy_up();
 
  private:
+  // A scheduled checkpoint leaves room for the model. After a stop, none follows.
+  enum class Occasion { scheduled, rolling, stop };
+
   SaveOrder make_order();
-  bool is_saved() const { return saved_updates_ == parts_.log.progress().updates(); }
-  void begin_checkpoint(ModelFollows model_follows);
+  bool is_saved() const { return saved_in_ && saved_updates_ == parts_.log.progress().updates(); }
+  bool keeps_rolling_checkpoint() const;
+  void secure_folder();
+  void begin_checkpoint(Occasion occasion);
+  void start_writing(Occasion occasion);
   void advance(bool wait);
   void note_failure(int64_t step, const Error& error);
   void prune();
@@ -64,7 +80,8 @@ class Saver {
 
   Parts parts_;
   const Config& config_;
-  OutputFolder folder_;
+  OutputFolder& folder_;
+  proto::RunFacts facts_;
   ModelFiles model_;
   std::unique_ptr<Stream> stream_;
   std::unique_ptr<Event> updated_;
@@ -75,13 +92,19 @@ class Saver {
 
   int64_t saved_step_ = 0;
   int64_t saved_updates_ = 0;
+  std::optional<Path> saved_in_;
   Stopwatch since_saved_;
+  Stopwatch since_last_try_;  // From the moment whose state the last checkpoint has, or would have had.
+  std::optional<double> last_save_seconds_;
+  bool last_try_failed_ = false;
+  bool is_displaced_ = false;
   int64_t proven_step_ = 0;  // Its weights have given a finite step, so a run that diverges keeps them.
   int64_t pruned_for_step_ = 0;
   int64_t retry_step_ = 0;
   int64_t retry_gap_ = 0;
 
   // Of the save that is under way.
+  Occasion occasion_ = Occasion::scheduled;
   int64_t saving_updates_ = 0;
   bool holds_state_ = false;
   double waited_seconds_ = 0;

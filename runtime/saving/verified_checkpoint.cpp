@@ -5,6 +5,7 @@
 #include <ranges>
 #include <sstream>
 
+#include "core/hash.h"
 #include "core/json.h"
 #include "runtime/job.h"
 
@@ -41,6 +42,15 @@ std::unique_ptr<SavedState> open_verified(const Path& folder, Verification::Scop
                                           Damage::Place refused, Communicator& communicator,
                                           ProgressDisplay& display) {
   auto checkpoint = make_on_every_rank(communicator, [&] { return open_checkpoint(local_files(), folder); });
+  // A host may still remember an earlier folder of this name.
+  const std::string digest = sha256(checkpoint->manifest().SerializeAsString());
+  if (const std::optional<int> other = first_to_differ(communicator, digest)) {
+    throw SharedError(
+        ExitStatus::try_again,
+        fmt::format("rank {} sees another checkpoint than rank 0 as {}; give every host the same "
+                    "one, or if they share it, try again in a minute",
+                    *other, folder.string()));
+  }
   for (const Damage& damage : verify_together(*checkpoint, scope, communicator, display)) {
     if (damage.place <= refused) {
       throw SharedError(ExitStatus::bad_input,

@@ -1,8 +1,10 @@
 """Runs the real zrun program, under the real mpirun, and reads what it wrote."""
 
+import contextlib
 import json
 import os
 import random
+import signal
 import socket
 import subprocess
 import time
@@ -68,6 +70,53 @@ def wait_for(find, seconds=60, log=lambda: ""):
         assert time.monotonic() < deadline, log()[-3000:]
         time.sleep(0.02)
     return found
+
+
+def default_signals():
+    """The tests themselves may have been started in the background, or under nohup."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def running(job, ranks=1, /, *, prefix=(), **overrides):
+    """A job that has taken a step. Its messages go to the file `log` in its folder."""
+    log = job.folder / "log"
+    with log.open("w") as file:
+        command = [*prefix, *job.command(ranks, **overrides)]
+        process = subprocess.Popen(
+            command,
+            cwd=job.folder,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            preexec_fn=default_signals,
+        )
+    try:
+        wait_for(lambda: "tokens/s" in log.read_text(), log=log.read_text)
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def small_job(folder, **config):
+    """One that trains a random model for six quick steps, and saves every second."""
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 300}
+    defaults = {
+        "base_model": write_model_config(folder / "model", **sizes),
+        "reinit_weights": True,
+        "datasets": [{"path": write_rows(folder / "rows.jsonl", random_rows(50, 300, 12))}],
+        "sequence_len": 12,
+        "global_batch_size": 4,
+        "max_steps": 6,
+        "save_steps": 2,
+    }
+    return Job(folder, **defaults | config)
+
+
+def checkpoints_in(folder):
+    return sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*"))
 
 
 def free_port():

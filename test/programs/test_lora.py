@@ -164,7 +164,15 @@ def test_save_only_model_leaves_checkpoints_that_load_but_do_not_resume(tmp_path
         ({"lora_target_linear": False}, "needs lora_target_linear"),
         ({"adapter": "qlora"}, "'qlora' is not supported"),
         ({"reinit_weights": True}, "of no use without its model"),
-        ({"lora_model_dir": MODELS / "llama-lora"}, "set base_model to the model that it was trained on"),
+        (
+            {
+                "lora_model_dir": MODELS / "llama-lora",
+                "lora_r": "",
+                "lora_alpha": "",
+                "lora_target_linear": "",
+            },
+            "set base_model to the model that it was trained on",
+        ),
         ({"lora_model_dir": "reference", "output_dir": "reference"}, "holds lora_model_dir"),
         ({"base_model": "reference"}, "is a LoRA adapter"),
         ({"lora_r": 4, "resume_from_checkpoint": FROZEN / "checkpoint"}, "lora_r and the LoRA targets"),
@@ -189,7 +197,7 @@ def test_a_released_checkpoint_of_an_adapter_goes_on_as_its_run_did(tmp_path):
     weights = (other / "model.safetensors").read_bytes()
     (other / "model.safetensors").write_bytes(weights[:-4] + bytes(4))
     result = Job(tmp_path).launch(**start | {"base_model": other, "output_dir": "again"})
-    assert "warning: base_model's weights changed" in result.stderr
+    assert (result.returncode, "differs in base_model's weights" in result.stderr) == (2, True)
     for model, warns in ((MODELS / "qwen2", False), (other, True)):
         result = Job(tmp_path).launch(
             1, "merge", base_model=model, lora_model_dir="checkpoint", overwrite_output_dir=True

@@ -162,7 +162,7 @@ def test_a_disk_that_fills_midway_keeps_the_finished_files_for_the_rerun(job):
     script = (
         '"$@"; echo $?; ls out/merged; mount -o remount,nr_inodes=99 out && "$@" && cp -r out/merged result'
     )
-    result = on_small_disk(job, "size=330k,nr_inodes=7", script)
+    result = on_small_disk(job, "size=330k,nr_inodes=8", script)
     assert result.stdout == "1\nsaved the merged model in out/merged\n"
     assert "No space left on device" in result.stderr
     assert "keeping 2 finished weight files" in result.stderr

@@ -1,6 +1,7 @@
 """What a run shows and leaves behind."""
 
 import fcntl
+import json
 import os
 import pty
 import re
@@ -93,7 +94,10 @@ def test_all_ranks_skip_a_step_that_is_not_finite_on_one(job, stage):
         name: values.copy()
         for name, values in read_tensors(job.folder / "model" / "model.safetensors").items()
     }
-    weights["model.embed_tokens.weight"][100] = np.inf
+    # Each norm multiplies the gradient of a sample that starts with this token by 1e15.
+    weights["model.embed_tokens.weight"][100] = 0
+    config = job.folder / "model" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 1e-30}))
     save_file(weights, job.folder / "model" / "model.safetensors")
     settings = {
         "base_model": "model",
@@ -105,7 +109,7 @@ def test_all_ranks_skip_a_step_that_is_not_finite_on_one(job, stage):
     rows = random_rows(8, 100, 12)
     write_rows(
         job.folder / "rows.jsonl",
-        [*rows[:4], *rows[:2], {"input_ids": [1, 100, 2], "labels": [1, 100, 2]}, rows[0], *rows[4:]],
+        [*rows[:4], *rows[:2], {"input_ids": [100, 1, 2], "labels": [100, 1, 2]}, rows[0], *rows[4:]],
     )
     result = job.launch(3, **settings)
     assert result.returncode == 0

@@ -80,7 +80,7 @@ def remote(site, folder=""):
 
 
 def top_of(folder):
-    return {name: digest for name, digest in digests(folder).items() if "/" not in name}
+    return {name: digest for name, digest in digests(folder).items() if "/" not in name and name[0] != "."}
 
 
 def uploaded_steps(log):
@@ -388,6 +388,25 @@ def test_the_card_shows_the_run_and_only_the_model_reaches_the_top(site, trainer
     picture = ElementTree.parse(trainer.out / "zrun-loss.svg")
     lines = [path.get("d") for path in picture.findall("{*}path") if "L" in path.get("d")]
     assert [line.count("L") + 1 for line in lines] == [300, 4]
+
+
+def test_a_run_that_is_to_be_private_never_writes_to_a_public_repository(site, trainer):
+    site.hub.create_repo(REPO, private=False)
+    before = site.hub.files(REPO)
+    assert "was to be private, but it is public" in trainer.train(hub_private_repo=True, status=2)
+    assert site.hub.files(REPO) == before
+
+
+@pytest.mark.parametrize("rule", [b"checkpoint-*", b"/model.safetensors"])
+def test_a_file_that_the_hub_would_ignore_is_an_error(site, trainer, rule):
+    site.hub.create_repo(REPO)
+    site.hub.put_files(REPO, {".gitignore": rule})
+    errors = trainer.train(status=2)
+    assert f"the .gitignore of {REPO} excludes" in errors
+    assert ("uploaded the model" in errors, "uploaded checkpoint" in errors) == (
+        b"*" in rule,
+        b"*" not in rule,
+    )
 
 
 def test_a_readme_of_someone_else_is_never_replaced(site, trainer):

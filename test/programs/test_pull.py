@@ -1,9 +1,11 @@
 """zckpt pull."""
 
 import json
+import os
 import re
 
 import pytest
+from harness import ROOT, running, small_job
 from hub_harness import MIB, REPO, always, digests, noise, on_nth
 from testhub import Fault, Reply
 
@@ -16,6 +18,7 @@ FILES = {
     "empty": b"",
 }
 PULL = ["zckpt", "pull", REPO, "copy"]
+RECORD = ".cache/huggingface/zrun/pulled.json"
 
 
 @pytest.fixture(autouse=True)
@@ -27,8 +30,12 @@ def repository(site):
 def pull(site, *words, status=0):
     result = site.run(*PULL, *words, status=status)
     if status == 0:
-        assert digests(site.folder / "copy") == site.hub.files(REPO)
+        assert pulled(site) == site.hub.files(REPO)
     return result
+
+
+def pulled(site):
+    return {name: digest for name, digest in digests(site.folder / "copy").items() if name != RECORD}
 
 
 def downloaded_bytes(site):
@@ -44,9 +51,52 @@ def test_every_file_arrives_and_a_second_pull_fetches_only_what_differs(site, ra
     asked = [request for request in site.requests("resolve") if request.path.endswith("big.bin")]
     assert ["range" in request.headers for request in asked] == [False]
     (site.folder / "copy" / "same.json").write_text("[]")
-    result = pull(site, "--json")
+    result = pull(site, "--json", "--overwrite")
     assert "same.json differs" in result.errors
     assert json.loads(result.output)["fetched_files"] == 1
+
+
+def test_a_pull_replaces_only_what_a_pull_left(site):
+    pull(site)
+    site.hub.put_files(REPO, {"same.json": b"[1]", "mine.txt": b"theirs"})
+    (site.folder / "copy" / "mine.txt").write_text("mine")
+    before = pulled(site)
+    assert "mine.txt differs from the Hub's, and is not as a pull left it" in pull(site, status=2).errors
+    assert pulled(site) == before
+    (site.folder / "copy" / "mine.txt").unlink()
+    pull(site)
+
+    (site.folder / "copy" / "same.json").write_text("[2]")
+    assert "replace it with --overwrite" in pull(site, status=2).errors
+    assert (site.folder / "copy" / "same.json").read_text() == "[2]"
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_the_record_of_pulled_files_is_read_as_it_was_written(site, is_damaged):
+    site.hub.put_files(REPO, {"same.json": b"[1]"})
+    (site.folder / "copy" / RECORD).parent.mkdir(parents=True)
+    frozen = (ROOT / "test" / "fixtures" / "pulled-v1.json").read_bytes()
+    (site.folder / "copy" / RECORD).write_bytes(frozen[:-9] if is_damaged else frozen)
+    (site.folder / "copy" / "same.json").write_text("{}")
+    os.utime(site.folder / "copy" / "same.json", (1_700_000_000, 1_700_000_000))
+    pull(site, status=2 if is_damaged else 0)
+
+
+@pytest.mark.parametrize(
+    ("output_dir", "target"), [("out", "out"), ("out", "out/in"), ("copy/step 1", "copy")]
+)
+def test_a_pull_respects_the_claim_of_a_job(site, output_dir, target):
+    job = small_job(site.folder, output_dir=output_dir)
+    with running(job, max_steps=10**6, save_steps=10**6):
+        assert (
+            "a job is writing to" in site.run("zckpt", "pull", REPO, target, "--overwrite", status=2).errors
+        )
+    assert not site.requests("resolve")
+
+
+def test_a_url_is_no_folder(site):
+    assert "is a URL (s3://)" in site.run("zckpt", "pull", REPO, "s3://bucket/run", status=2).errors
+    assert not (site.folder / "s3:").exists()
 
 
 def test_a_killed_pull_goes_on_and_leaves_no_file_that_looks_whole(site):
@@ -66,14 +116,13 @@ def test_a_file_of_one_part_gets_no_map_but_one_that_is_there_counts(site, has_a
         data.write_bytes(FILES[name])
         data.with_suffix(".zrun-v1-parts").write_text("#")
     assert ("from an earlier run" in pull(site).errors) == has_arrived
-    assert not (site.folder / "copy" / ".cache").exists()
 
 
 def test_the_unfinished_file_of_an_older_commit_is_removed(site):
     site.run_until_killed(4, "download", *PULL, "--connections", "1", "--include", "big*", hook="intercept")
     site.hub.put_files(REPO, {"big.bin": noise(100, 1)})
     pull(site)
-    assert not (site.folder / "copy" / ".cache").exists()
+    assert not list((site.folder / "copy").rglob("*.zrun-v1-*"))
 
 
 def test_damage_to_the_unfinished_file_is_noticed(site):
@@ -115,7 +164,7 @@ def test_one_commit_is_pulled_even_if_the_branch_moves(site):
     before = site.hub.files(REPO)
     site.hub.intercept = on_nth(1, "tree", lambda: site.hub.put_files(REPO, {"same.json": b"[]"}) and None)
     site.run(*PULL)
-    assert digests(site.folder / "copy") == before
+    assert pulled(site) == before
 
 
 def listing_of(path, size=1):

@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from harness import ROOT, Job, logged, read_state, read_tensors
+from harness import ROOT, Job, checkpoints_in, logged, read_state, read_tensors
 
 FROZEN = ROOT / "test" / "fixtures" / "checkpoint-v1"
 
@@ -71,10 +71,6 @@ def test_a_lost_log_does_not_cost_the_checkpoint(frozen):
 def test_a_run_that_ended_in_its_last_checkpoint_only_writes_the_model(frozen):
     output = frozen.train(resume_from_checkpoint="bf16", max_steps=2)
     assert (output / "model.safetensors").read_bytes() == (FROZEN / "bf16" / "model.safetensors").read_bytes()
-
-
-def checkpoints_in(folder):
-    return sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*"))
 
 
 def test_resuming_from_an_older_checkpoint_sets_the_later_ones_aside(frozen):

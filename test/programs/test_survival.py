@@ -11,11 +11,13 @@ from pathlib import Path
 import pytest
 from harness import (
     MPIRUN,
-    Job,
+    checkpoints_in,
+    default_signals,
     logged,
     random_rows,
     read_state,
     run,
+    small_job,
     wait_for,
     write_model_config,
     write_rows,
@@ -26,18 +28,7 @@ STEPS = 400
 
 @pytest.fixture
 def job(tmp_path):
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 300}
-    return Job(
-        tmp_path,
-        base_model=write_model_config(tmp_path / "model", **sizes),
-        reinit_weights=True,
-        datasets=[{"path": write_rows(tmp_path / "rows.jsonl", random_rows(50, 300, 12))}],
-        sequence_len=12,
-        global_batch_size=4,
-        max_steps=6,
-        save_steps=2,
-        auto_resume_from_checkpoints=True,
-    )
+    return small_job(tmp_path, auto_resume_from_checkpoints=True)
 
 
 def result_of(output, steps):
@@ -49,10 +40,6 @@ def result_of(output, steps):
     )
 
 
-def checkpoints_in(output):
-    return sorted(int(path.name.split("-")[1]) for path in output.glob("checkpoint-*"))
-
-
 def start(job, ranks, **overrides):
     """Returns the launcher and its ranks' process ids, once the job has taken a step."""
     process = subprocess.Popen(
@@ -61,6 +48,7 @@ def start(job, ranks, **overrides):
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
+        preexec_fn=default_signals,
     )
     before = []
     for line in process.stderr:
@@ -112,12 +100,19 @@ def test_fifty_kills_at_random_moments_and_rank_counts_change_no_byte(job):
     assert interrupted_saves > 10
     assert result_of(job.train(2, **settings | {"save_steps": STEPS}), STEPS) == want
     assert checkpoints_in(output) == [STEPS]
-    assert not list(output.glob(".zrun*"))
+    assert [path.name for path in output.glob(".zrun*")] == [".zrun-model.json"]
 
 
 @pytest.mark.parametrize(
     ("ranks", "number", "to_launcher"),
-    [(1, signal.SIGTERM, False), (3, signal.SIGTERM, False), (3, signal.SIGUSR1, True)],
+    [
+        (1, signal.SIGTERM, False),
+        (3, signal.SIGTERM, False),
+        (3, signal.SIGUSR1, True),
+        (1, signal.SIGHUP, False),
+        (2, signal.SIGHUP, False),
+        (1, signal.SIGINT, False),
+    ],
 )
 def test_a_signal_saves_at_the_next_step_and_ends_the_job(job, ranks, number, to_launcher):
     settings = {"max_steps": 10**6, "lr_scheduler": "constant", "save_strategy": "no"}
@@ -188,7 +183,7 @@ def test_auto_resume_does_not_start_again_unasked_when_nothing_verifies(job):
 def test_a_changed_dataset_or_model_is_named_and_never_skipped_over(job):
     output = job.train()
     write_rows(job.folder / "rows.jsonl", random_rows(50, 300, 12, seed=1))
-    assert "warning: datasets changed since the checkpoint" in job.launch().stderr
+    assert "is of another run, which differs in datasets" in job.launch().stderr
     result = job.launch(base_model=write_model_config(job.folder / "other", vocab_size=300))
     assert result.returncode == 2
     assert "another model" in result.stderr

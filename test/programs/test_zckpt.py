@@ -258,7 +258,7 @@ def test_the_state_export_holds_the_most_precise_weights_and_both_moments(tmp_pa
 
 def test_the_hf_export_is_the_model_that_the_run_saved(tmp_path, checkpoint):
     zckpt("export", checkpoint, ".", "--format", "hf", folder=tmp_path)
-    final = {path.name: path.read_bytes() for path in checkpoint.parent.iterdir() if path.is_file()}
+    final = {path.name: path.read_bytes() for path in checkpoint.parent.glob("[!.]*.*")}
     exported = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     assert exported == final | {"trainer_state.json": (checkpoint / "trainer_state.json").read_bytes()}
 
@@ -382,7 +382,7 @@ def test_an_export_that_cannot_fit_is_refused_before_it_writes(tmp_path):
     result = run([*on_small_disk, ZCKPT, "export", RELEASED / "fp32", tmp_path, "--format", "state"], None)
     assert result.returncode == 1
     assert "needs 128.0 KiB" in result.stderr
-    assert "has 64.0 KiB free" in result.stderr
+    assert "has 60.0 KiB free" in result.stderr  # The claim takes a page.
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])

@@ -23,6 +23,10 @@ class FailingFiles final : public FileSystem {
   // On the writer's thread.
   std::function<void(const Path&)> before_write = [](const Path& /*path*/) {};
   std::function<void(const Path&)> before_sync = [](const Path& /*path*/) {};
+  // Whether a write at this offset is reported as done, and never arrives.
+  std::function<bool(const Path&, int64_t)> loses_write = [](const Path& /*path*/, int64_t /*offset*/) {
+    return false;
+  };
 
   std::unique_ptr<File> open(const Path& path, OpenMode mode) override {
     if (mode != OpenMode::read) count();
@@ -61,7 +65,7 @@ class FailingFiles final : public FileSystem {
     void write_at(int64_t offset, std::span<const std::byte> bytes) override {
       owner_.before_write(path_);
       owner_.count();
-      inner_->write_at(offset, bytes);
+      if (!owner_.loses_write(path_, offset)) inner_->write_at(offset, bytes);
     }
 
    private:

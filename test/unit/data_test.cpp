@@ -10,7 +10,12 @@ namespace {
 
 using Ids = std::vector<int32_t>;
 
-Ids ids_of(std::span<const int32_t> values) { return {values.begin(), values.end()}; }
+Ids tokens_of(const CachedSample& sample) {
+  return {sample.view().tokens.begin(), sample.view().tokens.end()};
+}
+Ids labels_of(const CachedSample& sample) {
+  return {sample.view().labels.begin(), sample.view().labels.end()};
+}
 
 struct DataFixture {
   Corpus load(const Path& path, RowType type = RowType::tokenized,
@@ -63,12 +68,12 @@ TEST_CASE_METHOD(DataFixture, "pre-tokenized rows lose their padding, and every 
 {"input_ids": [1, 2, 3, 4, 5], "labels": [1, 2, 3, 4, 5]})");
   const Corpus corpus = load(path);
   REQUIRE(corpus.size() == 2);
-  CHECK(ids_of(corpus.sample(0).labels) == Ids{-100, -100, 3});
-  CHECK(ids_of(corpus.sample(1).tokens) == Ids{4, 5});
+  CHECK(labels_of(corpus.sample(0)) == Ids{-100, -100, 3});
+  CHECK(tokens_of(corpus.sample(1)) == Ids{4, 5});
   CHECK_THAT(
       corpus.summaries()[0],
       ContainsSubstring("1 row dropped as longer than sequence_len; 2 rows dropped for having no target"));
-  CHECK(ids_of(load(path, RowType::tokenized, ExcessLength::truncate).sample(2).tokens) == Ids{1, 2, 3, 4});
+  CHECK(tokens_of(load(path, RowType::tokenized, ExcessLength::truncate).sample(2)) == Ids{1, 2, 3, 4});
   CHECK_THAT(refusal_of([&] { load(path, RowType::tokenized, ExcessLength::raise); }),
              ContainsSubstring("rows.jsonl:6: the row has 5 tokens"));
 }
@@ -110,11 +115,11 @@ TEST_CASE_METHOD(DataFixture, "a cache is reused, replaced when stale or cut, an
   CHECK(std::filesystem::last_write_time(cache_file()) == made_at);
 
   folder.write("rows.jsonl", R"({"input_ids": [3, 45]})");
-  CHECK(ids_of(load(path).sample(0).tokens) == Ids{3, 45});
+  CHECK(tokens_of(load(path).sample(0)) == Ids{3, 45});
   CHECK(local_files().list(folder.path() / "cache").size() == 1);
 
   std::filesystem::resize_file(cache_file(), std::filesystem::file_size(cache_file()) - 1);
-  CHECK(ids_of(load(path).sample(0).tokens) == Ids{3, 45});
+  CHECK(tokens_of(load(path).sample(0)) == Ids{3, 45});
 
   local_files().open(cache_file(), OpenMode::update)->write_at(sizeof(TokenCacheHeader), bytes_of("\x07"));
   CHECK_THROWS_WITH(load(path).sample(0), ContainsSubstring("is damaged; delete it"));
@@ -147,8 +152,8 @@ TEST_CASE_METHOD(DataFixture, "a pattern takes its files in order, and a name wi
   folder.write("a.jsonl", R"({"input_ids": [1, 1]})");
   const Path bracketed = folder.write("[ab].jsonl", R"({"input_ids": [3, 3]})");
   const Corpus both = load(folder.path() / "?.jsonl");
-  CHECK(Ids{both.sample(0).tokens[0], both.sample(1).tokens[0]} == Ids{1, 2});
-  CHECK(load(bracketed).sample(0).tokens[0] == 3);
+  CHECK(Ids{tokens_of(both.sample(0))[0], tokens_of(both.sample(1))[0]} == Ids{1, 2});
+  CHECK(tokens_of(load(bracketed).sample(0))[0] == 3);
 }
 
 TEST_CASE("a pattern finds its paths wherever its first wildcard stands", "[data]") {

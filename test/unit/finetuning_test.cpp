@@ -1,6 +1,7 @@
 #include <random>
 #include <set>
 
+#include "checkpoint/weight_digest.h"
 #include "data/packing.h"
 #include "runtime/merging/merge.h"
 #include "runtime/step_plan.h"
@@ -76,6 +77,24 @@ TEST_CASE("fp16 keeps each of its values, and rounds ties to even", "[core]") {
   CHECK(wrong == 0);
   CHECK(rounded(65519.0F) == 0x7bff);
   CHECK(rounded(65520.0F) == 0x7c00);
+}
+
+TEST_CASE("one value that is not finite is found wherever it lies", "[core]") {
+  for (const DType type : {DType::bf16, DType::f32}) {
+    for (int64_t count = 1; count <= 9; ++count) {
+      const auto is_finite = [&](int64_t index, float value) {
+        std::vector<float> values(count, -3e38F);
+        values[index] = value;
+        std::vector<std::byte> bytes(stored_bytes(type, count));
+        encode_floats(type, values, bytes);
+        return all_finite(type, bytes);
+      };
+      for (int64_t index = 0; index < count; ++index) {
+        CHECK((is_finite(index, 3e38F) && is_finite(index, -0.0F)));
+        CHECK(!(is_finite(index, INFINITY) || is_finite(index, -INFINITY) || is_finite(index, NAN)));
+      }
+    }
+  }
 }
 
 std::string merge_golden_adapter(FileSystem& files, const Path& target) {

@@ -45,6 +45,28 @@ TEST_CASE("the innermost launcher places a rank", "[control]") {
   CHECK(placement(mpirun + torchrun) == "torchrun 1/4");
 }
 
+TEST_CASE("a launcher that gives only a rank leaves the rest to MPI", "[control]") {
+  const std::string prterun = "PMIX_RANK=2 PRTE_LAUNCHED=1 ";
+  for (const std::string& assignments : {prterun, prterun + srun, std::string("PMI_RANK=2")}) {
+    const Placement found = find_placement(environment_of(assignments));
+    CHECK((found.rank == 2 && found.offers_mpi && !found.knows_ranks));
+  }
+  CHECK(find_placement(environment_of(prterun + mpirun)).knows_ranks);
+}
+
+TEST_CASE("a job that leaves most of its allocation idle is told so", "[control]") {
+  const auto said = [](const std::string& assignments, int ranks) {
+    return describe_idle_allocation(environment_of(assignments), ranks).value_or("");
+  };
+  CHECK_THAT(said("SLURM_NTASKS=8 SLURM_JOB_NUM_NODES=1", 1),
+             ContainsSubstring("8 tasks, and this job has only 1 rank;"));
+  CHECK_THAT(said(torchrun + "SLURM_JOB_NUM_NODES=4 LOCAL_WORLD_SIZE=4", 4), ContainsSubstring("4 nodes"));
+  CHECK(said(torchrun + "SLURM_JOB_NUM_NODES=2 SLURM_NTASKS=2", 4).empty());
+  CHECK(said(srun + "SLURM_NTASKS=64", 8).empty());
+  CHECK(said("SLURM_NTASKS=1 SLURM_JOB_NUM_NODES=1", 1).empty());
+  CHECK(said("", 1).empty());
+}
+
 TEST_CASE("a launcher's variables lead to rank 0", "[control]") {
   const auto way = [](const std::string& assignments) {
     const Rendezvous plan = plan_for(assignments);

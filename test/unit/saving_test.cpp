@@ -76,7 +76,9 @@ struct SavingFixture {
     FailingFiles healthy;
     REQUIRE(run(again, healthy).empty());
     REQUIRE((weights_in(config.output_dir) == want));
-    REQUIRE(!local_files().list(config.output_dir).front().starts_with("."));
+    for (const std::string& name : local_files().list(config.output_dir)) {
+      REQUIRE((!name.starts_with(".") || name == ".zrun-model.json"));
+    }
     return steps.back();
   }
 
@@ -160,6 +162,94 @@ TEST_CASE_METHOD(SavingFixture,
             std::ranges::count_if(announcements, [&](size_t at) { return at <= moment + 3; }));
   }
   for (const VolatileFiles::Image& image : std::span(history).last(3)) CHECK(image.contains("config.json"));
+}
+
+TEST_CASE_METHOD(SavingFixture, "a write to the weights that is lost unnoticed is never published",
+                 "[saving]") {
+  config.max_steps = 1;
+  config.lr_scheduler = ScheduleKind::constant;
+  config.save_strategy = GENERATE(SaveStrategy::never, SaveStrategy::steps);
+  const std::string want = uninterrupted_weights();
+  for (int lost = 0;; ++lost) {
+    CAPTURE(lost);
+    local_files().remove_all(config.output_dir);
+    std::atomic<int> writes = 0;
+    FailingFiles files;
+    files.loses_write = [&](const Path& path, int64_t /*offset*/) {
+      return path.filename() == "model.safetensors" && writes++ == lost;
+    };
+    const std::string error = run(config, files);
+    if (writes <= lost) break;
+    REQUIRE_THAT(log + error, ContainsSubstring("although all ranks have written it"));
+    REQUIRE(files.exists(config.output_dir / "config.json") == error.empty());
+    check_remains(want);
+  }
+}
+
+TEST_CASE_METHOD(SavingFixture, "no two saves have the same name, also across runs", "[saving]") {
+  config.overwrite_output_dir = true;
+  std::mutex mutex;
+  std::set<Path> names;
+  FailingFiles files;
+  files.before_write = [&](const Path& path) {
+    const std::scoped_lock lock(mutex);
+    if (path.filename() == "model.safetensors") names.insert(path.parent_path());
+  };
+  for (int runs = 0; runs < 2; ++runs) REQUIRE(run(config, files).empty());
+  CHECK(names.size() == 6);
+}
+
+TEST_CASE_METHOD(SavingFixture, "a file system that loses a rank's bytes is refused before step 1",
+                 "[saving]") {
+  FailingFiles files;
+  files.loses_write = [](const Path& /*path*/, int64_t offset) { return offset > 0; };
+  CHECK_THAT(run(config, files), ContainsSubstring("loses data when several hosts write parts of one file"));
+  CHECK(files.list(config.output_dir).empty());
+}
+
+TEST_CASE_METHOD(SavingFixture, "a failed last save says what is left", "[saving]") {
+  config.max_steps = 3;
+  config.save_steps = 2;
+  const auto [full_from, said] = GENERATE(
+      table<std::string, std::string>({{"step 1/3", "The run has no checkpoint"},
+                                       {"step 3/3", "checkpoint-2, so a resume repeats the steps after 2"}}));
+  FailingFiles files;
+  on_message = [&, from = full_from](std::string_view text) {
+    if (text.starts_with(from)) files.claimed_free_bytes = 0;
+  };
+  CHECK_THAT(run(config, files), ContainsSubstring(said));
+}
+
+TEST_CASE_METHOD(SavingFixture, "a disk without room for a rolling checkpoint gets a message", "[saving]") {
+  config.max_steps = 3;
+  config.save_steps = 3;
+  config.max_unsaved_minutes = 1e-9;
+  FailingFiles files;
+  files.claimed_free_bytes = 150 * kibi;
+  CHECK(run(config, files).empty());
+  CHECK_THAT(log, ContainsSubstring("minutes of training may be unsaved, because the disk"));
+  CHECK_THAT(log, !ContainsSubstring("checkpoint-1 (") && ContainsSubstring("checkpoint-3 ("));
+}
+
+TEST_CASE("a kill while a checkpoint is deleted loses none of the user's files", "[saving]") {
+  for (int64_t operation = 0;; ++operation) {
+    CAPTURE(operation);
+    const ScratchFolder folder;
+    FailingFiles dying({operation, gibi});
+    OutputFolder output(dying, folder.path());
+    std::filesystem::copy(source_path("test/fixtures/checkpoint-v1/bf16"), output.checkpoint(2));
+    folder.write("checkpoint-2/notes.txt", "mine");
+    folder.write("checkpoint-2/config.json", "edited");
+    try {
+      output.remove_checkpoint(output.checkpoint(2));
+    } catch (const SystemError&) {
+      OutputFolder(local_files(), folder.path()).recover();
+    }
+    if (local_files().exists(output.checkpoint(2))) continue;
+    REQUIRE(local_files().list(folder.path()) == Texts{"kept"});
+    REQUIRE(local_files().list(folder.path() / "kept/checkpoint-2") == Texts{"config.json", "notes.txt"});
+    if (!dying.has_failed()) break;
+  }
 }
 
 TEST_CASE_METHOD(SavingFixture, "training waits only for state that it would overwrite", "[saving]") {
@@ -281,20 +371,28 @@ TEST_CASE("a kill while a model replaces an older one leaves the old or the new,
     const ScratchFolder folder;
     FailingFiles dying({operation, gibi});
     OutputFolder output(dying, folder.path());
-    local_files().make_folders(output.staging(1));
-    for (const char* name : {"config.json", "model.safetensors"}) {
-      folder.write(name, "old");
-      folder.write((output.staging(1) / name).string(), "new");
-    }
-    folder.write("chat_template.jinja", "old");
+    const auto stage = [&](const char* contents, const Texts& names) {
+      const Path staged = output.staging(contents);
+      local_files().make_folders(staged);
+      for (const std::string& name : names) folder.write((staged / name).string(), contents);
+      return staged;
+    };
+    OutputFolder(local_files(), folder.path())
+        .publish_model(stage("old", {"config.json", "model.safetensors", "old.py"}), {},
+                       EarlierModel::replaced);
+    folder.write("vocab.json", "mine");
     try {
-      output.publish_model(1);
+      output.publish_model(stage("new", {"config.json", "model.safetensors"}), {}, EarlierModel::replaced);
     } catch (const SystemError&) {
       OutputFolder(local_files(), folder.path()).recover();
     }
     const std::string found = read_file(local_files(), folder.path() / "config.json", kibi);
     REQUIRE(read_file(local_files(), folder.path() / "model.safetensors", kibi) == found);
-    REQUIRE(local_files().list(folder.path()).size() == (found == "new" ? 2U : 3U));
+    const Texts names = found == "new" ? Texts{"superseded-1"} : Texts{"old.py", "vocab.json"};
+    Texts all{".zrun-model.json", "config.json", "model.safetensors"};
+    all.insert(all.end(), names.begin(), names.end());
+    REQUIRE(local_files().list(folder.path()) == all);
+    if (found == "new") REQUIRE(local_files().list(folder.path() / "superseded-1") == Texts{"vocab.json"});
     if (dying.has_failed()) continue;
     CHECK(found == "new");
     break;

@@ -1,0 +1,95 @@
+#include "runtime/inputs/weight_source.h"
+
+#include "checkpoint/model_files.h"
+#include "runtime/inputs/weight_proof.h"
+#include "runtime/job.h"
+
+namespace zrun {
+namespace {
+
+// A full fine-tune takes its weights from the checkpoint, and reads base_model's only to tell which run this
+// is. That is worth no download, unless the name on the Hub has changed.
+bool compares_base_weights(const Config& config, const WeightSource& source, const ModelOrigin& origin,
+                           Communicator& communicator) {
+  const proto::Manifest& saved = source.checkpoint->manifest();
+  if (origin.is_on_hub()) {
+    return source.resumes_automatically && !setting_of(saved, base_weights_setting).empty() &&
+           setting_of(saved, base_name_setting) != config.base_model.native();
+  }
+  const auto has = [&](std::string_view name) { return local_files().exists(origin.folder() / name); };
+  return largest_of_all_ranks(communicator, has(single_weights_name) || has(weights_index_name) ? 0 : 1) == 0;
+}
+
+std::string inherited_digest(const Config& config, const proto::Manifest& saved, const ModelOrigin& origin) {
+  const bool is_renamed =
+      origin.is_on_hub() && setting_of(saved, base_name_setting) != config.base_model.native();
+  return is_renamed ? "" : std::string(setting_of(saved, base_weights_setting));
+}
+
+void require_finite(const WeightProof& proof, std::string_view key) {
+  if (proof.non_finite_tensor.empty()) return;
+  throw SharedError(
+      ExitStatus::bad_input,
+      fmt::format("{} in {} has values that are not finite, and so would the result; download it "
+                  "again, or start from an earlier checkpoint",
+                  in_quotes(proof.non_finite_tensor), key));
+}
+
+void open_saved_adapter(const Config& config, const Path& folder, WeightSource& source,
+                        const WeightFiles& base, TunedModel& model, Communicator& communicator,
+                        ProgressDisplay& display) {
+  WeightFiles adapter = make_on_every_rank(communicator, [&] {
+    if (!source.checkpoint && !config.allow_other_base) {
+      require_trained_on(local_files(), folder, base, [&] { return source.base_digest; });
+    }
+    return model.take_saved_adapter();
+  });
+  const WeightProof proof = prove_same_weights(adapter, "lora_model_dir", communicator, display);
+  source.adapter_digest = proof.digest;
+  if (source.checkpoint) return;
+  require_finite(proof, "lora_model_dir");
+  source.model = std::move(adapter);
+}
+
+}  // namespace
+
+WeightSource open_weight_source(const Config& config, WeightSource source, const ModelOrigin& origin,
+                                TunedModel& model, Communicator& communicator, ProgressDisplay& display) {
+  // The steps that follow are collective, and depend on these.
+  const std::string choices = fmt::format("{} {} {} {}", config.reinit_weights, config.trains_lora,
+                                          config.lora.model_dir.has_value(), source.checkpoint != nullptr);
+  if (const std::optional<int> other = first_to_differ(communicator, choices)) {
+    throw SharedError(ExitStatus::bad_input,
+                      fmt::format("rank {} differs from rank 0 in reinit_weights, adapter, lora_model_dir or "
+                                  "the checkpoint; give every host the same config, model and data",
+                                  *other));
+  }
+  on_every_rank(communicator, [&] {
+    if (source.checkpoint) source.checkpoint->require(model.parameters.layout.tensors());
+  });
+  if (config.reinit_weights) {
+    source.base_digest = "random";
+    return source;
+  }
+  if (source.checkpoint && !config.trains_lora &&
+      !compares_base_weights(config, source, origin, communicator)) {
+    source.base_digest = inherited_digest(config, source.checkpoint->manifest(), origin);
+    return source;
+  }
+  origin.fetch_weights(communicator, display);
+  WeightFiles weights = make_on_every_rank(communicator, [&] { return model.open_weights(); });
+  const WeightProof proof = prove_same_weights(weights, "base_model", communicator, display);
+  source.base_digest = proof.digest;
+  if (config.trains_lora) {
+    if (const std::optional<Path>& folder = config.lora.model_dir) {
+      open_saved_adapter(config, *folder, source, weights, model, communicator, display);
+    }
+    source.base = std::move(weights);
+  } else if (!source.checkpoint) {
+    require_finite(proof, "base_model");
+    source.model = std::move(weights);
+  }
+  return source;
+}
+
+}  // namespace zrun
