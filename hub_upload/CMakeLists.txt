@@ -2,7 +2,8 @@ add_subdirectory(xet)
 
 zrun_add_folder(hub_upload
   SOURCES known_digests.cpp public_upload.cpp repo_cache.cpp pull.cpp snapshot.cpp transfer_display.cpp
-          tree_cache.cpp upload.cpp
+          storage.cpp tree_cache.cpp upload.cpp
+          choice/checkpoint_digests.cpp choice/credentials.cpp choice/gitignore.cpp
           api/digests.cpp api/link.cpp api/names.cpp api/patterns.cpp api/progress_board.cpp api/replies.cpp
           api/repo.cpp api/retry.cpp api/settings.cpp
           down/downloads.cpp down/file_download.cpp down/pulled_files.cpp
@@ -12,4 +13,4 @@ zrun_add_folder(hub_upload
           up/record_log.cpp up/selection.cpp up/source_file.cpp up/xet_store.cpp up/xet_transport.cpp
   USES core proto xet
   PRIVATE Boost::headers OpenSSL::Crypto PkgConfig::curl)
-zrun_compile_in_groups(zrun_hub_upload FOLDERS . api down net up)
+zrun_compile_in_groups(zrun_hub_upload FOLDERS . api choice down net up)

@@ -248,11 +248,13 @@ UploadResult upload(const HubSettings& settings, const UploadRequest& options, c
   ProgressBoard board;
   UploadResult result;
   board.relay(observer, [&](const Stop& stop) {
-    const Selection selection(options, [&](const std::string& message) { board.say(message); });
+    const Selection selection(options, settings.token,
+                              [&](const std::string& message) { board.say(message); });
     require_valid(settings, options);
     Link link(settings, board);
     const std::optional<FileLock> lock = options.dry_run ? std::nullopt : claim(settings, options);
     result = Uploader(link, options, selection, stop).run();
+    result.files.insert(result.files.end(), selection.ignored().begin(), selection.ignored().end());
     result.sent_bytes = link.moved_bytes();
     result.retries = link.retries();
   });

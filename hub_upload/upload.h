@@ -3,6 +3,7 @@
 #include <zrun/upload.h>
 
 #include <map>
+#include <set>
 #include <string>
 
 #include "hub_upload/api/names.h"
@@ -29,8 +30,14 @@ struct UploadRequest : UploadOptions {
   std::string public_switch = "--public";
   // Refuses even a repository that was public before.
   bool insists_on_private = false;
-  // A file that the repository's .gitignore excludes is an error.
+  // The caller has chosen each file. The folder's .gitignore and manifests are not read, and a file that the
+  // repository's .gitignore excludes is an error.
   bool needs_every_file = false;
+  // More files for the same commit to remove, by their whole path in the repository.
+  std::set<std::string> removed;
+  // The content ids of the files that some of `texts` were derived from, or empty for a missing one. If the
+  // commit's parent has others, the upload fails with ExitStatus::try_again.
+  std::map<std::string, std::string> expected_ids;
 };
 
 // The repository is public where it had to be private, so nothing was sent.

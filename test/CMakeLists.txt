@@ -78,7 +78,7 @@ function(zrun_add_program_test name label)
 endfunction()
 
 if(ZRUN_TEST_PYTHON)
-  foreach(name official_client upload upload_commit upload_faults upload_network upload_resume upload_api pull)
+  foreach(name official_client upload upload_choice upload_commit upload_faults upload_network upload_resume upload_api pull)
     zrun_add_program_test(${name} hub)
   endforeach()
 endif()

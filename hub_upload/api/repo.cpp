@@ -5,15 +5,17 @@
 namespace zrun::hub {
 namespace {
 
-void add_files(const std::string& action, const HttpResponse& response, Listing& listing) {
-  const Json entries = json_of(action, response);
+Json entries_of(const std::string& action, const HttpResponse& response) {
+  Json entries = json_of(action, response);
   if (!entries.is_array()) reject_reply(action, "is not a list");
-  for (const Json& entry : entries) {
-    if (text_member(entry, "type") != "file") continue;
-    listing[text_member(entry, "path")] = {.size = integer_member(entry, "size", -1),
-                                           .blob_id = text_member(entry, "oid"),
-                                           .sha256 = text_member(member(entry, "lfs"), "oid")};
-  }
+  return entries;
+}
+
+void add_file(const Json& entry, Listing& listing) {
+  if (text_member(entry, "type") != "file") return;
+  listing[text_member(entry, "path")] = {.size = integer_member(entry, "size", -1),
+                                         .blob_id = text_member(entry, "oid"),
+                                         .sha256 = text_member(member(entry, "lfs"), "oid")};
 }
 
 // From `Link: <URL>; rel="next"`.
@@ -71,17 +73,21 @@ Revision Repo::revision_in(const HttpResponse& response) const {
   return found;
 }
 
-Listing Repo::list(const std::string& revision, const Stop& stop) const {
-  const std::string action = "list " + id_.name;
-  Listing listing;
+void Repo::for_each_entry(const std::string& action, const std::string& first_url, const Stop& stop,
+                          const std::function<void(const Json&)>& take) const {
   std::set<std::string> visited;
-  std::optional<std::string> url = api_url("tree", revision) + "?recursive=true";
-  while (url) {
+  for (std::optional<std::string> url = first_url; url;) {
     if (!visited.insert(*url).second) reject_reply(action, "leads back to an earlier page");
     const HttpResponse response = link_.call_with_token(action, {.url = *url}, stop);
-    add_files(action, response, listing);
+    for (const Json& entry : entries_of(action, response)) take(entry);
     url = next_page(response);
   }
+}
+
+Listing Repo::list(const std::string& revision, const Stop& stop) const {
+  Listing listing;
+  for_each_entry("list " + id_.name, api_url("tree", revision) + "?recursive=true", stop,
+                 [&](const Json& entry) { add_file(entry, listing); });
   return listing;
 }
 
@@ -97,7 +103,9 @@ Listing Repo::look_up(const std::string& revision, const std::vector<std::string
                               .url = api_url("paths-info", revision),
                               .headers = {{"content-type", "application/x-www-form-urlencoded"}},
                               .body = text_body(std::move(form))};
-    add_files(action, link_.call_with_token(action, request, stop), listing);
+    for (const Json& entry : entries_of(action, link_.call_with_token(action, request, stop))) {
+      add_file(entry, listing);
+    }
   });
   return listing;
 }

@@ -46,6 +46,10 @@ class Repo {
     return revision_in(ask_for_revision(name, stop));
   }
 
+  // Of a list that the Hub sends in pages.
+  void for_each_entry(const std::string& action, const std::string& first_url, const Stop& stop,
+                      const std::function<void(const Json&)>& take) const;
+
   Listing list(const std::string& revision, const Stop& stop) const;
   // Those of `paths` that are files.
   Listing look_up(const std::string& revision, const std::vector<std::string>& paths, const Stop& stop) const;

@@ -1,9 +1,9 @@
 #include "hub_upload/up/access.h"
 
+#include "hub_upload/storage.h"
+
 namespace zrun::hub {
 namespace {
-
-constexpr int64_t free_private_bytes = 100'000'000'000;
 
 bool is_denial(const HttpResponse& response) { return response.status >= 401 && response.status <= 403; }
 

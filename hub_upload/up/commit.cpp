@@ -167,6 +167,7 @@ UploadResult Committer::commit(std::span<const Item> items, const Stop& stop) {
       return result;
     }
 
+    selection_.require_expected(before);
     // The waits above can be long.
     for (const Item* item : changes.writes) item->source.require_unchanged();
     const HttpRequest request{.method = "POST",

@@ -1,6 +1,9 @@
 #include "hub_upload/up/selection.h"
 
 #include "core/folder_notes.h"
+#include "core/text_file.h"
+#include "hub_upload/choice/checkpoint_digests.h"
+#include "hub_upload/down/downloads.h"
 
 namespace zrun::hub {
 namespace {
@@ -9,6 +12,8 @@ namespace fs = std::filesystem;
 
 constexpr int64_t most_files = 100'000;
 constexpr int64_t max_file_bytes = 500'000'000'000;
+constexpr int64_t max_gitignore_bytes = 64 * kibi;
+constexpr int64_t most_named_as_ignored = 10;
 
 bool is_forbidden(std::string_view name) { return name == ".git" || name == ".cache"; }
 
@@ -24,16 +29,30 @@ std::string as_prefix(const std::string& path_in_repo) {
   return prefix;
 }
 
+// Other programs have files named manifest.pb too.
+bool is_checkpoint(const std::vector<std::string>& names) {
+  return std::ranges::count(names, checkpoint_manifest_name) > 0 &&
+         std::ranges::any_of(names, [](const std::string& name) { return name.ends_with(".safetensors"); });
+}
+
+// What a link leads to, without the folders that lie above the link too.
+Path way_to_target(const Path& link) {
+  std::error_code unreadable;
+  if (!fs::is_symlink(link, unreadable)) return {};
+  return fs::canonical(link, unreadable).lexically_relative(fs::canonical(link.parent_path(), unreadable));
+}
+
 }  // namespace
 
-Selection::Selection(const UploadRequest& options, const Notify& notify)
+Selection::Selection(const UploadRequest& options, std::string_view token, Notify notify)
     : options_(options),
+      notify_(std::move(notify)),
       wanted_({options.include, options.exclude}),
       deleted_(options.delete_patterns),
       prefix_(as_prefix(options.path_in_repo)) {
-  if (!options.source.empty() || options.texts.empty()) add_source(notify);
+  if (!options.source.empty() || options.texts.empty()) add_source(token);
   for (const auto& [path, text] : options.texts) {
-    const KnownDigests& digests = text_digests_.emplace_back(KnownDigests::of(text));
+    const KnownDigests& digests = own_digests_.emplace_back(KnownDigests::of(text));
     files_.push_back({path, path, {.size = std::ssize(text)}, &digests, &text});
   }
   if (files_.empty() && !may_delete()) {
@@ -43,13 +62,26 @@ Selection::Selection(const UploadRequest& options, const Notify& notify)
         filtered ? " that --include and --exclude let through; their patterns start below it" : "");
   }
   std::ranges::sort(files_, {}, &SourceFile::path_in_repo);
-  attach_digests();
+  attach_given_digests();
+  for (const std::string& checkpoint : checkpoints_) attach_checkpoint_digests(checkpoint);
 }
 
-void Selection::add_source(const Notify& notify) {
+void Selection::add_source(std::string_view token) {
   std::error_code unreadable;
   if (fs::is_directory(options_.source, unreadable)) {
-    add_folder(options_.source, "", notify);
+    if (const Path rules = options_.source / ".gitignore";
+        !options_.needs_every_file && fs::is_regular_file(rules, unreadable)) {
+      gitignore_ = GitIgnore(read_text_file(rules, max_gitignore_bytes));
+    }
+    add_folder(options_.source, "", token);
+    if (ignored_entries_ > most_named_as_ignored) {
+      notify_(fmt::format("warning: and {} more like those", ignored_entries_ - most_named_as_ignored));
+    }
+    if (source_is_empty_ && !deleted_.empty()) {
+      throw InputError(
+          "{} is empty, so --delete would remove all that it matches; check the path and its mount",
+          options_.source.string());
+    }
   } else {
     local_files().open(options_.source, OpenMode::read);
     if (may_delete()) {
@@ -59,51 +91,125 @@ void Selection::add_source(const Notify& notify) {
     const bool into_folder = prefix_.empty() || options_.path_in_repo.ends_with('/');
     std::string path_in_repo = as_prefix(into_folder ? prefix_ + name : prefix_);
     path_in_repo.pop_back();
-    if (wanted_.admits(name)) add_file(options_.source, std::move(path_in_repo));
+    if (wanted_.admits(name)) add_file(options_.source, std::move(path_in_repo), token);
   }
 }
 
-void Selection::attach_digests() {
+SourceFile* Selection::find(const std::string& relative) {
+  const std::string path_in_repo = prefix_ + relative;
+  const auto file = std::ranges::lower_bound(files_, path_in_repo, {}, &SourceFile::path_in_repo);
+  return file != files_.end() && file->path_in_repo == path_in_repo ? &*file : nullptr;
+}
+
+void Selection::attach_given_digests() {
   for (const auto& [relative, digests] : options_.digests) {
-    const std::string path_in_repo = prefix_ + relative;
-    const auto file = std::ranges::lower_bound(files_, path_in_repo, {}, &SourceFile::path_in_repo);
-    if (file == files_.end() || file->path_in_repo != path_in_repo) {
-      throw DamagedFile(options_.source / relative, "is missing");
-    }
+    SourceFile* const file = find(relative);
+    if (file == nullptr) throw DamagedFile(options_.source / relative, "is missing");
     file->digests = &digests;
   }
 }
 
-void Selection::add_folder(const Path& folder, const std::string& relative_prefix, const Notify& notify) {
-  for (const std::string& name : local_files().list(folder)) {
-    const Path path = folder / name;
+// Without its manifest, what goes up is only a model, whose small files people edit.
+void Selection::attach_checkpoint_digests(const std::string& relative_prefix) {
+  const bool has_manifest = find(relative_prefix + std::string(checkpoint_manifest_name)) != nullptr;
+  std::map<std::string, KnownDigests> listed;
+  try {
+    listed = read_checkpoint_digests(options_.source / relative_prefix);
+  } catch (const DamagedFile& damage) {
+    if (!has_manifest) return;
+    throw SystemError("{}; copy it again, or leave it out with --exclude", damage.what());
+  }
+  for (auto& [name, digests] : listed) {
+    if (!has_manifest && !name.ends_with(".safetensors")) continue;
     const std::string relative = relative_prefix + name;
-    const auto leave_out = [&](std::string_view reason) {
-      left_out_.insert(prefix_ + relative);
-      notify(fmt::format("warning: leaving out {}: {}", printable_line(path.string()), reason));
-    };
-    std::error_code unreadable;
-    const fs::file_status status = fs::status(path, unreadable);
-    if (fs::is_directory(status) ? wanted_.excludes_all_in(relative) : !wanted_.admits(relative)) continue;
-
-    if (is_folder_note(name)) continue;
-    if (is_forbidden(name)) {
-      if (name != ".git") leave_out("the Hub allows no such name");
-    } else if (name.starts_with(".zrun-")) {
-      leave_out("zrun has not finished writing it");
-    } else if (fs::is_directory(status) && fs::is_symlink(path, unreadable)) {
-      leave_out("links to folders are not followed");
-    } else if (fs::is_directory(status)) {
-      add_folder(path, relative + "/", notify);
-    } else if (fs::is_other(status)) {
-      leave_out("it is a pipe, a socket or a device");
-    } else {
-      add_file(path, prefix_ + relative);
+    if (SourceFile* const file = find(relative)) {
+      digests.sha256
+          .clear();  // Otherwise a file that the Hub has would pass unread, even if it has been edited.
+      file->digests = &own_digests_.emplace_back(std::move(digests));
+    } else if (has_manifest && wanted_.admits(relative) &&
+               !local_files().exists(options_.source / relative)) {
+      throw DamagedFile(options_.source / relative, "is missing; copy it again, or name it with --exclude");
     }
   }
 }
 
-void Selection::add_file(const Path& path, std::string path_in_repo) {
+void Selection::add_folder(const Path& folder, const std::string& relative_prefix, std::string_view token) {
+  const std::vector<std::string> names = local_files().list(folder);
+  const size_t earlier_files = files_.size();
+  for (const std::string& name : names) add_entry(folder / name, relative_prefix + name, token);
+  if (!options_.needs_every_file && files_.size() > earlier_files && is_checkpoint(names)) {
+    checkpoints_.push_back(relative_prefix);
+  }
+}
+
+void Selection::add_entry(const Path& path, const std::string& relative, std::string_view token) {
+  const std::string name = path.filename();
+  std::error_code unreadable;
+  const fs::file_status status = fs::status(path, unreadable);
+  const bool is_folder = fs::is_directory(status);
+  const bool is_filtered = is_folder ? wanted_.excludes_all_in(relative) : !wanted_.admits(relative);
+  if ((is_filtered || !is_folder) && !is_forbidden(name) && !name.starts_with(".zrun-"))
+    source_is_empty_ = false;
+  if (is_filtered || is_folder_note(name) || name == ".git") return;
+
+  if (is_forbidden(name)) {
+    leave_out(relative, "the Hub allows no such name");
+  } else if (name.starts_with(".zrun-")) {
+    leave_out(relative, "zrun has not finished writing it");
+  } else if (gitignore_.ignores(relative, is_folder)) {
+    note_ignored(path, relative, is_folder);
+  } else if (is_folder && fs::is_symlink(path, unreadable)) {
+    leave_out(relative, "links to folders are not followed");
+  } else if (is_folder) {
+    add_folder(path, relative + "/", token);
+  } else if (fs::is_other(status)) {
+    leave_out(relative, "it is a pipe, a socket or a device");
+  } else {
+    add_unless_secret(path, relative, token);
+  }
+}
+
+void Selection::leave_out(const std::string& relative, std::string_view reason) {
+  left_out_.insert(prefix_ + relative);
+  notify_(fmt::format("warning: leaving out {}: {}", printable_line((options_.source / relative).string()),
+                      reason));
+}
+
+void Selection::note_ignored(const Path& path, const std::string& relative, bool is_folder) {
+  left_out_.insert(prefix_ + relative);
+  std::error_code dangling;
+  if (!is_folder) {
+    const int64_t size = fs::is_regular_file(path, dangling) ? stamp_of(path).size : 0;
+    ignored_.push_back({prefix_ + relative, size, FileAction::ignored});
+  }
+  if (++ignored_entries_ > most_named_as_ignored) return;
+  notify_(fmt::format("warning: NOT uploading {}, because the folder's .gitignore excludes it",
+                      printable_line(relative)));
+}
+
+// "*" and "*.json" name nothing. A pattern must spell the telling name out.
+bool Selection::is_named(const std::string& relative, const std::string& name) const {
+  return std::ranges::any_of(options_.include, [&](const std::string& pattern) {
+    return (pattern == literal_pattern(relative) || pattern.find(name) != std::string::npos) &&
+           Patterns({pattern}).match(relative);
+  });
+}
+
+void Selection::add_unless_secret(const Path& path, const std::string& relative, std::string_view token) {
+  constexpr std::string_view way_out = "; to send it, name it with --include";
+  std::optional<std::string> name = credential_name_in(relative);
+  if (!name && credential_name_in(way_to_target(path))) name = path.filename();
+  if (name && !is_named(relative, *name)) {
+    return leave_out(relative, fmt::format("it may hold credentials{}", way_out));
+  }
+  if (add_file(path, prefix_ + relative, token).has_private_key && !name &&
+      !is_named(relative, path.filename())) {
+    files_.pop_back();
+    leave_out(relative, fmt::format("it holds a private key{}", way_out));
+  }
+}
+
+Secrets Selection::add_file(const Path& path, std::string path_in_repo, std::string_view token) {
   if (find_invalid_utf8(path_in_repo)) {
     throw InputError(
         "the name {} is not UTF-8, which the Hub needs; rename it, or leave it out with --exclude",
@@ -113,8 +219,9 @@ void Selection::add_file(const Path& path, std::string path_in_repo) {
     throw InputError("{} has more than {}, the most for one upload; use --include, or put them in archives",
                      options_.source.string(), format_count(most_files, "file"));
   }
+  std::unique_ptr<File> opened;
   try {
-    local_files().open(path, OpenMode::read);
+    opened = local_files().open(path, OpenMode::read);
   } catch (const InputError& error) {
     std::error_code unreadable;
     const bool dangles = fs::is_symlink(path, unreadable) && !fs::exists(path, unreadable);
@@ -126,6 +233,13 @@ void Selection::add_file(const Path& path, std::string path_in_repo) {
     throw InputError("{} has {}, and the Hub takes at most 500 GB in a file; split it", path.string(),
                      format_bytes(files_.back().stamp.size));
   }
+  const Secrets secrets = find_secrets(*opened, token);
+  if (secrets.has_hub_token) {
+    throw InputError(
+        "{} holds a Hub token, so nothing was sent; remove the token, or leave the file out with --exclude",
+        printable_line(path.string()));
+  }
+  return secrets;
 }
 
 int64_t Selection::total_bytes() const {
@@ -151,9 +265,25 @@ bool Selection::is_left_out(const std::string& path_in_repo) const {
 
 // Without its .gitattributes, a repository would lose track of its large files.
 bool Selection::deletes(const std::string& remote_path) const {
-  return remote_path.starts_with(prefix_) && remote_path != attributes_name && !is_left_out(remote_path) &&
-         deleted_.match(remote_path.substr(prefix_.size())) &&
-         !std::ranges::binary_search(files_, remote_path, {}, &SourceFile::path_in_repo);
+  if (std::ranges::binary_search(files_, remote_path, {}, &SourceFile::path_in_repo)) return false;
+  if (options_.removed.contains(remote_path)) return true;
+  if (!remote_path.starts_with(prefix_) || remote_path == attributes_name || is_left_out(remote_path))
+    return false;
+  const std::string relative = remote_path.substr(prefix_.size());
+  if (!deleted_.match(relative)) return false;
+  // One that is there was only filtered out.
+  std::error_code unreadable;
+  const fs::file_type local = fs::symlink_status(options_.source / relative, unreadable).type();
+  return local == fs::file_type::not_found || local == fs::file_type::directory;
+}
+
+void Selection::require_expected(const Listing& parent) const {
+  for (const auto& [path, id] : options_.expected_ids) {
+    const auto found = parent.find(path);
+    if (id == (found == parent.end() ? "" : content_id(found->second))) continue;
+    throw Error(ExitStatus::try_again,
+                fmt::format("{} changed in {} during the upload", path, options_.repo_name));
+  }
 }
 
 }  // namespace zrun::hub

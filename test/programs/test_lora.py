@@ -198,9 +198,9 @@ def test_a_released_checkpoint_of_an_adapter_goes_on_as_its_run_did(tmp_path):
     (other / "model.safetensors").write_bytes(weights[:-4] + bytes(4))
     result = Job(tmp_path).launch(**start | {"base_model": other, "output_dir": "again"})
     assert (result.returncode, "differs in base_model's weights" in result.stderr) == (2, True)
-    for model, warns in ((MODELS / "qwen2", False), (other, True)):
+    for model, is_other in ((MODELS / "qwen2", False), (other, True)):
         result = Job(tmp_path).launch(
             1, "merge", base_model=model, lora_model_dir="checkpoint", overwrite_output_dir=True
         )
-        assert (result.returncode, "trained on other weights" in result.stderr) == (0, warns)
+        assert (result.returncode, "trained on other weights" in result.stderr) == (2 * is_other, is_other)
     assert "merged is from an earlier run" in Job(tmp_path).launch(**start, overwrite_output_dir=True).stderr

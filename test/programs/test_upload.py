@@ -31,7 +31,7 @@ FILES = {
     "zeros.bin": bytes(40 * MIB),
     "config.json": b"{}",
     "empty.bin": b"",
-    ".hidden/.env": b"a=b\r\n",
+    ".hidden/.rc": b"a=b\r\n",
     "größe #1 [a]+b%20&c?\"'.bin": noise(100, seed=1),
     "日本語 😀.txt": "\ufeffテキスト".encode(),
     "-dash": b"x",

@@ -6,6 +6,7 @@ from .file_rules import front_matter_errors
 from .messages import Malformed, Refusal, Reply, hub_error, json_reply, optional, required
 from .repository import REPO_TYPES, Discussion, Repository
 from .state import USER, Call
+from .storage_api import used_bytes
 
 NAME = re.compile(r"(?!.*(--|\.\.|\.git$))\w([\w.-]{0,94}\w)?", re.ASCII)
 BAD_BRANCH = re.compile(r"[\x00-\x20~^:?*\[\\]|\.\.|//|@\{|^[/.-]|^refs/|[/.]$|\.lock$")
@@ -15,7 +16,9 @@ def whoami(call: Call) -> Reply:
     call.require_role(write=False)
     token = {"displayName": "test", "role": call.role()}
     auth = {"type": "access_token", "accessToken": token}
-    return json_reply({"type": "user", "name": USER, "fullname": USER, "orgs": [], "auth": auth})
+    is_paid = call.settings.paid_plan
+    account = {"isPro": is_paid, "orgs": [{"type": "org", "name": "org", "isEnterprise": is_paid}]}
+    return json_reply({"type": "user", "name": USER, "fullname": USER, "auth": auth} | account)
 
 
 def auth_check(call: Call) -> Reply:
@@ -60,6 +63,7 @@ def revision_info(call: Call) -> Reply:
     siblings = [{"rfilename": path} for path in sorted(commit.tree)]
     return json_reply(
         {"_id": repo.id, "id": repo.name, "sha": commit.sha, "private": repo.private, "siblings": siblings}
+        | {"usedStorage": used_bytes(repo)}
     )
 
 

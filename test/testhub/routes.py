@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from . import commit_api, lfs_api, read_api, repo_api, xet_api
+from . import commit_api, lfs_api, read_api, repo_api, storage_api, xet_api
 from .messages import Malformed, Origin, Refusal, Reply, Request, hub_error, origin_error, s3_error
 from .state import Call
 
@@ -42,6 +42,15 @@ ROUTES = {
         Route("discussions", "POST", f"{API}/discussions", repo_api.create_discussion),
         Route("discussions", "GET", f"{API}/discussions", repo_api.list_discussions),
         Route("discussions", "GET", f"{API}/discussions/(?P<number>[0-9]+)", repo_api.discussion_details),
+        Route(
+            "storage",
+            "GET",
+            "/api(?:/organizations/(?P<owner>[^/]+))?/settings/repositories",
+            storage_api.list_repositories,
+        ),
+        Route("refs", "GET", f"{API}/refs", storage_api.list_refs),
+        Route("lfs_files", "GET", f"{API}/lfs-files", storage_api.list_large_files),
+        Route("lfs_deletion", "POST", f"{API}/lfs-files/batch", storage_api.delete_large_files),
         Route("preupload", "POST", f"{API}/preupload/{REVISION}", commit_api.preupload),
         Route("commit", "POST", f"{API}/commit/{REVISION}", commit_api.commit),
         Route("paths_info", "POST", f"{API}/paths-info/{REVISION}", read_api.paths_info),

@@ -18,6 +18,7 @@ class Settings:
     page_size: int = 1000
     ranges: bool = True  # False: downloads of files ignore Range.
     quota_bytes: int | None = None  # For the large files of all repositories, committed or not.
+    paid_plan: bool = False  # Of the user, and of the organisation "org".
     discard: bool = False  # Keep only hashes and sizes of uploaded large files.
     tls: tuple[str | Path, str | Path] | None = None  # Certificate and key.
 

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/file_system.h"
+
+// Recognises what must not be uploaded by accident.
+namespace zrun::hub {
+
+// The part of `path` that is a usual name for credentials, such as .env or .ssh.
+std::optional<std::string> credential_name_in(const Path& path);
+
+struct Secrets {
+  bool has_private_key = false;
+  bool has_hub_token = false;  // `own_token`, or one of the Hub's form.
+};
+
+// Only a small text file is searched.
+Secrets find_secrets(const File& file, std::string_view own_token);
+
+}  // namespace zrun::hub
