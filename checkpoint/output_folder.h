@@ -77,8 +77,10 @@ class OutputFolder {
   // Finishes a publish_model() that was cut short.
   std::optional<Path> move_model_in();
   // From when a run begins to train until it publishes its model, an earlier model is out of date.
-  void mark_model_outdated();
+  // `is_ahead` if it is of a later step than the run began at, which holds for the run's restarts too.
+  void mark_model_outdated(bool is_ahead);
   bool is_model_outdated() const;
+  bool is_model_ahead() const;
 
  private:
   void require_claim() const;

@@ -50,9 +50,14 @@ std::optional<ModelRecord> OutputFolder::model_record() const {
   });
 }
 
-void OutputFolder::mark_model_outdated() {
+bool OutputFolder::is_model_ahead() const {
+  return is_model_outdated() && files_.open(folder_ / outdated_mark_name, OpenMode::read)->size() > 0;
+}
+
+void OutputFolder::mark_model_outdated(bool is_ahead) {
   require_claim();
-  write_file(files_, folder_ / outdated_mark_name, "");
+  if (is_model_ahead()) return;
+  write_file(files_, folder_ / outdated_mark_name, is_ahead ? "ahead\n" : "");
   files_.sync_folder(folder_);
 }
 

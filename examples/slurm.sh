@@ -3,7 +3,7 @@
 #
 #   sbatch examples/slurm.sh train.cfg [--key=value ...]
 #
-# All nodes must see zrun, the config and output_dir. Set save_steps too, because a kill may come unannounced.
+# All nodes must see zrun, the config and output_dir.
 #
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8

@@ -5,7 +5,7 @@
 namespace zrun::hub {
 
 Snapshot take_snapshot(const HubSettings& settings, const RepoId& repo_id, const std::string& revision,
-                       const std::string& text_path, const Observer& observer) {
+                       const std::vector<std::string_view>& text_paths, const Observer& observer) {
   constexpr int64_t max_text_bytes = 4 * mebi;
   require_valid(repo_id, revision);
   ProgressBoard board;
@@ -15,9 +15,10 @@ Snapshot take_snapshot(const HubSettings& settings, const RepoId& repo_id, const
     const Repo repo(link, repo_id);
     snapshot.commit = repo.revision(revision, stop).commit;
     snapshot.files = list_for_download(repo, snapshot.commit, stop);
-    const auto file = snapshot.files.find(text_path);
-    if (file != snapshot.files.end() && file->second.size <= max_text_bytes) {
-      snapshot.text = repo.read_small_file(snapshot.commit, text_path, stop);
+    for (const std::string_view path : text_paths) {
+      const auto file = snapshot.files.find(std::string(path));
+      if (file == snapshot.files.end() || file->second.size > max_text_bytes) continue;
+      snapshot.texts[file->first] = repo.read_small_file(snapshot.commit, file->first, stop);
     }
   });
   return snapshot;

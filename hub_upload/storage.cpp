@@ -17,7 +17,7 @@ bool has_free_plan(const Json& user, std::string_view owner) {
   });
 }
 
-Storage find_storage(const Repo& repo, bool is_private, const Stop& stop) {
+Storage find_storage(const Repo& repo, bool is_private, Json user, const Stop& stop) {
   Link& link = repo.link();
   const std::string action = "ask for the storage of " + repo.id().name;
   const std::string api = link.settings().endpoint + "/api";
@@ -26,7 +26,7 @@ Storage find_storage(const Repo& repo, bool is_private, const Stop& stop) {
     return response.ok() ? json_or_null(response.body) : Json();
   };
   const std::string_view owner = path_parts(repo.id().name).front();
-  const Json user = ask(api + "/whoami-v2");
+  if (user.is_null()) user = ask(api + "/whoami-v2");
   const Json own =
       ask(fmt::format("{}/{}s/{}?expand=usedStorage&expand=private", api, repo.id().type, repo.id().name));
   if (member(own, "private").is_boolean()) is_private = own["private"];
@@ -41,7 +41,7 @@ Storage find_storage(const Repo& repo, bool is_private, const Stop& stop) {
     if (refusal.status() == ExitStatus::try_again) throw;
   }
   return {std::max(all_bytes, integer_member(own, "usedStorage", 0)),
-          is_private && has_free_plan(user, owner) ? std::optional(free_private_bytes) : std::nullopt};
+          is_private && has_free_plan(user, owner) ? std::optional(free_private_bytes) : std::nullopt, user};
 }
 
 std::set<std::string> commits_of_all_refs(const Repo& repo, const Stop& stop) {
@@ -101,9 +101,9 @@ Result ask_of_repo(const HubSettings& settings, const RepoId& repo_id, const Obs
 }  // namespace
 
 Storage ask_for_storage(const HubSettings& settings, const RepoId& repo_id, bool would_be_private,
-                        const Observer& observer) {
+                        const Observer& observer, const Json& user) {
   return ask_of_repo<Storage>(settings, repo_id, observer, [&](const Repo& repo, const Stop& stop) {
-    return find_storage(repo, would_be_private, stop);
+    return find_storage(repo, would_be_private, user, stop);
   });
 }
 

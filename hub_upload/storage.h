@@ -15,11 +15,13 @@ struct Storage {
   int64_t used_bytes = 0;
   // Only that of a free account's private repositories is known.
   std::optional<int64_t> limit_bytes;
+  Json user;  // What the Hub says of the token's account.
 };
 
-// `would_be_private` is for a repository that does not exist yet.
+// `would_be_private` is for a repository that does not exist yet. The Hub seldom allows asking about the
+// account, so pass `user` on from an earlier answer.
 Storage ask_for_storage(const HubSettings& settings, const RepoId& repo_id, bool would_be_private,
-                        const Observer& observer);
+                        const Observer& observer, const Json& user = {});
 
 // Deletes the large files with these SHA-256s for good, except those that a branch, a tag or a pull request
 // still holds. Returns the bytes freed.

@@ -19,6 +19,7 @@ LaunchedRank::LaunchedRank(const Config& config, Communicator& job, const Consol
 }
 
 Hardware& LaunchedRank::start_hardware(const HardwareOptions& options, std::optional<int> gpu) {
+  hardware_.reset();
   hardware_ = std::make_unique<Hardware>(options, gpu, job_, display_.notifier());
   return *hardware_;
 }

@@ -26,7 +26,8 @@ std::unique_ptr<Publisher> start_publisher(const Config& config, Communicator& c
 
 class Trainer {
  public:
-  Trainer(const Config& config, LaunchedRank& rank, StopRequest stop, FileSystem& files)
+  Trainer(const Config& config, LaunchedRank& rank, StopRequest stop, FileSystem& files,
+          HubCheckpoints on_hub)
       : communicator_(rank.job()),
         display_(rank.display()),
         stop_(std::move(stop)),
@@ -35,7 +36,7 @@ class Trainer {
         gpu_(choose_gpu(config.device, communicator_, notify_)),
         claim_(config, communicator_, files, notify_),
         publisher_(start_publisher(config, communicator_)),
-        setup_(config, choose_checkpoint(config, claim_, communicator_, display_), gpu_, rank),
+        setup_(config, choose_checkpoint(config, on_hub, claim_, communicator_, display_), gpu_, rank),
         reporter_(display_, setup_),
         flops_(setup_.model.spec, setup_.model.parameters),
         log_(setup_.plan, setup_.model.parameters.model_layout().parameter_count(), communicator_.ranks()) {}
@@ -80,6 +81,7 @@ class Trainer {
   void start() {
     const Config& config = setup_.config;
     require_ranks_to_agree(setup_, communicator_);
+    fetch_awaited_checkpoint(setup_, claim_, communicator_, display_);
     if (config.profile) trace_.emplace();  // The ranks have just met, so their clocks start together.
     const Hardware& hardware = setup_.hardware;
     const ReplicaOptions sizes = setup_.shape().replica_options();
@@ -100,6 +102,7 @@ class Trainer {
                             [this] { return measured_peak_bytes(gpu_); }});
       fill_replica(*replica_, setup_);
     });
+    if (!config.hub_model_id.empty()) on_first_rank(communicator_, [&] { begin_publishing(); });
     saver_ =
         std::make_unique<Saver>(Saver::Parts{setup_, log_, replica_->engine, hardware.device(), communicator_,
                                              files_, claim_, publisher_.get(), notify_, trace()});
@@ -111,6 +114,20 @@ class Trainer {
     replica_->engine.publish_weights();
     optimizer_ = std::make_unique<Optimizer>(std::make_unique<detail::OptimizerState>(replica_->engine));
     relay_news(publisher_.get(), display_);
+  }
+
+  void begin_publishing() {
+    const ResultSizes sizes =
+        result_sizes(setup_.model, replica_->engine.sharding(), setup_.config.save_only_model);
+    const std::optional<std::string> forecast =
+        publisher_->begin({.id = describe_run(setup_).run_id(),
+                           .first_step = log_.progress().step(),
+                           .resumed_log = setup_.source.checkpoint ? log_.trainer_state() : "",
+                           .total_steps = setup_.plan.total_steps(),
+                           .save_interval = setup_.plan.save_interval(),
+                           .checkpoint_bytes = sizes.checkpoint_bytes,
+                           .model_bytes = sizes.model_bytes});
+    if (forecast) display_.say("hub      " + *forecast);
   }
 
   void take_step(int64_t step) {
@@ -219,9 +236,18 @@ int train(const Config& config, Communicator& communicator, const Console& conso
   LaunchedRank rank(config, communicator, console);
   std::optional<Trainer> trainer;
   int signal = 0;
+  const auto run = [&] {
+    try {
+      return trainer.emplace(config, rank, stop, files, HubCheckpoints::considered).run();
+    } catch (const AnotherRunOnHub&) {
+      if (!config.hub_overwrite) throw;
+    }
+    // The run was set up for that checkpoint's batch size and weights.
+    return trainer.emplace(config, rank, stop, files, HubCheckpoints::of_another_run).run();
+  };
   rank.run([&] {
     try {
-      signal = trainer.emplace(config, rank, stop, files).run();
+      signal = run();
     } catch (const SharedError&) {
       throw;
     } catch (const std::exception&) {

@@ -34,7 +34,7 @@ zrun_compile_in_groups(kernel_cases FOLDERS unit)
 zrun_add_test_objects(unit_cases
   unit/checkpoint_test.cpp unit/communicator_test.cpp unit/config_test.cpp unit/control_plane_test.cpp
   unit/core_test.cpp unit/data_test.cpp unit/deepspeed_files_test.cpp unit/engine_test.cpp unit/finetuning_test.cpp
-  unit/claim_test.cpp unit/rendezvous_test.cpp unit/saving_test.cpp unit/sharding_test.cpp
+  unit/claim_test.cpp unit/hub_budget_test.cpp unit/rendezvous_test.cpp unit/saving_test.cpp unit/sharding_test.cpp
   unit/int8_test.cpp unit/optimizer_test.cpp unit/model_test.cpp unit/planning_test.cpp unit/torch_files_test.cpp
   unit/stream_test.cpp unit/hub_api_test.cpp unit/journal_test.cpp unit/net_test.cpp unit/xet_test.cpp)
 target_link_libraries(unit_cases PUBLIC hwy::hwy PkgConfig::lz4)
@@ -117,6 +117,7 @@ if(ZRUN_TEST_PYTHON)
   zrun_add_program_test(installation train)
   zrun_add_program_test(hub_model hub)
   zrun_add_program_test(publishing hub)
+  zrun_add_program_test(publishing_runs hub)
   zrun_add_program_test(smollm2 download)
   set_tests_properties(smollm2 PROPERTIES SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in")
 endif()

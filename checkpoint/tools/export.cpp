@@ -5,6 +5,7 @@
 #include "checkpoint/tools/contents.h"
 #include "checkpoint/tools/opening.h"
 #include "checkpoint/tools/staged_folder.h"
+#include "checkpoint/weight_digest.h"
 
 namespace zrun::tools {
 namespace {
@@ -155,6 +156,7 @@ class Exporter {
     int64_t done_bytes = 0;
     std::vector<float> values;
     std::vector<std::byte> bytes;
+    const bool is_model = request_.format == ExportFormat::hf;
     size_t next = 0;
     for (const auto& [name, layout] : model.files) {
       const std::unique_ptr<File> file = files_.open(staged_.path() / name, OpenMode::create);
@@ -167,6 +169,12 @@ class Exporter {
           bytes.resize(chunk.size() * element_bytes(model.type));
           state_.read(source.tensor->name, source.field, chunk.begin, values);
           encode_floats(model.type, values, bytes);
+          if (is_model && !all_finite(model.type, bytes)) {
+            throw InputError(
+                "{} has values that are not finite; export an earlier checkpoint, or use --format state to "
+                "study this one",
+                in_quotes(source.tensor->name));
+          }
           file->write_at(offset + (chunk.begin * element_bytes(model.type)), bytes);
           observer_.progress("writing", done_bytes += std::ssize(bytes), total_bytes);
         });

@@ -35,6 +35,11 @@ bool is_checkpoint(const std::vector<std::string>& names) {
          std::ranges::any_of(names, [](const std::string& name) { return name.ends_with(".safetensors"); });
 }
 
+bool is_set_aside(const Path& folder) {
+  return folder.filename().native().starts_with("superseded-") &&
+         local_files().exists(folder.parent_path() / model_record_name);
+}
+
 // What a link leads to, without the folders that lie above the link too.
 Path way_to_target(const Path& link) {
   std::error_code unreadable;
@@ -156,6 +161,8 @@ void Selection::add_entry(const Path& path, const std::string& relative, std::st
     leave_out(relative, "the Hub allows no such name");
   } else if (name.starts_with(".zrun-")) {
     leave_out(relative, "zrun has not finished writing it");
+  } else if (is_folder && is_set_aside(path)) {
+    leave_out(relative, "it holds what an earlier run left; to send it, name it as the source");
   } else if (gitignore_.ignores(relative, is_folder)) {
     note_ignored(path, relative, is_folder);
   } else if (is_folder && fs::is_symlink(path, unreadable)) {

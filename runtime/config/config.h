@@ -15,6 +15,7 @@ namespace zrun {
 constexpr int64_t max_micro_batch_tokens = int64_t{1} << 24;
 
 enum class SaveStrategy { never, steps, epoch };
+enum class HubStrategy { end, every_save, checkpoint, all_checkpoints };
 
 // The keys chat_template and chat_template_jinja, at the top or in a dataset.
 struct TemplateChoice {
@@ -115,7 +116,18 @@ struct Config {
 
   std::string hub_model_id;  // Empty for none.
   std::optional<bool> hub_private_repo;
-  bool hub_takes_checkpoints = true;
+  std::optional<HubStrategy> hub_strategy;
+  bool hub_overwrite = false;
+  std::optional<int64_t> hub_total_limit;
+  std::optional<int64_t> hub_storage_limit;
+
+  bool publishes_saves() const { return !hub_model_id.empty() && hub_strategy != HubStrategy::end; }
+  // With each save, as transformers does.
+  bool publishes_unfinished_models() const { return publishes_saves() && hub_strategy.has_value(); }
+  bool publishes_checkpoints() const {
+    return publishes_saves() && (hub_strategy != HubStrategy::every_save || auto_resume_from_checkpoints);
+  }
+  bool resumes_from_hub() const { return publishes_saves() && auto_resume_from_checkpoints; }
 
   std::vector<std::string> notices;
 

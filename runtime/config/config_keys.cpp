@@ -212,9 +212,12 @@ constexpr auto top_keys = std::to_array<Key<Config>>({
     {"hub_private_repo", [](Config& c, Value v) { c.hub_private_repo = v.flag(); }},
     {"hub_strategy",
      [](Config& c, Value v) {
-       c.hub_takes_checkpoints =
-           v.choice<bool>({{"all_checkpoints", true}, {"checkpoint", true}, {"every_save", true}, {"end", false}});
+       c.hub_strategy = v.choice<HubStrategy>({{"all_checkpoints", HubStrategy::all_checkpoints}, {"checkpoint", HubStrategy::checkpoint},
+                                               {"every_save", HubStrategy::every_save}, {"end", HubStrategy::end}});
      }},
+    {"hub_overwrite", [](Config& c, Value v) { c.hub_overwrite = v.flag(); }},
+    {"hub_total_limit", [](Config& c, Value v) { c.hub_total_limit = limit(v); }},
+    {"hub_storage_limit", [](Config& c, Value v) { c.hub_storage_limit = v.bytes(); }},
 });
 
 }  // namespace

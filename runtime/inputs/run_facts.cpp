@@ -184,21 +184,32 @@ bool may_change_in_a_run(const std::string& name, const std::vector<std::string>
   return name == "max_steps" || name == "optimizer_state" || name == "gradient_dtype";
 }
 
-void require_same_run(const RunSetup& setup, const SavedState& checkpoint, const Settings& now,
-                      const std::vector<std::string>& changed) {
+void require_same_run(const RunSetup& setup, const SavedState& checkpoint) {
+  const std::string differences = differences_from_run(setup, checkpoint.manifest());
+  if (differences.empty()) return;
+  throw InputError(
+      "{0} is of another run, which differs in {1}; for a new run, choose another output_dir{2}, or to "
+      "continue "
+      "that checkpoint with these settings, add --resume_from_checkpoint={0}",
+      checkpoint.folder().string(), differences,
+      setup.config.overwrite_output_dir || setup.config.resume_from_checkpoint
+          ? " or turn auto_resume_from_checkpoints off"
+          : "");
+}
+
+}  // namespace
+
+std::string differences_from_run(const RunSetup& setup, const proto::Manifest& saved) {
+  Settings now = training_settings(setup);
+  now.merge(model_settings(setup.model.spec));
+  const std::vector<std::string> changed = changed_names(now, saved.run());
   std::vector<std::string> refused;
   for (const std::string& name : changed) {
     if (!may_change_in_a_run(name, changed, setup.config)) refused.push_back(name);
   }
   if (std::ranges::count(refused, "warmup_steps") > 0) std::erase(refused, "the warm-up");
-  if (refused.empty()) return;
-  throw InputError(
-      "{0} is of another run, which differs in {1}; for a new run, choose another output_dir, or to continue "
-      "that checkpoint with these settings, add --resume_from_checkpoint={0}",
-      checkpoint.folder().string(), describe_changes(refused, now, checkpoint.manifest()));
+  return describe_changes(refused, now, saved);
 }
-
-}  // namespace
 
 proto::RunFacts describe_run(const RunSetup& setup) {
   proto::RunFacts facts;
@@ -207,8 +218,14 @@ proto::RunFacts describe_run(const RunSetup& setup) {
   record(training_settings(setup), facts);
   const std::unique_ptr<SavedState>& checkpoint = setup.source.checkpoint;
   const std::string inherited = checkpoint ? checkpoint->manifest().run().run_id() : "";
-  facts.set_run_id(inherited.empty() ? to_hex(sha256(facts.SerializeAsString())).substr(0, 16) : inherited);
+  // With other data or another schedule, a checkpoint is the start of a new run.
+  const bool is_same_run = !inherited.empty() && differences_from_run(setup, checkpoint->manifest()).empty();
+  const std::string origin =
+      inherited.empty() ? "" : fmt::format("{} {}", inherited, checkpoint->manifest().progress().step());
+  facts.set_run_id(is_same_run ? inherited
+                               : to_hex(sha256(facts.SerializeAsString() + origin)).substr(0, 16));
   record(other_settings(setup), facts);
+  record({{std::string(named_checkpoint_setting), named_checkpoint_digest(setup.config)}}, facts);
   return facts;
 }
 
@@ -228,11 +245,19 @@ bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint
         "lora_alpha and peft_use_rslora as they were, or train a new adapter in another output_dir",
         checkpoint.folder().string(), describe_changes(changed, now, saved));
   }
-  if (setup.source.resumes_automatically) require_same_run(setup, checkpoint, now, altered);
+  if (setup.source.resumes_automatically) require_same_run(setup, checkpoint);
   if (saved.progress().step() < 0 || saved.progress().step() > setup.plan.total_steps()) {
     throw InputError(
         "the checkpoint is at step {}, but this run ends at step {}; raise max_steps or num_epochs",
         saved.progress().step(), setup.plan.total_steps());
+  }
+  if (const std::string differences = differences_from_run(setup, saved);
+      !differences.empty() && saved.progress().step() == setup.plan.total_steps()) {
+    throw InputError(
+        "the checkpoint is at this run's last step, so nothing would be trained with the new {}; raise "
+        "max_steps or "
+        "num_epochs, or name an earlier checkpoint",
+        differences);
   }
   std::vector<std::string> named = altered;
   std::erase(named, "the warm-up");  // warmup_steps says whether that matters.

@@ -64,6 +64,11 @@ WeightSource open_weight_source(const Config& config, WeightSource source, const
                                   "the checkpoint; give every host the same config, model and data",
                                   *other));
   }
+  if (!source.awaited_address.empty()) {
+    if (source.checkpoint->manifest().weights_only()) throw AnotherRunOnHub(config, "save_only_model");
+    const bool fits = source.checkpoint->difference_from(model.parameters.layout.tensors()).empty();
+    if (largest_of_all_ranks(communicator, fits ? 1 : 0) == 0) throw AnotherRunOnHub(config, "its tensors");
+  }
   on_every_rank(communicator, [&] {
     if (source.checkpoint) source.checkpoint->require(model.parameters.layout.tensors());
   });

@@ -12,6 +12,8 @@
 #include "runtime/inputs/model_origin.h"
 #include "runtime/inputs/weight_proof.h"
 #include "runtime/merging/merged_weights.h"
+#include "runtime/publishing/model_card.h"
+#include "runtime/shell_word.h"
 
 namespace zrun {
 namespace {
@@ -220,6 +222,15 @@ Path choose_adapter_to_merge(const Config& config, bool is_named) {
         "--lora_model_dir={}",
         config.output_dir.string(), adapter.string());
   }
+  const std::vector<int64_t> steps = OutputFolder(local_files(), config.output_dir).own_checkpoint_steps();
+  if (!is_named && !is_same_folder(adapter, config.output_dir) && !steps.empty()) {
+    throw InputError(
+        "the run in {0} has not finished; finish it, merge its newest checkpoint with --lora_model_dir={1}, "
+        "or "
+        "the adapter that it began with by --lora_model_dir={2}",
+        config.output_dir.string(),
+        OutputFolder(local_files(), config.output_dir).checkpoint(steps.back()).string(), adapter.string());
+  }
   return adapter;
 }
 
@@ -274,6 +285,8 @@ Path merge(const Config& config, bool adapter_is_named, const Console& console) 
   display.say(fmt::format("merging the adapter in {}, on {}, into {}", adapter.folder.string(),
                           format_count(std::ssize(adapter.modules), "module"), config.base_model.string()));
   merge_adapter(local_files(), adapter, request, display);
+  write_merged_model_card(config, request.target, display);
+  display.say(printable_line(fmt::format("to upload it: zupload {} ORG/REPO", shell_word(request.target))));
   return request.target;
 }
 

@@ -4,6 +4,8 @@
 #include "core/file_operations.h"
 #include "runtime/inputs/tuned_model.h"
 #include "runtime/planning/fitting.h"
+#include "runtime/publishing/hub_budget.h"
+#include "runtime/publishing/publisher.h"
 #include "runtime/saving/disk_budget.h"
 
 namespace zrun {
@@ -36,6 +38,7 @@ class Planner {
     describe_run();
     describe_memory();
     describe_disk();
+    if (!shape_.config.hub_model_id.empty()) describe_hub();
     describe_traffic();
     if (rates) describe_estimates(*rates);
     describe_fit();
@@ -149,6 +152,17 @@ class Planner {
          available
              ? fmt::format(", and {}{} is free", *available < most ? "ONLY " : "", format_bytes(*available))
              : "");
+  }
+
+  void describe_hub() {
+    const Config& config = shape_.config;
+    const ResultSizes sizes = result_sizes(*shape_.model, shape_.sharding(), config.save_only_model);
+    const StorageBudget budget(config, sizes.checkpoint_bytes, sizes.model_bytes);
+    const std::optional<int64_t> saves = config.publishes_saves() ? checkpoints_written() : 0;
+    const std::optional<int64_t> room = ask_for_room_on_hub(config);
+    json_["hub_bytes"] = saves ? OrderedJson(budget.needed_bytes(*saves)) : OrderedJson();
+    json_["hub_available_bytes"] = room ? OrderedJson(*room) : OrderedJson();
+    line("hub", "{}", budget.forecast(saves, room));
   }
 
   void describe_traffic() {

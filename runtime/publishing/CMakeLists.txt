@@ -1,3 +1,3 @@
 target_sources(zrun_runtime PRIVATE
-  checkpoint_upload.cpp hub_checkpoint.cpp latest_pointer.cpp loss_curve.cpp model_card.cpp model_upload.cpp
-  publisher.cpp upload_queue.cpp)
+  hub_budget.cpp hub_checkpoint.cpp latest_pointer.cpp loss_curve.cpp model_card.cpp published_files.cpp
+  publisher.cpp run_record.cpp run_repository.cpp upload_queue.cpp)

@@ -43,21 +43,31 @@ bool holds_tensors(const proto::FileRecord& file) { return file.name().ends_with
 
 class Fetch {
  public:
-  Fetch(Address address, const Path& output_dir, ProgressDisplay& display)
+  Fetch(Address address, hub::HubSettings settings, const Path& output_dir, ProgressDisplay& display)
       : address_(std::move(address)),
         output_(files_, output_dir),
         downloads_(output_dir / ".zrun-download"),
         display_(display),
         observer_(hub::display_observer(display)),
-        settings_(hub::for_reading(hub::HubSettings::from_environment())),
-        snapshot_(hub::take_snapshot(settings_, address_.repo, address_.revision,
-                                     std::string(latest_pointer_name), observer_)) {}
+        settings_(std::move(settings)),
+        snapshot_(hub::take_snapshot(settings_, address_.repo, address_.revision, {latest_pointer_name},
+                                     observer_)) {}
+
+  std::optional<RemoteCheckpoint> find_beyond(int64_t step) const {
+    const std::map<std::string, hub::RemoteFile> checkpoints = list_checkpoints(snapshot_.files);
+    if (checkpoints.empty() || (!checkpoints.contains("") && step > 0 && reached_step(snapshot_) <= step))
+      return std::nullopt;
+    const std::string folder = chosen_folder();
+    RemoteCheckpoint found{
+        fmt::format("hf://{}/{}@{}", address_.repo.name, folder.empty() ? "." : folder, snapshot_.commit),
+        manifest_of(folder)};
+    found.manifest.clear_files();
+    if (found.manifest.progress().step() <= step) return std::nullopt;
+    return found;
+  }
 
   Path run() {
-    const std::string folder =
-        address_.folder
-            ? *address_.folder
-            : choose_latest(snapshot_, address_.repo.name, [&] { return manifest_of("").progress().step(); });
+    const std::string folder = chosen_folder();
     const proto::Manifest manifest = manifest_of(folder);
     Path target = output_.checkpoint(manifest.progress().step());
     if (has_manifest(target, folder) && !find_fault(target)) {
@@ -79,6 +89,11 @@ class Fetch {
  private:
   static std::string path_in_repo(const std::string& folder, std::string_view name) {
     return Path(folder) / name;
+  }
+
+  std::string chosen_folder() const {
+    if (address_.folder) return *address_.folder;
+    return choose_latest(snapshot_, address_.repo.name, [&] { return manifest_of("").progress().step(); });
   }
 
   std::string name_of(const std::string& folder) const {
@@ -195,12 +210,19 @@ class Fetch {
 
 }  // namespace
 
+std::optional<RemoteCheckpoint> find_checkpoint_beyond(int64_t step, const std::string& repo,
+                                                       const Path& output_dir, ProgressDisplay& display) {
+  return Fetch({.repo = {repo}}, hub::HubSettings::from_environment(), output_dir, display).find_beyond(step);
+}
+
 Path fetch_checkpoint(const std::string& address, const Path& output_dir, ProgressDisplay& display) {
   try {
-    return Fetch(parse_address(address), output_dir, display).run();
+    return Fetch(parse_address(address), hub::for_reading(hub::HubSettings::from_environment()), output_dir,
+                 display)
+        .run();
   } catch (const Error& error) {
     display.clear();
-    throw Error(error.status(), fmt::format("resume_from_checkpoint: {}", error.what()));
+    throw Error(error.status(), fmt::format("cannot resume from the Hub: {}", error.what()));
   }
 }
 

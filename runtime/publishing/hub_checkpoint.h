@@ -1,11 +1,20 @@
 #pragma once
 
-#include "core/file_system.h"
+#include "checkpoint/manifest.h"
 #include "core/progress_display.h"
 
 namespace zrun {
 
 inline bool is_on_hub(const Path& checkpoint) { return checkpoint.string().starts_with("hf://"); }
+
+struct RemoteCheckpoint {
+  std::string address;       // With its commit.
+  proto::Manifest manifest;  // Without its files.
+};
+
+// The repository's newest checkpoint, if that is beyond `step`. Only its manifest is downloaded.
+std::optional<RemoteCheckpoint> find_checkpoint_beyond(int64_t step, const std::string& repo,
+                                                       const Path& output_dir, ProgressDisplay& display);
 
 // Downloads the checkpoint that `address` names, or its repository's newest, resumably. Returns its folder,
 // `output_dir`/checkpoint-STEP, which has that name only once it is whole.

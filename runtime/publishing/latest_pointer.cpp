@@ -15,7 +15,12 @@ std::string describe_folder(const std::string& folder) {
   return folder.empty() ? "the checkpoint at its top" : folder;
 }
 
-// The manifests of the checkpoints, by folder: "checkpoint-STEP", or empty for the top.
+bool came_before(const Json& pointer, const std::string& folder, const hub::RemoteFile& manifest) {
+  return hub::text_member(hub::member(pointer, "earlier"), folder) == short_id(manifest);
+}
+
+}  // namespace
+
 std::map<std::string, hub::RemoteFile> list_checkpoints(const hub::Listing& files) {
   std::map<std::string, hub::RemoteFile> manifests;
   for (const auto& [path, file] : files) {
@@ -27,7 +32,14 @@ std::map<std::string, hub::RemoteFile> list_checkpoints(const hub::Listing& file
   return manifests;
 }
 
-}  // namespace
+int64_t reached_step(const hub::Snapshot& snapshot) {
+  const Json pointer = hub::json_or_null(snapshot.text(latest_pointer_name));
+  int64_t step = 0;
+  for (const auto& [folder, manifest] : list_checkpoints(snapshot.files)) {
+    if (!came_before(pointer, folder, manifest)) step = std::max(step, step_in_name(folder).value_or(0));
+  }
+  return step;
+}
 
 std::string write_latest_pointer(const std::string& folder, const hub::Listing& files) {
   Json earlier = Json::object();
@@ -53,7 +65,7 @@ std::string choose_latest(const hub::Snapshot& snapshot, const std::string& repo
                       repo, doubt, repo,
                       checkpoints.rbegin()->first.empty() ? "." : checkpoints.rbegin()->first);
   };
-  const Json pointer = hub::json_or_null(snapshot.text.value_or(""));
+  const Json pointer = hub::json_or_null(snapshot.text(latest_pointer_name));
   std::string named = hub::text_member(pointer, "checkpoint");
   const bool has_pointer = snapshot.files.contains(std::string(latest_pointer_name));
   if (has_pointer &&
@@ -64,9 +76,7 @@ std::string choose_latest(const hub::Snapshot& snapshot, const std::string& repo
   // What the pointer does not know came after it, as when zupload finishes what a run could not.
   std::optional<std::pair<int64_t, std::string>> highest_later;
   for (const auto& [folder, manifest] : checkpoints) {
-    const bool is_known = (has_pointer && folder == named) ||
-                          hub::text_member(hub::member(pointer, "earlier"), folder) == short_id(manifest);
-    if (is_known) continue;
+    if ((has_pointer && folder == named) || came_before(pointer, folder, manifest)) continue;
     const std::pair found{folder.empty() ? step_at_top() : step_in_name(folder).value_or(0), folder};
     highest_later = std::max(highest_later.value_or(found), found);
   }

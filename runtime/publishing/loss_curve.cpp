@@ -118,6 +118,13 @@ std::string draw_series(const LossSeries& series, const Axis& steps, const Axis&
   return stroke(path, colour, 1.6) + dots;
 }
 
+std::string opening_tags() {
+  return fmt::format(
+      "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{0}\" height=\"{1}\" viewBox=\"0 0 {0} {1}\" "
+      "font-family=\"sans-serif\" font-size=\"13\">\n<rect width=\"{0}\" height=\"{1}\" fill=\"#fff\"/>\n",
+      width, height);
+}
+
 }  // namespace
 
 LossSeries read_losses(const Json& history, std::string_view key) {
@@ -132,6 +139,8 @@ LossSeries read_losses(const Json& history, std::string_view key) {
   }
   return series;
 }
+
+bool is_loss_curve(std::string_view picture) { return picture.starts_with(opening_tags()); }
 
 std::string draw_loss_curve(const LossSeries& training, const LossSeries& evaluation) {
   struct Curve {
@@ -159,10 +168,7 @@ std::string draw_loss_curve(const LossSeries& training, const LossSeries& evalua
   losses.widen_to_ticks();
 
   // The white ground keeps it readable on a dark page.
-  std::string svg = fmt::format(
-      "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{0}\" height=\"{1}\" viewBox=\"0 0 {0} {1}\" "
-      "font-family=\"sans-serif\" font-size=\"13\">\n<rect width=\"{0}\" height=\"{1}\" fill=\"#fff\"/>\n",
-      width, height);
+  std::string svg = opening_tags();
   svg += draw_grid(steps, losses);
   double legend_x = left;
   for (const Curve& curve : curves) {

@@ -17,6 +17,9 @@ using LossSeries = std::vector<LossPoint>;
 // The entries of trainer_state.json's log_history that have `key`.
 LossSeries read_losses(const Json& history, std::string_view key);
 
+// Whether draw_loss_curve could have made it.
+bool is_loss_curve(std::string_view picture);
+
 // An SVG picture, whose size does not grow with the run. Empty if no loss is finite.
 std::string draw_loss_curve(const LossSeries& training, const LossSeries& evaluation);
 

@@ -22,7 +22,7 @@ std::string seal_of(std::string_view text) {
 }
 
 // A repository's name has no quote, bracket or backtick, so quotes and code spans keep it literal.
-std::string introduction(const Config& config) {
+std::string introduction(const Config& config, std::string_view ending = "") {
   const bool has_parent = !config.reinit_weights && ModelOrigin::is_hub_id(config.base_model);
   const std::string kind = config.trains_lora ? "LoRA adapter" : "Model";
   const std::string parent = config.base_model.string();
@@ -36,7 +36,7 @@ std::string introduction(const Config& config) {
   } else {
     text += config.reinit_weights ? "Trained from scratch" : "Fine-tuned";
   }
-  return text + " with zrun " ZRUN_VERSION ".\n";
+  return text + fmt::format("{} with zrun " ZRUN_VERSION ".\n", ending);
 }
 
 std::string last_loss_row(std::string_view name, const LossSeries& series) {
@@ -87,6 +87,11 @@ bool holds_unedited_card(FileSystem& files, const Path& folder) {
          is_unedited_card(read_file(files, folder / readme_name, 16 * mebi));
 }
 
+bool holds_foreign_curve(FileSystem& files, const Path& folder) {
+  return files.exists(folder / loss_curve_name) &&
+         !is_loss_curve(read_file(files, folder / loss_curve_name, 16 * mebi));
+}
+
 // It holds numbers and names of repositories, but no path and no other text of the user's.
 ModelCard make_model_card(const Config& config, const Json& trainer_state) {
   const Json& history = hub::member(trainer_state, "log_history");
@@ -110,7 +115,9 @@ bool save_model_card(FileSystem& files, const Path& folder, const ModelCard& car
   if (files.exists(readme) && !holds_unedited_card(files, folder)) return false;
   // Half a card would count as an edited one, and never be replaced.
   const Path draft = folder / ".zrun-card";
-  if (!card.loss_curve.empty()) replace_file(files, folder / loss_curve_name, card.loss_curve, draft);
+  if (!card.loss_curve.empty() && !holds_foreign_curve(files, folder)) {
+    replace_file(files, folder / loss_curve_name, card.loss_curve, draft);
+  }
   replace_file(files, readme, card.readme, draft);
   files.sync_folder(folder);
   return true;
@@ -141,11 +148,26 @@ std::optional<ModelCard> write_model_card(const Config& config, ProgressDisplay&
   return card;
 }
 
+void write_merged_model_card(const Config& config, const Path& folder, ProgressDisplay& display) {
+  Config whole;
+  whole.base_model = config.base_model;
+  ModelCard card{.readme = introduction(whole, " by LoRA, and merged") + "\n"};
+  card.readme += seal_of(card.readme);
+  try {
+    save_model_card(local_files(), folder, card);
+  } catch (const Error& error) {
+    display.say(fmt::format("warning: the model card is not saved: {}", printable_line(error.what())));
+  }
+}
+
 void refresh_model_card(const Config& config, ProgressDisplay& display) {
   FileSystem& files = local_files();
   const Path curve = config.output_dir / loss_curve_name;
   try {
-    if (!files.exists(config.output_dir / readme_name)) return files.remove_all(curve);
+    if (!files.exists(config.output_dir / readme_name)) {
+      if (!holds_foreign_curve(files, config.output_dir)) files.remove_all(curve);
+      return;
+    }
     if (!files.exists(curve) && !holds_unedited_card(files, config.output_dir)) return;
   } catch (const Error& error) {
     return display.say(

@@ -19,8 +19,11 @@ bool is_unedited_card(std::string_view readme);
 // Makes and saves the card of the result in output_dir. A failure is only a warning: the result is safe.
 std::optional<ModelCard> write_model_card(const Config& config, ProgressDisplay& display);
 
-// The same, but only in place of an earlier run's unedited card, which would describe another model.
-// A curve whose card has been deleted is removed.
+// For the model that `zrun merge` has written into `folder`.
+void write_merged_model_card(const Config& config, const Path& folder, ProgressDisplay& display);
+
+// As write_model_card, but only in place of an earlier run's unedited card, which would describe another
+// model. A curve whose card has been deleted is removed.
 void refresh_model_card(const Config& config, ProgressDisplay& display);
 
 }  // namespace zrun

@@ -1,26 +1,27 @@
 #include "runtime/publishing/publisher.h"
 
-#include "checkpoint/model_files.h"
-#include "runtime/publishing/checkpoint_upload.h"
-#include "runtime/publishing/model_upload.h"
+#include "checkpoint/output_folder.h"
+#include "runtime/inputs/model_origin.h"
+#include "runtime/publishing/run_repository.h"
 #include "runtime/publishing/upload_queue.h"
+#include "runtime/shell_word.h"
 
 namespace zrun {
 namespace {
 
 constexpr double patience_at_start_s = 3;
+constexpr double patience_before_resume_s = 60;
 // Xet holds 8 MiB for each, and for two more.
 constexpr int connections_beside_training = 8;
 
-std::string shell_word(const std::string& word) {
-  const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 ||
-           std::string_view("/._-").find(static_cast<char>(letter)) != std::string_view::npos;
-  };
-  if (std::ranges::all_of(word, is_plain)) return word;
-  std::string quoted = "'";
-  for (const char letter : word) quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
-  return quoted + "'";
+// Ends a call to the Hub that takes longer.
+hub::Observer observer_with_deadline(double seconds, const std::string& endpoint, Notify notify) {
+  return {.notify = std::move(notify),
+          .progress = [deadline_s = hub::now_s() + seconds, endpoint](const TransferProgress& progress) {
+            if (hub::now_s() < deadline_s) return;
+            throw Error(ExitStatus::try_again,
+                        progress.trouble.empty() ? endpoint + " has not answered" : progress.trouble);
+          }};
 }
 
 class HubPublisher final : public Publisher {
@@ -32,15 +33,29 @@ class HubPublisher final : public Publisher {
     target_.insists_on_private = config.hub_private_repo == true;
     target_.needs_every_file = true;
     target_.public_switch = "hub_private_repo: false";
-    check_access();
+    if (publishes_to_base(config) && !config.hub_overwrite) {
+      throw InputError(
+          "hub_model_id is base_model; choose another, or publish over it with --hub_overwrite=true");
+    }
+    ask_at_start([&](const Access& access) {
+      hub::prepare_repository(access.settings, access.target, access.observer);
+    });
+  }
+
+  std::optional<std::string> begin(PublishedRun run) override {
+    repository_ = std::make_unique<RunRepository>(config_, std::move(run));
+    std::optional<std::string> forecast;
+    if (has_answered_) ask_at_start([&](const Access& access) { forecast = repository_->check(access); });
+    return forecast;
   }
 
   void offer(const Path& checkpoint) override {
     const Path folder = checkpoint.has_filename() ? checkpoint : checkpoint.parent_path();
-    hub::HubSettings settings = settings_;
-    settings.most_connections = connections_beside_training;
-    const auto send = [settings, folder](const hub::UploadRequest& options, const hub::Observer& observer) {
-      return upload_checkpoint(settings, options, folder, observer);
+    const auto send = [this, folder](Access access) {
+      access.settings.most_connections = connections_beside_training;
+      std::string address = repository_->send_save(access, folder, is_ending_);
+      was_left_out_ = address.empty();
+      return address;
     };
     const std::scoped_lock lock(mutex_);
     newest_ = folder;
@@ -52,7 +67,16 @@ class HubPublisher final : public Publisher {
   std::vector<std::string> take_news() override { return checkpoints_.take_news(); }
 
   void finish_checkpoints(ProgressDisplay& display, const std::function<bool()>& cancelled) override {
-    const std::optional<Error> obstacle = checkpoints_.drain(display, cancelled, patience_s());
+    std::optional<Error> obstacle = checkpoints_.drain(display, cancelled, patience_s());
+    if (!obstacle && was_left_out_) {
+      is_ending_ = true;  // No later save is left to wait for.
+      offer(Path(newest_));
+      obstacle = checkpoints_.drain(display, cancelled, patience_s());
+      if (!obstacle && was_left_out_ && config_.publishes_checkpoints()) {
+        display.say(
+            fmt::format("note: the Hub has no room for {}, so it is only on this disk", newest_.string()));
+      }
+    }
     if (!obstacle) return;
     const std::scoped_lock lock(mutex_);
     const std::string folder = shell_word(newest_);
@@ -65,9 +89,8 @@ class HubPublisher final : public Publisher {
       lost_checkpoint_ = Error(obstacle->status(), message);
       return;
     }
-    if (std::ranges::any_of(local_files().list(config_.output_dir), is_config_file)) {
-      message += how_to_send_model();
-    }
+    const OutputFolder output(local_files(), config_.output_dir);
+    if (output.model_record() && !output.is_model_outdated()) message += how_to_send_model();
     throw Error(obstacle->status(), message);
   }
 
@@ -75,10 +98,7 @@ class HubPublisher final : public Publisher {
     const std::optional<ModelCard> card = write_model_card(config_, display);
     UploadQueue queue(UploadQueue::Priority::normal);
     queue.offer(parcel(config_.output_dir, "the model",
-                       [&](const hub::UploadRequest& options, const hub::Observer& observer) {
-                         return upload_model(settings_, with_model(options, config_.output_dir), card,
-                                             observer);
-                       }));
+                       [&](const Access& access) { return repository_->send_model(access, card); }));
     if (const std::optional<Error> obstacle = queue.drain(display, cancelled, patience_s())) {
       throw Error(obstacle->status(),
                   fmt::format("the model is saved in {}, but its upload is not finished: {}{}",
@@ -88,23 +108,29 @@ class HubPublisher final : public Publisher {
   }
 
  private:
-  using Send = std::function<std::string(const hub::UploadRequest&, const hub::Observer&)>;
+  using Access = RunRepository::Access;
+  using Send = std::function<std::string(const Access&)>;
 
-  void check_access() {
-    const double deadline_s = hub::now_s() + patience_at_start_s;
-    const hub::Observer observer{.notify = [&](const std::string& message) { checkpoints_.pass_on(message); },
-                                 .progress =
-                                     [&](const TransferProgress& progress) {
-                                       if (hub::now_s() < deadline_s) return;
-                                       throw Error(ExitStatus::try_again,
-                                                   progress.trouble.empty()
-                                                       ? settings_.endpoint + " has not answered"
-                                                       : progress.trouble);
-                                     }};
+  void ask_at_start(const std::function<void(const Access&)>& ask) {
+    const bool needs_answer = config_.resumes_from_hub();
+    const double seconds = needs_answer
+                               ? std::clamp(patience_s(), patience_at_start_s, patience_before_resume_s)
+                               : patience_at_start_s;
+    const auto pass_on = [&](const std::string& message) { checkpoints_.pass_on(message); };
     try {
-      hub::prepare_repository(settings_, target_, observer);
+      // Once the Hub has answered, it is worth the wait for several calls.
+      ask({settings_, target_,
+           observer_with_deadline(has_answered_ ? patience_before_resume_s : seconds, settings_.endpoint,
+                                  pass_on)});
+      has_answered_ = true;
     } catch (const Error& error) {
       if (error.status() != ExitStatus::try_again) throw InputError("hub_model_id: {}", error.what());
+      if (needs_answer) {
+        throw Error(error.status(),
+                    fmt::format("cannot tell whether {} has a newer checkpoint: {}; try again, or run "
+                                "without the Hub by adding --hub_model_id=",
+                                config_.hub_model_id, error.what()));
+      }
       checkpoints_.report_failure(error.what());
     }
   }
@@ -115,7 +141,7 @@ class HubPublisher final : public Publisher {
               hub::UploadRequest options = target_;
               options.insists_on_private = options.insists_on_private || was_made_public_;
               try {
-                return send(options, observer);
+                return send({settings_, options, observer});
               } catch (const hub::NotPrivate&) {
                 was_made_public_ = true;
                 throw;
@@ -133,20 +159,25 @@ class HubPublisher final : public Publisher {
   }
 
   std::string how_to_send_model() const {
-    const hub::UploadRequest options = with_model(target_, config_.output_dir);
-    std::string command = zupload_command(options.source);
-    for (const std::string& pattern : options.include) {
-      if (!pattern.ends_with(".safetensors")) command += " --include " + shell_word(pattern);
+    std::string command = zupload_command(config_.output_dir);
+    for (const std::string& name : PublishedFiles::of_model(config_.output_dir).names) {
+      if (!name.starts_with("model-")) command += " --include " + shell_word(name);
     }
     command += " --include 'model*.safetensors' --exclude '*/'";
-    for (const std::string& pattern : options.delete_patterns) command += " --delete " + shell_word(pattern);
+    if (!config_.trains_lora) {
+      for (const std::string& pattern : weight_file_patterns()) command += " --delete " + shell_word(pattern);
+    }
     return "\nTo send the model: " + command;
   }
 
   Config config_;
   hub::HubSettings settings_;
   hub::UploadRequest target_;
+  std::unique_ptr<RunRepository> repository_;
+  bool has_answered_ = false;
   std::atomic<bool> was_made_public_ = false;
+  std::atomic<bool> was_left_out_ = false;  // The save whose turn was last.
+  std::atomic<bool> is_ending_ = false;
   std::mutex mutex_;
   Path newest_;
   std::optional<Error> lost_checkpoint_;
@@ -154,6 +185,26 @@ class HubPublisher final : public Publisher {
 };
 
 }  // namespace
+
+bool publishes_to_base(const Config& config) {
+  return ModelOrigin::is_hub_id(config.base_model) &&
+         to_lower_ascii(config.base_model.string()) == to_lower_ascii(config.hub_model_id);
+}
+
+std::optional<int64_t> ask_for_room_on_hub(const Config& config) {
+  const hub::HubSettings settings = hub::HubSettings::from_environment();
+  hub::Storage storage;
+  try {
+    if (!settings.token.empty()) {
+      storage = hub::ask_for_storage(
+          settings, {config.hub_model_id}, config.hub_private_repo != false,
+          observer_with_deadline(patience_at_start_s, settings.endpoint, hub::Observer().notify));
+    }
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+  return room_on_hub(config, storage);
+}
 
 std::unique_ptr<Publisher> make_publisher(const Config& config) {
   return std::make_unique<HubPublisher>(config);

@@ -12,7 +12,8 @@ namespace zrun {
 struct Parcel {
   Path folder;
   std::string name;  // For messages.
-  // One attempt, which goes on from the last. Returns the address of the result.
+  // One attempt, which goes on from the last. Returns the address of the result, or nothing if it has chosen
+  // to send nothing.
   std::function<std::string(const hub::Observer&)> send;
 };
 

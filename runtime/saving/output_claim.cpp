@@ -84,7 +84,9 @@ void OutputClaim::refuse_to_overwrite() const {
 
 void OutputClaim::make_way(bool has_steps_left) {
   on_first_rank(communicator_, [&] {
-    if (has_steps_left && !folder_.model_files().empty()) folder_.mark_model_outdated();
+    if (has_steps_left && !folder_.model_files().empty()) {
+      folder_.mark_model_outdated(folder_.model_record().value_or(ModelRecord{}).step >= own_steps_.end);
+    }
     std::vector<int64_t> steps = folder_.checkpoint_steps();
     std::erase_if(steps, [&](int64_t step) { return step >= own_steps_.begin && step < own_steps_.end; });
     if (steps.empty()) return;
@@ -97,7 +99,8 @@ void OutputClaim::make_way(bool has_steps_left) {
 
 EarlierModel OutputClaim::fate_of_earlier_model(const std::string& run_id) const {
   const std::optional<ModelRecord> earlier = folder_.model_record();
-  const bool is_own_past = earlier && earlier->run_id == run_id && earlier->step < own_steps_.end;
+  const bool is_own_past =
+      earlier && earlier->run_id == run_id && earlier->step < own_steps_.end && !folder_.is_model_ahead();
   return is_own_past || deletes_set_aside() ? EarlierModel::replaced : EarlierModel::set_aside;
 }
 

@@ -1,5 +1,6 @@
 #include "runtime/saving/resume.h"
 
+#include "runtime/inputs/run_facts.h"
 #include "runtime/job.h"
 #include "runtime/publishing/hub_checkpoint.h"
 #include "runtime/saving/verified_checkpoint.h"
@@ -15,17 +16,91 @@ Path fetch_together(const Config& config, const std::string& address, Communicat
   return config.output_dir / text_from_first_rank(communicator, fetch);
 }
 
+// Enough of a checkpoint on the Hub to set a run up for it.
+class AwaitedCheckpoint final : public SavedState {
+ public:
+  AwaitedCheckpoint(Path address, proto::Manifest manifest)
+      : address_(std::move(address)), manifest_(std::move(manifest)) {}
+
+  const Path& folder() const override { return address_; }
+  const proto::Manifest& manifest() const override { return manifest_; }
+  void read(const std::string& /*tensor*/, StateField /*field*/, int64_t /*first_element*/,
+            std::span<float> /*values*/) override {
+    fail();
+  }
+  std::string read_whole_file(std::string_view /*name*/) override { fail(); }
+  std::vector<Damage> verify(const Verification& /*how*/) override { fail(); }
+
+ private:
+  [[noreturn]] void fail() const { throw SystemError("{} has not been downloaded", address_.string()); }
+
+  Path address_;
+  proto::Manifest manifest_;
+};
+
+bool follows_named_checkpoint(const Config& config, const proto::Manifest& manifest) {
+  return setting_of(manifest, named_checkpoint_setting) == named_checkpoint_digest(config);
+}
+
+std::vector<int64_t> steps_after_named(const Config& config, const OutputFolder& folder,
+                                       Communicator& communicator) {
+  return Json::parse(text_from_first_rank(communicator, [&] {
+    std::vector<int64_t> steps = folder.own_checkpoint_steps();
+    std::erase_if(steps, [&](int64_t step) {
+      try {
+        return !follows_named_checkpoint(config, read_manifest(local_files(), folder.checkpoint(step)));
+      } catch (const InputError&) {
+        return true;
+      }
+    });
+    return Json(steps).dump();
+  }));
+}
+
+std::optional<WeightSource> await_checkpoint_beyond(int64_t step, bool names_folder, const Config& config,
+                                                    Communicator& communicator, ProgressDisplay& display) {
+  std::optional<RemoteCheckpoint> found;
+  std::string address = text_from_first_rank(communicator, [&] {
+    found = find_checkpoint_beyond(step, config.hub_model_id, config.output_dir, display);
+    return found && (!names_folder || follows_named_checkpoint(config, found->manifest)) ? found->address
+                                                                                         : "";
+  });
+  if (address.empty()) return std::nullopt;
+  proto::Manifest manifest;
+  const std::string bytes =
+      text_from_first_rank(communicator, [&] { return found ? found->manifest.SerializeAsString() : ""; });
+  expect(manifest.ParseFromString(bytes), "a manifest from rank 0");
+  return WeightSource{.checkpoint = std::make_unique<AwaitedCheckpoint>(address, std::move(manifest)),
+                      .resumes_automatically = true,
+                      .awaited_address = address};
+}
+
 }  // namespace
 
-WeightSource choose_checkpoint(const Config& config, OutputClaim& claim, Communicator& communicator,
-                               ProgressDisplay& display) {
+void fetch_awaited_checkpoint(RunSetup& setup, OutputClaim& claim, Communicator& communicator,
+                              ProgressDisplay& display) {
+  WeightSource& source = setup.source;
+  if (source.awaited_address.empty()) return;
+  const std::string differences = differences_from_run(setup, source.checkpoint->manifest());
+  if (!differences.empty()) throw AnotherRunOnHub(setup.config, differences);
+  const Path folder =
+      fetch_together(setup.config, std::exchange(source.awaited_address, ""), communicator, display);
+  source.checkpoint = open_verified(folder, Verification::Scope::what_reading_leaves, Damage::Place::state,
+                                    communicator, display);
+  claim.continue_from(folder);
+}
+
+WeightSource choose_checkpoint(const Config& config, HubCheckpoints own_repository, OutputClaim& claim,
+                               Communicator& communicator, ProgressDisplay& display) {
   std::optional<Path> named = config.resume_from_checkpoint;
   const bool on_hub = named && is_on_hub(*named);
   std::vector<int64_t> steps;
-  // As in axolotl, a folder that is named comes first. The Hub is for a machine that has nothing sound.
-  if (config.auto_resume_from_checkpoints && (!named || on_hub)) {
+  if (config.auto_resume_from_checkpoints) {
+    // As in axolotl, a folder that is named comes first, but a restart must not go back to it.
+    const bool names_folder = named && !on_hub;
     const OutputFolder& folder = claim.folder();
-    steps = list_together(folder, communicator);
+    steps =
+        names_folder ? steps_after_named(config, folder, communicator) : list_together(folder, communicator);
     const auto open = [&](const Path& path) {
       auto checkpoint =
           open_verified(path, Verification::Scope::all, Damage::Place::header, communicator, display);
@@ -34,9 +109,14 @@ WeightSource choose_checkpoint(const Config& config, OutputClaim& claim, Communi
       claim.continue_from(path);
       return checkpoint;
     };
-    if (auto newest = open_newest(folder, steps, open, display)) {
-      return {.checkpoint = std::move(newest), .resumes_automatically = true};
+    std::unique_ptr<SavedState> newest = open_newest(folder, steps, open, display);
+    if (config.resumes_from_hub() && own_repository == HubCheckpoints::considered) {
+      const int64_t step = newest ? newest->manifest().progress().step() : 0;
+      if (auto awaited = await_checkpoint_beyond(step, names_folder, config, communicator, display))
+        return std::move(*awaited);
     }
+    if (newest) return {.checkpoint = std::move(newest), .resumes_automatically = true};
+    if (names_folder) steps.clear();
   }
   if (steps.empty()) {
     claim.continue_from(on_hub ? std::nullopt : named);

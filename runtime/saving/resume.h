@@ -3,14 +3,20 @@
 #include "checkpoint/saved_state.h"
 #include "comm/communicator.h"
 #include "core/progress_display.h"
-#include "runtime/inputs/weight_source.h"
+#include "runtime/inputs/run_setup.h"
 #include "runtime/saving/output_claim.h"
 
 namespace zrun {
 
+enum class HubCheckpoints { considered, of_another_run };
+
 // Collective. Sets only the checkpoint that the run continues from, if any. Whatever is read from it can be
-// trusted.
-WeightSource choose_checkpoint(const Config& config, OutputClaim& claim, Communicator& communicator,
-                               ProgressDisplay& display);
+// trusted. One in hub_model_id is only awaited, because it may turn out to be of another run.
+WeightSource choose_checkpoint(const Config& config, HubCheckpoints own_repository, OutputClaim& claim,
+                               Communicator& communicator, ProgressDisplay& display);
+
+// Collective. Downloads the checkpoint that `setup` awaits, if any, or throws AnotherRunOnHub.
+void fetch_awaited_checkpoint(RunSetup& setup, OutputClaim& claim, Communicator& communicator,
+                              ProgressDisplay& display);
 
 }  // namespace zrun

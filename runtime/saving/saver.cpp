@@ -128,7 +128,7 @@ void Saver::start_writing(Occasion occasion) {
     order.manifest = describe_checkpoint(parts_.setup, parts_.log, parts_.engine, facts_);
     order.is_rolling = occasion == Occasion::rolling;
     if (copy_) order.copy = &*copy_;
-    if (!config_.hub_model_id.empty() && config_.hub_takes_checkpoints) order.whole_hashes = WholeHashes::yes;
+    if (config_.publishes_saves()) order.whole_hashes = WholeHashes::yes;
     save_.emplace(parts_.communicator, parts_.files, folder_, std::move(order));
     saving_updates_ = parts_.log.progress().updates();
     holds_state_ = true;
@@ -221,7 +221,7 @@ void Saver::begin_pruning() {
 
 void Saver::offer_to_hub() const {
   const Path checkpoint = folder_.checkpoint(saved_step_);
-  if (parts_.publisher == nullptr || !config_.hub_takes_checkpoints) return;
+  if (parts_.publisher == nullptr || !config_.publishes_saves()) return;
   if (parts_.files.exists(checkpoint / manifest_name)) parts_.publisher->offer(checkpoint);
 }
 

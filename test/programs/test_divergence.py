@@ -1,7 +1,9 @@
 """Exit status 0 means a good model."""
 
+from pathlib import Path
+
 import pytest
-from harness import checkpoints_in, logged, small_job
+from harness import ZRUN, checkpoints_in, logged, run, small_job
 
 
 @pytest.fixture
@@ -31,6 +33,16 @@ def test_a_run_that_has_diverged_writes_no_model_however_often_it_is_started(job
     for said in fails_twice(job, 2, **keys, **saving):
         assert "the run has diverged" in said
         assert cause in said
+
+
+def test_neither_another_rate_nor_an_export_makes_a_model_of_a_diverged_run(job):
+    fails_twice(job, learning_rate=1e39, max_steps=1)
+    assert job.launch(resume_from_checkpoint="out/checkpoint-1", max_steps=1).returncode == 2
+    result = run(
+        [Path(ZRUN).with_name("zckpt"), "export", "out/checkpoint-1", "copy", "--format", "hf"], job.folder
+    )
+    assert (result.returncode, "not finite" in result.stderr) == (2, True)
+    assert not list(job.folder.glob("[oc]*/model.safetensors"))
 
 
 def test_the_last_update_is_checked_before_the_sound_checkpoints_go(job):

@@ -97,6 +97,46 @@ def test_an_automatic_resume_allows_more_steps_other_ranks_and_less_memory(job):
     assert "resumed from out/checkpoint-2" in result.stderr
 
 
+def test_a_named_checkpoint_with_other_data_begins_a_run_that_spares_its_parent(job):
+    first = (job.train() / "model.safetensors").read_bytes()
+    keys = {
+        "resume_from_checkpoint": "out/checkpoint-2",
+        "datasets": "[{path: other.jsonl}]",
+        "save_total_limit": 1,
+    }
+    assert "nothing would be trained with the new datasets" in refusal(job.launch(**keys))
+    assert checkpoints_in(job.train(**keys, max_steps=4)) == [2, 4]
+    assert (job.folder / "out" / "superseded-1" / "model.safetensors").read_bytes() == first
+
+
+def test_a_restart_does_not_go_back_to_the_named_checkpoint_or_lose_a_later_model(job):
+    job.train()
+    later = (job.train(max_steps=3, save_strategy="no") / "model.safetensors").read_bytes()
+    keys = {"resume_from_checkpoint": "out/checkpoint-2", "save_steps": 10**6}
+    with running(job, **keys, max_steps=10**6, logging_steps=2) as process:
+        process.send_signal(signal.SIGTERM)
+        process.wait(60)
+    newest = checkpoints_in(job.folder / "out")[-1]
+    assert f"resumed from out/checkpoint-{newest}" in job.launch(2, **keys, max_steps=newest + 1).stderr
+    assert (job.folder / "out" / "superseded-1" / "model.safetensors").read_bytes() == later
+
+
+def test_a_merge_refuses_the_adapter_that_an_unfinished_run_began_with(job):
+    job.train(**LORA, output_dir="first")
+    job = Job(
+        job.folder,
+        base_model="base",
+        datasets=[{"path": "rows.jsonl"}],
+        lora_model_dir="first",
+        adapter="lora",
+    )
+    with running(job, max_steps=10**6) as process:
+        process.send_signal(signal.SIGTERM)
+        process.wait(60)
+    assert "the run in out has not finished" in refusal(job.launch(1, "merge"))
+    assert job.launch(1, "merge", lora_model_dir="first").returncode == 0
+
+
 def test_a_run_remembers_its_base_through_a_resume_without_its_weights(job):
     job.train()
     (job.folder / "base" / "model.safetensors").unlink()

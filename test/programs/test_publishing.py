@@ -21,6 +21,7 @@ from hub_harness import BULK, HF, REPO, digests, on_nth
 from testhub import Fault, Reply
 
 POINTER = "zrun-latest.json"
+RECORD = "zrun-run.json"
 CARD = {"README.md", "zrun-loss.svg"}
 SHARD = "bf16_zero_pp_rank_0_optim_states.safetensors"
 ADDRESS = f"hf://{REPO}"
@@ -76,7 +77,7 @@ def wait_until(condition, log):
 def remote(site, folder=""):
     """The digests of the files directly in a folder of the repository."""
     paths = ((path.rpartition("/"), digest) for path, digest in site.hub.files(REPO).items())
-    return {name: digest for (parent, _, name), digest in paths if parent == folder}
+    return {name: digest for (parent, _, name), digest in paths if parent == folder and name != RECORD}
 
 
 def top_of(folder):
@@ -238,10 +239,12 @@ def test_a_flipped_bit_is_named_and_not_committed_but_the_model_goes_up(site, tr
     site.use(way)
     site.hub.settings.part_bytes = 9001
     site.environment["HF_HUB_DISABLE_XET"] = str(int(way != "xet"))
-    site.hub.intercept = on_nth(1, moment, lambda: flip_a_bit(trainer.out / "checkpoint-2" / name))
+    site.hub.intercept = on_nth(
+        1 + (moment == "tree"), moment, lambda: flip_a_bit(trainer.out / "checkpoint-2" / name)
+    )
     errors = trainer.train(status=1)
     assert f"out/checkpoint-2/{name} is damaged" in errors
-    assert site.hub.files(REPO) == top_of(trainer.out)
+    assert (remote(site), remote(site, "checkpoint-2")) == (top_of(trainer.out), {})
 
 
 @pytest.mark.parametrize("rots", [False, True])
@@ -299,7 +302,7 @@ def test_the_writers_digest_spares_lfs_its_first_pass(site, trainer):
 def test_the_newest_checkpoint_is_not_an_earlier_runs_higher_one(site, trainer):
     trainer.train(2, max_steps=4, output_dir="earlier")
     site.run("zupload", "earlier/checkpoint-2", REPO, "checkpoint-2")
-    trainer.train(seed=7)
+    trainer.train(seed=7, hub_overwrite=True)
     assert remote(site, "checkpoint-2") == digests(trainer.out / "checkpoint-2")
     trainer.resume(max_steps=4, seed=7, save_steps=100)
     assert digests(site.folder / "new" / "checkpoint-2") == remote(site, "checkpoint-2")
@@ -320,7 +323,8 @@ def test_addresses_name_a_revision_a_folder_or_the_top(site, trainer):
         trainer.resume(ADDRESS + tail, output_dir=f"new{number}", max_steps=3)
         assert digests(site.folder / f"new{number}" / "checkpoint-2") == digests(trainer.out / "checkpoint-2")
     flip_a_bit(trainer.out / "checkpoint-2" / SHARD)
-    site.run("zupload", "out/checkpoint-2", REPO, "rotten")
+    rotten = {f"rotten/{path.name}": path.read_bytes() for path in (trainer.out / "checkpoint-2").iterdir()}
+    site.hub.put_files(REPO, rotten)
     for address, words in {
         ADDRESS: "has no manifest.pb at its top",
         f"{ADDRESS}/checkpoint-9": "has no manifest.pb",
@@ -374,10 +378,10 @@ def test_the_card_shows_the_run_and_only_the_model_reaches_the_top(site, trainer
     trainer.out.mkdir()
     (trainer.out / "secret.txt").write_text("mine")
     keys = {"max_steps": 900, "val_set_size": 4, "eval_steps": 300, "save_steps": 900, "global_batch_size": 1}
-    errors = trainer.train(base_model="org/base", hub_strategy="end", **keys)
+    errors = trainer.train(base_model="org/base", hub_strategy="end", hub_overwrite=True, **keys)
     assert "is public" in errors
     assert "hub_private_repo: false" in errors
-    wanted = top_of(trainer.out).keys() - {"secret.txt"} | {"notes.txt", "old/model.safetensors"}
+    wanted = top_of(trainer.out).keys() - {"secret.txt"} | {"notes.txt", "old/model.safetensors", RECORD}
     assert site.hub.files(REPO).keys() == wanted
 
     card = (trainer.out / "README.md").read_text()
@@ -410,7 +414,12 @@ def test_a_file_that_the_hub_would_ignore_is_an_error(site, trainer, rule):
 
 
 def test_a_readme_of_someone_else_is_never_replaced(site, trainer):
-    keys = {"hub_strategy": "end", "overwrite_output_dir": True, "hub_private_repo": False}
+    keys = {
+        "hub_strategy": "end",
+        "overwrite_output_dir": True,
+        "hub_overwrite": True,
+        "hub_private_repo": False,
+    }
     readme = trainer.out / "README.md"
     trainer.train(**keys)
     assert not site.hub.repo(REPO).private
@@ -444,6 +453,10 @@ def test_a_run_without_the_hub_renews_only_an_unedited_card(trainer):
     readme.unlink()
     trainer.train(**keys)
     assert not top_of(trainer.out).keys() & CARD
+    (trainer.out / "zrun-loss.svg").write_text("<svg>mine</svg>")
+    trainer.train(**keys)
+    trainer.train(hub_strategy="end", overwrite_output_dir=True)
+    assert (trainer.out / "zrun-loss.svg").read_text() == "<svg>mine</svg>"
 
 
 def test_a_card_that_cannot_be_saved_still_goes_up_with_the_model(site, trainer):
