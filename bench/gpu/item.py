@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-# Each fails the item once it has its figures: after a wrong kernel is replaced, a run looks right.
-warnings: list[str] = []
+# It fails the item once that has its figures: after a wrong kernel is replaced, a run looks right.
+WARNINGS_FILE = Path("warnings")
 
 
 class Item:
@@ -65,7 +65,8 @@ def main() -> None:
     item = Item(rehearses=size == "tiny")
     try:
         getattr(importlib.import_module(f"part_{part}"), name)(item)
-        require(not warnings, "; ".join(dict.fromkeys(warnings)))
+        if WARNINGS_FILE.exists():
+            require(False, "; ".join(dict.fromkeys(WARNINGS_FILE.read_text().splitlines())))
     except unittest.SkipTest as reason:
         item.write(verdict="skipped", reason=str(reason))
     except Exception as error:

@@ -131,12 +131,11 @@ def int8(item: Item) -> None:
 
 
 def fp32_state(item: Item) -> None:
-    """Master weights round to nearest, so the bf16 weights follow them only if the steps are large."""
-    keys = {"learning_rate": 3e-4, "max_steps": 2}
-    got, want = (
-        job(item, state, optimizer_state=state, **keys).train().logged("loss") for state in ("fp32", "bf16")
-    )
-    item.require_close("fall_of_loss", [got[0] - got[-1]], [want[0] - want[-1]], 0.2)
+    want = job(item, "masters", optimizer_state="fp32").train().fingerprint()
+    item.record(**want)
+    require(want["loss"][-1] < want["loss"][0], f"the loss does not fall: {want['loss']}")
+    offloaded = job(item, "offloaded", optimizer_state="fp32", offload_optimizer=True).train()
+    require_same_bits(offloaded.fingerprint(), want)
 
 
 def memory(item: Item) -> None:

@@ -83,11 +83,12 @@ def time_zrun(item: Item, workload: Workload) -> None:
     if workload.lora:
         random_inputs.write_model(config["base_model"], workload.architecture)
     process = Process(timed.command())
-    step_ends, losses = [], []
+    step_ends = []
+    losses: list[float] = []
     for _ in range(WARMUP_STEPS + TIMED_STEPS):
-        process.read_until("step ")
+        line = process.read_until("step ")
         step_ends.append(time.perf_counter())
-        losses += map(float, re.findall(r"loss (\S+)", process.lines[-1]))
+        losses += map(float, re.findall(r"loss (\S+)", line))
     process.kill()
     item.record(output=process.lines)
     rate = record_rate(item, workload, step_ends, losses)

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from item import require, warnings
+from item import WARNINGS_FILE, require
 
 ZRUN = os.environ["ZRUN"]
 DEFAULTS = {
@@ -51,7 +51,8 @@ class Process:
             print(line, end="")
             self.lines.append(line.rstrip())
             if line.startswith("warning:"):
-                warnings.append(line.strip())
+                with WARNINGS_FILE.open("a") as file:
+                    file.write(line)
             self._unread.put(line)
         self._unread.put("")
 
@@ -69,9 +70,11 @@ class Process:
             self.fail()
         return self
 
-    def read_until(self, start: str) -> None:
-        if not any(line.startswith(start) for line in iter(self._unread.get, "")):
+    def read_until(self, start: str) -> str:
+        found = next((line for line in iter(self._unread.get, "") if line.startswith(start)), "")
+        if not found:
             self.fail()
+        return found
 
     def kill(self) -> None:
         self.popen.kill()
