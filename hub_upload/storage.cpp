@@ -56,33 +56,36 @@ std::set<std::string> commits_of_all_refs(const Repo& repo, const Stop& stop) {
   return commits;
 }
 
-int64_t free_unused(const Repo& repo, const std::set<std::string>& digests, const Stop& stop) {
+FreedStorage free_unused(const Repo& repo, const std::set<std::string>& digests, const Stop& stop) {
   constexpr int64_t files_per_call = 1000;
   const std::string action = "free storage in " + repo.id().name;
   std::map<std::string, int64_t> unused;
   repo.for_each_entry(action, repo.api_url("lfs-files"), stop, [&](const Json& file) {
     const std::string digest = text_member(file, "fileOid");
-    if (digests.contains(digest))
+    if (digests.contains(digest)) {
       unused[digest] = std::clamp<int64_t>(integer_member(file, "size", 0), 0, gibi * kibi);
+    }
   });
-  if (unused.empty()) return 0;
+  FreedStorage freed;
+  if (unused.empty()) return freed;
   for (const std::string& commit : commits_of_all_refs(repo, stop)) {
-    for (const auto& [path, file] : repo.list(commit, stop)) unused.erase(file.sha256);
+    for (const auto& [path, file] : repo.list(commit, stop)) {
+      if (unused.erase(file.sha256) > 0) freed.spared.insert(file.sha256);
+    }
   }
-  int64_t freed_bytes = 0;
   auto next = unused.begin();
   for_each_chunk({0, std::ssize(unused)}, files_per_call, [&](Range batch) {
     Json named = Json::array();
     for (; std::ssize(named) < batch.size(); ++next) {
       named.push_back(next->first);
-      freed_bytes += next->second;
+      freed.bytes += next->second;
     }
     // Rewriting the history would change the id of every commit, which users may have pinned.
     const Json body{{"deletions", {{"sha", named}, {"rewriteHistory", false}}}};
     require_ok(action, repo.link().call_with_token(
                            action, json_request(repo.api_url("lfs-files/batch"), body), stop));
   });
-  return freed_bytes;
+  return freed;
 }
 
 template <class Result>
@@ -107,9 +110,9 @@ Storage ask_for_storage(const HubSettings& settings, const RepoId& repo_id, bool
   });
 }
 
-int64_t free_large_files(const HubSettings& settings, const RepoId& repo_id,
-                         const std::set<std::string>& digests, const Observer& observer) {
-  return ask_of_repo<int64_t>(settings, repo_id, observer, [&](const Repo& repo, const Stop& stop) {
+FreedStorage free_large_files(const HubSettings& settings, const RepoId& repo_id,
+                              const std::set<std::string>& digests, const Observer& observer) {
+  return ask_of_repo<FreedStorage>(settings, repo_id, observer, [&](const Repo& repo, const Stop& stop) {
     return free_unused(repo, digests, stop);
   });
 }

@@ -23,9 +23,14 @@ struct Storage {
 Storage ask_for_storage(const HubSettings& settings, const RepoId& repo_id, bool would_be_private,
                         const Observer& observer, const Json& user = {});
 
+struct FreedStorage {
+  int64_t bytes = 0;
+  std::set<std::string> spared;
+};
+
 // Deletes the large files with these SHA-256s for good, except those that a branch, a tag or a pull request
-// still holds. Returns the bytes freed.
-int64_t free_large_files(const HubSettings& settings, const RepoId& repo_id,
-                         const std::set<std::string>& digests, const Observer& observer);
+// still holds.
+FreedStorage free_large_files(const HubSettings& settings, const RepoId& repo_id,
+                              const std::set<std::string>& digests, const Observer& observer);
 
 }  // namespace zrun::hub

@@ -68,8 +68,9 @@ std::string divergence_in_weights(const RunSetup& setup, Replica& replica, Commu
                        way_out);
   }
   // Finite weights can still be large enough to overflow. The last batch alone may just be a bad one.
-  if (has_finite_loss(setup, replica, last) || (last > 1 && has_finite_loss(setup, replica, last - 1)))
+  if (has_finite_loss(setup, replica, last) || (last > 1 && has_finite_loss(setup, replica, last - 1))) {
     return "";
+  }
   return fmt::format("after step {}, the model's loss is not finite; {}", last, way_out);
 }
 

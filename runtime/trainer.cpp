@@ -119,14 +119,15 @@ class Trainer {
   void begin_publishing() {
     const ResultSizes sizes =
         result_sizes(setup_.model, replica_->engine.sharding(), setup_.config.save_only_model);
-    const std::optional<std::string> forecast =
-        publisher_->begin({.id = describe_run(setup_).run_id(),
-                           .first_step = log_.progress().step(),
-                           .resumed_log = setup_.source.checkpoint ? log_.trainer_state() : "",
-                           .total_steps = setup_.plan.total_steps(),
-                           .save_interval = setup_.plan.save_interval(),
-                           .checkpoint_bytes = sizes.checkpoint_bytes,
-                           .model_bytes = sizes.model_bytes});
+    const std::optional<std::string> forecast = publisher_->begin(
+        {.id = describe_run(setup_).run_id(),
+         .first_step = log_.progress().step(),
+         .resumed_log = setup_.source.checkpoint ? log_.trainer_state() : "",
+         .resumed_folder = setup_.source.checkpoint ? setup_.source.checkpoint->folder() : "",
+         .total_steps = setup_.plan.total_steps(),
+         .save_interval = setup_.plan.save_interval(),
+         .checkpoint_bytes = sizes.checkpoint_bytes,
+         .model_bytes = sizes.model_bytes});
     if (forecast) display_.say("hub      " + *forecast);
   }
 

@@ -24,8 +24,9 @@ void require_empty(FileSystem& files, const Path& target) {
                      printable_line(target.string()));
   }
   for (const std::string& name : files.list(target)) {
-    if (name == staging_suffix || FolderClaim::is_own_file(name, claim_suffix) || name == "lost+found")
+    if (name == staging_suffix || FolderClaim::is_own_file(name, claim_suffix) || name == "lost+found") {
       continue;
+    }
     throw InputError("{} is not empty: it holds {}; name a new or empty folder",
                      printable_line(target.string()), in_quotes(name));
   }

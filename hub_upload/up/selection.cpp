@@ -40,11 +40,20 @@ bool is_set_aside(const Path& folder) {
          local_files().exists(folder.parent_path() / model_record_name);
 }
 
-// What a link leads to, without the folders that lie above the link too.
-Path way_to_target(const Path& link) {
+// Any hop may have the telling name. The folders that lie above the link too do not count.
+bool leads_to_credentials(const Path& link) {
+  constexpr int most_hops = 40;
   std::error_code unreadable;
-  if (!fs::is_symlink(link, unreadable)) return {};
-  return fs::canonical(link, unreadable).lexically_relative(fs::canonical(link.parent_path(), unreadable));
+  Path hop = link;
+  for (int hops = 0; hops < most_hops && fs::is_symlink(hop, unreadable); ++hops) {
+    const Path here = fs::canonical(link.parent_path(), unreadable);
+    const Path folder = fs::canonical(hop.parent_path(), unreadable);
+    hop = folder / fs::read_symlink(hop, unreadable);
+    for (const Path& form : {hop.lexically_normal(), fs::canonical(hop, unreadable)}) {
+      if (credential_name_in(form.lexically_relative(here))) return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace
@@ -153,8 +162,9 @@ void Selection::add_entry(const Path& path, const std::string& relative, std::st
   const fs::file_status status = fs::status(path, unreadable);
   const bool is_folder = fs::is_directory(status);
   const bool is_filtered = is_folder ? wanted_.excludes_all_in(relative) : !wanted_.admits(relative);
-  if ((is_filtered || !is_folder) && !is_forbidden(name) && !name.starts_with(".zrun-"))
+  if ((is_filtered || !is_folder) && !is_forbidden(name) && !name.starts_with(".zrun-")) {
     source_is_empty_ = false;
+  }
   if (is_filtered || is_folder_note(name) || name == ".git") return;
 
   if (is_forbidden(name)) {
@@ -205,7 +215,7 @@ bool Selection::is_named(const std::string& relative, const std::string& name) c
 void Selection::add_unless_secret(const Path& path, const std::string& relative, std::string_view token) {
   constexpr std::string_view way_out = "; to send it, name it with --include";
   std::optional<std::string> name = credential_name_in(relative);
-  if (!name && credential_name_in(way_to_target(path))) name = path.filename();
+  if (!name && leads_to_credentials(path)) name = path.filename();
   if (name && !is_named(relative, *name)) {
     return leave_out(relative, fmt::format("it may hold credentials{}", way_out));
   }
@@ -274,8 +284,9 @@ bool Selection::is_left_out(const std::string& path_in_repo) const {
 bool Selection::deletes(const std::string& remote_path) const {
   if (std::ranges::binary_search(files_, remote_path, {}, &SourceFile::path_in_repo)) return false;
   if (options_.removed.contains(remote_path)) return true;
-  if (!remote_path.starts_with(prefix_) || remote_path == attributes_name || is_left_out(remote_path))
+  if (!remote_path.starts_with(prefix_) || remote_path == attributes_name || is_left_out(remote_path)) {
     return false;
+  }
   const std::string relative = remote_path.substr(prefix_.size());
   if (!deleted_.match(relative)) return false;
   // One that is there was only filtered out.

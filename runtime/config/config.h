@@ -121,6 +121,9 @@ struct Config {
   std::optional<int64_t> hub_total_limit;
   std::optional<int64_t> hub_storage_limit;
 
+  bool keeps_rolling_checkpoint() const {
+    return max_unsaved_minutes > 0 && save_strategy != SaveStrategy::never && !save_only_model;
+  }
   bool publishes_saves() const { return !hub_model_id.empty() && hub_strategy != HubStrategy::end; }
   // With each save, as transformers does.
   bool publishes_unfinished_models() const { return publishes_saves() && hub_strategy.has_value(); }

@@ -28,8 +28,9 @@ void refuse_value_with_an_effect(const ConfigValue& value) {
   if (key == "attn_implementation" && (value.is("s2") || value.is("sage") || value.is("fp8"))) {
     value.reject("exact attention, such as flash_attention_2 or sdpa");
   }
-  if (key == "save_safetensors" && value.is("false"))
+  if (key == "save_safetensors" && value.is("false")) {
     value.reject("true, because zrun writes only safetensors");
+  }
   // A user may count on these copies when the machine goes away.
   if ((key == "wandb_log_model" || key == "hf_mlflow_log_artifacts") && !value.is_off()) {
     throw InputError(

@@ -114,20 +114,51 @@ Settings training_settings(const RunSetup& setup) {
                     {"max_grad_norm", text(config.adamw.max_grad_norm)}};
   settings.merge(deepspeed_schedule_settings(schedule));
   settings.merge(lora_settings(setup));
-  if (!setup.source.base_digest.empty())
+  if (!setup.source.base_digest.empty()) {
     settings[std::string(base_weights_setting)] = setup.source.base_digest;
+  }
   return settings;
+}
+
+std::string shapes_digest(const RunSetup& setup) {
+  std::string shapes;
+  for (const TensorInfo& tensor : setup.model.parameters.layout.tensors()) {
+    shapes += fmt::format("{}{}", tensor.name, tensor.shape);
+  }
+  return to_hex(sha256(shapes));
+}
+
+std::string short_digest(std::string_view facts) { return to_hex(sha256(facts)).substr(0, 16); }
+
+// A checkpoint of an earlier release or of DeepSpeed has no id, so what is known of its tensors stands for
+// one.
+std::string run_id_of(const proto::Manifest& saved) {
+  if (!saved.run().run_id().empty()) return saved.run().run_id();
+  std::string facts = saved.run().SerializeAsString() + saved.progress().SerializeAsString();
+  for (const proto::FileRecord& file : saved.files()) {
+    if (file.name().ends_with(".safetensors")) facts += sha256(file.SerializeAsString());
+  }
+  return short_digest(facts);
+}
+
+// With other data or another schedule, a checkpoint is the start of a new run.
+std::string run_id_of(const RunSetup& setup, const proto::RunFacts& facts) {
+  std::string origin;
+  if (setup.source.checkpoint) {
+    const proto::Manifest& saved = setup.source.checkpoint->manifest();
+    if (saved.run().deepspeed_version().empty() && differences_from_run(setup, saved).empty()) {
+      return run_id_of(saved);
+    }
+    origin = fmt::format("{} {}", run_id_of(saved), saved.progress().step());
+  }
+  return short_digest(facts.SerializeAsString() + shapes_digest(setup) + origin);
 }
 
 // A resume may change these, but the ranks of one job must share them.
 Settings job_settings(const RunSetup& setup) {
   const Config& config = setup.config;
-  std::string shapes;
-  for (const TensorInfo& tensor : setup.model.parameters.layout.tensors()) {
-    shapes += fmt::format("{}{}", tensor.name, tensor.shape);
-  }
   const auto& checkpoint = setup.source.checkpoint;
-  return {{"base_model", to_hex(sha256(shapes))},
+  return {{"base_model", shapes_digest(setup)},
           {"reinit_weights", text(config.reinit_weights)},
           {"resume_from_checkpoint",
            checkpoint ? to_hex(sha256(checkpoint->manifest().SerializeAsString())) : ""},
@@ -216,14 +247,7 @@ proto::RunFacts describe_run(const RunSetup& setup) {
   facts.set_global_batch_size(setup.plan.global_batch_size());
   record(model_settings(setup.model.spec), facts);
   record(training_settings(setup), facts);
-  const std::unique_ptr<SavedState>& checkpoint = setup.source.checkpoint;
-  const std::string inherited = checkpoint ? checkpoint->manifest().run().run_id() : "";
-  // With other data or another schedule, a checkpoint is the start of a new run.
-  const bool is_same_run = !inherited.empty() && differences_from_run(setup, checkpoint->manifest()).empty();
-  const std::string origin =
-      inherited.empty() ? "" : fmt::format("{} {}", inherited, checkpoint->manifest().progress().step());
-  facts.set_run_id(is_same_run ? inherited
-                               : to_hex(sha256(facts.SerializeAsString() + origin)).substr(0, 16));
+  facts.set_run_id(run_id_of(setup, facts));
   record(other_settings(setup), facts);
   record({{std::string(named_checkpoint_setting), named_checkpoint_digest(setup.config)}}, facts);
   return facts;

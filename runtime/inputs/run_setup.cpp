@@ -150,8 +150,9 @@ RunSetup::RunSetup(Config run_config, WeightSource resumed, std::optional<int> g
       batches(make_on_every_rank(
           rank.job(), [&] { return std::make_unique<const Batches>(config, ranks, corpus, order); })),
       plan(batches->plan()) {
-  if (source.base)
+  if (source.base) {
     model.companion_files[std::string(base_fingerprint_name)] = base_record(source.base_digest);
+  }
   if (source.checkpoint) keep_frozen(source.checkpoint->manifest(), model.parameters.layout, rank.display());
 }
 

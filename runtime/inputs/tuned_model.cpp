@@ -40,8 +40,9 @@ ChosenAdapter choose_adapter(const LoraKeys& keys) {
   }
   AdapterConfig& config = saved.config;
   const auto require_same = [&](std::string_view key, const auto& given, auto own) {
-    if (given && *given != own)
+    if (given && *given != own) {
       refuse_contradiction(saved.folder, fmt::format("{} {}, not {}", key, own, *given));
+    }
   };
   require_same("lora_r", keys.rank, config.rank);
   require_same("lora_alpha", keys.alpha, config.alpha);

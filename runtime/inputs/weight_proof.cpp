@@ -69,8 +69,9 @@ WeightProof prove_same_weights(const WeightFiles& weights, std::string_view key,
     std::map<std::string, TensorDigest> digests;
     for (size_t other = 0; other < shares.size(); ++other) {
       if (copies[other] != copies[reader]) continue;
-      for (const Json& entry : Json::from_cbor(shares[other]))
+      for (const Json& entry : Json::from_cbor(shares[other])) {
         digests[entry[0]] = {from_binary(entry[1]), from_binary(entry[2]), entry[3]};
+      }
     }
     return digests;
   };

@@ -31,8 +31,9 @@ int64_t StorageBudget::affordable_saves(int64_t room_bytes) const {
 bool StorageBudget::admits(const Moment& moment, int64_t room_bytes) const {
   const int64_t affordable = affordable_saves(room_bytes);
   if (affordable == 0) return false;
-  if (affordable >= moment.saves_left || (most_kept_ && affordable + moment.saves_held > *most_kept_))
+  if (affordable >= moment.saves_left || (most_kept_ && affordable + moment.saves_held > *most_kept_)) {
     return true;
+  }
   return moment.step - moment.sent_step >= ceil_div(moment.total_steps - moment.sent_step, affordable + 1);
 }
 

@@ -55,8 +55,9 @@ class Fetch {
 
   std::optional<RemoteCheckpoint> find_beyond(int64_t step) const {
     const std::map<std::string, hub::RemoteFile> checkpoints = list_checkpoints(snapshot_.files);
-    if (checkpoints.empty() || (!checkpoints.contains("") && step > 0 && reached_step(snapshot_) <= step))
+    if (checkpoints.empty() || (!checkpoints.contains("") && step > 0 && reached_step(snapshot_) <= step)) {
       return std::nullopt;
+    }
     const std::string folder = chosen_folder();
     RemoteCheckpoint found{
         fmt::format("hf://{}/{}@{}", address_.repo.name, folder.empty() ? "." : folder, snapshot_.commit),

@@ -17,17 +17,23 @@ bool is_local_path(const std::string& text) {
          (text.find_first_of("/\\") != std::string::npos && !hub::is_repo_name(text));
 }
 
-// Nothing if it holds none. transformers and PEFT leave these keys in the configs that they save.
+// transformers and PEFT leave these keys in the configs that they save, and in the configs within those.
+bool erase_local_paths(OrderedJson& fields, int depth) {
+  if (!fields.is_object() || depth > max_json_depth) return false;
+  bool has_changed = false;
+  for (auto field = fields.begin(); field != fields.end();) {
+    const bool names_place = field.key().ends_with("name_or_path") || field.key().ends_with("_file");
+    const bool is_local = names_place && field->is_string() && is_local_path(*field);
+    has_changed |= is_local || erase_local_paths(*field, depth + 1);
+    field = is_local ? fields.erase(field) : std::next(field);
+  }
+  return has_changed;
+}
+
+// Nothing if it holds none.
 std::optional<std::string> without_local_paths(const std::string& text) {
   OrderedJson fields = OrderedJson::parse(text, nullptr, false);
-  if (!fields.is_object()) return std::nullopt;
-  std::vector<std::string> keys;
-  for (const auto& [key, value] : fields.items()) {
-    const bool names_place = key.ends_with("name_or_path") || key.ends_with("_file");
-    if (names_place && value.is_string() && is_local_path(value)) keys.push_back(key);
-  }
-  if (keys.empty()) return std::nullopt;
-  for (const std::string& key : keys) fields.erase(key);
+  if (!erase_local_paths(fields, 0)) return std::nullopt;
   return fields.dump(2) + "\n";
 }
 

@@ -46,8 +46,14 @@ class HubPublisher final : public Publisher {
     repository_ = std::make_unique<RunRepository>(config_, std::move(run));
     std::optional<std::string> forecast;
     if (has_answered_) ask_at_start([&](const Access& access) { forecast = repository_->check(access); });
-    return forecast;
+    if (!forecast || !config_.resumes_from_hub() || !config_.keeps_rolling_checkpoint()) return forecast;
+    takes_rolling_ = config_.hub_total_limit || repository_->knows_limit();
+    return *forecast + (takes_rolling_
+                            ? "; rolling checkpoints go up too, as far as they fit"
+                            : "; without that or hub_total_limit, rolling checkpoints stay on the disk");
   }
+
+  bool takes_rolling() const override { return takes_rolling_; }
 
   void offer(const Path& checkpoint) override {
     const Path folder = checkpoint.has_filename() ? checkpoint : checkpoint.parent_path();
@@ -82,7 +88,7 @@ class HubPublisher final : public Publisher {
     const std::string folder = shell_word(newest_);
     std::string message = fmt::format("{} is not on the Hub: {}\nTo send it: zckpt verify {} && {} {}",
                                       newest_.filename().string(), obstacle->what(), folder,
-                                      zupload_command(newest_), shell_word(newest_.filename()));
+                                      zupload_command(newest_, *obstacle), shell_word(newest_.filename()));
     // A damaged checkpoint, or one that is too large for the quota, must not cost the model.
     if (obstacle->status() != ExitStatus::try_again) {
       display.say("warning: " + printable(message));
@@ -90,7 +96,7 @@ class HubPublisher final : public Publisher {
       return;
     }
     const OutputFolder output(local_files(), config_.output_dir);
-    if (output.model_record() && !output.is_model_outdated()) message += how_to_send_model();
+    if (output.model_record() && !output.is_model_outdated()) message += how_to_send_model(*obstacle);
     throw Error(obstacle->status(), message);
   }
 
@@ -102,7 +108,7 @@ class HubPublisher final : public Publisher {
     if (const std::optional<Error> obstacle = queue.drain(display, cancelled, patience_s())) {
       throw Error(obstacle->status(),
                   fmt::format("the model is saved in {}, but its upload is not finished: {}{}",
-                              config_.output_dir.string(), obstacle->what(), how_to_send_model()));
+                              config_.output_dir.string(), obstacle->what(), how_to_send_model(*obstacle)));
     }
     if (lost_checkpoint_) throw Error(lost_checkpoint_->status(), lost_checkpoint_->what());
   }
@@ -153,21 +159,27 @@ class HubPublisher final : public Publisher {
     return std::min(settings_.retry_for_s, static_cast<double>(config_.final_save_timeout.count()));
   }
 
-  std::string zupload_command(const Path& folder) const {
+  // zupload would write over what this run was refused for.
+  std::string zupload_command(const Path& folder, const Error& obstacle) const {
     return fmt::format("zupload {}{} {}", target_.make_public ? "--public " : "", shell_word(folder),
-                       target_.repo_name);
+                       obstacle.status() == ExitStatus::try_again ? target_.repo_name : "ORG/REPO");
   }
 
-  std::string how_to_send_model() const {
-    std::string command = zupload_command(config_.output_dir);
-    for (const std::string& name : PublishedFiles::of_model(config_.output_dir).names) {
+  std::string how_to_send_model(const Error& obstacle) const {
+    const PublishedFiles files = PublishedFiles::of_model(config_.output_dir);
+    std::string command = zupload_command(config_.output_dir, obstacle);
+    for (const std::string& name : files.names) {
       if (!name.starts_with("model-")) command += " --include " + shell_word(name);
     }
     command += " --include 'model*.safetensors' --exclude '*/'";
     if (!config_.trains_lora) {
       for (const std::string& pattern : weight_file_patterns()) command += " --delete " + shell_word(pattern);
     }
-    return "\nTo send the model: " + command;
+    if (files.edited.empty()) return "\nTo send the model: " + command;
+    return fmt::format(
+        "\nzupload would publish the local path in {}. Take that out, or run zrun again with "
+        "--auto_resume_from_checkpoints=true\nTo send the model: {}",
+        files.edited.begin()->first, command);
   }
 
   Config config_;
@@ -175,6 +187,7 @@ class HubPublisher final : public Publisher {
   hub::UploadRequest target_;
   std::unique_ptr<RunRepository> repository_;
   bool has_answered_ = false;
+  bool takes_rolling_ = false;
   std::atomic<bool> was_made_public_ = false;
   std::atomic<bool> was_left_out_ = false;  // The save whose turn was last.
   std::atomic<bool> is_ending_ = false;

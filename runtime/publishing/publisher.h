@@ -12,6 +12,7 @@ struct PublishedRun {
   std::string id;
   int64_t first_step = 0;   // That of the checkpoint from which it resumes.
   std::string resumed_log;  // That checkpoint's trainer_state.json.
+  Path resumed_folder;
   int64_t total_steps = 0;
   int64_t save_interval = 0;
   int64_t checkpoint_bytes = 0;
@@ -30,6 +31,9 @@ class Publisher {
 
   // A finished checkpoint. One that is still waiting for its turn is skipped. Returns at once, on any thread.
   virtual void offer(const Path& checkpoint) = 0;
+
+  // Only where they cannot fill an account that is to take the model.
+  virtual bool takes_rolling() const = 0;
 
   // Whether the checkpoint is being sent or is waiting. Any thread may ask.
   virtual bool needs(const Path& checkpoint) const = 0;

@@ -17,7 +17,7 @@ struct RunRecord {
   std::string run_id;
   std::set<int64_t> checkpoint_steps;
   int64_t model_step = 0;             // 0 while the top holds no model of this run.
-  std::set<std::string> model_files;  // Of the model that zrun last put at the top, whichever run's.
+  std::set<std::string> model_files;  // Those at the top that this run's next model replaces.
   std::set<std::string> superseded;   // SHA-256s of large files whose storage may still have to be freed.
 };
 

@@ -2,6 +2,8 @@
 
 #include "checkpoint/model_files.h"
 #include "checkpoint/output_folder.h"
+#include "core/folder_notes.h"
+#include "hub_upload/api/digests.h"
 #include "hub_upload/down/downloads.h"
 #include "runtime/publishing/latest_pointer.h"
 #include "runtime/publishing/loss_curve.h"
@@ -30,8 +32,17 @@ bool are_of_one_run(const Json& one_state, const Json& other_state) {
     if (same_step->second != point.loss) return false;
     has_common_step = true;
   }
-  return has_common_step || (hub::member(one_state, "max_steps").is_number() &&
-                             hub::member(one_state, "max_steps") == hub::member(other_state, "max_steps"));
+  return has_common_step;
+}
+
+bool is_on_hub_as_it_is(const Path& checkpoint, const hub::Listing& files) {
+  if (!local_files().exists(checkpoint / manifest_name)) return false;
+  const std::unique_ptr<File> manifest = local_files().open(checkpoint / manifest_name, OpenMode::read);
+  hub::ProgressBoard board;
+  hub::ProgressBoard::Line unseen(board, "", 0);
+  return std::ranges::any_of(list_checkpoints(files), [&](const auto& remote) {
+    return hub::has_content(*manifest, remote.second, unseen, {});
+  });
 }
 
 // In a commit of its own: the model may take hours, in which someone can write a README.md.
@@ -64,6 +75,7 @@ void RunRepository::require_overwrite(std::string_view obstacle, std::string_vie
 // zupload and earlier releases leave no record, so the logs have to tell.
 bool RunRepository::continues_unrecorded_run(const Access& access, const hub::Snapshot& now) const {
   if (run_.resumed_log.empty()) return false;
+  if (is_on_hub_as_it_is(run_.resumed_folder, now.files)) return true;
   const int64_t step = reached_step(now);
   const std::string path = Path(step > 0 ? folder_of_step(step) : "") / trainer_state_name;
   const hub::Snapshot log =
@@ -104,6 +116,12 @@ RunRepository::Draft RunRepository::begin_commit(const Access& access,
       require_overwrite(checkpoints.empty() ? "another model" : "checkpoints of another run", "");
       last_kept_step = -1;
       draft.removed.emplace(latest_pointer_name);
+    }
+    // Only now does the run take over a model at the top. What others put there later stays.
+    const bool holds_model_at_top = holds_model(draft.now.files);
+    if (!holds_model_at_top) record.model_files.clear();
+    for (const auto& [path, file] : draft.now.files) {
+      if (is_result_file(path) && (last_kept_step < 0 || holds_model_at_top)) record.model_files.insert(path);
     }
   }
   const std::string_view going_on =
@@ -175,7 +193,12 @@ void RunRepository::commit_model(const Access& access, Draft draft, const Publis
                      record.model_step > 0 && record.model_step < step;
   for (const auto& [path, file] : draft.now.files) {
     const bool is_listed = record.model_files.contains(path);
-    if (!joins_base && (is_listed || is_result_file(path))) draft.removed.insert(path);
+    if (!joins_base && is_listed) draft.removed.insert(path);
+    if (!joins_base && !is_listed && is_result_file(path) && !files.names.contains(path)) {
+      access.observer.notify(
+          fmt::format("note: {} keeps {}, which is not of this run but may be loaded with its model",
+                      config_.hub_model_id, printable_line(path)));
+    }
     if (frees && is_listed && !file.sha256.empty()) record.superseded.insert(file.sha256);
   }
   record.model_step = step;
@@ -187,10 +210,11 @@ void RunRepository::commit_model(const Access& access, Draft draft, const Publis
 void RunRepository::free_superseded(const Access& access) {
   if (!config_.hub_total_limit || to_free_.empty()) return;
   try {
-    const int64_t bytes =
+    const hub::FreedStorage freed =
         hub::free_large_files(access.settings, access.target.repo(), to_free_, access.observer);
-    if (storage_) storage_->used_bytes -= bytes;
+    if (storage_) storage_->used_bytes -= freed.bytes;
     freed_ = std::exchange(to_free_, {});
+    for (const std::string& digest : freed.spared) freed_.erase(digest);
   } catch (const hub::Refusal& refusal) {
     access.observer.notify(fmt::format("warning: older checkpoints still take storage: {}", refusal.what()));
   }
@@ -216,15 +240,16 @@ std::string RunRepository::check(const Access& access) {
       begin_commit(access, config_.publishes_checkpoints() ? std::optional(run_.first_step) : std::nullopt);
   const std::optional<int64_t> room = ask_for_room(access);
   if (draft.record.model_step == run_.total_steps) return "the model is there already";
-  if (room && *room < budget_.model_bytes()) {
+  // Later on, what is in use may be this run's own model, from an upload that was not finished.
+  if (run_.first_step == 0 && room && *room < budget_.model_bytes()) {
     throw InputError("{}; free some storage, or set the account's true limit with hub_storage_limit",
                      budget_.forecast(0, room));
   }
   return budget_.forecast(saves_after(run_.first_step), room);
 }
 
-bool RunRepository::admits(const Access& access, const Draft& draft, int64_t step, bool is_last) {
-  if (!is_last && !commits_.allows(hub::now_s())) {
+bool RunRepository::admits(const Access& access, const Draft& draft, int64_t step, int64_t saves_left) {
+  if (saves_left > 1 && !commits_.allows(hub::now_s())) {
     access.observer.notify("note: some saves stay off the Hub, because of its limit on commits");
     return false;
   }
@@ -234,7 +259,7 @@ bool RunRepository::admits(const Access& access, const Draft& draft, int64_t ste
       .step = step,
       .sent_step = held.empty() ? draft.record.model_step : *held.rbegin(),
       .total_steps = run_.total_steps,
-      .saves_left = is_last ? 1 : 1 + saves_after(step),
+      .saves_left = saves_left,
       .saves_held = std::max<int64_t>(std::ssize(held), draft.record.model_step > 0 ? 1 : 0)};
   if (!room || budget_.admits(moment, *room)) return true;
   access.observer.notify("note: some saves stay off the Hub, so that its storage has room for the model");
@@ -249,7 +274,10 @@ std::string RunRepository::send_save(const Access& access, const Path& checkpoin
       config_.publishes_unfinished_models() && step > draft.record.model_step && step < run_.total_steps;
   if (!is_whole && !sends_model) return "";
   const bool is_new = !is_whole || !draft.record.checkpoint_steps.contains(step);
-  if (is_new && !admits(access, draft, step, is_last)) return "";
+  // For all that is known, a rolling checkpoint may follow every step.
+  const bool is_rolling = local_files().exists(checkpoint / rolling_mark_name);
+  const int64_t saves_left = 1 + (is_rolling ? run_.total_steps - step : saves_after(step));
+  if (is_new && !admits(access, draft, step, is_last ? 1 : saves_left)) return "";
 
   if (is_whole) commit_checkpoint(access, draft, checkpoint, step);
   if (sends_model) {

@@ -24,6 +24,7 @@ class RunRepository {
 
   // Before step 1. Returns the forecast of its storage.
   std::string check(const Access& access);
+  bool knows_limit() const { return storage_ && room_on_hub(config_, *storage_); }
 
   // These return the address of the result. The first returns nothing if the Hub's limits leave the save out.
   std::string send_save(const Access& access, const Path& checkpoint, bool is_last);
@@ -48,7 +49,7 @@ class RunRepository {
 
   std::optional<int64_t> ask_for_room(const Access& access);
   int64_t saves_after(int64_t step) const;
-  bool admits(const Access& access, const Draft& draft, int64_t step, bool is_last);
+  bool admits(const Access& access, const Draft& draft, int64_t step, int64_t saves_left);
 
   const Config& config_;
   PublishedRun run_;

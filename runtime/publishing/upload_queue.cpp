@@ -134,8 +134,9 @@ bool UploadQueue::attempt(Turn& turn, const hub::Stop& stop) {
     const std::string url = turn.parcel.send(observer);
     const Lock lock(mutex_);
     if (std::exchange(is_failing_, false)) news_.emplace_back("uploads work again");
-    if (!url.empty())
+    if (!url.empty()) {
       news_.push_back(fmt::format("uploaded {} to {}", turn.parcel.name, printable_line(url)));
+    }
     pause_s_ = 0;
     return true;
   } catch (const hub::DamagedFile& damage) {

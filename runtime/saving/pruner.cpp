@@ -15,19 +15,22 @@ void Pruner::begin(const Retention& retention) {
     for (const int64_t step : std::views::reverse(steps)) {
       if (step > retention.newest_step) continue;
       const bool has_place = !folder_.is_rolling(step) && places-- > 0;
-      if (has_place || step == retention.newest_step || retention.is_needed(folder_.checkpoint(step)))
+      if (has_place || step == retention.newest_step || retention.is_needed(folder_.checkpoint(step))) {
         continue;
+      }
       superseded.insert(superseded.begin(), step);
     }
-    if (!superseded.empty())
+    if (!superseded.empty()) {
       work_ = std::async(std::launch::async, &Pruner::remove, this, superseded, retention);
+    }
   });
 }
 
 // Under save_only_model, that is not the newest.
 std::optional<int64_t> Pruner::newest_resumable_step(int64_t newest_step) const {
-  if (!CheckpointReader(files_, folder_.checkpoint(newest_step)).manifest().weights_only())
+  if (!CheckpointReader(files_, folder_.checkpoint(newest_step)).manifest().weights_only()) {
     return newest_step;
+  }
   const std::vector<int64_t> steps = folder_.own_checkpoint_steps();
   for (const int64_t step : std::views::reverse(steps)) {
     try {
@@ -55,8 +58,9 @@ std::vector<Path> Pruner::remove(std::vector<int64_t> steps, const Retention& re
   std::erase_if(steps, is_of_another_run);
   std::vector<Path> kept;
   for (const int64_t step : steps) {
-    if (const std::optional<Path> folder = folder_.remove_checkpoint(folder_.checkpoint(step)))
+    if (const std::optional<Path> folder = folder_.remove_checkpoint(folder_.checkpoint(step))) {
       kept.push_back(*folder);
+    }
   }
   return kept;
 }

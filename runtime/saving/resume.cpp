@@ -61,7 +61,12 @@ std::optional<WeightSource> await_checkpoint_beyond(int64_t step, bool names_fol
                                                     Communicator& communicator, ProgressDisplay& display) {
   std::optional<RemoteCheckpoint> found;
   std::string address = text_from_first_rank(communicator, [&] {
-    found = find_checkpoint_beyond(step, config.hub_model_id, config.output_dir, display);
+    try {
+      found = find_checkpoint_beyond(step, config.hub_model_id, config.output_dir, display);
+    } catch (const InputError&) {
+      // Its way out is to name a checkpoint.
+      if (!config.resume_from_checkpoint) throw;
+    }
     return found && (!names_folder || follows_named_checkpoint(config, found->manifest)) ? found->address
                                                                                          : "";
   });
@@ -112,8 +117,8 @@ WeightSource choose_checkpoint(const Config& config, HubCheckpoints own_reposito
     std::unique_ptr<SavedState> newest = open_newest(folder, steps, open, display);
     if (config.resumes_from_hub() && own_repository == HubCheckpoints::considered) {
       const int64_t step = newest ? newest->manifest().progress().step() : 0;
-      if (auto awaited = await_checkpoint_beyond(step, names_folder, config, communicator, display))
-        return std::move(*awaited);
+      auto awaited = await_checkpoint_beyond(step, names_folder, config, communicator, display);
+      if (awaited) return std::move(*awaited);
     }
     if (newest) return {.checkpoint = std::move(newest), .resumes_automatically = true};
     if (names_folder) steps.clear();

@@ -38,7 +38,7 @@ Saver::Saver(Parts parts)
   on_first_rank(parts_.communicator, [&] {
     budget_.check_run(saved_step_, parts_.notify);
     try {
-      if (keeps_rolling_checkpoint()) budget_.check_rolling_checkpoint(saved_step_);
+      if (config_.keeps_rolling_checkpoint()) budget_.check_rolling_checkpoint(saved_step_);
     } catch (const SystemError& error) {
       parts_.notify(fmt::format("note: more than {:g} minutes of training may be unsaved, because {}",
                                 config_.max_unsaved_minutes, error.what()));
@@ -90,8 +90,9 @@ void Saver::secure_folder() {
   saved_in_.reset();
   if (tenure == OutputClaim::Tenure::renewed) {
     const auto is_there = [&] { return parts_.files.exists(folder_.checkpoint(saved_step_)) ? "yes" : ""; };
-    if (!text_from_first_rank(parts_.communicator, is_there).empty())
+    if (!text_from_first_rank(parts_.communicator, is_there).empty()) {
       saved_in_ = folder_.checkpoint(saved_step_);
+    }
     return parts_.notify(
         fmt::format("note: output_dir {} was moved or deleted, so the run has claimed it again",
                     folder_.path().string()));
@@ -139,14 +140,9 @@ void Saver::start_writing(Occasion occasion) {
   }
 }
 
-bool Saver::keeps_rolling_checkpoint() const {
-  return config_.max_unsaved_minutes > 0 && config_.save_strategy != SaveStrategy::never &&
-         !config_.save_only_model;
-}
-
 // The work is safe only once the checkpoint is written, so that begins early by the time that it will take.
 bool Saver::is_overdue(double step_seconds) const {
-  if (save_ || !keeps_rolling_checkpoint()) return false;
+  if (save_ || !config_.keeps_rolling_checkpoint()) return false;
   const double limit = 60 * config_.max_unsaved_minutes;
   if (last_try_failed_) return since_last_try_.seconds() >= limit / 4;
   const double writing = std::min(1.5 * last_save_seconds_.value_or(limit / 8), limit / 2);
@@ -161,9 +157,10 @@ std::string Saver::describe_what_is_left() const {
     return fmt::format("What is left is {}, which has the weights of step {}", saved_in_->string(),
                        saved_step_);
   }
-  if (is_saved())
+  if (is_saved()) {
     return fmt::format("Nothing is lost: {} holds step {}, and loads as it is", saved_in_->string(),
                        saved_step_);
+  }
   return fmt::format("The newest checkpoint is {}, so a resume repeats the steps after {}",
                      saved_in_->string(), saved_step_);
 }
@@ -197,8 +194,9 @@ void Saver::advance(bool wait) {
     last_save_seconds_ = since_last_try_.seconds();
     last_try_failed_ = false;
     retry_gap_ = 0;
-    // The Hub keeps every checkpoint that it gets, and these would soon fill an account.
-    if (occasion_ != Occasion::rolling && !is_displaced_) offer_to_hub();
+    const bool is_wanted =
+        occasion_ != Occasion::rolling || (parts_.publisher != nullptr && parts_.publisher->takes_rolling());
+    if (is_wanted && !is_displaced_) offer_to_hub();
   } catch (const SharedError& error) {
     note_failure(step, error);
   }

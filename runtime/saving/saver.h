@@ -67,7 +67,6 @@ class Saver {
 
   SaveOrder make_order();
   bool is_saved() const { return saved_in_ && saved_updates_ == parts_.log.progress().updates(); }
-  bool keeps_rolling_checkpoint() const;
   void secure_folder();
   void begin_checkpoint(Occasion occasion);
   void start_writing(Occasion occasion);

@@ -99,7 +99,9 @@ def test_a_job_that_gets_there_during_an_upload_is_not_overwritten(site, trainer
         trainer.train(seed=7, output_dir="rival")
 
     site.hub.intercept = on_nth(1, "preupload", publish_another_run)
-    assert "checkpoints of another run" in trainer.train(status=2)
+    errors = trainer.train(status=2)
+    assert "checkpoints of another run" in errors
+    assert not re.search(f"zupload .*{REPO}", errors)
     assert remote(site, "checkpoint-2") == digests(site.folder / "rival" / "checkpoint-2")
     assert remote(site)["model.safetensors"] == top_of(site.folder / "rival")["model.safetensors"]
 
@@ -147,8 +149,53 @@ def test_a_run_that_a_released_version_published_continues(site, trainer, has_ch
         site.hub.put_files(REPO, {name: files[name] for name in ("config.json", "trainer_state.json")})
     keys = {"hub_model_id": REPO, "output_dir": "out"}
     assert "--hub_overwrite=true" in trainer.train(status=2, **keys)
+    if has_checkpoint:
+        trainer.train(**keys, **AUTO, max_steps=folder[11:])  # As when the finished run is started again.
     trainer.train(**keys, **AUTO if has_checkpoint else {"resume_from_checkpoint": "bf16"})
     assert remote(site)["model.safetensors"] == top_of(trainer.out)["model.safetensors"]
+
+
+def test_adapters_of_other_ranks_are_other_runs(trainer):
+    trainer.train(hub_strategy="end", **LORA)
+    assert "another model" in trainer.train(
+        status=2, hub_strategy="end", output_dir="new", **LORA | {"lora_r": 8}
+    )
+
+
+def test_an_unrecorded_run_is_not_continued_by_one_whose_log_says_nothing(site, trainer):
+    trainer.train(hub_model_id="false", seed=7, max_steps=4, logging_steps=4, output_dir="theirs")
+    site.run("zupload", "theirs", REPO, "--exclude", "*/")
+    trainer.train(hub_model_id="false", max_steps=4, logging_steps=4)
+    keys = {"resume_from_checkpoint": "out/checkpoint-2", "max_steps": 4}
+    assert "another model" in trainer.train(status=2, **keys)
+
+
+def test_files_that_others_put_beside_the_model_stay(site, trainer):
+    site.hub.create_repo(REPO)
+    site.hub.put_files(REPO, {"tokenizer.model": b"mine"})
+    assert "keeps tokenizer.model" in trainer.train(**LORA)
+    site.hub.put_files(REPO, {"config.json": b"{}", "model.safetensors": b"merged"})
+    trainer.train(**LORA, **AUTO, max_steps=4)
+    assert remote(site).keys() >= {"tokenizer.model", "config.json", "model.safetensors"}
+
+
+def test_a_named_checkpoint_is_the_way_out_when_the_newest_is_gone(site, trainer):
+    trainer.train(**AUTO)
+    trainer.train(**AUTO, max_steps=4)
+    del site.hub.repo(REPO).at("main").tree["checkpoint-4/manifest.pb"]
+    keys = {"max_steps": 4, "output_dir": "new", **AUTO}
+    assert "name one" in trainer.train(status=2, **keys)
+    trainer.train(resume_from_checkpoint=f"hf://{REPO}/checkpoint-2", **keys)
+    assert remote_steps(site) == [2, 4]
+
+
+@pytest.mark.parametrize("limit", ["", 1])
+def test_rolling_checkpoints_go_up_only_where_they_cannot_cost_the_model(site, trainer, limit):
+    site.hub.settings.paid_plan = True
+    keys = {"max_steps": 10**6, "save_steps": 10**6, "max_unsaved_minutes": 0.005, "logging_steps": 1000}
+    with trainer.running(hub_total_limit=limit, **keys, **AUTO) as (_, log):
+        wait_until(lambda: uploaded_steps(log()) if limit else log().count("saved out/") > 4, log)
+    assert ("stay on the disk" in log(), not site.requests("preupload")) == (not limit, not limit)
 
 
 def test_the_record_is_read_as_it_was_written_and_a_later_one_protects_its_run(site, trainer):
@@ -166,6 +213,7 @@ def test_the_record_is_read_as_it_was_written_and_a_later_one_protects_its_run(s
 def test_the_published_model_has_its_code_and_no_local_path(site, trainer):
     base = shutil.copytree(MODELS / "llama", site.folder / "base")
     fields = {"auto_map": {"AutoModelForCausalLM": "net.Model"}, "_name_or_path": "/home/someone/base"}
+    fields["text_config_source"] = {"_name_or_path": "/home/someone/text"}
     (base / "config.json").write_text(json.dumps(json.loads((base / "config.json").read_text()) | fields))
     (base / "net.py").write_text("from .helpers import x\n")
     (base / "helpers.py").write_text("x = 1\n")

@@ -32,10 +32,13 @@ def test_credentials_are_left_out_and_named_unless_include_names_them(site):
     (site.folder / ".aws").mkdir()
     (site.folder / ".aws" / "config").write_text("x")
     (site.source / "settings").symlink_to("../.aws/config")
+    (site.folder / "dotfile").write_text("x")
+    (site.folder / ".netrc").symlink_to("dotfile")
+    (site.source / "auth").symlink_to("../.netrc")
     for words in [], ["--include", "*"]:
         errors = site.upload("--quiet", *words).errors
         assert site.hub.files(REPO).keys() == harmless.keys()
-        assert all(f"leaving out ckpt/{name}: it" in errors for name in [*secret, "settings"])
+        assert all(f"leaving out ckpt/{name}: it" in errors for name in [*secret, "settings", "auth"])
     site.upload(
         "--include", "*.pem", "--include", ".ssh/*", "--include", "account.json", "--include", "settings"
     )
