@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from testhub import Hub
 
+HF = str(Path(os.environ.get("HF_CLIENT_BIN") or Path(sys.prefix).with_name("client") / "bin") / "hf")
 REPO = "bench/model"
 BULK = ("xorb", "part", "basic")
 BLOCK_BYTES = 16_000_000

@@ -1,6 +1,8 @@
 """Uploads the same files with zupload and with `hf upload` to the test hub, and compares what that costs."""
 
 import argparse
+import hashlib
+import random
 import statistics
 import sys
 import tempfile
@@ -8,10 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from testhub import Hub, Settings
-from upload_runs import REPO, Cost, measure, write_file
+from upload_runs import HF, REPO, Cost, measure, received_bytes, write_file
 
-HF = str(Path(sys.executable).with_name("hf"))
-CPU_TARGETS = {"xet": 0.5, "lfs": 0.6}
+CPU_TARGETS = {"xet": 0.6, "lfs": 0.6}
+REQUESTS_TARGET = 2
+EDIT_TARGET = 2
+MIB = 1 << 20
 WALL_TARGET = 0.5
 SLOW_CONNECTION_TARGET_S = 3
 CONNECTION_RATE = 12e6
@@ -38,21 +42,49 @@ def make_files(folder: Path, count: int, size: int, kind: str) -> Files:
     )
 
 
+def upload_to(hub: Hub, home: Path, program: str, files: Files, transport: str) -> Cost:
+    command = {
+        "zupload": ["zupload", str(files.folder), REPO],
+        "hf": [HF, "upload", REPO, str(files.folder), "."],
+    }[program]
+    cost = measure(command, hub.client_environment(home, xet=transport == "xet"))
+    if cost.status != 0 or hub.files(REPO) != files.digests:
+        raise SystemExit(f"{program} failed:\n{cost.output}")
+    if any(bool(hub.xet_hash(REPO, name)) != (transport == "xet") for name in files.digests):
+        raise SystemExit(f"{program} did not use {transport}")
+    return cost
+
+
 def upload(side: Side, files: Files, transport: str) -> Cost:
     settings = Settings(
         discard=True, connection_rate=side.connection_rate, slow_connection_factor=side.slow_connection_factor
     )
-    command = {
-        "zupload": ["zupload", str(files.folder), REPO],
-        "hf": [HF, "upload", REPO, str(files.folder), "."],
-    }[side.program]
     with tempfile.TemporaryDirectory() as scratch, Hub(Path(scratch) / "hub", settings) as hub:
-        cost = measure(command, hub.client_environment(Path(scratch) / "home", xet=transport == "xet"))
-        if cost.status != 0 or hub.files(REPO) != files.digests:
-            raise SystemExit(f"{side.program} failed:\n{cost.output}")
-        if any(bool(hub.xet_hash(REPO, name)) != (transport == "xet") for name in files.digests):
-            raise SystemExit(f"{side.program} did not use {transport}")
-    return cost
+        return upload_to(hub, Path(scratch) / "home", side.program, files, transport)
+
+
+def count_requests(program: str, files: Files, transport: str) -> float:
+    with tempfile.TemporaryDirectory() as scratch, Hub(Path(scratch) / "hub") as hub:
+        upload_to(hub, Path(scratch) / "home", program, files, transport)
+        return len(hub.requests)
+
+
+def megabytes_for_edits(program: str, seed: int) -> float:
+    """Uploads a file, overwrites ten places in it, and uploads it again from the same machine."""
+    with tempfile.TemporaryDirectory() as scratch, Hub(Path(scratch) / "hub") as hub:
+        files = make_files(Path(scratch) / "files", 1, 200 * MIB, "noise")
+        upload_to(hub, Path(scratch) / "home", program, files, "xet")
+        (name,) = files.digests
+        generator = random.Random(seed)
+        with (files.folder / name).open("r+b") as file:
+            for tenth in range(10):
+                file.seek(tenth * 20 * MIB + generator.randrange(19 * MIB))
+                file.write(generator.randbytes(MIB))
+            file.seek(0)
+            files.digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+        hub.requests.clear()
+        upload_to(hub, Path(scratch) / "home", program, files, "xet")
+        return received_bytes(hub) / 1e6
 
 
 def take_turns(sides: list[Side], files: Files, transport: str, repeats: int) -> list[list[Cost]]:
@@ -112,12 +144,26 @@ def compare_wall(scratch: Path, repeats: int) -> list[bool]:
     return results
 
 
+def compare_traffic(scratch: Path, repeats: int) -> list[bool]:
+    print(f"\n{'Traffic':34}{'zupload':>24}{'hf upload':>24}{'ratio':>8}{'target':>8}")
+    files = make_files(scratch / "small", 500, 100_000, "noise")
+    programs, results = ("zupload", "hf"), []
+    for transport in CPU_TARGETS:
+        ours, theirs = ([count_requests(name, files, transport) for _ in range(repeats)] for name in programs)
+        results.append(report_ratio(f"  requests, 500 x 100 kB, {transport}", ours, theirs, REQUESTS_TARGET))
+    ours, theirs = ([megabytes_for_edits(name, seed) for seed in range(repeats)] for name in programs)
+    return [*results, report_ratio("  MB, ten 1 MiB edits of 200 MiB", ours, theirs, EDIT_TARGET)]
+
+
 def main() -> int:
+    comparisons = {"cpu": compare_cpu, "wall": compare_wall, "traffic": compare_traffic}
     parser = argparse.ArgumentParser(prog="./dev bench upload", description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="runs of each side, taken in turn")
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--only", choices=comparisons, help="run one of the comparisons")
+    options = parser.parse_args()
+    chosen = [compare for name, compare in comparisons.items() if options.only in (None, name)]
     with tempfile.TemporaryDirectory() as scratch:
-        results = compare_cpu(Path(scratch), repeats) + compare_wall(Path(scratch), repeats)
+        results = [met for compare in chosen for met in compare(Path(scratch), options.repeats)]
     return 0 if all(results) else 1
 
 

@@ -41,7 +41,6 @@ std::optional<int> parse_command_line(CLI::App& app, int argc, char** argv) {
       if (!word.starts_with('-')) continue;
       problem = "there is no option " + in_quotes(word.substr(0, word.find('=')));
       if (word.starts_with("--token")) problem += "; a token goes in HF_TOKEN";
-      if (word == "--private") problem += "; a new repository is private unless --public is given";
       break;
     }
     const std::string command = app.get_name() + (chosen.empty() ? "" : " " + chosen.front()->get_name());

@@ -4,6 +4,7 @@
 
 #include "cli/console.h"
 #include "cli/transfer_command.h"
+#include "hub_upload/self_test/self_test.h"
 
 namespace zrun {
 namespace {
@@ -13,6 +14,7 @@ constexpr const char* examples = R"(Examples:
   zupload ./ckpt org/repo step-100                 into a folder of the repository
   zupload ./ckpt org/repo --exclude '*optim*'      without the optimizer state
   zupload ./ckpt org/repo --delete '*' --dry-run   what it would take to make the two equal
+  zupload --self-test org/new-repo                 check the Hub, in a repository that is removed afterwards
 
 The token comes from HF_TOKEN or from 'hf auth login'. After any interruption, run the same command again.
 
@@ -86,6 +88,27 @@ std::string list_files(const UploadResult& result) {
   return text;
 }
 
+int run_self_test(const std::string& program, const hub::RepoId& repo, const TransferFlags& flags) {
+  constexpr std::array<std::string_view, 3> verdict_names{"ok", "note", "failed"};
+  const auto work = [&](ProgressDisplay& display, const Interruption& interruption) {
+    const auto notify = [&](const std::string& message) {
+      if (!flags.quiet || message.starts_with("warning:")) display.say(message);
+    };
+    CommandResult result;
+    OrderedJson checks = Json::array();
+    for (const hub::Finding& finding :
+         hub::self_test(flags.settings(), repo, {.notify = notify, .stop = interruption.stop()})) {
+      const std::string_view verdict = verdict_names.at(static_cast<size_t>(finding.verdict));
+      checks.push_back({{"name", finding.name}, {"verdict", verdict}, {"text", finding.text}});
+      result.text += fmt::format("{:<6}  {:<25}  {}\n", verdict, finding.name, printable_line(finding.text));
+      result.passed &= finding.verdict != hub::Finding::Verdict::failed;
+    }
+    if (flags.json) result.text = json_line({{"passed", result.passed}, {"checks", checks}});
+    return result;
+  };
+  return run_command(program, fmt::format("interrupted; check that {} is gone", repo.name), flags.json, work);
+}
+
 int run(int argc, char** argv) {
   UploadOptions options;
   TransferFlags flags;
@@ -93,15 +116,19 @@ int run(int argc, char** argv) {
   std::string repo;
   std::string transport = "auto";
   std::optional<std::string> rate;
+  std::optional<std::string> self_test_repo;
   const std::map<std::string, Transport> transports{
       {"auto", Transport::automatic}, {"xet", Transport::xet}, {"lfs", Transport::lfs}};
 
-  CLI::App app("Uploads a folder or a file to the Hugging Face Hub, resumably, in one commit.", "zupload");
+  CLI::App app("Uploads a folder or a file to the Hugging Face Hub, resumably.", "zupload");
   app.usage("Usage: zupload DIR_OR_FILE ORG/REPO [PATH_IN_REPO] [OPTIONS]")->footer(examples);
-  app.add_option("DIR_OR_FILE", source, "What to upload")->required()->option_text(" ");
-  app.add_option("REPO", repo, "ORG/REPO; it is created if it is missing")->required()->option_text(" ");
+  CLI::Option* const source_option =
+      app.add_option("DIR_OR_FILE", source, "What to upload")->option_text(" ");
+  CLI::Option* const repo_option =
+      app.add_option("REPO", repo, "ORG/REPO; it is created if it is missing")->option_text(" ");
   app.add_option("PATH_IN_REPO", options.path_in_repo, "Where it goes, if not to the top")->option_text(" ");
   app.add_flag("--public", options.make_public, "Make a new repository public, not private");
+  app.add_flag("--private", options.insists_on_private, "Never write to a repository that is public");
   app.add_option("--commit-message", options.commit_message, "The message of the commit");
   app.add_flag("--create-pr", options.create_pull_request,
                "Open a pull request instead of changing the branch");
@@ -113,7 +140,23 @@ int run(int argc, char** argv) {
       ->check(CLI::IsMember(transports));
   app.add_option("--limit-rate", rate, "The most bytes to send a second, such as 20M")->type_name("RATE");
   flags.add_to(app, options.repo_type, options.revision, options.include, options.exclude);
+  app.add_option("--self-test", self_test_repo, "Check the Hub in this new private repository, and remove it")
+      ->option_text("ORG/REPO");
+  app.callback([&] {
+    const std::set<std::string> for_self_test{"--self-test", "--repo-type", "--timeout",
+                                              "--retry-for", "--json",      "--quiet"};
+    for (const CLI::Option* option : app.get_options()) {
+      const bool is_given = option->count() > 0;
+      if (self_test_repo && is_given && !for_self_test.contains(option->get_name())) {
+        throw CLI::ExcludesError("--self-test", option->get_name());
+      }
+      if (!self_test_repo && !is_given && (option == source_option || option == repo_option)) {
+        throw CLI::RequiredError(option->get_name());
+      }
+    }
+  });
   if (const std::optional<int> status = parse_command_line(app, argc, argv)) return *status;
+  if (self_test_repo) return run_self_test(app.get_name(), {*self_test_repo, options.repo_type}, flags);
   options.transport = transports.at(transport);
   options.connections = flags.connections;
   options.retry_for = std::chrono::duration<double>(flags.retry_for_s);

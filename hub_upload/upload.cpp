@@ -4,6 +4,7 @@
 
 #include "core/file_lock.h"
 #include "core/hash.h"
+#include "hub_upload/api/login.h"
 #include "hub_upload/up/access.h"
 #include "hub_upload/up/checked_reader.h"
 #include "hub_upload/up/commit.h"
@@ -51,23 +52,26 @@ class Uploader {
         stop_(std::move(stop)),
         destination_{Repo(link, options.repo()), options.revision, options.create_pull_request},
         large_files_(destination_, options.transport),
-        committer_(destination_, selection, std::string(trim(options.commit_message))) {
+        committer_(destination_, selection, options) {
     for (const SourceFile& file : selection.files()) items_.push_back({file});
   }
 
   UploadResult run() {
-    const std::optional<std::string> head =
+    warn_of_expiring_login(destination_.repo.link(), login_renewal_margin_s);
+    const std::optional<Revision> head =
         open_for_writing(destination_, options_, selection_.total_bytes(), stop_);
-    if (options_.dry_run) return dry_run(head);
+    start_ = head.value_or(Revision());
+    if (options_.dry_run) return dry_run(head ? std::optional(head->commit) : std::nullopt);
     for (int round = 1;; ++round) {
       try {
         return attempt();
       } catch (const FileChanged& change) {
         if (round == most_rounds) {
           throw Error(ExitStatus::try_again,
-                      fmt::format("{}, {} times over, so nothing was committed; wait until it is finished, "
+                      fmt::format("{}, {} times over, so {} was committed; wait until it is finished, "
                                   "or leave it out with --exclude",
-                                  change.what(), most_rounds));
+                                  change.what(), most_rounds,
+                                  committer_.has_committed_parts() ? "only a part" : "nothing"));
         }
         board_.say(fmt::format("{}; it will be read again once it is quiet", change.what()));
         take_new_versions();
@@ -115,6 +119,7 @@ class Uploader {
     const bool may_ask =
         head && !repo.link().settings().token.empty() && repo.ask_for_revision(options_.revision, stop_).ok();
     if (may_ask) classify_pending();
+    require_within_limits(items_, start_.paths, selection_, options_.needs_every_file);
     board_.set_phase("comparing");
     board_.expect_files(std::ssize(items_), selection_.total_bytes());
     return {.url = repo.web_url(), .files = foresee(destination_, head, selection_, items_, stop_)};
@@ -122,8 +127,10 @@ class Uploader {
 
   UploadResult attempt() {
     classify_pending();
+    require_within_limits(items_, start_.paths, selection_, options_.needs_every_file);
     expect_pending();
     board_.set_phase("sending");
+    large_files_.store_small_ones_together(pending_items(), stop_);
     prepare(pending_items());
 
     board_.set_phase("committing");
@@ -175,7 +182,8 @@ class Uploader {
     } else {
       line.begin_reading("hashing");
       const std::unique_ptr<File> file = source.open(stop);
-      std::string id = git_blob_id(CheckedReader(source, *file, {0, source.stamp.size}), line, stop);
+      std::string id =
+          git_blob_id(CheckedReader(source, *file, {0, source.stamp.size}), start_.commit, line, stop);
       source.require_unchanged();
       item.id = std::move(id);
     }
@@ -214,6 +222,7 @@ class Uploader {
   Destination destination_;
   LargeFiles large_files_;
   Committer committer_;
+  Revision start_;
   std::vector<Item> items_;
 };
 
@@ -221,6 +230,9 @@ void require_valid(const HubSettings& settings, const UploadRequest& options) {
   require_valid(options.repo(), options.revision);
   if (is_commit_id(options.revision)) {
     throw InputError("--revision must be a branch; a commit cannot be added to");
+  }
+  if (options.make_public && options.insists_on_private) {
+    throw InputError("--public and --private contradict each other; give only one");
   }
   if (trim(options.commit_message).empty() || find_invalid_utf8(options.commit_message)) {
     throw InputError("--commit-message must be UTF-8 text that is not blank");
@@ -239,6 +251,8 @@ void prepare_repository(const HubSettings& settings, const UploadRequest& option
   ProgressBoard board;
   board.relay(observer, [&](const Stop& stop) {
     Link link(settings, board);
+    // Nothing tells how long the run will take.
+    warn_of_expiring_login(link, std::numeric_limits<int32_t>::max());
     open_for_writing({Repo(link, options.repo()), options.revision, options.create_pull_request}, options, 0,
                      stop);
   });

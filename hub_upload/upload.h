@@ -28,10 +28,8 @@ struct UploadRequest : UploadOptions {
   std::map<std::string, std::string> texts;
   // For messages: how the user sets `make_public`.
   std::string public_switch = "--public";
-  // Refuses even a repository that was public before.
-  bool insists_on_private = false;
   // The caller has chosen each file. The folder's .gitignore and manifests are not read, and a file that the
-  // repository's .gitignore excludes is an error.
+  // repository's .gitignore excludes is an error. It is always one commit.
   bool needs_every_file = false;
   // More files for the same commit to remove, by their whole path in the repository.
   std::set<std::string> removed;
@@ -49,8 +47,8 @@ class NotPrivate : public SystemError {
 // Only the start of an upload: creates the repository if it is missing, and checks that the token may write.
 void prepare_repository(const HubSettings& settings, const UploadRequest& options, const Observer& observer);
 
-// Makes one commit, or none if the repository already holds the files. Whatever ends it early, calling it
-// again goes on from where it was.
+// Makes one commit, several for a very large folder, or none if the repository already holds the files.
+// Whatever ends it early, calling it again goes on from where it was.
 UploadResult upload(const HubSettings& settings, const UploadRequest& options, const Observer& observer);
 
 }  // namespace zrun::hub

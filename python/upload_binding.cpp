@@ -34,6 +34,7 @@ nb::tuple upload_unlocked(const std::filesystem::path& source, const std::string
   read("exclude", options.exclude);
   read("delete", options.delete_patterns);
   read("public", options.make_public);
+  read("private", options.insists_on_private);
   read("create_pr", options.create_pull_request);
   read("token", options.token);
   options.notify = log_line;

@@ -37,7 +37,7 @@ zrun_add_test_objects(unit_cases
   unit/claim_test.cpp unit/rendezvous_test.cpp unit/saving_test.cpp unit/sharding_test.cpp
   unit/int8_test.cpp unit/optimizer_test.cpp unit/model_test.cpp unit/planning_test.cpp unit/torch_files_test.cpp
   unit/stream_test.cpp unit/hub_api_test.cpp unit/journal_test.cpp unit/net_test.cpp unit/xet_test.cpp)
-target_link_libraries(unit_cases PUBLIC hwy::hwy PkgConfig::lz4)
+target_link_libraries(unit_cases PUBLIC Boost::headers hwy::hwy PkgConfig::lz4)
 zrun_compile_in_groups(unit_cases FOLDERS unit)
 add_executable(unit_tests)
 target_link_libraries(unit_tests PRIVATE kernel_cases unit_cases)
@@ -78,7 +78,8 @@ function(zrun_add_program_test name label)
 endfunction()
 
 if(ZRUN_TEST_PYTHON)
-  foreach(name official_client upload upload_choice upload_commit upload_faults upload_network upload_resume upload_api pull)
+  foreach(name official_client upload upload_choice upload_commit upload_faults upload_network upload_resume upload_api
+               upload_parts upload_account upload_xet upload_self_test pull)
     zrun_add_program_test(${name} hub)
   endforeach()
 endif()

@@ -63,24 +63,28 @@ void read_in_blocks(const File& file, Range range, ProgressBoard::Line& line, co
   });
 }
 
-std::string git_blob_id(const File& file, ProgressBoard::Line& line, const Stop& stop) {
+std::string git_blob_id(const File& file, std::string_view other_id, ProgressBoard::Line& line,
+                        const Stop& stop) {
   const int64_t size = file.size();
-  SHA_CTX context;
-  SHA1_Init(&context);
+  const EVP_MD* algorithm = is_hex(other_id, 64) ? EVP_sha256() : EVP_sha1();
+  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+  if (!context || EVP_DigestInit_ex(context.get(), algorithm, nullptr) != 1) {
+    throw SystemError("OpenSSL does not provide {}", EVP_MD_get0_name(algorithm));
+  }
   const std::string header = fmt::format("blob {}", size);
-  SHA1_Update(&context, header.c_str(), header.size() + 1);
+  EVP_DigestUpdate(context.get(), header.c_str(), header.size() + 1);
   read_in_blocks(file, {0, size}, line, stop, [&](std::span<const std::byte> bytes) {
-    SHA1_Update(&context, bytes.data(), bytes.size());
+    EVP_DigestUpdate(context.get(), bytes.data(), bytes.size());
   });
-  std::string digest(SHA_DIGEST_LENGTH, '\0');
-  SHA1_Final(writable(digest), &context);
+  std::string digest(EVP_MD_get_size(algorithm), '\0');
+  EVP_DigestFinal_ex(context.get(), writable(digest), nullptr);
   return to_hex(digest);
 }
 
 bool has_content(const File& file, const RemoteFile& remote, ProgressBoard::Line& line, const Stop& stop) {
   if (file.size() != remote.size) return false;
   line.begin_reading("checking");
-  if (remote.sha256.empty()) return git_blob_id(file, line, stop) == remote.blob_id;
+  if (remote.sha256.empty()) return git_blob_id(file, remote.blob_id, line, stop) == remote.blob_id;
   Sha256 hash;
   read_in_blocks(file, {0, remote.size}, line, stop,
                  [&](std::span<const std::byte> bytes) { hash.update(bytes); });
@@ -92,6 +96,17 @@ std::string to_base64(std::string_view bytes) {
   EVP_EncodeBlock(writable(text), reinterpret_cast<const unsigned char*>(bytes.data()),
                   static_cast<int>(bytes.size()));
   return text;
+}
+
+std::string from_base64_url(std::string text) {
+  const size_t size = text.size() * 3 / 4;
+  std::ranges::replace(text, '-', '+');
+  std::ranges::replace(text, '_', '/');
+  text.append((4 - (text.size() % 4)) % 4, '=');
+  std::string bytes(text.size(), '\0');
+  if (EVP_DecodeBlock(writable(bytes), writable(text), static_cast<int>(text.size())) < 0) return "";
+  bytes.resize(size);
+  return bytes;
 }
 
 }  // namespace zrun::hub

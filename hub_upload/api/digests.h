@@ -34,11 +34,15 @@ class ResumableSha256 {
 void read_in_blocks(const File& file, Range range, ProgressBoard::Line& line, const Stop& stop,
                     const std::function<void(std::span<const std::byte>)>& visit);
 
-// In hex. The Hub names a small file by git's SHA-1, and a large one by its SHA-256.
-std::string git_blob_id(const File& file, ProgressBoard::Line& line, const Stop& stop);
+// In hex. The Hub names a small file by this, and a large one by its SHA-256. `other_id` is any commit or
+// blob id of the repository, and shows which hash that uses.
+std::string git_blob_id(const File& file, std::string_view other_id, ProgressBoard::Line& line,
+                        const Stop& stop);
 
 bool has_content(const File& file, const RemoteFile& remote, ProgressBoard::Line& line, const Stop& stop);
 
 std::string to_base64(std::string_view bytes);
+// Of the alphabet for URLs, without padding. Empty if the text is not that.
+std::string from_base64_url(std::string text);
 
 }  // namespace zrun::hub

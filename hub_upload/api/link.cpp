@@ -1,5 +1,6 @@
 #include "hub_upload/api/link.h"
 
+#include "hub_upload/api/login.h"
 #include "hub_upload/api/retry.h"
 #include "hub_upload/net/url.h"
 
@@ -92,9 +93,12 @@ HttpResponse Link::send_with_token(HttpRequest request, const Stop& stop) {
     if (!bearer.empty()) request.headers["authorization"] = "Bearer " + bearer;
     return send(request, stop);
   };
-  const std::string first_token = token();
+  const std::string first_token = token(stop);
   HttpResponse response = send_as(first_token);
-  return response.status == 401 && token_was_renewed(first_token) ? send_as(token()) : response;
+  if (response.status != 401) return response;
+  look_for_newer_token(stop);
+  const std::string second_token = token(stop);
+  return second_token == first_token ? response : send_as(second_token);
 }
 
 HttpResponse Link::call(const std::string& action, const HttpRequest& request, const Stop& stop) {
@@ -114,18 +118,21 @@ void Link::note_progress() {
   board_.set_trouble("");
 }
 
-std::string Link::token() {
-  const std::scoped_lock lock(mutex_);
+std::string Link::token(const Stop& stop) {
+  constexpr double login_check_interval_s = 300;
+  const Gate::Pass alone = token_gate_.enter(stop);
+  if (now_s() >= login_check_s_) {
+    token_ = renewed_login(*this, token_, stop);
+    login_check_s_ = now_s() + login_check_interval_s;
+  }
   return token_;
 }
 
-bool Link::token_was_renewed(const std::string& refused) {
-  if (!settings_.token_file) return false;
-  const std::string found = read_token_file(*settings_.token_file);
-  if (found.empty() || found == refused) return false;
-  const std::scoped_lock lock(mutex_);
-  token_ = found;
-  return true;
+void Link::look_for_newer_token(const Stop& stop) {
+  if (!settings_.token_file) return;
+  const Gate::Pass alone = token_gate_.enter(stop);
+  if (std::string found = read_token_file(*settings_.token_file); !found.empty()) token_ = std::move(found);
+  login_check_s_ = 0;
 }
 
 void Link::say_once(const std::string& message) {

@@ -44,15 +44,18 @@ class Link {
 
  private:
   friend class Retry;
-  std::string token();
-  bool token_was_renewed(const std::string& refused);
+  std::string token(const Stop& stop);
+  void look_for_newer_token(const Stop& stop);
 
   HubSettings settings_;
   ProgressBoard& board_;
   ConnectionPool pool_;
   HttpClient http_;
   std::mutex mutex_;
+  Gate token_gate_{
+      1};  // Guards the next two. Renewing a login takes a request, so the wait must be stoppable.
   std::string token_;
+  double login_check_s_ = 0;
   std::set<std::string> said_;
   std::atomic<bool> was_answered_ = false;
   std::atomic<double> progress_s_ = 0;

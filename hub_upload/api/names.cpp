@@ -56,6 +56,6 @@ bool is_hex(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
-bool is_commit_id(std::string_view text) { return is_hex(text, 40); }
+bool is_git_id(std::string_view text) { return is_hex(text, 40) || is_hex(text, 64); }
 
 }  // namespace zrun::hub

@@ -20,7 +20,9 @@ bool is_repo_name(std::string_view text);
 // Throws unless `repo` and `revision` could name something on the Hub.
 void require_valid(const RepoId& repo, std::string_view revision);
 
-bool is_commit_id(std::string_view text);
+// A repository names all of its commits and blobs by SHA-1, or all by SHA-256.
+bool is_git_id(std::string_view text);
+inline bool is_commit_id(std::string_view text) { return is_git_id(text); }
 bool is_hex(std::string_view text, size_t digits);
 
 // The parts of a path between its slashes, empty ones included.

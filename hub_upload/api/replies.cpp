@@ -4,6 +4,7 @@
 
 #include <charconv>
 #include <ctime>
+#include <sstream>
 
 #include "core/text.h"
 #include "hub_upload/net/url.h"
@@ -21,10 +22,16 @@ std::string_view between(std::string_view text, std::string_view opening, std::s
 std::string servers_words(const HttpResponse& response) {
   const Json body = json_or_null(response.body);
   std::string words = text_member(body, "error");
+  const auto add_each_of = [&](const Json& errors) {
+    if (!errors.is_array()) return;
+    for (const Json& error : errors) {
+      words += words.empty() ? "" : "; ";
+      words += error.is_string() ? error.get<std::string>() : text_member(error, "message");
+    }
+  };
+  add_each_of(member(body, "error"));
   if (words.empty()) words = text_member(body, "message");
-  if (const Json& errors = member(body, "errors"); errors.is_array()) {
-    for (const Json& error : errors) words += (words.empty() ? "" : "; ") + text_member(error, "message");
-  }
+  add_each_of(member(body, "errors"));
   if (words.empty()) words = response.header("x-error-message");
   if (!words.empty()) return words;
   if (const std::string_view code = between(response.body, "<Code>", "<"); !code.empty()) {
@@ -41,6 +48,23 @@ std::string without_queries(std::string text) {
     if (const size_t query = text.find('?', start); query < end) text.erase(query, end - query);
   }
   return text;
+}
+
+// The limit on commits is not in the headers. Only the text tells, as in "retry this action in about 1 hour".
+std::optional<double> wait_in_words_s(const HttpResponse& response) {
+  constexpr double wait_for_hourly_limit_s = 300;
+  if (response.status != 429) return std::nullopt;
+  const std::string words = to_lower_ascii(servers_words(response));
+  std::istringstream rest(
+      words.substr(std::min({words.find("retry"), words.find("try again"), words.size()})));
+  std::string before;
+  for (std::string word; rest >> word; before = word) {
+    const std::optional<int64_t> count = before == "a" || before == "an" ? 1 : parse_count(before);
+    for (const auto& [unit, seconds] : {std::pair{"second", 1.0}, {"minute", 60.0}, {"hour", 3600.0}}) {
+      if (count && word.starts_with(unit)) return static_cast<double>(*count) * seconds;
+    }
+  }
+  return words.find("per hour") == std::string::npos ? std::nullopt : std::optional(wait_for_hourly_limit_s);
 }
 
 ExitStatus status_for(const HttpResponse& response) {
@@ -90,7 +114,8 @@ std::optional<double> requested_wait_s(const HttpResponse& response) {
   const std::string retry_after = response.header("retry-after");
   if (const std::optional<int64_t> seconds = parse_count(retry_after)) return static_cast<double>(*seconds);
   const time_t date = curl_getdate(retry_after.c_str(), nullptr);
-  return date < 0 ? std::nullopt : std::optional(std::max(std::difftime(date, std::time(nullptr)), 0.0));
+  return date < 0 ? wait_in_words_s(response)
+                  : std::optional(std::max(std::difftime(date, std::time(nullptr)), 0.0));
 }
 
 bool mentions_any(const HttpResponse& response, std::initializer_list<std::string_view> phrases) {

@@ -12,7 +12,7 @@ namespace zrun::hub {
 // Whether the same request may succeed later.
 bool is_transient(const HttpResponse& response);
 
-// The wait that the rate-limit headers ask for.
+// The wait that the rate-limit headers ask for, or else the text of a 429.
 std::optional<double> requested_wait_s(const HttpResponse& response);
 
 // Whether the server's words, in lower case, hold one of these.

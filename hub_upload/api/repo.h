@@ -23,6 +23,7 @@ using Listing = std::map<std::string, RemoteFile>;
 struct Revision {
   std::string commit;
   bool is_private = false;
+  std::vector<std::string> paths;  // Of its files, as far as the Hub names them unasked.
 };
 
 HttpRequest json_request(std::string url, const Json& body);

@@ -75,15 +75,20 @@ std::string find_ca_file() {
     if (std::string file = variable(name); !file.empty()) return file;
   }
   // A packaged libcurl has a list of its own, without the authorities that were added to this machine.
-  for (const char* file :
-       {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"}) {
-    if (local_files().exists(file)) return file;
-  }
+  if (const std::optional<Path> file = system_ca_file("/")) return *file;
   // The libcurl of the archive and the wheel would look for its list where it was installed first.
   return find_installed("cacert.pem").value_or("");
 }
 
 }  // namespace
+
+std::optional<Path> system_ca_file(const Path& root) {
+  for (const char* file : {"etc/ssl/certs/ca-certificates.crt", "etc/pki/tls/certs/ca-bundle.crt",
+                           "etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", "etc/ssl/ca-bundle.pem"}) {
+    if (local_files().exists(root / file)) return root / file;
+  }
+  return std::nullopt;
+}
 
 bool is_switched_on(const char* variable_name) {
   const std::string value = to_lower_ascii(variable(variable_name));
@@ -109,6 +114,9 @@ HubSettings HubSettings::from_environment(const std::string& endpoint, const std
   } else {
     settings.token_origin = "the upload's options";
     settings.token = clean_token(token, settings.token_origin);
+  }
+  if (std::string id = variable("HF_DEVICE_CODE_OAUTH_CLIENT_ID"); !id.empty()) {
+    settings.oauth_client_id = std::move(id);
   }
   settings.send_token_to_read = !is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN");
   settings.offline =

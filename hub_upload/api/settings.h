@@ -29,6 +29,8 @@ struct HubSettings {
   std::string token_origin;
   // Read again after a refusal, because the official client renews tokens in it.
   std::optional<Path> token_file;
+  // A login can be renewed only under the id that made it, which is that of `hf auth login`. It is no secret.
+  std::string oauth_client_id = "26be6b09-91c5-47da-9861-d2d2bb7a7e36";
   bool send_token_to_read = true;
   bool offline = false;
   bool xet_disabled = false;
@@ -44,6 +46,9 @@ struct HubSettings {
 
 // Empty if the file is missing or blank.
 std::string read_token_file(const Path& path);
+
+// The list of certificate authorities of the Linux distribution that is installed at `root`.
+std::optional<Path> system_ca_file(const Path& root);
 
 // Whether the variable is 1, on, yes or true.
 bool is_switched_on(const char* variable_name);

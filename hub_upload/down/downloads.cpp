@@ -41,7 +41,7 @@ Listing list_for_download(const Repo& repo, const std::string& commit, const Sto
 }
 
 bool has_digest(const RemoteFile& file) {
-  return file.sha256.empty() ? is_hex(file.blob_id, 40) : is_hex(file.sha256, 64);
+  return file.sha256.empty() ? is_git_id(file.blob_id) : is_hex(file.sha256, 64);
 }
 
 void require_digest(const Repo& repo, const std::string& path, const RemoteFile& file) {

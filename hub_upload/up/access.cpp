@@ -1,5 +1,8 @@
 #include "hub_upload/up/access.h"
 
+#include <fcntl.h>
+
+#include "core/hash.h"
 #include "hub_upload/storage.h"
 
 namespace zrun::hub {
@@ -17,24 +20,60 @@ bool lacks_repo(const HttpResponse& response) {
 }
 
 void require_permitted(const Repo& repo, const std::string& action, const HttpResponse& response) {
+  if (response.status == 402) {
+    const std::string_view advice =
+        repo.id().type == "space" ? "the account's plan does not include this; a static Space is free, and "
+                                    "can be created on the Hub first"
+                                  : "the account's plan does not include this; check its billing on the Hub";
+    throw InputError("{}", Refusal(action, response, advice).what());
+  }
   if (is_denial(response)) {
     throw InputError("{}", Refusal(action, response, repo.token_advice("write there")).what());
   }
   require_ok(action, response);
 }
 
-void create_repo(const Repo& repo, bool is_public, const Stop& stop) {
-  const std::vector<std::string_view> parts = path_parts(repo.id().name);
-  Json body{{"organization", parts[0]},
-            {"name", parts[1]},
-            {"type", repo.id().type},
-            {"visibility", is_public ? "public" : "private"}};
-  if (repo.id().type == "space") body["sdk"] = "gradio";  // It needs one; its README.md can change it.
-  const std::string action = "open or create " + repo.id().name;
-  Link& link = repo.link();
-  const HttpResponse response =
-      link.call_with_token(action, json_request(link.settings().endpoint + "/api/repos/create", body), stop);
-  if (response.status != 409) require_permitted(repo, action, response);
+// An empty file, which is there from before we ask for a private repository until we have seen that it is
+// one. Without it, a rerun could not tell a repository that came out public from one that its owner made so.
+class PrivacyRequest {
+ public:
+  explicit PrivacyRequest(const Repo& repo)
+      : path_(repo.link().settings().journal_folder /
+              (to_hex(sha256(to_lower_ascii(repo.web_url()))) + ".private")) {}
+
+  bool is_open() const {
+    std::error_code unreadable;
+    return std::filesystem::exists(path_, unreadable);
+  }
+
+  // A disk that takes no file must not stop an upload; the journals warn of it.
+  void open() const {
+    try {
+      make_private_folder(path_.parent_path());
+    } catch (const Error&) {
+      return;
+    }
+    const Descriptor file(::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+  }
+
+  void close() const {
+    std::error_code missing;
+    std::filesystem::remove(path_, missing);
+  }
+
+ private:
+  Path path_;
+};
+
+void create_as_asked(const Repo& repo, bool is_public, const Stop& stop) {
+  const PrivacyRequest request(repo);
+  if (!is_public) request.open();
+  try {
+    create_repo(repo, is_public, stop);
+  } catch (const InputError&) {
+    request.close();  // It was refused, so whatever gets that name later is not ours.
+    throw;
+  }
 }
 
 void require_write_access(const Repo& repo, const Stop& stop) {
@@ -82,13 +121,16 @@ void foresee_new_repo(const Repo& repo, bool is_public, const Stop& stop) {
 }
 
 void check_visibility(const Repo& repo, const Revision& head, const UploadRequest& options, bool is_new) {
+  const PrivacyRequest request(repo);
+  if (!options.dry_run && (head.is_private || options.make_public)) request.close();
   if (head.is_private != options.make_public) return;
   const std::string& name = repo.id().name;
   if (head.is_private) return repo.link().board().say(fmt::format("note: {} stays private", name));
-  if (is_new || options.insists_on_private) {
+  const bool came_out_public = is_new || request.is_open();
+  if (came_out_public || options.insists_on_private) {
     throw NotPrivate(
         "{} was to be private, but {} public, so nothing was sent; make it private at {}/settings, or use {}",
-        name, is_new ? "the Hub made it" : "it is", repo.web_url(), options.public_switch);
+        name, came_out_public ? "the Hub made it" : "it is", repo.web_url(), options.public_switch);
   }
   repo.link().board().say(
       fmt::format("warning: {} is public, so anyone can read these files; {} silences this", name,
@@ -97,35 +139,55 @@ void check_visibility(const Repo& repo, const Revision& head, const UploadReques
 
 }  // namespace
 
-std::optional<std::string> open_for_writing(const Destination& destination, const UploadRequest& options,
-                                            int64_t total_bytes, const Stop& stop) {
+bool create_repo(const Repo& repo, bool is_public, const Stop& stop) {
+  const std::vector<std::string_view> parts = path_parts(repo.id().name);
+  Json body{{"organization", parts[0]},
+            {"name", parts[1]},
+            {"type", repo.id().type},
+            {"visibility", visibility(is_public)}};
+  if (repo.id().type == "space") body["sdk"] = "gradio";  // It needs one; its README.md can change it.
+  const std::string action = "open or create " + repo.id().name;
+  Link& link = repo.link();
+  const HttpResponse response =
+      link.call_with_token(action, json_request(link.settings().endpoint + "/api/repos/create", body), stop);
+  if (response.status != 409) require_permitted(repo, action, response);
+  return response.ok();
+}
+
+std::optional<Revision> open_for_writing(const Destination& destination, const UploadRequest& options,
+                                         int64_t total_bytes, const Stop& stop) {
   const Repo& repo = destination.repo;
   ProgressBoard& board = repo.link().board();
   HttpResponse answer = repo.ask_for_revision(destination.revision, stop);
-  const bool is_new = lacks_repo(answer);
+  const bool is_to_pull_request = destination.revision.starts_with("refs/pr/");
+  const bool is_new = lacks_repo(answer) && !is_to_pull_request;
   if (is_new) {
     if (!options.make_public) warn_of_quota(board, total_bytes);
     if (options.dry_run) {
       foresee_new_repo(repo, options.make_public, stop);
       return std::nullopt;
     }
-    create_repo(repo, options.make_public, stop);
+    create_as_asked(repo, options.make_public, stop);
     answer = repo.ask_for_revision(destination.revision, stop);
     if (lacks_repo(answer)) repo.revision_in(answer);  // It exists, but not for this token.
     board.say(fmt::format("created the {} repository {}", visibility(options.make_public), repo.id().name));
   }
-  if (!destination.pull_request && !repo.link().settings().token.empty()) require_write_access(repo, stop);
+  // The author of a pull request may add to it without the right to write to the repository.
+  if (!destination.pull_request && !is_to_pull_request && !repo.link().settings().token.empty())
+    require_write_access(repo, stop);
 
-  if (lacks_revision(answer) && !destination.pull_request && !destination.revision.starts_with("refs/")) {
+  const bool needs_branch =
+      lacks_revision(answer) && !destination.pull_request && !destination.revision.starts_with("refs/");
+  // A branch is a write too, so it waits for the check of the visibility.
+  Revision head = needs_branch ? repo.revision("main", stop) : repo.revision_in(answer);
+  if (!is_new && head.is_private) warn_of_quota(board, total_bytes);
+  check_visibility(repo, head, options, is_new);
+  if (needs_branch) {
     if (!options.dry_run) create_branch(destination, stop);
     board.say(fmt::format("{} the branch {}", options.dry_run ? "would create" : "created",
                           in_quotes(destination.revision)));
-    answer = repo.ask_for_revision(options.dry_run ? "main" : destination.revision, stop);
   }
-  const Revision head = repo.revision_in(answer);
-  if (!is_new && head.is_private) warn_of_quota(board, total_bytes);
-  check_visibility(repo, head, options, is_new);
-  return head.commit;
+  return head;
 }
 
 }  // namespace zrun::hub

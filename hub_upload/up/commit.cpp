@@ -2,8 +2,6 @@
 
 #include <ranges>
 
-#include "hub_upload/api/retry.h"
-
 namespace zrun::hub {
 namespace {
 
@@ -15,6 +13,10 @@ constexpr double pull_request_patience = 2;
 bool is_added_by_hub(std::string_view line) {
   return line.empty() ||
          (line.ends_with(" filter=lfs diff=lfs merge=lfs -text") && line.find('*') == std::string_view::npos);
+}
+
+bool leaves_outcome_open(const HttpResponse& reply) {
+  return reply.mishap != Mishap::none || reply.status >= 500 || reply.status == 408;
 }
 
 std::vector<FileOutcome> outcomes(std::span<const Item> items, const Listing& before,
@@ -69,8 +71,36 @@ Changes Committer::compare(std::span<const Item> items, const std::string& commi
   return changes;
 }
 
-// An open one with this title that has the wanted state is from an attempt that seemed to fail.
-bool Committer::find_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop) const {
+// Whether `commit` differs from the branch only in what this upload changes.
+bool Committer::is_start_of_upload(std::span<const Item> items, const std::string& commit,
+                                   const Stop& stop) const {
+  Listing theirs = repo_.list(commit, stop);
+  Listing base = repo_.list(destination_.revision, stop);
+  const auto forget = [&](const std::string& path) {
+    theirs.erase(path);
+    base.erase(path);
+  };
+  for (const Item& item : items) {
+    const auto found = theirs.find(item.source.path_in_repo);
+    if (found != theirs.end() && item.matches(found->second)) forget(item.source.path_in_repo);
+  }
+  forget(std::string(attributes_name));
+  std::erase_if(
+      base, [&](const auto& file) { return !theirs.contains(file.first) && selection_.deletes(file.first); });
+  return std::ranges::equal(theirs, base, [](const auto& one, const auto& other) {
+    return one.first == other.first && one.second.blob_id == other.second.blob_id;
+  });
+}
+
+void Committer::continue_in_pull_request(int64_t number) {
+  destination_.pull_request = false;
+  destination_.revision = fmt::format("refs/pr/{}", number);
+  pull_request_url_ = fmt::format("{}/discussions/{}", repo_.web_url(), number);
+}
+
+// An open one with this title that has the wanted state, or the first parts of it, is from an attempt that
+// seemed to fail. It becomes the destination.
+bool Committer::find_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop) {
   const std::string action = "list the pull requests of " + repo_.id().name;
   for (int64_t page = 0, seen = 0;; ++page) {
     const std::string url =
@@ -78,14 +108,17 @@ bool Committer::find_pull_request(std::span<const Item> items, UploadResult& res
     const Json reply = json_of(action, repo_.link().call_with_token(action, {.url = url}, stop));
     const Json& discussions = member(reply, "discussions");
     for (const Json& discussion : discussions) {
-      if (text_member(discussion, "title") != summary_of(message_)) continue;
+      const std::string title = text_member(discussion, "title");
+      const bool has_parts = title == summary_of(message_of_part(1));
+      if (!has_parts && title != summary_of(message_)) continue;
       const int64_t number = integer_member(discussion, "num", 0);
       const HttpResponse answer = repo_.ask_for_revision(fmt::format("refs/pr/{}", number), stop);
       if (!answer.ok()) continue;
       const std::string commit = repo_.revision_in(answer).commit;
-      if (!compare(items, commit, look_at(commit, stop), stop).empty()) continue;
-      result.commit = commit;
-      result.url = fmt::format("{}/discussions/{}", repo_.web_url(), number);
+      const bool is_whole = compare(items, commit, look_at(commit, stop), stop).empty();
+      if (!is_whole && !(has_parts && is_start_of_upload(items, commit, stop))) continue;
+      if (is_whole && !may_have_committed_) result.files = outcomes(items, {}, {});
+      continue_in_pull_request(number);
       return true;
     }
     seen += std::ssize(discussions);
@@ -93,24 +126,20 @@ bool Committer::find_pull_request(std::span<const Item> items, UploadResult& res
   }
 }
 
-bool Committer::await_pull_request(std::span<const Item> items, UploadResult& result,
-                                   const Stop& stop) const {
+void Committer::await_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop) {
   constexpr int looks = 10;
   const double patience_s = pull_request_patience * repo_.link().settings().network.silence_limit_s;
-  result.committed = true;
-  for (int look = 0; look < looks; ++look) {
-    if (find_pull_request(items, result, stop)) return true;
+  for (int look = 0; look < looks && !find_pull_request(items, result, stop); ++look) {
     sleep_for(patience_s / looks, stop);
   }
-  return false;
 }
 
 // Not every server of the Hub may know the new commit yet.
-Listing Committer::look_at_new(const std::string& commit, const Stop& stop) const {
+Listing Committer::look_at_new(const std::string& commit, const Changes& changes, const Stop& stop) const {
   constexpr int most_looks = 3;
   for (int looks = 1;; ++looks) {
     try {
-      return look_at(commit, stop);
+      return repo_.look_up(commit, changes.paths(), stop);
     } catch (const Refusal& refusal) {
       if (looks == most_looks || refusal.status() == ExitStatus::try_again) {
         throw Error(ExitStatus::try_again,
@@ -130,7 +159,7 @@ void Committer::read_back(const Changes& changes, UploadResult& result, const Ht
   result.url = fmt::format("{}/commit/{}", repo_.web_url(), result.commit);
   if (const std::string url = text_member(body, "pullRequestUrl"); !url.empty()) result.url = url;
 
-  const Listing after = look_at_new(result.commit, stop);
+  const Listing after = look_at_new(result.commit, changes, stop);
   const auto fail = [&](const std::string& path, std::string_view flaw) {
     throw SystemError("the Hub made commit {}, but in it {} {}; keep your files, and run this again",
                       result.commit, in_quotes(path), flaw);
@@ -147,48 +176,97 @@ void Committer::read_back(const Changes& changes, UploadResult& result, const Ht
   }
 }
 
-UploadResult Committer::commit(std::span<const Item> items, const Stop& stop) {
-  Link& link = repo_.link();
-  const std::string action = "commit to " + repo_.id().name;
-  Retry retry(link, action, stop);
-  UploadResult result;
-  for (bool first = true;; first = false) {
-    result.commit = repo_.revision(destination_.revision, stop).commit;
-    const Listing before = look_at(result.commit, stop);
-    const Changes changes = compare(items, result.commit, before, stop);
-    if (first || !changes.empty()) result.files = outcomes(items, before, changes);
-    result.committed = may_have_committed_;
-    if (changes.empty()) {
-      result.url = repo_.web_url() + (result.committed ? "/commit/" + result.commit : "");
-      return result;
-    }
-    if (destination_.pull_request && find_pull_request(items, result, stop)) {
-      if (!result.committed) result.files = outcomes(items, before, {});
-      return result;
-    }
+std::string Committer::head_commit(const Stop& stop) const {
+  Revision head = repo_.revision(destination_.revision, stop);
+  if (options_.insists_on_private && !head.is_private) {
+    throw NotPrivate(
+        "{} was to be private, but has become public, so nothing more was committed; see {}/settings",
+        repo_.id().name, repo_.web_url());
+  }
+  return std::move(head.commit);
+}
 
+std::string Committer::message_of_part(int number) const {
+  return fmt::format("{} (part {}){}", summary_of(message_), number,
+                     message_.substr(std::min(message_.find('\n'), message_.size())));
+}
+
+// Throws unless another attempt may fare better.
+void Committer::recover(const HttpResponse& reply, const Changes& part, bool is_divisible, Retry& retry) {
+  may_have_committed_ |= leaves_outcome_open(reply);
+  if (is_divisible && (reply.status == 504 || reply.status == 413)) {
+    most_files_ = part.size() / 2;
+    repo_.link().board().say(fmt::format("note: a commit of {} was too much for the Hub, so they go in parts",
+                                         format_count(part.size(), "file")));
+    return retry.pause_after(reply);
+  }
+  const bool branch_moved = reply.status == 412;
+  if (!branch_moved && !leaves_outcome_open(reply) && !is_transient(reply)) {
+    throw Refusal("commit to " + repo_.id().name, reply);
+  }
+  retry.wait_after(reply);
+}
+
+// False if the repository must be looked at again.
+bool Committer::commit_parts(std::span<const Item> items, const Changes& changes, const Listing& before,
+                             UploadResult& result, Retry& retry, const Stop& stop) {
+  Link& link = repo_.link();
+  std::deque<Changes> sets = options_.needs_every_file ? std::deque{changes} : divide(changes, items, before);
+  for (;;) {
+    const size_t sets_before = sets.size();
+    const Changes part = take_part(sets, most_files_);
+    is_in_parts_ |= !sets.empty();
     selection_.require_expected(before);
-    // The waits above can be long.
-    for (const Item* item : changes.writes) item->source.require_unchanged();
+    // The waits before this can be long.
+    for (const Item* item : part.writes) item->source.require_unchanged();
+    const std::string message = is_in_parts_ ? message_of_part(parts_made_ + 1) : message_;
     const HttpRequest request{.method = "POST",
                               .url = destination_.write_url("commit"),
                               .headers = {{"content-type", "application/x-ndjson"}},
-                              .body = commit_body(changes, message_, result.commit, stop),
+                              .body = commit_body(part, message, result.commit, stop),
                               .reply_patience = slow_reply_patience,
                               .idempotent = false};
     const HttpResponse reply = link.send_with_token(retry.adjusted(request), stop);
-    if (reply.ok()) {
-      result.committed = true;
-      read_back(changes, result, reply, stop);
-      return result;
+    if (!reply.ok()) {
+      recover(reply, part, sets_before - sets.size() > 1, retry);
+      if (leaves_outcome_open(reply) && destination_.pull_request) await_pull_request(items, result, stop);
+      return false;
     }
-    const bool branch_moved = reply.status == 412;
-    const bool is_unsure = reply.mishap != Mishap::none || reply.status >= 500 || reply.status == 408;
-    if (!branch_moved && !is_unsure && !is_transient(reply)) throw Refusal(action, reply);
-    may_have_committed_ |= is_unsure;
-    retry.wait_after(reply);
-    if (is_unsure && destination_.pull_request && await_pull_request(items, result, stop)) return result;
+    may_have_committed_ = true;
+    ++parts_made_;
+    link.note_progress();
+    read_back(part, result, reply, stop);
+    if (sets.empty()) return true;
+    link.board().say(fmt::format("committed part {}, of {}", parts_made_, format_count(part.size(), "file")));
+    if (destination_.pull_request) {
+      const std::optional<int64_t> number = parse_count(result.url.substr(result.url.rfind('/') + 1));
+      if (!number) reject_reply("commit to " + repo_.id().name, "names no pull request");
+      continue_in_pull_request(*number);
+    }
+    if (options_.insists_on_private && head_commit(stop) != result.commit) return false;
   }
+}
+
+UploadResult Committer::commit(std::span<const Item> items, const Stop& stop) {
+  Retry retry(repo_.link(), "commit to " + repo_.id().name, stop);
+  UploadResult result;
+  bool is_done = false;
+  for (bool first = true; !is_done; first = false) {
+    result.commit = head_commit(stop);
+    const Listing before = look_at(result.commit, stop);
+    const Changes changes = compare(items, result.commit, before, stop);
+    // What our own parts have changed must not count as unchanged.
+    if (first || (!changes.empty() && !is_in_parts_)) result.files = outcomes(items, before, changes);
+    if (changes.empty()) {
+      result.url = repo_.web_url() + (may_have_committed_ ? "/commit/" + result.commit : "");
+      break;
+    }
+    if (destination_.pull_request && find_pull_request(items, result, stop)) continue;
+    is_done = commit_parts(items, changes, before, result, retry, stop);
+  }
+  result.committed = may_have_committed_;
+  if (!pull_request_url_.empty()) result.url = pull_request_url_;
+  return result;
 }
 
 }  // namespace zrun::hub

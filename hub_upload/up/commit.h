@@ -1,37 +1,53 @@
 #pragma once
 
-#include "hub_upload/up/commit_body.h"
-#include "hub_upload/up/selection.h"
+#include "hub_upload/api/retry.h"
+#include "hub_upload/up/commit_limits.h"
 
 namespace zrun::hub {
 
 // Brings the branch, or a pull request, to the wanted state. The Hub may apply a commit and lose the reply,
 // so each attempt starts by looking at what is there and names that as its parent.
+// What is too much for one commit goes in parts.
 class Committer {
  public:
-  Committer(const Destination& destination, const Selection& selection, std::string message)
+  Committer(const Destination& destination, const Selection& selection, const UploadRequest& options)
       : destination_(destination),
         repo_(destination.repo),
         selection_(selection),
-        message_(std::move(message)) {}
+        options_(options),
+        message_(trim(options.commit_message)) {}
 
   // Every item that is not ignored must have its id. It may be called again after FileChanged.
   UploadResult commit(std::span<const Item> items, const Stop& stop);
 
+  bool has_committed_parts() const { return parts_made_ > 0; }
+
  private:
+  std::string head_commit(const Stop& stop) const;
   Listing look_at(const std::string& commit, const Stop& stop) const;
-  Listing look_at_new(const std::string& commit, const Stop& stop) const;
+  Listing look_at_new(const std::string& commit, const Changes& changes, const Stop& stop) const;
   Changes compare(std::span<const Item> items, const std::string& commit, const Listing& listing,
                   const Stop& stop) const;
-  bool find_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop) const;
-  bool await_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop) const;
+  std::string message_of_part(int number) const;
+  bool commit_parts(std::span<const Item> items, const Changes& changes, const Listing& before,
+                    UploadResult& result, Retry& retry, const Stop& stop);
+  void recover(const HttpResponse& reply, const Changes& part, bool is_divisible, Retry& retry);
+  bool is_start_of_upload(std::span<const Item> items, const std::string& commit, const Stop& stop) const;
+  bool find_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop);
+  void await_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop);
+  void continue_in_pull_request(int64_t number);
   void read_back(const Changes& changes, UploadResult& result, const HttpResponse& reply,
                  const Stop& stop) const;
 
-  const Destination& destination_;
+  Destination destination_;  // It turns into a pull request's own ref once that exists.
   const Repo& repo_;
   const Selection& selection_;
+  const UploadRequest& options_;
   std::string message_;
+  std::string pull_request_url_;
+  int64_t most_files_ = usual_files_per_commit;
+  int parts_made_ = 0;
+  bool is_in_parts_ = false;
   bool may_have_committed_ = false;
 };
 

@@ -61,6 +61,12 @@ class Lines {
 
 }  // namespace
 
+std::vector<std::string> Changes::paths() const {
+  std::vector<std::string> all = deletions;
+  for (const Item* item : writes) all.push_back(item->source.path_in_repo);
+  return all;
+}
+
 HttpBody commit_body(const Changes& changes, const std::string& message, const std::string& parent,
                      const Stop& stop) {
   const auto lines = std::make_shared<Lines>(stop);

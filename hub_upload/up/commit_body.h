@@ -12,6 +12,8 @@ struct Changes {
   std::vector<std::string> deletions;
 
   bool empty() const { return writes.empty() && deletions.empty(); }
+  int64_t size() const { return std::ssize(writes) + std::ssize(deletions); }
+  std::vector<std::string> paths() const;
 };
 
 // The first line of a commit message, which is also the title of a pull request.

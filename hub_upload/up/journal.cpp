@@ -1,8 +1,10 @@
 #include "hub_upload/up/journal.h"
 
 #include <cstring>
+#include <ctime>
 
 #include "core/hash.h"
+#include "hub_upload/up/chunk_index.h"
 #include "hub_upload/xet/xorb.h"
 
 namespace zrun::hub {
@@ -12,6 +14,8 @@ using Record = proto::JournalRecord;
 
 constexpr std::string_view journal_extension = ".journal";
 constexpr size_t digest_bytes = 32;
+// The store collects xorbs that no shard names. The official client trusts its own notes for this long.
+constexpr int64_t xorb_note_lifetime_s = int64_t{21} * 24 * 3600;
 constexpr int64_t max_file_bytes = int64_t{1} << 53;  // Sums of sizes below this cannot overflow.
 
 std::string raw(const xet::Hash& hash) { return {reinterpret_cast<const char*>(hash.data()), hash.size()}; }
@@ -69,7 +73,9 @@ void prune_journals(const Path& folder) {
   const auto oldest_kept = std::filesystem::file_time_type::clock::now() - std::chrono::days(30);
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
-    if (entry.path().extension() == journal_extension && entry.last_write_time(ignored) < oldest_kept) {
+    const Path extension = entry.path().extension();
+    if ((extension == journal_extension || extension == chunk_index_extension) &&
+        entry.last_write_time(ignored) < oldest_kept) {
       std::filesystem::remove(entry.path(), ignored);
     }
   }
@@ -163,7 +169,12 @@ void Journal::apply(const Record& entry) {
     case Record::kHashedPrefix: facts_.hashed_prefix = entry.hashed_prefix(); break;
     case Record::kSha256: facts_.sha256 = entry.sha256(); break;
     case Record::kXorbCut: facts_.cut = entry.xorb_cut().prefix(); break;
-    case Record::kXorbStored: stored_.insert(hash_at(entry.xorb_stored())); break;
+    case Record::kXorbStored: {
+      const bool is_old =
+          entry.noted_at_s() != 0 && entry.noted_at_s() < std::time(nullptr) - xorb_note_lifetime_s;
+      (is_old ? stale_ : stored_).insert(hash_at(entry.xorb_stored()));
+      break;
+    }
     case Record::kXorbsForgotten: stored_.clear(); break;
     case Record::kMultipart:
     case Record::kBasicStarted:
@@ -190,6 +201,11 @@ Journal::Facts Journal::facts() const {
 bool Journal::is_stored(const xet::Hash& xorb) const {
   const std::scoped_lock lock(mutex_);
   return stored_.contains(xorb);
+}
+
+bool Journal::is_stale(const xet::Hash& xorb) const {
+  const std::scoped_lock lock(mutex_);
+  return stale_.contains(xorb) && !stored_.contains(xorb);
 }
 
 void Journal::for_each_cut(const std::function<void(Range, const std::vector<xet::Chunk>&)>& visit) {
@@ -235,6 +251,7 @@ void Journal::record_cut(std::span<const xet::Chunk> chunks, int64_t end, const 
 void Journal::record_stored(const xet::Hash& xorb) {
   Record entry;
   entry.set_xorb_stored(raw(xorb));
+  entry.set_noted_at_s(std::time(nullptr));
   record(entry);
 }
 

@@ -20,7 +20,7 @@ constexpr uint32_t journal_format_version = 1;
 Path journal_path(const Path& folder, const std::string& repo_url, const std::string& revision,
                   const std::string& path_in_repo);
 
-// Removes the journals that nothing has opened for 30 days.
+// Removes the journals and chunk indexes that nothing has opened for 30 days.
 void prune_journals(const Path& folder);
 
 // What has been done towards putting one file on the Hub. Threads may share it.
@@ -43,6 +43,8 @@ class Journal {
   Facts facts() const;
   const Path& path() const { return log_.path(); }
   bool is_stored(const xet::Hash& xorb) const;
+  // It was stored, but so long ago that the store may be about to collect it. It does not count as stored.
+  bool is_stale(const xet::Hash& xorb) const;
 
   // Visits the cuts made so far, in order, with the bytes of the file that each covers.
   void for_each_cut(const std::function<void(Range, const std::vector<xet::Chunk>&)>& visit);
@@ -76,6 +78,7 @@ class Journal {
   Facts facts_;
   std::optional<Stamp> stamp_;
   std::set<xet::Hash> stored_;
+  std::set<xet::Hash> stale_;
   int64_t records_ = 0;
   std::atomic<int64_t> source_record_ = 0;
 };

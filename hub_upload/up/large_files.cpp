@@ -5,11 +5,57 @@
 #include "core/hash.h"
 #include "hub_upload/up/checked_reader.h"
 #include "hub_upload/up/lfs_transport.h"
+#include "hub_upload/up/shared_xorbs.h"
 
 namespace zrun::hub {
 namespace {
 
 constexpr int64_t hash_saving_interval_bytes = 256 * mebi;
+
+constexpr int64_t max_sharing_file_bytes = 2 * mebi;
+// A batch has one shard, and its LFS addresses must not expire before their turn.
+constexpr int64_t max_batch_bytes = 64 * mebi;
+constexpr int64_t most_files_per_batch = 1024;
+constexpr int64_t most_files_per_lfs_call = 256;
+constexpr size_t batches_at_once = 2;
+
+std::vector<std::vector<Item*>> batches_among(std::span<Item* const> items) {
+  std::vector<std::vector<Item*>> batches;
+  int64_t bytes = 0;
+  for (Item* item : items) {
+    const int64_t size = item->source.stamp.size;
+    if (item->kind != Item::Kind::large || size > max_sharing_file_bytes) continue;
+    if (batches.empty() || bytes + size > max_batch_bytes ||
+        std::ssize(batches.back()) == most_files_per_batch) {
+      batches.emplace_back();
+      bytes = 0;
+    }
+    batches.back().push_back(item);
+    bytes += size;
+  }
+  return batches;
+}
+
+// Swallows what may be the fault of a single file. Trouble that has outlasted the retries would only repeat.
+void leave_failure_for_later(const Stop& stop, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Refusal& refusal) {
+    if (refusal.is_general() || refusal.status() == ExitStatus::try_again) throw;
+  } catch (const DamagedFile&) {
+    throw;
+  } catch (const Error&) {
+    throw_if_stopped(stop);
+  }
+}
+
+void count_as_done(ProgressBoard& board, Item& item, const std::string& digest, bool was_sent) {
+  ProgressBoard::Line line(board, item.source.path_in_repo, item.source.stamp.size);
+  line.begin_transfer("finishing");
+  if (was_sent) line.advance(item.source.stamp.size);
+  line.finish();
+  item.id = to_hex(digest);
+}
 
 // More files at once than there are cores would only delay the first byte of each.
 int hashing_threads() { return std::max(static_cast<int>(std::thread::hardware_concurrency()), 2); }
@@ -44,27 +90,133 @@ void LargeFiles::wait_for_log(RecordLog& log, const SourceFile& source, const St
   }
 }
 
-void LargeFiles::store(Item& item, int64_t place_in_queue, ProgressBoard::Line& line, const Stop& stop) {
-  const std::unique_ptr<File> file = item.source.open(stop);
+void LargeFiles::with_journal(const SourceFile& source, const Stop& stop,
+                              const std::function<void(Journal&)>& work) {
   RecordLog log;
-  wait_for_log(log, item.source, stop);
-  Journal journal(log, destination_.repo.web_url(), item.source);
-  if (const KnownDigests* known = item.source.digests; known != nullptr && !known->sha256.empty()) {
-    if (journal.facts().sha256.empty()) journal.record_sha256(known->sha256);
-  }
+  wait_for_log(log, source, stop);
+  Journal journal(log, destination_.repo.web_url(), source);
+  work(journal);
+}
 
-  FileJob job{link_, item.source, *file, journal, line, place_in_queue};
-  if (!item.remote_id.empty()) compute_sha256(job, stop);
-  if (item.remote_id.empty() || item.remote_id != to_hex(journal.facts().sha256)) {
-    if (goes_by_xet(journal.facts(), stop)) {
-      xet_.send(job, stop);
-    } else {
-      compute_sha256(job, stop);
-      send_by_lfs(destination_, job, stop);
+void LargeFiles::with_job(const SourceFile& source, int64_t place_in_queue, ProgressBoard::Line& line,
+                          const Stop& stop, const std::function<void(FileJob&)>& work) {
+  const std::unique_ptr<File> file = source.open(stop);
+  with_journal(source, stop, [&](Journal& journal) {
+    if (const KnownDigests* known = source.digests; known != nullptr && !known->sha256.empty()) {
+      if (journal.facts().sha256.empty()) journal.record_sha256(known->sha256);
     }
+    FileJob job{link_, source, *file, journal, line, place_in_queue};
+    work(job);
+    kept_bytes_ += job.kept_bytes;
+  });
+}
+
+void LargeFiles::store(Item& item, int64_t place_in_queue, ProgressBoard::Line& line, const Stop& stop) {
+  with_job(item.source, place_in_queue, line, stop, [&](FileJob& job) {
+    if (!item.remote_id.empty()) compute_sha256(job, stop);
+    const bool is_there = !item.remote_id.empty() && item.remote_id == to_hex(job.journal.facts().sha256);
+    if (!is_there && !(goes_by_xet(job.journal.facts(), stop) &&
+                       try_xet([&] { xet_.send(job, item.remote_id, stop); }, stop))) {
+      compute_sha256(job, stop);
+      send_by_lfs(destination_, job, std::nullopt, stop);
+    }
+    item.id = to_hex(job.journal.facts().sha256);
+  });
+}
+
+// False if this file and all later ones must go by LFS.
+bool LargeFiles::try_xet(const std::function<void()>& send, const Stop& stop) {
+  try {
+    send();
+    return true;
+  } catch (const XetUnavailable& reason) {
+    if (wanted_ == Transport::xet) throw WrongTransport(reason.what());
+    const Gate::Pass alone = choosing_.enter(stop);
+    if (std::exchange(xet_state_, XetState::absent) != XetState::absent) {
+      link_.board().say(fmt::format("note: large files go by LFS, because {}", reason.what()));
+    }
+    return false;
   }
-  kept_bytes_ += job.kept_bytes;
-  item.id = to_hex(journal.facts().sha256);
+}
+
+void LargeFiles::store_small_ones_together(std::span<Item* const> items, const Stop& stop) {
+  const std::vector<std::vector<Item*>> batches = batches_among(items);
+  for_each_in_parallel(batches.size(), batches_at_once, stop, [&](size_t index, const Stop& batch_stop) {
+    store_batch(batches[index], batch_stop);
+  });
+}
+
+// Empty if the file cannot be read as it was.
+std::string LargeFiles::sha256_of(const Item& item, const Stop& stop) {
+  std::string digest;
+  ProgressBoard::Line line(link_.board(), item.source.path_in_repo, item.source.stamp.size);
+  leave_failure_for_later(stop, [&] {
+    with_job(item.source, 0, line, stop, [&](FileJob& job) {
+      compute_sha256(job, stop);
+      digest = job.journal.facts().sha256;
+    });
+  });
+  return digest;
+}
+
+void LargeFiles::store_batch(std::vector<Item*> batch, const Stop& stop) {
+  for (Item* item : batch) {
+    if (item->remote_id.empty()) continue;
+    const std::string digest = sha256_of(*item, stop);
+    if (to_hex(digest) == item->remote_id) count_as_done(link_.board(), *item, digest, false);
+  }
+  std::erase_if(batch, [](const Item* item) { return !item->id.empty(); });
+  if (batch.size() < 2) return;
+  if (goes_by_xet({}, stop) && try_xet([&] { send_batch_by_xet(batch, stop); }, stop)) return;
+  for_each_chunk({0, std::ssize(batch)}, most_files_per_lfs_call, [&](Range range) {
+    leave_failure_for_later(
+        stop, [&] { send_batch_by_lfs(std::span(batch).subspan(range.begin, range.size()), stop); });
+  });
+}
+
+// The first file's journal notes the xorbs of all.
+void LargeFiles::send_batch_by_xet(std::span<Item* const> batch, const Stop& stop) {
+  std::vector<std::string> digests;
+  with_journal(batch.front()->source, stop, [&](Journal& journal) {
+    digests = send_in_shared_xorbs(xet_, batch, journal, kept_bytes_, stop);
+  });
+  for (size_t index = 0; index < batch.size(); ++index) {
+    if (digests[index].empty()) continue;
+    with_journal(batch[index]->source, stop,
+                 [&](Journal& journal) { journal.record_sha256(digests[index]); });
+    count_as_done(link_.board(), *batch[index], digests[index], true);
+  }
+}
+
+void LargeFiles::send_batch_by_lfs(std::span<Item* const> batch, const Stop& stop) {
+  std::map<std::string, std::vector<Item*>> by_digest;
+  std::vector<LfsObject> objects;
+  for (Item* item : batch) {
+    const std::string digest = sha256_of(*item, stop);
+    if (digest.empty()) continue;
+    if (!by_digest.contains(digest)) objects.push_back({digest, item->source.stamp.size});
+    by_digest[digest].push_back(item);
+  }
+  if (objects.empty()) return;
+  const std::map<std::string, LfsOffer> offers = ask_for_lfs_uploads(destination_, objects, stop);
+  const auto send = [&](size_t index, const Stop& file_stop) {
+    const std::string& digest = objects[index].sha256;
+    if (!offers.contains(digest)) return;
+    const std::vector<Item*>& copies = by_digest.at(digest);
+    const SourceFile& source = copies.front()->source;
+    leave_failure_for_later(file_stop, [&] {
+      ProgressBoard::Line line(link_.board(), source.path_in_repo, source.stamp.size);
+      with_job(source, 0, line, file_stop, [&](FileJob& job) {
+        compute_sha256(job, file_stop);  // The journal may have had no disk.
+        if (job.journal.facts().sha256 != digest) job.start_over();
+        send_by_lfs(destination_, job, offers.at(digest), file_stop);
+      });
+      line.finish();
+      copies.front()->id = to_hex(digest);
+      for (Item* copy : std::span(copies).subspan(1)) count_as_done(link_.board(), *copy, digest, false);
+    });
+  };
+  for_each_in_parallel(objects.size(), link_.settings().most_connections, stop, send);
 }
 
 void LargeFiles::shrink_journal(const Item& item) {

@@ -2,7 +2,6 @@
 
 #include "core/hash.h"
 #include "hub_upload/api/retry.h"
-#include "hub_upload/up/lfs_batch.h"
 
 namespace zrun::hub {
 namespace {
@@ -23,25 +22,18 @@ bool is_dead_address(const HttpResponse& response) {
          (is_refused && mentions_any(response, {"expired", "signature", "accessdenied"}));
 }
 
-// S3 can put a failure in the body of a 200, and the Hub may wrap one in a status of its own.
-HttpResponse with_failure_as_status(HttpResponse response) {
-  const auto says = [&](std::string_view word) { return response.body.find(word) != std::string::npos; };
-  if (says("NoSuchUpload") || says("InvalidPart")) {
-    response.status = 404;
-  } else if (response.ok() && (says("<Error>") || !member(json_or_null(response.body), "error").is_null())) {
-    response.status = 500;
-  }
-  return response;
-}
-
 void add_headers(const proto::LfsAction& action, HttpRequest& request) {
   for (const auto& [name, value] : action.headers()) request.headers[name] = value;
 }
 
 class LfsSender {
  public:
-  LfsSender(const Destination& destination, FileJob& job, Stop stop)
-      : destination_(destination), job_(job), stop_(std::move(stop)), sha256_(job.journal.facts().sha256) {}
+  LfsSender(const Destination& destination, FileJob& job, std::optional<LfsOffer> offer, Stop stop)
+      : destination_(destination),
+        job_(job),
+        first_offer_(std::move(offer)),
+        stop_(std::move(stop)),
+        sha256_(job.journal.facts().sha256) {}
 
   void send() {
     const Journal::Facts facts = job_.journal.facts();
@@ -93,7 +85,9 @@ class LfsSender {
     for (int64_t reserved_bytes = std::min(job_.size(), usual_part_bytes);; reserved_bytes = job_.size()) {
       job_.line.begin_transfer("waiting");
       Gate::Pass turn = wait_for_turn(reserved_bytes, stop_);
-      const LfsOffer offer = ask_for_lfs_upload(destination_, job_, sha256_, stop_);
+      const LfsOffer offer =
+          first_offer_ ? *first_offer_ : ask_for_lfs_upload(destination_, job_, sha256_, stop_);
+      first_offer_.reset();
       if (std::holds_alternative<AlreadyStored>(offer)) {
         if (!has_sent_) job_.kept_bytes = job_.size();
         return;
@@ -211,6 +205,7 @@ class LfsSender {
 
   const Destination& destination_;
   FileJob& job_;
+  std::optional<LfsOffer> first_offer_;
   Stop stop_;
   std::string sha256_;
   // Said only once it is clear that the file must be sent again.
@@ -220,8 +215,9 @@ class LfsSender {
 
 }  // namespace
 
-void send_by_lfs(const Destination& destination, FileJob& job, const Stop& stop) {
-  LfsSender(destination, job, stop).send();
+void send_by_lfs(const Destination& destination, FileJob& job, std::optional<LfsOffer> offer,
+                 const Stop& stop) {
+  LfsSender(destination, job, std::move(offer), stop).send();
 }
 
 }  // namespace zrun::hub

@@ -13,18 +13,7 @@ const std::string access_action = "get a Xet token";
 constexpr int attempts_at_a_question = 4;
 constexpr int most_unanswered_questions = 3;
 
-bool is_unknown_call(const HttpResponse& response) {
-  return response.status == 404 || response.status == 405 || response.status == 501;
-}
-
 std::string xorb_path(const xet::Hash& hash) { return "/v1/xorbs/default/" + xet::to_text(hash); }
-
-HttpRequest binary_post(std::string path, std::span<const std::byte> body) {
-  return {.method = "POST",
-          .url = std::move(path),
-          .headers = {{"content-type", "application/octet-stream"}},
-          .body = borrowed_body(body)};
-}
 
 // A token that seems to have expired on arrival shows a wrong clock; then only a refusal renews it.
 double seconds_until_renewal(int64_t expiry) {
@@ -49,6 +38,10 @@ HttpResponse with_verdict_as_status(HttpResponse response) {
 }
 
 }  // namespace
+
+bool is_unknown_call(const HttpResponse& response) {
+  return response.status == 404 || response.status == 405 || response.status == 501;
+}
 
 HttpResponse XetStore::ask_for_access(const Stop& stop) {
   HttpResponse response =
@@ -122,21 +115,22 @@ bool XetStore::has_xorb(const xet::Hash& hash, const Stop& stop) {
   return response.ok();
 }
 
-void XetStore::post_xorb(const std::string& action, const xet::Hash& hash, std::span<const std::byte> body,
-                         ProgressBoard::Share& share, const Stop& stop) {
-  HttpRequest request = binary_post(xorb_path(hash), body);
-  request.payload_bytes = std::ssize(body);
-  request.on_progress = [&](int64_t moved) { share.show(moved, std::ssize(body)); };
-  require_ok(action, Retry(link_, action, stop).run(request, [&](const HttpRequest& next) {
-    return send(next, stop);
-  }));
-  link_.note_progress();
+HttpResponse XetStore::call(const std::string& action, const HttpRequest& request, const Stop& stop) {
+  return Retry(link_, action, stop).run(request, [&](const HttpRequest& next) { return send(next, stop); });
+}
+
+bool XetStore::may_send_to(const std::string& url, const Stop& stop) {
+  const std::optional<std::string> origin = origin_of(url);
+  return origin &&
+         (origin->starts_with("https:") || origin_of(access(stop).url).value_or("").starts_with("http:"));
 }
 
 std::optional<XetStore::Objection> XetStore::post_shard(const std::string& action, std::string_view body,
                                                         const Stop& stop) {
-  HttpRequest request = binary_post("", bytes_of(body));
-  request.reply_patience = slow_reply_patience;
+  const HttpRequest request{.method = "POST",
+                            .headers = {{"content-type", "application/octet-stream"}},
+                            .body = borrowed_body(bytes_of(body)),
+                            .reply_patience = slow_reply_patience};
   const HttpResponse response = Retry(link_, action, stop).run(request, [&](HttpRequest next) {
     if (takes_v2_shards_) {
       next.url = "/v2/shards";
@@ -147,6 +141,7 @@ std::optional<XetStore::Objection> XetStore::post_shard(const std::string& actio
     next.url = "/v1/shards";
     return send(next, stop);
   });
+  if (is_unknown_call(response)) throw XetUnavailable(response);
   if (response.status == 400) {
     return Objection{"the Xet store refused the file's list of chunks" + quote(response),
                      mentions_any(response, {"xorb", "missing", "not found"})};

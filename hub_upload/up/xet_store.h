@@ -6,6 +6,15 @@
 
 namespace zrun::hub {
 
+// The store lacks a call that Xet cannot do without, so only LFS is left.
+class XetUnavailable : public SystemError {
+ public:
+  explicit XetUnavailable(const HttpResponse& response)
+      : SystemError("the Xet store takes no uploads: {}", explain(response)) {}
+};
+
+bool is_unknown_call(const HttpResponse& response);
+
 // The calls to Xet's content store, under a token that is renewed as needed. Threads may share it.
 class XetStore {
  public:
@@ -19,12 +28,18 @@ class XetStore {
   // False also where the store does not tell.
   bool has_xorb(const xet::Hash& hash, const Stop& stop);
 
-  void post_xorb(const std::string& action, const xet::Hash& hash, std::span<const std::byte> body,
-                 ProgressBoard::Share& share, const Stop& stop);
+  Link& link() const { return link_; }
+  const Repo& repo() const { return destination_.repo; }
+
+  // Again and again, until the answer is final. The request's address is relative to the store's.
+  HttpResponse call(const std::string& action, const HttpRequest& request, const Stop& stop);
+
+  // Whether data may go to `url` without losing the encryption that the store itself has.
+  bool may_send_to(const std::string& url, const Stop& stop);
 
   struct Objection {
     std::string text;
-    bool misses_xorbs;  // As far as its words tell.
+    bool misses_xorbs;  // Its words say so. The store may hide the cause, so false proves nothing.
   };
   std::optional<Objection> post_shard(const std::string& action, std::string_view body, const Stop& stop);
 

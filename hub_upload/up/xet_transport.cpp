@@ -1,6 +1,8 @@
 #include "hub_upload/up/xet_transport.h"
 
+#include "core/hash.h"
 #include "hub_upload/up/checked_reader.h"
+#include "hub_upload/up/chunk_index.h"
 #include "hub_upload/xet/shard.h"
 #include "hub_upload/xet/xorb.h"
 
@@ -33,8 +35,10 @@ std::vector<xet::Chunk> cut_xorb(std::span<const std::byte> window, ResumableSha
 
 class XetTransport::Sender {
  public:
-  Sender(XetTransport& transport, FileJob& job)
-      : transport_(transport), store_(transport.store_), job_(job) {}
+  Sender(XetTransport& transport, FileJob& job, const std::string& remote_id)
+      : transport_(transport), store_(transport.store_), job_(job) {
+    if (!remote_id.empty()) previous_ = ChunkIndex::read(index_path(remote_id));
+  }
 
   // The shard is sent in every run, since nothing else tells whether this repository still knows the file.
   void send(const Stop& stop) {
@@ -44,14 +48,12 @@ class XetTransport::Sender {
       sleep_for(1, stop);
       objection = register_file(stop);
     }
-    // First ask what is missing. If that does not help, the answers were wrong.
-    for (const bool asks_first : {true, false}) {
-      if (!objection) return;
-      const bool costs_little = asks_first && store_tells_what_it_has(stop);
-      if (!objection->misses_xorbs && !costs_little) break;
+    // The store may hide why it refuses, so any refusal can mean a lost xorb. First ask what is missing. If
+    // that does not help, the answers were wrong.
+    for (const Trust trust : {Trust::any, Trust::none}) {
+      if (!objection) break;
+      if (!doubt_xorbs(*objection, trust, stop)) continue;
       job_.say("sending again what the Hub has dropped, since " + objection->text);
-      job_.journal.forget_xorbs();
-      asks_first_ = asks_first;
       send_xorbs(stop);
       objection = register_file(stop);
     }
@@ -59,15 +61,17 @@ class XetTransport::Sender {
       throw SystemError("cannot {}: {}; if that stays so, pass --transport lfs", job_.action(),
                         objection->text);
     }
+    save_index();
   }
 
  private:
   using Objection = XetStore::Objection;
+  using Trust = XorbWriter::Trust;
 
+  // A stretch of the file, whose new chunks make one xorb.
   struct Xorb {
     Range range;
     std::vector<xet::Chunk> chunks;
-    xet::Hash hash;
     BufferPool::Buffer buffer;  // Holds the chunks already, if they have just been cut.
 
     std::span<std::byte> memory() const { return {buffer.get(), buffer_bytes}; }
@@ -76,25 +80,47 @@ class XetTransport::Sender {
     }
   };
 
-  // Judged by the newest xorb, which is the last that it would drop.
-  bool store_tells_what_it_has(const Stop& stop) {
-    xet::Hash last{};
+  Path index_path(const std::string& sha256_in_hex) const {
+    return chunk_index_path(job_.link.settings().journal_folder, store_.repo().web_url(), sha256_in_hex);
+  }
+
+  void for_each_packing(const std::function<void(Range, const Packing&)>& visit) {
     job_.journal.for_each_cut(
-        [&](Range /*range*/, const std::vector<xet::Chunk>& chunks) { last = xet::xorb_hash(chunks); });
-    return store_.has_xorb(last, stop);
+        [&](Range range, const std::vector<xet::Chunk>& chunks) { visit(range, previous_.pack(chunks)); });
+  }
+
+  // Takes the xorbs that may be lost out of the journal. False if there are none. What this run has written
+  // is doubted only if the store blames a xorb, or asking is cheap.
+  bool doubt_xorbs(const Objection& objection, Trust trust, const Stop& stop) {
+    previous_ = {};
+    trust_ = trust;
+    std::set<xet::Hash> all;
+    xet::Hash newest{};  // The last that the store would drop.
+    for_each_packing([&](Range /*range*/, const Packing& packing) { all.insert(newest = packing.new_xorb); });
+    const bool doubts_all =
+        objection.misses_xorbs ||
+        (trust == Trust::any && (transport_.writer_.has_used_grants() || store_.has_xorb(newest, stop)));
+    if (doubts_all) written_.clear();
+    if (std::ranges::includes(written_, all)) return false;
+    job_.journal.forget_xorbs();
+    for (const xet::Hash& hash : written_) job_.journal.record_stored(hash);
+    return true;
   }
 
   void send_xorbs(const Stop& stop) {
+    const auto is_journalled = [&](const Packing& packing) {
+      return job_.journal.is_stored(packing.new_xorb);
+    };
     int64_t journalled_bytes = 0;
-    job_.journal.for_each_cut([&](Range range, const std::vector<xet::Chunk>& chunks) {
-      if (job_.journal.is_stored(xet::xorb_hash(chunks))) journalled_bytes += range.size();
+    for_each_packing([&](Range range, const Packing& packing) {
+      journalled_bytes += is_journalled(packing) ? range.size() : 0;
     });
     job_.begin_sending(journalled_bytes);
     started_.clear();
     TaskGroup::run(stop, [&](TaskGroup& group) {
       job_.journal.for_each_cut([&](Range range, const std::vector<xet::Chunk>& chunks) {
-        const xet::Hash hash = xet::xorb_hash(chunks);
-        if (started_.contains(hash) || !job_.journal.is_stored(hash)) start(group, {range, chunks, hash});
+        const Packing packing = previous_.pack(chunks);
+        if (started_.contains(packing.new_xorb) || !is_journalled(packing)) start(group, {range, chunks});
       });
       cut_the_rest(group);
     });
@@ -109,7 +135,6 @@ class XetTransport::Sender {
     CheckedReader(job_.source, job_.file, {offset, offset + std::ssize(window)}).read_at(offset, window);
     job_.source.require_unchanged();
     xorb.chunks = cut_xorb(window, file_hash);
-    xorb.hash = xet::xorb_hash(xorb.chunks);
     for (const xet::Chunk& chunk : xorb.chunks) xorb.range.end += chunk.size;
     job_.journal.record_cut(xorb.chunks, xorb.range.end, file_hash);
     return xorb;
@@ -129,12 +154,13 @@ class XetTransport::Sender {
   }
 
   void start(TaskGroup& group, Xorb xorb) {
-    if (started_.contains(xorb.hash)) return job_.line.advance(xorb.range.size());
-    if (job_.journal.is_stored(xorb.hash)) {
+    const Packing packing = previous_.pack(xorb.chunks);
+    if (started_.contains(packing.new_xorb)) return job_.line.advance(xorb.range.size());
+    if (packing.new_chunks.empty() || job_.journal.is_stored(packing.new_xorb)) {
       job_.kept_bytes += xorb.range.size();
       return job_.line.advance(xorb.range.size());
     }
-    started_.insert(xorb.hash);
+    started_.insert(packing.new_xorb);
     const bool is_read = xorb.buffer != nullptr;
     if (!is_read) xorb.buffer = transport_.buffers_.borrow(group.stop());
     Gate::Pass connection = job_.link.pool().acquire(xorb.range.size(), group.stop());
@@ -145,15 +171,36 @@ class XetTransport::Sender {
 
   void store(const Xorb& xorb, bool is_read, const Stop& stop) {
     ProgressBoard::Share share(job_.line, xorb.range.size());
-    if (asks_first_ && store_.has_xorb(xorb.hash, stop)) {
-      job_.kept_bytes += xorb.range.size();
-    } else {
+    const Packing packing = previous_.pack(xorb.chunks);
+    int64_t new_bytes = 0;
+    const auto make_body = [&] {
       if (!is_read) read_again(xorb);
-      const int64_t body_bytes = xet::encode_xorb_in_place(xorb.memory(), xorb.chunks);
-      store_.post_xorb(job_.action(), xorb.hash, xorb.memory().first(body_bytes), share, stop);
-    }
-    job_.journal.record_stored(xorb.hash);
+      new_bytes = keep_new_chunks(xorb, packing);
+      return xorb.memory().first(xet::encode_xorb_in_place(xorb.memory(), packing.new_chunks));
+    };
+    const bool is_old = trust_ == Trust::any && job_.journal.is_stale(packing.new_xorb);
+    const bool was_sent = transport_.writer_.write(
+        {job_.action(), packing.new_xorb, make_body, is_old ? Trust::grants : trust_}, share, stop);
+    job_.kept_bytes += xorb.range.size() - (was_sent ? new_bytes : 0);
+    job_.journal.record_stored(packing.new_xorb);
     share.complete();
+    const std::scoped_lock lock(mutex_);
+    if (was_sent) written_.insert(packing.new_xorb);
+  }
+
+  // Moves them together at the start of the room, and returns their size.
+  static int64_t keep_new_chunks(const Xorb& xorb, const Packing& packing) {
+    std::byte* const room = xorb.room_for(xorb.range.size()).data();
+    int64_t from = 0;
+    int64_t to = 0;
+    for (const Term& term : packing.terms) {
+      int64_t bytes = 0;
+      for (const xet::Chunk& chunk : term.chunks) bytes += chunk.size;
+      if (term.is_new && from != to) std::memmove(room + to, room + from, bytes);
+      to += term.is_new ? bytes : 0;
+      from += bytes;
+    }
+    return to;
   }
 
   void read_again(const Xorb& xorb) {
@@ -176,25 +223,44 @@ class XetTransport::Sender {
     };
     xet::ShardBuilder builder;
     std::optional<Objection> objection;
-    job_.journal.for_each_cut([&](Range /*range*/, const std::vector<xet::Chunk>& chunks) {
+    for_each_packing([&](Range /*range*/, const Packing& packing) {
       if (objection) return;
-      builder.add_xorb(chunks);
-      if (builder.listed_bytes() > max_listed_bytes) objection = post(builder.take_xorb_shard());
+      if (!packing.new_chunks.empty()) builder.list_xorb(packing.new_chunks);
+      for (const Term& term : packing.terms) builder.add_term(term.xorb, term.first_chunk, term.chunks);
+      if (builder.listed_bytes() > max_listed_bytes) objection = post(builder.take_shard());
     });
     if (objection) return objection;
     return post(builder.finish(job_.journal.facts().sha256).body);
   }
 
+  // For the upload of the next version.
+  void save_index() {
+    RecordLog log;
+    if (!log.try_open(index_path(to_hex(job_.journal.facts().sha256)), [](const std::string& /*trouble*/) {}))
+      return;
+    log.clear();
+    for_each_packing([&](Range /*range*/, const Packing& packing) {
+      for (const Term& term : packing.terms) ChunkIndex::append(log, term);
+    });
+  }
+
   XetTransport& transport_;
   XetStore& store_;
   FileJob& job_;
-  bool asks_first_ = true;
+  ChunkIndex previous_;
+  Trust trust_ = Trust::any;
+  std::mutex mutex_;
+  std::set<xet::Hash> written_;  // By this run.
   std::set<xet::Hash> started_;
 };
 
 XetTransport::XetTransport(XetStore& store, int most_connections)
-    : store_(store), buffers_(std::min(most_connections + buffers_ahead, most_buffers), buffer_bytes) {}
+    : store_(store),
+      writer_(store),
+      buffers_(std::min(most_connections + buffers_ahead, most_buffers), buffer_bytes) {}
 
-void XetTransport::send(FileJob& job, const Stop& stop) { Sender(*this, job).send(stop); }
+void XetTransport::send(FileJob& job, const std::string& remote_id, const Stop& stop) {
+  Sender(*this, job, remote_id).send(stop);
+}
 
 }  // namespace zrun::hub

@@ -47,42 +47,57 @@ Hash as_xet_hash(std::string_view sha256) {
   return hash;
 }
 
-}  // namespace
-
-void ShardBuilder::add_xorb(std::span<const Chunk> chunks) {
-  expect(!chunks.empty(), "a xorb to have chunks");
-  const Hash hash = xorb_hash(chunks);
-  const auto count = static_cast<uint32_t>(chunks.size());
+uint32_t bytes_in(std::span<const Chunk> chunks) {
   uint32_t size = 0;
   for (const Chunk& chunk : chunks) size += static_cast<uint32_t>(chunk.size);
+  return size;
+}
 
+}  // namespace
+
+void ShardBuilder::add_xorb(std::span<const Chunk> chunks) { add_term(list_xorb(chunks), 0, chunks); }
+
+void ShardBuilder::add_term(const Hash& xorb, int64_t first, std::span<const Chunk> chunks) {
   file_hasher_.add(chunks);
-  append(terms_, {hash, {0, size, 0, count}});
+  const auto end = static_cast<uint32_t>(first + std::ssize(chunks));
+  append(terms_, {xorb, {0, bytes_in(chunks), static_cast<uint32_t>(first), end}});
   append(verifications_, {verification_hash(chunks), {}});
-  if (!listed_.insert(hash).second) return;
+}
+
+Hash ShardBuilder::list_xorb(std::span<const Chunk> chunks) {
+  expect(!chunks.empty(), "a xorb to have chunks");
+  const Hash hash = xorb_hash(chunks);
+  if (!listed_.insert(hash).second) return hash;
 
   // The last field is the serialised size. hf_xet leaves it 0 too, and a resumed upload would not know it.
-  append(listings_, {hash, {0, count, size, 0}});
+  append(listings_, {hash, {0, static_cast<uint32_t>(chunks.size()), bytes_in(chunks), 0}});
   uint32_t offset = 0;
   for (const Chunk& chunk : chunks) {
     append(listings_, {chunk.hash, {offset, static_cast<uint32_t>(chunk.size)}});
     offset += static_cast<uint32_t>(chunk.size);
   }
+  return hash;
 }
 
 int64_t ShardBuilder::listed_bytes() const { return std::ssize(listings_); }
 
-std::string ShardBuilder::take_xorb_shard() { return assemble({}, std::exchange(listings_, {})); }
+std::string ShardBuilder::take_shard() {
+  return assemble(std::exchange(files_, {}), std::exchange(listings_, {}));
+}
+
+Hash ShardBuilder::end_file(std::string_view sha256) {
+  const Hash file_hash = std::exchange(file_hasher_, {}).finish();
+  const auto term_count = static_cast<uint32_t>(terms_.size() / sizeof(Record));
+  append(files_, {file_hash, {has_verifications_flag | has_sha256_flag, term_count}});
+  files_ += std::exchange(terms_, {});
+  files_ += std::exchange(verifications_, {});
+  append(files_, {as_xet_hash(sha256), {}});
+  return file_hash;
+}
 
 ShardBuilder::FileShard ShardBuilder::finish(std::string_view sha256) {
-  const Hash file_hash = file_hasher_.finish();
-  const auto term_count = static_cast<uint32_t>(terms_.size() / sizeof(Record));
-  std::string file;
-  append(file, {file_hash, {has_verifications_flag | has_sha256_flag, term_count}});
-  file += terms_;
-  file += verifications_;
-  append(file, {as_xet_hash(sha256), {}});
-  return {file_hash, assemble(file, listings_)};
+  const Hash file_hash = end_file(sha256);
+  return {file_hash, take_shard()};
 }
 
 }  // namespace zrun::xet

@@ -47,6 +47,7 @@ struct UploadOptions {
   bool make_public = false;  // Of a new repository.
   bool create_pull_request = false;
   bool dry_run = false;
+  bool insists_on_private = false;  // As --private: nothing is written to a repository that is public.
 
   // Where empty, as the official client finds them: HF_ENDPOINT, and HF_TOKEN or the token file.
   std::string endpoint{};
@@ -85,10 +86,10 @@ struct UploadResult {
   std::int64_t retries{};
 };
 
-// Sends a folder or a file to `repo`, ORG/REPO, which is created if it is missing. Makes one commit, or none
-// if the repository already holds the files. Whatever ends it early, the same call goes on from where it was,
-// in any process, by a journal in $XDG_STATE_HOME/zrun or ~/.local/state/zrun. A stop that comes very late
-// may find the commit made.
+// Sends a folder or a file to `repo`, ORG/REPO, which is created if it is missing. Makes one commit, several
+// for a very large folder, or none if the repository already holds the files. Whatever ends it early, the
+// same call goes on from where it was, in any process, by a journal in $XDG_STATE_HOME/zrun or
+// ~/.local/state/zrun. A stop that comes very late may find the commit made.
 //
 // Ownership and threads: it blocks, and its threads have ended when it returns or throws, so it keeps nothing
 // of its arguments. To stop, it waits only for a read of the disk or a name server's answer. Different

@@ -47,11 +47,12 @@ def upload(
     exclude: str | Sequence[str] = (),
     delete: str | Sequence[str] = (),
     public: bool = False,
+    private: bool = False,
     create_pr: bool = False,
     token: str | None = None,
     progress: Callable[[Progress], object] | None = None,
 ) -> UploadResult:
-    """Sends a folder or a file to the Hugging Face Hub in one commit. The options are zupload's flags.
+    """Sends a folder or a file to the Hugging Face Hub. The options are zupload's flags.
 
     Other threads run meanwhile. `progress` is called on this one, ten times a second. Ctrl-C, or an exception
     from `progress`, stops the upload; whatever stops it, the same call goes on from where it was.
@@ -71,6 +72,7 @@ def upload(
         "exclude": _patterns(exclude),
         "delete": _patterns(delete),
         "public": bool(public),
+        "private": bool(private),
         "create_pr": bool(create_pr),
         "token": token or "",
     }

@@ -10,7 +10,9 @@ import threading
 from pathlib import Path
 
 PROGRAMS = Path(os.environ.get("ZRUN", Path(__file__).resolve().parents[2] / "build" / "bin" / "zrun")).parent
-HF = Path(sys.executable).with_name("hf")
+# The official client has an environment of its own, because transformers holds back the one beside it.
+CLIENT_BIN = Path(os.environ.get("HF_CLIENT_BIN") or Path(sys.prefix).with_name("client") / "bin")
+HF = CLIENT_BIN / "hf"
 REPO = "org/model"
 MIB = 1 << 20
 XORB_BYTES = 8 * MIB
@@ -63,6 +65,10 @@ class Site:
         self.flags = ["--transport", "xet" if transport == "xet" else "lfs"]
         self.hub.settings.multipart = transport != "basic"
         self.hub.settings.part_bytes = XORB_BYTES
+
+    def without_grants(self, xorb_head):
+        self.hub.settings.xorb_grants = False
+        self.hub.settings.xorb_head = xorb_head
 
     def write(self, files):
         for name, data in files.items():

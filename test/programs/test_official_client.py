@@ -6,11 +6,10 @@ import json
 import random
 import struct
 import subprocess
-import sys
 from urllib.parse import urlsplit
 
 import pytest
-from hub_harness import HF, REPO, noise
+from hub_harness import CLIENT_BIN, HF, REPO, noise
 from testhub import Hub, Reply, Settings, xet_format
 
 API = f"/api/models/{REPO}"
@@ -72,7 +71,7 @@ class Client:
 
     def evaluate(self, expression):
         setup = "import json, hf_xet, huggingface_hub; api = huggingface_hub.HfApi()"
-        return json.loads(self.run(sys.executable, "-c", f"{setup}; print(json.dumps({expression}))"))
+        return json.loads(self.run(CLIENT_BIN / "python", "-c", f"{setup}; print(json.dumps({expression}))"))
 
     def write(self, files):
         folder = self.folder / f"source-{self.runs}"
@@ -112,6 +111,7 @@ def test_xet_round_trip(hub, client, monkeypatch):
     assert hub.files(REPO) == digests(FILES)
     assert hub.repo(REPO).private
     assert "batch" not in kinds(hub)
+    assert {request.method for request in hub.requests if request.kind == "xorb"} == {"PUT"}
 
     paths = [str(source / path) for path in LARGE_FILES]
     official_hashes = client.evaluate(f"[file.hash for file in hf_xet.hash_files({paths!r})]")
@@ -124,7 +124,7 @@ def test_xet_round_trip(hub, client, monkeypatch):
 
 
 def test_xet_with_v1_shards_and_a_full_xorb(hub, client):
-    hub.settings.shards_v2 = False
+    hub.settings.shards_v2 = hub.settings.xorb_grants = False
     files = {"large.bin": noise(70 << 20)}
     client.upload(files)
     assert [request.status for request in hub.requests if request.path == "/v1/shards"] == [200]
@@ -140,6 +140,15 @@ def test_lfs_round_trip(hub, client, multipart):
     assert {"basic", "verify"} <= kinds(hub)
     assert ("complete" in kinds(hub)) == multipart
     assert client.download() == digests(FILES)
+
+
+def test_sha256_repository_and_the_checksum_of_a_grant(hub, client):
+    hub.settings.git_hash = "sha256"
+    files = {"small.bin": noise(100_000), "config.json": b"{}"}
+    client.upload(files)
+    assert "xorb_commit" in kinds(hub)
+    assert len(hub.commits(REPO)[0].sha) == 64
+    assert client.download() == digests(files)
 
 
 def test_unchanged_files_make_no_commit(hub, client):

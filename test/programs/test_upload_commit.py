@@ -134,5 +134,6 @@ def test_nothing_is_sent_to_a_repository_that_came_out_public(site):
     assert "was to be private" in site.upload(status=1).errors
     assert not site.requests("preupload", *BULK)
     site.hub.intercept = None
-    assert "warning: org/model is public" in site.upload("--quiet").errors
+    assert "was to be private" in site.upload(status=1).errors
     assert site.upload("--quiet", "--public").errors == ""
+    assert "warning: org/model is public" in site.upload("--quiet").errors

@@ -105,7 +105,7 @@ def test_addresses_that_always_expire_end_in_an_error(site):
 )
 def test_a_refusal_near_the_end_costs_nothing_that_has_arrived(site, kind, reply):
     site.use("xet" if kind == "shard" else "multipart")
-    site.hub.settings.xorb_head = "referenced"
+    site.without_grants(xorb_head="referenced")
     (site.source / "other.bin").unlink()
     site.hub.intercept = lambda request: reply if request.kind == kind and request.length < MIB else None
     assert " again" not in site.upload("--connections", "1", status=1).errors

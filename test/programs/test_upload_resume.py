@@ -98,7 +98,7 @@ def test_no_more_than_256_mb_are_ever_in_flight(site, transport):
 
 
 def test_a_copy_of_the_files_keeps_what_had_arrived(site, transport):
-    site.hub.settings.xorb_head = "unsupported"
+    site.without_grants(xorb_head="unsupported")
     site.upload_until_killed(6, BULK, *TWO)
     site.write({"big.bin": noise(SIZE)})
     site.upload(*TWO)
@@ -125,7 +125,7 @@ def test_a_damaged_journal_costs_time_but_never_the_result(site, transport):
 
 @pytest.mark.parametrize("xorb_head", ["all", "referenced", "unsupported"])
 def test_xet_resumes_without_its_journal_where_the_server_tells(site, xorb_head):
-    site.hub.settings.xorb_head = xorb_head
+    site.without_grants(xorb_head)
     (site.source / "small.bin").unlink()
     site.upload_until_killed(6, "xorb", *TWO)
     shutil.rmtree(site.journals)
@@ -139,7 +139,7 @@ def test_xet_resumes_without_its_journal_where_the_server_tells(site, xorb_head)
 @pytest.mark.parametrize("shards_v2", [True, False])
 @pytest.mark.parametrize("xorb_head", ["all", "referenced", "unsupported"])
 def test_xorbs_that_the_server_dropped_are_sent_again(site, xorb_head, shards_v2):
-    site.hub.settings.xorb_head = xorb_head
+    site.without_grants(xorb_head)
     site.hub.settings.shards_v2 = shards_v2
     (site.source / "small.bin").unlink()
     site.hub.intercept = always("shard", Reply(403))
@@ -202,7 +202,7 @@ def test_a_file_stays_with_the_transport_that_it_began_on(site):
 
 
 def test_an_upload_to_another_branch_does_not_disturb_one_that_is_unfinished(site, transport):
-    site.hub.settings.xorb_head = "unsupported"
+    site.without_grants(xorb_head="unsupported")
     site.upload_until_killed(6, BULK, *TWO)
     (site.folder / "big.bin").write_bytes(noise(9 * MIB, 2))
     site.run("zupload", "big.bin", REPO, "--revision", "other", *site.flags)

@@ -33,6 +33,8 @@ def option_for(annotation: object) -> dict[str, Any]:
     kind = (get_args(annotation) or [annotation])[0]
     if get_origin(kind) is tuple:
         return {"nargs": 2, "metavar": ("CERTIFICATE", "KEY")}
+    if kind is str:
+        return {"metavar": "TEXT"}
     parsers: dict[object, Callable[[str], object]] = {bool: boolean, int: integer, float: float}
     return {"type": parsers[kind], "metavar": "true|false" if kind is bool else "NUMBER"}
 

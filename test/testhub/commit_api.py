@@ -14,7 +14,6 @@ from .messages import (
     json_reply,
     optional,
     parse_json,
-    rate_limit_headers,
     required,
 )
 from .repo_api import check_front_matter
@@ -60,7 +59,7 @@ def preupload(call: Call) -> Reply:
     return json_reply({"files": answers})
 
 
-def regular_entry(call: Call, path: str, value: object) -> Entry:
+def regular_entry(repo: Repository, path: str, value: object) -> Entry:
     if optional(value, "encoding", str) != "base64":
         raise Malformed('"encoding" must be base64')
     data = decode_base64(required(value, "content", str))
@@ -68,7 +67,7 @@ def regular_entry(call: Call, path: str, value: object) -> Entry:
         raise Malformed(f"Your push was rejected because {path} is large or binary. Please use LFS or Xet")
     if path == "README.md":
         check_front_matter(data.decode(errors="replace"))
-    return Entry.regular(call.state.folder, data)
+    return repo.regular_entry(data)
 
 
 def large_entry(repo: Repository, path: str, value: object) -> Entry:
@@ -83,7 +82,7 @@ def large_entry(repo: Repository, path: str, value: object) -> Entry:
         raise Refusal(hub_error(400, message))
     if size not in (None, content.size):
         raise Malformed(f"The LFS object of {path} has {content.size} bytes, not {size}")
-    return Entry.large(oid, content)
+    return repo.large_entry(oid, content)
 
 
 def delete(tree: Tree, path: str, is_folder: bool) -> None:
@@ -95,12 +94,12 @@ def delete(tree: Tree, path: str, is_folder: bool) -> None:
         del tree[other]
 
 
-def apply_operation(call: Call, repo: Repository, tree: Tree, line: object) -> None:
+def apply_operation(repo: Repository, tree: Tree, line: object) -> None:
     key, value = required(line, "key", str), required(line, "value", dict)
     path = required(value, "path", str)
     match key:
         case "file":
-            tree[checked_path(path)] = regular_entry(call, path, value)
+            tree[checked_path(path)] = regular_entry(repo, path, value)
         case "lfsFile":
             tree[checked_path(path)] = large_entry(repo, path, value)
         case "deletedFile":
@@ -115,9 +114,11 @@ def check_commit_rate(call: Call) -> None:
     limit, now = call.settings.commits_per_hour, time.monotonic()
     recent = [then for then in call.state.commit_times if now - then < HOUR_S]
     if limit is not None and len(recent) >= limit:
-        wait_s = math.ceil(min(recent, default=now) + HOUR_S - now)
-        reply = hub_error(429, f"You have exceeded the rate limit for repository commits ({limit} per hour).")
-        reply.headers |= rate_limit_headers(wait_s, limit, HOUR_S)
+        minutes = math.ceil((min(recent, default=now) + HOUR_S - now) / 60)
+        wait = "about 1 hour" if minutes > 44 else f"{minutes} minutes"
+        message = f"You have exceeded the rate limit for repository commits ({limit} per hour)."
+        reply = hub_error(429, f"{message} You can retry this action in {wait}.")
+        reply.headers["RateLimit"] = '"api";r=900;t=200'  # That limit is another one, and not used up.
         raise Refusal(reply)
 
 
@@ -125,8 +126,8 @@ def choose_parent(repo: Repository, ref: str, wanted: str | None, opens_pull_req
     head = repo.refs[ref]
     if wanted is None:
         return head
-    if not re.fullmatch(r"[0-9a-f]{40}", wanted):
-        raise Malformed('"parentCommit" must be 40 hex digits')
+    if not re.fullmatch(r"[0-9a-f]+", wanted) or len(wanted) != len(head.sha):
+        raise Malformed(f'"parentCommit" must be {len(head.sha)} hex digits')
     if opens_pull_request:
         return repo.at(wanted)
     if wanted != head.sha:
@@ -147,12 +148,14 @@ def commit(call: Call) -> Reply:
         raise Malformed('"summary" is not allowed to be empty')
     check_commit_rate(call)
     call.state.check_quota()
+    if (most := call.settings.commit_timeout_files) is not None and len(lines) - 1 > most:
+        raise Refusal(hub_error(504, "Gateway Time-out"))
 
     opens_pull_request = call.flag("create_pr")
     parent = choose_parent(repo, ref, optional(header, "parentCommit", str), opens_pull_request)
     tree = dict(parent.tree)
     for line in lines[1:]:
-        apply_operation(call, repo, tree, line)
+        apply_operation(repo, tree, line)
     new = repo.new_commit(parent, tree, summary, description)
 
     web_url = call.hub_url + repo.web_path

@@ -11,7 +11,7 @@ from .content import store_bytes
 from .dispatch import Dispatcher
 from .file_rules import checked_path, needs_lfs
 from .messages import Origin
-from .repository import GITATTRIBUTES, Commit, Entry, Repository
+from .repository import GITATTRIBUTES, Commit, Repository
 from .server import Server
 from .settings import Settings
 from .state import State
@@ -55,12 +55,17 @@ class Hub(Dispatcher):
 
     @property
     def tokens(self) -> dict[str, str]:
-        """Each token with its role, "write" or "read"."""
+        """Each token with its role: "write", "read", or "contributor", who may write to pull requests only."""
         return self._state.tokens
 
     @tokens.setter
     def tokens(self, tokens: dict[str, str]) -> None:
         self._state.tokens = tokens
+
+    @property
+    def refresh_tokens(self) -> set[str]:
+        """Each renews a login once."""
+        return self._state.refresh_tokens
 
     @property
     def violations(self) -> list[str]:
@@ -114,9 +119,9 @@ class Hub(Dispatcher):
                 if needs_lfs(checked_path(path), len(data), data):
                     content = store_bytes(self._state.folder, data)
                     repo.large_files[content.sha256] = content
-                    tree[path] = Entry.large(content.sha256, content)
+                    tree[path] = repo.large_entry(content.sha256, content)
                 else:
-                    tree[path] = Entry.regular(self._state.folder, data)
+                    tree[path] = repo.regular_entry(data)
             repo.refs[ref] = repo.new_commit(repo.refs[ref], tree, "Commit of another user")
             return repo.refs[ref]
 

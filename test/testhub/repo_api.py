@@ -1,6 +1,8 @@
 """Accounts, repositories, branches and discussions."""
 
 import re
+import secrets
+from urllib.parse import parse_qsl
 
 from .file_rules import front_matter_errors
 from .messages import Malformed, Refusal, Reply, hub_error, json_reply, optional, required
@@ -19,6 +21,20 @@ def whoami(call: Call) -> Reply:
     is_paid = call.settings.paid_plan
     account = {"isPro": is_paid, "orgs": [{"type": "org", "name": "org", "isEnterprise": is_paid}]}
     return json_reply({"type": "user", "name": USER, "fullname": USER, "auth": auth} | account)
+
+
+def renew_login(call: Call) -> Reply:
+    call.require_content_type("application/x-www-form-urlencoded")
+    form = dict(parse_qsl(call.body.decode(errors="replace")))
+    if form.get("grant_type") != "refresh_token" or not form.get("client_id"):
+        raise Malformed("A renewal needs its grant type and a client id")
+    if form.get("refresh_token") not in call.state.refresh_tokens:
+        raise Refusal(json_reply({"error": "invalid_grant"}, 400))
+    token, refresh_token = f"hf_oauth_{secrets.token_hex(20)}", secrets.token_urlsafe()
+    call.state.refresh_tokens ^= {form["refresh_token"], refresh_token}
+    call.state.tokens[token] = "write"
+    lifetime_s = call.settings.login_lifetime_s
+    return json_reply({"access_token": token, "refresh_token": refresh_token, "expires_in": lifetime_s})
 
 
 def auth_check(call: Call) -> Reply:
@@ -42,8 +58,17 @@ def create_repo(call: Call) -> Reply:
     if repo_type == "space" and not optional(body, "sdk", str):
         raise Refusal(hub_error(400, '"sdk" is required to create a Space'))
     private = visibility == "private" if visibility else bool(optional(body, "private", bool))
-    repo = call.state.add_repo(full_name, repo_type, private)
+    repo = call.state.add_repo(full_name, repo_type, private and call.settings.honours_private)
     return json_reply({"url": call.hub_url + repo.web_path, "name": full_name, "id": repo.id})
+
+
+def delete_repo(call: Call) -> Reply:
+    call.require_role(write=True)
+    body = call.json()
+    name = f"{optional(body, 'organization', str) or USER}/{required(body, 'name', str)}"
+    if not call.state.repos.pop((optional(body, "type", str) or "model", name), None):
+        raise Refusal(hub_error(404, "Repository not found", "RepoNotFound"))
+    return Reply(200, b"OK", {"Content-Type": "text/plain"})
 
 
 def create_branch(call: Call) -> Reply:
@@ -63,7 +88,7 @@ def revision_info(call: Call) -> Reply:
     siblings = [{"rfilename": path} for path in sorted(commit.tree)]
     return json_reply(
         {"_id": repo.id, "id": repo.name, "sha": commit.sha, "private": repo.private, "siblings": siblings}
-        | {"usedStorage": used_bytes(repo)}
+        | {"usedStorage": used_bytes(repo), "hashAlgorithm": repo.git_hash}
     )
 
 

@@ -18,10 +18,6 @@ REPO_TYPES = ("model", "dataset", "space")
 MAX_FOLDER_ENTRIES = 10_000
 
 
-def git_blob_id(data: bytes) -> str:
-    return hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
-
-
 def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.000Z")
 
@@ -32,15 +28,6 @@ class Entry:
     blob_id: str
     lfs_oid: str | None = None
     pointer_size: int = 0
-
-    @staticmethod
-    def regular(folder: Path, data: bytes) -> "Entry":
-        return Entry(store_bytes(folder, data), git_blob_id(data))
-
-    @staticmethod
-    def large(oid: str, content: Content) -> "Entry":
-        pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{oid}\nsize {content.size}\n"
-        return Entry(content, git_blob_id(pointer.encode()), oid, len(pointer))
 
 
 type Tree = dict[str, Entry]
@@ -72,7 +59,7 @@ class Commit:
     description: str = field(repr=False)
     tree: Tree = field(repr=False)
     parent: "Commit | None" = field(repr=False)
-    sha: str = field(default_factory=lambda: secrets.token_hex(20))
+    sha: str
 
     @cached_property
     def folders(self) -> set[str]:
@@ -103,7 +90,8 @@ class Discussion:
 
 
 class Repository:
-    def __init__(self, folder: Path, name: str, repo_type: str, private: bool) -> None:
+    def __init__(self, folder: Path, name: str, repo_type: str, private: bool, git_hash: str) -> None:
+        self.git_hash = git_hash
         self.name = name
         self.type = repo_type
         self.private = private
@@ -111,8 +99,8 @@ class Repository:
         self.discussions: list[Discussion] = []
         self.large_files: dict[str, Content] = {}  # By declared SHA-256, committed or not.
         self._folder = folder
-        tree = {GITATTRIBUTES: Entry.regular(folder, INITIAL_GITATTRIBUTES.encode())}
-        initial = Commit("initial commit", "", tree, None)
+        tree = {GITATTRIBUTES: self.regular_entry(INITIAL_GITATTRIBUTES.encode())}
+        initial = Commit("initial commit", "", tree, None, self.git_id(secrets.token_bytes()))
         self.refs = {"main": initial}  # Branches by their short name, and refs/pr/N.
         self._commits = {initial.sha: initial}
 
@@ -127,6 +115,16 @@ class Repository:
     @property
     def pull_requests(self) -> list[Discussion]:
         return [discussion for discussion in self.discussions if discussion.is_pull_request]
+
+    def git_id(self, data: bytes) -> str:
+        return hashlib.new(self.git_hash, b"blob %d\0%b" % (len(data), data)).hexdigest()
+
+    def regular_entry(self, data: bytes) -> Entry:
+        return Entry(store_bytes(self._folder, data), self.git_id(data))
+
+    def large_entry(self, oid: str, content: Content) -> Entry:
+        pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{oid}\nsize {content.size}\n"
+        return Entry(content, self.git_id(pointer.encode()), oid, len(pointer))
 
     def at(self, revision: str) -> Commit:
         commit = self.refs.get(revision.removeprefix("refs/heads/")) or self._commits.get(revision)
@@ -155,7 +153,7 @@ class Repository:
         ]
         attributes = text_of(tree, GITATTRIBUTES)
         if (extended := with_lfs_paths(attributes, new_large)) != attributes:
-            tree = tree | {GITATTRIBUTES: Entry.regular(self._folder, extended.encode())}
-        commit = Commit(summary, description, tree, parent)
+            tree = tree | {GITATTRIBUTES: self.regular_entry(extended.encode())}
+        commit = Commit(summary, description, tree, parent, self.git_id(secrets.token_bytes()))
         self._commits[commit.sha] = commit
         return commit

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from . import commit_api, lfs_api, read_api, repo_api, storage_api, xet_api
+from . import commit_api, grant_api, lfs_api, read_api, repo_api, storage_api, xet_api
 from .messages import Malformed, Origin, Refusal, Reply, Request, hub_error, origin_error, s3_error
 from .state import Call
 
@@ -18,6 +18,7 @@ API = r"/api/(?P<type>model|dataset|space)s/(?P<repo>[^/]+/[^/]+)"
 WEB = r"(?:/(?P<type>dataset|space)s)?/(?P<repo>[^/]+/[^/]+)"
 REVISION = r"(?P<revision>[^/]+)"
 HASH = r"(?P<hash>[0-9a-f]{64})"
+GRANT = r"(?P<grant>[^/]+)"
 OBJECT = r"/repos/(?P<repo_id>[0-9a-f]+)/(?P<oid>[0-9a-f]{64})"
 
 
@@ -34,6 +35,8 @@ ROUTES = {
     Origin.HUB: [
         Route("whoami", "GET", "/api/whoami-v2", repo_api.whoami),
         Route("create_repo", "POST", "/api/repos/create", repo_api.create_repo),
+        Route("delete_repo", "DELETE", "/api/repos/delete", repo_api.delete_repo),
+        Route("login", "POST", "/oauth/token", repo_api.renew_login),
         Route("validate_yaml", "POST", "/api/validate-yaml", repo_api.validate_yaml),
         Route("complete", "POST", "/api/complete_multipart", lfs_api.complete),
         Route("auth_check", "GET", f"{API}/auth-check(?P<write>/write)?", repo_api.auth_check),
@@ -62,6 +65,8 @@ ROUTES = {
     ],
     Origin.CAS: [
         Route("xorb", "POST", f"/v1/xorbs/default/{HASH}", xet_api.post_xorb),
+        Route("xorb_grant", "POST", f"/v1/xorb-grants/default/{HASH}", grant_api.grant_xorb),
+        Route("xorb_commit", "POST", f"/v1/xorb-commits/default/{HASH}/grant/{GRANT}", grant_api.commit_xorb),
         Route("xorb_head", "HEAD", f"/v1/xorbs/default/{HASH}", xet_api.head_xorb),
         Route("shard", "POST", "/v1/shards", xet_api.post_shard_v1),
         Route("shard", "POST", "/v2/shards", xet_api.post_shard_v2),
@@ -71,6 +76,7 @@ ROUTES = {
     ],
     Origin.STORAGE: [
         Route("part", "PUT", OBJECT, lfs_api.put_part, query_key="partNumber"),
+        Route("xorb", "PUT", f"/grants/{GRANT}", grant_api.put_xorb),
         Route("basic", "PUT", OBJECT, lfs_api.put_whole_file),
         Route("download", "GET HEAD", OBJECT, read_api.download_file),
         Route("download", "GET HEAD", f"/xorbs/default/{HASH}", read_api.download_xorb),

@@ -11,6 +11,11 @@ class Settings:
 
     xet: bool = True  # False: the token endpoints answer 404.
     shards_v2: bool = True
+    xorb_grants: bool = True
+    direct_xorbs: bool = True  # False: the POST of a whole xorb answers 404.
+    git_hash: Literal["sha1", "sha256"] = "sha1"  # Of the repositories that are created from now on.
+    commit_timeout_files: int | None = None  # A commit of more files gets 504, without effect.
+    login_lifetime_s: int = 30 * 86400
     multipart: bool = True  # False: basic LFS only.
     part_bytes: int = 16_000_000  # Larger files go by multipart.
     url_lifetime_s: int = 86400
@@ -41,3 +46,6 @@ class Settings:
     xorb_head: Literal["all", "referenced", "unsupported"] = "all"
     checks_sha256: bool = True  # False: a wrong digest is accepted, though still a violation.
     commits_per_hour: int | None = None
+    grants_find_unreferenced: bool = True  # False: a xorb that no shard names is granted again.
+    shard_refusal: str | None = None  # Takes the place of the words about a missing xorb.
+    honours_private: bool = True  # False: every new repository is public.

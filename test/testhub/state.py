@@ -23,6 +23,14 @@ class CasGrant:
 
 
 @dataclass
+class XorbGrant:
+    hash: str
+    length: int
+    checksum: int
+    xorb: Xorb | None = None  # Once storage has it.
+
+
+@dataclass
 class State:
     folder: Path
     settings: Settings
@@ -35,6 +43,8 @@ class State:
     uploads: dict[str, MultipartUpload] = field(default_factory=dict)
     cas_grants: dict[str, CasGrant] = field(default_factory=dict)
     xorbs: dict[str, Xorb] = field(default_factory=dict)
+    xorb_grants: dict[str, XorbGrant] = field(default_factory=dict)
+    refresh_tokens: set[str] = field(default_factory=set)
     xet_files: dict[str, list[ChunkRun]] = field(default_factory=dict)
     commit_times: list[float] = field(default_factory=list)
     client_restarts: int = 0
@@ -42,7 +52,7 @@ class State:
     unverified: set[str] = field(default_factory=set)
 
     def add_repo(self, name: str, repo_type: str, private: bool) -> Repository:
-        repo = Repository(self.folder, name, repo_type, private)
+        repo = Repository(self.folder, name, repo_type, private, self.settings.git_hash)
         self.repos[repo_type, name] = repo
         return repo
 
@@ -124,8 +134,13 @@ class Call:
         if not repo:
             raise Refusal(hub_error(404, "Repository not found", "RepoNotFound"))
         if write:
-            self.require_role(write=True)
+            self.require_role(write=not (self.role() == "contributor" and self.is_for_pull_request()))
         return repo
+
+    def is_for_pull_request(self) -> bool:
+        # The LFS calls store content, but change no ref.
+        is_lfs = self.request.kind in ("batch", "verify")
+        return is_lfs or self.flag("create_pr") or self.arguments.get("revision", "").startswith("refs/pr/")
 
     def accept_sha256(self, declared: str, actual: str | None) -> str:
         """Returns the best knowledge of the digest. `actual` is None if the bytes are gone."""

@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from . import xet_format
@@ -47,14 +47,15 @@ def authorise(call: Call, write: bool = False) -> CasGrant:
     return grant
 
 
-def post_xorb(call: Call) -> Reply:
-    authorise(call, write=True)
+def receive_xorb(call: Call, name: str, observe: Callable[[bytes], object] = len) -> Xorb:
+    """Reads and checks the request's body, which `observe` sees too."""
     chunks: list[Node] = []
     offsets, size = [0], 0
     with new_blob(call.state.folder, keep=not call.settings.discard) as (blob, append):
         while chunk := xet_format.read_chunk(call.connection.read_body):
-            append(chunk.header)
-            append(chunk.payload)
+            for piece in (chunk.header, chunk.payload):
+                append(piece)
+                observe(piece)
             chunks.append((xet_format.chunk_hash(chunk.data), len(chunk.data)))
             offsets.append(blob.size)
             size += len(chunk.data)
@@ -65,13 +66,24 @@ def post_xorb(call: Call) -> Reply:
         if not chunks:
             raise Malformed("The xorb is empty")
         xorb = Xorb(text_form(xet_format.tree_root(chunks)), blob, chunks, offsets)
-        if xorb.hash != call.arguments["hash"]:
+        if xorb.hash != name:
             raise Malformed(f"The hash of the xorb is {xorb.hash}")
-    with call.state.lock:
-        was_inserted = call.state.xorbs.setdefault(xorb.hash, xorb) is xorb
+    return xorb
+
+
+def insert_xorb(state: State, xorb: Xorb) -> Reply:
+    with state.lock:
+        was_inserted = state.xorbs.setdefault(xorb.hash, xorb) is xorb
     if not was_inserted:
-        blob.discard()
+        xorb.blob.discard()
     return json_reply({"was_inserted": was_inserted})
+
+
+def post_xorb(call: Call) -> Reply:
+    authorise(call, write=True)
+    if not call.settings.direct_xorbs:
+        raise Refusal(hub_error(404, "Not found"))
+    return insert_xorb(call.state, receive_xorb(call, call.arguments["hash"]))
 
 
 def head_xorb(call: Call) -> Reply:
@@ -89,7 +101,8 @@ def pinned_xorbs(state: State, shard: Shard) -> Iterator[dict[str, Xorb]]:
     names = {name for name, _ in shard.xorbs} | {term.xorb_hash for f in shard.files for term in f.terms}
     with state.lock:
         if missing := names - state.xorbs.keys():
-            raise MissingXorb(f"The shard names a xorb that does not exist: {min(missing)}")
+            words = f"The shard names a xorb that does not exist: {min(missing)}"
+            raise MissingXorb(state.settings.shard_refusal or words)
         xorbs = {name: state.xorbs[name] for name in names}
         for xorb in xorbs.values():
             xorb.shards_in_progress += 1

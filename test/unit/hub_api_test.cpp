@@ -6,6 +6,7 @@
 #include "hub_upload/transfer_display.h"
 #include "hub_upload/up/checked_reader.h"
 #include "test/support/checks.h"
+#include "test/support/scratch_folder.h"
 
 namespace zrun::hub {
 namespace {
@@ -79,6 +80,28 @@ TEST_CASE("the wait that a server asks for is read from either header", "[hub_ap
   CHECK(wait_s({{"retry-after", "Wed, 21 Oct 2015 07:28:00 GMT"}}) == 0);
   CHECK_FALSE(wait_s({{"retry-after", "-1"}}));
   CHECK_FALSE(wait_s({}));
+}
+
+TEST_CASE("without a header, the wait is read from the words of a 429", "[hub_api]") {
+  const auto wait_s = [](int status, std::string words) {
+    return requested_wait_s({.status = status, .body = std::move(words)});
+  };
+  CHECK(wait_s(429, "At most 5 hours of work (128 per hour). You can retry this action in 25 minutes.") ==
+        1500);
+  CHECK(wait_s(429, "Try again in about an hour") == 3600);
+  CHECK_FALSE(wait_s(429, "Too many requests; retry later"));
+  CHECK_FALSE(wait_s(500, "Retry in 25 minutes"));
+}
+
+TEST_CASE("the certificates of each distribution are found", "[hub_api]") {
+  const test::ScratchFolder root;
+  CHECK_FALSE(system_ca_file(root.path()));
+  const Path file =
+      root.path() / GENERATE("etc/ssl/certs/ca-certificates.crt", "etc/pki/tls/certs/ca-bundle.crt",
+                             "etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", "etc/ssl/ca-bundle.pem");
+  local_files().make_folders(file.parent_path());
+  write_file(local_files(), file, "");
+  CHECK(system_ca_file(root.path()) == file);
 }
 
 TEST_CASE("replies are sorted into transient and final", "[hub_api]") {

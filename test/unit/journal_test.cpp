@@ -2,7 +2,10 @@
 
 #include <catch2/generators/catch_generators_range.hpp>
 
+#include <random>
+
 #include "core/hash.h"
+#include "hub_upload/up/chunk_index.h"
 #include "test/support/checks.h"
 #include "test/support/scratch_folder.h"
 
@@ -216,6 +219,52 @@ TEST_CASE("a journal with an impossible record starts afresh", "[journal]") {
   CHECK(Journal(log, repo_url, source).facts().sha256 == sha256(content));
 }
 
+TEST_CASE("a chunk index opens, whether it is new or of format version 1", "[journal]") {
+  const test::ScratchFolder folder;
+  const Path path = chunk_index_path(folder.path(), repo_url, to_hex(sha256(content)));
+  const xet::Hash xorb = xet::xorb_hash(second_cut);
+  if (GENERATE(true, false)) {
+    OpenLog log(path);
+    ChunkIndex::append(log, {xorb, 5, first_cut});
+  } else {
+    std::filesystem::copy(test::source_path("test/fixtures/chunk-index-v1"), folder.path());
+  }
+  const std::vector<xet::Chunk> chunks{second_cut[0], first_cut[1]};
+  const Packing packing = ChunkIndex::read(path).pack(chunks);
+  CHECK(packing.new_chunks == second_cut);
+  REQUIRE(packing.terms.size() == 2);
+  CHECK(packing.terms[1].xorb == xorb);
+  CHECK(packing.terms[1].first_chunk == 6);
+}
+
+TEST_CASE("the terms of any version of a file name its very chunks", "[journal]") {
+  const test::ScratchFolder folder;
+  std::mt19937 random(GENERATE(range(0, 10)));
+  std::map<xet::Hash, std::vector<xet::Chunk>> store;
+  std::vector<xet::Chunk> file;
+  ChunkIndex previous;
+  for (int version = 0; version < 8; ++version) {
+    // Few different chunks, so that many occur more than once.
+    for (auto added = 1 + (random() % 30); added > 0; --added) {
+      const auto place = static_cast<int64_t>(added % 5 == 0 ? random() % (file.size() + 1) : file.size());
+      file.insert(file.begin() + place, xet::hash_chunk(bytes_of(std::to_string(random() % 40))));
+    }
+    const Packing packing = previous.pack(file);
+    store[packing.new_xorb] = packing.new_chunks;
+    std::vector<xet::Chunk> rebuilt;
+    const Path path = folder.path() / std::to_string(version);
+    for (const Term& term : packing.terms) {
+      const std::vector<xet::Chunk>& xorb = store.at(term.xorb);
+      REQUIRE(term.first_chunk + std::ssize(term.chunks) <= std::ssize(xorb));
+      std::copy_n(xorb.begin() + term.first_chunk, term.chunks.size(), std::back_inserter(rebuilt));
+      OpenLog log(path);
+      ChunkIndex::append(log, term);
+    }
+    REQUIRE(rebuilt == file);
+    previous = ChunkIndex::read(path);
+  }
+}
+
 TEST_CASE("only journals that have rested for a month are pruned", "[journal]") {
   const test::ScratchFolder folder;
   const auto write_aged = [&](std::string_view name, int days) {
@@ -223,6 +272,7 @@ TEST_CASE("only journals that have rested for a month are pruned", "[journal]") 
                                      std::filesystem::file_time_type::clock::now() - std::chrono::days(days));
   };
   write_aged("old.journal", 31);
+  write_aged("old.chunks", 31);
   write_aged("recent.journal", 29);
   write_aged("other", 31);
   prune_journals(folder.path());

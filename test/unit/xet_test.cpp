@@ -1,6 +1,7 @@
 #include <hwy/targets.h>
 #include <lz4frame.h>
 
+#include <boost/crc.hpp>
 #include <cstring>
 #include <numeric>
 #include <random>
@@ -9,6 +10,7 @@
 #include "core/json.h"
 #include "core/random.h"
 #include "hub_upload/xet/blake3.h"
+#include "hub_upload/xet/crc64.h"
 #include "hub_upload/xet/gear_table.h"
 #include "hub_upload/xet/shard.h"
 #include "hub_upload/xet/xorb.h"
@@ -382,13 +384,28 @@ TEST_CASE("a repeated xorb is a new term but is listed once, even across shards"
 
   xet::ShardBuilder in_parts;
   in_parts.add_xorb(first);
-  const std::string ahead = in_parts.take_xorb_shard();
+  const std::string ahead = in_parts.take_shard();
   CHECK(to_hex(ahead) == records(whole.body, 0, 1) + end + records(whole.body, 12, 4) + end);
   CHECK(in_parts.listed_bytes() == 0);
   for (const auto& xorb : {first, second, first}) in_parts.add_xorb(xorb);
   const auto last = in_parts.finish(sha256("file"));
   CHECK(last.file_hash == whole.file_hash);
   CHECK(to_hex(last.body) == records(whole.body, 0, 12) + records(whole.body, 16, 7));
+}
+
+TEST_CASE("the folded CRC equals the plain one at any length, on every instruction set", "[xet]") {
+  CHECK(xet::crc64_nvme(std::as_bytes(std::span(std::string_view("123456789")))) == 0xae8b14860a799888);
+  std::mt19937 random(1);
+  std::vector<std::byte> bytes(5000);
+  for (std::byte& value : bytes) value = static_cast<std::byte>(random());
+  on_every_simd_target([&] {
+    for (size_t size = 0; size < 4900; size += size < 300 ? 1 : 97) {
+      const std::span part = std::span(bytes).subspan(size % 17, size);
+      boost::crc_optimal<64, 0xad93d23594c93659, UINT64_MAX, UINT64_MAX, true, true> plain;
+      plain.process_bytes(part.data(), part.size());
+      CHECK(xet::crc64_nvme(part) == plain.checksum());
+    }
+  });
 }
 
 }  // namespace
