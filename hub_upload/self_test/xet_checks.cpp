@@ -15,13 +15,17 @@ class Sample {
 
   xet::Hash hash() const { return xet::xorb_hash(chunks_); }
 
-  bool write(XorbWriter& writer, ProgressBoard& board, XorbWriter::Trust trust, const Stop& stop) const {
-    std::string buffer = std::string(xet::xorb_headroom_bytes, '\0') + content_;
-    const std::span memory = std::as_writable_bytes(std::span(buffer));
+  bool write(XorbWriter& writer, ProgressBoard& board, const Stop& stop) const {
+    const std::string bytes = body();
     ProgressBoard::Line line(board, "a xorb", std::ssize(content_));
     ProgressBoard::Share share(line, std::ssize(content_));
-    const auto make_body = [&] { return memory.first(xet::encode_xorb_in_place(memory, chunks_)); };
-    return writer.write({"send a xorb", hash(), make_body, trust}, share, stop);
+    return writer.write({"send a xorb", hash(), [&] { return bytes_of(bytes); }}, share, stop);
+  }
+
+  std::string body() const {
+    std::string buffer = std::string(xet::xorb_headroom_bytes, '\0') + content_;
+    buffer.resize(xet::encode_xorb_in_place(std::as_writable_bytes(std::span(buffer)), chunks_));
+    return buffer;
   }
 
   std::string shard() const {
@@ -38,7 +42,6 @@ class Sample {
 }  // namespace
 
 bool check_xet_store(const Destination& destination, Findings& findings, const Stop& stop) {
-  using Trust = XorbWriter::Trust;
   ProgressBoard& board = destination.repo.link().board();
   XetStore store(destination);
   XorbWriter writer(store);
@@ -48,7 +51,7 @@ bool check_xet_store(const Destination& destination, Findings& findings, const S
     obstacle = store.why_not_offered(stop);
     if (!obstacle) obstacle = store.why_not_reachable(stop);
     try {
-      if (!obstacle) sample.write(writer, board, Trust::any, stop);
+      if (!obstacle) sample.write(writer, board, stop);
     } catch (const XetUnavailable& reason) {
       obstacle = reason.what();
     }
@@ -61,20 +64,18 @@ bool check_xet_store(const Destination& destination, Findings& findings, const S
                   "not usable, so xorbs go by the direct POST");
   findings.attempt("unreferenced xorbs", [&] {
     const bool head_tells = store.has_xorb(sample.hash(), stop);
-    const bool is_spared = !sample.write(writer, board, Trust::any, stop);
+    const bool is_spared = !sample.write(writer, board, stop);
     findings.answer("xorb HEAD", head_tells, "finds a xorb that no shard names",
                     "does not find a xorb that no shard names");
     findings.answer("unreferenced xorbs", is_spared, "are not sent twice, so a new machine resumes an upload",
                     "are sent again, so only the journal resumes an upload");
   });
   findings.attempt("direct POST", [&] {
-    std::string refusal;
-    try {
-      Sample().write(writer, board, Trust::none, stop);
-    } catch (const XetUnavailable& reason) {
-      refusal = reason.what();
-    }
-    findings.answer("direct POST", refusal.empty(), "a xorb can be written without asking first", refusal);
+    const Sample other;
+    const std::string body = other.body();
+    const HttpResponse response =
+        store.call("send a xorb", direct_xorb_post(other.hash(), bytes_of(body)), stop);
+    findings.answer("direct POST", response.ok(), "takes a xorb without a grant", explain(response));
   });
   findings.check("refused shard", [&] {
     const std::optional<XetStore::Objection> objection =

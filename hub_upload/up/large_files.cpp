@@ -36,13 +36,15 @@ std::vector<std::vector<Item*>> batches_among(std::span<Item* const> items) {
   return batches;
 }
 
-// Swallows what may be the fault of a single file. Trouble that has outlasted the retries would only repeat.
+// Swallows what may be the fault of a single file, which must not hold up the others.
 void leave_failure_for_later(const Stop& stop, const std::function<void()>& work) {
   try {
     work();
   } catch (const Refusal& refusal) {
-    if (refusal.is_general() || refusal.status() == ExitStatus::try_again) throw;
+    if (refusal.is_general()) throw;
   } catch (const DamagedFile&) {
+    throw;
+  } catch (const WrongTransport&) {
     throw;
   } catch (const Error&) {
     throw_if_stopped(stop);
@@ -142,7 +144,7 @@ bool LargeFiles::try_xet(const std::function<void()>& send, const Stop& stop) {
 void LargeFiles::store_small_ones_together(std::span<Item* const> items, const Stop& stop) {
   const std::vector<std::vector<Item*>> batches = batches_among(items);
   for_each_in_parallel(batches.size(), batches_at_once, stop, [&](size_t index, const Stop& batch_stop) {
-    store_batch(batches[index], batch_stop);
+    leave_failure_for_later(batch_stop, [&] { store_batch(batches[index], batch_stop); });
   });
 }
 
@@ -165,7 +167,14 @@ void LargeFiles::store_batch(std::vector<Item*> batch, const Stop& stop) {
     const std::string digest = sha256_of(*item, stop);
     if (to_hex(digest) == item->remote_id) count_as_done(link_.board(), *item, digest, false);
   }
-  std::erase_if(batch, [](const Item* item) { return !item->id.empty(); });
+  // A file that an earlier run sent in a xorb of its own would be sent again in a shared one.
+  std::erase_if(batch, [&](const Item* item) {
+    bool is_settled = !item->id.empty();
+    if (!is_settled)
+      with_journal(item->source, stop,
+                   [&](Journal& journal) { is_settled = journal.facts().cut.size() > 0; });
+    return is_settled;
+  });
   if (batch.size() < 2) return;
   if (goes_by_xet({}, stop) && try_xet([&] { send_batch_by_xet(batch, stop); }, stop)) return;
   for_each_chunk({0, std::ssize(batch)}, most_files_per_lfs_call, [&](Range range) {

@@ -17,6 +17,14 @@ bool new_grant_may_help(const HttpResponse& response) {
 
 }  // namespace
 
+HttpRequest direct_xorb_post(const xet::Hash& hash, std::span<const std::byte> body) {
+  return {.method = "POST",
+          .url = "/v1/xorbs/default/" + xet::to_text(hash),
+          .headers = {{"content-type", "application/octet-stream"}},
+          .body = borrowed_body(body),
+          .payload_bytes = std::ssize(body)};
+}
+
 // A firewall may admit the store but not its storage. An outage must not end the use of grants that have
 // worked.
 bool XorbWriter::asks_for_grants() const {
@@ -80,12 +88,9 @@ bool XorbWriter::write(const Xorb& xorb, ProgressBoard::Share& share, const Stop
   std::span<const std::byte> body;
   const auto upload = [&] {
     if (body.empty()) body = xorb.make_body();
-    return HttpRequest{.method = "POST",
-                       .url = "/v1/xorbs/default/" + xet::to_text(xorb.hash),
-                       .headers = {{"content-type", "application/octet-stream"}},
-                       .body = borrowed_body(body),
-                       .payload_bytes = std::ssize(body),
-                       .on_progress = [&](int64_t moved) { share.show(moved, std::ssize(body)); }};
+    HttpRequest request = direct_xorb_post(xorb.hash, body);
+    request.on_progress = [&](int64_t moved) { share.show(moved, std::ssize(body)); };
+    return request;
   };
   Retry retry(link_, xorb.action, stop);
   for (bool tries_grant = xorb.trust != Trust::none && asks_for_grants();; tries_grant = true) {

@@ -4,6 +4,9 @@
 
 namespace zrun::hub {
 
+// For XetStore::call. `body` must outlive it.
+HttpRequest direct_xorb_post(const xet::Hash& hash, std::span<const std::byte> body);
+
 // Gets xorbs into the store: through a grant of an address in its storage, or else by a direct POST. Threads
 // may share it.
 class XorbWriter {

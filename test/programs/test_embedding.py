@@ -95,3 +95,13 @@ def test_python_uploads_beside_other_threads_and_obeys_ctrl_c(site):
     refusal = json.loads(site.finish(start_python_upload(site, "no spaces/here", "watched")).output)
     assert refusal["status"] == 2
     assert "no spaces" in refusal["error"]
+
+
+def test_python_with_private_refuses_a_public_repository(site):
+    site.write({"a.txt": b"a"})
+    site.hub.create_repo("org/open", private=False)
+    environment = site.environment | {"PYTHONPATH": os.environ["PYTHONPATH"]}
+    command = [sys.executable, "-c", "import zrun; zrun.upload('ckpt', 'org/open', private=True)"]
+    result = subprocess.run(command, cwd=site.folder, env=environment, capture_output=True, text=True)
+    assert "was to be private" in result.stderr
+    assert site.hub.files("org/open") == {}

@@ -22,7 +22,7 @@ def files(site):
 pytestmark = pytest.mark.usefixtures("files")
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(1, 4))
 @pytest.mark.parametrize("kind", ["xet", "multipart", "basic"])
 def test_a_tenth_of_all_requests_fail(site, kind, seed):
     site.use(kind)
@@ -186,7 +186,12 @@ def test_progress_renews_the_retry_budget(site, transport):
 def test_the_failure_of_one_file_does_not_undo_the_others(site, transport, status, exit_status):
     site.write({"a.bin": noise(777)})
     refusal = Reply(status, b'{"error": "not this one"}')
-    site.hub.intercept = lambda request: refusal if request.kind in BULK and request.length < 1000 else None
+
+    def refuse_it_alone_or_in_a_shared_xorb(request):
+        holds_it = request.length < 1000 or MIB + 777 < request.length < 2 * MIB
+        return refusal if request.kind in BULK and holds_it else None
+
+    site.hub.intercept = refuse_it_alone_or_in_a_shared_xorb
     errors = site.upload("--retry-for", "0", status=exit_status).errors
     assert "error: cannot send a.bin" in errors
     assert "not this one" in errors

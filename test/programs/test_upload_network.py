@@ -91,7 +91,7 @@ def test_a_proxy_carries_everything(tmp_path):
         finally:
             proxy.shutdown()
         site.assert_uploaded()
-        assert len(proxy.ports) == 2  # The hub and the Xet store.
+        assert len(proxy.ports) == 3  # The hub, the Xet store and its storage.
 
 
 def test_the_token_follows_a_redirect_only_within_the_origin(site, tmp_path):

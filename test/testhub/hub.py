@@ -55,7 +55,7 @@ class Hub(Dispatcher):
 
     @property
     def tokens(self) -> dict[str, str]:
-        """Each token with its role: "write", "read", or "contributor", who may write to pull requests only."""
+        """Each token with its role: "write", "read", or "contributor" (only to pull requests)."""
         return self._state.tokens
 
     @tokens.setter
