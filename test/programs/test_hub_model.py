@@ -40,6 +40,16 @@ def test_ranks_fetch_each_needed_file_once_and_train_as_from_a_folder(site, job)
     assert logged(site.folder / "out", "loss") == losses
 
 
+def test_a_base_model_with_sha256_ids_is_fetched_and_found_again_offline(site, job):
+    site.hub.settings.git_hash = "sha256"
+    site.hub.create_repo("org/new")
+    commit = site.hub.put_files("org/new", MODEL).sha
+    train(site, job, base_model="org/new")
+    assert (site.folder / "home/hub/models--org--new/refs/main").read_text() == commit
+    site.environment["HF_HUB_OFFLINE"] = "1"
+    train(site, job, base_model="org/new")
+
+
 def test_the_official_client_finds_our_files_offline(site, job):
     train(site, job)
     environment = site.environment | {"HF_HUB_OFFLINE": "1"}
