@@ -98,7 +98,9 @@ def summary(values: list[float]) -> str:
 
 def report(label: str, ours: list[float], theirs: list[float], figure: float, target: float) -> bool:
     verdict = "met" if figure <= target else "MISSED"
-    print(f"{label:34} {summary(ours):>23} {summary(theirs):>23}{figure:8.2f}{target:8}  {verdict}", flush=True)
+    print(
+        f"{label:34} {summary(ours):>23} {summary(theirs):>23}{figure:8.2f}{target:8}  {verdict}", flush=True
+    )
     return figure <= target
 
 
