@@ -104,8 +104,9 @@ std::string exchange_refresh_token(Link& link, Ini& login, const Stop& stop) {
     throw SystemError("{} answered {} without a token", host_of(response.url), response.status);
   }
   login.put("hf_token", token);
-  if (const std::string next = text_member(reply, "refresh_token"); is_word(next))
+  if (const std::string next = text_member(reply, "refresh_token"); is_word(next)) {
     login.put("refresh_token", next);
+  }
   login.erase("expires_at");
   if (const int64_t lifetime_s = integer_member(reply, "expires_in", 0); lifetime_s > 0) {
     login.put("expires_at", std::to_string(std::time(nullptr) + std::min<int64_t>(lifetime_s, INT32_MAX)));

@@ -20,8 +20,9 @@ class ScratchFolder {
   ScratchFolder() {
     std::error_code unusable;
     std::string name = std::filesystem::temp_directory_path(unusable) / "zupload-self-test-XXXXXX";
-    if (unusable || ::mkdtemp(name.data()) == nullptr)
+    if (unusable || ::mkdtemp(name.data()) == nullptr) {
       throw SystemError("cannot create a temporary folder; check TMPDIR");
+    }
     path_ = name;
   }
   ScratchFolder(const ScratchFolder&) = delete;
@@ -112,8 +113,9 @@ class RoundTrips {
     UploadResult result = upload(settings_, options, {.stop = stop_});
     pull(settings_, back, {.stop = stop_});
     for (const auto& [name, content] : files) {
-      if (read_file(local_files(), back.folder / name, gibi) != content)
+      if (read_file(local_files(), back.folder / name, gibi) != content) {
         throw SystemError("{} came back changed", name);
+      }
     }
     return result;
   }
@@ -123,14 +125,16 @@ class RoundTrips {
     options.texts["note.txt"] = "zupload has removed lfs.bin\n";
     options.removed = {"lfs.bin"};
     const std::string commit = upload(settings_, options, {.stop = stop_}).commit;
-    const int64_t freed_bytes = free_large_files(settings_, repo_.id(), {digest}, {.stop = stop_});
-    if (freed_bytes != sample_file_bytes)
+    const int64_t freed_bytes = free_large_files(settings_, repo_.id(), {digest}, {.stop = stop_}).bytes;
+    if (freed_bytes != sample_file_bytes) {
       throw SystemError("the Hub does not list a deleted file's object, so it cannot be freed");
-    if (free_large_files(settings_, repo_.id(), {digest}, {.stop = stop_}) != 0) {
+    }
+    if (free_large_files(settings_, repo_.id(), {digest}, {.stop = stop_}).bytes != 0) {
       throw SystemError("the Hub still lists an object that it was told to delete");
     }
-    if (repo_.revision("main", stop_).commit != commit)
+    if (repo_.revision("main", stop_).commit != commit) {
       throw SystemError("deleting an object has changed the branch");
+    }
     pull(settings_, {.repo = repo_.id(), .folder = scratch_ / "rest", .is_into_own_folder = true},
          {.stop = stop_});
     return "a deleted file's object was removed, and the other files still download";
@@ -155,8 +159,9 @@ std::string try_stale_parent(const Destination& destination, const std::string& 
        .headers = {{"content-type", "application/x-ndjson"}},
        .body = commit_body({.writes = {&item}}, "Try a stale parent", parent, stop)},
       stop);
-  if (response.status != 412)
+  if (response.status != 412) {
     throw SystemError("a commit on an old parent should get 412, but {}", explain(response));
+  }
   return "a commit on an old parent is refused";
 }
 
@@ -189,9 +194,10 @@ Finding remove_repo(const Repo& repo) {
   request.method = "DELETE";
   try {
     const HttpResponse response = repo.link().call_with_token(action, request, {});
-    if (response.header("x-error-code") != "RepoNotFound")
+    if (response.header("x-error-code") != "RepoNotFound") {
       require_ok(action, response);  // After a lost reply.
-    return {"removal", Finding::Verdict::ok, "removed " + repo.id().name};
+      return {"removal", Finding::Verdict::ok, "removed " + repo.id().name};
+    }
   } catch (const Error& error) {
     return {"removal", Finding::Verdict::failed,
             fmt::format("{}; remove it at {}/settings", error.what(), repo.web_url())};

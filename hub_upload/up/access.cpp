@@ -173,8 +173,9 @@ std::optional<Revision> open_for_writing(const Destination& destination, const U
     board.say(fmt::format("created the {} repository {}", visibility(options.make_public), repo.id().name));
   }
   // The author of a pull request may add to it without the right to write to the repository.
-  if (!destination.pull_request && !is_to_pull_request && !repo.link().settings().token.empty())
+  if (!destination.pull_request && !is_to_pull_request && !repo.link().settings().token.empty()) {
     require_write_access(repo, stop);
+  }
 
   const bool needs_branch =
       lacks_revision(answer) && !destination.pull_request && !destination.revision.starts_with("refs/");

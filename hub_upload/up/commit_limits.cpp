@@ -64,15 +64,17 @@ class CheckpointFolders {
 
 int64_t inline_bytes(const Changes& changes) {
   int64_t bytes = 0;
-  for (const Item* item : changes.writes)
+  for (const Item* item : changes.writes) {
     bytes += item->kind == Item::Kind::small ? item->source.stamp.size : 0;
+  }
   return bytes;
 }
 
 void require_one_commit_holds(const Changes& changes, std::string_view folder) {
   const int64_t large_files = std::ranges::count(changes.writes, Item::Kind::large, &Item::kind);
-  if (large_files <= most_large_files_per_commit && inline_bytes(changes) <= most_inline_bytes_per_commit)
+  if (large_files <= most_large_files_per_commit && inline_bytes(changes) <= most_inline_bytes_per_commit) {
     return;
+  }
   throw InputError(
       "{} must arrive in one commit, but has {} and {} of small ones, and the Hub takes {} and 1 GB; nothing "
       "was sent. Put small files in archives, or leave some out with --exclude",

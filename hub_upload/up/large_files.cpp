@@ -170,9 +170,10 @@ void LargeFiles::store_batch(std::vector<Item*> batch, const Stop& stop) {
   // A file that an earlier run sent in a xorb of its own would be sent again in a shared one.
   std::erase_if(batch, [&](const Item* item) {
     bool is_settled = !item->id.empty();
-    if (!is_settled)
+    if (!is_settled) {
       with_journal(item->source, stop,
                    [&](Journal& journal) { is_settled = journal.facts().cut.size() > 0; });
+    }
     return is_settled;
   });
   if (batch.size() < 2) return;

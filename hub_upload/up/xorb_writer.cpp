@@ -114,8 +114,9 @@ bool XorbWriter::write(const Xorb& xorb, ProgressBoard::Share& share, const Stop
       return true;
     }
     // Without the direct POST, grants are all that is left of Xet.
-    if (!is_offered_ || (tries_grant && !(has_used_grants_ && is_transient(failure))))
+    if (!is_offered_ || (tries_grant && !(has_used_grants_ && is_transient(failure)))) {
       throw XetUnavailable(response);
+    }
     if (tries_grant) retry.wait_after(failure);
   }
 }
