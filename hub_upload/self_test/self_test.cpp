@@ -194,10 +194,9 @@ Finding remove_repo(const Repo& repo) {
   request.method = "DELETE";
   try {
     const HttpResponse response = repo.link().call_with_token(action, request, {});
-    if (response.header("x-error-code") != "RepoNotFound") {
-      require_ok(action, response);  // After a lost reply.
-      return {"removal", Finding::Verdict::ok, "removed " + repo.id().name};
-    }
+    // It is missing after a lost reply.
+    if (response.header("x-error-code") != "RepoNotFound") require_ok(action, response);
+    return {"removal", Finding::Verdict::ok, "removed " + repo.id().name};
   } catch (const Error& error) {
     return {"removal", Finding::Verdict::failed,
             fmt::format("{}; remove it at {}/settings", error.what(), repo.web_url())};
