@@ -164,7 +164,9 @@ def test_a_fault_is_named(tmp_path, files, source, message):
     assert message in result.stderr
 
 
-def test_a_dataset_on_the_hub_is_fetched_once_and_then_works_offline(site):
+@pytest.mark.parametrize("git_hash", ["sha1", "sha256"])
+def test_a_dataset_on_the_hub_is_fetched_once_and_then_works_offline(site, git_hash):
+    site.hub.settings.git_hash = git_hash
     folder = write_files(
         site.folder / "set",
         {"data/train-00000-of-00001.parquet": range(9), "data/test-00000-of-00001.parquet": [9]},

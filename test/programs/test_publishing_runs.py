@@ -10,6 +10,7 @@ import pytest
 from harness import MODELS, ROOT, logged, run
 from hub_harness import REPO, always, digests, on_nth
 from test_publishing import POINTER, RECORD, SHARD, Trainer, remote, top_of, uploaded_steps, wait_until
+from test_upload_account import HOUR_S, log_in
 from testhub import Reply
 
 AUTO = {"auto_resume_from_checkpoints": True}
@@ -153,6 +154,18 @@ def test_a_run_that_a_released_version_published_continues(site, trainer, has_ch
         trainer.train(**keys, **AUTO, max_steps=folder[11:])  # As when the finished run is started again.
     trainer.train(**keys, **AUTO if has_checkpoint else {"resume_from_checkpoint": "bf16"})
     assert remote(site)["model.safetensors"] == top_of(trainer.out)["model.safetensors"]
+
+
+def test_a_login_that_would_end_during_the_run_is_warned_of_before_step_1(site, trainer):
+    log_in(site, 72 * HOUR_S, refresh_token=None)
+    errors = trainer.train()
+    assert errors.index("warning: the login in") < errors.index("step 1/2")
+
+
+def test_a_commit_that_times_out_keeps_the_pointer_with_its_checkpoint(site, trainer):
+    site.hub.intercept = on_nth(1, "commit", lambda: Reply(504))
+    trainer.train()
+    assert site.hub.commits(REPO)[0].tree.keys() > {POINTER, RECORD, "checkpoint-2/manifest.pb"}
 
 
 def test_adapters_of_other_ranks_are_other_runs(trainer):
