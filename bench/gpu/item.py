@@ -43,12 +43,13 @@ class Item:
     def shared(self, name: str, make: Callable[[Path], object]) -> Path:
         """A folder for all items of the part. The first that needs it makes it, whole or not at all."""
         folder = self.shared_folder / f"shared-{name}"
-        if not folder.exists():
-            draft = Path(f"making-{name}").resolve()
+        draft = Path(f"making-{name}").resolve()
+        if not folder.exists() and not draft.exists():
             draft.mkdir()
             make(draft)
-            draft.rename(folder)
-        return folder
+            if not WARNINGS_FILE.exists():  # Otherwise other kernels may have made it.
+                draft.rename(folder)
+        return folder if folder.exists() else draft
 
     def shared_json(self, name: str, make: Callable[[], Any]) -> Any:
         folder = self.shared(name, lambda draft: (draft / "value.json").write_text(json.dumps(make())))

@@ -40,6 +40,8 @@ struct Runtime {
 };
 
 thread_local int current_ordinal = 0;
+// A thread that was left behind in NCCL keeps its GPU when the next test describes another machine.
+thread_local std::optional<int> chosen_gpu;
 thread_local bool has_context = false;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local bool in_host_function = false;
@@ -186,6 +188,7 @@ std::function<bool()> host_function(cudaHostFn_t function, void* data) {
 
 int current_gpu() {
   if (const WorkQueue* queue = running_queue()) return queue->gpu;
+  if (chosen_gpu) return *chosen_gpu;
   if (!is_ordinal(current_ordinal)) violation("the thread's current GPU does not exist");
   return visible_gpus()[current_ordinal];
 }
@@ -280,8 +283,10 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
 
 cudaError_t cudaSetDevice(int device) {
   return call([&] {
-    if (!is_ordinal(device)) return cudaErrorInvalidDevice;
+    const std::vector<int> gpus = visible_gpus();
+    if (device < 0 || device >= std::ssize(gpus)) return cudaErrorInvalidDevice;
     current_ordinal = device;
+    chosen_gpu = gpus[device];
     has_context = true;
     runtime().opened[current_gpu()] = true;
     return cudaSuccess;
@@ -296,6 +301,7 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
 CUresult cuCtxSetCurrent(CUcontext context) {
   if (context == nullptr) violation("the double of the driver cannot unset a thread's context");
   current_ordinal = static_cast<int>(reinterpret_cast<char*>(context) - runtime().contexts.data());
+  chosen_gpu.reset();
   has_context = true;
   return CUDA_SUCCESS;
 }

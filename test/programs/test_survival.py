@@ -80,7 +80,7 @@ def test_fifty_kills_at_random_moments_and_rank_counts_change_no_byte(job):
     output = job.folder / "out"
     want = result_of(job.train(output_dir="whole", **settings | {"save_steps": STEPS}), STEPS)
     kills = interrupted_saves = newest = 0
-    while kills < 50:
+    while kills < 50 or (interrupted_saves <= 10 and newest < STEPS - 20):
         choices = {"zero_stage": generator.choice([2, 3]), "save_from_copy": generator.choice([False, True])}
         process, ranks = start(job, generator.randint(1, 5), **settings, **choices)
         # Counted in steps, so that a fast machine cannot finish the run and a slow one gets somewhere.
