@@ -236,8 +236,8 @@ class XetTransport::Sender {
   // For the upload of the next version.
   void save_index() {
     RecordLog log;
-    if (!log.try_open(index_path(to_hex(job_.journal.facts().sha256)), [](const std::string& /*trouble*/) {}))
-      return;
+    const Path path = index_path(to_hex(job_.journal.facts().sha256));
+    if (!log.try_open(path, [](const std::string& /*trouble*/) {})) return;
     log.clear();
     for_each_packing([&](Range /*range*/, const Packing& packing) {
       for (const Term& term : packing.terms) ChunkIndex::append(log, term);
