@@ -80,8 +80,9 @@ void replace_secret(const Path& path, std::string_view text) {
   local_files().rename(draft, target);
 }
 
-// The reply is never quoted, because it may repeat the refresh token.
-std::string exchange_refresh_token(Link& link, Ini& login, const Stop& stop) {
+// The reply is never quoted, because it may repeat the refresh token. A stop does not end the wait for it,
+// because the old refresh token may be void already.
+std::string exchange_refresh_token(Link& link, Ini& login) {
   const HubSettings& settings = link.settings();
   const HttpResponse response =
       link.send({.method = "POST",
@@ -92,7 +93,7 @@ std::string exchange_refresh_token(Link& link, Ini& login, const Stop& stop) {
                                                percent_encode(settings.oauth_client_id))),
                  .stays_on_origin = true,
                  .idempotent = false},
-                stop);
+                {});
   if (response.mishap != Mishap::none) throw SystemError("{}", explain(response));
   const Json reply = json_or_null(response.body);
   const auto is_word = [](const std::string& text) {
@@ -137,11 +138,12 @@ std::string renewed_login(Link& link, const std::string& token, const Stop& stop
     logins = read_logins(file);
     Ini* const login = login_with(logins, token);
     if (!is_due(login, file)) return read_token_file(file);  // Another process was first.
-    renewed = exchange_refresh_token(link, *login, stop);
+    renewed = exchange_refresh_token(link, *login);
     std::ostringstream text;
     boost::property_tree::write_ini(text, logins);
     replace_secret(logins_path(file), text.str());
-    replace_secret(file, renewed);
+    if (read_token_file(file) == token)
+      replace_secret(file, renewed);  // The user may have switched accounts.
     link.say_once(fmt::format("note: renewed the login in {}", file.string()));
   } catch (const Error& error) {
     throw_if_stopped(stop);

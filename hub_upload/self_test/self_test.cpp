@@ -224,8 +224,13 @@ std::vector<Finding> self_test(const HubSettings& settings, const RepoId& repo_i
     Link link(own, board);
     const Repo repo(link, repo_id);
     // Only the Hub's word that it has just created the repository allows removing it.
-    if (repo.ask_for_revision("main", stop).ok() || !create_repo(repo, false, stop)) {
+    if (repo.ask_for_revision("main", stop).ok()) {
       throw InputError("{} exists, and the self-test removes its repository; name a new one", repo_id.name);
+    }
+    if (!create_repo(repo, false, stop)) {
+      throw InputError(
+          "{} exists, perhaps from this test if a reply was lost; look at {}/settings, and name a new one",
+          repo_id.name, repo.web_url());
     }
     board.say(fmt::format("created {}; if the test is interrupted, check that it is gone", repo_id.name));
     Findings findings(board, stop);

@@ -62,6 +62,13 @@ class CheckpointFolders {
   std::set<std::string_view> folders_;
 };
 
+// A model with some of these from an earlier one would load without complaint.
+bool is_part_of_model(std::string_view path) {
+  static const Patterns names(
+      {"*model*.safetensors", "*model*.bin", "*.index.json", "*config.json", "tokenizer*"});
+  return names.match(std::string(path.substr(folder_of(path).size())));
+}
+
 int64_t inline_bytes(const Changes& changes) {
   int64_t bytes = 0;
   for (const Item* item : changes.writes) {
@@ -139,7 +146,7 @@ std::deque<Changes> divide(const Changes& changes, std::span<const Item> items, 
   }
   std::map<std::string_view, Set> by_name;
   const auto set_for = [&](std::string_view path, Stage stage) -> Changes& {
-    Set& set = by_name[checkpoints.around(path).value_or(path)];
+    Set& set = by_name[checkpoints.around(path).value_or(is_part_of_model(path) ? folder_of(path) : path)];
     set.stage = std::min(set.stage, stage);
     return set.changes;
   };

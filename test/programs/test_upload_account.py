@@ -122,6 +122,27 @@ def test_a_login_near_its_end_is_renewed_once_and_saved_for_the_official_client(
     assert not any(secret in errors for secret in (login["hf_token"], login["refresh_token"], "warning"))
 
 
+def test_a_renewal_does_not_undo_a_switch_of_accounts(site):
+    home = log_in(site, HOUR_S)
+    site.hub.after = on_nth(1, "login", lambda: (home / "token").write_text("hf_other") and None)
+    site.upload()
+    assert (home / "token").read_text() == "hf_other"
+
+
+def test_a_signal_during_a_renewal_does_not_lose_the_login(site):
+    home = log_in(site, HOUR_S)
+
+    def interrupt():
+        process.terminate()
+        time.sleep(0.5)
+
+    site.hub.after = on_nth(1, "login", interrupt)
+    process = site.start_upload()
+    site.finish(process, status=143)
+    [refresh_token] = site.hub.refresh_tokens
+    assert refresh_token in (home / "stored_tokens").read_text()
+
+
 def test_a_login_with_days_left_is_left_alone(site):
     log_in(site, 48 * HOUR_S)
     assert "login" not in site.upload().errors

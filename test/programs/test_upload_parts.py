@@ -42,6 +42,15 @@ def test_a_commit_that_times_out_is_split_but_never_inside_a_checkpoint(site):
     assert len(set(refused)) == len(refused) > 0
 
 
+def test_a_model_that_times_out_is_never_left_half_replaced(site):
+    names = ["config.json", "tokenizer.json", *(f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3))]
+    site.write({name: noise(100, seed) for seed, name in enumerate(names)} | texts(3))
+    site.hub.intercept = on_nth(1, "commit", lambda: Reply(504))
+    site.upload()
+    assert {len(commit.tree.keys() & names) for commit in site.hub.commits(REPO)} <= {0, len(names)}
+    site.assert_uploaded(commits=2)
+
+
 def test_one_checkpoint_that_times_out_is_repeated_whole(site):
     shutil.copytree(CHECKPOINT, site.source, dirs_exist_ok=True)
     site.hub.intercept = on_nth(1, "commit", lambda: Reply(504))
