@@ -142,8 +142,8 @@ std::string renewed_login(Link& link, const std::string& token, const Stop& stop
     std::ostringstream text;
     boost::property_tree::write_ini(text, logins);
     replace_secret(logins_path(file), text.str());
-    if (read_token_file(file) == token)
-      replace_secret(file, renewed);  // The user may have switched accounts.
+    // The user may have switched accounts.
+    if (read_token_file(file) == token) replace_secret(file, renewed);
     link.say_once(fmt::format("note: renewed the login in {}", file.string()));
   } catch (const Error& error) {
     throw_if_stopped(stop);

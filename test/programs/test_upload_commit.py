@@ -74,7 +74,9 @@ def test_a_branch_that_moves_is_committed_to_on_its_new_head(site):
 
 def test_a_commit_that_the_hub_only_claims_is_noticed(site):
     site.hub.create_repo(REPO)
-    other = site.hub.put_files(REPO, {"a.bin": b"\0other"})
+    other = site.hub.put_files(
+        REPO, {"a.bin": b"\0other", "config.json": (site.source / "config.json").read_bytes()}
+    )
     site.hub.intercept = always("commit", Reply(200, json.dumps({"commitOid": other.sha}).encode()))
     assert "'a.bin' differs from what was sent" in site.upload(status=1).errors
 
