@@ -73,7 +73,7 @@ void replace_secret(const Path& path, std::string_view text) {
   const Path target = std::filesystem::weakly_canonical(path, missing);
   const Path draft = target.string() + ".zrun-draft";
   local_files().remove_all(draft);
-  if (!Descriptor(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600))) {
+  if (!Descriptor::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL, 0600)) {
     throw SystemError("cannot write {}: {}", draft.string(), std::generic_category().message(errno));
   }
   write_file(local_files(), draft, text);

@@ -53,7 +53,7 @@ class PrivacyRequest {
     } catch (const Error&) {
       return;
     }
-    const Descriptor file(::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+    Descriptor::open(path_.c_str(), O_WRONLY | O_CREAT | O_NOFOLLOW, 0600);
   }
 
   void close() const {

@@ -137,8 +137,8 @@ void Selection::attach_checkpoint_digests(const std::string& relative_prefix) {
     if (!has_manifest && !name.ends_with(".safetensors")) continue;
     const std::string relative = relative_prefix + name;
     if (SourceFile* const file = find(relative)) {
-      digests.sha256
-          .clear();  // Otherwise a file that the Hub has would pass unread, even if it has been edited.
+      // Otherwise a file that the Hub has would pass unread, even if it has been edited.
+      digests.sha256.clear();
       file->digests = &own_digests_.emplace_back(std::move(digests));
     } else if (has_manifest && wanted_.admits(relative) &&
                !local_files().exists(options_.source / relative)) {

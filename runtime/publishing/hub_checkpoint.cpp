@@ -71,7 +71,7 @@ class Fetch {
     const std::string folder = chosen_folder();
     const proto::Manifest manifest = manifest_of(folder);
     Path target = output_.checkpoint(manifest.progress().step());
-    if (has_manifest(target, folder) && !find_fault(target)) {
+    if (has_manifest(target, remote_manifest(folder)) && !find_fault(target)) {
       display_.say(printable_line(fmt::format("{} is already in {}", name_of(folder), target.string())));
     } else {
       display_.say(printable_line(fmt::format("downloading {} into {}", name_of(folder), target.string())));
@@ -132,21 +132,14 @@ class Fetch {
     display_.clear();
   }
 
-  bool has_manifest(const Path& checkpoint, const std::string& folder) const {
-    const Path path = checkpoint / manifest_name;
-    if (!files_.exists(path)) return false;
-    hub::ProgressBoard board;
-    hub::ProgressBoard::Line unseen(board, "", 0);
-    return hub::has_content(*files_.open(path, OpenMode::read), remote_manifest(folder), unseen, {});
-  }
-
   proto::Manifest manifest_of(const std::string& folder) const {
     const auto read = [&](const Path& checkpoint) {
       const Path path = checkpoint / manifest_name;
       return decode_manifest(read_file(files_, path, gibi), path);
     };
     for (const int64_t step : output_.checkpoint_steps()) {
-      if (has_manifest(output_.checkpoint(step), folder)) return read(output_.checkpoint(step));
+      const Path checkpoint = output_.checkpoint(step);
+      if (has_manifest(checkpoint, remote_manifest(folder))) return read(checkpoint);
     }
     pull(folder, {std::string(manifest_name)});
     return read(staged(folder));
@@ -210,6 +203,14 @@ class Fetch {
 };
 
 }  // namespace
+
+bool has_manifest(const Path& checkpoint, const hub::RemoteFile& manifest) {
+  const Path path = checkpoint / manifest_name;
+  if (!local_files().exists(path)) return false;
+  hub::ProgressBoard board;
+  hub::ProgressBoard::Line unseen(board, "", 0);
+  return hub::has_content(*local_files().open(path, OpenMode::read), manifest, unseen, {});
+}
 
 std::optional<RemoteCheckpoint> find_checkpoint_beyond(int64_t step, const std::string& repo,
                                                        const Path& output_dir, ProgressDisplay& display) {

@@ -2,10 +2,14 @@
 
 #include "checkpoint/manifest.h"
 #include "core/progress_display.h"
+#include "hub_upload/api/repo.h"
 
 namespace zrun {
 
 inline bool is_on_hub(const Path& checkpoint) { return checkpoint.string().starts_with("hf://"); }
+
+// Whether the local checkpoint has this very manifest.
+bool has_manifest(const Path& checkpoint, const hub::RemoteFile& manifest);
 
 struct RemoteCheckpoint {
   std::string address;       // With its commit.

@@ -3,8 +3,8 @@
 #include "checkpoint/model_files.h"
 #include "checkpoint/output_folder.h"
 #include "core/folder_notes.h"
-#include "hub_upload/api/digests.h"
 #include "hub_upload/down/downloads.h"
+#include "runtime/publishing/hub_checkpoint.h"
 #include "runtime/publishing/latest_pointer.h"
 #include "runtime/publishing/loss_curve.h"
 
@@ -33,16 +33,6 @@ bool are_of_one_run(const Json& one_state, const Json& other_state) {
     has_common_step = true;
   }
   return has_common_step;
-}
-
-bool is_on_hub_as_it_is(const Path& checkpoint, const hub::Listing& files) {
-  if (!local_files().exists(checkpoint / manifest_name)) return false;
-  const std::unique_ptr<File> manifest = local_files().open(checkpoint / manifest_name, OpenMode::read);
-  hub::ProgressBoard board;
-  hub::ProgressBoard::Line unseen(board, "", 0);
-  return std::ranges::any_of(list_checkpoints(files), [&](const auto& remote) {
-    return hub::has_content(*manifest, remote.second, unseen, {});
-  });
 }
 
 // In a commit of its own: the model may take hours, in which someone can write a README.md.
@@ -75,7 +65,9 @@ void RunRepository::require_overwrite(std::string_view obstacle, std::string_vie
 // zupload and earlier releases leave no record, so the logs have to tell.
 bool RunRepository::continues_unrecorded_run(const Access& access, const hub::Snapshot& now) const {
   if (run_.resumed_log.empty()) return false;
-  if (is_on_hub_as_it_is(run_.resumed_folder, now.files)) return true;
+  for (const auto& [folder, manifest] : list_checkpoints(now.files)) {
+    if (has_manifest(run_.resumed_folder, manifest)) return true;
+  }
   const int64_t step = reached_step(now);
   const std::string path = Path(step > 0 ? folder_of_step(step) : "") / trainer_state_name;
   const hub::Snapshot log =
