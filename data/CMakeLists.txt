@@ -1,10 +1,10 @@
 zrun_add_folder(data
-  SOURCES corpus.cpp packing.cpp plain_rows.cpp readers.cpp row_stream.cpp sample_order.cpp source.cpp split.cpp
+  SOURCES columns.cpp corpus.cpp packing.cpp plain_rows.cpp readers.cpp sample_order.cpp source.cpp split.cpp
           text_stream.cpp token_cache.cpp
   USES core
   PRIVATE PkgConfig::pcre2 PkgConfig::utf8proc)
 add_subdirectory(chat)
+add_subdirectory(files)
 add_subdirectory(jinja)
-add_subdirectory(parquet)
 add_subdirectory(tokenizer)
-zrun_compile_in_groups(zrun_data FOLDERS . chat jinja tokenizer)
+zrun_compile_in_groups(zrun_data FOLDERS . chat files jinja tokenizer)

@@ -24,20 +24,20 @@ RowCounts SampleReader::read(const std::vector<Path>& files) {
   }
   const Range wanted = source_.split.rows([&] {
     int64_t rows = 0;
-    for (const Path& file : files) rows += open_rows(file, format_of(source_, file))->count_rows();
+    for (const Path& file : files) rows += open_rows(source_, file)->count_rows();
     return rows;
   });
   for (size_t index = 0; index < files.size() && rows_seen_ < wanted.end; ++index) {
     file_bytes_ = {file_bytes_.end, file_bytes_.end + sizes[index]};
     const FileFormat format = format_of(source_, files[index]);
     format == FileFormat::text ? read_text(files[index])
-                               : read_rows(*open_rows(files[index], format), wanted);
+                               : read_rows(*open_rows(source_, files[index]), wanted);
   }
   return counts_;
 }
 
 void SampleReader::read_text(const Path& path) {
-  TextFile file(path);
+  TextFile file = open_plain_text(path);
   share_of_file_ = [&] {
     return static_cast<double>(file.bytes_read()) / static_cast<double>(file.size() + 1);
   };

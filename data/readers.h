@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "data/chat/encoder.h"
-#include "data/row_stream.h"
+#include "data/files/row_stream.h"
 #include "data/tokenizer/tokenizer_pool.h"
 
 namespace zrun {

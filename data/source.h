@@ -11,7 +11,7 @@
 namespace zrun {
 
 enum class RowType { tokenized, completion, chat, alpaca };
-enum class FileFormat { json, text, parquet };
+enum class FileFormat { json, text, parquet, arrow, csv };
 enum class ExcessLength { drop, truncate, raise };
 
 // One entry of `datasets`, or one term of it if its split is a sum.

@@ -231,6 +231,10 @@ std::optional<int32_t> Tokenizer::find_token(std::string_view content) const {
   return tables_->find_token(content);
 }
 
+bool Tokenizer::is_added(int32_t id) const {
+  return std::ranges::any_of(tables_->added_ids, [&](const auto& token) { return token.second == id; });
+}
+
 std::string_view Tokenizer::spelling(int32_t id) const {
   const auto entry = tables_->spellings.find(id);
   return entry == tables_->spellings.end() ? std::string_view() : entry->second;

@@ -17,6 +17,8 @@ struct TokenizerFiles {
   Path path;
   std::string json;
   Json end_token;  // Its text or its id; null if the folder names none.
+  // Whether the folder's other files make the ids differ from those of tokenizer.json alone.
+  bool is_amended = false;
 };
 
 // Gives the ids that the `tokenizers` library gives, for BPE on bytes or in the manner of SentencePiece.
@@ -43,6 +45,8 @@ class Tokenizer {
 
   // An added token or an entry of the vocabulary, as tokenizer.json spells it.
   std::optional<int32_t> find_token(std::string_view content) const;
+
+  bool is_added(int32_t id) const;
 
   // The bytes of text that a token stands for; empty for an unknown id.
   std::string_view spelling(int32_t id) const;

@@ -48,7 +48,8 @@ constexpr auto dataset_keys = std::to_array<Key<DatasetEntry>>({
     {"ds_type",
      [](DatasetEntry& d, const ConfigValue& v) {
        d.source.format = v.choice<FileFormat>(
-           {{"json", FileFormat::json}, {"parquet", FileFormat::parquet}, {"text", FileFormat::text}}, {"arrow", "csv"});
+           {{"json", FileFormat::json}, {"parquet", FileFormat::parquet}, {"text", FileFormat::text},
+            {"arrow", FileFormat::arrow}, {"csv", FileFormat::csv}});
      }},
     {"field", [](DatasetEntry& d, const ConfigValue& v) { d.source.text_field = v.text(); }},
 

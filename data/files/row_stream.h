@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "core/text_file.h"
 #include "data/source.h"
 
 namespace zrun {
@@ -29,6 +30,8 @@ class RowStream {
 };
 
 // JSON is one object on each line, or one array of objects.
-std::unique_ptr<RowStream> open_rows(const Path& path, FileFormat format);
+std::unique_ptr<RowStream> open_rows(const DatasetSource& source, const Path& path);
+
+TextFile open_plain_text(const Path& path);
 
 }  // namespace zrun

@@ -1,4 +1,4 @@
-#include "data/parquet/module.h"
+#include "data/files/parquet/module.h"
 
 #include <arrow/array.h>
 #include <arrow/extension_type.h>

@@ -1,10 +1,10 @@
-#include "data/row_stream.h"
+#include "data/files/row_stream.h"
 
 #include "core/installation.h"
 #include "core/shared_library.h"
 #include "core/text.h"
 #include "core/text_file.h"
-#include "data/parquet/module.h"
+#include "data/files/parquet/module.h"
 #include "data/text_stream.h"
 
 namespace zrun {
@@ -132,8 +132,10 @@ std::unique_ptr<RowStream> open_parquet([[maybe_unused]] const Path& path) {
 
 }  // namespace
 
-std::unique_ptr<RowStream> open_rows(const Path& path, FileFormat format) {
-  if (format == FileFormat::parquet) return open_parquet(path);
+TextFile open_plain_text(const Path& path) { return TextFile(path); }
+
+std::unique_ptr<RowStream> open_rows(const DatasetSource& source, const Path& path) {
+  if (format_of(source, path) == FileFormat::parquet) return open_parquet(path);
   if (auto array = std::make_unique<JsonArray>(path); array->is_array()) return array;
   return std::make_unique<JsonLines>(path);
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "data/row_stream.h"
+#include "data/files/row_stream.h"
 
 // Arrow brings some forty libraries, so it lives in a module that only a run with a Parquet file loads.
 // The caller owns the result. Throws an InputError.

@@ -1,0 +1,2 @@
+target_sources(zrun_data PRIVATE row_stream.cpp)
+add_subdirectory(parquet)
