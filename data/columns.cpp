@@ -4,20 +4,30 @@
 
 namespace zrun {
 
+AlpacaColumn alpaca_column(std::string_view name) {
+  const std::string column = to_lower_ascii(trim(name));
+  if (column == "instruction") return AlpacaColumn::instruction;
+  if (is_among(column, {"input", "context"})) return AlpacaColumn::input;
+  if (is_among(column, {"output", "response"})) return AlpacaColumn::output;
+  if (is_among(column, system_columns)) return AlpacaColumn::system;
+  if (column == "history") return AlpacaColumn::history;
+  return is_among(column, reasoning_keys) ? AlpacaColumn::reasoning : AlpacaColumn::unused;
+}
+
 bool uses_column(const DatasetSource& source, std::string_view column) {
-  const auto is_among = [](std::string_view name, std::initializer_list<std::string_view> names) {
-    return std::ranges::find(names, name) != names.end();
-  };
+  const ChatOptions& chat = source.chat;
   switch (source.type) {
     case RowType::completion: return column == source.text_field;
-    case RowType::alpaca:
-      return is_among(to_lower_ascii(column), {"instruction", "input", "context", "output", "system", "history"});
+    case RowType::alpaca: return alpaca_column(column) != AlpacaColumn::unused;
     case RowType::chat:
-      return is_among(column, {source.chat.messages_field, source.chat.tools_field, "conversations", "system"});
+      return (chat.messages_field.empty() ? is_among(column, message_columns)
+                                          : column == chat.messages_field) ||
+             (chat.tools_field.empty() ? is_among(column, tool_columns) : column == chat.tools_field) ||
+             is_among(column, system_columns) || column == template_variables_column;
     case RowType::tokenized: break;
   }
-  return is_among(column, {"input_ids", "labels", "attention_mask", "position_ids", "completion_mask",
-                           "assistant_masks", "loss_mask", "label", "lables", "Labels"});
+  return is_among(column, {"input_ids", "labels", "attention_mask", "position_ids"}) ||
+         is_among(column, foreign_mask_columns);
 }
 
 }  // namespace zrun

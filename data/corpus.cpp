@@ -5,13 +5,11 @@
 
 #include "core/file_lock.h"
 #include "core/text.h"
+#include "data/dataset_verdict.h"
 #include "data/readers.h"
 
 namespace zrun {
 namespace {
-
-// Raise this when the same files and options would give other samples than before.
-constexpr int reader_revision = 1;
 
 // Finds or makes the caches, and loads the tokenizer only if one must be made.
 class CacheFinder {
@@ -34,6 +32,14 @@ class CacheFinder {
     throw SystemError("cannot read back {}; set dataset_prepared_path to another folder", path.string());
   }
 
+  Corpus::EarlierRules compare_with_earlier_rules(const DatasetSource& source, const DatasetReport& report) {
+    using enum Corpus::EarlierRules;
+    if (source.type == RowType::tokenized) return same_samples;
+    if (tokenizer_files().is_amended || report.count(Finding::Kind::has_dialect) > 0) return unknown;
+    return source.type == RowType::chat ? same_ids : same_samples;
+  }
+
+ private:
   TokenizerPool& tokenizers() {
     if (!tokenizers_) {
       tokenizers_ = std::make_unique<TokenizerPool>(Tokenizer(tokenizer_files()), options_.threads);
@@ -41,12 +47,11 @@ class CacheFinder {
     return *tokenizers_;
   }
 
- private:
-  const TokenizerTemplates& templates() {
-    if (templates_) return *templates_;
-    templates_ = TokenizerTemplates::read(options_.model_folder);
-    if (!options_.end_token.empty()) templates_->special_tokens["eos_token"] = options_.end_token;
-    return *templates_;
+  const ChatModel& chat_model() {
+    if (chat_model_) return *chat_model_;
+    chat_model_ = ChatModel::read(options_.model_folder);
+    if (!options_.end_token.empty()) chat_model_->templates.special_tokens["eos_token"] = options_.end_token;
+    return *chat_model_;
   }
 
   const TokenizerFiles& tokenizer_files() {
@@ -58,14 +63,14 @@ class CacheFinder {
 
   std::string describe_settings(const DatasetSource& source) {
     const RowLimits& limits = options_.limits;
-    return fmt::format("{} {:?} {:?} {:?} {:?} {} {:?} {} {} {} {} {} {} {} {}", reader_revision,
+    return fmt::format("{} {:?} {:?} {:?} {:?} {} {:?} {} {} {} {} {} {} {} {} {}", data_rules,
                        std::filesystem::absolute(source.path).lexically_normal().string(), source.subset,
                        source.revision, source.split.text, source.data_files, source.text_field,
                        static_cast<int>(source.type), source.format ? static_cast<int>(*source.format) : -1,
                        limits.vocabulary, limits.longest_row, static_cast<int>(limits.excess_length),
-                       source.train_on_inputs,
+                       source.train_on_inputs, source.allow_dropped,
                        source.type == RowType::tokenized ? "" : to_hex(tokenizer_files().sha256()),
-                       source.type == RowType::chat ? source.chat.describe() + templates().describe() : "");
+                       source.type == RowType::chat ? source.chat.describe() + chat_model().describe() : "");
   }
 
   // Hashing a large corpus would delay every start. The change time also moves when a copy keeps the old
@@ -93,7 +98,7 @@ class CacheFinder {
   void make(const DatasetSource& source, const std::vector<Path>& files, TokenCacheWriter&& writer) {
     int64_t unreported_tokens = 0;
     SampleReader reader(source, options_.limits, source.type == RowType::tokenized ? nullptr : &tokenizers(),
-                        source.type == RowType::chat ? &templates() : nullptr,
+                        source.type == RowType::chat ? &chat_model() : nullptr,
                         [&](Sample sample, double share_read) {
                           writer.add(sample);
                           unreported_tokens += std::ssize(sample.tokens);
@@ -107,61 +112,9 @@ class CacheFinder {
   const CorpusOptions& options_;
   const Corpus::ReadProgress& progress_;
   std::optional<TokenizerFiles> tokenizer_files_;
-  std::optional<TokenizerTemplates> templates_;
+  std::optional<ChatModel> chat_model_;
   std::unique_ptr<TokenizerPool> tokenizers_;
 };
-
-std::string summarize(const DatasetSource& source, const TokenCacheHeader& header) {
-  std::string line = fmt::format("{}: {}, {}", source.label(), format_count(header.rows, "row"),
-                                 format_count(header.tokens, "token"));
-  if (source.type == RowType::chat || source.type == RowType::alpaca) {
-    line += fmt::format(", {} trained", format_count(header.counts.targets));
-  }
-  const auto mention = [&](int64_t rows, std::string_view fate) {
-    if (rows > 0) line += fmt::format("; {} {}", format_count(rows, "row"), fate);
-  };
-  mention(header.counts.too_long, "dropped as longer than sequence_len");
-  mention(header.counts.truncated, "cut to sequence_len");
-  mention(header.counts.without_target, "dropped for having no target");
-  const ChatCounts& chat = header.counts.chat;
-  mention(chat.rows_without_their_calls, "with tool calls that the template leaves out");
-  if (chat.empty > 0) {
-    line += fmt::format("; {} with nothing to train", format_count(chat.empty, "trained turn"));
-  }
-  if (chat.open > 0) {
-    line += fmt::format("; {} without a terminator", format_count(chat.open, "trained turn"));
-  }
-  if (source.type == RowType::chat && !source.chat.training_field.empty() && chat.flagged == 0) {
-    line += fmt::format("; no message has the flag {}", in_quotes(source.chat.training_field));
-  }
-  return line;
-}
-
-std::string_view advice_for_no_rows(const DatasetSource& source, const RowCounts& counts) {
-  if (counts.too_long > 0) return "raise sequence_len or set excess_length_strategy: truncate";
-  if (counts.truncated > 0) return "raise sequence_len";
-  if (counts.without_target > 0 && source.type == RowType::chat) {
-    return "check that its messages have a role of roles_to_train, or the flag that message_field_training "
-           "names";
-  }
-  return source.split.is_sliced() ? "check its split" : "check the file or take it out of 'datasets'";
-}
-
-std::string explain_open_turns(const DatasetSource& source, const RowCounts& counts,
-                               const Tokenizer& tokenizer) {
-  const auto quoted = [&](int64_t id) { return in_quotes(tokenizer.spelling(static_cast<int32_t>(id))); };
-  const std::string cause = counts.truncated > 0 && counts.chat.first_closer < 0
-                                ? "the turns are cut off; raise sequence_len"
-                                : fmt::format(
-                                      "turns are followed by {}, and the end-of-text token is {}; list the "
-                                      "token that ends a turn in eot_tokens, "
-                                      "or use the model's own chat template",
-                                      quoted(counts.chat.first_closer), quoted(tokenizer.end_token()));
-  return fmt::format(
-      "{}: no trained turn ends in a trained terminator, so the model would not learn to stop: {}. If you "
-      "mean it, set train_on_eos: none",
-      source.label(), cause);
-}
 
 }  // namespace
 
@@ -169,17 +122,12 @@ Corpus::Corpus(const CorpusOptions& options, const ReadProgress& progress) {
   expect(!options.sources.empty(), "a dataset");
   CacheFinder finder(options, progress);
   for (const DatasetSource& source : options.sources) {
-    const TokenCacheHeader& header = caches_.emplace_back(finder.find(source)).header();
-    summaries_.push_back(summarize(source, header));
-    if (header.rows == 0) {
-      throw InputError("{}; nothing is left to train on, so {}", summaries_.back(),
-                       advice_for_no_rows(source, header.counts));
-    }
-    if (const ChatCounts& ends = header.counts.chat;
-        ends.open > 0 && ends.terminated == 0 && missing_terminator_.empty()) {
-      missing_terminator_ = explain_open_turns(source, header.counts, finder.tokenizers().front());
-    }
-    ends_.push_back((ends_.empty() ? 0 : ends_.back()) + header.rows);
+    const TokenCache& cache = caches_.emplace_back(finder.find(source));
+    require_acceptable_losses(source, cache.report());
+    summaries_.push_back(summarize(source, cache.report()));
+    if (missing_terminator_.empty()) missing_terminator_ = explain_missing_stop(source, cache.report());
+    earlier_rules_ = std::max(earlier_rules_, finder.compare_with_earlier_rules(source, cache.report()));
+    ends_.push_back((ends_.empty() ? 0 : ends_.back()) + cache.header().rows);
   }
 }
 

@@ -8,6 +8,9 @@
 
 namespace zrun {
 
+// Raise this when the same files and options would give other samples than before.
+constexpr int data_rules = 2;
+
 struct CorpusOptions {
   std::vector<DatasetSource> sources;
   RowLimits limits;
@@ -24,7 +27,7 @@ class Corpus {
   using ReadProgress = std::function<void(double)>;
 
   // Opens each dataset's cache, making it first if need be. Of several processes that need one, only one
-  // makes it.
+  // makes it. Throws an InputError if a dataset loses more than its config allows.
   Corpus(const CorpusOptions& options, const ReadProgress& progress);
 
   int64_t size() const { return ends_.back(); }
@@ -36,6 +39,10 @@ class Corpus {
   // A line for each dataset: what was kept and what was dropped.
   const std::vector<std::string>& summaries() const { return summaries_; }
 
+  // What rules 1 may have read differently from today's, for resuming a run that was saved under them.
+  enum class EarlierRules { same_samples, same_ids, unknown };
+  EarlierRules earlier_rules() const { return earlier_rules_; }
+
   // Why a model that is trained on this would not learn to stop. Empty if it would.
   const std::string& missing_terminator() const { return missing_terminator_; }
 
@@ -46,6 +53,7 @@ class Corpus {
   std::vector<int64_t> ends_;
   std::vector<std::string> summaries_;
   std::string missing_terminator_;
+  EarlierRules earlier_rules_ = EarlierRules::same_samples;
 };
 
 }  // namespace zrun

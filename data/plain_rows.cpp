@@ -1,6 +1,7 @@
 #include "data/plain_rows.h"
 
 #include "core/text.h"
+#include "data/columns.h"
 
 namespace zrun {
 namespace {
@@ -39,8 +40,7 @@ void refuse_packed_row(const JsonFields& row, size_t tokens, Range part) {
 
 // Ignoring these would train the very tokens that they are meant to leave out.
 void refuse_other_masks(const JsonFields& row) {
-  for (const std::string_view key :
-       {"completion_mask", "assistant_masks", "loss_mask", "label", "lables", "Labels"}) {
+  for (const std::string_view key : foreign_mask_columns) {
     if (!row.optional(key).is_array()) continue;
     throw InputError("{}: {} is not supported; give 'labels' in its place, with -100 for no target",
                      row.origin(), in_quotes(key));
@@ -68,21 +68,12 @@ std::vector<int32_t> read_ids(const JsonFields& row, std::string_view key, bool 
   return ids;
 }
 
-// The format of Stanford Alpaca, which models that were trained on it expect to the letter.
-std::string alpaca_prompt(const std::string& instruction, const std::string& input) {
-  return fmt::format(
-      "Below is an instruction that describes a task{}. Write a response that appropriately completes the "
-      "request.\n\n### Instruction:\n{}\n\n{}### Response:\n",
-      input.empty() ? "" : ", paired with an input that provides further context", instruction,
-      input.empty() ? "" : fmt::format("### Input:\n{}\n\n", input));
-}
+}  // namespace
 
 void append_whole_text(Tokenizer& tokenizer, std::string_view text, std::vector<int32_t>& ids) {
   tokenizer.encode(text, ids);
   append_text_end(tokenizer, ids.empty() ? std::nullopt : std::optional(ids.back()), ids);
 }
-
-}  // namespace
 
 void append_text_end(const Tokenizer& tokenizer, std::optional<int32_t> last, std::vector<int32_t>& ids) {
   const std::vector<int32_t>& suffix = tokenizer.suffix();
@@ -93,8 +84,9 @@ void append_text_end(const Tokenizer& tokenizer, std::optional<int32_t> last, st
 EncodedRow encode_tokenized_row(const JsonFields& row, int64_t vocabulary) {
   if (!row.has("input_ids")) {
     std::string_view advice = "for rows of text, add 'type: completion'";
-    if (row.has("messages") || row.has("conversations")) advice = "for chats, add 'type: chat_template'";
-    if (row.has("instruction")) advice = "for instructions, add 'type: alpaca'";
+    if (row.mentions("messages") || row.mentions("conversations"))
+      advice = "for chats, add 'type: chat_template'";
+    if (row.mentions("instruction")) advice = "for instructions, add 'type: alpaca'";
     throw InputError("{}: 'input_ids' is missing; {} to the dataset", row.origin(), advice);
   }
   refuse_other_masks(row);
@@ -121,19 +113,6 @@ EncodedRow encode_text_row(const JsonFields& row, const DatasetSource& source, T
   if (text.empty()) return {};
   EncodedRow encoded{.tokens = tokenizer.prefix()};
   append_whole_text(tokenizer, text, encoded.tokens);
-  return encoded;
-}
-
-EncodedRow encode_alpaca_row(const JsonFields& row, const DatasetSource& source, Tokenizer& tokenizer) {
-  const std::string prompt = alpaca_prompt(row.text("instruction"), row.text_or("input", ""));
-  const std::string output = row.text("output");
-  if (output.empty()) return {};
-  EncodedRow encoded{.tokens = tokenizer.prefix()};
-  tokenizer.encode(prompt, encoded.tokens);
-  const size_t prompt_tokens = encoded.tokens.size();
-  append_whole_text(tokenizer, output, encoded.tokens);
-  encoded.labels = encoded.tokens;
-  if (!source.train_on_inputs) std::fill_n(encoded.labels.begin(), prompt_tokens, ignored_label);
   return encoded;
 }
 

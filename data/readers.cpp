@@ -1,18 +1,19 @@
 #include "data/readers.h"
 
 #include "core/text.h"
+#include "data/alpaca.h"
 #include "data/plain_rows.h"
 #include "data/text_stream.h"
 
 namespace zrun {
 
 SampleReader::SampleReader(const DatasetSource& source, RowLimits limits, TokenizerPool* tokenizers,
-                           const TokenizerTemplates* templates, Sink sink)
+                           const ChatModel* chat_model, Sink sink)
     : source_(source), limits_(limits), tokenizers_(tokenizers), sink_(std::move(sink)) {
-  if (source.type == RowType::chat) chat_.emplace(source, *templates, tokenizers->front(), limits);
+  if (source.type == RowType::chat) chat_.emplace(source, *chat_model, tokenizers->front(), limits);
 }
 
-RowCounts SampleReader::read(const std::vector<Path>& files) {
+DatasetReport SampleReader::read(const std::vector<Path>& files) {
   std::vector<int64_t> sizes;
   for (const Path& file : files) {
     if (format_of(source_, file) == FileFormat::text && source_.split.is_sliced()) {
@@ -33,7 +34,7 @@ RowCounts SampleReader::read(const std::vector<Path>& files) {
     format == FileFormat::text ? read_text(files[index])
                                : read_rows(*open_rows(source_, files[index]), wanted);
   }
-  return counts_;
+  return report_;
 }
 
 void SampleReader::read_text(const Path& path) {
@@ -76,16 +77,10 @@ EncodedRow SampleReader::encode(const RawRow& row, Tokenizer* tokenizer) const {
   if (tokenizer == nullptr) {
     return encode_tokenized_row({parse_json(row.json, row.origin), row.origin}, limits_.vocabulary);
   }
-  if (chat_) {
-    const Conversation conversation = Conversation::read(row.json, source_, row.origin);
-    try {
-      return chat_->encode(conversation, *tokenizer);
-    } catch (const InputError& error) {
-      throw InputError("{}: {}", row.origin, error.what());
-    }
-  }
-  const auto encode_fields = source_.type == RowType::alpaca ? encode_alpaca_row : encode_text_row;
-  return encode_fields({parse_json(row.json, row.origin), row.origin}, source_, *tokenizer);
+  if (chat_) return chat_->encode(row.json, row.origin, *tokenizer);
+  const Json fields = parse_json(row.json, row.origin);
+  if (source_.type == RowType::alpaca) return encode_alpaca_row(fields, row.origin, source_, *tokenizer);
+  return encode_text_row({fields, row.origin}, source_, *tokenizer);
 }
 
 void SampleReader::add_rows(const std::vector<RawRow>& rows) {
@@ -103,32 +98,47 @@ void SampleReader::add_rows(const std::vector<RawRow>& rows) {
       extend_document(encoded[index].tokens);
       end_document();
     } else {
-      add_sample(encoded[index], rows[index].origin);
+      add_sample(std::move(encoded[index]), rows[index].origin);
     }
   }
 }
 
-void SampleReader::add_sample(const EncodedRow& row, const std::string& origin) {
+void SampleReader::add_sample(EncodedRow row, const std::string& origin) {
   const bool has_labels = !row.labels.empty();
   if (!row.tokens.empty() && std::exchange(rows_have_labels_, has_labels) == !has_labels) {
     throw InputError(
         "{}: only some rows have 'labels'; give them in every row, or in none to train every token", origin);
   }
-  if (std::ssize(row.tokens) > limits_.longest_row) {
-    if (limits_.excess_length == ExcessLength::raise) {
-      throw InputError(
-          "{}: the row has {} tokens but sequence_len is {}; raise it, or change excess_length_strategy",
-          origin, row.tokens.size(), limits_.longest_row);
-    }
-    if (limits_.excess_length == ExcessLength::drop) {
-      ++counts_.too_long;
-      return;
-    }
-    ++counts_.truncated;
+  ++report_.rows_read;
+  if (admit(row, origin)) {
+    const size_t kept = std::min<size_t>(row.tokens.size(), limits_.longest_row);
+    emit({std::span(row.tokens).first(kept), std::span(has_labels ? row.labels : row.tokens).first(kept)});
   }
-  counts_.chat.add(row.chat);
-  const size_t kept = std::min<size_t>(row.tokens.size(), limits_.longest_row);
-  emit({std::span(row.tokens).first(kept), std::span(has_labels ? row.labels : row.tokens).first(kept)});
+  report_.add(std::move(row.findings), origin);
+}
+
+// A row that is dropped keeps only the findings that say why.
+bool SampleReader::admit(EncodedRow& row, const std::string& origin) const {
+  using Kind = Finding::Kind;
+  const bool is_too_long = std::ssize(row.tokens) > limits_.longest_row;
+  if (is_too_long && limits_.excess_length == ExcessLength::raise) {
+    throw InputError(
+        "{}: the row has {} tokens but sequence_len is {}; raise it, or change excess_length_strategy",
+        origin, row.tokens.size(), limits_.longest_row);
+  }
+  if (is_too_long && limits_.excess_length == ExcessLength::drop) {
+    std::erase_if(row.findings, [](const Finding& finding) { return finding.kind != Kind::has_dialect; });
+    row.findings.push_back({Kind::too_long});
+    return false;
+  }
+  const auto drops = [&](const Finding& finding) { return drops_row(finding, source_); };
+  if (std::ranges::any_of(row.findings, drops)) {
+    std::erase_if(row.findings, std::not_fn(drops));
+    row.findings.insert(row.findings.end(), {{Kind::dropped_for_loss}, {Kind::has_dialect}});
+    return false;
+  }
+  if (is_too_long) row.findings.push_back({Kind::truncated});
+  return true;
 }
 
 void SampleReader::require_known(std::span<const int32_t> ids, std::string_view origin) const {
@@ -158,11 +168,13 @@ void SampleReader::end_document() {
 
 void SampleReader::emit(Sample sample) {
   const int64_t targets = sample.targets();
-  counts_.targets += targets;
   if (targets == 0) {
-    ++counts_.without_target;
+    report_.add({{Finding::Kind::without_target}}, "");
     return;
   }
+  ++report_.samples;
+  report_.tokens += std::ssize(sample.tokens);
+  report_.targets += targets;
   const double bytes_read =
       static_cast<double>(file_bytes_.begin) + (share_of_file_() * static_cast<double>(file_bytes_.size()));
   sink_(sample, bytes_read / static_cast<double>(all_bytes_));

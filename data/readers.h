@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "data/chat/encoder.h"
+#include "data/dataset_report.h"
 #include "data/files/row_stream.h"
 #include "data/tokenizer/tokenizer_pool.h"
 
@@ -14,19 +15,20 @@ class SampleReader {
   // The sink also learns what share of the files has been read.
   using Sink = std::function<void(Sample, double)>;
 
-  // Pre-tokenized rows need no `tokenizers`, and only chats need `templates`. `source` must outlive the
+  // Pre-tokenized rows need no `tokenizers`, and only chats need `chat_model`. `source` must outlive the
   // reader.
   SampleReader(const DatasetSource& source, RowLimits limits, TokenizerPool* tokenizers,
-               const TokenizerTemplates* templates, Sink sink);
+               const ChatModel* chat_model, Sink sink);
 
-  RowCounts read(const std::vector<Path>& files);
+  DatasetReport read(const std::vector<Path>& files);
 
  private:
   void read_rows(RowStream& stream, Range wanted);
   void read_text(const Path& path);
   EncodedRow encode(const RawRow& row, Tokenizer* tokenizer) const;
   void add_rows(const std::vector<RawRow>& rows);
-  void add_sample(const EncodedRow& row, const std::string& origin);
+  void add_sample(EncodedRow row, const std::string& origin);
+  bool admit(EncodedRow& row, const std::string& origin) const;
   void require_known(std::span<const int32_t> ids, std::string_view origin) const;
   void extend_document(std::span<const int32_t> ids);
   void end_document();
@@ -37,7 +39,7 @@ class SampleReader {
   TokenizerPool* tokenizers_;
   std::optional<ChatEncoder> chat_;
   Sink sink_;
-  RowCounts counts_;
+  DatasetReport report_;
   int64_t rows_seen_ = 0;
   std::function<double()> share_of_file_;
   Range file_bytes_;  // Among those of all files.

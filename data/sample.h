@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/numbers.h"
+#include "data/finding.h"
 
 namespace zrun {
 
@@ -33,38 +34,11 @@ struct Sample {
   }
 };
 
-// What became of the turns of chats.
-struct ChatCounts {
-  int64_t terminated = 0;     // Trained turns that end in a token which tells a model to stop.
-  int64_t open = 0;           // The assistant's that do not.
-  int64_t first_closer = -1;  // The token that follows the first of those, if any does.
-  int64_t empty = 0;          // Trained turns of which nothing is rendered.
-  int64_t flagged = 0;
-  int64_t rows_without_their_calls = 0;
-
-  void add(const ChatCounts& later) {
-    if (open == 0) first_closer = later.first_closer;
-    terminated += later.terminated;
-    open += later.open;
-    empty += later.empty;
-    flagged += later.flagged;
-    rows_without_their_calls += later.rows_without_their_calls;
-  }
-};
-
 // What one row of a dataset gives, before sequence_len is applied.
 struct EncodedRow {
   std::vector<int32_t> tokens;
   std::vector<int32_t> labels;  // None if every token is trained.
-  ChatCounts chat;
-};
-
-struct RowCounts {
-  int64_t too_long = 0;
-  int64_t without_target = 0;
-  int64_t truncated = 0;
-  int64_t targets = 0;
-  ChatCounts chat;
+  Findings findings;
 };
 
 }  // namespace zrun

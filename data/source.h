@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,8 @@ struct DatasetSource {
   std::string revision = "main";
   std::vector<std::string> data_files;
   bool train_on_inputs = false;
+  std::set<std::string> allow_dropped;  // Roles, fields and types of content that may be lost, and "rows".
+  bool drops_long_rows = false;         // Whether the config chose that, however many there are.
   ChatOptions chat;
   std::vector<Path> files;  // Once they have been chosen from a folder or a repository.
 

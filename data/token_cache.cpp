@@ -53,11 +53,16 @@ std::optional<TokenCache> TokenCache::open(const Path& path, std::string_view st
   const int64_t size = cache.file_->size();
   const TokenCacheHeader& header = cache.header_;
   const bool whole = header.rows >= 0 && header.rows < size && header.tokens >= 0 && header.tokens < size &&
-                     index_offset(header) + (header.rows * entry_bytes) == size;
+                     header.report_bytes >= 0 &&
+                     index_offset(header) + (header.rows * entry_bytes) == size - header.report_bytes;
   if (header.format != TokenCacheHeader::current_format || !std::ranges::equal(header.stamp, stamp) ||
       !whole) {
     return std::nullopt;
   }
+  std::string report(header.report_bytes, '\0');
+  cache.read(size - header.report_bytes, std::as_writable_bytes(std::span(report)));
+  if (!std::ranges::equal(header.report_sha256, sha256(report))) return std::nullopt;
+  cache.report_ = DatasetReport::parse(report);
   return cache;
 }
 
@@ -150,15 +155,18 @@ void TokenCacheWriter::add(Sample sample) {
   header_.tokens += entry.tokens;
 }
 
-void TokenCacheWriter::finish(const RowCounts& counts) {
+void TokenCacheWriter::finish(const DatasetReport& report) {
   index_.flush();
   for_each_chunk({0, index_.written}, mebi, [&](Range part) {
     std::vector<std::byte> entries(part.size());
     index_.file->read_at(part.begin, entries);
     rows_.append(entries);
   });
+  const std::string serialized = report.serialize();
+  rows_.append(std::as_bytes(std::span(serialized)));
   rows_.flush();
-  header_.counts = counts;
+  header_.report_bytes = std::ssize(serialized);
+  std::ranges::copy(sha256(serialized), header_.report_sha256.begin());
   std::ranges::copy(content_.finish(), header_.content_sha256.begin());
   rows_.file->write_at(0, record_bytes(header_));
   rows_.file->sync();

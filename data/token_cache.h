@@ -6,14 +6,15 @@
 
 #include "core/file_system.h"
 #include "core/hash.h"
+#include "data/dataset_report.h"
 #include "data/sample.h"
 
 namespace zrun {
 
-// A dataset's samples in one file: a header, the tokens (and labels) of each row, then an index of the rows.
+// A dataset's samples in one file: a header, each row's tokens (and labels), an index of the rows, a report.
 // A cache that is stale, damaged or of another version is made again, so the format is no promise.
 struct TokenCacheHeader {
-  static constexpr uint64_t current_format = 0x03'4b'4f'54'4e'55'52'5a;  // "ZRUNTOK", version 3
+  static constexpr uint64_t current_format = 0x04'4b'4f'54'4e'55'52'5a;  // "ZRUNTOK", version 4
 
   uint64_t format = current_format;
   std::array<char, 32> stamp{};  // A digest of everything that the samples were made from.
@@ -21,7 +22,8 @@ struct TokenCacheHeader {
   int64_t has_labels = 0;
   int64_t rows = 0;
   int64_t tokens = 0;
-  RowCounts counts;
+  int64_t report_bytes = 0;
+  std::array<char, 32> report_sha256{};
 };
 
 // A row as it was read from a cache.
@@ -46,6 +48,7 @@ class TokenCache {
   static std::optional<TokenCache> open(const Path& path, std::string_view stamp);
 
   const TokenCacheHeader& header() const { return header_; }
+  const DatasetReport& report() const { return report_; }
   // These throw if what they read has been damaged since it was written.
   CachedSample sample(int64_t row) const;
   TokenCounts counts(int64_t row) const;  // Reads the index alone.
@@ -66,6 +69,7 @@ class TokenCache {
 
   Path path_;
   TokenCacheHeader header_;
+  DatasetReport report_;
   std::shared_ptr<const File> file_;
 };
 
@@ -78,7 +82,7 @@ class TokenCacheWriter {
   TokenCacheWriter& operator=(const TokenCacheWriter&) = delete;
 
   void add(Sample sample);
-  void finish(const RowCounts& counts);
+  void finish(const DatasetReport& report);
 
  private:
   // A temporary file that is written front to back.

@@ -1,148 +1,163 @@
 #include "data/chat/conversation.h"
 
 #include "core/text.h"
+#include "data/chat/message_fitting.h"
+#include "data/columns.h"
 
 namespace zrun {
 namespace {
 
-// Parquet gives every message the keys of all, as nulls, and a template would take those for values.
-void drop_null_members(OrderedJson& value) {
-  if (!value.is_structured()) return;
-  for (auto member = value.begin(); member != value.end();) {
-    drop_null_members(*member);
-    member = value.is_object() && member->is_null() ? value.erase(member) : std::next(member);
-  }
-}
+class ChatRow {
+ public:
+  ChatRow(std::string_view json, const std::string& origin)
+      : columns_(parse_chat_json(json, origin)), origin_(origin) {}
 
-// Keeping the order of keys takes time that grows with the square of their number.
-OrderedJson parse_chat_json(std::string_view text, const std::string& origin) {
-  constexpr int64_t most_keys = 1024;
-  return parse_ordered_json(text, origin, most_keys);
-}
-
-// Datasets often keep what varies in shape as a string of JSON.
-void parse_if_text(OrderedJson& value, const std::string& origin) {
-  if (value.is_string()) value = parse_chat_json(value.get_ref<const std::string&>(), origin);
-}
-
-void parse_function_members(OrderedJson& entries, const char* key, const std::string& origin) {
-  for (OrderedJson& entry : entries) {
-    if (!entry.contains("function") || !entry["function"].contains(key)) continue;
-    parse_if_text(entry["function"][key], fmt::format("{}: a function's '{}'", origin, key));
-  }
-}
-
-std::string joined_parts(const OrderedJson& parts, const std::string& origin) {
-  std::string text;
-  for (const OrderedJson& part : parts) {
-    if (part.contains("train") || part.contains("weight")) {
-      throw InputError("{}: flags on parts of a message are not supported; flag whole messages", origin);
+  // The first column that has something, of `usual` unless one is `configured`. Null if there is none.
+  OrderedJson take(const std::string& configured, std::span<const std::string_view> usual) {
+    const std::array only{std::string_view(configured)};
+    for (const std::string_view name : configured.empty() ? usual : only) {
+      if (!columns_.contains(name)) continue;
+      last_name_ = name;
+      OrderedJson value = std::move(columns_[name]);
+      columns_.erase(name);
+      if (!value.empty() && value != "") return value;
     }
-    const auto keys = {"text", "content", "value"};
-    const auto* key = std::ranges::find_if(keys, [&](const char* name) { return part.contains(name); });
-    const OrderedJson& piece = key == keys.end() ? part : part[*key];
-    if (!piece.is_string()) {
-      throw InputError("{}: a part of its content is no text; zrun trains on text only", origin);
-    }
-    text += piece.get_ref<const std::string&>();
+    return {};
   }
-  return text;
+
+  OrderedJson take_json(const std::string& configured, std::span<const std::string_view> usual,
+                        OrderedJson::value_t type, std::string_view wanted) {
+    OrderedJson value = take(configured, usual);
+    parse_if_text(value, fmt::format("{}: {}", origin_, last_name_));
+    if (value.empty()) return {};
+    if (value.type() == type) return value;
+    throw InputError("{}: {} must be {}, not {}", origin_, in_quotes(last_name_), wanted,
+                     describe(Json(value)));
+  }
+
+  OrderedJson take_messages(const std::string& configured) {
+    OrderedJson messages =
+        take_json(configured, message_columns, OrderedJson::value_t::array, "a list of messages");
+    if (!last_name_.empty()) return messages;
+    throw InputError("{}: {} is missing; {}", origin_,
+                     in_quotes(configured.empty() ? message_columns[0] : configured),
+                     columns_.contains("instruction")
+                         ? "for instructions, write 'type: alpaca'"
+                         : "set the dataset's field_messages to the key that holds the messages");
+  }
+
+  const std::string& last_name() const { return last_name_; }
+  const OrderedJson& rest() const { return columns_; }
+
+ private:
+  OrderedJson columns_;
+  const std::string& origin_;
+  std::string last_name_;  // Of the column that was taken last.
+};
+
+// Calls that follow each other, or an answer's text, are one turn of the model.
+void append_message(std::vector<Message>& messages, Message next) {
+  const bool continues = !messages.empty() && messages.back().role() == "assistant" && next.is_bare_call &&
+                         next.has_calls() && !next.has_reasoning() && next.flag == messages.back().flag &&
+                         next.fields.value("content", OrderedJson("")) == "";
+  if (!continues) {
+    messages.push_back(std::move(next));
+    return;
+  }
+  for (OrderedJson& call : next.fields["tool_calls"])
+    messages.back().fields["tool_calls"].push_back(std::move(call));
 }
 
-OrderedJson read_message(const OrderedJson& given, const ChatOptions& options, const std::string& origin) {
-  if (!given.is_object()) throw InputError("{} must be an object with a role and content", origin);
-  OrderedJson message = OrderedJson::object();
-  for (const auto& [name, value] : given.items()) {
-    bool is_mapped = false;
-    for (const auto& [wanted, held] : options.message_keys) {
-      if (held == name) message[wanted] = value;
-      is_mapped |= held == name;
-    }
-    if (!is_mapped && !message.contains(name)) message[name] = value;
+void settle_system_message(std::vector<Message>& messages, ChatRow& row, const ChatOptions& options,
+                           Findings& findings) {
+  const OrderedJson column = row.take("", system_columns);
+  const bool has_own = !messages.empty() && is_among(messages.front().role(), {"system", "developer"});
+  if (options.drops_system_message) {
+    if (has_own) messages.erase(messages.begin());
+  } else if (column.is_null() || messages.empty()) {
+    return;
+  } else if (!has_own && column.is_string()) {
+    messages.insert(messages.begin(),
+                    {.fields = {{"role", "system"}, {"content", column}}, .given_role = "system"});
+  } else if (!has_own || messages.front().fields.value("content", OrderedJson()) != column) {
+    findings.push_back({Finding::Kind::lost_column, row.last_name()});
   }
-  if (message.contains("content") && message["content"].is_array()) {
-    message["content"] = joined_parts(message["content"], origin);
-  }
-  const bool has_calls = message.contains("tool_calls") && !message["tool_calls"].empty();
-  for (const std::string key : {"role", "content"}) {
-    if (message.contains(key) &&
-        (message[key].is_string() || (key == "content" && message[key].is_object()))) {
-      continue;
-    }
-    if (key == "content" && has_calls && !message.contains(key)) continue;
-    throw InputError("{} has no text under {}; name the key that holds its {} in message_property_mappings",
-                     origin, in_quotes(options.message_keys.at(key)), key);
-  }
-  message["role"] = std::string(options.role_for(message["role"].get_ref<const std::string&>()));
-  if (has_calls) {
-    parse_if_text(message["tool_calls"], origin + ": tool_calls");
-    parse_function_members(message["tool_calls"], "arguments", origin);
-  }
-  return message;
 }
 
-bool is_trained(const OrderedJson& given, const std::string& role, const DatasetSource& source,
-                const std::string& origin) {
-  const ChatOptions& options = source.chat;
-  if (!options.training_field.empty() && given.contains(options.training_field)) {
-    const OrderedJson& flag = given[options.training_field];
-    if (flag == true || flag == 1) return true;
-    if (flag == false || flag == 0) return false;
-    throw InputError("{}: {} must be true, false, 1 or 0, not {}", origin, in_quotes(options.training_field),
-                     in_quotes(flag.dump()));
-  }
-  return source.train_on_inputs || std::ranges::any_of(options.roles_to_train, [&](const std::string& name) {
-           return options.role_for(name) == role;
+Turn describe_turn(const Message& message, const MessageReader& reader, const DatasetSource& source,
+                   Findings& findings) {
+  const auto names_it = [&](const std::string& name) {
+    const std::string role = reader.role_for(name);
+    return role == message.role() || (role == "assistant" && message.is_answer);
+  };
+  const bool by_role = source.train_on_inputs || std::ranges::any_of(source.chat.roles_to_train, names_it);
+  Turn turn{message.given_role, message.is_answer, message.flag.value_or(by_role)};
+  // An answer that is missing must not teach the model to say nothing.
+  const bool is_missing = message.is_answer && !message.has_calls() && !message.has_reasoning() &&
+                          message.fields.size() <= 2 &&
+                          message.fields.value("content", OrderedJson()).is_null();
+  if (is_missing && std::exchange(turn.is_trained, false)) findings.push_back({Finding::Kind::empty_answer});
+  const bool is_known =
+      message.is_answer || is_among(message.role(), {"system", "developer", "user", "tool", "observation",
+                                                     "ipython", "environment"});
+  if (!is_known && !turn.is_trained) findings.push_back({Finding::Kind::other_role, message.given_role});
+  return turn;
+}
+
+bool is_plain_text(const OrderedJson& given, const Message& message, const ChatOptions& options) {
+  const bool has_standard_role =
+      is_among(message.given_role, {"system", "user", "assistant", "human", "gpt"}) ||
+      options.roles.contains(message.given_role);
+  return has_standard_role && given.size() == 2 && std::ranges::all_of(given, [](const OrderedJson& value) {
+           return value.is_string() && !trim(value.get_ref<const std::string&>()).empty();
          });
 }
 
 }  // namespace
 
-Conversation Conversation::read(std::string_view row_json, const DatasetSource& source,
-                                const std::string& origin) {
+Conversation read_conversation(std::string_view row_json, const std::string& origin,
+                               const DatasetSource& source, const ChatTemplate& plain,
+                               const ChatTemplate& for_tools) {
   const ChatOptions& options = source.chat;
-  OrderedJson row = parse_chat_json(row_json, origin);
-  if (!row.contains(options.messages_field)) {
-    throw InputError("{}: {} is missing; set the dataset's field_messages to the key that holds the messages",
-                     origin, in_quotes(options.messages_field));
-  }
-  parse_if_text(row[options.messages_field], fmt::format("{}: {}", origin, options.messages_field));
-  if (row[options.messages_field].is_null()) return {};
-  drop_null_members(row);
-  const OrderedJson& given = row[options.messages_field];
-  if (!given.is_array()) {
-    throw InputError("{}: {} must be a list of messages", origin, in_quotes(options.messages_field));
-  }
+  ChatRow row(row_json, origin);
+  const OrderedJson given = row.take_messages(options.messages_field);
+  const std::string messages_column = row.last_name();
+  OrderedJson tools =
+      row.take_json(options.tools_field, tool_columns, OrderedJson::value_t::array, "a list of tools");
+  const ChatTemplate& chat_template = tools.is_null() ? plain : for_tools;
+  const Conventions& conventions = chat_template.conventions();
+  Conversation conversation{&chat_template, chat_template.variables()};
+  Findings& findings = conversation.findings;
 
-  Conversation conversation;
-  const auto add = [&](const OrderedJson& raw, OrderedJson message, const std::string& place) {
-    const std::string role = message["role"];
-    conversation.trained.push_back(is_trained(raw, role, source, place));
-    conversation.messages.push_back(std::move(message));
-    conversation.flagged += raw.contains(options.training_field) ? 1 : 0;
-  };
+  MessageReader reader(options, chat_template, findings);
+  std::vector<Message> messages;
+  bool is_plain = !conventions.needs_content_parts && conventions.knows_assistant;
   for (size_t index = 0; index < given.size(); ++index) {
-    const std::string place = fmt::format("{}: message {}", origin, index + 1);
-    OrderedJson message = read_message(given[index], options, place);
-    const bool opens = index == 0;
-    const bool is_system = message["role"] == "system";
-    if (opens && is_system && options.drops_system_message) continue;
-    if (opens && !is_system && !options.drops_system_message && row.contains("system") &&
-        row["system"].is_string()) {
-      add({}, {{"role", "system"}, {"content", row["system"]}}, place);
+    for (Message& message : reader.read(given[index], fmt::format("{}: message {}", origin, index + 1))) {
+      is_plain = is_plain && is_plain_text(given[index], message, options);
+      append_message(messages, std::move(message));
     }
-    add(given[index], std::move(message), place);
   }
+  settle_system_message(messages, row, options, findings);
+  for (const Message& message : messages)
+    conversation.turns.push_back(describe_turn(message, reader, source, findings));
+  fit_messages(messages, conventions, origin);
 
-  if (!row.contains(options.tools_field) || row[options.tools_field] == OrderedJson("")) return conversation;
-  OrderedJson& tools = row[options.tools_field];
-  parse_if_text(tools, fmt::format("{}: {}", origin, options.tools_field));
-  if (tools.empty()) return conversation;
-  if (!tools.is_array()) {
-    throw InputError("{}: {} must be a list of tools", origin, in_quotes(options.tools_field));
+  OrderedJson own_variables =
+      row.take_json(std::string(template_variables_column), {}, OrderedJson::value_t::object, "an object");
+  drop_null_members(own_variables);
+  if (!own_variables.is_null()) conversation.variables.update(own_variables);
+  if (!tools.is_null()) {
+    fit_tools(tools, conventions, origin);
+    if (!conventions.renders_tools) findings.push_back({Finding::Kind::ignored_tools});
+    conversation.variables["tools"] = std::move(tools);
   }
-  parse_function_members(tools, "parameters", origin);
-  conversation.tools = std::move(tools);
+  OrderedJson& listed = conversation.variables["messages"] = OrderedJson::array();
+  for (Message& message : messages) listed.push_back(std::move(message.fields));
+
+  if (!is_plain || row.last_name() != messages_column) findings.push_back({Finding::Kind::has_dialect});
+  for (const auto& [name, value] : row.rest().items())
+    findings.push_back({Finding::Kind::unused_column, name});
   return conversation;
 }
 

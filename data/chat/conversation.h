@@ -1,19 +1,28 @@
 #pragma once
 
-#include "core/json.h"
+#include "data/chat/chat_template.h"
+#include "data/finding.h"
 #include "data/source.h"
 
 namespace zrun {
 
-// A row of chat data in the form that templates expect.
-struct Conversation {
-  // Throws an InputError that starts with `origin`.
-  static Conversation read(std::string_view row_json, const DatasetSource& source, const std::string& origin);
-
-  OrderedJson messages = OrderedJson::array();  // Each has a `role` that is a string.
-  OrderedJson tools;                            // Null for none.
-  std::vector<bool> trained;                    // By message.
-  int64_t flagged = 0;
+struct Turn {
+  std::string given_role;
+  bool is_answer = false;
+  bool is_trained = false;
 };
+
+// A row of chat data in the form that its template expects.
+struct Conversation {
+  const ChatTemplate* chat_template = nullptr;
+  OrderedJson variables;    // The template's, with the row's messages and tools.
+  std::vector<Turn> turns;  // One for each message.
+  Findings findings;
+};
+
+// A row with tools takes `for_tools`. Throws an InputError that starts with `origin`.
+Conversation read_conversation(std::string_view row_json, const std::string& origin,
+                               const DatasetSource& source, const ChatTemplate& plain,
+                               const ChatTemplate& for_tools);
 
 }  // namespace zrun

@@ -1,39 +1,28 @@
 #pragma once
 
-#include "data/chat/conversation.h"
-#include "data/chat/templates.h"
-#include "data/jinja/template.h"
-#include "data/sample.h"
-#include "data/tokenizer/tokenizer.h"
+#include "data/chat/chat_model.h"
+#include "data/chat/turn_labels.h"
 
 namespace zrun {
 
 // Renders and tokenizes a dataset's conversations, and finds the tokens to train. For any number of threads.
 class ChatEncoder {
  public:
-  ChatEncoder(const DatasetSource& source, const TokenizerTemplates& templates, const Tokenizer& tokenizer,
+  // `source` must outlive it.
+  ChatEncoder(const DatasetSource& source, const ChatModel& model, const Tokenizer& tokenizer,
               const RowLimits& limits);
 
-  EncodedRow encode(const Conversation& conversation, Tokenizer& tokenizer) const;
+  // Throws an InputError that starts with `origin`.
+  EncodedRow encode(std::string_view row_json, const std::string& origin, Tokenizer& tokenizer) const;
 
  private:
-  struct Terminator {
-    std::vector<int32_t> ids;
-    TrainedEnds trained;
-  };
+  EncodedRow encode(Conversation& conversation, Tokenizer& tokenizer) const;
 
-  std::vector<int32_t> render(OrderedJson messages, size_t chat_size, const OrderedJson& tools,
-                              Tokenizer& tokenizer) const;
-  bool leaves_out_calls(const Conversation& conversation, std::span<const int32_t> tokens,
-                        Tokenizer& tokenizer) const;
-  void label_terminators(const Conversation& conversation, std::span<const Range> contents,
-                         EncodedRow& row) const;
-
+  const DatasetSource& source_;
   RowLimits limits_;
-  jinja::Template plain_;
-  std::optional<jinja::Template> for_tools_;
-  OrderedJson variables_;
-  std::vector<Terminator> terminators_;
+  ChatTemplate plain_;
+  std::optional<ChatTemplate> for_tools_;
+  StopTokens stops_;
 };
 
 }  // namespace zrun

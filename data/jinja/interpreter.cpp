@@ -75,7 +75,12 @@ class Interpreter {
         out.add(text.is_text() ? text.text() : as_string(text));
         break;
       }
-      case Action::generation: return run_scope(statement.blocks[0], out);
+      case Action::generation: {
+        const int64_t begin = out.size();
+        const Flow flow = run_scope(statement.blocks[0], out);
+        out.mark_from(begin);
+        return flow;
+      }
       case Action::macro: assign(expressions[0], {.kind = Kind::macro, .macro = &statement}); break;
       case Action::leave_loop: return Flow::leave_loop;
       case Action::next_item: return Flow::next_item;
@@ -354,7 +359,7 @@ class Interpreter {
 
 }  // namespace
 
-std::string run_program(const Program& program, Workspace& work, Values variables) {
+Rendering run_program(const Program& program, Workspace& work, Values variables) {
   Interpreter interpreter(program, work, variables);
   Writer out(work);
   try {

@@ -52,7 +52,7 @@ void print_quoted(Writer& out, std::string_view text, char quote, std::string (*
       continue;
     }
     out.add(text.substr(0, plain_bytes));
-    out.add(escaped);
+    out.add_in_place_of(text.substr(plain_bytes, character.bytes), escaped);
     text.remove_prefix(plain_bytes + character.bytes);
     plain_bytes = 0;
   }

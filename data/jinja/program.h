@@ -97,6 +97,7 @@ struct Program {
   Block top;
   std::vector<Variable> variables;
   size_t slots = 0;
+  bool has_generation_blocks = false;
 };
 
 Block parse_template(std::string_view source);
@@ -114,6 +115,6 @@ inline void require_plain_keyword(std::string_view keyword, int line) {
 [[noreturn]] void refuse_unknown_builtin(const Expression& use);
 
 // There is a value for each of the program's variables.
-std::string run_program(const Program& program, Workspace& work, Values variables);
+Rendering run_program(const Program& program, Workspace& work, Values variables);
 
 }  // namespace zrun::jinja

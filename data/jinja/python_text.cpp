@@ -131,7 +131,12 @@ Value replace_text(Workspace& work, std::string_view text, std::string_view old_
       break;
     }
     out.add(text.substr(0, start));
-    out.add(new_part);
+    // A replacement stands for the old text, which is lost only if nothing takes its place.
+    if (new_part.empty() || old_part.empty()) {
+      out.add(new_part);
+    } else {
+      out.add_in_place_of(text.substr(start, old_part.size()), new_part);
+    }
     text.remove_prefix(start + old_part.size());
   }
   out.add(text);
@@ -161,7 +166,7 @@ Value change_case(Workspace& work, std::string_view text, Casing casing) {
   Writer out(work);
   while (!text.empty()) {
     const CodePoint character = first_code_point(text);
-    out.add(encode_utf8(change_letter(character.value, casing)));
+    out.add_in_place_of(text.substr(0, character.bytes), encode_utf8(change_letter(character.value, casing)));
     if (casing == Casing::capitalized) casing = Casing::lower;
     text.remove_prefix(character.bytes);
   }
@@ -172,13 +177,14 @@ Value escape_html(Workspace& work, const Value& text) {
   if (text.is(Kind::markup)) return text;
   Writer out(work);
   for (const char& byte : text.text()) {
+    const std::string_view letter(&byte, 1);
     switch (byte) {
-      case '&': out.add("&amp;"); break;
-      case '<': out.add("&lt;"); break;
-      case '>': out.add("&gt;"); break;
-      case '"': out.add("&#34;"); break;
-      case '\'': out.add("&#39;"); break;
-      default: out.add({&byte, 1});
+      case '&': out.add_in_place_of(letter, "&amp;"); break;
+      case '<': out.add_in_place_of(letter, "&lt;"); break;
+      case '>': out.add_in_place_of(letter, "&gt;"); break;
+      case '"': out.add_in_place_of(letter, "&#34;"); break;
+      case '\'': out.add_in_place_of(letter, "&#39;"); break;
+      default: out.add(letter);
     }
   }
   return out.keep(Kind::markup);

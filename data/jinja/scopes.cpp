@@ -217,6 +217,7 @@ class Resolver {
     Scope body = inner_scope(scope, statement.blocks[0]);
     if (statement.action == Action::generation) {
       body.is_callable = true;
+      program_.has_generation_blocks = true;
     } else {
       require_no_names(statement.expressions.back());
     }

@@ -81,10 +81,14 @@ Template::Template(std::string_view source, std::string origin) {
   program_ = program;
 }
 
-std::string Template::render(const nlohmann::ordered_json& variables) const {
+bool Template::has_generation_blocks() const { return program_->has_generation_blocks; }
+
+Rendering Template::trace(const nlohmann::ordered_json& variables,
+                          std::span<const std::string_view> traced) const {
   expect(variables.is_object(), "a template's variables to be an object");
   try {
     Workspace work;
+    for (const std::string_view text : traced) work.trace(text);
     std::vector<Value> values;
     values.reserve(program_->variables.size());
     for (const Variable& variable : program_->variables) {

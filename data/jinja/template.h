@@ -2,8 +2,11 @@
 
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
+#include <span>
 #include <string>
 #include <string_view>
+
+#include "data/jinja/trace.h"
 
 namespace zrun::jinja {
 
@@ -17,7 +20,12 @@ class Template {
   Template(std::string_view source, std::string origin);
 
   // `variables` is an object. The text is valid UTF-8.
-  std::string render(const nlohmann::ordered_json& variables) const;
+  std::string render(const nlohmann::ordered_json& variables) const { return trace(variables, {}).text; }
+
+  // `traced` views strings inside `variables`, and no two overlap.
+  Rendering trace(const nlohmann::ordered_json& variables, std::span<const std::string_view> traced) const;
+
+  bool has_generation_blocks() const;
 
  private:
   std::shared_ptr<const Program> program_;

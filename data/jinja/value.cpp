@@ -144,6 +144,15 @@ Value Workspace::keep_generator(Values items) {
   return {.kind = Kind::generator, .generator = generator};
 }
 
+void Workspace::trace_copy(std::string_view text, const char* copy) {
+  for (PieceIndex* index : {&traced_, &marked_}) {
+    std::vector<Piece> pieces;
+    index->append_pieces(text, 0, pieces);
+    spend(pieces.size());
+    for (const Piece& piece : pieces) index->add(copy, piece);
+  }
+}
+
 // Other values that share the bytes of `left` keep their own sizes, so they never see what is put behind it.
 const char* Workspace::append(std::string_view left, std::string_view right) {
   constexpr size_t long_bytes = 256;
@@ -159,10 +168,12 @@ const char* Workspace::append(std::string_view left, std::string_view right) {
     const size_t capacity = size < long_bytes ? size : size + size / 2;
     char* const copy = allocate(capacity);
     left.copy(copy, left.size());
+    trace_copy(left, copy);
     start = copy;
     room = {copy + left.size(), capacity - left.size()};
   }
   right.copy(room.data(), right.size());
+  trace_copy(right, room.data());
   if (size >= long_bytes) room_after_[start + size] = room.subspan(right.size());
   return start;
 }
@@ -173,6 +184,38 @@ Value Workspace::concatenate(const Value& left, const Value& right) {
   const char* const start = append(bytes_of(left), bytes_of(right));
   if (left.is_text()) return text_value({start, size}, left.kind);
   return items_value(left.kind, {reinterpret_cast<const Value*>(start), size});
+}
+
+void Writer::add(std::string_view text) {
+  work_.spend_bytes(text.size());
+  const size_t earlier_pieces = written_.pieces.size() + written_.marked.size();
+  work_.traced_.append_pieces(text, size(), written_.pieces);
+  work_.marked_.append_pieces(text, size(), written_.marked);
+  work_.spend(written_.pieces.size() + written_.marked.size() - earlier_pieces);
+  written_.text += text;
+}
+
+void Writer::add_in_place_of(std::string_view original, std::string_view text) {
+  std::vector<Piece> found;
+  work_.traced_.append_pieces(original, 0, found);
+  if (found.empty()) return add(text);
+  work_.spend_bytes(text.size());
+  append_piece(written_.pieces, {{size(), size() + std::ssize(text)}, found[0].source});
+  written_.text += text;
+}
+
+void Writer::mark_from(int64_t begin) {
+  std::vector<Piece>& marked = written_.marked;
+  while (!marked.empty() && marked.back().bytes.begin >= begin) marked.pop_back();
+  if (!marked.empty()) marked.back().bytes.end = std::min(marked.back().bytes.end, begin);
+  if (size() > begin) marked.push_back({{begin, size()}, {}});
+}
+
+Value Writer::keep(Kind kind) const {
+  const Value kept = work_.keep(written_.text, kind);
+  for (const Piece& piece : written_.pieces) work_.traced_.add(kept.bytes, piece);
+  for (const Piece& piece : written_.marked) work_.marked_.add(kept.bytes, piece);
+  return kept;
 }
 
 }  // namespace zrun::jinja

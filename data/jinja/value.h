@@ -10,6 +10,7 @@
 
 #include "data/jinja/limits.h"
 #include "data/jinja/refusal.h"
+#include "data/jinja/trace.h"
 
 namespace zrun::jinja {
 
@@ -122,7 +123,13 @@ class Workspace {
   // Of two strings, lists or tuples. Adding to a result again and again takes linear time and memory.
   Value concatenate(const Value& left, const Value& right);
 
+  // `text` must be a string of the variables.
+  void trace(std::string_view text) { traced_.add(text.data(), {{0, std::ssize(text)}, text}); }
+
  private:
+  friend class Writer;
+
+  void trace_copy(std::string_view text, const char* copy);
   [[noreturn]] void refuse_steps() const;
   char* allocate(size_t bytes);
   const char* append(std::string_view left, std::string_view right);
@@ -139,6 +146,8 @@ class Workspace {
   std::vector<std::unique_ptr<void, Release>> blocks_;
   std::span<char> unused_;
   std::unordered_map<const char*, std::span<char>> room_after_;  // By the end of a long concatenation.
+  PieceIndex traced_;
+  PieceIndex marked_;
 };
 
 // Text that is paid for as it grows.
@@ -146,17 +155,20 @@ class Writer {
  public:
   explicit Writer(Workspace& work) : work_(work) {}
 
-  void add(std::string_view text) {
-    work_.spend_bytes(text.size());
-    text_ += text;
-  }
+  void add(std::string_view text);
+  // Adds what stands for `original`, such as its escape, and traces it to the same source.
+  void add_in_place_of(std::string_view original, std::string_view text);
+  // Marks what has been added since size() was `begin`.
+  void mark_from(int64_t begin);
+
+  int64_t size() const { return std::ssize(written_.text); }
   Workspace& work() const { return work_; }
-  Value keep(Kind kind = Kind::string) const { return work_.keep(text_, kind); }
-  std::string release() { return std::move(text_); }
+  Value keep(Kind kind = Kind::string) const;
+  Rendering release() { return std::move(written_); }
 
  private:
   Workspace& work_;
-  std::string text_;
+  Rendering written_;
 };
 
 }  // namespace zrun::jinja

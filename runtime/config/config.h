@@ -59,7 +59,7 @@ struct Config {
   PackingOptions packing;
   Path dataset_prepared_path = "last_run_prepared";
   int64_t sequence_len = 512;
-  ExcessLength excess_length_strategy = ExcessLength::drop;
+  std::optional<ExcessLength> excess_length_strategy;  // By default long rows are dropped, unless most are.
   bool shuffle_merged_datasets = true;
   double val_set_size = 0;
   uint64_t seed = 42;

@@ -18,10 +18,8 @@ TrainedEnds trained_ends(const ConfigValue& value) {
                                     {"none", TrainedEnds::none}});
 }
 
-// As in axolotl, these replace the default mapping.
 void set_roles(ChatOptions& chat, const ConfigValue& value) {
   if (value.is_off()) return;
-  chat.roles.clear();
   for (const auto& [role, names] : value.members()) {
     for (const std::string& name : names.texts()) chat.roles[name] = role;
   }
@@ -52,6 +50,11 @@ constexpr auto dataset_keys = std::to_array<Key<DatasetEntry>>({
             {"arrow", FileFormat::arrow}, {"csv", FileFormat::csv}});
      }},
     {"field", [](DatasetEntry& d, const ConfigValue& v) { d.source.text_field = v.text(); }},
+    {"allow_dropped",
+     [](DatasetEntry& d, const ConfigValue& v) {
+       if (v.is_off()) return;
+       for (const std::string& name : v.texts()) d.source.allow_dropped.insert(name);
+     }},
 
     {"chat_template", [](DatasetEntry& d, const ConfigValue& v) { set_template_name(d.chat_template, v); }},
     {"chat_template_jinja", [](DatasetEntry& d, const ConfigValue& v) { set_template_jinja(d.chat_template, v); }},
@@ -112,6 +115,7 @@ KeyEffect apply_dataset_key(DatasetEntry& entry, const ConfigValue& value) {
 void append_dataset(Config& config, DatasetEntry entry) {
   DatasetSource& source = entry.source;
   source.train_on_inputs = config.train_on_inputs;
+  source.drops_long_rows = config.excess_length_strategy == ExcessLength::drop;
   source.chat.eot_tokens = config.eot_tokens;
   source.chat.template_variables = config.chat_template_kwargs;
   // axolotl writes this name into every dataset of a resolved config, even beside a template.

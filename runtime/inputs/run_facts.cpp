@@ -14,6 +14,8 @@ namespace {
 // Released checkpoints hold these names and spellings. To change a spelling, give it a new name.
 using Settings = std::map<std::string, std::string>;
 
+constexpr const char* data_rules_setting = "data rules";  // Absent for rules 1.
+
 template <class Value>
 std::string text(const Value& value) {
   return fmt::format("{}", value);
@@ -79,6 +81,7 @@ std::string configured_warmup(const Config& config) {
 Settings other_settings(const RunSetup& setup) {
   const Config& config = setup.config;
   return {{std::string(base_name_setting), setup.origin.is_on_hub() ? config.base_model.string() : ""},
+          {data_rules_setting, text(data_rules)},
           {"loss_watchdog",
            config.loss_watchdog_threshold
                ? fmt::format("{} {}", *config.loss_watchdog_threshold, config.loss_watchdog_patience)
@@ -183,6 +186,35 @@ std::vector<std::string> changed_names(const Settings& now, const proto::RunFact
   return names;
 }
 
+bool has_seen_same_tokens(const RunSetup& setup, const proto::Progress& progress) {
+  int64_t tokens = 0;
+  for (int64_t step = 1; step <= std::min(progress.step(), setup.plan.total_steps()); ++step) {
+    tokens += setup.batches->for_step(step).count_tokens().total;
+  }
+  return tokens == progress.tokens_total();
+}
+
+// A checkpoint knows its data by a digest of the samples, and today's rules make other samples of the same
+// files. Where only masks can differ, the count of tokens so far shows whether the files are the same.
+bool has_only_new_data_rules(const RunSetup& setup, const proto::Manifest& saved) {
+  if (!setting_of(saved, data_rules_setting).empty()) return false;
+  switch (setup.corpus.earlier_rules()) {
+    case Corpus::EarlierRules::same_samples: return false;
+    case Corpus::EarlierRules::same_ids: return has_seen_same_tokens(setup, saved.progress());
+    case Corpus::EarlierRules::unknown: break;
+  }
+  return true;
+}
+
+// Returns whether it removed any.
+bool remove_changes_of_data_rules(std::vector<std::string>& changed, const RunSetup& setup,
+                                  const proto::Manifest& saved) {
+  if (std::ranges::count(changed, "datasets") == 0 || !has_only_new_data_rules(setup, saved)) return false;
+  std::erase(changed, "datasets");
+  if (setup.corpus.earlier_rules() == Corpus::EarlierRules::unknown) std::erase(changed, "val_set_size");
+  return true;
+}
+
 void record(const Settings& settings, proto::RunFacts& facts) {
   for (const auto& [name, value] : settings) {
     proto::Setting& setting = *facts.add_settings();
@@ -233,7 +265,8 @@ void require_same_run(const RunSetup& setup, const SavedState& checkpoint) {
 std::string differences_from_run(const RunSetup& setup, const proto::Manifest& saved) {
   Settings now = training_settings(setup);
   now.merge(model_settings(setup.model.spec));
-  const std::vector<std::string> changed = changed_names(now, saved.run());
+  std::vector<std::string> changed = changed_names(now, saved.run());
+  remove_changes_of_data_rules(changed, setup, saved);
   std::vector<std::string> refused;
   for (const std::string& name : changed) {
     if (!may_change_in_a_run(name, changed, setup.config)) refused.push_back(name);
@@ -256,7 +289,8 @@ proto::RunFacts describe_run(const RunSetup& setup) {
 bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint, ProgressDisplay& display) {
   const proto::Manifest& saved = checkpoint.manifest();
   const Settings now = training_settings(setup);
-  const std::vector<std::string> altered = changed_names(now, saved.run());
+  std::vector<std::string> altered = changed_names(now, saved.run());
+  const bool has_new_data_rules = remove_changes_of_data_rules(altered, setup, saved);
   if (const auto changed = changed_names(model_settings(setup.model.spec), saved.run()); !changed.empty()) {
     throw InputError(
         "the checkpoint is of another model than base_model: they differ in {}; set base_model to the one "
@@ -282,6 +316,14 @@ bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint
         "max_steps or "
         "num_epochs, or name an earlier checkpoint",
         differences);
+  }
+  if (has_new_data_rules) {
+    display.say(
+        setup.corpus.earlier_rules() == Corpus::EarlierRules::same_ids
+            ? "note: an earlier zrun saved this checkpoint; from here on, each trained turn is masked as "
+              "'zrun preview' shows"
+            : "warning: an earlier zrun saved this checkpoint and read these datasets differently, so zrun "
+              "cannot check that they are the same; from here on, the rows are those of 'zrun preview'");
   }
   std::vector<std::string> named = altered;
   std::erase(named, "the warm-up");  // warmup_steps says whether that matters.

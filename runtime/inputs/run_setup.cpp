@@ -98,13 +98,13 @@ int64_t choose_global_batch_size(const Config& config, int64_t saved, int ranks,
 Corpus load_corpus(const Config& config, const BaseModel& model, DatasetCommits& commits,
                    ProgressDisplay& display) {
   const WithoutBinding on_all_cores;
-  const CorpusOptions options{
-      .sources = locate_datasets(config.datasets, commits, display),
-      .limits = {model.spec.vocabulary, config.sequence_len, config.excess_length_strategy},
-      .model_folder = model.folder,
-      .cache_folder = config.dataset_prepared_path,
-      .threads = usable_cores(),
-      .end_token = config.end_token()};
+  const CorpusOptions options{.sources = locate_datasets(config.datasets, commits, display),
+                              .limits = {model.spec.vocabulary, config.sequence_len,
+                                         config.excess_length_strategy.value_or(ExcessLength::drop)},
+                              .model_folder = model.folder,
+                              .cache_folder = config.dataset_prepared_path,
+                              .threads = usable_cores(),
+                              .end_token = config.end_token()};
   Corpus corpus(options, [&](double fraction) { display.show_share("reading data", fraction); });
   display.clear();
   return corpus;

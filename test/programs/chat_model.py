@@ -1,10 +1,11 @@
 """A folder with a tokenizer for chats, in which each byte is a token."""
 
 import importlib.util
+import itertools
 import json
 from pathlib import Path
 
-from harness import write_model_config
+from harness import Job, write_model_config, write_rows
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 REAL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
@@ -37,3 +38,41 @@ def turns(*contents):
     return [
         {"role": ["user", "assistant"][index % 2], "content": text} for index, text in enumerate(contents)
     ]
+
+
+class Chat(Job):
+    def __init__(self, folder, rows, dataset=(), tokenizer=(), **config):
+        self.tokenizer = write_chat_model(folder / "model", **dict(tokenizer))
+        rows = [row if isinstance(row, dict) else {"messages": row} for row in rows]
+        self.source = {"path": write_rows(folder / "rows.jsonl", rows), "type": "chat_template"} | dict(
+            dataset
+        )
+        base = {"base_model": "model", "reinit_weights": True, "sequence_len": 4096, "max_steps": 1}
+        super().__init__(folder, datasets=[self.source], **base | config)
+
+    def with_keys(self, **dataset):
+        """The override that gives the dataset more keys."""
+        return {"datasets": json.dumps([self.source | dataset], default=str)}
+
+    def decode(self, ids):
+        return self.tokenizer.decode(ids, skip_special_tokens=False)
+
+    def text(self, **overrides):
+        return self.decode(self.samples(**overrides)[0]["input_ids"])
+
+    def trained(self, **overrides):
+        """The first sample's runs of trained tokens."""
+        sample = self.samples(**overrides)[0]
+        assert all(label in (-100, token) for token, label in zip(*sample.values(), strict=True))
+        runs = itertools.groupby(sample["labels"], lambda label: label >= 0)
+        return [self.decode(list(ids)) for is_trained, ids in runs if is_trained]
+
+    def report(self, **overrides):
+        result = self.launch(1, "preview", **overrides)
+        assert result.returncode == 0, result.stderr
+        return result.stderr
+
+    def refusal(self, *words, **overrides):
+        result = self.launch(1, *words, **overrides)
+        assert result.returncode == 2, result.stderr
+        return result.stderr

@@ -1,38 +1,12 @@
 """Which tokens of chats and instructions are trained, and what is reported about them."""
 
-import itertools
 import json
 
 import pytest
-from chat_model import REAL_TEMPLATES, turns, write_chat_model
-from harness import Job, write_rows
+from chat_model import REAL_TEMPLATES, Chat, turns
 from transformers import AutoTokenizer
 
 ABCD = turns("A", "B", "C", "D")
-
-
-class Chat(Job):
-    def __init__(self, folder, rows, dataset=(), tokenizer=(), **config):
-        self.tokenizer = write_chat_model(folder / "model", **dict(tokenizer))
-        rows = [row if isinstance(row, dict) else {"messages": row} for row in rows]
-        source = {"path": write_rows(folder / "rows.jsonl", rows), "type": "chat_template"} | dict(dataset)
-        base = {"base_model": "model", "reinit_weights": True, "sequence_len": 4096, "max_steps": 1}
-        super().__init__(folder, datasets=[source], **base | config)
-
-    def decode(self, ids):
-        return self.tokenizer.decode(ids, skip_special_tokens=False)
-
-    def trained(self):
-        """The first sample's runs of trained tokens."""
-        sample = self.samples()[0]
-        assert all(label in (-100, token) for token, label in zip(*sample.values(), strict=True))
-        runs = itertools.groupby(sample["labels"], lambda label: label >= 0)
-        return [self.decode(list(ids)) for is_trained, ids in runs if is_trained]
-
-    def refusal(self, *words):
-        result = self.launch(1, *words)
-        assert result.returncode == 2, result.stderr
-        return result.stderr
 
 
 def flagged(index, flag):
@@ -105,13 +79,14 @@ def test_real_templates_give_the_ids_of_transformers_and_train_the_answers(tmp_p
     assert '{"town": "東京", "days": 2}' in call
     assert call.endswith(end)
     assert "dry" not in call
-    assert answers == [f"No, да.{end}", f"Yes.{end}"]
+    opening = "<think>\n\n</think>\n\n" if name == "qwen3" else ""
+    assert answers == [f"No, да.{end}", f"{opening}Yes.{end}"]
 
 
 @pytest.mark.parametrize(
     ("name", "end"), [("llama3_1", "<|eot_id|>"), ("qwen3", "<|im_end|>"), ("mistral_medium_3_5", "</s>")]
 )
-def test_a_long_chat_is_trained_as_its_parts_are_and_searched_in_excerpts(tmp_path, name, end):
+def test_a_long_chat_is_trained_as_its_parts_are_without_a_render_for_each(tmp_path, name, end):
     """The template refuses every long chat but the real one, so the work for a turn must be bounded."""
     messages = WITH_TOOLS + WITH_TOOLS[1:] * 19
     is_other = "messages | map(attribute='content') | join('|') != real"
@@ -124,19 +99,24 @@ def test_a_long_chat_is_trained_as_its_parts_are_and_searched_in_excerpts(tmp_pa
         keys = {"chat_template_kwargs": {"real": real}, "sequence_len": 20_000}
         return Chat(folder, [{"messages": said, "tools": TOOLS}], tokenizer=tokenizer, **keys).trained()
 
-    assert trained(messages) == trained(WITH_TOOLS) * 20
+    short = trained(WITH_TOOLS + WITH_TOOLS[1:])
+    assert trained(messages) == short[:3] * 19 + short[3:]
 
 
 @pytest.mark.parametrize(
     "header", ["{{ loop.index }}", "{{ '#' * (loop.index % 7) }}", "{% if loop.index == 50 %}!{% endif %}"]
 )
 @pytest.mark.parametrize("trained_turns", [range(100), range(1, 100, 2), [3, 60, 61, 99]])
-def test_a_long_chat_is_trained_rightly_where_an_excerpt_looks_different(tmp_path, header, trained_turns):
+def test_a_long_chat_is_trained_rightly_where_the_prompts_differ(tmp_path, header, trained_turns):
     said = turns(*("ab"[: index % 3] for index in range(100)))
     messages = [turn | {"train": index in trained_turns} for index, turn in enumerate(said)]
-    template = "{% for m in messages %}" + header + ":{{ m.content + eos_token }}{% endfor %}"
+    template = (
+        "{% for m in messages + [none] * add_generation_prompt %}" + header + ":"
+        "{% if m %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
+    )
     chat = Chat(tmp_path, [messages], {"message_field_training": "train"}, chat_template_jinja=template)
-    assert chat.trained() == [f"{m['content']}<|im_end|>" for m in messages if m["train"] and m["content"]]
+    want = [m["content"] for m in messages if m["train"] and (m["content"] or m["role"] == "assistant")]
+    assert chat.trained() == [f"{content}<|im_end|>" for content in want]
 
 
 def test_the_built_in_llama3_template_is_the_real_one(tmp_path):
@@ -182,8 +162,9 @@ def test_the_top_level_template_replaces_the_tokenizers_and_is_saved(tmp_path):
 
 def test_turns_without_a_trained_terminator_stop_the_run_but_not_the_preview(tmp_path):
     chat = Chat(tmp_path, [ABCD], tokenizer={"eos_token": "</s>"}, chat_template="chatml")
-    assert "turns are followed by '<|im_end|>', and the end-of-text token is '</s>'" in chat.refusal()
-    assert "2 trained turns without a terminator" in chat.launch(1, "preview").stderr
+    assert "ends 2 trained turns with '<|im_end|>'" in chat.refusal()
+    assert "add it to eot_tokens" in chat.refusal()
+    assert "2 trained turns without an end-of-turn token" in chat.launch(1, "preview").stderr
     for remedy in (
         {"eot_tokens": "<|im_end|>"},
         {"special_tokens": '{eos_token: "<|im_end|>", bos_token: <s>}'},
@@ -191,6 +172,81 @@ def test_turns_without_a_trained_terminator_stop_the_run_but_not_the_preview(tmp
         output = chat.train(overwrite_output_dir=True, **remedy)
         assert json.loads((output / "generation_config.json").read_text())["eos_token_id"] == [257, 259]
     assert AutoTokenizer.from_pretrained(output).eos_token == "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("closing", "cause"),
+    [("|end|\n", "ends a turn with '|end|', which is ordinary text"), ("", "writes nothing")],
+)
+def test_ordinary_text_is_never_advised_as_a_stop_token(tmp_path, closing, cause):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}CLOSING{% endfor %}"
+    chat = Chat(tmp_path, [ABCD], chat_template_jinja=template.replace("CLOSING", closing))
+    assert cause in chat.refusal()
+    assert "eot_tokens" not in chat.refusal()
+    chat.train(chat_template_jinja=json.dumps(template.replace("CLOSING", "{{ eos_token }}")))
+
+
+def test_the_stop_tokens_of_generate_end_turns_without_configuration(tmp_path):
+    chat = Chat(tmp_path, [ABCD], tokenizer={"eos_token": "</s>"}, chat_template="chatml")
+    (tmp_path / "model/generation_config.json").write_text('{"eos_token_id": [257, 259]}')
+    assert chat.trained() == ["B<|im_end|>", "D<|im_end|>"]
+    chat.train()
+
+
+def test_calls_that_end_in_another_token_than_answers_need_it_as_a_stop_token(tmp_path):
+    template = """{% for m in messages %}{{ m.role }}:{{ m.content }}
+        {%- if m.tool_calls %}({{ m.tool_calls[0].function | tojson }})<|eot_id|>
+        {%- else %}<|im_end|>{% endif %}
+        {%- endfor %}{% if add_generation_prompt %}assistant:{% endif %}"""
+    chat = Chat(tmp_path, [WITH_TOOLS], chat_template_jinja=template)
+    call = f"({json.dumps(CALL['function'], ensure_ascii=False)})<|eot_id|>"
+    assert chat.trained() == [call, "No, да.<|im_end|>", "Yes.<|im_end|>"]
+    assert "ends 1 trained turn with '<|eot_id|>'" in chat.refusal()
+    chat.train(eot_tokens="<|eot_id|>")
+
+
+MARKED = """{% macro turn(m) %}{% if m.role == 'assistant' %}A:
+{%- generation %}{{ m.content }}END{% endgeneration %}REST
+{% else %}U:{{ m.content }}<|im_end|>{% endif %}{% endmacro %}
+{%- for m in messages %}{{ '' + turn(m) }}{% endfor %}"""
+
+
+@pytest.mark.parametrize(
+    ("end", "rest", "messages", "dataset", "want"),
+    [
+        ("<|im_end|>!", "", ABCD, {}, "B$! D$!"),
+        ("<|im_end|>!", "", flagged(1, False), {}, "D$!"),
+        ("<|im_end|>!", "", flagged(0, True), {}, "A$ B$! D$!"),
+        ("<|im_end|>!", "", ABCD, {"train_on_eos": "none"}, "B D"),
+        ("<|im_end|>", "", ABCD, {"train_on_eos": "last"}, "B D$"),
+        ("", " <|im_end|>", ABCD, {}, "B $ D $"),
+        ("<|im_end|>", "", [ABCD[0], ABCD[1] | {"train": False}, ABCD[3]], {}, "D$"),
+    ],
+)
+def test_generation_markers_decide_within_the_trained_turns(tmp_path, end, rest, messages, dataset, want):
+    template = MARKED.replace("END", end).replace("REST", rest)
+    chat = Chat(
+        tmp_path, [messages], dataset | {"message_field_training": "train"}, chat_template_jinja=template
+    )
+    assert " ".join(chat.trained()).replace("<|im_end|>", "$") == want
+
+
+@pytest.mark.parametrize(
+    ("variables", "want"),
+    [({}, "<think>\n\n</think>\n\nD<|im_end|>"), ({"enable_thinking": False}, "D<|im_end|>")],
+)
+def test_what_the_generation_prompt_writes_is_not_trained(tmp_path, variables, want):
+    row = {"messages": ABCD, "chat_template_kwargs": variables}
+    chat = Chat(tmp_path, [row], chat_template_jinja=REAL_TEMPLATES / "qwen3.jinja")
+    assert chat.trained() == ["B<|im_end|>", want]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "smollm2"])
+def test_answers_that_open_a_chat_follow_each_other_or_are_empty(tmp_path, name):
+    said = [ABCD[1], ABCD[0], *turns("", "", "", "E")[1::2], ABCD[2], ABCD[3]]
+    chat = Chat(tmp_path, [said], chat_template_jinja=REAL_TEMPLATES / f"{name}.jinja")
+    assert chat.trained()[:3] == ["B<|im_end|>", "<|im_end|>", "E<|im_end|>"]
+    assert "1 empty answer" in chat.launch(1, "preview").stderr
 
 
 def test_the_preview_refuses_the_special_tokens_that_a_run_refuses(tmp_path):
@@ -206,23 +262,20 @@ def test_terminators_that_are_cut_off_do_not_count(tmp_path):
         sequence_len=64,
         excess_length_strategy="truncate",
     )
-    assert "the turns are cut off; raise sequence_len" in chat.refusal()
+    assert "all trained turns are cut off; raise sequence_len" in chat.refusal()
 
 
-def test_what_a_template_or_a_flag_leaves_unused_is_reported(tmp_path):
-    chat = Chat(tmp_path, [WITH_TOOLS], {"message_field_training": "trian"}, chat_template="chatml")
-    report = chat.launch(1, "preview").stderr
-    assert (
-        "1 row with tool calls that the template leaves out; 1 trained turn with nothing to train" in report
-    )
-    assert "no message has the flag 'trian'" in report
+def test_a_flag_that_no_message_has_is_reported(tmp_path):
+    chat = Chat(tmp_path, [ABCD], {"message_field_training": "trian"}, chat_template="chatml")
+    assert "no message has the flag 'trian'" in chat.launch(1, "preview").stderr
 
 
 def test_a_template_that_checks_calls_and_moves_the_tools(tmp_path):
     template = """{% for m in messages %}
         {% if m.role == "tool" and not (m.tool_call_id and loop.previtem.tool_calls) %}
         {{ raise_exception("no call") }}{% endif %}{% if loop.revindex == 2 %}TOOLS{% endif %}
-        {{ m.role }}:{{ m.content }}{{ m.tool_calls or "" }}{{ eos_token }}{% endfor %}"""
+        {{ m.role }}:{{ m.content }}{{ m.tool_calls or "" }}{{ eos_token }}{% endfor %}
+        {%- if add_generation_prompt %}        assistant:{% endif %}"""
     chat = Chat(
         tmp_path, [WITH_TOOLS], {"roles_to_train": ["assistant", "tool"]}, chat_template_jinja=template
     )
@@ -231,7 +284,7 @@ def test_a_template_that_checks_calls_and_moves_the_tools(tmp_path):
 
 def test_each_dataset_reports_its_rows(tmp_path):
     rows = [ABCD, turns("A", "B" * 99), turns("A" * 99, "B"), turns("A"), []]
-    chat = Chat(tmp_path, rows, chat_template="chatml", sequence_len=64)
+    chat = Chat(tmp_path, rows, {"allow_dropped": "rows"}, chat_template="chatml", sequence_len=64)
     report = chat.launch().stderr
     assert "1 row, 46 tokens, 4 trained; 2 rows dropped as longer than sequence_len; 2 rows dropped" in report
     report = chat.launch(1, "preview", excess_length_strategy="truncate").stderr
@@ -258,8 +311,10 @@ def test_the_preview_marks_or_colours_the_trained_tokens(tmp_path, monkeypatch):
     ("row", "template", "message"),
     [
         ({"turns": ABCD}, "chatml", "rows.jsonl:2: 'messages' is missing; set the dataset's field_messages"),
-        ([{"from": "gpt"}], "chatml", "rows.jsonl:2: message 1 has no text under 'role'"),
-        (turns("A", [{"type": "image"}]), "chatml", "message 2: a part of its content is no text"),
+        ([{"speaker": "gpt"}], "chatml", "rows.jsonl:2: message 1 has no 'role'; name the key"),
+        ([{"role": "user", "said": "A"}], "chatml", "message_property_mappings: {content: 'said'}"),
+        ([{"role": "assistant", "tool_calls": [{}]}], "chatml", "message 1: a tool call must be an object"),
+        (turns("A", [{"text": "B", "weight": 0}]), "chatml", "message 2: 'weight' on a part of a message"),
         (flagged(1, "yes"), "chatml", "'train' must be true, false, 1 or 0"),
         (ABCD, "tokenizer_default", "the model's tokenizer has none"),
         ({"messages": [dict.fromkeys(map(str, range(1025)))]}, "chatml", "more keys than the limit"),

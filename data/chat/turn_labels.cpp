@@ -1,0 +1,239 @@
+#include "data/chat/turn_labels.h"
+
+#include "core/text.h"
+#include "data/chat/token_offsets.h"
+#include "data/chat/turn_finder.h"
+
+namespace zrun {
+namespace {
+
+class TurnLabeller {
+ public:
+  TurnLabeller(const Conversation& conversation, const RenderedChat& rendered, const StopTokens& stops,
+               int64_t longest_row, Tokenizer& tokenizer, EncodedRow& row)
+      : conversation_(conversation),
+        rendered_(rendered),
+        stops_(stops),
+        longest_row_(longest_row),
+        tokenizer_(tokenizer),
+        row_(row),
+        finder_(conversation, rendered),
+        offsets_(rendered.text(), row.tokens, tokenizer),
+        has_markers_(conversation.chat_template->jinja().has_generation_blocks()) {}
+
+  void run() {
+    if (has_markers_) follow_markers();
+    const bool trains_all_ends =
+        stops_.train_on_eos == TrainedEnds::all || stops_.train_on_eot == TrainedEnds::all;
+    for (size_t message = 0; message < conversation_.turns.size(); ++message) {
+      const Turn& turn = conversation_.turns[message];
+      if (!turn.is_trained && !trains_all_ends) continue;
+      const std::vector<Segment> segments = finder_.segments_of(message);
+      for (const Segment& segment : segments) {
+        if (std::ssize(row_.tokens) > longest_row_ && offsets_.token_at(segment.room.begin) >= longest_row_)
+          continue;
+        if (turn.is_answer && turn.is_trained) {
+          label_answer(segment, &segment == segments.data());
+        } else {
+          label_other_turn(segment, turn.is_trained);
+        }
+      }
+    }
+    for (const auto& [is_eos, place] : last_stops_) set({place, place + 1}, true);
+  }
+
+ private:
+  using Segment = RenderedChat::Segment;
+  using Kind = Finding::Kind;
+
+  void set(Range tokens, bool trained) {
+    for (int64_t at = tokens.begin; at < tokens.end; ++at)
+      row_.labels[at] = trained ? row_.tokens[at] : ignored_label;
+  }
+
+  bool is_space(int64_t at) const { return trim(tokenizer_.spelling(row_.tokens[at])).empty(); }
+
+  // Two answers in a row share the room between them.
+  int64_t start_of_answer(const Segment& segment) {
+    const bool follows_answer = segment.message > 0 && conversation_.turns[segment.message - 1].is_answer;
+    return follows_answer ? finder_.prompt_end(segment) : segment.room.begin;
+  }
+
+  void follow_markers() {
+    for (const jinja::Piece& marked : rendered_.marked()) set(offsets_.tokens_of(marked.bytes), true);
+    const std::vector<Turn>& turns = conversation_.turns;
+    for (size_t message = 0; message < turns.size(); ++message) {
+      if (!turns[message].is_answer || turns[message].is_trained) continue;
+      const bool precedes_answer = message + 1 < turns.size() && turns[message + 1].is_answer;
+      for (const Segment& segment : finder_.segments_of(message)) {
+        const int64_t end =
+            precedes_answer ? start_of_answer(finder_.segments_of(message + 1).front()) : segment.room.end;
+        set({offsets_.token_at(start_of_answer(segment)), offsets_.token_at(end)}, false);
+      }
+    }
+  }
+
+  // The tokens between a segment's text and the next text.
+  Range tokens_after(const Segment& segment) {
+    int64_t end = segment.bytes.end;
+    // A stop token may take the spaces before it.
+    while (end > segment.bytes.begin &&
+           std::isspace(static_cast<unsigned char>(rendered_.text()[end - 1])) != 0)
+      --end;
+    const int64_t first = segment.bytes.empty() ? offsets_.token_at(end) : offsets_.tokens_before(end);
+    return {first, std::max(first, offsets_.token_at(segment.room.end))};
+  }
+
+  std::optional<int64_t> find_stop(const Segment& segment, Range after) const {
+    for (int64_t at = after.begin; at < after.end; ++at) {
+      if (stops_.trained_ends(row_.tokens[at])) return at;
+    }
+    // The data may spell the token itself.
+    if (!segment.bytes.empty() && after.begin > 0 && stops_.trained_ends(row_.tokens[after.begin - 1]))
+      return after.begin - 1;
+    return std::nullopt;
+  }
+
+  void label_stop(int64_t at, int64_t room_end, bool is_of_trained_turn) {
+    const TrainedEnds ends = stops_.trained_ends(row_.tokens[at]).value_or(TrainedEnds::none);
+    const bool is_eos = row_.tokens[at] == stops_.eos;
+    if (ends == TrainedEnds::all || (is_of_trained_turn && ends == TrainedEnds::turn)) {
+      set({at, at + 1}, true);
+    } else if (is_of_trained_turn) {
+      set({at, std::max(at + 1, room_end)}, false);
+      if (ends == TrainedEnds::last && at < longest_row_) last_stops_[is_eos] = at;
+    }
+    // Some templates end a chat with the EOS token after the last turn's own.
+    int64_t next = at + 1;
+    while (next < room_end && is_space(next)) ++next;
+    if (!is_eos && next < room_end && row_.tokens[next] == stops_.eos)
+      label_stop(next, room_end, is_of_trained_turn);
+  }
+
+  void label_other_turn(const Segment& segment, bool is_trained) {
+    if (is_trained) set(offsets_.tokens_of(segment.bytes), true);
+    const Range after = tokens_after(segment);
+    if (const std::optional<int64_t> stop = find_stop(segment, after))
+      label_stop(*stop, after.end, is_trained);
+  }
+
+  // The first token that is left to label, or nothing if the template's markers leave the answer out.
+  std::optional<int64_t> first_to_label(const Segment& segment, bool is_first, Range after) {
+    if (!has_markers_) {
+      return offsets_.token_at(is_first && !segment.bytes.empty() ? finder_.prompt_end(segment)
+                                                                  : segment.bytes.begin);
+    }
+    for (int64_t at = after.end; at > offsets_.token_at(segment.bytes.begin); --at) {
+      if (row_.labels[at - 1] != ignored_label) return at;
+    }
+    return std::nullopt;
+  }
+
+  void label_answer(const Segment& segment, bool is_first) {
+    const Range after = tokens_after(segment);
+    const std::optional<int64_t> first = first_to_label(segment, is_first, after);
+    if (segment.bytes.empty()) report(Kind::empty_answer);
+    if (!first) {
+      row_.findings.insert(row_.findings.end(), {{Kind::unmarked_answer}, {Kind::has_dialect}});
+      return;
+    }
+    const std::optional<int64_t> stop = find_stop(segment, after);
+    if (!stop) return label_answer_without_stop(segment, *first, after);
+    set({*first, *stop}, true);
+    label_stop(*stop, after.end, true);
+    if (trains_ends() && offsets_.token_at(segment.bytes.begin) < longest_row_) {
+      report(*stop < longest_row_ ? Kind::ended_turn : Kind::cut_turn);
+    }
+  }
+
+  // Some templates end earlier turns with another token than the last. The others teach no stop.
+  void label_answer_without_stop(const Segment& segment, int64_t first, Range after) {
+    const std::string closing = finder_.closing_when_last(segment.message);
+    const std::string_view usual = trim(conversation_.chat_template->conventions().closing);
+    std::string_view own = trim(closing).empty()
+                               ? ""
+                               : std::string_view(closing).substr(0, trim(closing).end() - closing.data());
+    const bool has_calls = conversation_.variables["messages"][segment.message].contains("tool_calls");
+    const bool ends_as_usual = !has_calls || own.ends_with(usual);
+    own.remove_suffix(has_calls && ends_as_usual ? usual.size() : 0);
+    // What closes a call belongs to it.
+    const size_t call_closing =
+        has_calls ? shared_start(own, std::string_view(rendered_.text()).substr(segment.bytes.end)) : 0;
+    const int64_t end = std::min(segment.bytes.end + static_cast<int64_t>(call_closing), segment.room.end);
+    int64_t closer = segment.bytes.empty() ? after.begin : offsets_.tokens_before(end);
+    if (!ends_as_usual && call_closing == own.size() && closer > after.begin &&
+        tokenizer_.is_added(row_.tokens[closer - 1]))
+      --closer;
+    if (!has_markers_) set({first, closer}, true);
+    if (!trains_ends() || offsets_.token_at(segment.bytes.begin) >= longest_row_) return;
+
+    while (closer < after.end && is_space(closer)) ++closer;
+    const bool has_closer = !usual.empty() && closer < after.end && tokenizer_.is_added(row_.tokens[closer]);
+    if (has_closer && !has_markers_ && stops_.train_on_eot != TrainedEnds::last)
+      set({first, closer + 1}, true);
+    std::vector<int32_t> closing_tokens;
+    tokenizer_.encode(closing, closing_tokens);
+    if (std::ranges::any_of(closing_tokens,
+                            [&](int32_t token) { return stops_.trained_ends(token).has_value(); })) {
+      if (!has_closer) report(Kind::open_turn, usual);
+    } else if (has_closer) {
+      report(Kind::endless_turn, tokenizer_.spelling(row_.tokens[closer]));
+    } else {
+      report(Kind::open_turn, usual);
+    }
+  }
+
+  bool trains_ends() const {
+    return stops_.train_on_eos != TrainedEnds::none || stops_.train_on_eot != TrainedEnds::none;
+  }
+  void report(Kind kind, std::string_view name = "") { row_.findings.push_back({kind, std::string(name)}); }
+
+  const Conversation& conversation_;
+  const RenderedChat& rendered_;
+  const StopTokens& stops_;
+  int64_t longest_row_;
+  Tokenizer& tokenizer_;
+  EncodedRow& row_;
+  TurnFinder finder_;
+  TokenOffsets offsets_;
+  bool has_markers_;
+  std::map<bool, int64_t> last_stops_;  // By whether it is the EOS token.
+};
+
+}  // namespace
+
+StopTokens::StopTokens(const DatasetSource& source, std::span<const int32_t> model_stop_ids,
+                       const Tokenizer& tokenizer)
+    : eos(tokenizer.end_token()),
+      train_on_eos(source.chat.train_on_eos),
+      train_on_eot(source.chat.train_on_eot.value_or(train_on_eos)) {
+  for (const std::string& token : source.chat.eot_tokens) {
+    const std::optional<int32_t> id = tokenizer.find_token(token);
+    if (!id) {
+      throw InputError("eot_tokens has {}, which is not a token of the model; check its spelling",
+                       in_quotes(token));
+    }
+    end_of_turn.push_back(*id);
+  }
+  const bool shares_eos = end_of_turn.empty() || std::ranges::count(end_of_turn, eos) > 0;
+  if (shares_eos && train_on_eot != train_on_eos) {
+    throw InputError(
+        "{}: train_on_eot differs from train_on_eos, but both apply to {}; list other eot_tokens",
+        source.label(), in_quotes(tokenizer.spelling(eos)));
+  }
+  // A config may name an id of another tokenizer, as Llama's default 2 is, which here spells ordinary text.
+  std::ranges::copy_if(model_stop_ids, std::back_inserter(end_of_turn),
+                       [&](int32_t id) { return tokenizer.is_added(id); });
+}
+
+std::optional<TrainedEnds> StopTokens::trained_ends(int32_t token) const {
+  if (token == eos) return train_on_eos;
+  return std::ranges::count(end_of_turn, token) > 0 ? std::optional(train_on_eot) : std::nullopt;
+}
+
+void label_turns(const Conversation& conversation, const RenderedChat& rendered, const StopTokens& stops,
+                 int64_t longest_row, Tokenizer& tokenizer, EncodedRow& row) {
+  TurnLabeller(conversation, rendered, stops, longest_row, tokenizer, row).run();
+}
+
+}  // namespace zrun
