@@ -9,25 +9,49 @@ namespace {
 constexpr int64_t block_bytes = 256 * kibi;
 constexpr std::string_view utf8_mark = "\xef\xbb\xbf";
 
+class StoredBytes final : public ByteStream {
+ public:
+  explicit StoredBytes(const Path& path)
+      : file_(local_files().open(path, OpenMode::read)), size_(file_->size()) {}
+  int64_t size() const override { return size_; }
+  int64_t bytes_read() const override { return offset_; }
+
+  std::string read(int64_t bytes) override {
+    std::string block(std::min(bytes, size_ - offset_), '\0');
+    file_->read_at(offset_, std::as_writable_bytes(std::span(block)));
+    offset_ += std::ssize(block);
+    return block;
+  }
+
+ private:
+  std::unique_ptr<File> file_;
+  int64_t size_;
+  int64_t offset_ = 0;
+};
+
 }  // namespace
 
-TextFile::TextFile(Path path)
-    : path_(std::move(path)), file_(local_files().open(path_, OpenMode::read)), size_(file_->size()) {}
+std::unique_ptr<ByteStream> open_byte_stream(const Path& path) { return std::make_unique<StoredBytes>(path); }
+
+TextFile::TextFile(Path path, std::unique_ptr<ByteStream> bytes, LineEnds line_ends)
+    : path_(std::move(path)), bytes_(std::move(bytes)), line_ends_(line_ends) {}
 
 bool TextFile::append_block(std::string& text) {
-  if (offset_ == size_) return false;
-  std::string raw(std::min(block_bytes, size_ - offset_), '\0');
-  file_->read_at(offset_, std::as_writable_bytes(std::span(raw)));
-  if (offset_ + std::ssize(raw) < size_) {
-    // The last character may be cut, so it is left for the next block. None is longer than 4 bytes.
-    raw.resize(std::max(character_start(raw, raw.size() - 1), raw.size() - 4));
+  std::string raw = std::exchange(held_back_, {});
+  raw += bytes_->read(block_bytes - std::ssize(raw));
+  if (raw.empty()) return false;
+  if (std::ssize(raw) == block_bytes) {
+    // No character is longer than 4 bytes.
+    held_back_ = raw.substr(std::max(character_start(raw, raw.size() - 1), raw.size() - 4));
+    raw.resize(raw.size() - held_back_.size());
   }
   std::string_view rest = raw;
-  if (offset_ == 0 && (rest.starts_with("\xff\xfe") || rest.starts_with("\xfe\xff"))) {
-    throw InputError("{} is UTF-16 or UTF-32 text; save it as UTF-8", path_.string());
+  if (std::exchange(at_start_, false)) {
+    if (rest.starts_with("\xff\xfe") || rest.starts_with("\xfe\xff")) {
+      throw InputError("{} is UTF-16 or UTF-32 text; save it as UTF-8", path_.string());
+    }
+    if (rest.starts_with(utf8_mark)) rest.remove_prefix(utf8_mark.size());
   }
-  if (offset_ == 0 && rest.starts_with(utf8_mark)) rest.remove_prefix(utf8_mark.size());
-  offset_ += std::ssize(raw);
 
   const size_t block_start = text.size();
   for (const char letter : rest) {
@@ -37,15 +61,20 @@ bool TextFile::append_block(std::string& text) {
   const std::string_view block = std::string_view(text).substr(block_start);
   check_encoding(block);
   lines_in_blocks_ += std::ranges::count(block, '\n');
+  if (line_ends_ == LineEnds::as_written) text.replace(block_start, block.size(), rest);
   return true;
 }
 
 void TextFile::check_encoding(std::string_view block) const {
   const size_t offset = std::min(find_invalid_utf8(block).value_or(block.size()), block.find('\0'));
   if (offset == block.size()) return;
-  throw InputError("{}:{}: byte 0x{:02x} is not UTF-8 text; save the file as UTF-8, without NUL bytes",
-                   path_.string(), lines_in_blocks_ + std::ranges::count(block.substr(0, offset), '\n') + 1,
-                   static_cast<unsigned char>(block[offset]));
+  throw InputError("{}:{}: byte 0x{:02x} is not UTF-8 text; {}", path_.string(),
+                   lines_in_blocks_ + std::ranges::count(block.substr(0, offset), '\n') + 1,
+                   static_cast<unsigned char>(block[offset]),
+                   block[offset] == '\0'
+                       ? "if the file is UTF-16, save it as UTF-8, else remove its NUL bytes"
+                       : "the file is damaged or has another encoding, such as "
+                         "Windows-1252; save it as UTF-8");
 }
 
 std::optional<std::string_view> TextFile::next_line(int64_t limit_bytes) {

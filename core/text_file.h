@@ -9,11 +9,27 @@
 
 namespace zrun {
 
+// The contents of a file from start to end. They may be stored compressed.
+class ByteStream {
+ public:
+  virtual ~ByteStream() = default;
+  // Gives fewer bytes only at the end.
+  virtual std::string read(int64_t bytes) = 0;
+  // Both count the bytes as they are stored.
+  virtual int64_t size() const = 0;
+  virtual int64_t bytes_read() const = 0;
+};
+
+std::unique_ptr<ByteStream> open_byte_stream(const Path& path);
+
+enum class LineEnds { to_line_feeds, as_written };
+
 // The one reader of files that people save. It drops a UTF-8 byte order mark, turns CRLF and CR into LF,
 // and refuses other encodings, naming the line. Memory does not grow with the file.
 class TextFile {
  public:
-  explicit TextFile(Path path);
+  explicit TextFile(const Path& path) : TextFile(path, open_byte_stream(path)) {}
+  TextFile(Path path, std::unique_ptr<ByteStream> bytes, LineEnds line_ends = LineEnds::to_line_feeds);
 
   // Appends the next block, which ends between characters. False at the end of the file.
   bool append_block(std::string& text);
@@ -22,17 +38,18 @@ class TextFile {
   std::optional<std::string_view> next_line(int64_t limit_bytes);
 
   const Path& path() const { return path_; }
-  int64_t size() const { return size_; }
-  int64_t bytes_read() const { return offset_; }
+  int64_t size() const { return bytes_->size(); }
+  int64_t bytes_read() const { return bytes_->bytes_read(); }
   int64_t line_number() const { return line_number_; }  // Of the line last returned, from 1.
 
  private:
   void check_encoding(std::string_view block) const;
 
   Path path_;
-  std::unique_ptr<File> file_;
-  int64_t size_;
-  int64_t offset_ = 0;
+  std::unique_ptr<ByteStream> bytes_;
+  LineEnds line_ends_;
+  std::string held_back_;  // The last block's last character, which may be cut.
+  bool at_start_ = true;
   int64_t lines_in_blocks_ = 0;
   bool after_carriage_return_ = false;
   std::string unread_lines_;

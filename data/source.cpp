@@ -3,24 +3,10 @@
 #include <glob.h>
 
 #include "core/error.h"
-#include "core/text.h"
+#include "data/files/contents.h"
+#include "data/files/file_name.h"
 
 namespace zrun {
-namespace {
-
-bool has_extension(const Path& file, std::initializer_list<std::string_view> extensions) {
-  return std::ranges::find(extensions, to_lower_ascii(file.extension().string())) != extensions.end();
-}
-
-bool is_json_file(const Path& file) {
-  return has_extension(file, {".jsonl", ".json", ".ndjson", ".jsonlines", ".jl"});
-}
-
-bool is_unsupported_file(const Path& file) {
-  return has_extension(file, {".arrow", ".csv", ".tsv", ".gz", ".zst", ".xz", ".bz2", ".zip"});
-}
-
-}  // namespace
 
 std::string DatasetSource::label() const {
   return path + (subset.empty() ? "" : " " + subset) + (split.text == Split{}.text ? "" : " " + split.text);
@@ -55,22 +41,14 @@ std::vector<Path> find_files(const DatasetSource& source) {
   return files;
 }
 
-bool has_data_extension(const Path& file) {
-  return is_json_file(file) || is_unsupported_file(file) || has_extension(file, {".parquet", ".txt"});
-}
-
 FileFormat format_of(const DatasetSource& source, const Path& file) {
-  if (!source.format && is_unsupported_file(file)) {
-    throw InputError("{}: {} files are not supported; convert it to uncompressed JSON Lines or to Parquet",
-                     file.string(), to_lower_ascii(file.extension().string()));
-  }
-  const bool takes_text = source.type == RowType::completion;
-  const bool json = is_json_file(file) || (!takes_text && !has_extension(file, {".txt", ".md"}));
-  const FileFormat by_name = json ? FileFormat::json : FileFormat::text;
-  const FileFormat format =
-      source.format.value_or(has_extension(file, {".parquet"}) ? FileFormat::parquet : by_name);
-  if (format == FileFormat::text && !takes_text) {
-    throw InputError("{} is plain text; add 'type: completion' to its dataset", file.string());
+  const FileFormat format = declared_format(source, file);
+  refuse_broken_link(file);
+  if (format != FileFormat::text) return format;
+  require_contents(source, file, format);
+  if (source.type != RowType::completion) {
+    throw InputError("{} is read as plain text, which has no rows; give its dataset 'type: completion'",
+                     file.string());
   }
   return format;
 }

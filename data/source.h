@@ -43,8 +43,8 @@ std::vector<Path> expand_pattern(const std::string& pattern);
 // At least one.
 std::vector<Path> find_files(const DatasetSource& source);
 
-// Whether a file of this name holds rows, in a format that zrun reads or not.
-bool has_data_extension(const Path& file);
+// By `ds_type` or else by the file's name. Throws an InputError for a file that the dataset cannot use, and
+// for plain text whose first bytes show that it is something else.
 FileFormat format_of(const DatasetSource& source, const Path& file);
 
 }  // namespace zrun

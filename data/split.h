@@ -7,7 +7,7 @@
 
 #include "core/numbers.h"
 
-// Splits as the `datasets` library names, slices and finds them.
+// Splits as the `datasets` library names and slices them, and its patterns for their files.
 namespace zrun {
 
 struct Split {
@@ -29,10 +29,8 @@ struct Split {
 // The terms of, say, "train[:10%] + test[-50:]". Nothing if that is not its form.
 std::optional<std::vector<Split>> parse_splits(std::string_view text);
 
-// Those of a folder's data files that belong to a split, by their names. Throws an InputError that starts
-// with `origin` if there are none.
-std::vector<std::string> files_named_for(const std::string& split, const std::vector<std::string>& paths,
-                                         std::string_view origin);
+// Whether all of a path matches, with the wildcards of paths_matching.
+bool matches_path_pattern(const std::string& path, const std::string& pattern);
 
 // A pattern has * and ? inside a name, and ** across folders. It also matches the path that is spelled like
 // it.

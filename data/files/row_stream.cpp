@@ -1,143 +1,51 @@
 #include "data/files/row_stream.h"
 
-#include "core/installation.h"
-#include "core/shared_library.h"
-#include "core/text.h"
-#include "core/text_file.h"
-#include "data/files/parquet/module.h"
+#include "data/columns.h"
+#include "data/files/arrow_module.h"
+#include "data/files/contents.h"
+#include "data/files/csv_rows.h"
+#include "data/files/json_rows.h"
+#include "data/files/non_finite.h"
 #include "data/text_stream.h"
 
 namespace zrun {
 namespace {
 
-constexpr std::string_view json_spaces = " \t\n";
-
-double share_of(const TextFile& file) {
-  return static_cast<double>(file.bytes_read()) / static_cast<double>(std::max<int64_t>(file.size(), 1));
-}
-
-class JsonLines final : public RowStream {
+class StandardJsonRows final : public RowStream {
  public:
-  explicit JsonLines(const Path& path) : file_(path) {}
-  double share_read() const override { return share_of(file_); }
+  StandardJsonRows(const DatasetSource& source, std::unique_ptr<RowStream> rows)
+      : source_(source), rows_(std::move(rows)) {}
+  double share_read() const override { return rows_->share_read(); }
+  int64_t count_rows() override { return rows_->count_rows(); }
 
   std::optional<RawRow> next() override {
-    while (const std::optional<std::string_view> line = file_.next_line(max_text_bytes)) {
-      const std::string_view content = trim(*line);
-      if (content.empty()) continue;
-      std::string origin = fmt::format("{}:{}", file_.path().string(), file_.line_number());
-      if (content[0] != '{' || content == "{") {
-        throw InputError(
-            "{}: expected JSON Lines, with one whole object on each line, or one array of objects; not {}",
-            origin, in_quotes(content));
-      }
-      return RawRow{std::string(*line), std::move(origin)};
-    }
-    return std::nullopt;
-  }
-
- private:
-  TextFile file_;
-};
-
-// Finds where each object ends, and leaves the rest to the parser.
-class JsonArray final : public RowStream {
- public:
-  explicit JsonArray(const Path& path) : file_(path) {}
-  double share_read() const override { return share_of(file_); }
-
-  bool is_array() { return peek_past_spaces() == '['; }
-
-  // Only after is_array().
-  std::optional<RawRow> next() override {
-    if (has_ended_) return std::nullopt;
-    if (!peek_past_spaces()) refuse("',' or ']'");
-    const char separator = take();
-    if (separator == ']' || (rows_ == 0 && peek_past_spaces() == ']' && take() == ']')) {
-      if (peek_past_spaces()) refuse("the end of the file after the array");
-      has_ended_ = true;
-      return std::nullopt;
-    }
-    if (rows_++ > 0 && separator != ',') refuse("',' or ']'");
-    if (peek_past_spaces() != '{') refuse("an object for each row of the array");
-    RawRow row{.origin = fmt::format("{}:{} (row {})", file_.path().string(), line_, rows_)};
-    read_object(row);
+    std::optional<RawRow> row = rows_->next();
+    if (row) replace_non_finite(*row, source_);
     return row;
   }
 
  private:
-  [[noreturn]] void refuse(std::string_view expected) {
-    throw InputError("{}:{}: expected {}{}", file_.path().string(), line_, expected,
-                     peek() ? "; give one JSON array of objects, or JSON Lines"
-                            : ", but the file ends; it may be truncated");
-  }
-
-  std::optional<char> peek() {
-    while (cursor_ == block_.size()) {
-      block_.clear();
-      cursor_ = 0;
-      if (!file_.append_block(block_)) return std::nullopt;
-    }
-    return block_[cursor_];
-  }
-
-  // Only after a peek that found something.
-  char take() {
-    if (block_[cursor_] == '\n') ++line_;
-    return block_[cursor_++];
-  }
-
-  std::optional<char> peek_past_spaces() {
-    while (json_spaces.find(peek().value_or('.')) != std::string_view::npos) take();
-    return peek();
-  }
-
-  void read_object(RawRow& row) {
-    int64_t depth = 0;
-    bool in_string = false;
-    bool escaped = false;
-    do {
-      if (!peek()) refuse("the rest of a row");
-      const char letter = row.json.append(1, take()).back();
-      if (letter == '"' && !escaped) in_string = !in_string;
-      escaped = in_string && !escaped && letter == '\\';
-      if (!in_string && letter == '{') ++depth;
-      if (!in_string && letter == '}') --depth;
-      if (std::ssize(row.json) > max_text_bytes) {
-        throw InputError("{}: the row is over the limit of {}; split it", row.origin,
-                         format_bytes(max_text_bytes));
-      }
-    } while (depth > 0);
-  }
-
-  TextFile file_;
-  std::string block_;
-  size_t cursor_ = 0;
-  int64_t line_ = 1;
-  int64_t rows_ = 0;
-  bool has_ended_ = false;
+  const DatasetSource& source_;
+  std::unique_ptr<RowStream> rows_;
 };
 
-std::unique_ptr<RowStream> open_parquet([[maybe_unused]] const Path& path) {
-#ifdef ZRUN_PARQUET_FILE
-  static const SharedLibrary module("zrun's Parquet reader", "zrun_open_parquet",
-                                    {find_module(ZRUN_PARQUET_FILE)});
-  return std::unique_ptr<RowStream>(ZRUN_FIND(module, zrun_open_parquet)(path.c_str(), max_text_bytes));
-#else
-  throw InputError(
-      "{}: this zrun was built without Apache Arrow, and cannot read Parquet; convert it to JSON Lines",
-      path.string());
-#endif
+std::unique_ptr<RowStream> open_columnar(const DatasetSource& source, const Path& path, FileFormat format) {
+  const ColumnOptions options{.is_used = [&](std::string_view name) { return uses_column(source, name); },
+                              .max_row_bytes = max_text_bytes};
+  return format == FileFormat::parquet ? arrow_module(path, "Parquet").open_parquet(path, options)
+                                       : arrow_module(path, "Arrow files").open_arrow(path, options);
 }
 
 }  // namespace
 
-TextFile open_plain_text(const Path& path) { return TextFile(path); }
+TextFile open_plain_text(const Path& path) { return open_text(path); }
 
 std::unique_ptr<RowStream> open_rows(const DatasetSource& source, const Path& path) {
-  if (format_of(source, path) == FileFormat::parquet) return open_parquet(path);
-  if (auto array = std::make_unique<JsonArray>(path); array->is_array()) return array;
-  return std::make_unique<JsonLines>(path);
+  const FileFormat format = format_of(source, path);
+  require_contents(source, path, format);
+  if (format == FileFormat::csv) return open_csv_rows(source, path);
+  return std::make_unique<StandardJsonRows>(
+      source, format == FileFormat::json ? open_json_rows(path) : open_columnar(source, path, format));
 }
 
 }  // namespace zrun

@@ -29,9 +29,11 @@ class RowStream {
   }
 };
 
-// JSON is one object on each line, or one array of objects.
+// Every format gives its rows as standard JSON. A column that `source` does not use may be null. `source`
+// must outlive the result.
 std::unique_ptr<RowStream> open_rows(const DatasetSource& source, const Path& path);
 
+// For a file that format_of() calls text. It may be compressed.
 TextFile open_plain_text(const Path& path);
 
 }  // namespace zrun

@@ -6,6 +6,9 @@
 
 #include "core/folder_tree.h"
 #include "core/text_file.h"
+#include "data/files/file_name.h"
+#include "data/files/folder.h"
+#include "data/files/saved_dataset.h"
 #include "hub_upload/repo_cache.h"
 #include "hub_upload/transfer_display.h"
 #include "runtime/config/config_value.h"
@@ -64,7 +67,8 @@ Paths matching(const Paths& paths, const Paths& patterns, const Path& under, con
   std::set<std::string> seen;
   for (const std::string& pattern : patterns) {
     const std::string whole = (under / pattern).lexically_normal();
-    const Paths found = paths_matching(paths, whole);
+    Paths found = paths_matching(paths, whole);
+    std::erase_if(found, [&](const std::string& path) { return is_skipped_by_wildcards(path, whole); });
     if (found.empty()) {
       throw InputError("the dataset {} has no file {}; check its data_files", source.path, in_quotes(whole));
     }
@@ -74,26 +78,54 @@ Paths matching(const Paths& paths, const Paths& patterns, const Path& under, con
   return chosen;
 }
 
+// The rules for names apply from a subset's data_dir on.
+Paths files_of_split_under(const Path& under, const DatasetFolder& folder, const DatasetSource& source) {
+  const std::string prefix = (under / "").lexically_normal();
+  if (prefix.empty() || prefix == ".") return files_of_split(source, folder);
+  DatasetFolder part{.fetch = [&](const std::string& path) { return folder.fetch(prefix + path); }};
+  for (const std::string& path : folder.paths) {
+    if (path.starts_with(prefix)) part.paths.push_back(path.substr(prefix.size()));
+  }
+  DatasetSource inner = source;
+  inner.path = Path(source.path) / under;
+  Paths chosen = files_of_split(inner, part);
+  for (std::string& path : chosen) path.insert(0, prefix);
+  return chosen;
+}
+
 // In the order of the `datasets` library: the config's data_files, the card's, and then the files' names.
-Paths choose_data_files(Paths paths, const Path& card, const DatasetSource& source) {
-  if (!source.data_files.empty()) return matching(paths, source.data_files, "", source);
+Paths choose_data_files(const DatasetFolder& folder, const Path& card, const DatasetSource& source) {
+  if (!source.data_files.empty()) return matching(folder.paths, source.data_files, "", source);
   try {
     const YAML::Node subset = choose_subset(read_subsets(card), source);
     const Path under = subset["data_dir"].as<std::string>("");
-    if (subset["data_files"]) {
-      return matching(paths, patterns_of_split(subset["data_files"], source), under, source);
-    }
-    if (!under.empty()) paths = matching(paths, {"**"}, under, source);
+    if (!subset["data_files"]) return files_of_split_under(under, folder, source);
+    return matching(folder.paths, patterns_of_split(subset["data_files"], source), under, source);
   } catch (const YAML::Exception& error) {
     throw InputError("{}: cannot read its configs: {}; list the dataset's data_files in your config",
                      card.string(), error.msg);
   }
-  return files_named_for(source.split.name, paths, "the dataset " + source.path);
+}
+
+// A link whose file is missing is listed too, so that it is reported rather than left out.
+DatasetFolder list_local_folder(const Path& folder) {
+  namespace fs = std::filesystem;
+  Paths paths = files_under(folder);
+  std::error_code unreadable;
+  for (fs::recursive_directory_iterator entry(folder, fs::directory_options::skip_permission_denied,
+                                              unreadable);
+       entry != fs::recursive_directory_iterator(); entry.increment(unreadable)) {
+    if (entry->is_symlink(unreadable) && !fs::exists(entry->path(), unreadable)) {
+      paths.push_back(entry->path().lexically_relative(folder));
+    }
+  }
+  std::ranges::sort(paths);
+  return {paths, [folder](const std::string& path) { return folder / path; }};
 }
 
 // A file that is missing must not be taken for a repository.
 bool is_on_the_hub(const std::string& path) {
-  return hub::is_repo_name(path) && !has_data_extension(path) && !local_files().exists(*Path(path).begin());
+  return hub::is_repo_name(path) && !FileName(path).is_data() && !local_files().exists(*Path(path).begin());
 }
 
 hub::CachedRepo find_on_hub(const DatasetSource& source, DatasetCommits& commits, ProgressDisplay& display) {
@@ -114,9 +146,14 @@ hub::CachedRepo find_on_hub(const DatasetSource& source, DatasetCommits& commits
   return hub::CachedRepo::parse(settings, commit);
 }
 
-Paths choose_files_of(const hub::CachedRepo& repo, const DatasetSource& source) {
+Paths choose_files_of(const hub::CachedRepo& repo, const DatasetSource& source, ProgressDisplay& display) {
+  const auto fetch = [&](const std::string& path) {
+    repo.require_if_in_repo(path);
+    repo.fetch({path}, hub::display_observer(display));
+    return repo.folder() / path;
+  };
   try {
-    return choose_data_files(repo.paths(), repo.folder() / dataset_card_name, source);
+    return choose_data_files({repo.paths(), fetch}, repo.folder() / dataset_card_name, source);
   } catch (const InputError& error) {
     if (!repo.may_be_partial()) {
       if (source.data_files.empty()) repo.require_if_in_repo(dataset_card_name);
@@ -130,11 +167,12 @@ Paths choose_files_of(const hub::CachedRepo& repo, const DatasetSource& source) 
 void choose_from_hub(DatasetSource& source, DatasetCommits& commits, ProgressDisplay& display) {
   const hub::CachedRepo repo = find_on_hub(source, commits, display);
   repo.fetch({dataset_card_name}, hub::display_observer(display));
-  const Paths chosen = choose_files_of(repo, source);
+  const Paths chosen = choose_files_of(repo, source, display);
   for (const std::string& path : chosen) {
     repo.require_if_in_repo(path,
                             "; to train on the cached files alone, give that folder as the dataset's path");
-    format_of(source, source.files.emplace_back(repo.folder() / path));
+    // A format that zrun does not read is refused before it is fetched.
+    declared_format(source, source.files.emplace_back(repo.folder() / path));
   }
   repo.fetch(chosen, hub::display_observer(display));
   display.clear();
@@ -157,7 +195,7 @@ std::vector<DatasetSource> locate_datasets(std::vector<DatasetSource> sources, D
     const Path folder = source.path;
     if (local_files().exists(folder / ".")) {
       for (const std::string& path :
-           choose_data_files(files_under(folder), folder / dataset_card_name, source)) {
+           choose_data_files(list_local_folder(folder), folder / dataset_card_name, source)) {
         source.files.push_back(folder / path);
       }
     } else if (is_on_the_hub(source.path)) {

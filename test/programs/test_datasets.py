@@ -1,5 +1,6 @@
 """Formats, folders, splits and the Hub, against what the `datasets` library reads."""
 
+import gzip
 import json
 import re
 
@@ -36,6 +37,10 @@ def write_files(folder, files):
             pq.write_table(pa.Table.from_pylist(numbered(content)), path, row_group_size=3)
         elif path.suffix == ".json":
             path.write_text(json.dumps(numbered(content), indent=1))
+        elif path.suffix == ".csv":
+            path.write_text("input_ids\n" + "".join(f'"[1, {number}]"\n' for number in content))
+        elif path.suffix == ".gz":
+            path.write_bytes(gzip.compress(write_rows(path, numbered(content)).read_bytes()))
         else:
             write_rows(path, numbered(content))
     return folder
@@ -94,9 +99,23 @@ WITH_CARD = {"README.md": CARD, "a/x-1.jsonl": [1], "a/x-2.jsonl": [2], "a/y.jso
             },
             {},
         ),
-        ({"my_train.jsonl": [1], "test.jsonl": [2], "strained.jsonl": [3], ".train.jsonl": [4]}, {}),
+        ({"my_train.jsonl": [1], "test.jsonl": [2], ".train.jsonl": [4]}, {}),
         ({"train/a.jsonl": [1], "dev/a.jsonl": [2], "val2/train.jsonl": [3]}, {"split": "validation"}),
         ({"a.jsonl": [1], "deep/b.jsonl": [2], "notes.txt": "x", "README.md": "# Mine"}, {}),
+        ({"a.jsonl.gz": [1], "b.jsonl": [2]}, {}),
+        ({"train.parquet": [1], "train.csv": [1], "test.csv": [2], "dataset_infos.json": "{}"}, {}),
+        ({"data/train-00000-of-00001.parquet": [1], "train.jsonl": [1], "stats.json": "{}"}, {}),
+        ({"csv/train.csv": [1], "parquet/train.parquet": [1], "LICENSE.txt": "x"}, {}),
+        ({"a.jsonl": [1], ".old/a.jsonl": [2], "README.md": "# Mine"}, {"data_files": "**"}),
+        (
+            {
+                "README.md": "---\nconfigs:\n- config_name: a\n  data_dir: eval\n---",
+                "eval/train.jsonl": [1],
+                "eval/test.jsonl": [2],
+                "other/a.jsonl": [3],
+            },
+            {},
+        ),
         (WITH_CARD, {}),
         (WITH_CARD, {"name": "a"}),
         (WITH_CARD, {"name": "a", "split": "hard"}),
@@ -106,6 +125,105 @@ WITH_CARD = {"README.md": CARD, "a/x-1.jsonl": [1], "a/x-2.jsonl": [2], "a/y.jso
 def test_a_folders_files_are_chosen_as_the_library_chooses_them(tmp_path, files, options):
     want = numbers_of_datasets(write_files(tmp_path / "set", files), **{"split": "train"} | options)
     assert numbers_in(tmp_path, {"path": "set"} | options) == want
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (
+            {"train.jsonl": [1], "strained.jsonl": [2], "z.jsonl": [3]},
+            "2 data files that would be left out, first 'strained.jsonl'",
+        ),
+        ({"a.jsonl": [1], "unit-test.jsonl": [2]}, "1 data file that would be left out, 'a.jsonl'"),
+        ({"train/a.jsonl": [1], "more/a.jsonl": [2]}, "'more/a.jsonl'"),
+        ({"data/train-00000-of-00001.parquet": [1], "extra.parquet": [2]}, "'extra.parquet'"),
+        ({"a.jsonl": [1], "b.jsonl": [2], "c.csv": [3]}, "'c.csv': its format is not that of 'a.jsonl'"),
+        ({"2023/train.parquet": [1], "2024/train.jsonl": [2]}, "'2024/train.jsonl'"),
+        (
+            {"train-00000-of-00002.parquet": [1], "train-00001-of-00002.jsonl": [2]},
+            "'train-00001-of-00002.jsonl'",
+        ),
+    ],
+)
+def test_a_folder_loses_no_rows_silently(tmp_path, files, message):
+    write_files(tmp_path / "set", files)
+    result = job_with(tmp_path, {"path": "set"}).launch(1, "preview")
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert "data_files" in result.stderr
+    assert sorted(numbers_in(tmp_path, {"path": "set", "data_files": "**"})) == list(range(1, len(files) + 1))
+
+
+def test_a_folder_of_texts_loses_no_document_silently(tmp_path):
+    write_chat_model(tmp_path / "model")
+    folder = write_files(tmp_path / "set", {"a.txt": "a", "README.md": "b", "LICENSE": "c", "logo.png": "d"})
+    job = Job(tmp_path, base_model="model", datasets=[{"path": "set", "type": "completion"}])
+    assert len(job.samples()) == 1
+    write_files(folder, {"b.md": "e"})
+    assert "would be left out, 'b.md'" in job.launch(1, "preview").stderr
+
+
+def test_copies_and_notes_are_not_trained(tmp_path):
+    notes = {"README.txt": "x", "LICENSE.txt": "x", "metadata.json": "{}"}
+    write_files(tmp_path / "set", {"a.jsonl": [1], "a.jsonl.gz": [1]} | notes)
+    write_files(tmp_path / "both", {"a.parquet": [2], "a.csv": [3]})
+    assert numbers_in(tmp_path, {"path": "set"}, {"path": "both"}, {"path": "both", "ds_type": "csv"}) == [
+        1,
+        2,
+        3,
+    ]
+
+
+def saved_numbers(rows):
+    return [ids[1] for ids in rows["input_ids"]]
+
+
+def test_a_saved_dataset_gives_the_rows_of_load_from_disk(tmp_path):
+    rows = datasets.Dataset.from_list(numbered(range(12)))
+    rows.shuffle(seed=0).save_to_disk(tmp_path / "one", num_shards=3)
+    state_file = tmp_path / "one" / "state.json"
+    state = json.loads(state_file.read_text())
+    state_file.write_text(json.dumps(state | {"_data_files": state["_data_files"][::-1]}))
+    splits = {"train": rows.select([3, 1]), "train_hard": rows.select([7]), "test": rows.select([9])}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "all")
+    splits["train"].save_to_disk(tmp_path / "parts" / "train")
+    for saved in ("one", "all/train", "parts/train"):
+        datasets.load_from_disk(tmp_path / saved).map(lambda row: row)
+        assert list((tmp_path / saved).glob("cache-*.arrow"))
+
+    want = saved_numbers(datasets.load_from_disk(tmp_path / "one"))
+    assert numbers_in(tmp_path, {"path": "one"}, {"path": "one", "split": "train[-5:]"}) == want + want[-5:]
+    sources = [
+        {"path": "all"},
+        {"path": "all", "split": "train_hard+test"},
+        {"path": "all/test"},
+        {"path": "parts"},
+    ]
+    assert numbers_in(tmp_path, *sources) == [3, 1, 7, 9, 9, 3, 1]
+
+    def error(**source):
+        return job_with(tmp_path, source).launch(1, "preview").stderr
+
+    assert "set 'split' to one of test, train, train_hard" in error(path="all", split="dev")
+    assert "has no split 'test'" in error(path="one", split="test")
+    write_files(tmp_path / "all", {"extra.jsonl": [1]})
+    assert "would be left out, 'extra.jsonl'" in error(path="all")
+    (tmp_path / "one" / "data-00001-of-00003.arrow").unlink()
+    assert "lacks 'data-00001-of-00003.arrow'" in error(path="one")
+
+
+def test_a_saved_dataset_on_the_hub_is_read_and_a_stray_file_there_is_refused(site):
+    rows = datasets.Dataset.from_list(numbered(range(5)))
+    folder = site.folder / "set"
+    datasets.DatasetDict({"train": rows, "test": rows.select([0])}).save_to_disk(folder)
+    site.hub.create_repo(REPO, repo_type="dataset")
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+    site.hub.put_files(REPO, files, repo_type="dataset")
+    command = job_with(site.folder, {"path": REPO}).command(1, "preview")
+    for settings in ({}, {"HF_HUB_OFFLINE": "1"}):
+        assert f"{REPO}: 5 rows" in run(command, site.folder, env=site.environment | settings).stderr
+    site.hub.put_files(REPO, {"extra.jsonl": b"{}"}, repo_type="dataset")
+    assert "would be left out, 'extra.jsonl'" in run(command, site.folder, env=site.environment).stderr
 
 
 def test_chats_in_parquet_equal_those_in_json(tmp_path):
@@ -152,7 +270,14 @@ def test_chats_in_parquet_equal_those_in_json(tmp_path):
         ({"a.jsonl": [1]}, {"path": "set/a.jsonl", "split": "test"}, "whose only split is 'train'"),
         ({"a.jsonl": [1]}, {"split": "train[5:]"}, "nothing is left to train on, so check its split"),
         ({"a.jsonl": [1]}, {"split": "train[5]"}, "split must be a name, or a slice"),
-        ({"a.csv": "x"}, {}, ".csv files are not supported"),
+        ({"a.xlsx": "x"}, {}, ".xlsx files are not supported; save the sheet as CSV"),
+        ({"a.json": '[{"input_ids": [1, 2]},\n]'}, {}, "a.json:2: JSON allows no comma after the last row"),
+        (
+            {"a.txt": '{"input_ids": [1, 2]}'},
+            {},
+            "a.txt holds JSON, not plain text; give its dataset 'ds_type: json'",
+        ),
+        ({"a.md": "x"}, {}, "list its files in 'data_files'"),
         (WITH_CARD, {"name": "c"}, "has no subset 'c'; set its 'name' to one of these: a, b"),
         ({"a.jsonl": [1], "README.md": "---\nconfigs: [\n---"}, {}, "cannot read its configs"),
     ],

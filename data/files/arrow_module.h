@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+
+#include "data/files/row_stream.h"
+
+namespace zrun {
+
+enum class Codec { gzip, zstd, bzip2, lz4 };
+
+struct ColumnOptions {
+  std::function<bool(std::string_view)> is_used;  // Asked while the file is opened.
+  int64_t max_row_bytes = 0;
+};
+
+constexpr int32_t max_csv_columns = 65'536;
+
+struct CsvRecord {
+  struct Cell {
+    std::string text;
+    bool is_quoted = false;
+  };
+
+  std::vector<Cell> cells;  // None if there are more than max_csv_columns.
+  size_t bytes = 0;         // With the line end.
+};
+
+// What Apache Arrow does for zrun. Arrow brings some forty libraries, so it lives in a module that only a run
+// with such a file loads. A file that cannot be read is an InputError.
+class ArrowModule {
+ public:
+  virtual ~ArrowModule() = default;
+  virtual std::unique_ptr<RowStream> open_parquet(const Path& path, const ColumnOptions& options) const = 0;
+  // The stream format or the file format.
+  virtual std::unique_ptr<RowStream> open_arrow(const Path& path, const ColumnOptions& options) const = 0;
+  virtual std::unique_ptr<ByteStream> decompress(const Path& path, Codec codec) const = 0;
+  // The first record of non-empty `text`. It may be cut off if it takes all of `text`.
+  virtual CsvRecord parse_csv_record(std::string_view text, char separator) const = 0;
+};
+
+// In a build without Arrow, this refuses `file`, which is one of `kind`.
+const ArrowModule& arrow_module(const Path& file, std::string_view kind);
+
+}  // namespace zrun
+
+extern "C" const zrun::ArrowModule* zrun_arrow_module();

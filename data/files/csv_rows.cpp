@@ -1,0 +1,211 @@
+#include "data/files/csv_rows.h"
+
+#include <set>
+
+#include "core/json.h"
+#include "core/text.h"
+#include "data/columns.h"
+#include "data/files/contents.h"
+#include "data/files/csv_records.h"
+#include "data/files/file_name.h"
+
+namespace zrun {
+namespace {
+
+bool is_blank(const CsvRecord::Cell& cell) { return (cell.is_quoted ? cell.text : trim(cell.text)).empty(); }
+
+// Takes JSON, and what Python prints for a list or for a NumPy array, which has no commas.
+std::string list_as_json(std::string_view cell, std::string_view column, const std::string& origin) {
+  std::string json = to_lower_ascii(cell);
+  if (json.find(',') == std::string::npos) {
+    json.clear();
+    for (size_t start = 0, end = 0; start != std::string_view::npos;
+         start = cell.find_first_not_of(" \r\n", end)) {
+      end = cell.find_first_of(" \r\n", start);
+      if (json.size() > 1 && cell[start] != ']') json += ',';
+      json += to_lower_ascii(cell.substr(start, end - start));
+    }
+  }
+  if (Json::accept(json)) return json;
+  if (cell.find("...") != std::string_view::npos) {
+    throw InputError("{}: {} was shortened with '...' when the file was written; save the rows as Parquet",
+                     origin, in_quotes(column));
+  }
+  throw InputError("{}: {} must be a list such as [1, 2, 3], not {}", origin, in_quotes(column),
+                   in_quotes(cell));
+}
+
+class CsvRows final : public RowStream {
+ public:
+  CsvRows(const DatasetSource& source, const Path& path) : source_(source), records_(path) {
+    choose_separator(FileName(path).extension == ".tsv" ? "\t,;|" : ",;\t|");
+    if (const std::optional<CsvRecord> header = peek_past_blank_records()) {
+      read_header(*header);
+      records_.skip(*header);
+    }
+  }
+
+  double share_read() const override { return share_of(records_.file()); }
+
+  std::optional<RawRow> next() override {
+    std::optional<CsvRecord> record = peek_past_blank_records();
+    if (!record) return std::nullopt;
+    RawRow row{.json = "{", .origin = records_.origin()};
+    if (has_spaces_after_separators_) remove_spaces(*record, row.origin);
+    require_width(*record, row.origin);
+    for (size_t index = 0; index < std::min(columns_.size(), record->cells.size()); ++index) {
+      const Column& column = columns_[index];
+      const std::string& text = record->cells[index].text;
+      if (column.is_unnamed && text.empty()) continue;
+      if (row.json.size() > 1) row.json += ',';
+      row.json.append(column.key).append(":").append(value_as_json(column, text, row.origin));
+    }
+    row.json += '}';
+    records_.skip(*record);
+    return row;
+  }
+
+ private:
+  struct Column {
+    std::string name;
+    std::string key;  // The name as JSON.
+    bool is_used = false;
+    bool is_unnamed = false;
+  };
+
+  // People type headers with capitals and stray spaces.
+  std::string column_name(const std::string& written) const {
+    const std::string trimmed(trim(written));
+    for (const std::string& name : {written, trimmed, to_lower_ascii(trimmed)}) {
+      if (uses_column(source_, name)) return name;
+    }
+    return trimmed;
+  }
+
+  // It is the one that shows a used column in the header. Excel also takes it from a first line "sep=;".
+  void choose_separator(std::string_view candidates) {
+    separator_ = candidates.front();
+    const auto is_empty = [&](std::string_view line) {
+      return line.find_first_not_of(std::string(candidates) + ' ') == std::string_view::npos;
+    };
+    while (is_empty(records_.first_line())) {
+      const std::optional<CsvRecord> blank = records_.peek(separator_);
+      if (!blank) return;
+      records_.skip(*blank);
+    }
+    if (const std::string line(records_.first_line()); line.starts_with("sep=") && line.size() == 5) {
+      if (const std::optional<CsvRecord> hint = records_.peek(separator_)) records_.skip(*hint);
+      separator_ = line.back();
+      return;
+    }
+    const auto is_used = [&](const CsvRecord::Cell& cell) {
+      return uses_column(source_, column_name(cell.text));
+    };
+    for (const char candidate : candidates) {
+      const std::optional<CsvRecord> header = records_.peek(candidate);
+      if (!header || std::ranges::none_of(header->cells, is_used)) continue;
+      separator_ = candidate;
+      return;
+    }
+    throw InputError(
+        "{}: the first row, {}, names no column that the dataset reads; check the dataset's 'type' and {}, "
+        "and "
+        "that the file starts with the names of its columns, with no title above them",
+        records_.origin(), in_quotes(records_.first_line()),
+        source_.type == RowType::chat ? "'field_messages'" : "'field'");
+  }
+
+  std::optional<CsvRecord> peek_past_blank_records() {
+    while (std::optional<CsvRecord> record = records_.peek(separator_)) {
+      records_.require_valid(*record);
+      if (!std::ranges::all_of(record->cells, is_blank)) return record;
+      records_.skip(*record);
+    }
+    return std::nullopt;
+  }
+
+  // A column without a name or with a repeated one is named as pandas names it: "Unnamed: 0", "text.1".
+  void read_header(const CsvRecord& header) {
+    const std::vector<CsvRecord::Cell>& cells = header.cells;
+    has_spaces_after_separators_ = cells.size() > 1 && !is_blank(cells[1]) &&
+                                   std::all_of(cells.begin() + 1, cells.end(), [](const auto& cell) {
+                                     return !cell.is_quoted && cell.text.starts_with(' ');
+                                   });
+    std::set<std::string> written;
+    for (const CsvRecord::Cell& cell : cells) written.insert(cell.text);
+    std::map<std::string, int> repeats;
+    for (const CsvRecord::Cell& cell : cells) {
+      std::string base =
+          is_blank(cell) ? fmt::format("Unnamed: {}", columns_.size()) : column_name(cell.text);
+      if (base != cell.text && written.contains(base)) base = cell.text;
+      std::string name = base;
+      for (int& count = repeats[base]; count++ > 0;) {
+        name = fmt::format("{}.{}", base, count - 1);
+        if (!written.contains(name)) break;
+      }
+      columns_.push_back({name, Json(name).dump(), uses_column(source_, name), is_blank(cell)});
+      if (columns_.back().is_used) fewest_cells_ = columns_.size();
+    }
+  }
+
+  void remove_spaces(CsvRecord& record, const std::string& origin) const {
+    for (CsvRecord::Cell& cell : record.cells | std::views::drop(1)) {
+      if (cell.is_quoted || !cell.text.starts_with(' ')) continue;
+      cell.text.erase(0, 1);
+      if (!cell.text.starts_with('"')) continue;
+      throw InputError("{}: a space stands before a cell's opening quote; remove the spaces after each {:?}",
+                       origin, separator_);
+    }
+  }
+
+  // Spreadsheets add and omit empty cells at the end of a row.
+  void require_width(const CsvRecord& record, const std::string& origin) const {
+    if (record.cells.size() >= fewest_cells_ &&
+        std::ranges::all_of(record.cells | std::views::drop(columns_.size()), is_blank)) {
+      return;
+    }
+    throw InputError("{}: the row has {} but the header has {}; {}", origin,
+                     format_count(std::ssize(record.cells), "cell"), columns_.size(),
+                     record.cells.size() > columns_.size()
+                         ? fmt::format("put quotes around a cell that holds {:?}", separator_)
+                         : "unless the file is truncated, add the missing cells, or put quotes around a cell "
+                           "that holds a line break");
+  }
+
+  std::string value_as_json(const Column& column, const std::string& text, const std::string& origin) const {
+    if (!column.is_used) return "null";
+    const std::string name = to_lower_ascii(column.name);
+    if (text.empty()) {
+      // CSV cannot tell an empty text from a missing one, and a row needs these.
+      const bool is_needed = source_.type == RowType::completion || name == "instruction" || name == "output";
+      return is_needed ? R"("")" : "null";
+    }
+    if (source_.type == RowType::tokenized && trim(text).starts_with('[')) {
+      return list_as_json(trim(text), column.name, origin);
+    }
+    const bool holds_json = source_.type == RowType::chat ? name != "system" : name == "history";
+    if (holds_json && (text.starts_with("[{'") || text.starts_with("[['") || text.starts_with("[array("))) {
+      throw InputError(
+          "{}: {} is written as Python prints it, which is not JSON; write its cells with json.dumps, or "
+          "save "
+          "the rows as JSON Lines",
+          origin, in_quotes(column.name));
+    }
+    return Json(text).dump();
+  }
+
+  const DatasetSource& source_;
+  CsvRecords records_;
+  char separator_ = ',';
+  bool has_spaces_after_separators_ = false;
+  std::vector<Column> columns_;
+  size_t fewest_cells_ = 0;  // Up to the last used column.
+};
+
+}  // namespace
+
+std::unique_ptr<RowStream> open_csv_rows(const DatasetSource& source, const Path& path) {
+  return std::make_unique<CsvRows>(source, path);
+}
+
+}  // namespace zrun

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <arrow/result.h>
+
+#include "core/error.h"
+#include "core/file_system.h"
+
+namespace zrun {
+
+inline void require_ok(const arrow::Status& status) {
+  if (status.IsOutOfMemory()) throw std::bad_alloc();
+  if (!status.ok()) throw std::runtime_error(status.message());
+}
+
+template <class Value>
+Value value_of(arrow::Result<Value> result) {
+  require_ok(result.status());
+  return std::move(result).ValueUnsafe();
+}
+
+// Calls `read`, and blames the file for what Arrow finds wrong.
+template <class Read>
+auto reading(const Path& file, std::string_view format, const Read& read) {
+  try {
+    return read();
+  } catch (const Error&) {
+    throw;
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const std::exception& error) {
+    std::string_view reason = error.what();
+    reason = reason.substr(0, reason.find_last_not_of(". \n") + 1);
+    throw InputError(
+        "cannot read {} as {}: {}; it may be truncated or damaged, so download or write it again",
+        file.string(), format, reason);
+  }
+}
+
+}  // namespace zrun

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+
+#include "data/source.h"
+
+namespace zrun {
+
+// A local folder or a repository.
+struct DatasetFolder {
+  std::vector<std::string> paths;                 // Sorted, from the folder on.
+  std::function<Path(const std::string&)> fetch;  // Where one of them can be read.
+
+  bool has(const std::string& path) const { return std::ranges::binary_search(paths, path); }
+};
+
+// A split's files, in order. Where the `datasets` library's save_to_disk wrote the folder or a part of it,
+// its records decide. Elsewhere the files' names do.
+std::vector<std::string> files_of_split(const DatasetSource& source, const DatasetFolder& folder);
+
+}  // namespace zrun
