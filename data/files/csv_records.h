@@ -28,6 +28,7 @@ class CsvRecords {
   TextFile file_;
   std::string buffer_;
   size_t cursor_ = 0;
+  size_t last_record_bytes_ = 0;
   int64_t line_ = 1;
   bool has_ended_ = false;
 };

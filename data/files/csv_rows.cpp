@@ -76,13 +76,14 @@ class CsvRows final : public RowStream {
   // People type headers with capitals and stray spaces.
   std::string column_name(const std::string& written) const {
     const std::string trimmed(trim(written));
-    for (const std::string& name : {written, trimmed, to_lower_ascii(trimmed)}) {
+    for (const std::string& name : {to_lower_ascii(trimmed), trimmed, written}) {
       if (uses_column(source_, name)) return name;
     }
     return trimmed;
   }
 
-  // It is the one that shows a used column in the header. Excel also takes it from a first line "sep=;".
+  // It is the one that splits the header into the most columns, with a used one among them. Excel also takes
+  // it from a first line "sep=;".
   void choose_separator(std::string_view candidates) {
     separator_ = candidates.front();
     const auto is_empty = [&](std::string_view line) {
@@ -98,15 +99,15 @@ class CsvRows final : public RowStream {
       separator_ = line.back();
       return;
     }
-    const auto is_used = [&](const CsvRecord::Cell& cell) {
-      return uses_column(source_, column_name(cell.text));
-    };
+    size_t most_cells = 0;
     for (const char candidate : candidates) {
       const std::optional<CsvRecord> header = records_.peek(candidate);
-      if (!header || std::ranges::none_of(header->cells, is_used)) continue;
+      if (!header || header->cells.size() <= most_cells) continue;
+      if (std::ranges::none_of(columns_of(*header), &Column::is_used)) continue;
       separator_ = candidate;
-      return;
+      most_cells = header->cells.size();
     }
+    if (most_cells > 0) return;
     throw InputError(
         "{}: the first row, {}, names no column that the dataset reads; check the dataset's 'type' and {}, "
         "and "
@@ -125,27 +126,32 @@ class CsvRows final : public RowStream {
   }
 
   // A column without a name or with a repeated one is named as pandas names it: "Unnamed: 0", "text.1".
-  void read_header(const CsvRecord& header) {
-    const std::vector<CsvRecord::Cell>& cells = header.cells;
-    has_spaces_after_separators_ = cells.size() > 1 && !is_blank(cells[1]) &&
-                                   std::all_of(cells.begin() + 1, cells.end(), [](const auto& cell) {
-                                     return !cell.is_quoted && cell.text.starts_with(' ');
-                                   });
+  std::vector<Column> columns_of(const CsvRecord& header) const {
     std::set<std::string> written;
-    for (const CsvRecord::Cell& cell : cells) written.insert(cell.text);
+    for (const CsvRecord::Cell& cell : header.cells) written.insert(cell.text);
     std::map<std::string, int> repeats;
-    for (const CsvRecord::Cell& cell : cells) {
-      std::string base =
-          is_blank(cell) ? fmt::format("Unnamed: {}", columns_.size()) : column_name(cell.text);
+    std::vector<Column> columns;
+    for (const CsvRecord::Cell& cell : header.cells) {
+      std::string base = is_blank(cell) ? fmt::format("Unnamed: {}", columns.size()) : column_name(cell.text);
       if (base != cell.text && written.contains(base)) base = cell.text;
       std::string name = base;
       for (int& count = repeats[base]; count++ > 0;) {
         name = fmt::format("{}.{}", base, count - 1);
         if (!written.contains(name)) break;
       }
-      columns_.push_back({name, Json(name).dump(), uses_column(source_, name), is_blank(cell)});
-      if (columns_.back().is_used) fewest_cells_ = columns_.size();
+      columns.push_back({name, Json(name).dump(), uses_column(source_, name), is_blank(cell)});
     }
+    return columns;
+  }
+
+  void read_header(const CsvRecord& header) {
+    columns_ = columns_of(header);
+    for (size_t index = 0; index < columns_.size(); ++index) {
+      if (columns_[index].is_used) fewest_cells_ = index + 1;
+    }
+    const auto follows_space = [](const auto& cell) { return !cell.is_quoted && cell.text.starts_with(' '); };
+    has_spaces_after_separators_ = columns_.size() > 1 && !columns_[1].is_unnamed &&
+                                   std::ranges::all_of(header.cells | std::views::drop(1), follows_space);
   }
 
   void remove_spaces(CsvRecord& record, const std::string& origin) const {

@@ -95,8 +95,9 @@ bool is_note(const std::string& path, const DatasetSource& source) {
   }
   if (name.extension != ".txt" && name.is_data()) return false;
   const bool may_use_text = source.type == RowType::completion || source.format;
-  return !may_use_text || stem.starts_with("readme") || stem.starts_with("license") ||
-         is_listed(stem, {"licence", "copying", "notice", "citation", "changelog", "authors", "contributing",
+  return !may_use_text ||
+         is_listed(stem.substr(0, stem.find_first_of("-_.")), {"readme", "license", "licence"}) ||
+         is_listed(stem, {"copying", "notice", "citation", "changelog", "authors", "contributing",
                           "requirements", "makefile", "checksums", "md5sum", "md5sums", "sha256sums"});
 }
 
@@ -152,10 +153,10 @@ PathList lost_files(const PathList& paths, const PathList& kept, const DatasetSo
 void refuse_lost(const PathList& lost, std::string_view reason, const DatasetSource& source) {
   if (lost.empty()) return;
   throw InputError(
-      "the dataset {} has {} that would be left out, {}{}: {}; list the files to train on in the dataset's "
-      "data_files, which takes patterns such as '**/*{}'",
+      "the dataset {} has {} that would be left out, {}{}: {}; list the files to train on, by name or by "
+      "pattern, in the dataset's data_files",
       source.path, format_count(std::ssize(lost), "data file"), lost.size() > 1 ? "first " : "",
-      in_quotes(lost.front()), reason, Path(lost.front()).extension().string());
+      in_quotes(lost.front()), reason);
 }
 
 // Notes have no vote. As in the library, one that is named like the data, as README.txt among texts, is read.
@@ -203,7 +204,8 @@ bool is_skipped_by_wildcards(const std::string& path, const std::string& pattern
 void refuse_files_without_split(const DatasetSource& source, const PathList& paths,
                                 const PathList& in_splits) {
   refuse_lost(lost_files(paths_where(paths, is_data_file), in_splits, source),
-              "other files belong to a split such as 'train', and this one to none", source);
+              fmt::format("it belongs to no split, while {} belongs to one", in_quotes(in_splits.front())),
+              source);
 }
 
 PathList files_named_for(const DatasetSource& source, const PathList& paths) {

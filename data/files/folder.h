@@ -10,6 +10,7 @@ namespace zrun {
 std::vector<std::string> files_named_for(const DatasetSource& source, const std::vector<std::string>& paths);
 
 // Throws an InputError if `paths` have a data file, other than a copy of one of `in_splits` or a note.
+// `in_splits` is not empty.
 void refuse_files_without_split(const DatasetSource& source, const std::vector<std::string>& paths,
                                 const std::vector<std::string>& in_splits);
 

@@ -82,9 +82,8 @@ std::vector<std::string> files_of_split(const DatasetSource& source, const Datas
   };
   if (folder.has(splits_name) || is_saved_dataset(folder, "")) {
     std::vector<std::string> files = saved_files(source, folder, saved_split(source, folder));
-    std::vector<std::string> saved;
+    std::vector<std::string> saved = files;
     std::ranges::copy_if(folder.paths, std::back_inserter(saved), is_saved);
-    saved.insert(saved.end(), files.begin(), files.end());
     refuse_files_without_split(source, folder.paths, saved);
     return files;
   }

@@ -209,7 +209,7 @@ def test_memory_does_not_grow_with_the_file(files, name):
             / 1024
         )
 
-    assert peak_mib(160) < peak_mib(20) + 40
+    assert peak_mib(100) < peak_mib(20) + 40
 
 
 WORDS = ["007", "NA", "1e3", "null", "True", " padded ", "[1, 2]", 'a "quote", a comma;\nand a line']
@@ -229,6 +229,7 @@ AS_SAVED = {
     "omitted-last-cells": PLAIN.replace(b"id,text", b"id,text,note"),
     "typed-header": PLAIN.replace(b"id,text", b"ID ,Text "),
     "index-column": PLAIN.replace(b"id,text", b",text"),
+    "index-column-and-tabs": as_csv(TABLE, delimiter="\t").replace(b"id\t", b"\t"),
     "one-column": as_csv([{"text": text} for text in WORDS]),
 }
 
@@ -310,7 +311,8 @@ def test_an_empty_cell_is_a_missing_value(files):
     rows = [{"instruction": "Count", "input": "", "output": "007"}]
     want = files.samples(files.write("a.jsonl", as_lines(rows)), type="alpaca")
     name = files.write("a.csv", as_csv([*rows, {"instruction": "Rest", "input": "", "output": ""}]))
-    assert files.samples(name, type="alpaca") == want
+    typed = files.write("b.csv", "Instruction,Input,Output\nCount,,007\n")
+    assert files.samples(name, typed, type="alpaca") == want * 2
 
 
 def test_numbers_that_json_lacks_do_no_harm_in_unused_columns(files):

@@ -103,7 +103,7 @@ WITH_CARD = {"README.md": CARD, "a/x-1.jsonl": [1], "a/x-2.jsonl": [2], "a/y.jso
         ({"train/a.jsonl": [1], "dev/a.jsonl": [2], "val2/train.jsonl": [3]}, {"split": "validation"}),
         ({"a.jsonl": [1], "deep/b.jsonl": [2], "notes.txt": "x", "README.md": "# Mine"}, {}),
         ({"a.jsonl.gz": [1], "b.jsonl": [2]}, {}),
-        ({"train.parquet": [1], "train.csv": [1], "test.csv": [2], "dataset_infos.json": "{}"}, {}),
+        ({"train.parquet": [1], "train.csv": [1], "test.parquet": [2], "dataset_infos.json": "{}"}, {}),
         ({"data/train-00000-of-00001.parquet": [1], "train.jsonl": [1], "stats.json": "{}"}, {}),
         ({"csv/train.csv": [1], "parquet/train.parquet": [1], "LICENSE.txt": "x"}, {}),
         ({"a.jsonl": [1], ".old/a.jsonl": [2], "README.md": "# Mine"}, {"data_files": "**"}),
