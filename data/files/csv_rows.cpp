@@ -75,7 +75,7 @@ class CsvRows final : public RowStream {
 
   // People type headers with capitals and stray spaces.
   std::string column_name(const std::string& written) const {
-    const std::string trimmed(trim(written));
+    std::string trimmed(trim(written));
     for (const std::string& name : {to_lower_ascii(trimmed), trimmed, written}) {
       if (uses_column(source_, name)) return name;
     }
@@ -189,7 +189,7 @@ class CsvRows final : public RowStream {
     if (source_.type == RowType::tokenized && trim(text).starts_with('[')) {
       return list_as_json(trim(text), column.name, origin);
     }
-    const bool holds_json = source_.type == RowType::chat ? name != "system" : name == "history";
+    const bool holds_json = source_.type == RowType::chat ? !name.starts_with("system") : name == "history";
     if (holds_json && (text.starts_with("[{'") || text.starts_with("[['") || text.starts_with("[array("))) {
       throw InputError(
           "{}: {} is written as Python prints it, which is not JSON; write its cells with json.dumps, or "

@@ -23,7 +23,7 @@ std::string_view advice_for_unsupported(const FileName& name) {
 
 }  // namespace
 
-FileName::FileName(const Path& path) : stem(path) {
+FileName::FileName(Path path) : stem(std::move(path)) {
   const auto take_extension = [&] {
     std::string last = to_lower_ascii(stem.extension().string());
     stem.replace_extension();

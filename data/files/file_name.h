@@ -6,7 +6,7 @@ namespace zrun {
 
 // What a name such as data/train.jsonl.gz says about a file.
 struct FileName {
-  explicit FileName(const Path& path);
+  explicit FileName(Path path);
 
   std::optional<FileFormat> format() const;
   // Whether such files hold a dataset, in a format that zrun reads or not.

@@ -45,8 +45,9 @@ std::vector<std::string> saved_files(const DatasetSource& source, const DatasetF
   for (const Json& entry : state.array("_data_files")) {
     files.push_back(require(part / JsonFields(entry, origin).text("filename")));
   }
-  if (files.empty())
+  if (files.empty()) {
     throw InputError("{}: the saved dataset has no rows; check the dataset's 'path'", origin);
+  }
   return files;
 }
 

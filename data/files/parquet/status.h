@@ -26,7 +26,8 @@ auto reading(const Path& file, std::string_view format, const Read& read) {
   } catch (const Error&) {
     throw;
   } catch (const std::bad_alloc&) {
-    throw;
+    throw SystemError("out of memory while reading {}; it is damaged, or its batches of rows are too large",
+                      file.string());
   } catch (const std::exception& error) {
     std::string_view reason = error.what();
     reason = reason.substr(0, reason.find_last_not_of(". \n") + 1);
