@@ -33,7 +33,7 @@ COMPRESSORS = {
 }
 CALLS_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:{{ m.content or '' }}"
-    "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}"
+    "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
     "{{ eos_token }}{% endfor %}"
 )
 
@@ -339,7 +339,7 @@ def test_nan_is_a_missing_value_and_is_never_trained(files):
     row = {"instruction": "a", "output": "b"}
     assert outcome([row | {"input": NAN}], type="alpaca") == outcome([row], type="alpaca")
     name = files.write("a.jsonl", as_lines(calling({"x": 1}, content=NAN)))
-    assert files.texts(name, type="chat_template") == ['user:Qassistant:{"x": 1}']
+    assert files.texts(name, type="chat_template") == ['user:Qassistant:f{"x": 1}']
 
     rows = calling({"x": NAN})
     for name in (
@@ -408,8 +408,12 @@ def test_only_the_nulls_that_pad_a_struct_are_omitted(files, kind):
     sent = datetime.datetime(2024, 1, 2, tzinfo=datetime.UTC)
     rows = calling({"x": [1, None]}, timestamp=sent) + calling({"y": 2.0})
     name = files.write(f"a.{kind}", as_columnar(kind, pa.Table.from_pylist(rows)))
-    want = ['user:Qassistant:{"x": [1, null]}', 'user:Qassistant:{"y": 2.0}']
+    want = ['user:Qassistant:f{"x": [1, null]}', 'user:Qassistant:f{"y": 2.0}']
     assert files.texts(name, type="chat_template") == want
+
+    messages = pa.array([json.dumps(calling({"x": None})[0]["messages"])], pa.json_())
+    name = files.write(f"b.{kind}", as_columnar(kind, pa.table({"messages": messages})))
+    assert files.texts(name, type="chat_template") == ['user:Qassistant:f{"x": null}']
 
 
 def test_a_truncated_arrow_file_is_refused(files):
