@@ -20,6 +20,10 @@ constexpr std::string_view base_fingerprint_name = "zrun-base.txt";
 constexpr std::string_view generation_config_name = "generation_config.json";
 constexpr int64_t max_model_config_bytes = 16 * mebi;
 constexpr std::string_view trainer_state_name = "trainer_state.json";
+// transformers prefers these to the tokenizer files that zrun saves, so none may be left beside them.
+constexpr std::string_view named_templates_folder_name = "additional_chat_templates";
+constexpr std::string_view processor_template_name = "chat_template.json";
+constexpr std::string_view tekken_name = "tekken.json";
 // Copied from the base model, where it has them.
 constexpr auto companion_names = std::to_array<std::string_view>(
     {generation_config_name, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",

@@ -69,7 +69,9 @@ std::vector<std::string> OutputFolder::files_in_the_way(const Path& staged,
   const std::vector<std::string> arriving = files_.list(staged);
   std::vector<std::string> names = files_.list(folder_);
   std::erase_if(names, [&](const std::string& name) {
-    return !is_model_file(name) && !std::ranges::binary_search(arriving, name) &&
+    const bool overrules_tokenizer =
+        name == named_templates_folder_name || name == processor_template_name || name == tekken_name;
+    return !is_model_file(name) && !overrules_tokenizer && !std::ranges::binary_search(arriving, name) &&
            !(earlier && earlier->stamps.contains(name));
   });
   std::ranges::stable_partition(names, is_config_file);

@@ -18,6 +18,16 @@ struct Source {
   StateField field;
 };
 
+void add_named_templates(const Path& model, SmallFiles& small_files) {
+  const Path folder = model / named_templates_folder_name;
+  if (!local_files().exists(folder)) return;
+  for (const std::string& name : local_files().list(folder)) {
+    if (!name.ends_with(".jinja")) continue;
+    small_files[fmt::format("{}/{}", named_templates_folder_name, name)] =
+        read_file(local_files(), folder / name, max_model_config_bytes);
+  }
+}
+
 class Exporter {
  public:
   Exporter(FileSystem& files, const ExportRequest& request, const StagedFolder& staged, SavedState& state,
@@ -118,6 +128,7 @@ class Exporter {
     SmallFiles small_files;
     if (request_.model) {
       small_files = read_companions(*request_.model, type);
+      add_named_templates(*request_.model, small_files);
     } else {
       if (const auto text = read_small_file(config_name, true)) {
         const std::string origin = (state_.folder() / config_name).string();
@@ -143,7 +154,13 @@ class Exporter {
   }
 
   void write_small_files(const SmallFiles& small_files) {
-    for (const auto& [name, text] : small_files) write_file(files_, staged_.path() / name, text);
+    for (const auto& [name, text] : small_files) {
+      const Path path = staged_.path() / name;
+      const bool is_in_subfolder = Path(name).has_parent_path();
+      if (is_in_subfolder) files_.make_folders(path.parent_path());
+      write_file(files_, path, text);
+      if (is_in_subfolder) files_.sync_folder(path.parent_path());
+    }
   }
 
   void begin(int64_t tensor_bytes, const SmallFiles& small_files) {

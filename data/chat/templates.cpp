@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "core/text_file.h"
+#include "data/tokenizer/tokenizer_config.h"
 
 namespace zrun {
 namespace {
@@ -16,17 +17,41 @@ constexpr std::string_view llama3_source =
     R"({{ turn.content | trim + '<|eot_id|>' }}{% endfor %})"
     R"({% if add_generation_prompt %}{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}{% endif %})";
 
-void read_template_key(const JsonFields& config, TokenizerTemplates& found) {
+// The key holds one template, a list of named ones, or an object of them.
+std::map<std::string, TemplateText> read_template_key(const TokenizerFolder& folder, std::string_view name) {
+  const Json file = folder.object(name);
+  const JsonFields config(file, folder.origin(name));
   const std::string origin = config.origin() + ": chat_template";
-  if (config.optional("chat_template").is_string()) {
-    found.plain = {config.text("chat_template"), origin};
-  } else if (config.has("chat_template")) {
+  const Json& value = config.optional("chat_template");
+  std::map<std::string, TemplateText> found;
+  if (value.is_string()) {
+    found["default"] = {value, origin};
+  } else if (value.is_object()) {
+    for (const auto& entry : value.items()) {
+      found[entry.key()] = {JsonFields(value, origin).text(entry.key()), origin};
+    }
+  } else if (!value.is_null()) {
     for (const Json& entry : config.array("chat_template")) {
       const JsonFields named(entry, origin);
-      if (named.text("name") == "default") found.plain = {named.text("template"), origin};
-      if (named.text("name") == "tool_use") found.for_tools = {named.text("template"), origin};
+      found[named.text("name")] = {named.text("template"), origin};
     }
   }
+  return found;
+}
+
+std::map<std::string, TemplateText> read_template_files(const Path& model_folder) {
+  std::map<std::string, TemplateText> found;
+  const auto read = [&](const std::string& name, const Path& path) {
+    found[name] = {read_text_file(path, max_template_file_bytes), path.string()};
+  };
+  if (local_files().exists(model_folder / chat_template_name))
+    read("default", model_folder / chat_template_name);
+  const Path others = model_folder / "additional_chat_templates";
+  if (!local_files().exists(others)) return found;
+  for (const Path name : local_files().list(others)) {
+    if (name.extension() == ".jinja" && !name.string().starts_with('.')) read(name.stem(), others / name);
+  }
+  return found;
 }
 
 std::string source_of(const std::optional<TemplateText>& text) { return text ? text->source : ""; }
@@ -38,23 +63,29 @@ TemplateText built_in_template(std::string_view name) {
           fmt::format("the template {}", name)};
 }
 
+// As in transformers, template files hide all templates of tokenizer_config.json. Where it would be left
+// without a default, the other places still give one.
+std::map<std::string, TemplateText> read_named_templates(const Path& model_folder) {
+  std::map<std::string, TemplateText> found = read_template_files(model_folder);
+  for (const std::string_view name : {tokenizer_config_name, std::string_view("chat_template.json")}) {
+    if (!found.contains("default")) found.merge(read_template_key({model_folder}, name));
+  }
+  return found;
+}
+
 TokenizerTemplates TokenizerTemplates::read(const Path& model_folder) {
   TokenizerTemplates found;
-  for (const char* name : {"special_tokens_map.json", "tokenizer_config.json"}) {
-    const Path path = model_folder / name;
-    if (!local_files().exists(path)) continue;
-    const Json config = read_json_object(path, 256 * mebi);
-    for (const auto& [key, value] : config.items()) {
-      const Json token = value.is_object() ? value.value("content", Json()) : value;
-      if (key.ends_with("_token") && token.is_string()) found.special_tokens[key] = token;
-    }
-    read_template_key({config, path.string()}, found);
+  for (const auto& [name, text] : read_named_templates(model_folder)) {
+    if (name == "default") found.plain = text;
+    if (name == "tool_use") found.for_tools = text;
   }
-  const auto read_file_into = [](std::optional<TemplateText>& text, const Path& path) {
-    if (local_files().exists(path)) text = {read_text_file(path, max_template_file_bytes), path.string()};
-  };
-  read_file_into(found.plain, model_folder / chat_template_name);
-  read_file_into(found.for_tools, model_folder / "additional_chat_templates/tool_use.jinja");
+  const TokenizerFolder folder{model_folder};
+  TokenizerConfig config = TokenizerConfig::read(folder, nullptr);
+  if (config.may_have_default_tokens && local_files().exists(model_folder / tokenizer_json_name)) {
+    const TokenizerJson tokenizer(folder);
+    config = TokenizerConfig::read(folder, &tokenizer);
+  }
+  for (const auto& [name, token] : config.named_tokens) found.special_tokens[name] = token.content;
   return found;
 }
 

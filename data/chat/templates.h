@@ -11,6 +11,9 @@ constexpr int64_t max_template_file_bytes = 1 * mebi;
 // "chatml" or "llama3".
 TemplateText built_in_template(std::string_view name);
 
+// All chat templates of a folder's tokenizer, by name. Among them may be "default" and "tool_use".
+std::map<std::string, TemplateText> read_named_templates(const Path& model_folder);
+
 // What a model folder's tokenizer brings to a chat.
 struct TokenizerTemplates {
   static TokenizerTemplates read(const Path& model_folder);

@@ -71,8 +71,9 @@ void AddedTokens::split(std::string_view text, std::vector<int32_t>& ids,
     const AddedToken* token = longest_at_start(text.substr(cursor));
     size_t begin = cursor;
     cursor += token != nullptr ? token->content.size() : 1;
-    if (token == nullptr || (token->single_word && (is_word_character(character_before(text, begin)) ||
-                                                    is_word_character(character_at(text, cursor))))) {
+    if (token == nullptr || token->stays_text ||
+        (token->single_word && (is_word_character(character_before(text, begin)) ||
+                                is_word_character(character_at(text, cursor))))) {
       continue;
     }
     // The library drops such a token or fails, depending on the space that is left.

@@ -18,6 +18,7 @@ struct AddedToken {
   bool single_word = false;
   bool strips_left = false;
   bool strips_right = false;
+  bool stays_text = false;  // It still hides the tokens that overlap it.
 };
 
 // Tokens that are found in the text before it is cut into words: the leftmost first, and there the longest.

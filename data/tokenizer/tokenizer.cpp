@@ -2,50 +2,44 @@
 
 #include "core/hash.h"
 #include "core/text.h"
-#include "core/text_file.h"
 #include "data/tokenizer/added_tokens.h"
 #include "data/tokenizer/normalizer.h"
 #include "data/tokenizer/pre_tokenizer.h"
+#include "data/tokenizer/tokenizer_definition.h"
 
 namespace zrun {
 namespace {
 
-constexpr int64_t max_file_bytes = 256 * mebi;
 // A search for added tokens may read this far from each byte of a text.
 constexpr size_t longest_added_token_bytes = kibi;
 constexpr size_t most_template_tokens = 256;
 
-Json read_end_token(const Path& folder) {
-  for (const auto& [name, key] : {std::pair{"tokenizer_config.json", "eos_token"},
-                                  {"special_tokens_map.json", "eos_token"},
-                                  {"config.json", "eos_token_id"}}) {
-    if (!local_files().exists(folder / name)) continue;
-    Json token = read_json_object(folder / name, max_file_bytes).value(key, Json());
-    if (token.is_object()) token = token.value("content", Json());
-    if (token.is_array()) token = token.empty() ? Json() : Json(token[0]);
-    if (!token.is_null()) return token;
-  }
-  return {};
+Json end_token_of(const TokenizerConfig& config) {
+  if (const std::optional<std::string> named = config.named_token("eos_token")) return *named;
+  const Json ids = config.model.value("eos_token_id", Json());
+  return ids.empty() ? Json() : ids.front();
 }
 
 }  // namespace
 
 TokenizerFiles TokenizerFiles::read(const Path& model_folder) {
-  const Path path = model_folder / "tokenizer.json";
-  if (!local_files().exists(path)) {
-    throw InputError(
-        "{} is missing, and text needs it; add it to the model's folder or use a pre-tokenized dataset",
-        path.string());
-  }
-  return {path, read_text_file(path, max_file_bytes), read_end_token(model_folder)};
+  return of(TokenizerDefinition({model_folder}));
 }
 
-std::string TokenizerFiles::sha256() const { return zrun::sha256(zrun::sha256(json) + end_token.dump()); }
+TokenizerFiles TokenizerFiles::of(const TokenizerDefinition& definition) {
+  return {definition.json.origin(), definition.json.text(), end_token_of(definition.config),
+          definition.is_amended, definition.config.is_set("split_special_tokens")};
+}
+
+std::string TokenizerFiles::sha256() const {
+  return zrun::sha256(zrun::sha256(json) + end_token.dump() + (splits_special_tokens ? " split" : ""));
+}
 
 struct Tokenizer::Tables {
   Tables(const TokenizerFiles& files, const JsonFields& fields);
 
-  void read_added_tokens(const JsonFields& fields);
+  void read_added_tokens(const JsonFields& fields, bool splits_special_tokens);
+  void add_end_token(const std::string& content, bool splits_special_tokens);
   void read_post_processor(const JsonFields& fields);
   void read_template(const JsonFields& step);
   std::optional<int32_t> find_token(std::string_view content) const;
@@ -75,7 +69,7 @@ Tokenizer::Tables::Tables(const TokenizerFiles& files, const JsonFields& fields)
   for (const auto& [token, id] : model.vocabulary()) {
     if (std::optional<std::string> text = model.text_of(token)) spellings[id] = std::move(*text);
   }
-  if (fields.has("added_tokens")) read_added_tokens(fields);
+  if (fields.has("added_tokens")) read_added_tokens(fields, files.splits_special_tokens);
   read_post_processor(fields);
   const std::optional<int32_t> end = find_end_token(files.end_token);
   if (!end) {
@@ -83,20 +77,33 @@ Tokenizer::Tables::Tables(const TokenizerFiles& files, const JsonFields& fields)
                      files.path.string(), files.end_token.is_null() ? "" : " " + describe(files.end_token));
   }
   end_token = *end;
+  if (files.end_token.is_string()) add_end_token(files.end_token, files.splits_special_tokens);
 }
 
-void Tokenizer::Tables::read_added_tokens(const JsonFields& fields) {
+// A run may name any entry of the vocabulary, and transformers makes an added token of a named one.
+void Tokenizer::Tables::add_end_token(const std::string& content, bool splits_special_tokens) {
+  if (content.empty() || content.size() > longest_added_token_bytes || model.find(content) != end_token ||
+      !added_ids.emplace(content, end_token).second) {
+    return;
+  }
+  raw_tokens.add({.content = content, .id = end_token, .stays_text = splits_special_tokens});
+  longest_added_bytes = std::max(longest_added_bytes, content.size());
+}
+
+void Tokenizer::Tables::read_added_tokens(const JsonFields& fields, bool splits_special_tokens) {
   auto next_id = static_cast<int32_t>(model.vocabulary().size());
   for (const Json& entry : fields.array("added_tokens")) {
     const JsonFields added(entry, fields.origin() + ": added_tokens");
     const std::string content = added.text("content");
     if (content.empty()) continue;
-    const bool normalized = added.flag_or("normalized", !added.flag_or("special", false));
+    const bool special = added.flag_or("special", false);
+    const bool normalized = added.flag_or("normalized", !special);
     const AddedToken token{.content = normalized ? normalizer.normalize(content, PieceStart::text) : content,
                            .id = static_cast<int32_t>(added.integer("id", 0, max_token_id)),
                            .single_word = added.flag_or("single_word", false),
                            .strips_left = added.flag_or("lstrip", false),
-                           .strips_right = added.flag_or("rstrip", false)};
+                           .strips_right = added.flag_or("rstrip", false),
+                           .stays_text = special && splits_special_tokens};
     if (token.content.empty() || token.content.size() > longest_added_token_bytes) {
       added.reject("content",
                    fmt::format("1 to {} bytes long once it is normalized", longest_added_token_bytes));
@@ -169,7 +176,7 @@ std::optional<int32_t> Tokenizer::Tables::find_end_token(const Json& token) cons
   }
   if (!token.is_string()) return std::nullopt;
   const auto& content = token.get_ref<const std::string&>();
-  if (!pre_tokenizer.is_byte_level()) return find_token(content);
+  if (!pre_tokenizer.is_byte_level() || added_ids.contains(content)) return find_token(content);
   // A byte-level vocabulary has an alphabet of its own, and the token is named in plain text.
   std::optional<int32_t> lowest;
   for (const auto& [id, text] : spellings) {
@@ -196,6 +203,15 @@ void Tokenizer::Tables::encode(std::string_view text, PieceStart start, BytePair
 Tokenizer::Tokenizer(const TokenizerFiles& files)
     : tables_(std::make_shared<const Tables>(
           files, JsonFields(parse_json(files.json, files.path.string()), files.path.string()))) {}
+
+bool Tokenizer::can_read(const TokenizerFiles& files) {
+  try {
+    const Tokenizer tokenizer(files);
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
 
 void Tokenizer::encode(std::string_view text, std::vector<int32_t>& ids) {
   tables_->encode(text, PieceStart::text, workspace_, ids);

@@ -9,16 +9,20 @@
 
 namespace zrun {
 
+struct TokenizerDefinition;
+
 // What a model folder says about its tokenizer, not yet parsed, because a cached dataset does not need that.
 struct TokenizerFiles {
   static TokenizerFiles read(const Path& model_folder);
-  std::string sha256() const;
+  static TokenizerFiles of(const TokenizerDefinition& definition);
+  std::string sha256() const;  // Of all that decides the ids.
 
   Path path;
-  std::string json;
-  Json end_token;  // Its text or its id; null if the folder names none.
+  std::string json;  // With the tokens that only the folder's other files declare.
+  Json end_token;    // Its text or its id; null if the folder names none.
   // Whether the folder's other files make the ids differ from those of tokenizer.json alone.
   bool is_amended = false;
+  bool splits_special_tokens = false;  // If so, they are not looked for in a text.
 };
 
 // Gives the ids that the `tokenizers` library gives, for BPE on bytes or in the manner of SentencePiece.
@@ -26,6 +30,7 @@ struct TokenizerFiles {
 class Tokenizer {
  public:
   explicit Tokenizer(const TokenizerFiles& files);
+  static bool can_read(const TokenizerFiles& files);
 
   // Appends the ids of valid UTF-8, without prefix() and suffix().
   void encode(std::string_view text, std::vector<int32_t>& ids);

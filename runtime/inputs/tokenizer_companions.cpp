@@ -2,65 +2,93 @@
 
 #include "data/chat/templates.h"
 #include "data/tokenizer/tokenizer.h"
+#include "runtime/inputs/saved_templates.h"
+#include "runtime/inputs/saved_token_ids.h"
 
 namespace zrun {
 namespace {
 
-// Nothing if the model has no template, or keeps the tokenizer's several.
-std::optional<TemplateText> template_to_save(const Config& config, const Path& folder, const Notify& notify) {
-  std::map<std::string, std::optional<TemplateText>> used;
-  for (const DatasetSource& source : config.datasets) {
-    const std::optional<TemplateText>& own = source.chat.own_template;
-    if (source.type == RowType::chat) used[own ? own->source : ""] = own;
-  }
-  if (used.size() > 1) {
-    notify(
-        "note: the datasets use several chat templates; the top-level one, or else the tokenizer's, is "
-        "saved");
-  }
-  std::optional<TemplateText> chosen = used.size() == 1 ? used.begin()->second : config.chat_template.text();
-  if (chosen || used.empty()) return chosen;
-  const TokenizerTemplates own = TokenizerTemplates::read(folder);
-  return own.for_tools ? std::nullopt : own.plain;
+bool has_dataset(const Config& config, const std::function<bool(RowType)>& is_wanted) {
+  return std::ranges::any_of(config.datasets, is_wanted, &DatasetSource::type);
 }
 
-// A file that lacks the key, or has that value, stays as it is.
-void replace_member(SmallFiles& files, const std::string& name, const char* key, const std::string& value) {
-  const auto text = files.find(name);
-  if (text == files.end()) return;
-  OrderedJson fields = parse_ordered_json(text->second, name);
-  if (!fields.contains(key) || fields[key] == value) return;
-  fields[key] = value;
-  text->second = fields.dump(2, ' ', false, OrderedJson::error_handler_t::replace) + "\n";
+// Pre-tokenized data needs no tokenizer. Other data reports the error when it is read.
+std::optional<TokenizerDefinition> readable_tokenizer(const Path& folder, const SmallFiles& files) {
+  try {
+    return TokenizerDefinition({folder, &files});
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
 }
 
-void add_stop_tokens(const std::vector<std::string>& tokens, const Path& folder, SmallFiles& files) {
-  TokenizerFiles tokenizer_files = TokenizerFiles::read(folder);
-  if (tokenizer_files.end_token.is_null()) tokenizer_files.end_token = tokens.back();
-  const Tokenizer tokenizer(tokenizer_files);
-  const Path own = folder / generation_config_name;
-  Json settings = local_files().exists(own) ? read_json_object(own, mebi) : Json::object();
-  Json ids = settings.value("eos_token_id", Json());
-  if (!ids.is_array()) ids = Json::array({ids.is_number() ? ids : Json(tokenizer.end_token())});
-  for (const std::string& token : tokens) {
-    const std::optional<int32_t> id = tokenizer.find_token(token);
-    if (!id) {
-      throw InputError(
-          "{} is not a token of the model, and zrun adds none; check eot_tokens and special_tokens",
-          in_quotes(token));
-    }
-    if (std::ranges::count(ids, Json(*id)) == 0) ids.push_back(*id);
+int32_t require_token(TokenizerDefinition& tokenizer, const std::string& token) {
+  const std::optional<int32_t> id = tokenizer.json.find_token(token);
+  if (!id) {
+    throw InputError(
+        "{} is not a token of the model, and zrun adds none; check eot_tokens and special_tokens",
+        in_quotes(token));
   }
-  settings["eos_token_id"] = ids;
-  files[std::string(generation_config_name)] = settings.dump(2) + "\n";
+  return *id;
+}
+
+void name_end_token(TokenizerDefinition& tokenizer, const std::string& token) {
+  require_token(tokenizer, token);
+  if (tokenizer.json.find_added(token) == nullptr) tokenizer.json.add_token({.content = token});
+  if (!tokenizer.can_name(token)) {
+    throw InputError(
+        "transformers would drop the options of {} once it is a qwen2 model's eos_token; list it in "
+        "eot_tokens "
+        "instead",
+        in_quotes(token));
+  }
+  tokenizer.config.name_token("eos_token", {.content = token});
+}
+
+// Nothing is padded in training, so a pad token that the model lacks need not stop a run.
+void name_pad_token(TokenizerDefinition& tokenizer, const std::string& token, const Notify& notify) {
+  TokenizerConfig& config = tokenizer.config;
+  if (tokenizer.can_name(token)) return config.name_token("pad_token", {.content = token});
+  const std::optional<std::string> other =
+      config.named_token("pad_token") ? config.named_token("pad_token") : config.named_token("eos_token");
+  if (other) config.name_token("pad_token", {.content = *other});
+  notify(fmt::format("note: pad_token {} is no special token of the model, and zrun adds none; {} is saved",
+                     in_quotes(token), other ? in_quotes(*other) : "none"));
+}
+
+void save_tokenizer(const TokenizerDefinition& tokenizer, SmallFiles& files) {
+  for (auto& [name, text] : tokenizer.files_to_save()) {
+    if (name != special_tokens_map_name || files.contains(name)) files[name] = std::move(text);
+  }
+}
+
+// Changes nothing else, because pre-tokenized rows have the ids of the class that the files name.
+void save_named_token(const std::string& key, const std::string& token, const Path& folder,
+                      SmallFiles& files) {
+  for (const std::string_view name : {tokenizer_config_name, special_tokens_map_name}) {
+    if (name == special_tokens_map_name && !files.contains(std::string(name))) continue;
+    Json fields = TokenizerFolder{folder, &files}.object(name);
+    if (fields[key] == token) continue;
+    fields[key] = token;
+    files[std::string(name)] = fields.dump(2) + "\n";
+  }
 }
 
 }  // namespace
 
-// They would need a new embedding, or a tokenizer that starts its texts with another token.
 void refuse_other_special_tokens(const Config& config, const Path& model_folder) {
+  if (has_dataset(config, [](RowType type) { return type == RowType::chat; }) &&
+      TokenizerConfig::read({model_folder}, nullptr).is_set("split_special_tokens")) {
+    throw InputError(
+        "{} sets split_special_tokens, so a chat's special tokens would be spelled out and no turn would "
+        "end; "
+        "set it to false",
+        (model_folder / tokenizer_config_name).string());
+  }
+  // They would need a new embedding, or a tokenizer that starts its texts with another token.
   std::map<std::string, std::string> others = config.special_tokens;
-  if (others.erase("eos_token"); others.empty()) return;
+  others.erase("eos_token");
+  others.erase("pad_token");
+  if (others.empty()) return;
   std::map<std::string, std::string> own = TokenizerTemplates::read(model_folder).special_tokens;
   for (const auto& [name, token] : others) {
     if (own[name] == token) continue;
@@ -71,20 +99,61 @@ void refuse_other_special_tokens(const Config& config, const Path& model_folder)
 
 void adapt_tokenizer_files(const Config& config, const Path& model_folder, SmallFiles& files,
                            const Notify& notify) {
-  if (const std::optional<TemplateText> text = template_to_save(config, model_folder, notify)) {
-    files[std::string(chat_template_name)] = text->source;
-    // Older versions of transformers read only this.
-    replace_member(files, "tokenizer_config.json", "chat_template", text->source);
-  }
   refuse_other_special_tokens(config, model_folder);
-  std::vector<std::string> stops = config.eot_tokens;
-  if (!config.end_token().empty()) {
-    stops.push_back(config.end_token());
-    for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
-      replace_member(files, name, "eos_token", stops.back());
+  const auto pad = config.special_tokens.find("pad_token");
+  const bool names_pad = pad != config.special_tokens.end();
+  const bool needs_ids = !config.eot_tokens.empty() || !config.end_token().empty();
+  std::optional<TokenizerDefinition> tokenizer =
+      needs_ids ? TokenizerDefinition({model_folder, &files}) : readable_tokenizer(model_folder, files);
+  if (tokenizer) {
+    if (!config.end_token().empty()) name_end_token(*tokenizer, config.end_token());
+    if (names_pad) name_pad_token(*tokenizer, pad->second, notify);
+    std::vector<int32_t> turn_ends;
+    turn_ends.reserve(config.eot_tokens.size());
+    for (const std::string& token : config.eot_tokens) turn_ends.push_back(require_token(*tokenizer, token));
+    align_token_ids(*tokenizer, turn_ends, model_folder, files);
+
+    if (has_dataset(config, [](RowType type) { return type != RowType::tokenized; })) {
+      save_tokenizer(*tokenizer, files);
+    } else {
+      for (const std::string name : {"eos_token", "pad_token"}) {
+        const std::optional<std::string> token = tokenizer->config.named_token(name);
+        if (token && config.special_tokens.contains(name))
+          save_named_token(name, *token, model_folder, files);
+      }
     }
+  } else if (names_pad && files.contains(std::string(tokenizer_config_name))) {
+    save_named_token(pad->first, pad->second, model_folder, files);
   }
-  if (!stops.empty()) add_stop_tokens(stops, model_folder, files);
+  save_chat_templates(config, model_folder, files, notify);
+}
+
+void adapt_tokenizer_files(const Path& model_folder, SmallFiles& files) {
+  if (const std::optional<TokenizerDefinition> tokenizer = readable_tokenizer(model_folder, files)) {
+    align_token_ids(*tokenizer, {}, model_folder, files);
+    if (Tokenizer::can_read(TokenizerFiles::of(*tokenizer))) save_tokenizer(*tokenizer, files);
+  }
+  keep_chat_templates(model_folder, files);
+}
+
+void take_adapters_tokenizer(FileSystem& disk, const Path& model_folder, const Path& adapter,
+                             SmallFiles& files) {
+  const auto adapter_has = [&](std::string_view name) { return disk.exists(adapter / name); };
+  const bool has_own_templates = adapter_has(tokenizer_config_name) || adapter_has(chat_template_name);
+  // What is left of the model's tokenizer would overrule the adapter's.
+  std::erase_if(files, [&](const auto& file) {
+    const std::string& name = file.first;
+    if (name == chat_template_name) return has_own_templates && !adapter_has(name);
+    const bool declares_tokens =
+        name == special_tokens_map_name || name == added_tokens_name || name == tekken_name;
+    return declares_tokens && !adapter_has(name) && adapter_has(tokenizer_config_name) &&
+           adapter_has(tokenizer_json_name);
+  });
+  files.erase(std::string(processor_template_name));
+  keep_chat_templates(has_own_templates ? adapter : model_folder, files);
+  if (const std::optional<TokenizerDefinition> tokenizer = readable_tokenizer(adapter, files)) {
+    align_token_ids(*tokenizer, {}, adapter, files);
+  }
 }
 
 }  // namespace zrun

@@ -4,6 +4,7 @@
 
 #include "checkpoint/model_files.h"
 #include "model/lora.h"
+#include "runtime/inputs/saved_token_ids.h"
 #include "runtime/inputs/tokenizer_companions.h"
 
 namespace zrun {
@@ -72,12 +73,23 @@ TunedModel describe_adapted_model(const Config& config, const Path& folder) {
                    LoraSpec{adapter.rank, adapter.scale(), adapter.dropout,
                             config.lora.plus_ratio.value_or(1), targets_all, targets});
   if (saved) require_same_targets(config.lora, model, model.saved_adapter.emplace(std::move(*saved)));
-  std::erase_if(model.companion_files, [](const auto& file) {
-    return file.first == config_name || file.first == generation_config_name || is_remote_code(file.first);
-  });
   model.companion_files[std::string(adapter_config_name)] =
       adapter.json(config.base_model.string(), adapted_modules(model.parameters));
   return model;
+}
+
+// PEFT takes the config, the code and the stop tokens from the base model. An adapter's own
+// generation_config.json is for a merge, and for those who pass it to generate().
+void leave_to_base_model(const std::vector<int32_t>& base_stops, TunedModel& model, const Notify& notify) {
+  const auto is_new = [&](int32_t id) { return std::ranges::count(base_stops, id) == 0; };
+  if (std::ranges::any_of(stop_token_ids(model.companion_files, model.folder), is_new)) {
+    notify(
+        "note: base_model does not stop at all of this run's end tokens, and PEFT reads none from an "
+        "adapter; "
+        "merge the adapter, or give generate() its generation_config.json");
+  }
+  std::erase_if(model.companion_files,
+                [](const auto& file) { return file.first == config_name || is_remote_code(file.first); });
 }
 
 }  // namespace
@@ -85,7 +97,10 @@ TunedModel describe_adapted_model(const Config& config, const Path& folder) {
 TunedModel describe_tuned_model(const Config& config, const Path& folder, const Notify& notify) {
   TunedModel model =
       config.trains_lora ? describe_adapted_model(config, folder) : TunedModel(folder, config.weight_type());
+  const std::vector<int32_t> base_stops = stop_token_ids(model.companion_files, folder);
+  // The spec has been read by now, so a new pad_token_id does not change what is trained.
   adapt_tokenizer_files(config, folder, model.companion_files, notify);
+  if (config.trains_lora) leave_to_base_model(base_stops, model, notify);
   return model;
 }
 

@@ -2,6 +2,8 @@
 
 #include "checkpoint/model_files.h"
 #include "runtime/inputs/model_origin.h"
+#include "runtime/inputs/saved_token_ids.h"
+#include "runtime/inputs/tokenizer_companions.h"
 #include "runtime/job.h"
 #include "runtime/library/arguments.h"
 #include "runtime/library/model_arguments.h"
@@ -9,23 +11,6 @@
 
 namespace zrun {
 namespace {
-
-Tokens default_stop_tokens(const BaseModel& base) {
-  Tokens tokens;
-  for (const std::string_view name : {generation_config_name, config_name}) {
-    const auto file = base.companion_files.find(std::string(name));
-    if (!tokens.empty() || file == base.companion_files.end()) continue;
-    const std::string origin = (base.folder / name).string();
-    const Json config = parse_json(file->second, origin);
-    const JsonFields fields(config, origin);
-    // A lone number iterates as itself, and null as nothing.
-    for (const Json& id : fields.optional("eos_token_id")) {
-      if (!id.is_number_integer()) fields.reject("eos_token_id", "a token id, or a list of them");
-      if (id >= 0 && id < base.spec.vocabulary) tokens.push_back(id.get<int32_t>());
-    }
-  }
-  return tokens;
-}
 
 ReplicaOptions replica_options_for(const ModelOptions& options, std::optional<int> gpu) {
   constexpr int64_t micro_batches_in_pass = 256;  // A call with more makes several passes.
@@ -58,7 +43,8 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
   const ModelOrigin origin = ModelOrigin::find(base_model, ranks, display);
   on_every_rank(ranks, [&] {
     model->base = std::make_unique<BaseModel>(origin.folder(), sizes.engine.weight_type);
-    model->stop_tokens = default_stop_tokens(*model->base);
+    adapt_tokenizer_files(origin.folder(), model->base->companion_files);
+    model->stop_tokens = stop_token_ids(model->base->companion_files, origin.folder());
   });
   const BaseModel& base = *model->base;
   require_same_model(base.parameters.layout, sizes.engine,

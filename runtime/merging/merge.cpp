@@ -7,9 +7,9 @@
 #include "core/folder_notes.h"
 #include "core/hash.h"
 #include "core/text.h"
-#include "data/chat/templates.h"
 #include "runtime/hardware/host_cores.h"
 #include "runtime/inputs/model_origin.h"
+#include "runtime/inputs/tokenizer_companions.h"
 #include "runtime/inputs/weight_proof.h"
 #include "runtime/merging/merged_weights.h"
 #include "runtime/publishing/model_card.h"
@@ -33,12 +33,9 @@ bool is_copied_with_model(const std::string& name) {
 
 SmallFiles gather_files_to_copy(FileSystem& files, const Path& model, const Path& adapter) {
   constexpr int64_t most_bytes = 256 * mebi;
-  // The adapter's tokenizer has the chat template that it was trained with.
-  const bool adapter_has_tokenizer = files.exists(adapter / "tokenizer_config.json");
   std::map<std::string, Path> sources;
   for (const std::string& name : files.list(model)) {
-    const bool is_replaced = adapter_has_tokenizer && name == chat_template_name;
-    if (is_copied_with_model(name) && !is_replaced) sources[name] = model / name;
+    if (is_copied_with_model(name)) sources[name] = model / name;
   }
   for (const std::string& name : files.list(adapter)) {
     if (std::ranges::count(companion_names, name) > 0) sources[name] = adapter / name;
@@ -54,6 +51,7 @@ SmallFiles gather_files_to_copy(FileSystem& files, const Path& model, const Path
           model.string(), format_bytes(most_bytes));
     }
   }
+  take_adapters_tokenizer(files, model, adapter, contents);
   return contents;
 }
 
