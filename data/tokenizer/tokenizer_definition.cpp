@@ -49,15 +49,16 @@ void add_numbered_tokens(const TokenizerConfig& config, TokenizerJson& json) {
   }
 }
 
-// Qwen2's class takes all options from its special tokens.
+// An added token keeps its options, and a new one gets those of its last mention. Qwen2's class drops them
+// all.
 void add_special_tokens(const TokenizerConfig& config, TokenizerJson& json) {
-  for (const DeclaredToken& token : special_tokens_of(config)) {
-    if (config.tokenizer_class == TokenizerClass::qwen2) {
-      json.add_token({.content = token.content});
-    } else if (json.find_added(token.content) == nullptr) {
-      json.add_token(token);
-    }
-  }
+  const bool drops_options = config.tokenizer_class == TokenizerClass::qwen2;
+  std::vector<DeclaredToken> tokens = special_tokens_of(config);
+  std::erase_if(tokens, [&](const DeclaredToken& token) {
+    return !drops_options && json.find_added(token.content) != nullptr;
+  });
+  for (const DeclaredToken& token : tokens)
+    json.add_token(drops_options ? DeclaredToken{.content = token.content} : token);
 }
 
 // After a Prepend normalizer, a normalized token is found only behind a space, so "Yes.</s>" would be spelled
@@ -121,10 +122,11 @@ bool is_what_qwen2_class_builds(const TokenizerJson& json) {
 Json generic_class_fields(const TokenizerConfig& config, const TokenizerJson& json) {
   Json fields = config.fields;
   for (const char* key :
-       {"add_bos_token", "add_eos_token", "add_prefix_space", "auto_map", "fast_tokenizer_files",
-        "fix_mistral_regex", "from_slow", "legacy", "tokenizer_file", "trust_remote_code"}) {
+       {"add_bos_token", "add_eos_token", "add_prefix_space", "auto_map", "fast_tokenizer_files", "from_slow",
+        "legacy", "tokenizer_file", "trust_remote_code"}) {
     fields.erase(key);
   }
+  if (fields.contains("fix_mistral_regex")) fields["fix_mistral_regex"] = false;
   fields["tokenizer_class"] = "PreTrainedTokenizerFast";
   // transformers 4 would also return token_type_ids, which generate() refuses.
   fields.emplace("model_input_names", Json::array({"input_ids", "attention_mask"}));

@@ -1,7 +1,5 @@
 #include "runtime/inputs/saved_templates.h"
 
-#include <fmt/ranges.h>
-
 #include <set>
 
 #include "data/chat/templates.h"
@@ -38,17 +36,6 @@ void write_templates(const NamedTemplates& templates, const Path& folder, SmallF
       config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
-std::string jinja_literal(const OrderedJson& value) {
-  if (value.is_null()) return "none";
-  if (!value.is_structured()) return value.dump();
-  std::vector<std::string> items;
-  for (const auto& [key, item] : value.items()) {
-    items.push_back((value.is_object() ? Json(key).dump() + ": " : "") + jinja_literal(item));
-  }
-  return value.is_object() ? fmt::format("{{ {} }}", fmt::join(items, ", "))
-                           : fmt::format("[{}]", fmt::join(items, ", "));
-}
-
 // Whoever prompts the model does not know the run's chat_template_kwargs, so they become the defaults.
 std::string with_default_variables(const std::string& source, const OrderedJson& variables) {
   const auto is_in_names = [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; };
@@ -59,7 +46,7 @@ std::string with_default_variables(const std::string& source, const OrderedJson&
       continue;
     }
     defaults += fmt::format("{{% if {0} is not defined %}}{{% set {0} = {1} %}}{{% endif %}}\n", name,
-                            jinja_literal(value));
+                            value.is_null() ? "none" : value.dump());
   }
   return defaults + source;
 }
