@@ -44,8 +44,9 @@ std::map<std::string, TemplateText> read_template_files(const Path& model_folder
   const auto read = [&](const std::string& name, const Path& path) {
     found[name] = {read_text_file(path, max_template_file_bytes), path.string()};
   };
-  if (local_files().exists(model_folder / chat_template_name))
+  if (local_files().exists(model_folder / chat_template_name)) {
     read("default", model_folder / chat_template_name);
+  }
   const Path others = model_folder / "additional_chat_templates";
   if (!local_files().exists(others)) return found;
   for (const Path name : local_files().list(others)) {

@@ -55,8 +55,9 @@ Json content_of(const Json& fields, std::string_view key) {
 void add_default_tokens(const TokenizerJson& tokenizer, TokenizerClass tokenizer_class, Json& declared) {
   std::map<std::string, std::string> defaults = default_tokens(tokenizer_class);
   if (const Json& padding = tokenizer.part("padding"); padding.is_object()) {
-    if (const Json pad = content_of(padding, "pad_token"); pad.is_string())
+    if (const Json pad = content_of(padding, "pad_token"); pad.is_string()) {
       defaults.emplace("pad_token", pad);
+    }
   }
   for (const auto& [name, token] : defaults) {
     if (tokenizer.find_added(token) != nullptr) declared.emplace(name, token);
@@ -100,8 +101,9 @@ void read_decoder(const JsonFields& fields, TokenizerConfig& config) {
 void read_added_tokens_file(const TokenizerFolder& folder, const Json& listed, TokenizerConfig& config) {
   std::set<Json> special;
   for (const Json& token : listed) special.insert(token.is_object() ? token.value("content", Json()) : token);
-  for (const std::string_view name : standard_token_names)
+  for (const std::string_view name : standard_token_names) {
     special.emplace(config.named_token(name).value_or(""));
+  }
   const Json ids = folder.object(added_tokens_name);
   const JsonFields fields(ids, folder.origin(added_tokens_name));
   for (const auto& member : ids.items()) {

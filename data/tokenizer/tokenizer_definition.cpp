@@ -57,8 +57,9 @@ void add_special_tokens(const TokenizerConfig& config, TokenizerJson& json) {
   std::erase_if(tokens, [&](const DeclaredToken& token) {
     return !drops_options && json.find_added(token.content) != nullptr;
   });
-  for (const DeclaredToken& token : tokens)
+  for (const DeclaredToken& token : tokens) {
     json.add_token(drops_options ? DeclaredToken{.content = token.content} : token);
+  }
 }
 
 // After a Prepend normalizer, a normalized token is found only behind a space, so "Yes.</s>" would be spelled
@@ -85,8 +86,9 @@ void fix_mistral_pattern(const TokenizerConfig& config, TokenizerJson& json) {
   constexpr int64_t largest_unaffected_vocabulary = 100'000;
   if (!config.is_set("fix_mistral_regex") || !json.part("pre_tokenizer").is_object()) return;
   const Json version = config.model.value("transformers_version", Json());
-  if (version.is_string() && (version >= "5" || config.model.value("model_type", Json()) != "mistral"))
+  if (version.is_string() && (version >= "5" || config.model.value("model_type", Json()) != "mistral")) {
     return;
+  }
   int64_t size = json.vocabulary_size();
   for (const auto& entry : json.added_tokens()) size = std::max<int64_t>(size, entry.id + 1);
   if (size <= largest_unaffected_vocabulary) return;
@@ -152,8 +154,9 @@ Json special_token_fields(const TokenizerConfig& config) {
   Json fields = Json::object();
   for (const auto& [name, token] : config.named_tokens) {
     if (name.ends_with("_token")) fields[name] = token.content;
-    if (std::ranges::count(standard_token_names, name) == 0)
+    if (std::ranges::count(standard_token_names, name) == 0) {
       fields["extra_special_tokens"][name] = token.content;
+    }
   }
   for (const DeclaredToken& token : config.extra_tokens) {
     fields["additional_special_tokens"].push_back(token.content);

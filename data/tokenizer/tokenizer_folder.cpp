@@ -20,8 +20,9 @@ std::optional<std::string> TokenizerFolder::text(std::string_view name) const {
 
 Json TokenizerFolder::object(std::string_view name) const {
   Json value = parse_json(text(name).value_or("{}"), origin(name));
-  if (!value.is_object())
+  if (!value.is_object()) {
     throw InputError("{}: expected a JSON object, not {}", origin(name), describe(value));
+  }
   return value;
 }
 

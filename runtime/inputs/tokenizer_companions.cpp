@@ -118,8 +118,9 @@ void adapt_tokenizer_files(const Config& config, const Path& model_folder, Small
     } else {
       for (const std::string name : {"eos_token", "pad_token"}) {
         const std::optional<std::string> token = tokenizer->config.named_token(name);
-        if (token && config.special_tokens.contains(name))
+        if (token && config.special_tokens.contains(name)) {
           save_named_token(name, *token, model_folder, files);
+        }
       }
     }
   } else if (names_pad && files.contains(std::string(tokenizer_config_name))) {
