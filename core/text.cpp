@@ -144,6 +144,14 @@ std::optional<std::string_view> nearest(std::string_view word, std::span<const s
   return best;
 }
 
+bool is_among(std::string_view name, std::span<const std::string_view> names) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+bool is_among(std::string_view name, std::initializer_list<std::string_view> names) {
+  return is_among(name, std::span(names));
+}
+
 std::string_view trim(std::string_view text) {
   constexpr std::string_view blanks = " \t\r\n";
   text.remove_prefix(std::min(text.find_first_not_of(blanks), text.size()));

@@ -45,6 +45,9 @@ std::string in_quotes(std::string_view text);
 // The candidate that `word` is probably a misspelling of.
 std::optional<std::string_view> nearest(std::string_view word, std::span<const std::string_view> candidates);
 
+bool is_among(std::string_view name, std::span<const std::string_view> names);
+bool is_among(std::string_view name, std::initializer_list<std::string_view> names);
+
 std::string_view trim(std::string_view text);
 std::string to_lower_ascii(std::string_view text);
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <string_view>
 
+#include "core/text.h"
 #include "data/source.h"
 
 // The names under which rows keep their parts.
@@ -28,13 +29,5 @@ AlpacaColumn alpaca_column(std::string_view name);
 // Whether the samples may depend on a top-level column. A reader need not decode any other, and may give
 // null for it.
 bool uses_column(const DatasetSource& source, std::string_view column);
-
-inline bool is_among(std::string_view name, std::span<const std::string_view> names) {
-  return std::ranges::find(names, name) != names.end();
-}
-
-inline bool is_among(std::string_view name, std::initializer_list<std::string_view> names) {
-  return is_among(name, std::span(names));
-}
 
 }  // namespace zrun

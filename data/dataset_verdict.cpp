@@ -155,12 +155,6 @@ std::vector<std::string> names_of_kind(const DatasetReport& report, Kind kind) {
   return names;
 }
 
-const std::pair<const Finding, Tally>& commonest(const DatasetReport& report, Kind kind) {
-  return *std::ranges::max_element(report.tallies(), {}, [&](const auto& entry) {
-    return entry.first.kind == kind ? entry.second.count : 0;
-  });
-}
-
 }  // namespace
 
 std::string summarize(const DatasetSource& source, const DatasetReport& report) {
@@ -181,7 +175,8 @@ std::string summarize(const DatasetSource& source, const DatasetReport& report) 
     if (std::string clause = describe_finding(finding, tally); !clause.empty())
       clauses.push_back(std::move(clause));
   }
-  mention(report.count(Kind::open_turn) + report.count(Kind::endless_turn) + report.count(Kind::cut_turn),
+  mention(report.count(Kind::open_turn) + report.count(Kind::endless_turn) +
+              report.count(Kind::spelled_out_stop) + report.count(Kind::cut_turn),
           "trained turn", "without an end-of-turn token");
   if (source.type == RowType::chat && !source.chat.training_field.empty() &&
       report.count(Kind::has_flag) == 0) {
@@ -207,17 +202,25 @@ std::string explain_missing_stop(const DatasetSource& source, const DatasetRepor
         "{}: the model would not learn to stop, because {}. If you mean that, set train_on_eos: none",
         source.label(), cause);
   };
-  if (report.count(Kind::endless_turn) > 0) {
-    const auto& [finding, tally] = commonest(report, Kind::endless_turn);
-    if (!none_ends && is_stray(tally.rows, report)) return "";
-    return explain(
-        fmt::format("the template ends {} with {} (first at {}), and generate() does not stop at that token; "
-                    "add it to eot_tokens",
-                    format_count(tally.count, "trained turn"), in_quotes(finding.name), tally.first_row));
+  for (const auto& [finding, tally] : report.tallies()) {
+    if (!none_ends && is_stray(tally.rows, report)) continue;
+    const std::string ending =
+        fmt::format("the template ends {} with {} (first at {})", format_count(tally.count, "trained turn"),
+                    in_quotes(finding.name), tally.first_row);
+    if (finding.kind == Kind::endless_turn) {
+      return explain(ending + ", and generate() does not stop at that token; add it to eot_tokens");
+    }
+    if (finding.kind == Kind::spelled_out_stop) {
+      return explain(
+          ending +
+          ", but the tokenizer spells that out instead of giving its token; declare it in "
+          "added_tokens_decoder of tokenizer_config.json, with 'normalized' and 'single_word' false");
+    }
   }
   if (!none_ends) return "";
-  if (report.count(Kind::open_turn) > 0) {
-    const std::string& closing = commonest(report, Kind::open_turn).first.name;
+  for (const auto& [finding, tally] : report.tallies()) {
+    if (finding.kind != Kind::open_turn) continue;
+    const std::string& closing = finding.name;
     return explain(fmt::format(
         "the template {}; use the model's own chat template, or one that writes {{{{ eos_token }}}} after "
         "each answer",

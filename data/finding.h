@@ -25,8 +25,9 @@ struct Finding {
     unmarked_answer,
     // How trained turns end.
     ended_turn,
-    open_turn,     // Named by the text that follows it.
-    endless_turn,  // It ends in a token at which generate() would not stop, which names it.
+    open_turn,         // Named by the text that follows it.
+    endless_turn,      // It ends in a token at which generate() would not stop, which names it.
+    spelled_out_stop,  // The text has a stop token there, which names it, but the ids do not.
     cut_turn,
     // What became of the row.
     too_long,

@@ -146,42 +146,58 @@ class TurnLabeller {
     }
   }
 
+  // The first token after an answer and what closes its calls, if no stop token shows where that is.
+  int64_t end_of_answer(const Segment& segment, std::string_view closing, Range after) {
+    if (segment.bytes.empty()) return after.begin;
+    if (!conversation_.variables["messages"][segment.message].contains("tool_calls")) {
+      return offsets_.tokens_before(segment.bytes.end);
+    }
+    std::string_view own = closing.substr(0, closing.find_last_not_of(" \t\n") + 1);
+    const bool ends_as_usual = own.ends_with(usual_closing());
+    if (ends_as_usual) own.remove_suffix(usual_closing().size());
+    const size_t shared = shared_start(own, text_after(segment));
+    const int64_t end = offsets_.tokens_before(segment.bytes.end + static_cast<int64_t>(shared));
+    const bool has_own_closer = !ends_as_usual && shared == own.size() && end > after.begin &&
+                                tokenizer_.is_added(row_.tokens[end - 1]);
+    return has_own_closer ? end - 1 : end;
+  }
+
   // Some templates end earlier turns with another token than the last. The others teach no stop.
   void label_answer_without_stop(const Segment& segment, int64_t first, Range after) {
     const std::string closing = finder_.closing_when_last(segment.message);
-    const std::string_view usual = trim(conversation_.chat_template->conventions().closing);
-    std::string_view own = trim(closing).empty()
-                               ? ""
-                               : std::string_view(closing).substr(0, trim(closing).end() - closing.data());
-    const bool has_calls = conversation_.variables["messages"][segment.message].contains("tool_calls");
-    const bool ends_as_usual = !has_calls || own.ends_with(usual);
-    own.remove_suffix(has_calls && ends_as_usual ? usual.size() : 0);
-    // What closes a call belongs to it.
-    const size_t call_closing =
-        has_calls ? shared_start(own, std::string_view(rendered_.text()).substr(segment.bytes.end)) : 0;
-    const int64_t end = std::min(segment.bytes.end + static_cast<int64_t>(call_closing), segment.room.end);
-    int64_t closer = segment.bytes.empty() ? after.begin : offsets_.tokens_before(end);
-    if (!ends_as_usual && call_closing == own.size() && closer > after.begin &&
-        tokenizer_.is_added(row_.tokens[closer - 1]))
-      --closer;
+    int64_t closer = end_of_answer(segment, closing, after);
     if (!has_markers_) set({first, closer}, true);
     if (!trains_ends() || offsets_.token_at(segment.bytes.begin) >= longest_row_) return;
 
     while (closer < after.end && is_space(closer)) ++closer;
-    const bool has_closer = !usual.empty() && closer < after.end && tokenizer_.is_added(row_.tokens[closer]);
+    const bool has_closer =
+        !usual_closing().empty() && closer < after.end && tokenizer_.is_added(row_.tokens[closer]);
     if (has_closer && !has_markers_ && stops_.train_on_eot != TrainedEnds::last)
       set({first, closer + 1}, true);
-    std::vector<int32_t> closing_tokens;
-    tokenizer_.encode(closing, closing_tokens);
-    if (std::ranges::any_of(closing_tokens,
-                            [&](int32_t token) { return stops_.trained_ends(token).has_value(); })) {
-      if (!has_closer) report(Kind::open_turn, usual);
-    } else if (has_closer) {
+    if (const std::string_view stop = stop_spelled_in(text_after(segment)); !stop.empty()) {
+      report(Kind::spelled_out_stop, stop);
+    } else if (!has_closer) {
+      report(Kind::open_turn, usual_closing());
+    } else if (stop_spelled_in(closing).empty()) {
       report(Kind::endless_turn, tokenizer_.spelling(row_.tokens[closer]));
-    } else {
-      report(Kind::open_turn, usual);
     }
   }
+
+  // Empty if the text has none.
+  std::string_view stop_spelled_in(std::string_view text) const {
+    std::vector<int32_t> stops = stops_.end_of_turn;
+    stops.push_back(stops_.eos);
+    for (const int32_t stop : stops) {
+      const std::string_view spelling = tokenizer_.spelling(stop);
+      if (!spelling.empty() && text.find(spelling) != std::string_view::npos) return spelling;
+    }
+    return "";
+  }
+
+  std::string_view text_after(const Segment& segment) const {
+    return std::string_view(rendered_.text()).substr(segment.bytes.end, segment.room.end - segment.bytes.end);
+  }
+  std::string_view usual_closing() const { return trim(conversation_.chat_template->conventions().closing); }
 
   bool trains_ends() const {
     return stops_.train_on_eos != TrainedEnds::none || stops_.train_on_eot != TrainedEnds::none;

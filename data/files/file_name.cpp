@@ -6,18 +6,14 @@
 namespace zrun {
 namespace {
 
-bool is_one_of(std::string_view extension, std::initializer_list<std::string_view> extensions) {
-  return std::ranges::find(extensions, extension) != extensions.end();
-}
-
 // Empty unless the name is that of data which zrun does not read.
 std::string_view advice_for_unsupported(const FileName& name) {
   if (name.compression == ".xz") return "unpack it, or compress it with gzip or zstd";
-  if (is_one_of(name.extension, {".zip", ".tar", ".tgz", ".7z", ".rar"})) {
+  if (is_among(name.extension, {".zip", ".tar", ".tgz", ".7z", ".rar"})) {
     return "unpack it, and give the files that it holds";
   }
-  if (is_one_of(name.extension, {".xlsx", ".xls", ".ods"})) return "save the sheet as CSV in UTF-8";
-  if (is_one_of(name.extension, {".orc", ".avro"})) return "convert it to JSON Lines or to Parquet";
+  if (is_among(name.extension, {".xlsx", ".xls", ".ods"})) return "save the sheet as CSV in UTF-8";
+  if (is_among(name.extension, {".orc", ".avro"})) return "convert it to JSON Lines or to Parquet";
   return {};
 }
 
@@ -30,16 +26,16 @@ FileName::FileName(Path path) : stem(std::move(path)) {
     return last;
   };
   extension = take_extension();
-  if (is_one_of(extension, {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".lz4", ".xz"})) {
+  if (is_among(extension, {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".lz4", ".xz"})) {
     compression = std::exchange(extension, take_extension());
   }
 }
 
 std::optional<FileFormat> FileName::format() const {
-  if (is_one_of(extension, {".jsonl", ".json", ".ndjson", ".jsonlines", ".jl"})) return FileFormat::json;
-  if (is_one_of(extension, {".csv", ".tsv"})) return FileFormat::csv;
-  if (is_one_of(extension, {".arrow", ".arrows", ".feather"})) return FileFormat::arrow;
-  if (is_one_of(extension, {".parquet", ".pq"})) return FileFormat::parquet;
+  if (is_among(extension, {".jsonl", ".json", ".ndjson", ".jsonlines", ".jl"})) return FileFormat::json;
+  if (is_among(extension, {".csv", ".tsv"})) return FileFormat::csv;
+  if (is_among(extension, {".arrow", ".arrows", ".feather"})) return FileFormat::arrow;
+  if (is_among(extension, {".parquet", ".pq"})) return FileFormat::parquet;
   if (extension == ".txt") return FileFormat::text;
   return std::nullopt;
 }

@@ -15,10 +15,6 @@ namespace {
 using PathList = std::vector<std::string>;
 using FilesBySplit = std::map<std::string, PathList>;
 
-bool is_listed(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::ranges::find(words, word) != words.end();
-}
-
 PathList paths_where(const PathList& paths, const std::function<bool(const std::string&)>& holds) {
   PathList found;
   std::ranges::copy_if(paths, std::back_inserter(found), holds);
@@ -80,8 +76,8 @@ bool is_data_file(const std::string& path) {
 // Among plain texts, these are meant to be trained too, although no rule picks them.
 bool is_other_document(const std::string& path) {
   return !is_skipped_by_wildcards(path) &&
-         is_listed(FileName(path).extension, {"", ".md", ".markdown", ".rst", ".text", ".tex", ".html",
-                                              ".htm", ".pdf", ".doc", ".docx", ".rtf", ".epub"});
+         is_among(FileName(path).extension, {"", ".md", ".markdown", ".rst", ".text", ".tex", ".html", ".htm",
+                                             ".pdf", ".doc", ".docx", ".rtf", ".epub"});
 }
 
 // Whether the file is about the data, so that leaving it out loses no rows.
@@ -89,16 +85,16 @@ bool is_note(const std::string& path, const DatasetSource& source) {
   const FileName name(path);
   const std::string stem = to_lower_ascii(name.stem.filename().string());
   if (name.extension == ".json") {
-    return is_listed(
+    return is_among(
         stem, {"metadata", "meta", "manifest", "stats", "statistics", "schema", "croissant", "info", "state",
                "dataset-metadata", "datapackage", "tokenizer", "tokenizer_config"});
   }
   if (name.extension != ".txt" && name.is_data()) return false;
   const bool may_use_text = source.type == RowType::completion || source.format;
   return !may_use_text ||
-         is_listed(stem.substr(0, stem.find_first_of("-_.")), {"readme", "license", "licence"}) ||
-         is_listed(stem, {"copying", "notice", "citation", "changelog", "authors", "contributing",
-                          "requirements", "makefile", "checksums", "md5sum", "md5sums", "sha256sums"});
+         is_among(stem.substr(0, stem.find_first_of("-_.")), {"readme", "license", "licence"}) ||
+         is_among(stem, {"copying", "notice", "citation", "changelog", "authors", "contributing",
+                         "requirements", "makefile", "checksums", "md5sum", "md5sums", "sha256sums"});
 }
 
 // Files of one kind are trained together. An earlier kind wins a tie.
@@ -197,8 +193,8 @@ bool is_skipped_by_wildcards(const std::string& path, const std::string& pattern
   const std::string name = Path(path).filename();
   return (is_hidden(path) && !is_hidden(pattern)) ||
          (name != Path(pattern).filename() &&
-          is_listed(name, {"README.md", "config.json", "dataset_info.json", "dataset_infos.json",
-                           "dataset_dict.json", "dummy_data.zip"}));
+          is_among(name, {"README.md", "config.json", "dataset_info.json", "dataset_infos.json",
+                          "dataset_dict.json", "dummy_data.zip"}));
 }
 
 void refuse_files_without_split(const DatasetSource& source, const PathList& paths,

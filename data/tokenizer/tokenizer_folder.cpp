@@ -26,4 +26,25 @@ Json TokenizerFolder::object(std::string_view name) const {
   return value;
 }
 
+int64_t vocabulary_of(const Json& config) {
+  const Json size = config.value("vocab_size", Json());
+  return size.is_number_integer() ? size.get<int64_t>() : std::numeric_limits<int32_t>::max();
+}
+
+std::vector<int32_t> stop_token_ids(const TokenizerFolder& texts) {
+  const int64_t vocabulary = vocabulary_of(texts.object("config.json"));
+  std::vector<int32_t> ids;
+  for (const std::string_view name : {"generation_config.json", "config.json"}) {
+    const Json config = texts.object(name);
+    const JsonFields fields(config, texts.origin(name));
+    // A lone number iterates as itself, and null as nothing.
+    for (const Json& id : fields.optional("eos_token_id")) {
+      if (!id.is_number_integer()) fields.reject("eos_token_id", "a token id, or a list of them");
+      if (id >= 0 && id < vocabulary) ids.push_back(id.get<int32_t>());
+    }
+    if (!ids.empty()) break;
+  }
+  return ids;
+}
+
 }  // namespace zrun

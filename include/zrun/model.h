@@ -34,7 +34,7 @@ struct ModelOptions {
   bool reinit_weights = false;  // Draws the weights at random, and needs no file of them.
 };
 
-// The model's generation_config.json gives the stop tokens, and nothing else.
+// The model's generation_config.json and its tokenizer give the stop tokens, and nothing else.
 struct SampleOptions {
   std::int64_t max_new_tokens = 128;
   double temperature = 1;  // 0 takes the likeliest token.

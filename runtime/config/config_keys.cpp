@@ -45,12 +45,13 @@ void set_target_modules(LoraKeys& lora, Value value) {
   lora.targets_linear |= std::erase(lora.target_modules, "all-linear") > 0;
 }
 
-// Nothing is padded, so that token cannot change the result.
 void set_special_tokens(Config& config, Value value) {
   if (value.is_off()) return;
   for (const auto& [name, token] : value.members()) {
-    if (name == "pad_token" || token.is_off()) continue;
-    if (name != "eos_token" && name != "bos_token" && name != "unk_token") throw UnsupportedKey(token.key());
+    if (token.is_off()) continue;
+    if (name != "eos_token" && name != "bos_token" && name != "unk_token" && name != "pad_token") {
+      throw UnsupportedKey(token.key());
+    }
     config.special_tokens[name] = token.text();
   }
 }

@@ -55,7 +55,11 @@ void ModelOrigin::fetch_description(ProgressDisplay& display) const {
   }
   std::vector<std::string> names(companion_names.begin(), companion_names.end());
   names.emplace_back(config_name);
-  if (cached_) std::ranges::copy_if(cached_->paths(), std::back_inserter(names), is_remote_code);
+  const auto is_wanted = [](const std::string& path) {
+    return is_remote_code(path) || path == processor_template_name ||
+           Path(path).parent_path() == named_templates_folder_name;
+  };
+  if (cached_) std::ranges::copy_if(cached_->paths(), std::back_inserter(names), is_wanted);
   fetch(names, display);
 }
 

@@ -5,11 +5,6 @@
 namespace zrun {
 namespace {
 
-int64_t vocabulary_of(const Json& config) {
-  const Json size = config.value("vocab_size", Json());
-  return size.is_number_integer() ? size.get<int64_t>() : std::numeric_limits<int32_t>::max();
-}
-
 // Without a generation_config.json, transformers takes the settings from config.json.
 Json generation_settings_in(const Json& config) {
   std::vector<const char*> keys{"bos_token_id", "pad_token_id", "max_length", "repetition_penalty"};
@@ -26,23 +21,6 @@ Json generation_settings_in(const Json& config) {
 
 }  // namespace
 
-std::vector<int32_t> stop_token_ids(const SmallFiles& files, const Path& folder) {
-  const TokenizerFolder texts{folder, &files};
-  const int64_t vocabulary = vocabulary_of(texts.object(config_name));
-  std::vector<int32_t> ids;
-  for (const std::string_view name : {generation_config_name, config_name}) {
-    const Json config = texts.object(name);
-    const JsonFields fields(config, texts.origin(name));
-    // A lone number iterates as itself, and null as nothing.
-    for (const Json& id : fields.optional("eos_token_id")) {
-      if (!id.is_number_integer()) fields.reject("eos_token_id", "a token id, or a list of them");
-      if (id >= 0 && id < vocabulary) ids.push_back(id.get<int32_t>());
-    }
-    if (!ids.empty()) break;
-  }
-  return ids;
-}
-
 void align_token_ids(const TokenizerDefinition& tokenizer, const std::vector<int32_t>& turn_ends,
                      const Path& folder, SmallFiles& files) {
   const TokenizerFolder texts{folder, &files};
@@ -57,7 +35,7 @@ void align_token_ids(const TokenizerDefinition& tokenizer, const std::vector<int
     return entry != nullptr && entry->id < vocabulary_of(config) ? std::optional(entry->id) : std::nullopt;
   };
 
-  std::vector<int32_t> stops = stop_token_ids(files, folder);
+  std::vector<int32_t> stops = stop_token_ids(texts);
   if (const std::optional<int32_t> end = id_of("eos_token")) {
     if (std::ranges::count(stops, *end) == 0) stops.insert(stops.begin(), *end);
     const Json own = config.value("eos_token_id", Json());

@@ -82,7 +82,7 @@ TunedModel describe_adapted_model(const Config& config, const Path& folder) {
 // generation_config.json is for a merge, and for those who pass it to generate().
 void leave_to_base_model(const std::vector<int32_t>& base_stops, TunedModel& model, const Notify& notify) {
   const auto is_new = [&](int32_t id) { return std::ranges::count(base_stops, id) == 0; };
-  if (std::ranges::any_of(stop_token_ids(model.companion_files, model.folder), is_new)) {
+  if (std::ranges::any_of(stop_token_ids({model.folder, &model.companion_files}), is_new)) {
     notify(
         "note: base_model does not stop at all of this run's end tokens, and PEFT reads none from an "
         "adapter; "
@@ -97,7 +97,7 @@ void leave_to_base_model(const std::vector<int32_t>& base_stops, TunedModel& mod
 TunedModel describe_tuned_model(const Config& config, const Path& folder, const Notify& notify) {
   TunedModel model =
       config.trains_lora ? describe_adapted_model(config, folder) : TunedModel(folder, config.weight_type());
-  const std::vector<int32_t> base_stops = stop_token_ids(model.companion_files, folder);
+  const std::vector<int32_t> base_stops = stop_token_ids({folder, &model.companion_files});
   // The spec has been read by now, so a new pad_token_id does not change what is trained.
   adapt_tokenizer_files(config, folder, model.companion_files, notify);
   if (config.trains_lora) leave_to_base_model(base_stops, model, notify);

@@ -44,7 +44,7 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
   on_every_rank(ranks, [&] {
     model->base = std::make_unique<BaseModel>(origin.folder(), sizes.engine.weight_type);
     adapt_tokenizer_files(origin.folder(), model->base->companion_files);
-    model->stop_tokens = stop_token_ids(model->base->companion_files, origin.folder());
+    model->stop_tokens = stop_token_ids({origin.folder(), &model->base->companion_files});
   });
   const BaseModel& base = *model->base;
   require_same_model(base.parameters.layout, sizes.engine,

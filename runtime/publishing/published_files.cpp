@@ -115,10 +115,12 @@ void PublishedFiles::add_to(hub::UploadRequest& request, const std::string& fold
 }
 
 bool is_result_file(std::string_view name) {
-  static const hub::Patterns foreign({"pytorch_model*.bin", "pytorch_model.bin.index.json",
-                                      "adapter_model.bin", "consolidated*.safetensors", "tf_model*.h5",
-                                      "flax_model*.msgpack", "chat_template.json", "training_args.bin",
-                                      "modeling_*.py", "configuration_*.py", "tokenization_*.py"});
+  static const hub::Patterns foreign(
+      {"pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_model.bin", "consolidated*.safetensors",
+       "tf_model*.h5", "flax_model*.msgpack", "chat_template.json", "training_args.bin", "modeling_*.py",
+       "configuration_*.py", "tokenization_*.py", "tekken.json"});
+  // transformers would prefer such a template to the one that was trained with.
+  if (name.starts_with("additional_chat_templates/") && name.ends_with(".jinja")) return true;
   return name.find('/') == std::string_view::npos &&
          (is_model_file(name) || is_shard(name) || name == manifest_name || foreign.match(std::string(name)));
 }

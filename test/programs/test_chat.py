@@ -165,12 +165,12 @@ def test_turns_without_a_trained_terminator_stop_the_run_but_not_the_preview(tmp
     assert "ends 2 trained turns with '<|im_end|>'" in chat.refusal()
     assert "add it to eot_tokens" in chat.refusal()
     assert "2 trained turns without an end-of-turn token" in chat.launch(1, "preview").stderr
-    for remedy in (
-        {"eot_tokens": "<|im_end|>"},
-        {"special_tokens": '{eos_token: "<|im_end|>", bos_token: <s>}'},
+    for remedy, stops in (
+        ({"eot_tokens": "<|im_end|>"}, [257, 0, 259]),
+        ({"special_tokens": '{eos_token: "<|im_end|>", bos_token: <s>}'}, [259, 0]),
     ):
         output = chat.train(overwrite_output_dir=True, **remedy)
-        assert json.loads((output / "generation_config.json").read_text())["eos_token_id"] == [257, 259]
+        assert json.loads((output / "generation_config.json").read_text())["eos_token_id"] == stops
     assert AutoTokenizer.from_pretrained(output).eos_token == "<|im_end|>"
 
 
@@ -184,6 +184,20 @@ def test_ordinary_text_is_never_advised_as_a_stop_token(tmp_path, closing, cause
     assert cause in chat.refusal()
     assert "eot_tokens" not in chat.refusal()
     chat.train(chat_template_jinja=json.dumps(template.replace("CLOSING", "{{ eos_token }}")))
+
+
+def test_a_stop_token_that_the_tokenizer_spells_out_is_named(tmp_path):
+    chat = Chat(tmp_path, [ABCD], chat_template="chatml")
+    path = tmp_path / "model/tokenizer_config.json"
+
+    def declare(single_word):
+        token = {"content": "<|im_end|>", "special": True, "normalized": False, "single_word": single_word}
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": {"259": token}}))
+
+    declare(True)
+    assert "with 'normalized' and 'single_word' false" in chat.refusal()
+    declare(False)
+    chat.train()
 
 
 def test_the_stop_tokens_of_generate_end_turns_without_configuration(tmp_path):

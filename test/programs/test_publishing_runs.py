@@ -111,7 +111,13 @@ def test_a_job_that_gets_there_during_an_upload_is_not_overwritten(site, trainer
 def test_another_run_is_refused_before_any_download_or_is_replaced_whole(site, trainer, change):
     trainer.train(2, max_steps=4, output_dir="earlier")
     site.hub.put_files(
-        REPO, {"notes.txt": b"mine", "checkpoint-4/notes.txt": b"mine", "pytorch_model.bin": b"\0"}
+        REPO,
+        {
+            "notes.txt": b"mine",
+            "checkpoint-4/notes.txt": b"mine",
+            "pytorch_model.bin": b"\0",
+            "additional_chat_templates/tool_use.jinja": b"old",
+        },
     )
     before = site.hub.files(REPO)
     assert "--hub_overwrite=true" in trainer.train(2, status=2, **change)
