@@ -1,7 +1,6 @@
 // Reads a train.cfg and the command line's overrides into a Config, collecting every fault on the way.
 
 #include <fmt/ranges.h>
-#include <yaml-cpp/depthguard.h>
 
 #include <ranges>
 #include <set>
@@ -11,6 +10,8 @@
 #include "runtime/config/config_checks.h"
 #include "runtime/config/config_keys.h"
 #include "runtime/config/deepspeed_config.h"
+#include "runtime/config/key_table.h"
+#include "runtime/config/yaml_document.h"
 
 namespace zrun {
 namespace {
@@ -50,31 +51,12 @@ void refuse_other_syntaxes(std::string_view text, const std::string& origin) {
   }
 }
 
-YAML::Node parse_yaml(const std::string& text, const std::string& origin) {
-  std::vector<YAML::Node> documents;
-  try {
-    documents = YAML::LoadAll(text);
-  } catch (const YAML::DeepRecursion& error) {
-    throw InputError("{}: YAML is nested deeper than the limit of {} levels", origin, error.depth());
-  } catch (const YAML::Exception& error) {
-    const bool has_tabs = text.find("\n\t") != std::string::npos;
-    throw InputError("{}:{}: invalid YAML: {}{}", origin, error.mark.line + 1, error.msg,
-                     has_tabs ? "; indent with spaces, not tabs" : "");
-  }
-  const auto filled = [](const YAML::Node& document) { return !document.IsNull(); };
-  if (std::ranges::count_if(documents, filled) > 1) {
-    throw InputError("{}: it holds several YAML documents; remove the '---' between them", origin);
-  }
-  const auto document = std::ranges::find_if(documents, filled);
-  return document == documents.end() ? YAML::Node() : *document;
-}
-
 // Values other than lists and mappings are taken as typed, so that a path may hold '#' or ':'.
 YAML::Node parse_override(const Override& override_flag, const std::string& origin) {
   const std::string& value = override_flag.value;
   for (const char* key :
        {"datasets", "eot_tokens", "lora_target_modules", "chat_template_kwargs", "special_tokens"}) {
-    if (override_flag.key == key) return parse_yaml(value, origin);
+    if (override_flag.key == key) return parse_yaml(value, origin).root;
   }
   return value.empty() || value == "null" ? YAML::Node() : YAML::Node(value);
 }
@@ -82,13 +64,24 @@ YAML::Node parse_override(const Override& override_flag, const std::string& orig
 bool bears_on_merge(std::string_view key) {
   return key == "base_model" || key == "revision_of_model" || key == "lora_model_dir" ||
          key == "output_dir" || key == "overwrite_output_dir" || key == "threads" ||
-         key == "allow_other_base";
+         key == "allow_other_base" || key == "sequence_len";
 }
 
 // An adapter may come from a training that zrun could not do.
 void require_known_key(const ConfigValue& value) {
   Config unused;
   apply_key(unused, {value.key(), YAML::Node()});
+}
+
+// A misspelled key may have an anchor too, and settings that nothing merges may be meant to apply. So such a
+// key must say by its name that it is none of ours, or be in use and resemble none.
+bool only_holds_anchors(const YamlDocument& document, const std::string& key) {
+  const auto holder = document.anchor_holders.find(key);
+  if (holder == document.anchor_holders.end()) return false;
+  if (key.starts_with("x-") || key.starts_with('.')) return true;
+  std::vector<std::string_view> known = supported_keys();
+  std::ranges::copy(foreign_key_names(foreign_top_keys), std::back_inserter(known));
+  return holder->second.is_used && std::ranges::count(known, key) == 0 && !nearest(key, known);
 }
 
 class ConfigReader {
@@ -99,7 +92,8 @@ class ConfigReader {
     const std::string origin = path.string();
     const std::string text = read_text_file(path, max_config_bytes);
     refuse_other_syntaxes(text, origin);
-    const YAML::Node root = parse_yaml(text, origin);
+    const YamlDocument document = parse_yaml(text, origin);
+    const YAML::Node& root = document.root;
     if (!root.IsMap() && !root.IsNull()) {
       throw InputError("{}: expected YAML with 'key: value' lines, as in examples/train.cfg", origin);
     }
@@ -109,11 +103,16 @@ class ConfigReader {
       const std::string flag_name = "--" + flag.key;
       apply({{flag.key, parse_override(flag, flag_name)}, flag_name});
     }
-    for (const Setting& setting : settings_in(root, origin, true)) apply(setting);
+    for (const Setting& setting : settings_in(root, origin, true)) {
+      if (!only_holds_anchors(document, setting.value.key())) apply(setting);
+    }
     if (config_.deepspeed) read_deepspeed_config(*config_.deepspeed);
     // A key with a fault of its own would only be reported twice here.
     if (faults_.empty() && unsupported_.empty()) check_together(origin);
 
+    // Several datasets may merge the same wrong line.
+    std::set<std::string> listed;
+    std::erase_if(faults_, [&](const std::string& fault) { return !listed.insert(fault).second; });
     if (const size_t count = faults_.size() + unsupported_.size(); count > 0) {
       faults_.resize(std::min(faults_.size(), max_reported_faults));
       faults_.insert(faults_.end(), unsupported_.begin(), unsupported_.end());

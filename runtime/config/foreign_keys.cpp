@@ -132,6 +132,14 @@ constexpr ForeignKeys foreign_dataset_keys{
     "message_field_training_detail preprocess_shards shards=1 shards_idx split_thinking "
     "template_thinking_key=reasoning_content"};
 
+std::vector<std::string_view> foreign_key_names(const ForeignKeys& foreign) {
+  std::vector<std::string_view> names = words_in(foreign.idle);
+  for (const std::string_view entry : words_in(foreign.unsupported)) {
+    names.push_back(entry.substr(0, entry.find('=')));
+  }
+  return names;
+}
+
 void accept_foreign_key(const ConfigValue& value, const ForeignKeys& foreign,
                         std::vector<std::string_view> own) {
   for (const std::string_view name : words_in(foreign.idle)) {

@@ -22,6 +22,8 @@ struct ForeignKeys {
 extern const ForeignKeys foreign_top_keys;
 extern const ForeignKeys foreign_dataset_keys;
 
+std::vector<std::string_view> foreign_key_names(const ForeignKeys& foreign);
+
 // Throws unless the key is idle or left off.
 void accept_foreign_key(const ConfigValue& value, const ForeignKeys& foreign,
                         std::vector<std::string_view> own);

@@ -230,6 +230,49 @@ TEST_CASE("every unsupported key is listed, however many there are", "[config]")
   }
 }
 
+TEST_CASE("merge keys fill a mapping, and its own keys win", "[config]") {
+  const Config config = load(
+      "x-unused: &unused {seed: 9}\n"
+      "defaults: &defaults {seed: 1, max_steps: 2, sequence_len: 30}\n"
+      "x-more: {short: &short {<<: *defaults, sequence_len: &length 20}}\n"
+      "seed: 5\n<<: [*short, *defaults]\nmicro_batch_size: *length\n" +
+      minimal);
+  CHECK(config.seed == 5);
+  CHECK(config.max_steps == 2);
+  CHECK(config.sequence_len == 20);
+  CHECK(config.micro_batch_size == 20);
+}
+
+TEST_CASE("an anchor hides no mistake", "[config]") {
+  const auto [text, message] = GENERATE(table<std::string, std::string>({
+      {"warmup_step: &n 5\nmax_steps: *n", "did you mean 'warmup_steps'"},
+      {"neftune_noise_alpha: &n 5\nmax_steps: *n", "neftune_noise_alpha is not supported"},
+      {"defaults: &unused {seed: 1}", "unknown key 'defaults'"},
+      {"x-a: &a\n  seed: many\n<<: *a", "train.cfg:6: seed must be"},
+      {"x-a: &a {seed: 1, seed: 2}\n<<: *a", "'seed' is set twice"},
+      {"x-a: &a {seed: 1}\n'<<': *a", "unknown key '<<'"},
+      {"x-a: &a 1\n<<: *a", "train.cfg:6: '<<' needs a mapping"},
+      {"x-a: &a\n  seed:\u00a01\n  max_steps: 2", "train.cfg:6: a non-breaking space"},
+      {"<<: *nowhere", "train.cfg:5: invalid YAML"},
+      {"x-a: &a {<<: *a}", "inside its own anchor"},
+      {"eot_tokens: &a [[*a]]", "inside its own anchor"},
+  }));
+  CHECK_THAT(refusal_of([&] { load(minimal + text); }), ContainsSubstring(message));
+}
+
+TEST_CASE("aliases that expand without bounds are refused", "[config]") {
+  const auto refusal = [](std::string_view value, int levels) {
+    std::string text = minimal + "x-0: &a0 {seed: 1}\n";
+    for (int level = 1; level <= levels; ++level) {
+      text += fmt::format("x-{0}: &a{0} {1}\n", level, fmt::format(fmt::runtime(value), level - 1));
+    }
+    return refusal_of([&] { load(text); });
+  };
+  CHECK_THAT(refusal("[*a{0}, *a{0}]", 80), ContainsSubstring("aliases expand to more than"));
+  CHECK_THAT(refusal("{{<<: [*a{0}, *a{0}]}}", 80), ContainsSubstring("aliases expand to more than"));
+  CHECK_THAT(refusal("[*a{0}]", 5000), ContainsSubstring("aliases nest deeper"));
+}
+
 TEST_CASE("a model option that zrun lacks is refused by name", "[config]") {
   const auto [change, message] = GENERATE(table<std::string, std::string>({
       {R"({"model_type": "gemma2"})", "model_type 'gemma2' is not supported"},

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <yaml-cpp/yaml.h>
+
+#include <map>
+#include <string>
+
+namespace zrun {
+
+struct YamlDocument {
+  struct AnchorHolder {
+    bool is_used = false;  // An alias refers to one of its anchors.
+  };
+
+  YAML::Node root;
+  // The top-level keys whose values have or contain an anchor.
+  std::map<std::string, AnchorHolder> anchor_holders;
+};
+
+// Parses one document, and resolves its merge keys (<<) as PyYAML does. Aliases that form a cycle or expand
+// to too much are an InputError, so the result is safe to walk. `origin` starts any error message.
+YamlDocument parse_yaml(const std::string& text, const std::string& origin);
+
+}  // namespace zrun
