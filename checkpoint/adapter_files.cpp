@@ -2,9 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include <cmath>
-
-#include "checkpoint/model_files.h"
+#include "checkpoint/model_weights.h"
 #include "core/hash.h"
 #include "core/lora_names.h"
 #include "core/text_file.h"
@@ -12,85 +10,34 @@
 namespace zrun {
 namespace {
 
-// They describe the adapter, or choose its modules, which its tensors tell too. Any other key that is set may
-// change the arithmetic, in this PEFT or a later one.
-constexpr auto plain_lora_keys = std::to_array<std::string_view>({"auto_mapping",
-                                                                  "base_model_name_or_path",
-                                                                  "bias",
-                                                                  "ensure_weight_tying",
-                                                                  "exclude_modules",
-                                                                  "inference_mode",
-                                                                  "init_lora_weights",
-                                                                  "layers_pattern",
-                                                                  "layers_to_transform",
-                                                                  "lora_alpha",
-                                                                  "lora_dropout",
-                                                                  "megatron_core",
-                                                                  "modules_to_save",
-                                                                  "peft_type",
-                                                                  "peft_version",
-                                                                  "qalora_group_size",
-                                                                  "r",
-                                                                  "revision",
-                                                                  "target_modules",
-                                                                  "task_type",
-                                                                  "use_rslora"});
+constexpr std::string_view lora_marker = ".lora_";
+constexpr std::string_view token_rows_suffix = ".token_adapter.trainable_tokens_delta";
 
-AdapterConfig read_adapter_config(FileSystem& files, const Path& folder) {
-  const Path path = folder / adapter_config_name;
-  if (!files.exists(path)) {
-    throw InputError(
-        "{} has no {}; set lora_model_dir to the folder of a LoRA adapter, or of one of its checkpoints",
-        folder.string(), adapter_config_name);
+Path find_adapter_config(FileSystem& files, const Path& folder) {
+  if (files.exists(folder / adapter_config_name)) return folder / adapter_config_name;
+  throw InputError(
+      "{} has no {}; set lora_model_dir to the folder of a LoRA adapter, or of one of its checkpoints",
+      folder.string(), adapter_config_name);
+}
+
+std::string find_adapter_weights(FileSystem& files, const Path& folder) {
+  for (const std::string_view name : {adapter_weights_name, pickled_adapter_name}) {
+    if (files.exists(folder / name)) return std::string(name);
   }
-  if (!files.exists(folder / adapter_weights_name)) {
-    throw InputError("{} has no {}; if it has a .bin file, save the adapter again with PEFT", folder.string(),
-                     adapter_weights_name);
-  }
-  const Json json = read_json_object(path, max_model_config_bytes);
-  const JsonFields fields(json, path.string());
-  if (fields.text("peft_type") != "LORA") fields.refuse_unsupported("peft_type", "zrun has LORA only");
-  for (const auto& [key, value] : json.items()) {
-    if (value.empty() || value == false || std::ranges::count(plain_lora_keys, key) > 0) continue;
-    fields.refuse_unsupported(key,
-                              "zrun has plain LoRA, with one rank and one alpha; use PEFT for this adapter");
-  }
-  // The others, such as PiSSA, also change the model's own weights.
-  if (const Json& start = fields.optional("init_lora_weights");
-      start.is_string() && start != "gaussian" && start != "orthogonal" && start != "eva") {
-    fields.refuse_unsupported("init_lora_weights", "convert the adapter to a plain LoRA with PEFT");
-  }
-  const Json& dropout = fields.optional("lora_dropout");
-  if (!dropout.is_null() && (!dropout.is_number() || dropout < 0 || dropout >= 1)) {
-    fields.reject("lora_dropout", "a number from 0 to below 1");
-  }
-  return {fields.integer("r", 1, mebi), fields.positive("lora_alpha"),
-          dropout.is_null() ? 0 : dropout.get<double>(), fields.flag_or("use_rslora", false)};
+  throw InputError("{} has neither {} nor {}; copy or save the adapter again", folder.string(),
+                   adapter_weights_name, pickled_adapter_name);
+}
+
+std::string module_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
+
+// Takes a level such as "base_layer" out of a tensor's name, and returns whether it was there.
+bool remove_level(std::string& name, std::string_view level) {
+  const size_t at = name.find(fmt::format(".{}.", level));
+  if (at != std::string::npos) name.erase(at, level.size() + 1);
+  return at != std::string::npos;
 }
 
 }  // namespace
-
-double AdapterConfig::scale() const {
-  return alpha / (rank_stabilized ? std::sqrt(static_cast<double>(rank)) : static_cast<double>(rank));
-}
-
-std::string AdapterConfig::json(const std::string& base_model,
-                                const std::vector<std::string>& target_modules) const {
-  const bool is_whole = alpha == std::floor(alpha) && alpha < gibi;
-  const Json fields{{"peft_type", "LORA"},
-                    {"task_type", "CAUSAL_LM"},
-                    {"base_model_name_or_path", base_model},
-                    {"r", rank},
-                    {"lora_alpha", is_whole ? Json(static_cast<int64_t>(alpha)) : Json(alpha)},
-                    {"lora_dropout", dropout},
-                    {"use_rslora", rank_stabilized},
-                    {"target_modules", target_modules},
-                    {"bias", "none"},
-                    {"fan_in_fan_out", false},
-                    {"inference_mode", true},
-                    {"modules_to_save", nullptr}};
-  return fields.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
-}
 
 // Saving a model again may add or drop a tied head and rope's frequencies, so those do not count.
 std::string sampled_base_record(const WeightFiles& model) {
@@ -129,40 +76,202 @@ void require_trained_on(FileSystem& files, const Path& adapter_folder, const Wei
 
 AdapterFiles::AdapterFiles(FileSystem& files, Path adapter_folder)
     : folder(std::move(adapter_folder)),
-      config(read_adapter_config(files, folder)),
-      weights(files, folder, {std::string(adapter_weights_name)}) {
-  const auto refuse = [&](const std::string& name, std::string_view fault) {
-    throw InputError("{} in {} {}", in_quotes(name), (folder / adapter_weights_name).string(), fault);
-  };
+      peft(find_adapter_config(files, folder)),
+      config(peft.defaults),
+      weights(files, folder, {find_adapter_weights(files, folder)}),
+      weights_path(folder / *weights.file_names().begin()) {
   for (const std::string& name : weights.names()) {
-    const Shape& shape = weights.find(name)->shape;
-    const bool is_a = name.ends_with(lora_a_suffix);
-    const bool is_matrix = is_a || name.ends_with(lora_b_suffix);
-    if (!name.starts_with(adapter_tensor_prefix) ||
-        (!is_matrix && name.find(".lora_") != std::string::npos)) {
-      refuse(name, "is not supported; zrun has LoRA on linear maps, under PEFT's names");
+    if (!name.starts_with(adapter_tensor_prefix)) {
+      refuse(name, fmt::format("does not start with '{}', so PEFT would not load it; save the adapter again "
+                               "with PEFT's save_pretrained",
+                               adapter_tensor_prefix));
     }
-    weights.require(std::array{TensorInfo{name, shape}});
-    std::string own = name.substr(adapter_tensor_prefix.size());
-    if (!is_matrix) {
-      constexpr std::string_view wrapper = ".base_layer";
-      if (const size_t at = own.find(wrapper); at != std::string::npos) own.erase(at, wrapper.size());
-      replacements[own] = name;
-      continue;
+    weights.check_crc(name);
+    const std::string own = name.substr(adapter_tensor_prefix.size());
+    const bool is_used = own.find(lora_marker) != std::string::npos ? take_lora_tensor(name, own)
+                         : own.ends_with(token_rows_suffix)         ? take_token_rows(name, own)
+                                                                    : take_whole_tensor(name, own);
+    if (is_used) {
+      weights.require(std::array{TensorInfo{name, weights.find(name)->shape}});
+    } else {
+      ignored_.push_back(name);
     }
-    own.resize(own.size() - std::min(own.size(), lora_a_suffix.size()));
-    if (shape.size() != 2 || shape[is_a ? 0 : 1] != config.rank) {
-      refuse(name, fmt::format("has the shape {}, but r is {}; check that {} belongs to it", shape,
-                               config.rank, adapter_config_name));
-    }
-    if (weights.find(is_a ? lora_b_name(own) : lora_a_name(own)) == nullptr) {
-      refuse(name, "lacks its other matrix; save the adapter again");
-    }
-    if (is_a) modules.push_back(own);
   }
+  for (const auto& entry : loras) modules.push_back(entry.first);
   if (modules.empty()) {
-    throw InputError("{} holds no LoRA matrix, so it would change nothing; save the adapter again",
-                     (folder / adapter_weights_name).string());
+    throw InputError(
+        "{} holds no LoRA matrix for the target_modules of its {}; check that the two belong together",
+        weights_path.string(), adapter_config_name);
+  }
+  if (peft.trains_tokens && token_rows.empty()) {
+    throw InputError("{} lacks the rows of trainable_token_indices; check that {} belongs to it",
+                     weights_path.string(), adapter_config_name);
+  }
+}
+
+void AdapterFiles::refuse(const std::string& name, std::string_view fault) const {
+  throw InputError("{} in {} {}", in_quotes(name), weights_path.string(), fault);
+}
+
+bool AdapterFiles::is_adapted(const std::string& module) const {
+  return peft.targets(module) && (!peft.targets_all_linear || weights.find(lora_a_name(module)) != nullptr ||
+                                  weights.find(lora_b_name(module)) != nullptr);
+}
+
+bool AdapterFiles::has_tensors_in(const std::string& module) const {
+  return std::ranges::any_of(
+      std::array{"weight", "bias", "base_layer.weight", "base_layer.bias"}, [&](const char* part) {
+        return weights.find(fmt::format("{}{}.{}", adapter_tensor_prefix, module, part)) != nullptr;
+      });
+}
+
+LoraModule AdapterFiles::read_lora(const std::string& module) const {
+  const std::string stem = fmt::format("{}{}{}", adapter_tensor_prefix, module, lora_marker);
+  const AdapterConfig settings = peft.settings_of(module);
+  LoraModule lora{
+      .a = lora_a_name(module), .b = lora_b_name(module), .rank = settings.rank, .scale = settings.scale()};
+  lora.is_embedding =
+      weights.find(stem + "embedding_A") != nullptr || weights.find(stem + "embedding_B") != nullptr;
+  if (lora.is_embedding) {
+    lora.a = stem + "embedding_A";
+    lora.b = stem + "embedding_B";
+  }
+  for (const bool is_a : {true, false}) {
+    const std::string& name = is_a ? lora.a : lora.b;
+    const StoredTensor* matrix = weights.find(name);
+    if (matrix == nullptr) refuse(module, fmt::format("lacks {}; save the adapter again", in_quotes(name)));
+    if (matrix->shape.size() != 2 || matrix->shape[is_a ? 0 : 1] != lora.rank) {
+      refuse(name, fmt::format("has the shape {}, but r is {}; check that {} belongs to it", matrix->shape,
+                               lora.rank, adapter_config_name));
+    }
+  }
+  const auto vector_for = [&](std::string_view key, const std::string& name) {
+    if (lora.is_embedding) {
+      refuse(module,
+             fmt::format("is an embedding, where {} is not supported; use PEFT for this adapter", key));
+    }
+    const StoredTensor* vector = weights.find(name);
+    if (vector == nullptr || vector->shape != Shape{weights.find(lora.b)->shape[0]}) {
+      refuse(module, fmt::format("lacks the vector that {} needs; check that {} belongs to it", key,
+                                 adapter_config_name));
+    }
+    return name;
+  };
+  if (peft.has_lora_bias) lora.bias = vector_for("lora_bias", stem + "B.bias");
+  if (peft.uses_dora) {
+    const std::string name = stem + "magnitude_vector";
+    lora.magnitude = vector_for("use_dora", weights.find(name) != nullptr ? name : name + ".weight");
+  }
+  if (peft.saves_whole(module) ||
+      weights.find(fmt::format("{}{}{}", adapter_tensor_prefix, module, token_rows_suffix)) != nullptr) {
+    refuse(module,
+           "is both a target and in modules_to_save or trainable_token_indices; use PEFT for this adapter");
+  }
+  return lora;
+}
+
+bool AdapterFiles::take_lora_tensor(const std::string& name, const std::string& own) {
+  const std::string module = own.substr(0, own.find(lora_marker));
+  if (!is_adapted(module)) return false;
+  if (!loras.contains(module)) loras.emplace(module, read_lora(module));
+  const LoraModule& lora = loras.at(module);
+  return name == lora.a || name == lora.b || name == lora.bias || name == lora.magnitude;
+}
+
+bool AdapterFiles::take_token_rows(const std::string& name, const std::string& own) {
+  const std::string module = own.substr(0, own.size() - token_rows_suffix.size());
+  const std::vector<int64_t> rows = peft.trained_tokens(module);
+  if (rows.empty()) return false;
+  const Shape& shape = weights.find(name)->shape;
+  if (shape.size() != 2 || std::cmp_not_equal(shape[0], std::set(rows.begin(), rows.end()).size()) ||
+      shape[0] != std::ssize(rows)) {
+    refuse(name,
+           fmt::format("needs one row for each of trainable_token_indices, which must all differ; check "
+                       "that {} belongs to it",
+                       adapter_config_name));
+  }
+  token_rows[module + ".weight"] = {name, rows};
+  return true;
+}
+
+// PEFT loads any tensor whose name is that of a parameter in the wrapped model, whatever `bias` says.
+bool AdapterFiles::take_whole_tensor(const std::string& name, std::string own) {
+  // PEFT saves some copies a second time under this level, and loads the first.
+  if (remove_level(own, "modules_to_save")) return peft.saves_whole(module_of(own));
+  const bool is_original = remove_level(own, "original_module");
+  const bool is_under_tokens = remove_level(own, "token_adapter");
+  const bool is_base_layer = remove_level(own, "base_layer");
+  const std::string module = module_of(own);
+  if (peft.saves_whole(module)) {
+    if (is_base_layer) return false;
+    (is_original ? replacements : copies)[own] = name;
+    return true;
+  }
+  const bool has_tokens =
+      !peft.trained_tokens(module).empty() &&
+      weights.find(fmt::format("{}{}{}", adapter_tensor_prefix, module, token_rows_suffix)) != nullptr;
+  if (is_original || is_under_tokens != has_tokens || is_base_layer != (has_tokens || is_adapted(module))) {
+    return false;
+  }
+  replacements[own] = name;
+  return true;
+}
+
+void AdapterFiles::require_trainable() const {
+  const auto refuse_if = [&](bool has_it, std::string_view feature) {
+    if (!has_it) return;
+    throw InputError(
+        "the adapter in {} {}, which zrun cannot train; merge it with 'zrun merge', and train a new adapter "
+        "on that",
+        folder.string(), feature);
+  };
+  refuse_if(peft.uses_dora, "has use_dora");
+  refuse_if(peft.has_lora_bias, "has lora_bias");
+  refuse_if(peft.trains_tokens, "has trainable_token_indices");
+  for (const auto& [module, lora] : loras) {
+    refuse_if(lora.is_embedding || module == "lm_head", fmt::format("adapts {}", in_quotes(module)));
+    refuse_if(lora.rank != config.rank, "has a rank_pattern");
+    refuse_if(lora.scale != config.scale(), "has an alpha_pattern");
+  }
+  for (const auto* whole : {&copies, &replacements}) {
+    for (const auto& entry : *whole) refuse_if(true, fmt::format("also replaces {}", in_quotes(entry.first)));
+  }
+}
+
+void AdapterFiles::check_against(const std::map<std::string, Shape>& model_tensors,
+                                 const Notify& notify) const {
+  std::vector<std::string> idle_targets;
+  for (const auto& [tensor, shape] : model_tensors) {
+    const std::string module = module_of(tensor);
+    if (peft.saves_whole(module) && !copies.contains(tensor) && !tensor.ends_with("inv_freq")) {
+      throw InputError("{} lacks {}, which modules_to_save needs; check that {} and base_model belong to it",
+                       weights_path.string(), in_quotes(tensor), adapter_config_name);
+    }
+    const bool is_matrix = tensor.ends_with(".weight") && shape.size() == 2;
+    if (!is_matrix || loras.contains(module) || !peft.targets(module)) continue;
+    idle_targets.push_back(module);
+    // Without the model, this module was not known to be linear, and so its tensors were sorted wrongly.
+    if (peft.targets_all_linear && has_tensors_in(module)) {
+      refuse(module,
+             "has tensors but no LoRA matrices, although target_modules is all-linear; list the modules that "
+             "have them there");
+    }
+  }
+  if (!idle_targets.empty() && !peft.starts_at_zero) {
+    throw InputError(
+        "{} has no tensors for its target {}, which PEFT would change with untrained values; check that "
+        "base_model is its model, or take that module out of target_modules in {}",
+        weights_path.string(), in_quotes(idle_targets.front()), adapter_config_name);
+  }
+  if (!idle_targets.empty()) {
+    notify(fmt::format(
+        "note: as in PEFT, the adapter does not change {} for which it has no tensors, such as {}",
+        format_count(std::ssize(idle_targets), "target"), in_quotes(idle_targets.front())));
+  }
+  if (!ignored_.empty()) {
+    notify(fmt::format("note: as in PEFT, ignoring {} for which {} has no place, such as {}",
+                       format_count(std::ssize(ignored_), "tensor"), adapter_config_name,
+                       in_quotes(ignored_.front())));
   }
 }
 

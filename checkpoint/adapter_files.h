@@ -1,21 +1,11 @@
 #pragma once
 
+#include "checkpoint/peft_config.h"
 #include "checkpoint/weight_files.h"
 #include "core/text.h"
 
 // LoRA adapters in PEFT's format.
 namespace zrun {
-
-struct AdapterConfig {
-  int64_t rank = 0;
-  double alpha = 0;
-  double dropout = 0;
-  bool rank_stabilized = false;
-
-  double scale() const;
-  // The text of an adapter_config.json.
-  std::string json(const std::string& base_model, const std::vector<std::string>& target_modules) const;
-};
 
 // The text of a zrun-base.txt, from the model_digest() of the adapter's base.
 inline std::string base_record(std::string_view digest) { return fmt::format("2 {}\n", digest); }
@@ -28,16 +18,60 @@ std::string sampled_base_record(const WeightFiles& model);
 void require_trained_on(FileSystem& files, const Path& adapter_folder, const WeightFiles& base,
                         const std::function<std::string()>& digest);
 
-struct AdapterFiles {
-  // Throws an InputError unless the folder holds a plain LoRA, whose matrices come in pairs of its rank.
+// The names of one module's tensors in the adapter. A name is empty if there is no such tensor.
+struct LoraModule {
+  std::string a;          // [rank, inputs], or for an embedding [rank, tokens].
+  std::string b;          // [outputs, rank]
+  std::string bias;       // [outputs], with lora_bias.
+  std::string magnitude;  // [outputs], with DoRA.
+  int64_t rank = 0;
+  double scale = 0;
+  bool is_embedding = false;
+};
+
+// Rows of a weight that trainable_token_indices replaces.
+struct TokenRows {
+  std::string name;  // In the adapter.
+  std::vector<int64_t> rows;
+};
+
+// An adapter's tensors, sorted by what PEFT does with them.
+class AdapterFiles {
+ public:
+  // Throws an InputError unless zrun can apply all that PEFT would.
   AdapterFiles(FileSystem& files, Path adapter_folder);
 
+  // Throws an InputError unless it is a LoRA on linear layers, with one rank and one alpha, and nothing more.
+  void require_trainable() const;
+
+  // Throws an InputError if PEFT would need a tensor for this model that the adapter lacks. It notes what
+  // PEFT ignores.
+  void check_against(const std::map<std::string, Shape>& model_tensors, const Notify& notify) const;
+
   Path folder;
+  PeftConfig peft;
   AdapterConfig config;
   WeightFiles weights;
-  std::vector<std::string> modules;  // Those that have an A and a B.
-  // For each tensor of the model that the adapter holds whole, its name in the adapter.
+  Path weights_path;
+  std::map<std::string, LoraModule> loras;  // By module.
+  std::vector<std::string> modules;         // The keys of `loras`.
+  // These are by the name of the model's tensor. A replacement overwrites that tensor, and so any that is
+  // tied to it. A copy, from modules_to_save, takes its place in one module only.
   std::map<std::string, std::string> replacements;
+  std::map<std::string, std::string> copies;
+  std::map<std::string, TokenRows> token_rows;
+
+ private:
+  [[noreturn]] void refuse(const std::string& name, std::string_view fault) const;
+  bool is_adapted(const std::string& module) const;
+  bool has_tensors_in(const std::string& module) const;
+  LoraModule read_lora(const std::string& module) const;
+  // These return whether PEFT uses the tensor. `own` is its name without PEFT's prefix.
+  bool take_lora_tensor(const std::string& name, const std::string& own);
+  bool take_token_rows(const std::string& name, const std::string& own);
+  bool take_whole_tensor(const std::string& name, std::string own);
+
+  std::vector<std::string> ignored_;
 };
 
 }  // namespace zrun

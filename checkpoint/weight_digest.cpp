@@ -15,6 +15,7 @@ std::vector<std::string> digested_tensors(const WeightFiles& model) {
 }
 
 TensorDigest digest_tensor(const WeightFiles& model, const std::string& name) {
+  model.check_crc(name);
   const StoredTensor& stored = *model.find(name);
   const DType type = stored.type.value_or(DType::i32);
   Sha256 exact;

@@ -15,7 +15,7 @@ struct TensorDigest {
 // frequencies, so those are left out.
 std::vector<std::string> digested_tensors(const WeightFiles& model);
 
-// Any thread may call it.
+// Throws an InputError if the tensor fails a CRC. Any thread may call it.
 TensorDigest digest_tensor(const WeightFiles& model, const std::string& name);
 
 // In hex, from the digests of digested_tensors(). A tied head counts once, whether or not it is stored twice.

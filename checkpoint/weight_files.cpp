@@ -2,45 +2,71 @@
 
 #include <fmt/ranges.h>
 
-#include "checkpoint/model_files.h"
-#include "core/json.h"
+#include "checkpoint/torch/torch_reader.h"
+#include "checkpoint/torch/zip_reader.h"
 #include "core/text.h"
 
 namespace zrun {
 
-std::set<std::string> list_weight_files(FileSystem& files, const Path& folder) {
-  if (files.exists(folder / single_weights_name)) return {std::string(single_weights_name)};
-  const Path index_path = folder / weights_index_name;
-  if (!files.exists(index_path)) {
-    const bool pickled =
-        files.exists(folder / "pytorch_model.bin") || files.exists(folder / "pytorch_model.bin.index.json");
-    throw InputError("{} has neither {} nor {}; {}", folder.string(), single_weights_name, weights_index_name,
-                     pickled
-                         ? "pytorch_model.bin is not supported, so save the model again with save_pretrained"
-                         : "add the weights, or set reinit_weights: true to train from scratch");
-  }
-  const Json index = read_json_object(index_path, 64 * mebi);
-  const JsonFields weight_map = JsonFields(index, index_path.string()).object("weight_map");
-  std::set<std::string> names;
-  for (const auto& entry : index["weight_map"].items()) {
-    const Path name = weight_map.text(entry.key());
-    if (name != name.filename()) weight_map.reject(entry.key(), "the name of a file in the same folder");
-    names.insert(name.string());
-  }
-  return names;
+void refuse_lfs_pointer(const File& file, const Path& path) {
+  constexpr std::string_view pointer = "version https://";
+  std::string start(std::min(file.size(), std::ssize(pointer)), '\0');
+  file.read_at(0, std::as_writable_bytes(std::span(start)));
+  if (start != pointer) return;
+  throw InputError("{} is a Git LFS pointer, not the weights; run 'git lfs pull' in its folder",
+                   path.string());
 }
 
-WeightFiles::WeightFiles(FileSystem& files, Path folder, const std::set<std::string>& file_names)
-    : folder_(std::move(folder)) {
-  for (const std::string& file_name : file_names) {
+WeightFiles::WeightFiles(FileSystem& files, Path folder, std::set<std::string> file_names)
+    : folder_(std::move(folder)), file_names_(std::move(file_names)) {
+  for (const std::string& file_name : file_names_) {
     const std::shared_ptr<File> file = files.open(folder_ / file_name, OpenMode::read);
+    refuse_lfs_pointer(*file, folder_ / file_name);
+    if (!is_safetensors(file_name)) {
+      add_state_dict(file, file_name);
+      continue;
+    }
     for (auto& [name, stored] : read_safetensors_header(*file, folder_ / file_name)) {
-      if (!entries_.emplace(name, Entry{file, std::move(stored)}).second) {
-        throw InputError("{} holds {} in two files; download the model again into an empty folder",
-                         folder_.string(), in_quotes(name));
-      }
+      add(name, {file, file_name, std::move(stored)});
     }
   }
+}
+
+void WeightFiles::add(const std::string& name, Entry entry) {
+  if (entries_.emplace(name, std::move(entry)).second) return;
+  throw InputError("{} holds {} twice; download the model again into an empty folder", folder_.string(),
+                   in_quotes(name));
+}
+
+void WeightFiles::add_state_dict(const std::shared_ptr<File>& file, const std::string& file_name) {
+  const TorchReader reader(*file, folder_ / file_name, Crcs::optional);
+  const auto refuse = [&](std::string_view fault) {
+    throw InputError("{} {}; load it with PyTorch, and save the model with save_pretrained",
+                     printable_line(reader.path().string()), fault);
+  };
+  if (reader.root().kind != PickleValue::Kind::dict && reader.root().entries().empty()) {
+    refuse("holds no state dict, and zrun runs no code from a pickle");
+  }
+  std::set<const ZipEntry*> storages;
+  for (const auto& [key, value] : reader.root().entries()) {
+    const std::optional<TorchView> view = reader.view(value);
+    if (!view || key.kind != PickleValue::Kind::text || key.text.size() > kibi ||
+        find_invalid_utf8(key.text)) {
+      return refuse(fmt::format("holds {}, which is not a plain tensor", in_quotes(key.text)));
+    }
+    const StridedLayout& layout = view->layout;
+    Entry entry{file,
+                file_name,
+                {std::string(view->type->safetensors_type), view->type->float_type, layout.shape,
+                 Range{0, view->elements * layout.element_bytes}.shifted(layout.offset)}};
+    if (!view->is_contiguous) entry.strided = layout;
+    if (reader.has_crcs() && storages.insert(view->storage).second) entry.storage = *view->storage;
+    add(std::string(key.text), std::move(entry));
+  }
+}
+
+void WeightFiles::rename(const std::string& name, const std::string& new_name) {
+  add(new_name, std::move(entries_.extract(name).mapped()));
 }
 
 void WeightFiles::require(std::span<const TensorInfo> tensors) const {
@@ -70,6 +96,12 @@ std::vector<std::string> WeightFiles::names() const {
   return names;
 }
 
+std::map<std::string, Shape> WeightFiles::shapes() const {
+  std::map<std::string, Shape> shapes;
+  for (const auto& [name, entry] : entries_) shapes[name] = entry.stored.shape;
+  return shapes;
+}
+
 const StoredTensor* WeightFiles::find(const std::string& name) const {
   const auto entry = entries_.find(name);
   return entry == entries_.end() ? nullptr : &entry->second.stored;
@@ -83,9 +115,37 @@ void WeightFiles::read(const std::string& name, int64_t first_element, std::span
 }
 
 void WeightFiles::read_bytes(const std::string& name, int64_t first_byte, std::span<std::byte> bytes) const {
-  const auto& [file, stored] = entries_.at(name);
-  expect(first_byte + std::ssize(bytes) <= stored.bytes.size(), "elements inside their tensor");
-  file->read_at(stored.bytes.begin + first_byte, bytes);
+  const Entry& entry = entries_.at(name);
+  expect(first_byte + std::ssize(bytes) <= entry.stored.bytes.size(), "elements inside their tensor");
+  if (!entry.strided) return entry.file->read_at(entry.stored.bytes.begin + first_byte, bytes);
+  read_strided(*entry.file, *entry.strided, first_byte / entry.strided->element_bytes, bytes);
+}
+
+bool WeightFiles::are_equal(const std::string& one, const std::string& other) const {
+  const Entry& first = entries_.at(one);
+  const Entry& second = entries_.at(other);
+  if (first.stored.shape != second.stored.shape) return false;
+  if (first.file == second.file && first.stored.bytes == second.stored.bytes && !first.strided &&
+      !second.strided) {
+    return true;
+  }
+  bool is_equal = true;
+  std::vector<float> values;
+  std::vector<float> other_values;
+  for_each_chunk({0, TensorInfo{.shape = first.stored.shape}.elements()}, 256 * kibi, [&](Range piece) {
+    if (!is_equal) return;
+    values.resize(piece.size());
+    other_values.resize(piece.size());
+    read(one, piece.begin, values);
+    read(other, piece.begin, other_values);
+    is_equal = values == other_values;
+  });
+  return is_equal;
+}
+
+void WeightFiles::check_crc(const std::string& name) const {
+  const Entry& entry = entries_.at(name);
+  if (entry.storage) check_zip_entry(*entry.file, folder_ / entry.file_name, *entry.storage, [](int64_t) {});
 }
 
 }  // namespace zrun

@@ -5,39 +5,59 @@
 #include <set>
 #include <span>
 
+#include "checkpoint/torch/strided_reader.h"
+#include "checkpoint/torch/zip_format.h"
 #include "core/safetensors.h"
 
 namespace zrun {
 
-// The names of the files in which a model folder keeps its weights.
-std::set<std::string> list_weight_files(FileSystem& files, const Path& folder);
+// As in transformers, every other weight file is one that torch.save wrote.
+inline bool is_safetensors(std::string_view file_name) { return file_name.ends_with(".safetensors"); }
 
-// The weights in a Hugging Face folder, in one safetensors file or many. Only what is asked for is read.
+// Throws an InputError if a clone without Git LFS left a pointer in place of the file.
+void refuse_lfs_pointer(const File& file, const Path& path);
+
+// The tensors in some files of a folder. Only what is asked for is read.
 class WeightFiles {
  public:
-  WeightFiles(FileSystem& files, const Path& folder)
-      : WeightFiles(files, folder, list_weight_files(files, folder)) {}
-  WeightFiles(FileSystem& files, Path folder, const std::set<std::string>& file_names);
+  WeightFiles(FileSystem& files, Path folder, std::set<std::string> file_names);
 
   // Throws unless every tensor is there in its shape and in a float type.
   void require(std::span<const TensorInfo> tensors) const;
   std::vector<std::string> names() const;
+  std::map<std::string, Shape> shapes() const;
   // Null if there is no such tensor.
   const StoredTensor* find(const std::string& name) const;
+  const std::string& file_of(const std::string& name) const { return entries_.at(name).file_name; }
+  // Throws an InputError if the new name is taken.
+  void rename(const std::string& name, const std::string& new_name);
 
+  // Any thread may call these four.
   void read(const std::string& name, int64_t first_element, std::span<float> values) const;
-  // As they are stored, from this byte of the tensor on. Any thread may call it.
+  // Whole elements in their stored type and in row-major order, from this byte of the tensor on.
   void read_bytes(const std::string& name, int64_t first_byte, std::span<std::byte> bytes) const;
+  // Of two tensors in float types.
+  bool are_equal(const std::string& one, const std::string& other) const;
+  // Throws an InputError if a CRC fails. Of the tensors that share a storage, one checks it for all.
+  void check_crc(const std::string& name) const;
 
   const Path& folder() const { return folder_; }
+  const std::set<std::string>& file_names() const { return file_names_; }
 
  private:
   struct Entry {
     std::shared_ptr<File> file;
+    std::string file_name;
     StoredTensor stored;
+    std::optional<StridedLayout> strided;  // If it is not stored row by row.
+    std::optional<ZipEntry> storage;       // If this tensor answers for its CRC.
   };
 
+  void add(const std::string& name, Entry entry);
+  void add_state_dict(const std::shared_ptr<File>& file, const std::string& file_name);
+
   Path folder_;
+  std::set<std::string> file_names_;
   std::map<std::string, Entry> entries_;
 };
 

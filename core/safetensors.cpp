@@ -1,7 +1,6 @@
 #include "core/safetensors.h"
 
 #include <array>
-#include <cstring>
 
 #include "core/json.h"
 #include "core/text.h"
@@ -60,10 +59,6 @@ std::string read_header_text(const File& file, const Path& path) {
     throw InputError("{} is truncated before its header; copy or download it again", path.string());
   }
   file.read_at(0, std::as_writable_bytes(std::span(&length, 1)));
-  if (std::memcmp(&length, "version ", sizeof length) == 0) {
-    throw InputError("{} is a Git LFS pointer, not the weights; run 'git lfs pull' in its folder",
-                     path.string());
-  }
   if (length > max_header_bytes) {
     throw InputError("{} is not a safetensors file; copy or download it again", path.string());
   }
@@ -71,6 +66,28 @@ std::string read_header_text(const File& file, const Path& path) {
   std::string text(length, '\0');
   file.read_at(length_bytes, std::as_writable_bytes(std::span(text)));
   return text;
+}
+
+// Otherwise one tensor would silently get another's values.
+void require_back_to_back(const std::map<std::string, StoredTensor>& tensors, Range data, const Path& path) {
+  const auto refuse = [&](std::string_view fault) {
+    throw InputError("{} is damaged: {}; copy or download it again", path.string(), fault);
+  };
+  std::multimap<std::pair<int64_t, int64_t>, std::string_view> in_order;
+  for (const auto& [name, tensor] : tensors) {
+    in_order.emplace(std::pair(tensor.bytes.begin, tensor.bytes.end), name);
+  }
+  int64_t end = data.begin;
+  std::string_view previous;
+  for (const auto& [bytes, name] : in_order) {
+    if (bytes.first < end) {
+      refuse(fmt::format("the tensors {} and {} overlap", in_quotes(previous), in_quotes(name)));
+    }
+    if (bytes.first > end) refuse(fmt::format("the bytes before {} belong to no tensor", in_quotes(name)));
+    end = bytes.second;
+    previous = name;
+  }
+  if (end < data.end) refuse("the bytes at its end belong to no tensor");
 }
 
 }  // namespace
@@ -89,7 +106,23 @@ std::map<std::string, StoredTensor> read_safetensors_header(const File& file, co
     needed_bytes = std::max(needed_bytes, tensors[name].bytes.end);
   }
   require_bytes(file, path, needed_bytes);
+  require_back_to_back(tensors, {length_bytes + std::ssize(text), file.size()}, path);
   return tensors;
+}
+
+std::string make_safetensors_header(std::span<const NamedTensor> tensors,
+                                    const std::map<std::string, std::string>& metadata) {
+  Json header = {{"__metadata__", metadata}};
+  int64_t begin = 0;
+  for (const auto& [name, tensor] : tensors) {
+    const int64_t end = begin + tensor.bytes.size();
+    header[name] = {{"dtype", tensor.stored_type}, {"shape", tensor.shape}, {"data_offsets", {begin, end}}};
+    begin = end;
+  }
+  std::string text = header.dump();
+  text.resize(round_up(std::ssize(text), length_bytes), ' ');  // Readers that map the file want aligned data.
+  const uint64_t length = text.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
 }
 
 SafetensorsLayout lay_out_safetensors(std::span<const TensorInfo> tensors, DType type,
@@ -100,20 +133,17 @@ SafetensorsLayout lay_out_safetensors(std::span<const TensorInfo> tensors, DType
           ? "U8"
           : std::ranges::find(stored_names, type, [](const auto& entry) { return entry.first; })->second;
   SafetensorsLayout layout;
-  Json header = {{"__metadata__", metadata}};
+  std::vector<NamedTensor> stored;
   int64_t data_bytes = 0;
   for (const TensorInfo& tensor : tensors) {
     const int64_t end = data_bytes + stored_bytes(type, tensor.elements());
     const Shape shape =
         in_blocks ? Shape{(end - data_bytes) / int8_block_bytes, int8_block_bytes} : tensor.shape;
-    header[tensor.name] = {{"dtype", stored_type}, {"shape", shape}, {"data_offsets", {data_bytes, end}}};
+    stored.emplace_back(tensor.name, StoredTensor{std::string(stored_type), type, shape, {data_bytes, end}});
     layout.offsets.push_back(data_bytes);
     data_bytes = end;
   }
-  std::string text = header.dump();
-  text.resize(round_up(std::ssize(text), length_bytes), ' ');  // Readers that map the file want aligned data.
-  const uint64_t length = text.size();
-  layout.header = std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
+  layout.header = make_safetensors_header(stored, metadata);
   for (int64_t& offset : layout.offsets) offset += std::ssize(layout.header);
   layout.file_bytes = std::ssize(layout.header) + data_bytes;
   return layout;

@@ -18,8 +18,15 @@ struct StoredTensor {
   Range bytes;  // From the start of the file.
 };
 
-// Checks that every tensor lies inside the file.
+// As the safetensors library does, checks that the tensors fill the file, without overlaps or gaps.
 std::map<std::string, StoredTensor> read_safetensors_header(const File& file, const Path& path);
+
+using NamedTensor = std::pair<std::string, StoredTensor>;
+
+// Everything before the data, for tensors that follow it back to back. Of their `bytes`, only the size
+// counts.
+std::string make_safetensors_header(std::span<const NamedTensor> tensors,
+                                    const std::map<std::string, std::string>& metadata);
 
 struct SafetensorsLayout {
   std::string header;            // Everything before the data.

@@ -21,6 +21,7 @@ struct Family {
   QueryKeyNorm query_key_norm = QueryKeyNorm::none;
   NormPlacement norm_placement = NormPlacement::before_sublayers;
   double default_norm_epsilon = 1e-6;
+  int64_t default_positions = 2048;
   std::optional<int64_t> default_kv_heads;
   std::optional<int64_t> default_head_size;
   std::optional<int64_t> default_padding_token;
@@ -33,17 +34,20 @@ constexpr std::array families{Family{.model_type = "llama",
                               Family{.model_type = "mistral",
                                      .architecture = "MistralForCausalLM",
                                      .windows = Windows::every_layer,
+                                     .default_positions = 131072,
                                      .default_kv_heads = 8},
                               Family{.model_type = "qwen2",
                                      .architecture = "Qwen2ForCausalLM",
                                      .biases = Biases::qkv,
                                      .windows = Windows::some_layers,
+                                     .default_positions = 32768,
                                      .default_kv_heads = 32},
                               Family{.model_type = "qwen3",
                                      .architecture = "Qwen3ForCausalLM",
                                      .biases = Biases::attention_option,
                                      .windows = Windows::some_layers,
                                      .query_key_norm = QueryKeyNorm::each_head,
+                                     .default_positions = 32768,
                                      .default_kv_heads = 32,
                                      .default_head_size = 128},
                               Family{.model_type = "olmo2",
@@ -65,13 +69,20 @@ std::optional<int64_t> nullable_integer(const JsonFields& config, std::string_vi
   return config.mentions(key) ? std::nullopt : when_missing;
 }
 
+const Family* family_or_null(const JsonFields& config) {
+  const auto* family = std::ranges::find(families, config.text_or("model_type", ""), &Family::model_type);
+  return family == families.end() ? nullptr : family;
+}
+
 const Family& find_family(const JsonFields& config) {
-  const auto* family = std::ranges::find(families, config.text("model_type"), &Family::model_type);
-  if (family == families.end()) {
+  config.required("model_type");
+  const Family* family = family_or_null(config);
+  if (family == nullptr) {
     config.refuse_unsupported("model_type",
                               "zrun trains llama, mistral, qwen2, qwen3, olmo2 and nemotron-nas");
   }
-  if (config.has("architectures") && config.array("architectures") != Json::array({family->architecture})) {
+  if (config.has("architectures") && config.array("architectures") != Json::array({family->architecture}) &&
+      !architectures_with_head(config)) {
     config.refuse_unsupported("architectures", fmt::format("zrun trains {}", family->architecture));
   }
   return *family;
@@ -96,15 +107,53 @@ void refuse_unsupported_options(const JsonFields& config) {
   }
 }
 
-RopeSpec parse_rope(const JsonFields& config) {
+constexpr std::string_view positions_key = "max_position_embeddings";
+constexpr std::string_view original_positions_key = "original_max_position_embeddings";
+
+std::string_view rope_key(const JsonFields& config) {
+  return config.optional("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
+}
+
+std::string_view rope_type_key(const JsonFields& rope) {
+  return rope.has("rope_type") ? "rope_type" : "type";
+}
+
+int64_t positions_of(const JsonFields& config, int64_t fallback) {
+  return config.has(positions_key) ? config.integer(positions_key, 1, gibi * kibi) : fallback;
+}
+
+// transformers prefers the key at the top of the config, and without either takes the model's positions.
+double original_positions(const JsonFields& config, const JsonFields& rope, const Family& family) {
+  if (config.has(original_positions_key)) return config.positive(original_positions_key);
+  if (rope.has(original_positions_key)) return rope.positive(original_positions_key);
+  return static_cast<double>(positions_of(config, family.default_positions));
+}
+
+void require_rope_to_ignore_positions(const JsonFields& config, const JsonFields& rope, int64_t positions,
+                                      int64_t sequence_len) {
+  const std::string type = rope.text_or(rope_type_key(rope), "default");
+  if (type == "default" || type == "linear" || type == "proportional") return;
+  const bool needs_only_original =
+      type == "llama3" || ((type == "yarn" || type == "longrope") && rope.has("factor"));
+  if (needs_only_original && (rope.has(original_positions_key) || config.has(original_positions_key))) return;
+  throw InputError(
+      "{}: sequence_len {} is beyond the model's {} positions, and raising {} would change its rope of type "
+      "{}; set sequence_len to {}{}",
+      config.origin(), sequence_len, positions, positions_key, in_quotes(type), positions,
+      needs_only_original
+          ? fmt::format(R"(, or add "{}": {} to {})", original_positions_key, positions, rope_key(config))
+          : "");
+}
+
+RopeSpec parse_rope(const JsonFields& config, const Family& family) {
   RopeSpec rope{.theta = config.positive_or("rope_theta", RopeSpec{}.theta)};
-  const std::string_view key = config.optional("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
+  const std::string_view key = rope_key(config);
   if (!config.has(key)) return rope;
 
   const JsonFields fields = config.object(key);
   refuse_unsupported_options(fields);
   rope.theta = fields.positive_or("rope_theta", rope.theta);
-  const std::string_view type_key = fields.has("rope_type") ? "rope_type" : "type";
+  const std::string_view type_key = rope_type_key(fields);
   const std::string type = fields.text_or(type_key, "default");
   if (type == "default") return rope;
   if (type != "linear" && type != "llama3") {
@@ -113,7 +162,7 @@ RopeSpec parse_rope(const JsonFields& config) {
   rope.factor = fields.positive("factor");
   if (type == "llama3") {
     rope.bands = {fields.positive("low_freq_factor"), fields.positive("high_freq_factor"),
-                  fields.positive("original_max_position_embeddings")};
+                  original_positions(config, fields, family)};
   }
   return rope;
 }
@@ -212,12 +261,13 @@ void apply_block_configs(const JsonFields& config, DecoderSpec& spec) {
 DecoderSpec parse_hf_config(const JsonFields& config) {
   const Family& family = find_family(config);
   refuse_unsupported_options(config);
+  refuse_named_weights(config);
   const LayerSpec layer = parse_layer(config, family);
   DecoderSpec spec{
       .vocabulary = config.integer("vocab_size", 1, max_size),
       .width = config.integer("hidden_size", 1, max_size),
       .layers = std::vector(config.integer("num_hidden_layers", 1, max_layers), layer),
-      .rope = parse_rope(config),
+      .rope = parse_rope(config, family),
       .norm_epsilon = static_cast<float>(config.positive_or("rms_norm_eps", family.default_norm_epsilon)),
       .tied_embedding = config.flag_or("tie_word_embeddings", false),
       .initial_deviation = static_cast<float>(config.positive_or("initializer_range", 0.02))};
@@ -238,6 +288,45 @@ DecoderSpec parse_hf_config(const JsonFields& config) {
     spec.padding_token = (*padding + spec.vocabulary) % spec.vocabulary;
   }
   return spec;
+}
+
+bool is_known_family(const JsonFields& config) { return family_or_null(config) != nullptr; }
+
+std::optional<Json> architectures_with_head(const JsonFields& config) {
+  const Family* family = family_or_null(config);
+  if (family == nullptr) return std::nullopt;
+  const std::string_view stem = family->architecture.substr(0, family->architecture.find("ForCausalLM"));
+  if (config.optional("architectures") != Json::array({fmt::format("{}Model", stem)})) return std::nullopt;
+  return Json::array({family->architecture});
+}
+
+bool needs_more_positions(const JsonFields& config, int64_t sequence_len, const Notify& notify) {
+  const Family* family = family_or_null(config);
+  const bool is_known = family != nullptr;
+  const std::string_view key = rope_key(config);
+  // Without rope, the field may be the size of a table of weights.
+  if (!is_known && !config.has(key) && !config.has("rope_theta")) return false;
+  const int64_t positions = positions_of(config, is_known ? family->default_positions : sequence_len);
+  if (sequence_len <= positions) return false;
+  if (config.has(key)) {
+    const JsonFields rope = config.object(key);
+    require_rope_to_ignore_positions(config, rope, positions, sequence_len);
+    for (const auto& [layer_type, own] : config.required(key).items()) {
+      if (own.is_object()) {
+        require_rope_to_ignore_positions(config, rope.object(layer_type), positions, sequence_len);
+      }
+    }
+  }
+  notify(fmt::format(
+      "note: sequence_len is beyond the model's {} positions, so the saved or merged model gets {}: {}",
+      positions, positions_key, sequence_len));
+  return true;
+}
+
+void refuse_named_weights(const JsonFields& config) {
+  if (config.text_or("transformers_weights", "model.safetensors") == "model.safetensors") return;
+  config.refuse_unsupported("transformers_weights",
+                            "load the model with transformers, and save it with save_pretrained");
 }
 
 }  // namespace zrun

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/deepspeed/export_layout.h"
-#include "checkpoint/deepspeed/pickle_writer.h"
+#include "checkpoint/torch/pickle_writer.h"
 
 namespace zrun::deepspeed {
 

@@ -1,15 +1,8 @@
 #pragma once
 
-#include "core/error.h"
-#include "core/file_system.h"
-#include "core/text.h"
+#include "checkpoint/torch/damage.h"
 
 namespace zrun::deepspeed {
-
-// `fault` continues a sentence that starts with the path.
-[[noreturn]] inline void reject(const Path& path, std::string_view fault) {
-  throw InputError("{} {}; copy it again, or use another checkpoint", printable_line(path.string()), fault);
-}
 
 // For a sound checkpoint of a kind whose optimizer state zrun cannot use.
 [[noreturn]] inline void refuse_kind(const Path& path, std::string_view kind) {

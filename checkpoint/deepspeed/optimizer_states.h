@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/deepspeed/torch_reader.h"
+#include "checkpoint/torch/torch_reader.h"
 
 namespace zrun::deepspeed {
 

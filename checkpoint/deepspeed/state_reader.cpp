@@ -3,7 +3,7 @@
 #include "checkpoint/deepspeed/deepspeed.h"
 #include "checkpoint/deepspeed/faults.h"
 #include "checkpoint/deepspeed/state_index.h"
-#include "checkpoint/deepspeed/zip_reader.h"
+#include "checkpoint/torch/zip_reader.h"
 
 namespace zrun::deepspeed {
 namespace {

@@ -4,7 +4,7 @@
 #include "checkpoint/deepspeed/export_pickles.h"
 #include "checkpoint/deepspeed/partition.h"
 #include "checkpoint/deepspeed/step_folder.h"
-#include "checkpoint/deepspeed/torch_writer.h"
+#include "checkpoint/torch/torch_writer.h"
 
 namespace zrun::deepspeed {
 namespace {

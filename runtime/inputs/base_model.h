@@ -4,6 +4,8 @@
 #include <string>
 
 #include "checkpoint/weight_files.h"
+#include "core/json.h"
+#include "core/text.h"
 #include "model/parameters.h"
 
 namespace zrun {
@@ -13,14 +15,29 @@ struct BaseModel {
   // `saved_type` is the type of the weights that the run will write.
   BaseModel(Path model_folder, DType saved_type, std::optional<LoraSpec> lora = {});
 
-  // Throws unless the weights are exactly those that the config describes.
+  // Throws unless the weights are exactly those that the config describes, apart from a tied head.
   WeightFiles open_weights() const;
+
+  // Only the weights tell whether a head that the config ties has values of its own. Untying it replaces
+  // `parameters`.
+  bool must_untie_head(const WeightFiles& weights) const;
+  void untie_head(const Notify& notify);
+
+  // For a plan, which downloads no weights, and so can only look at those that are there.
+  void untie_head_by_local_weights(const Notify& notify);
+
+  // Makes the saved config allow sequences of this length, or throws an InputError.
+  void allow_positions(int64_t sequence_len, const Notify& notify);
 
   Path folder;
   // By name: the config and tokenizer files that go with every saved model. They are read once, at the start.
   std::map<std::string, std::string> companion_files;
   DecoderSpec spec;
   DecoderParameters parameters;
+  bool was_untied = false;  // Then it has grown since it was first sized.
+
+ private:
+  void set_in_saved_config(const std::string& key, const Json& value);
 };
 
 }  // namespace zrun

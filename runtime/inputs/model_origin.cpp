@@ -1,7 +1,8 @@
 #include "runtime/inputs/model_origin.h"
 
-#include "checkpoint/model_files.h"
-#include "checkpoint/weight_files.h"
+#include <fmt/ranges.h>
+
+#include "checkpoint/model_weights.h"
 #include "hub_upload/transfer_display.h"
 #include "runtime/job.h"
 
@@ -62,21 +63,19 @@ void ModelOrigin::fetch_description(ProgressDisplay& display) const {
 void ModelOrigin::fetch_weights(Communicator& communicator, ProgressDisplay& display) const {
   if (!cached_) return;
   const auto fetch_all = [&] {
-    const std::string single(single_weights_name);
-    const std::string index(weights_index_name);
-    if (cached_->has(single)) return fetch({single}, display);
-    if (!cached_->has(index)) {
-      cached_->require_if_in_repo(single);
-      cached_->require_if_in_repo(index);
-      throw InputError(
-          "base_model {} has neither {} nor {}; choose one with safetensors weights, or set reinit_weights: "
-          "true",
-          in_quotes(cached_->name()), single, index);
+    for (const std::string_view each : weights_entry_names) {
+      const std::string entry(each);
+      if (!cached_->has(entry)) continue;
+      fetch({entry}, display);
+      if (!is_weights_index(entry)) return;
+      const std::set<std::string> shards = read_weights_index(local_files(), folder_ / entry);
+      for (const std::string& shard : shards) cached_->require_if_in_repo(shard);
+      return fetch({shards.begin(), shards.end()}, display);
     }
-    fetch({index}, display);
-    const std::set<std::string> shards = list_weight_files(local_files(), folder_);
-    for (const std::string& shard : shards) cached_->require_if_in_repo(shard);
-    fetch({shards.begin(), shards.end()}, display);
+    for (const std::string_view entry : weights_entry_names) cached_->require_if_in_repo(std::string(entry));
+    throw InputError(
+        "base_model {} has none of {}; choose one with such weights, or set reinit_weights: true",
+        in_quotes(cached_->name()), fmt::join(weights_entry_names, ", "));
   };
   on_first_rank(communicator, fetch_all);
   on_every_rank(communicator, fetch_all);

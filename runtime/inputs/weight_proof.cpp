@@ -16,9 +16,9 @@ namespace {
 // change, which no tool can set.
 std::string describe_copy(const WeightFiles& weights) {
   std::string description;
-  for (const std::string& name : local_files().list(weights.folder())) {
+  for (const std::string& name : weights.file_names()) {
     struct stat status{};
-    if (!name.ends_with(".safetensors") || ::stat((weights.folder() / name).c_str(), &status) != 0) continue;
+    if (::stat((weights.folder() / name).c_str(), &status) != 0) continue;
     description += fmt::format("{:?} {} {} {}.{}\n", name, status.st_ino, status.st_size,
                                status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
   }

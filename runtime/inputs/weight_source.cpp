@@ -1,6 +1,6 @@
 #include "runtime/inputs/weight_source.h"
 
-#include "checkpoint/model_files.h"
+#include "checkpoint/model_weights.h"
 #include "runtime/inputs/weight_proof.h"
 #include "runtime/job.h"
 
@@ -16,8 +16,7 @@ bool compares_base_weights(const Config& config, const WeightSource& source, con
     return source.resumes_automatically && !setting_of(saved, base_weights_setting).empty() &&
            setting_of(saved, base_name_setting) != config.base_model.native();
   }
-  const auto has = [&](std::string_view name) { return local_files().exists(origin.folder() / name); };
-  return largest_of_all_ranks(communicator, has(single_weights_name) || has(weights_index_name) ? 0 : 1) == 0;
+  return largest_of_all_ranks(communicator, has_weights(local_files(), origin.folder()) ? 0 : 1) == 0;
 }
 
 std::string inherited_digest(const Config& config, const proto::Manifest& saved, const ModelOrigin& origin) {
@@ -35,6 +34,22 @@ void require_finite(const WeightProof& proof, std::string_view key) {
                   in_quotes(proof.non_finite_tensor), key));
 }
 
+// Collective.
+void untie_head_if(bool is_apart, BaseModel& model, Communicator& communicator, const Notify& notify) {
+  if (const std::optional<int> other = first_to_differ(communicator, is_apart ? "apart" : "")) {
+    throw SharedError(
+        ExitStatus::bad_input,
+        fmt::format("rank {} differs from rank 0 in base_model's {}; give every host the same files", *other,
+                    head_weight));
+  }
+  if (is_apart) model.untie_head(notify);
+}
+
+bool has_head(const proto::Manifest& saved) {
+  return std::ranges::any_of(saved.tensors(),
+                             [](const proto::TensorRecord& tensor) { return tensor.name() == head_weight; });
+}
+
 void open_saved_adapter(const Config& config, const Path& folder, WeightSource& source,
                         const WeightFiles& base, TunedModel& model, Communicator& communicator,
                         ProgressDisplay& display) {
@@ -42,6 +57,7 @@ void open_saved_adapter(const Config& config, const Path& folder, WeightSource& 
     if (!source.checkpoint && !config.allow_other_base) {
       require_trained_on(local_files(), folder, base, [&] { return source.base_digest; });
     }
+    if (model.saved_adapter) model.saved_adapter->check_against(base.shapes(), display.notifier());
     return model.take_saved_adapter();
   });
   const WeightProof proof = prove_same_weights(adapter, "lora_model_dir", communicator, display);
@@ -53,6 +69,13 @@ void open_saved_adapter(const Config& config, const Path& folder, WeightSource& 
 
 }  // namespace
 
+WeightFiles open_weights_and_settle_head(BaseModel& model, Communicator& communicator, const Notify& notify) {
+  WeightFiles weights = make_on_every_rank(communicator, [&] { return model.open_weights(); });
+  const bool is_apart = make_on_every_rank(communicator, [&] { return model.must_untie_head(weights); });
+  untie_head_if(is_apart, model, communicator, notify);
+  return weights;
+}
+
 WeightSource open_weight_source(const Config& config, WeightSource source, const ModelOrigin& origin,
                                 TunedModel& model, Communicator& communicator, ProgressDisplay& display) {
   // The steps that follow are collective, and depend on these.
@@ -63,6 +86,12 @@ WeightSource open_weight_source(const Config& config, WeightSource source, const
                       fmt::format("rank {} differs from rank 0 in reinit_weights, adapter, lora_model_dir or "
                                   "the checkpoint; give every host the same config, model and data",
                                   *other));
+  }
+  // A full fine-tune resumes with the head that it had, and may not have base_model's weights at hand.
+  const bool checkpoint_is_model = source.checkpoint && !config.trains_lora;
+  if (checkpoint_is_model) {
+    untie_head_if(model.spec.tied_embedding && has_head(source.checkpoint->manifest()), model, communicator,
+                  display.notifier());
   }
   if (!source.awaited_address.empty()) {
     if (source.checkpoint->manifest().weights_only()) throw AnotherRunOnHub(config, "save_only_model");
@@ -76,13 +105,14 @@ WeightSource open_weight_source(const Config& config, WeightSource source, const
     source.base_digest = "random";
     return source;
   }
-  if (source.checkpoint && !config.trains_lora &&
-      !compares_base_weights(config, source, origin, communicator)) {
+  if (checkpoint_is_model && !compares_base_weights(config, source, origin, communicator)) {
     source.base_digest = inherited_digest(config, source.checkpoint->manifest(), origin);
     return source;
   }
   origin.fetch_weights(communicator, display);
-  WeightFiles weights = make_on_every_rank(communicator, [&] { return model.open_weights(); });
+  WeightFiles weights = checkpoint_is_model
+                            ? make_on_every_rank(communicator, [&] { return model.open_weights(); })
+                            : open_weights_and_settle_head(model, communicator, display.notifier());
   const WeightProof proof = prove_same_weights(weights, "base_model", communicator, display);
   source.base_digest = proof.digest;
   if (config.trains_lora) {

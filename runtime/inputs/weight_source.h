@@ -46,7 +46,11 @@ struct WeightSource {
   std::string adapter_digest;  // Of lora_model_dir.
 };
 
-// Collective. `source` has only its checkpoint, if there is one, and how that was chosen.
+// Collective. Unties the model's head if its weights call for that.
+WeightFiles open_weights_and_settle_head(BaseModel& model, Communicator& communicator, const Notify& notify);
+
+// Collective. `source` has only its checkpoint, if there is one, and how that was chosen. It may untie the
+// head of `model`.
 WeightSource open_weight_source(const Config& config, WeightSource source, const ModelOrigin& origin,
                                 TunedModel& model, Communicator& communicator, ProgressDisplay& display);
 

@@ -1,2 +1,2 @@
 target_sources(zrun_runtime PRIVATE
-  merge.cpp merged_weights.cpp)
+  merge.cpp merge_plan.cpp merged_weights.cpp)

@@ -26,7 +26,7 @@ set(sources
   test/fuzz/message_mutator)
 list(TRANSFORM sources REPLACE "(.+)" "${root}/\\1.cpp")
 # Whole, so that a file which is split off there needs no entry here.
-foreach(folder checkpoint checkpoint/deepspeed data/jinja data/tokenizer)
+foreach(folder checkpoint checkpoint/deepspeed checkpoint/torch data/jinja data/tokenizer)
   file(GLOB in_folder CONFIGURE_DEPENDS ${root}/${folder}/*.cpp)
   list(APPEND sources ${in_folder})
 endforeach()

@@ -3,9 +3,9 @@
 // the file, and with its top bit set, the same kind of file of all other ranks too.
 
 #include "checkpoint/deepspeed/deepspeed.h"
-#include "checkpoint/deepspeed/pickle_reader.h"
-#include "checkpoint/deepspeed/zip_reader.h"
-#include "checkpoint/deepspeed/zip_writer.h"
+#include "checkpoint/torch/pickle_reader.h"
+#include "checkpoint/torch/zip_reader.h"
+#include "checkpoint/torch/zip_writer.h"
 #include "test/fuzz/saved_states.h"
 #include "test/support/files_in_memory.h"
 
@@ -15,7 +15,7 @@ namespace {
 struct Archive {
   Path path;
   std::string bytes;
-  std::vector<deepspeed::ZipEntry> entries;
+  std::vector<ZipEntry> entries;
 
   bool is_of_same_kind(const Archive& other) const {
     const auto is_shard = [](const Path& file) { return file.native().ends_with("_optim_states.pt"); };
@@ -26,8 +26,8 @@ struct Archive {
     std::string result;
     result.reserve(2 * bytes.size());
     test::StringFile file(result);
-    deepspeed::ZipWriter writer(file);
-    for (const deepspeed::ZipEntry& entry : entries) {
+    ZipWriter writer(file);
+    for (const ZipEntry& entry : entries) {
       writer.begin(entry.name);
       writer.append(entry.name.ends_with("/data.pkl")
                         ? bytes_of(pickle)
@@ -46,7 +46,7 @@ struct Checkpoints {
     files.copy_from_disk(fixtures() / "deepspeed", "fixtures");
     for (auto& [path, bytes] : files.contents) {
       if (!path.ends_with(".pt")) continue;
-      archives.push_back({path, bytes, deepspeed::read_zip_directory(test::StringFile(bytes), path)});
+      archives.push_back({path, bytes, read_zip_directory(test::StringFile(bytes), path)});
     }
   }
 };
@@ -60,7 +60,7 @@ void try_input(std::string_view input) {
   const auto choice = static_cast<uint8_t>(input.front());
   const Archive& chosen = archives[(choice & 0x7fU) % archives.size()];
   const std::string_view pickle = input.substr(1);
-  if (!is_accepted([&] { const deepspeed::Pickle parsed(std::string(pickle), chosen.path); })) return;
+  if (!is_accepted([&] { const Pickle parsed(std::string(pickle), chosen.path); })) return;
 
   std::vector<const Archive*> replaced;
   for (const Archive& archive : archives) {

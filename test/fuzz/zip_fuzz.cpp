@@ -1,7 +1,7 @@
 // The input is an archive, read entry by entry and then as a file of torch.save.
 
-#include "checkpoint/deepspeed/torch_reader.h"
-#include "checkpoint/deepspeed/zip_reader.h"
+#include "checkpoint/torch/torch_reader.h"
+#include "checkpoint/torch/zip_reader.h"
 #include "test/fuzz/harness.h"
 #include "test/support/files_in_memory.h"
 
@@ -10,13 +10,13 @@ namespace {
 
 void read_entries(const File& file, const Path& path) {
   int64_t total_bytes = 0;
-  for (const deepspeed::ZipEntry& entry : deepspeed::read_zip_directory(file, path)) {
+  for (const ZipEntry& entry : read_zip_directory(file, path)) {
     const auto [begin, end] = entry.bytes;
     expect(entry.header_offset >= 0 && entry.header_offset < begin && begin <= end && end <= file.size(),
            "an entry inside its archive");
     const bool streams = is_accepted(
-        [&] { deepspeed::check_zip_entry(file, path, entry, [&](int64_t bytes) { total_bytes += bytes; }); });
-    const bool loads = is_accepted([&] { deepspeed::read_zip_entry(file, path, entry, file.size()); });
+        [&] { check_zip_entry(file, path, entry, [&](int64_t bytes) { total_bytes += bytes; }); });
+    const bool loads = is_accepted([&] { read_zip_entry(file, path, entry, file.size()); });
     expect(streams == loads, "one verdict on an entry's CRC");
   }
   expect(total_bytes <= file.size(), "no more contents than the archive has bytes");
@@ -30,7 +30,7 @@ void try_input(std::string_view input) {
   const test::StringFile file(bytes);
   is_accepted([&] {
     read_entries(file, path);
-    const deepspeed::TorchReader reader(file, path);
+    const TorchReader reader(file, path);
   });
 }
 

@@ -86,7 +86,7 @@ def test_a_pipe_in_place_of_a_file(job):
         ({"intermediate_size": 80}, ["gate_proj", "[72, 64]", "[80, 64]"]),
         ({"num_hidden_layers": 3}, ["lack model.layers.2"]),
         ({"num_hidden_layers": 1}, ["model.layers.1", "no place"]),
-        ({"tie_word_embeddings": True}, ["lm_head.weight", "differs"]),
+        ({"transformers_weights": "other.safetensors"}, ["transformers_weights"]),
     ],
 )
 def test_a_model_that_is_not_what_its_config_says(job, change, words):

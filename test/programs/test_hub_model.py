@@ -1,12 +1,16 @@
 """base_model names a model on the Hub, which is kept in the standard cache."""
 
+import io
+import json
 import subprocess
 from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 from harness import MODELS, Job, logged, random_rows, run, write_rows
 from hub_harness import HF, REPO, always
+from safetensors.torch import load
 from testhub import Reply
 
 MODEL = {name: (MODELS / "llama" / name).read_bytes() for name in ("config.json", "model.safetensors")}
@@ -119,10 +123,34 @@ def test_a_file_that_only_the_cached_copy_lacks_is_not_blamed_on_the_model(site,
     assert errors.count(f"lacks '{missing}'; to fetch it, run again when the Hub serves") == 1
 
 
-def test_a_model_without_safetensors_weights_is_refused(site, job):
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "part.bin"])
+def test_pickled_weights_are_fetched_if_there_are_no_others(site, job, name):
+    torch.save(load(MODEL["model.safetensors"]), weights := io.BytesIO())
+    files = {"config.json": MODEL["config.json"], name: weights.getvalue()}
+    if name == "part.bin":
+        files["pytorch_model.bin.index.json"] = b'{"weight_map": {"any": "part.bin"}}'
     site.hub.create_repo("org/pickled")
-    site.hub.put_files("org/pickled", {"config.json": MODEL["config.json"], "pytorch_model.bin": b"\0"})
-    assert "choose one with safetensors weights" in train(site, job, status=2, base_model="org/pickled")
+    site.hub.put_files("org/pickled", files | {"training_args.bin": b"\0"})
+    train(site, job, 2, base_model="org/pickled")
+    assert fetched(site) == dict.fromkeys(files, 1)
+    losses = logged(site.folder / "out", "loss")
+    train(site, job, base_model=MODELS / "llama")
+    assert logged(site.folder / "out", "loss") == losses
+
+
+def test_a_tied_head_with_its_own_values_is_untied_after_the_download(site, job):
+    config = json.dumps(json.loads(MODEL["config.json"]) | {"tie_word_embeddings": True})
+    site.hub.put_files(REPO, {"config.json": config.encode()})
+    assert train(site, job, 2).count("so the two stay apart") == 1
+    losses = logged(site.folder / "out", "loss")
+    train(site, job, base_model=MODELS / "llama")
+    assert logged(site.folder / "out", "loss") == losses
+
+
+def test_a_model_without_weights_is_refused(site, job):
+    site.hub.create_repo("org/other")
+    site.hub.put_files("org/other", {"config.json": MODEL["config.json"], "model.gguf": b"\0"})
+    assert "has none of model.safetensors, " in train(site, job, status=2, base_model="org/other")
 
 
 def test_a_name_that_is_neither_a_folder_nor_a_model_is_refused_once(site, job):

@@ -101,13 +101,13 @@ def with_pair(module, out, width):
 
 
 def test_an_adapter_on_the_head_is_merged_unless_that_is_tied(job):
-    edit_adapter(job, with_pair("lm_head", 101, 64))
+    edit_adapter(job, with_pair("lm_head", 101, 64), target_modules=["lm_head"])
     np.testing.assert_array_equal(
         read_model(merge(job))["lm_head.weight"], read_model(MODELS / "llama")["lm_head.weight"] + 12
     )
-    config = job.folder / "base" / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
-    assert "ties its head to its embedding" in job.launch(1, "merge", output_dir="tied").stderr
+    edit_adapter(job, with_pair("lm_head", 103, 48))
+    tied = job.launch(1, "merge", base_model=MODELS / "llama-tied", output_dir="tied")
+    assert "ties its head to its embedding" in tied.stderr
 
 
 @pytest.mark.parametrize(
@@ -115,16 +115,33 @@ def test_an_adapter_on_the_head_is_merged_unless_that_is_tied(job):
     [
         ({"tensors": lambda old: {name.replace("layers", "blocks"): old[name] for name in old}}, "has none"),
         ({"tensors": with_pair("model.layers.0.mlp.up_proj", 73, 64)}, "has one of [72, 64]"),
-        ({"tensors": lambda old: dict(sorted(old.items())[1:])}, "lacks its other matrix"),
+        ({"tensors": lambda old: dict(sorted(old.items())[1:])}, "down_proj.lora_A.weight'; save"),
         ({"tensors": lambda old: {}}, "holds no LoRA matrix"),
         ({"tensors": lambda old: {name: old[name] * np.nan for name in old}}, "not finite"),
         (
-            {"tensors": lambda old: old | {PREFIX + "x.lora_embedding_A": np.ones(1, "f4")}},
-            "is not supported",
+            {"tensors": lambda old: {name.removeprefix(PREFIX): old[name] for name in old}},
+            "does not start with",
+        ),
+        ({"tensors": lambda old: old | {PREFIX + "score.weight": np.ones(1, "f4")}}, "has none"),
+        (
+            {"tensors": lambda old: dict(sorted(old.items())[2:]), "init_lora_weights": False},
+            "untrained values",
         ),
         ({"r": 8}, "but r is 8"),
-        ({"use_dora": True}, "use_dora true is not supported"),
-        ({"alpha_pattern": {"q_proj": 1}}, "alpha_pattern"),
+        ({"rank_pattern": {"q_proj": 1}}, "but r is 1"),
+        ({"use_dora": True}, "lacks the vector that use_dora needs"),
+        ({"lora_bias": True}, "lacks the vector that lora_bias needs"),
+        ({"modules_to_save": ["lm_head"]}, "which modules_to_save needs"),
+        ({"trainable_token_indices": [1]}, "lacks the rows of trainable_token_indices"),
+        ({"target_modules": ["other"]}, "holds no LoRA matrix for the target_modules"),
+        ({"target_modules": "(q_proj"}, "valid regular expressions"),
+        ({"fan_in_fan_out": True}, "fan_in_fan_out true is not supported"),
+        ({"alora_invocation_tokens": [1]}, "an activated LoRA cannot be merged"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
+        ({"target_parameters": ["mlp.up_proj.weight"]}, "target_parameters"),
+        ({"use_qalora": True}, "use_qalora true is not supported"),
+        ({"of_a_later_peft": 3}, "of_a_later_peft 3 is not supported"),
+        ({"init_lora_weights": "olora"}, "'olora' is not supported"),
         ({"init_lora_weights": "pissa"}, "'pissa' is not supported"),
     ],
 )

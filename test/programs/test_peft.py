@@ -1,11 +1,14 @@
 """Adapters go to PEFT and come from it."""
 
+import json
+import random
+
 import pytest
 import torch
 from harness import MODELS, Job, logged, random_rows, read_state, relative_error, write_rows
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 ROWS = random_rows(4, 97, 20)
 
@@ -97,3 +100,132 @@ def test_a_merge_adds_in_fp32_and_rounds_once(tmp_path, dtype):
     assert result.returncode == 0, result.stderr
     want = adapted.merge_and_unload().to(dtype).state_dict()
     torch.testing.assert_close(load(tmp_path / "out" / "merged", "auto").state_dict(), want, rtol=0, atol=0)
+
+
+LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def draw_targets(generator):
+    """The fields that choose modules."""
+    if generator.random() < 0.25:
+        config = {"target_modules": generator.choice(["all-linear", r".*\.[01]\..*(q|up)_proj", r".*_proj"])}
+    else:
+        extras = ["lm_head", "embed_tokens", "model.layers.2.mlp.up_proj", "1.self_attn.o_proj", "proj"]
+        config = {"target_modules": generator.sample(LINEARS, 3) + generator.sample(extras, 2)}
+        if generator.random() < 0.4:
+            config["layers_to_transform"] = generator.choice([1, [0], [0, 2]])
+            config["layers_pattern"] = generator.choice([None, "layers", ["h", "layers"]])
+    if generator.random() < 0.4:
+        config["exclude_modules"] = generator.choice(
+            [["0.mlp.up_proj", "k_proj"], r".*\.2\.self_attn.*", "q_proj"]
+        )
+    return config
+
+
+def draw_config(generator):
+    choices = {
+        "use_rslora": [True],
+        "rank_pattern": [{"q_proj": 2, r"1\..*": 6}, {r"^model.layers.0.mlp.up_proj": 1, "proj": 9}],
+        "alpha_pattern": [{"v_proj": 3, "self_attn.*": 11}, {"lm_head": 1, "embed_tokens": 2.5}],
+        "bias": ["all", "lora_only"],
+        "modules_to_save": [["lm_head"], ["embed_tokens"], ["embed_tokens", "lm_head"], ["norm"], ["0.mlp"]],
+        "ensure_weight_tying": [True],
+    }
+    config = {key: generator.choice(values) for key, values in choices.items() if generator.random() < 0.4}
+    variants = [{}, {}, {"use_dora": True}, {"lora_bias": True}, {"trainable_token_indices": [7, 2, 30]}]
+    return {"r": 3, "lora_alpha": 5} | draw_targets(generator) | config | generator.choice(variants)
+
+
+def randomize(model, is_chosen=lambda parameter: True):
+    for parameter in filter(is_chosen, model.parameters()):
+        parameter.data += torch.randn_like(parameter) / 10
+
+
+def logits(model):
+    return model(torch.arange(40)[None]).logits
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", [*range(40), 96, 414])
+def test_a_merge_is_pefts_for_any_config(tmp_path, seed):
+    generator = random.Random(seed)
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3}
+    options = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": seed % 2 == 0}
+    base = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("llama", num_attention_heads=2, **sizes, **options)
+    )
+    randomize(base)
+    base.save_pretrained(tmp_path / "base")
+    adapter = tmp_path / "out"
+    while True:  # PEFT itself rejects some draws.
+        try:
+            adapted = get_peft_model(load(tmp_path / "base"), LoraConfig(**draw_config(generator)))
+            randomize(adapted, lambda parameter: parameter.requires_grad or generator.random() < 0.5)
+            embeddings = generator.choice(["auto", "auto", True])
+            adapted.save_pretrained(
+                adapter, safe_serialization=seed % 3 > 0, save_embedding_layers=embeddings
+            )
+            if generator.random() < 0.4:
+                path = adapter / "adapter_config.json"
+                unset = {"layers_to_transform": None, "layers_pattern": None}
+                path.write_text(json.dumps(json.loads(path.read_text()) | unset | draw_targets(generator)))
+            loaded = PeftModel.from_pretrained(load(tmp_path / "base"), adapter)
+            served, applied = logits(loaded), loaded.state_dict()
+            want = loaded.merge_and_unload()
+            if want.state_dict().keys() != base.state_dict().keys():
+                raise ValueError("PEFT left a wrapper in its merged model")
+            break
+        except (ValueError, RuntimeError, AttributeError, KeyError, TypeError):
+            for path in adapter.glob("*"):
+                path.unlink()
+
+    result = Job(tmp_path, base_model="base").launch(1, "merge")
+    if "ties its head to its embedding" in result.stderr:
+        assert not torch.allclose(logits(want), served, atol=1e-4), "PEFT's own merge is right"
+    elif "holds no LoRA matrix" in result.stderr:
+        assert not any(weight.any() for name, weight in applied.items() if "lora_B" in name)
+    elif "is all-linear" in result.stderr or "with untrained values" in result.stderr:
+        assert not all(weight.any() for name, weight in applied.items() if "lora_" in name)
+    elif "is an embedding, where use_dora" in result.stderr:
+        assert "embed_tokens" in loaded.peft_config["default"].target_modules
+    else:
+        assert result.returncode == 0, result.stderr
+        merged = load(adapter / "merged")
+        torch.testing.assert_close(merged.state_dict(), want.state_dict(), rtol=0, atol=1e-6)
+        torch.testing.assert_close(logits(merged), served, rtol=0, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_training_starts_from_what_peft_loads_of_a_pickled_adapter(tmp_path):
+    start = tmp_path / "start"
+    random_adapter(load(MODELS / "qwen2"), start, target_modules=["q_proj", "up_proj"])
+    torch.save(load_file(start / "adapter_model.safetensors"), start / "adapter_model.bin")
+    (start / "adapter_model.safetensors").unlink()
+    config = json.loads((start / "adapter_config.json").read_text())
+    changes = {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1], "init_lora_weights": True}
+    (start / "adapter_config.json").write_text(json.dumps(config | changes))
+    job = make_job(tmp_path, "qwen2", lora_model_dir="start", max_steps=1)
+    assert "ignoring 6 tensors" in job.launch().stderr
+    want = mean_loss(PeftModel.from_pretrained(load(MODELS / "qwen2"), start))
+    assert logged(tmp_path / "out", "loss") == pytest.approx([want.item()], rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"use_dora": True}, "has use_dora"),
+        ({"lora_bias": True}, "has lora_bias"),
+        ({"rank_pattern": {"1.self_attn.q_proj": 2}}, "has a rank_pattern"),
+        ({"alpha_pattern": {"q_proj": 2}}, "has an alpha_pattern"),
+        ({"trainable_token_indices": [1]}, "has trainable_token_indices"),
+        ({"modules_to_save": ["lm_head"]}, "also replaces 'lm_head.weight'"),
+        ({"bias": "all"}, "also replaces"),
+        ({"target_modules": ["embed_tokens"]}, "adapts 'model.embed_tokens'"),
+    ],
+)
+def test_an_adapter_that_only_merges_is_not_trained(tmp_path, config, message):
+    random_adapter(load(MODELS / "qwen2"), tmp_path / "start", **{"target_modules": ["q_proj"]} | config)
+    result = make_job(tmp_path, "qwen2", lora_model_dir="start").launch()
+    assert (result.returncode, message in result.stderr) == (2, True), result.stderr

@@ -2,8 +2,8 @@
 
 #include <random>
 
-#include "checkpoint/deepspeed/zip_reader.h"
-#include "checkpoint/deepspeed/zip_writer.h"
+#include "checkpoint/torch/zip_reader.h"
+#include "checkpoint/torch/zip_writer.h"
 #include "test/support/files_in_memory.h"
 
 // Making and editing the zip archives of torch.save.
@@ -16,8 +16,8 @@ inline int64_t draw(std::mt19937& random, int64_t least, int64_t most) {
 inline std::map<std::string, std::string> unzip(std::string archive) {
   const StringFile file(archive);
   std::map<std::string, std::string> entries;
-  for (const deepspeed::ZipEntry& entry : deepspeed::read_zip_directory(file, "x.pt")) {
-    entries[entry.name] = deepspeed::read_zip_entry(file, "x.pt", entry, gibi);
+  for (const ZipEntry& entry : read_zip_directory(file, "x.pt")) {
+    entries[entry.name] = read_zip_entry(file, "x.pt", entry, gibi);
   }
   return entries;
 }
@@ -25,7 +25,7 @@ inline std::map<std::string, std::string> unzip(std::string archive) {
 inline std::string zip_up(const std::map<std::string, std::string>& entries) {
   std::string archive;
   StringFile file(archive);
-  deepspeed::ZipWriter writer(file);
+  ZipWriter writer(file);
   for (const auto& [name, bytes] : entries) {
     const std::span<const std::byte> contents = bytes_of(bytes);
     writer.begin(name);

@@ -3,7 +3,7 @@
 
 #include "checkpoint/checkpoint_reader.h"
 #include "checkpoint/folder_writer.h"
-#include "checkpoint/weight_files.h"
+#include "checkpoint/model_weights.h"
 #include "test/support/checks.h"
 #include "test/support/scratch_folder.h"
 
@@ -49,7 +49,7 @@ TEST_CASE("any stretch of a tensor reads back, whatever ranks and files it was w
                          GENERATE(DType::f32, DType::bf16), GENERATE(kibi, gibi));
   write_checkpoint(folder.path(), model, GENERATE(1, 5));
   CheckpointReader reader(local_files(), folder.path());
-  const WeightFiles weights(local_files(), folder.path());
+  const WeightFiles weights = open_stored_weights(local_files(), folder.path());
   weights.require(model.tensors);
 
   std::mt19937 generator(1);

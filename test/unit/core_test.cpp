@@ -120,6 +120,26 @@ TEST_CASE("a safetensors header cannot claim more than its file could hold", "[c
   }
 }
 
+TEST_CASE("the tensors of a safetensors file lie back to back", "[core]") {
+  const auto [second, data_bytes, message] = GENERATE(table<std::string, size_t, std::string>({
+      {"4,8", 8, "(accepted)"},
+      {"0,4", 4, "the tensors 'a' and 'b' overlap"},
+      {"2,6", 6, "the tensors 'a' and 'b' overlap"},
+      {"5,9", 9, "the bytes before 'b' belong to no tensor"},
+      {"4,8", 9, "the bytes at its end belong to no tensor"},
+  }));
+  const std::string header = R"({"a":{"dtype":"F32","shape":[],"data_offsets":[0,4]},)"
+                             R"("empty":{"dtype":"F32","shape":[0],"data_offsets":[0,0]},)"
+                             R"("b":{"dtype":"U8","shape":[4],"data_offsets":[)" +
+                             second + "]}}";
+  const uint64_t length = header.size();
+  const ScratchFolder folder;
+  const Path path = folder.write(
+      "m", std::string(reinterpret_cast<const char*>(&length), 8) + header + std::string(data_bytes, 'x'));
+  CHECK_THAT(refusal_of([&] { read_safetensors_header(*local_files().open(path, OpenMode::read), path); }),
+             ContainsSubstring(message));
+}
+
 TEST_CASE("the bar fits any width, and drops its last details first", "[core]") {
   const Progress progress{"step 5/10", 0.5, {"loss 1.2345", "1,000 tokens/s", "0:05 left"}};
   for (int columns = 1; columns < 200; ++columns) {

@@ -3,7 +3,7 @@
 #include "checkpoint/deepspeed/export_layout.h"
 #include "checkpoint/deepspeed/partition.h"
 #include "checkpoint/deepspeed/step_folder.h"
-#include "checkpoint/deepspeed/zip_reader.h"
+#include "checkpoint/torch/zip_reader.h"
 #include "test/support/checks.h"
 #include "test/support/files_in_memory.h"
 #include "test/support/scratch_folder.h"

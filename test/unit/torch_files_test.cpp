@@ -1,12 +1,13 @@
-#include "checkpoint/deepspeed/torch_reader.h"
-#include "checkpoint/deepspeed/torch_writer.h"
+#include <random>
+
+#include "checkpoint/torch/torch_reader.h"
+#include "checkpoint/torch/torch_writer.h"
 #include "test/support/checks.h"
 #include "test/support/torch_archives.h"
 
 namespace zrun::test {
 namespace {
 
-using namespace deepspeed;
 using namespace std::string_literals;
 using Kind = PickleValue::Kind;
 
@@ -133,6 +134,34 @@ TEST_CASE("a tensor is refused if it leaves its storage or is not stored row by 
   CHECK_THAT(refusal_with({2, 3}, {gibi * 4, gibi * 4}), ContainsSubstring("shape of a tensor"));
   CHECK_THAT(refusal_with({2, 3}, {-2, 3}), ContainsSubstring("shape of a tensor"));
   CHECK_THAT(refusal_with({3, 1}, {1, 2}), ContainsSubstring("row by row"));
+}
+
+TEST_CASE("any stretch of a strided tensor reads in row-major order", "[torch_files]") {
+  std::mt19937 random(1);
+  std::vector<uint32_t> storage(mebi);
+  std::iota(storage.begin(), storage.end(), 0);
+  std::string bytes(reinterpret_cast<const char*>(storage.data()), storage.size() * 4);
+  const StringFile file(bytes);
+  const auto below = [&](int64_t end) { return static_cast<int64_t>(random() % end); };
+  for (int trial = 0; trial < 300; ++trial) {
+    StridedLayout layout{.offset = 4 * below(9), .element_bytes = 4};
+    for (int axis = 0; axis <= trial % 4; ++axis) {
+      layout.shape.push_back(1 + below(9));
+      layout.strides.push_back(below(int64_t{1} << below(15)));
+    }
+    const int64_t elements = TensorInfo{.shape = layout.shape}.elements();
+    const int64_t first = below(elements);
+    std::vector<uint32_t> want(below(elements - first + 1), layout.offset / 4);
+    for (int64_t index = 0; index < std::ssize(want); ++index) {
+      int64_t rest = first + index;
+      for (size_t axis = layout.shape.size(); axis-- > 0; rest /= layout.shape[axis]) {
+        want[index] += rest % layout.shape[axis] * layout.strides[axis];
+      }
+    }
+    std::vector<uint32_t> got(want.size());
+    read_strided(file, layout, first, std::as_writable_bytes(std::span(got)));
+    REQUIRE(got == want);
+  }
 }
 
 }  // namespace

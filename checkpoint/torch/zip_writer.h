@@ -1,9 +1,9 @@
 #pragma once
 
-#include "checkpoint/deepspeed/zip_format.h"
+#include "checkpoint/torch/zip_format.h"
 #include "core/file_system.h"
 
-namespace zrun::deepspeed {
+namespace zrun {
 
 // Streams entries into an empty file, without compression and on 64-byte boundaries, as torch.save does.
 // Every entry has zip64 fields, so small files take the same path as those above 4 GiB.
@@ -26,4 +26,4 @@ class ZipWriter {
   std::string directory_;
 };
 
-}  // namespace zrun::deepspeed
+}  // namespace zrun

@@ -1,12 +1,12 @@
-#include "checkpoint/deepspeed/zip_reader.h"
+#include "checkpoint/torch/zip_reader.h"
 
 #include <zlib.h>
 
 #include <cstring>
 
-#include "checkpoint/deepspeed/faults.h"
+#include "checkpoint/torch/damage.h"
 
-namespace zrun::deepspeed {
+namespace zrun {
 namespace {
 
 constexpr int64_t max_comment_bytes = 0xffff;
@@ -258,7 +258,8 @@ void check_zip_entry(const File& file, const Path& path, const ZipEntry& entry,
   require_crc(path, entry, crc);
 }
 
-std::string read_zip_entry(const File& file, const Path& path, const ZipEntry& entry, int64_t limit_bytes) {
+std::string read_zip_entry(const File& file, const Path& path, const ZipEntry& entry, int64_t limit_bytes,
+                           bool checks_crc) {
   if (entry.bytes.size() > limit_bytes) {
     throw InputError("{} has {} in {}, and the limit is {}; save large values as tensors, or in another file",
                      printable_line(path.string()), format_bytes(entry.bytes.size()), in_quotes(entry.name),
@@ -266,8 +267,9 @@ std::string read_zip_entry(const File& file, const Path& path, const ZipEntry& e
   }
   std::string bytes(entry.bytes.size(), '\0');
   file.read_at(entry.bytes.begin, std::as_writable_bytes(std::span(bytes)));
-  require_crc(path, entry, crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
+  if (checks_crc)
+    require_crc(path, entry, crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
   return bytes;
 }
 
-}  // namespace zrun::deepspeed
+}  // namespace zrun

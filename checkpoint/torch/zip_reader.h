@@ -2,10 +2,10 @@
 
 #include <functional>
 
-#include "checkpoint/deepspeed/zip_format.h"
+#include "checkpoint/torch/zip_format.h"
 #include "core/file_system.h"
 
-namespace zrun::deepspeed {
+namespace zrun {
 
 constexpr int64_t max_zip_directory_bytes = 16 * mebi;
 
@@ -18,7 +18,8 @@ std::vector<ZipEntry> read_zip_directory(const File& file, const Path& path);
 void check_zip_entry(const File& file, const Path& path, const ZipEntry& entry,
                      const std::function<void(int64_t bytes)>& advance);
 
-// The entry's contents, checked.
-std::string read_zip_entry(const File& file, const Path& path, const ZipEntry& entry, int64_t limit_bytes);
+// The entry's contents.
+std::string read_zip_entry(const File& file, const Path& path, const ZipEntry& entry, int64_t limit_bytes,
+                           bool checks_crc = true);
 
-}  // namespace zrun::deepspeed
+}  // namespace zrun

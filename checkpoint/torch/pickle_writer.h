@@ -6,7 +6,7 @@
 
 #include "core/numbers.h"
 
-namespace zrun::deepspeed {
+namespace zrun {
 
 // The opcodes, in protocol 2, that make one value.
 struct Pickled {
@@ -39,4 +39,4 @@ Pickled persistent(const Pickled& id);
 std::string dump(const Pickled& root);
 
 }  // namespace pickled
-}  // namespace zrun::deepspeed
+}  // namespace zrun

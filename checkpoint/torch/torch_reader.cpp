@@ -1,10 +1,10 @@
-#include "checkpoint/deepspeed/torch_reader.h"
+#include "checkpoint/torch/torch_reader.h"
 
-#include "checkpoint/deepspeed/faults.h"
-#include "checkpoint/deepspeed/torch_format.h"
-#include "checkpoint/deepspeed/zip_reader.h"
+#include "checkpoint/torch/damage.h"
+#include "checkpoint/torch/legacy_format.h"
+#include "checkpoint/torch/zip_reader.h"
 
-namespace zrun::deepspeed {
+namespace zrun {
 namespace {
 
 using Kind = PickleValue::Kind;
@@ -26,10 +26,10 @@ const PickleValue& rebuild_arguments(const PickleValue& value) {
   return tensor->arguments_of("torch._utils", "_rebuild_tensor_v2");
 }
 
-bool is_contiguous(const Shape& shape, const PickleValue& strides) {
+bool is_contiguous(const Shape& shape, const Shape& strides) {
   int64_t stride = 1;
   for (int64_t axis = std::ssize(shape) - 1; axis >= 0; --axis) {
-    if (shape[axis] > 1 && strides.at(axis).integer != stride) return false;
+    if (shape[axis] > 1 && strides[axis] != stride) return false;
     stride *= shape[axis];
   }
   return true;
@@ -37,13 +37,20 @@ bool is_contiguous(const Shape& shape, const PickleValue& strides) {
 
 }  // namespace
 
-TorchReader::TorchReader(const File& file, Path path)
-    : file_(file), path_(std::move(path)), pickle_(read_pickle(), path_) {}
+TorchReader::TorchReader(const File& file, Path path, Crcs crcs)
+    : file_(file),
+      path_(std::move(path)),
+      is_legacy_(crcs == Crcs::optional && has_legacy_format(file)),
+      pickle_(is_legacy_ ? read_legacy_pickle(file, path_) : read_pickle(crcs), path_) {
+  if (!is_legacy_) return;
+  for (const ZipEntry& storage : find_legacy_storages(file, path_, pickle_)) entries_[storage.name] = storage;
+}
 
-std::string TorchReader::read_pickle() {
+std::string TorchReader::read_pickle(Crcs crcs) {
   std::vector<ZipEntry> entries = read_zip_directory(file_, path_);
   if (entries.empty()) reject(path_, "is an empty zip archive");
-  if (std::ranges::all_of(entries, [](const ZipEntry& entry) { return entry.crc == 0; })) {
+  has_crcs_ = std::ranges::any_of(entries, [](const ZipEntry& entry) { return entry.crc != 0; });
+  if (!has_crcs_ && crcs == Crcs::required) {
     throw InputError("{} was saved without CRCs, so damage would go unnoticed; save it again with them on",
                      printable_line(path_.string()));
   }
@@ -55,11 +62,11 @@ std::string TorchReader::read_pickle() {
     if (!entries_.emplace(std::move(name), std::move(entry)).second) reject(path_, "has an entry twice");
   }
   if (entries_.contains("byteorder") &&
-      read_zip_entry(file_, path_, entry("byteorder"), max_small_entry_bytes) != "little") {
+      read_zip_entry(file_, path_, entry("byteorder"), max_small_entry_bytes, has_crcs_) != "little") {
     throw InputError("{} is big-endian; load and save it with PyTorch on a little-endian machine",
                      printable_line(path_.string()));
   }
-  return read_zip_entry(file_, path_, entry("data.pkl"), max_pickle_bytes);
+  return read_zip_entry(file_, path_, entry("data.pkl"), max_pickle_bytes, has_crcs_);
 }
 
 const ZipEntry& TorchReader::entry(std::string_view name) const {
@@ -68,28 +75,49 @@ const ZipEntry& TorchReader::entry(std::string_view name) const {
   return found->second;
 }
 
-std::optional<TorchTensor> TorchReader::tensor(const PickleValue& value) const {
-  const PickleValue& arguments = rebuild_arguments(value);  // (storage, offset, shape, strides, ...)
-  if (arguments.at(0).kind != Kind::persistent) return std::nullopt;
+std::optional<TorchView> TorchReader::view(const PickleValue& value) const {
+  // (storage, offset, shape, strides, requires_grad, hooks, flags such as a pending negation)
+  const PickleValue& arguments = rebuild_arguments(value);
+  if (arguments.at(0).kind != Kind::persistent || !arguments.at(6).items.empty()) return std::nullopt;
   const PickleValue& id = *arguments.at(0).arguments;  // ("storage", class, key, device, elements)
-  const auto* known = std::ranges::find_if(
-      storage_classes, [&](const auto& storage) { return id.at(1).is_global("torch", storage.second); });
-  if (known == storage_classes.end()) return std::nullopt;
+  const StorageClass* type = find_storage_class(id.at(1));
+  if (type == nullptr) return std::nullopt;
 
-  const std::string_view key = id.at(2).text.substr(0, kibi);
-  TorchTensor found{.shape = shape(arguments.at(2), "the shape of a tensor"),
-                    .storage = &entry(fmt::format("data/{}", key))};
-  found.elements = TensorInfo{.shape = found.shape}.elements();
-  const int64_t width = element_bytes(known->first);
-  const int64_t first_element = found.elements == 0 ? 0 : count(arguments.at(1), "the offset of a tensor");
-  if ((first_element + found.elements) * width > found.storage->bytes.size()) {
+  const ZipEntry& storage = entry(fmt::format("data/{}", id.at(2).text.substr(0, kibi)));
+  StridedLayout layout{storage.bytes.begin, type->element_bytes,
+                       shape(arguments.at(2), "the shape of a tensor")};
+  const int64_t elements = TensorInfo{.shape = layout.shape}.elements();
+  if (elements == 0) return TorchView{type, layout, 0, true, &storage};
+
+  const int64_t first_element = count(arguments.at(1), "the offset of a tensor");
+  auto last_element = static_cast<double>(first_element);  // A double cannot wrap around.
+  for (int64_t axis = 0; axis < std::ssize(layout.shape); ++axis) {
+    layout.strides.push_back(count(arguments.at(3).at(axis), "a stride of a tensor"));
+    last_element += static_cast<double>(layout.shape[axis] - 1) * static_cast<double>(layout.strides.back());
+  }
+  // An expanded tensor repeats elements, and must not make endless work out of a small file.
+  if ((last_element + 1) * static_cast<double>(type->element_bytes) >
+          static_cast<double>(storage.bytes.size()) ||
+      elements * type->element_bytes > file_.size()) {
     reject(path_, "has a tensor that is larger than its storage");
   }
-  if (found.elements > 0 && !is_contiguous(found.shape, arguments.at(3))) {
-    refuse_kind(path_, "has a parameter that is not stored row by row");
+  layout.offset += first_element * type->element_bytes;
+  return TorchView{type, layout, elements, is_contiguous(layout.shape, layout.strides), &storage};
+}
+
+std::optional<TorchTensor> TorchReader::tensor(const PickleValue& value) const {
+  const std::optional<TorchView> found = view(value);
+  if (!found) return std::nullopt;
+  const std::optional<DType> type = found->type->float_type;
+  if (!type) return std::nullopt;
+  if (!found->is_contiguous) {
+    throw InputError(
+        "{} has a parameter that is not stored row by row; save the model in Hugging Face's format, and "
+        "start "
+        "from it as base_model",
+        printable_line(path_.string()));
   }
-  found.values = {found.storage->bytes.begin + (first_element * width), known->first};
-  return found;
+  return TorchTensor{{found->layout.offset, *type}, found->layout.shape, found->elements, found->storage};
 }
 
 std::optional<double> TorchReader::number(const PickleValue& value) const {
@@ -122,7 +150,7 @@ int64_t TorchReader::count(const PickleValue& value, std::string_view what) cons
 }
 
 void TorchReader::reject_value(std::string_view what) const {
-  reject(path_, fmt::format("is not as DeepSpeed writes it: {} is missing or wrong", what));
+  reject(path_, fmt::format("is not laid out as expected: {} is missing or wrong", what));
 }
 
-}  // namespace zrun::deepspeed
+}  // namespace zrun

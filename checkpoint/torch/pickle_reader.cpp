@@ -1,12 +1,12 @@
-#include "checkpoint/deepspeed/pickle_reader.h"
+#include "checkpoint/torch/pickle_reader.h"
 
 #include <charconv>
 #include <cstring>
 
-#include "checkpoint/deepspeed/faults.h"
-#include "checkpoint/deepspeed/pickle_format.h"
+#include "checkpoint/torch/damage.h"
+#include "checkpoint/torch/pickle_format.h"
 
-namespace zrun::deepspeed {
+namespace zrun {
 namespace {
 
 using Kind = PickleValue::Kind;
@@ -38,6 +38,8 @@ class Machine {
       if (opcode == Opcode::stop) return pop();
     }
   }
+
+  int64_t position() const { return static_cast<int64_t>(position_); }
 
  private:
   void execute(Opcode opcode) {
@@ -294,7 +296,10 @@ const PickleValue& PickleValue::arguments_of(std::string_view module, std::strin
   return kind == Kind::call && callee->is_global(module, name) ? *arguments : nothing;
 }
 
-Pickle::Pickle(std::string bytes, const Path& path)
-    : bytes_(std::move(bytes)), root_(Machine(bytes_, path, values_).run()) {}
+Pickle::Pickle(std::string bytes, const Path& path) : bytes_(std::move(bytes)) {
+  Machine machine(bytes_, path, values_);
+  root_ = machine.run();
+  size_bytes_ = machine.position();
+}
 
-}  // namespace zrun::deepspeed
+}  // namespace zrun

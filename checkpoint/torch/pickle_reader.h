@@ -5,7 +5,7 @@
 
 #include "core/file_system.h"
 
-namespace zrun::deepspeed {
+namespace zrun {
 
 constexpr int64_t max_pickle_bytes = 64 * mebi;
 constexpr int64_t max_pickle_values = 2 * mebi;
@@ -62,17 +62,20 @@ struct PickleValue {
 // value is never copied, and neither parsing nor destruction recurses.
 class Pickle {
  public:
-  // Throws an InputError that names `path`.
+  // Parses the pickle that `bytes` start with. Throws an InputError that names `path`.
   Pickle(std::string bytes, const Path& path);
   Pickle(const Pickle&) = delete;
   Pickle& operator=(const Pickle&) = delete;
 
   const PickleValue& root() const { return *root_; }
+  const std::deque<PickleValue>& values() const { return values_; }
+  int64_t size_bytes() const { return size_bytes_; }
 
  private:
   std::string bytes_;
   std::deque<PickleValue> values_;
-  const PickleValue* root_;
+  const PickleValue* root_ = nullptr;
+  int64_t size_bytes_ = 0;
 };
 
-}  // namespace zrun::deepspeed
+}  // namespace zrun

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "checkpoint/deepspeed/pickle_writer.h"
-#include "checkpoint/deepspeed/zip_writer.h"
+#include "checkpoint/torch/pickle_writer.h"
+#include "checkpoint/torch/zip_writer.h"
 #include "core/tensor.h"
 
-namespace zrun::deepspeed {
+namespace zrun {
 
 // Streams a file that torch.load reads: first the tensors, then the pickle that refers to them.
 class TorchWriter {
@@ -29,4 +29,4 @@ class TorchWriter {
   int64_t missing_elements_ = 0;
 };
 
-}  // namespace zrun::deepspeed
+}  // namespace zrun

@@ -1,10 +1,10 @@
-#include "checkpoint/deepspeed/zip_writer.h"
+#include "checkpoint/torch/zip_writer.h"
 
 #include <zlib.h>
 
 #include "core/error.h"
 
-namespace zrun::deepspeed {
+namespace zrun {
 namespace {
 
 constexpr int64_t alignment_bytes = 64;
@@ -90,4 +90,4 @@ void ZipWriter::finish() {
   file_.write_at(size_, bytes_of(directory_ + end64 + locator + end));
 }
 
-}  // namespace zrun::deepspeed
+}  // namespace zrun

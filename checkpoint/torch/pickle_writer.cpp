@@ -1,8 +1,8 @@
-#include "checkpoint/deepspeed/pickle_writer.h"
+#include "checkpoint/torch/pickle_writer.h"
 
-#include "checkpoint/deepspeed/pickle_format.h"
+#include "checkpoint/torch/pickle_format.h"
 
-namespace zrun::deepspeed::pickled {
+namespace zrun::pickled {
 namespace {
 
 std::string code(Opcode opcode) { return {static_cast<char>(opcode)}; }
@@ -80,4 +80,4 @@ std::string dump(const Pickled& root) {
   return code(Opcode::protocol) + little_endian(2, 1) + root.opcodes + code(Opcode::stop);
 }
 
-}  // namespace zrun::deepspeed::pickled
+}  // namespace zrun::pickled

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-namespace zrun::deepspeed {
+namespace zrun {
 
 // Every opcode of pickle's protocols 0 to 5. Those that end in `_line` take a line of text; a digit is the
 // width in bytes of the number or length that follows.
@@ -26,4 +26,4 @@ enum class Opcode : std::uint8_t {
 };
 // clang-format on
 
-}  // namespace zrun::deepspeed
+}  // namespace zrun

@@ -1,8 +1,8 @@
-#include "checkpoint/deepspeed/torch_writer.h"
+#include "checkpoint/torch/torch_writer.h"
 
-#include "checkpoint/deepspeed/torch_format.h"
+#include "checkpoint/torch/torch_format.h"
 
-namespace zrun::deepspeed {
+namespace zrun {
 
 TorchWriter::TorchWriter(std::unique_ptr<File> empty_file, std::string archive_name)
     : file_(std::move(empty_file)), zip_(*file_), archive_name_(std::move(archive_name)) {
@@ -30,7 +30,7 @@ Pickled TorchWriter::begin_tensor(DType type, const Shape& shape) {
     strides[axis - 1] = strides[axis] * shape[axis];
   }
   const std::string_view storage_class =
-      std::ranges::find_if(storage_classes, [&](const auto& known) { return known.first == type; })->second;
+      std::ranges::find(storage_classes, std::optional(type), &StorageClass::float_type)->name;
   const Pickled storage = persistent(tuple(
       {text("storage"), global("torch", storage_class), text(key), text("cpu"), integer(missing_elements_)}));
   const Pickled requires_grad = boolean(false);
@@ -55,4 +55,4 @@ void TorchWriter::finish(const Pickled& root) {
   file_->sync();
 }
 
-}  // namespace zrun::deepspeed
+}  // namespace zrun

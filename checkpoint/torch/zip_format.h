@@ -4,7 +4,7 @@
 
 #include "core/numbers.h"
 
-namespace zrun::deepspeed {
+namespace zrun {
 
 // A file that an archive stores without compression.
 struct ZipEntry {
@@ -35,4 +35,4 @@ constexpr uint32_t in_zip64 = 0xffffffff;
 constexpr uint16_t count_in_zip64 = 0xffff;
 
 }  // namespace zip
-}  // namespace zrun::deepspeed
+}  // namespace zrun

@@ -1,0 +1,304 @@
+#include "checkpoint/peft_config.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#include <charconv>
+#include <cmath>
+
+#include "checkpoint/model_files.h"
+#include "core/text.h"
+#include "core/text_file.h"
+
+namespace zrun {
+namespace {
+
+// zrun applies these, or they only describe the adapter and its training. Any other key that is set may
+// change the arithmetic, in this PEFT or a later one.
+// clang-format off
+constexpr auto known_lora_keys = std::to_array<std::string_view>({
+    "alpha_pattern", "auto_mapping", "base_model_name_or_path", "bias", "corda_config", "ensure_weight_tying",
+    "eva_config", "exclude_modules", "inference_mode", "init_lora_weights", "layers_pattern",
+    "layers_to_transform", "loftq_config", "lora_alpha", "lora_bias", "lora_dropout", "megatron_core",
+    "modules_to_save", "peft_type", "peft_version", "qalora_group_size", "r", "rank_pattern", "revision",
+    "runtime_config", "target_modules", "task_type", "trainable_token_indices", "use_dora", "use_rslora"});
+// clang-format on
+
+constexpr int64_t peft_default_rank = 8;
+constexpr double peft_default_alpha = 8;
+
+// A regular expression that matches from the start of a module's name, as with Python's re.match.
+class NamePattern {
+ public:
+  NamePattern(const std::string& pattern, const JsonFields& fields, std::string_view key,
+              uint32_t options = 0)
+      : origin_(fmt::format("{}: {}", fields.origin(), key)) {
+    int error = 0;
+    PCRE2_SIZE offset = 0;
+    code_.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(),
+                              PCRE2_ANCHORED | options, &error, &offset, nullptr),
+                pcre2_code_free);
+    if (!code_) fields.reject(key, "made of valid regular expressions");
+  }
+
+  // The first group, or an empty text if there is none.
+  std::optional<std::string> match(const std::string& name) const {
+    const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> data(
+        pcre2_match_data_create_from_pattern(code_.get(), nullptr), pcre2_match_data_free);
+    const int groups = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(name.data()), name.size(), 0, 0,
+                                   data.get(), nullptr);
+    if (groups == PCRE2_ERROR_NOMATCH) return std::nullopt;
+    if (groups < 0) throw InputError("{} takes too long to match {}; simplify it", origin_, in_quotes(name));
+    const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(data.get());
+    return groups > 1 && bounds[2] < bounds[3] ? name.substr(bounds[2], bounds[3] - bounds[2]) : "";
+  }
+
+ private:
+  std::string origin_;
+  std::shared_ptr<pcre2_code> code_;
+};
+
+// A list, or one value that stands for a list of one.
+Json as_list(const Json& value) { return value.is_array() || value.is_null() ? value : Json::array({value}); }
+
+std::vector<std::string> texts_in(const JsonFields& fields, std::string_view key) {
+  std::vector<std::string> texts;
+  for (const Json& entry : as_list(fields.optional(key))) {
+    if (!entry.is_string()) fields.reject(key, "a list of names");
+    texts.push_back(entry);
+  }
+  return texts;
+}
+
+std::vector<int64_t> indices_in(const JsonFields& fields, std::string_view key) {
+  std::vector<int64_t> indices;
+  for (const Json& entry : as_list(fields.optional(key))) {
+    if (!entry.is_number_unsigned() || entry > gibi) fields.reject(key, "a list of indices");
+    indices.push_back(entry);
+  }
+  return indices;
+}
+
+// A text is a regular expression for the whole name. A list has names, or their last parts.
+struct ModuleNames {
+  ModuleNames(const JsonFields& fields, std::string_view key) {
+    if (fields.optional(key).is_string()) {
+      pattern.emplace(fields.text(key), fields, key, PCRE2_ENDANCHORED);
+    } else {
+      for (const std::string& name : texts_in(fields, key)) names.insert(name);
+    }
+  }
+
+  bool contain(const std::string& module) const {
+    if (pattern) return pattern->match(module).has_value();
+    for (std::string_view rest = module; !names.contains(rest); rest.remove_prefix(rest.find('.') + 1)) {
+      if (rest.find('.') == std::string_view::npos) return false;
+    }
+    return true;
+  }
+
+  std::optional<NamePattern> pattern;
+  std::set<std::string, std::less<>> names;
+};
+
+using PatternValues = std::vector<std::pair<NamePattern, double>>;
+
+// The first pattern that matches counts, so these are in the order of the file.
+PatternValues read_pattern_values(const JsonFields& fields, const OrderedJson& in_order,
+                                  const std::string& key, bool is_rank) {
+  PatternValues values;
+  if (!fields.has(key)) return values;
+  const JsonFields patterns = fields.object(key);
+  for (const auto& entry : in_order.at(key).items()) {
+    values.emplace_back(NamePattern(fmt::format(R"((.*\.)?({})$)", entry.key()), fields, key),
+                        is_rank ? static_cast<double>(patterns.integer(entry.key(), 1, mebi))
+                                : patterns.positive(entry.key()));
+  }
+  return values;
+}
+
+double value_for(const PatternValues& values, const std::string& module, double fallback) {
+  const auto found =
+      std::ranges::find_if(values, [&](const auto& each) { return each.first.match(module).has_value(); });
+  return found == values.end() ? fallback : found->second;
+}
+
+void refuse_other_kinds_of_lora(const Json& json, const JsonFields& fields) {
+  if (fields.text("peft_type") != "LORA") fields.refuse_unsupported("peft_type", "zrun has LORA only");
+  if (fields.has("alora_invocation_tokens")) {
+    fields.refuse_unsupported("alora_invocation_tokens",
+                              "an activated LoRA cannot be merged, so load it with PEFT");
+  }
+  for (const auto& [key, value] : json.items()) {
+    if (value.empty() || value == false || std::ranges::count(known_lora_keys, key) > 0) continue;
+    fields.refuse_unsupported(key, "use PEFT for this adapter");
+  }
+  if (const Json& start = fields.optional("init_lora_weights");
+      start.is_string() && start != "gaussian" && start != "orthogonal" && start != "eva") {
+    fields.refuse_unsupported("init_lora_weights",
+                              "it changes the model's own weights too, so merge with PEFT, or convert the "
+                              "adapter to a plain LoRA there");
+  }
+}
+
+AdapterConfig read_default_settings(const JsonFields& fields) {
+  const Json& dropout = fields.optional("lora_dropout");
+  if (!dropout.is_null() && (!dropout.is_number() || dropout < 0 || dropout >= 1)) {
+    fields.reject("lora_dropout", "a number from 0 to below 1");
+  }
+  return {fields.has("r") ? fields.integer("r", 1, mebi) : peft_default_rank,
+          fields.positive_or("lora_alpha", peft_default_alpha), dropout.is_null() ? 0 : dropout.get<double>(),
+          fields.flag_or("use_rslora", false)};
+}
+
+}  // namespace
+
+double AdapterConfig::scale() const {
+  return alpha / (rank_stabilized ? std::sqrt(static_cast<double>(rank)) : static_cast<double>(rank));
+}
+
+std::string AdapterConfig::json(const std::string& base_model,
+                                const std::vector<std::string>& target_modules) const {
+  const bool is_whole = alpha == std::floor(alpha) && alpha < gibi;
+  const Json fields{{"peft_type", "LORA"},
+                    {"task_type", "CAUSAL_LM"},
+                    {"base_model_name_or_path", base_model},
+                    {"r", rank},
+                    {"lora_alpha", is_whole ? Json(static_cast<int64_t>(alpha)) : Json(alpha)},
+                    {"lora_dropout", dropout},
+                    {"use_rslora", rank_stabilized},
+                    {"target_modules", target_modules},
+                    {"bias", "none"},
+                    {"fan_in_fan_out", false},
+                    {"inference_mode", true},
+                    {"modules_to_save", nullptr}};
+  return fields.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+struct PeftConfig::Rules {
+  Rules(const JsonFields& fields, const OrderedJson& in_order)
+      : targets(fields, "target_modules"),
+        excluded(fields, "exclude_modules"),
+        saved(texts_in(fields, "modules_to_save")),
+        layers(indices_in(fields, "layers_to_transform")),
+        ranks(read_pattern_values(fields, in_order, "rank_pattern", true)),
+        alphas(read_pattern_values(fields, in_order, "alpha_pattern", false)) {
+    for (const std::string& name : saved) {
+      never_adapted.emplace_back(fmt::format(R"((^|.*\.){}($|\..*))", name), fields, "modules_to_save");
+    }
+    std::vector<std::string> lists = texts_in(fields, "layers_pattern");
+    if (lists.empty() || (lists.size() == 1 && lists.front().empty())) lists = {"[^.]*"};
+    for (const std::string& list : lists) {
+      layer_finders.emplace_back(fmt::format(R"(.*\.{}\.(\d+)\.)", list), fields, "layers_pattern");
+    }
+    read_tokens(fields);
+    refuse_unclear_layers(fields);
+  }
+
+  void read_tokens(const JsonFields& fields) {
+    constexpr std::string_view key = "trainable_token_indices";
+    if (fields.optional(key).is_object()) {
+      for (const auto& entry : fields.optional(key).items()) {
+        tokens[entry.key()] = indices_in(fields.object(key), entry.key());
+      }
+    } else if (fields.has(key)) {
+      tokens[""] = indices_in(fields, key);
+    }
+  }
+
+  // A full name escapes layers_to_transform, but PEFT may first shorten the names of a long list.
+  void refuse_unclear_layers(const JsonFields& fields) const {
+    constexpr size_t shortened_from = 20;
+    if (targets.pattern && fields.has("layers_to_transform")) {
+      fields.reject("layers_to_transform", "null beside a target_modules that is a text");
+    }
+    const auto escapes = [&](const std::string& name) { return layer_of(name) && !is_in_layers(name); };
+    if (targets.names.size() >= shortened_from && std::ranges::any_of(targets.names, escapes)) {
+      fields.refuse_unsupported("layers_to_transform",
+                                "target_modules names other layers too, so remove one of them");
+    }
+  }
+
+  std::optional<int64_t> layer_of(const std::string& module) const {
+    for (const NamePattern& finder : layer_finders) {
+      const std::optional<std::string> digits = finder.match(module);
+      if (!digits) continue;
+      int64_t layer = -1;
+      std::from_chars(digits->data(), digits->data() + digits->size(), layer);
+      return layer;
+    }
+    return std::nullopt;
+  }
+
+  bool is_in_layers(const std::string& module) const {
+    return layers.empty() || std::ranges::count(layers, layer_of(module).value_or(-1)) > 0;
+  }
+
+  ModuleNames targets;
+  ModuleNames excluded;
+  std::vector<std::string> saved;
+  std::vector<int64_t> layers;
+  PatternValues ranks;
+  PatternValues alphas;
+  std::vector<NamePattern> never_adapted;
+  std::vector<NamePattern> layer_finders;
+  std::map<std::string, std::vector<int64_t>> tokens;  // By the end of a module's name.
+};
+
+PeftConfig::PeftConfig(const Path& path) : text(read_text_file(path, max_model_config_bytes)) {
+  const Json json = parse_json(text, path.string());
+  const JsonFields fields(json, path.string());
+  refuse_other_kinds_of_lora(json, fields);
+  defaults = read_default_settings(fields);
+  const Json& target_modules = fields.required("target_modules");
+  targets_all_linear =
+      target_modules.is_string() && to_lower_ascii(fields.text("target_modules")) == "all-linear";
+  uses_dora = fields.flag_or("use_dora", false);
+  has_lora_bias = fields.flag_or("lora_bias", false);
+  if (uses_dora && has_lora_bias) fields.reject("lora_bias", "false beside use_dora");
+  starts_at_zero = fields.optional("init_lora_weights") != false && !uses_dora;
+  constexpr int64_t most_patterns = 64 * kibi;
+  rules_ = std::make_shared<const Rules>(fields, parse_ordered_json(text, path.string(), most_patterns));
+  ties_saved_head = fields.flag_or("ensure_weight_tying", false) &&
+                    std::ranges::count(rules_->saved, "embed_tokens") > 0 && !saves_whole("lm_head");
+  trains_tokens = !rules_->tokens.empty();
+}
+
+bool PeftConfig::targets(const std::string& module) const {
+  const auto matches = [&](const NamePattern& pattern) { return pattern.match(module).has_value(); };
+  if (rules_->excluded.contain(module) || std::ranges::any_of(rules_->never_adapted, matches)) return false;
+  if (targets_all_linear) {
+    return !module.ends_with("lm_head") && !module.ends_with("embed_tokens") && module != "embed_out";
+  }
+  return rules_->targets.names.contains(module) ||
+         (rules_->targets.contain(module) && rules_->is_in_layers(module));
+}
+
+// Any ending counts here, so "norm" also saves each "input_layernorm".
+bool PeftConfig::saves_whole(std::string_view module) const {
+  const auto ends_it = [&](const std::string& name) { return module.ends_with(name); };
+  while (std::ranges::none_of(rules_->saved, ends_it)) {
+    const size_t dot = module.rfind('.');
+    if (dot == std::string_view::npos) return false;
+    module = module.substr(0, dot);
+  }
+  return true;
+}
+
+AdapterConfig PeftConfig::settings_of(const std::string& module) const {
+  AdapterConfig settings = defaults;
+  settings.rank = static_cast<int64_t>(value_for(rules_->ranks, module, static_cast<double>(defaults.rank)));
+  settings.alpha = value_for(rules_->alphas, module, defaults.alpha);
+  return settings;
+}
+
+std::vector<int64_t> PeftConfig::trained_tokens(std::string_view module) const {
+  for (const auto& [ending, indices] : rules_->tokens) {
+    // A plain list is for the embedding. PEFT may save its rows again for a tied head, and loads those
+    // nowhere.
+    if (ending.empty() ? !module.ends_with("lm_head") : module.ends_with(ending)) return indices;
+  }
+  return {};
+}
+
+}  // namespace zrun

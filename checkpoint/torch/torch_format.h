@@ -1,0 +1,38 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string_view>
+
+#include "checkpoint/torch/pickle_reader.h"
+
+namespace zrun {
+
+// A class in module `torch` that names the type of a storage.
+struct StorageClass {
+  std::string_view name;
+  std::string_view safetensors_type;
+  int64_t element_bytes = 0;
+  std::optional<DType> float_type;  // If zrun computes with it.
+};
+
+inline constexpr auto storage_classes =
+    std::to_array<StorageClass>({{"FloatStorage", "F32", 4, DType::f32},
+                                 {"BFloat16Storage", "BF16", 2, DType::bf16},
+                                 {"HalfStorage", "F16", 2, DType::f16},
+                                 {"DoubleStorage", "F64", 8},
+                                 {"LongStorage", "I64", 8},
+                                 {"IntStorage", "I32", 4},
+                                 {"ShortStorage", "I16", 2},
+                                 {"CharStorage", "I8", 1},
+                                 {"ByteStorage", "U8", 1},
+                                 {"BoolStorage", "BOOL", 1}});
+
+// Null if `global` is none of them.
+inline const StorageClass* find_storage_class(const PickleValue& global) {
+  const auto* found = std::ranges::find_if(
+      storage_classes, [&](const StorageClass& type) { return global.is_global("torch", type.name); });
+  return found == storage_classes.end() ? nullptr : found;
+}
+
+}  // namespace zrun
