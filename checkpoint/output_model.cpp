@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "checkpoint/model_files.h"
+#include "checkpoint/model_weights.h"
 #include "checkpoint/output_folder.h"
 #include "core/folder_notes.h"
 
@@ -69,8 +69,8 @@ std::vector<std::string> OutputFolder::files_in_the_way(const Path& staged,
   const std::vector<std::string> arriving = files_.list(staged);
   std::vector<std::string> names = files_.list(folder_);
   std::erase_if(names, [&](const std::string& name) {
-    return !is_model_file(name) && !std::ranges::binary_search(arriving, name) &&
-           !(earlier && earlier->stamps.contains(name));
+    return !is_model_file(name) && !is_pickled_weights_file(name) &&
+           !std::ranges::binary_search(arriving, name) && !(earlier && earlier->stamps.contains(name));
   });
   std::ranges::stable_partition(names, is_config_file);
   return names;

@@ -150,6 +150,9 @@ RunSetup::RunSetup(Config run_config, WeightSource resumed, std::optional<int> g
       batches(make_on_every_rank(
           rank.job(), [&] { return std::make_unique<const Batches>(config, ranks, corpus, order); })),
       plan(batches->plan()) {
+  if (model.was_untied) {
+    on_first_rank(rank.job(), [&] { require_fit(shape(), capacity, rank.display().notifier()); });
+  }
   if (source.base) {
     model.companion_files[std::string(base_fingerprint_name)] = base_record(source.base_digest);
   }

@@ -32,12 +32,7 @@ ChosenAdapter choose_adapter(const LoraKeys& keys) {
             keys.targets_linear};
   }
   AdapterFiles saved(local_files(), *keys.model_dir);
-  if (!saved.replacements.empty()) {
-    throw InputError(
-        "the adapter in {} also replaces {}, which zrun cannot train beside it; merge it with 'zrun merge', "
-        "and train a new adapter on that",
-        saved.folder.string(), in_quotes(saved.replacements.begin()->first));
-  }
+  saved.require_trainable();
   AdapterConfig& config = saved.config;
   const auto require_same = [&](std::string_view key, const auto& given, auto own) {
     if (given && *given != own) {
@@ -85,6 +80,7 @@ TunedModel describe_adapted_model(const Config& config, const Path& folder) {
 TunedModel describe_tuned_model(const Config& config, const Path& folder, const Notify& notify) {
   TunedModel model =
       config.trains_lora ? describe_adapted_model(config, folder) : TunedModel(folder, config.weight_type());
+  model.allow_positions(config.sequence_len, notify);
   adapt_tokenizer_files(config, folder, model.companion_files, notify);
   return model;
 }

@@ -2,6 +2,7 @@
 
 #include "checkpoint/model_files.h"
 #include "runtime/inputs/model_origin.h"
+#include "runtime/inputs/weight_source.h"
 #include "runtime/job.h"
 #include "runtime/library/arguments.h"
 #include "runtime/library/model_arguments.h"
@@ -58,9 +59,10 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
   const ModelOrigin origin = ModelOrigin::find(base_model, ranks, display);
   on_every_rank(ranks, [&] {
     model->base = std::make_unique<BaseModel>(origin.folder(), sizes.engine.weight_type);
+    model->base->allow_positions(options.sequence_len, job.notify);
     model->stop_tokens = default_stop_tokens(*model->base);
   });
-  const BaseModel& base = *model->base;
+  BaseModel& base = *model->base;
   require_same_model(base.parameters.layout, sizes.engine,
                      fmt::format("{} {} {} {} {}", options.sequence_len, options.micro_batch_size,
                                  options.sampling_batch_size, options.reinit_weights,
@@ -69,7 +71,7 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
   std::optional<WeightFiles> weights;
   if (!options.reinit_weights) {
     origin.fetch_weights(ranks, display);
-    on_every_rank(ranks, [&] { weights.emplace(base.open_weights()); });
+    weights = open_weights_and_settle_head(base, ranks, job.notify);
   }
 
   const Sharding sharding{&base.parameters.layout, sizes.engine, ranks.rank(), ranks.ranks()};

@@ -69,6 +69,9 @@ class Merger {
         small_files_(gather_files_to_copy(files, request.model, adapter.folder)),
         target_(files, request.target),
         staging_(target_.staging("0")) {
+    adapter.check_against(weights_.model().shapes(), display.notifier());
+    weights_.finish_config(small_files_.at(std::string(config_name)), request.sequence_len,
+                           display.notifier());
     if (std::optional<std::string> index = weights_.index_json()) {
       small_files_[std::string(weights_index_name)] = *index;
     }
@@ -109,19 +112,17 @@ class Merger {
   // Hashing the model would take as long as merging it, so its files count by size and date.
   std::string make_stamp() const {
     Sha256 digest;
-    const std::unique_ptr<File> adapter = files_.open(adapter_.folder / adapter_weights_name, OpenMode::read);
+    const std::unique_ptr<File> adapter = files_.open(adapter_.weights_path, OpenMode::read);
     std::vector<std::byte> bytes;
     for_each_chunk({0, adapter->size()}, 4 * mebi, [&](Range piece) {
       bytes.resize(piece.size());
       adapter->read_at(piece.begin, bytes);
       digest.update(bytes);
     });
-    std::string facts = fmt::format("{} {:?}", adapter_.config.scale(),
+    std::string facts = fmt::format("{:?} {:?}", adapter_.peft.text,
                                     std::filesystem::weakly_canonical(request_.model).string());
-    for (const auto& [name, size] : weights_.file_sizes()) {
-      facts +=
-          fmt::format(" {:?} {} {}", name, size,
-                      std::filesystem::last_write_time(request_.model / name).time_since_epoch().count());
+    for (const std::string& name : weights_.model().file_names()) {
+      facts += fmt::format(" {:?} {}", name, file_stamp(request_.model / name));
     }
     for (const auto& [name, text] : small_files_) {
       facts += fmt::format(" {:?} {}", name, to_hex(sha256(text)));
@@ -279,9 +280,12 @@ Path merge(const Config& config, bool adapter_is_named, const Console& console) 
                      in_quotes(config.base_model.string()), config_name);
   }
   origin.fetch_weights(*make_single_rank_communicator(), display);
-  const MergeRequest request{origin.folder(), config.output_dir / merged_folder_name,
-                             config.overwrite_output_dir, config.threads.value_or(usable_cores()),
-                             config.allow_other_base};
+  const MergeRequest request{origin.folder(),
+                             config.output_dir / merged_folder_name,
+                             config.overwrite_output_dir,
+                             config.threads.value_or(usable_cores()),
+                             config.allow_other_base,
+                             config.sequence_len};
   display.say(fmt::format("merging the adapter in {}, on {}, into {}", adapter.folder.string(),
                           format_count(std::ssize(adapter.modules), "module"), config.base_model.string()));
   merge_adapter(local_files(), adapter, request, display);

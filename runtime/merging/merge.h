@@ -14,6 +14,7 @@ struct MergeRequest {
   bool overwrite = false;  // Another model that the target holds.
   int threads = 1;
   bool allow_other_base = false;
+  int64_t sequence_len = 0;  // That the adapter was trained with.
 };
 
 // Writes the model with the adapter added in. The target never loads before it is whole, and after a failure

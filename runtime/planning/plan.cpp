@@ -229,8 +229,9 @@ PlanReport plan_run(const Config& config, const PlanRequest& request, const Cons
   if (!config.global_batch_size && config.rows_in_step(1) > (int64_t{1} << 48) / request.ranks) {
     throw InputError("a step would have over 2^48 rows; lower gradient_accumulation_steps");
   }
-  const TunedModel model = describe_tuned_model(
-      config, ModelOrigin::find(config.base_model, display).folder(), display.notifier());
+  TunedModel model = describe_tuned_model(config, ModelOrigin::find(config.base_model, display).folder(),
+                                          display.notifier());
+  if (!config.reinit_weights) model.untie_head_by_local_weights(display.notifier());
   const bool on_gpu = config.device ? *config.device == DeviceKind::cuda : survey_gpus().usable();
   RunShape shape{&model, config, request.ranks, on_gpu ? DeviceKind::cuda : DeviceKind::cpu};
   const Capacity capacity = expected_capacity(shape);
