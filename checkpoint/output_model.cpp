@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "checkpoint/model_files.h"
+#include "checkpoint/model_weights.h"
 #include "checkpoint/output_folder.h"
 #include "core/folder_notes.h"
 
@@ -71,8 +71,8 @@ std::vector<std::string> OutputFolder::files_in_the_way(const Path& staged,
   std::erase_if(names, [&](const std::string& name) {
     const bool overrules_tokenizer =
         name == named_templates_folder_name || name == processor_template_name || name == tekken_name;
-    return !is_model_file(name) && !overrules_tokenizer && !std::ranges::binary_search(arriving, name) &&
-           !(earlier && earlier->stamps.contains(name));
+    return !is_model_file(name) && !is_pickled_weights_file(name) && !overrules_tokenizer &&
+           !std::ranges::binary_search(arriving, name) && !(earlier && earlier->stamps.contains(name));
   });
   std::ranges::stable_partition(names, is_config_file);
   return names;

@@ -1,9 +1,10 @@
 // Making a Model, and its tokenizer.
 
 #include "checkpoint/model_files.h"
+#include "data/tokenizer/tokenizer_folder.h"
 #include "runtime/inputs/model_origin.h"
-#include "runtime/inputs/saved_token_ids.h"
 #include "runtime/inputs/tokenizer_companions.h"
+#include "runtime/inputs/weight_source.h"
 #include "runtime/job.h"
 #include "runtime/library/arguments.h"
 #include "runtime/library/model_arguments.h"
@@ -43,10 +44,11 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
   const ModelOrigin origin = ModelOrigin::find(base_model, ranks, display);
   on_every_rank(ranks, [&] {
     model->base = std::make_unique<BaseModel>(origin.folder(), sizes.engine.weight_type);
+    model->base->allow_positions(options.sequence_len, job.notify);
     adapt_tokenizer_files(origin.folder(), model->base->companion_files);
     model->stop_tokens = stop_token_ids({origin.folder(), &model->base->companion_files});
   });
-  const BaseModel& base = *model->base;
+  BaseModel& base = *model->base;
   require_same_model(base.parameters.layout, sizes.engine,
                      fmt::format("{} {} {} {} {}", options.sequence_len, options.micro_batch_size,
                                  options.sampling_batch_size, options.reinit_weights,
@@ -55,7 +57,7 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
   std::optional<WeightFiles> weights;
   if (!options.reinit_weights) {
     origin.fetch_weights(ranks, display);
-    on_every_rank(ranks, [&] { weights.emplace(base.open_weights()); });
+    weights = open_weights_and_settle_head(base, ranks, job.notify);
   }
 
   const Sharding sharding{&base.parameters.layout, sizes.engine, ranks.rank(), ranks.ranks()};
