@@ -36,6 +36,8 @@ class CacheFinder {
     using enum Corpus::EarlierRules;
     if (source.type == RowType::tokenized) return same_samples;
     if (tokenizer_files().is_amended || report.count(Finding::Kind::has_dialect) > 0) return unknown;
+    // A row that is cut inside an answer's opening tags had no target then, and was dropped.
+    if (source.type == RowType::chat && report.count(Finding::Kind::truncated) > 0) return unknown;
     return source.type == RowType::chat ? same_ids : same_samples;
   }
 

@@ -14,7 +14,7 @@ class DatasetReport {
   struct Tally {
     int64_t count = 0;
     int64_t rows = 0;
-    std::string first_row;
+    std::string first_row;  // For invalid rows, with the error.
   };
 
   static DatasetReport parse(std::string_view serialized);

@@ -31,6 +31,10 @@ std::string describe_loss(const Finding& loss, const Tally& tally) {
     case Kind::lost_part:
       return fmt::format("the chat template leaves out all or some of the {} of {}", name,
                          format_count(tally.count, "turn"));
+    case Kind::invalid_row: return format_count(tally.rows, "row") + " dropped as invalid";
+    case Kind::lost_key:
+      return fmt::format("nothing reads the key {} of {} without content", name,
+                         format_count(tally.count, "turn"));
     case Kind::lost_media:
       return fmt::format("zrun trains on text, and cannot use {} of the type {}",
                          format_count(tally.count, "content part"), name);
@@ -47,11 +51,16 @@ std::string describe_loss(const Finding& loss, const Tally& tally) {
 std::string remedy_for(const Finding& loss) {
   switch (loss.kind) {
     case Kind::lost_turn:
+      if (loss.name == "system")
+        return "merge that text into another message, or choose another chat_template";
       if (loss.name == "user" || loss.name == "assistant") break;
       return fmt::format(
           "map the role to one that the template knows, as in 'roles: {{user: [{}]}}', or choose another "
           "chat_template",
           yaml_text(loss.name));
+    case Kind::lost_key:
+      return fmt::format("if that is their text, set 'message_property_mappings: {{content: {}}}'",
+                         yaml_text(loss.name));
     case Kind::lost_media: return "remove those rows from the data";
     case Kind::lost_weight: return "set the weights to 0 or 1";
     case Kind::lost_column:
@@ -62,6 +71,22 @@ std::string remedy_for(const Finding& loss) {
   return "set chat_template_jinja to a template that renders it";
 }
 
+// Nothing if there are none, or the config allows them.
+const Tally* find_invalid_rows(const DatasetSource& source, const DatasetReport& report) {
+  const Finding invalid{Kind::invalid_row, std::string(invalid_rows_name)};
+  const auto found = report.tallies().find(invalid);
+  return found != report.tallies().end() && drops_row(invalid, source) ? &found->second : nullptr;
+}
+
+[[noreturn]] void refuse_invalid_rows(const Tally& invalid, const DatasetReport& report) {
+  if (invalid.rows == report.rows_read) throw InputError("{}", invalid.first_row);
+  throw InputError(
+      "{}\nOf the {} read, {} cannot be used. To train without such rows, add 'allow_dropped: [{}]' to the "
+      "dataset",
+      invalid.first_row, format_count(report.rows_read, "row"), format_count(invalid.rows),
+      invalid_rows_name);
+}
+
 void require_few_losses(const DatasetSource& source, const DatasetReport& report) {
   const int64_t rows = report.count(Kind::dropped_for_loss);
   if (rows == 0 || is_stray(rows, report)) return;
@@ -69,7 +94,7 @@ void require_few_losses(const DatasetSource& source, const DatasetReport& report
   std::set<std::string> names;
   for (const std::string& name : source.allow_dropped) names.insert(yaml_text(name));
   for (const auto& [finding, tally] : report.tallies()) {
-    if (!drops_row(finding, source)) continue;
+    if (!drops_row(finding, source) || finding.kind == Kind::invalid_row) continue;
     lines.push_back(fmt::format("  {}, first at {}; {}", describe_loss(finding, tally), tally.first_row,
                                 remedy_for(finding)));
     names.insert(yaml_text(finding.name));
@@ -190,7 +215,16 @@ std::string summarize(const DatasetSource& source, const DatasetReport& report) 
   return fmt::to_string(fmt::join(clauses, "; "));
 }
 
+void refuse_many_invalid_rows(const DatasetSource& source, const DatasetReport& report) {
+  const Tally* invalid = find_invalid_rows(source, report);
+  if (invalid != nullptr && invalid->rows * 2 > report.rows_read) refuse_invalid_rows(*invalid, report);
+}
+
 void require_acceptable_losses(const DatasetSource& source, const DatasetReport& report) {
+  if (const Tally* invalid = find_invalid_rows(source, report);
+      invalid != nullptr && !is_stray(invalid->rows, report)) {
+    refuse_invalid_rows(*invalid, report);
+  }
   require_few_losses(source, report);
   require_most_rows(source, report);
 }
@@ -221,12 +255,12 @@ std::string explain_missing_stop(const DatasetSource& source, const DatasetRepor
   for (const auto& [finding, tally] : report.tallies()) {
     if (finding.kind != Kind::open_turn) continue;
     const std::string& closing = finding.name;
+    constexpr std::string_view remedy = "a chat template that writes {{ eos_token }} after each answer";
+    if (closing.empty())
+      return explain(fmt::format("the template writes nothing after an answer; use {}", remedy));
     return explain(fmt::format(
-        "the template {}; use the model's own chat template, or one that writes {{{{ eos_token }}}} after "
-        "each answer",
-        closing.empty() ? "writes nothing after an answer"
-                        : fmt::format("ends a turn with {}, which is ordinary text to this model's tokenizer",
-                                      in_quotes(closing))));
+        "the template ends a turn with {}, which is ordinary text to this model's tokenizer; use {}",
+        in_quotes(closing), remedy));
   }
   return report.count(Kind::cut_turn) > 0 ? explain("all trained turns are cut off; raise sequence_len") : "";
 }

@@ -12,6 +12,8 @@ struct Finding {
     lost_turn,    // Named by its role.
     lost_part,    // Of a trained turn: its content, reasoning or tool_calls.
     lost_media,   // A content part that is not text, named by its type.
+    invalid_row,  // Its messages cannot be read, or the template refuses them. It is dropped even if allowed.
+    lost_key,     // Nothing reads it, and its turn has no other text.
     lost_weight,  // A weight other than 0 and 1, named by its key.
     lost_column,  // Text that has no place in the prompt, named by its column.
     // What is only reported.
@@ -45,6 +47,8 @@ struct Finding {
   bool is_loss() const { return kind <= Kind::lost_column; }
   auto operator<=>(const Finding&) const = default;
 };
+
+constexpr std::string_view invalid_rows_name = "invalid";
 
 using Findings = std::vector<Finding>;
 

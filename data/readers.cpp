@@ -2,6 +2,7 @@
 
 #include "core/text.h"
 #include "data/alpaca.h"
+#include "data/dataset_verdict.h"
 #include "data/plain_rows.h"
 #include "data/text_stream.h"
 
@@ -57,11 +58,12 @@ void SampleReader::read_text(const Path& path) {
 }
 
 void SampleReader::read_rows(RowStream& stream, Range wanted) {
-  constexpr size_t batch_rows = 8 * kibi;
   constexpr int64_t batch_bytes = 4 * mebi;
   share_of_file_ = [&] { return stream.share_read(); };
   rows_have_labels_.reset();
   for (bool more = true; more;) {
+    // The first batches are small, so that a dataset of which no row is valid is refused quickly.
+    const size_t batch_rows = std::clamp<int64_t>(rows_seen_, 64, 8 * kibi);
     std::vector<RawRow> batch;
     for (int64_t bytes = 0; bytes < batch_bytes && batch.size() < batch_rows;) {
       std::optional<RawRow> row = rows_seen_ < wanted.end ? stream.next() : std::nullopt;
@@ -70,6 +72,7 @@ void SampleReader::read_rows(RowStream& stream, Range wanted) {
       if (rows_seen_++ >= wanted.begin) bytes += std::ssize(batch.emplace_back(std::move(*row)).json);
     }
     add_rows(batch);
+    if (more) refuse_many_invalid_rows(source_, report_);
   }
 }
 
@@ -110,6 +113,7 @@ void SampleReader::add_sample(EncodedRow row, const std::string& origin) {
         "{}: only some rows have 'labels'; give them in every row, or in none to train every token", origin);
   }
   ++report_.rows_read;
+  if (!row.error.empty()) return report_.add(std::move(row.findings), row.error);
   if (admit(row, origin)) {
     const size_t kept = std::min<size_t>(row.tokens.size(), limits_.longest_row);
     emit({std::span(row.tokens).first(kept), std::span(has_labels ? row.labels : row.tokens).first(kept)});

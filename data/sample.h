@@ -39,6 +39,7 @@ struct EncodedRow {
   std::vector<int32_t> tokens;
   std::vector<int32_t> labels;  // None if every token is trained.
   Findings findings;
+  std::string error = {};  // Why the row cannot be used, after its file and place.
 };
 
 }  // namespace zrun

@@ -117,6 +117,16 @@ class Prober {
       if (works_with(&CallForm::content, content)) found_.no_content.insert(content);
     }
     probe_results();
+    probe_parallel_calls();
+  }
+
+  void probe_parallel_calls() {
+    OrderedJson calling = calling_message(call_form_);
+    calling["tool_calls"].push_back(OrderedJson(calling["tool_calls"][0]));
+    const std::string text = render({calling});
+    const size_t begin = text.find("zq_value");
+    const size_t end = text.find("zq_call", begin);
+    if (end != std::string::npos) found_.between_calls = text.substr(begin, end - begin);
   }
 
   void probe_results() {

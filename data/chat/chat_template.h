@@ -31,7 +31,8 @@ struct Conventions {
   bool needs_nested_tools = false;
 
   std::string generation_prompt;
-  std::string closing;  // What follows the last answer of a chat.
+  std::string between_calls;  // A token in it cannot be the one that ends a turn.
+  std::string closing;        // What follows the last answer of a chat.
 };
 
 // A chat template with the variables of a dataset. For any number of threads.

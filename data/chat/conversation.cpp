@@ -2,6 +2,7 @@
 
 #include "core/text.h"
 #include "data/chat/message_fitting.h"
+#include "data/chat/tool_calls.h"
 #include "data/columns.h"
 
 namespace zrun {
@@ -9,8 +10,7 @@ namespace {
 
 class ChatRow {
  public:
-  ChatRow(std::string_view json, const std::string& origin)
-      : columns_(parse_chat_json(json, origin)), origin_(origin) {}
+  ChatRow(OrderedJson columns, const std::string& origin) : columns_(std::move(columns)), origin_(origin) {}
 
   // The first column that has something, of `usual` unless one is `configured`. Null if there is none.
   OrderedJson take(const std::string& configured, std::span<const std::string_view> usual) {
@@ -68,20 +68,33 @@ void append_message(std::vector<Message>& messages, Message next) {
     messages.back().fields["tool_calls"].push_back(std::move(call));
 }
 
-void settle_system_message(std::vector<Message>& messages, ChatRow& row, const ChatOptions& options,
-                           Findings& findings) {
-  const OrderedJson column = row.take("", system_columns);
-  const bool has_own = !messages.empty() && is_among(messages.front().role(), {"system", "developer"});
-  if (options.drops_system_message) {
-    if (has_own) messages.erase(messages.begin());
-  } else if (column.is_null() || messages.empty()) {
-    return;
-  } else if (!has_own && column.is_string()) {
-    messages.insert(messages.begin(),
-                    {.fields = {{"role", "system"}, {"content", column}}, .given_role = "system"});
-  } else if (!has_own || messages.front().fields.value("content", OrderedJson()) != column) {
-    findings.push_back({Finding::Kind::lost_column, row.last_name()});
+bool opens_with_system(const std::vector<Message>& messages) {
+  return !messages.empty() && is_among(messages.front().role(), {"system", "developer"});
+}
+
+// False if the chat has a system message that says something else.
+bool add_system_message(std::vector<Message>& messages, Message system) {
+  if (!opens_with_system(messages)) {
+    messages.insert(messages.begin(), std::move(system));
+    return true;
   }
+  OrderedJson& own = messages.front().fields["content"];
+  if (own.is_null() || own == "") own = system.fields["content"];
+  return own == system.fields["content"];
+}
+
+// Hermes' datasets have the tools in a column, and written out in the system message as the template would.
+bool lists_tools(const std::vector<Message>& messages, OrderedJson& tools,
+                 const ChatTemplate& chat_template) {
+  if (!opens_with_system(messages) || !chat_template.mentions("<tools>")) return false;
+  const OrderedJson system = messages.front().fields.value("content", OrderedJson());
+  const auto holds = [&](const OrderedJson& text) {
+    return system.is_string() && text.is_string() &&
+           system.get_ref<const std::string&>().find(text.get_ref<const std::string&>()) != std::string::npos;
+  };
+  return holds("<tools>") && std::ranges::all_of(tools, [&](OrderedJson& tool) {
+           return tool.is_object() && holds(function_of(tool).value("name", OrderedJson()));
+         });
 }
 
 Turn describe_turn(const Message& message, const MessageReader& reader, const DatasetSource& source,
@@ -92,11 +105,7 @@ Turn describe_turn(const Message& message, const MessageReader& reader, const Da
   };
   const bool by_role = source.train_on_inputs || std::ranges::any_of(source.chat.roles_to_train, names_it);
   Turn turn{message.given_role, message.is_answer, message.flag.value_or(by_role)};
-  // An answer that is missing must not teach the model to say nothing.
-  const bool is_missing = message.is_answer && !message.has_calls() && !message.has_reasoning() &&
-                          message.fields.size() <= 2 &&
-                          message.fields.value("content", OrderedJson()).is_null();
-  if (is_missing && std::exchange(turn.is_trained, false)) findings.push_back({Finding::Kind::empty_answer});
+  turn.has_null_content = message.fields.value("content", OrderedJson()).is_null();
   const bool is_known =
       message.is_answer || is_among(message.role(), {"system", "developer", "user", "tool", "observation",
                                                      "ipython", "environment"});
@@ -115,11 +124,10 @@ bool is_plain_text(const OrderedJson& given, const Message& message, const ChatO
 
 }  // namespace
 
-Conversation read_conversation(std::string_view row_json, const std::string& origin,
-                               const DatasetSource& source, const ChatTemplate& plain,
-                               const ChatTemplate& for_tools) {
+Conversation read_conversation(OrderedJson columns, const std::string& origin, const DatasetSource& source,
+                               const ChatTemplate& plain, const ChatTemplate& for_tools) {
   const ChatOptions& options = source.chat;
-  ChatRow row(row_json, origin);
+  ChatRow row(std::move(columns), origin);
   const OrderedJson given = row.take_messages(options.messages_field);
   const std::string messages_column = row.last_name();
   OrderedJson tools =
@@ -138,7 +146,14 @@ Conversation read_conversation(std::string_view row_json, const std::string& ori
       append_message(messages, std::move(message));
     }
   }
-  settle_system_message(messages, row, options, findings);
+  const OrderedJson system = row.take("", system_columns);
+  if (options.drops_system_message) {
+    if (opens_with_system(messages)) messages.erase(messages.begin());
+  } else if (!system.is_null() && !messages.empty() &&
+             !add_system_message(messages,
+                                 reader.read({{"role", "system"}, {"content", system}}, origin).back())) {
+    findings.push_back({Finding::Kind::lost_column, row.last_name()});
+  }
   for (const Message& message : messages)
     conversation.turns.push_back(describe_turn(message, reader, source, findings));
   fit_messages(messages, conventions, origin);
@@ -150,7 +165,7 @@ Conversation read_conversation(std::string_view row_json, const std::string& ori
   if (!tools.is_null()) {
     fit_tools(tools, conventions, origin);
     if (!conventions.renders_tools) findings.push_back({Finding::Kind::ignored_tools});
-    conversation.variables["tools"] = std::move(tools);
+    if (!lists_tools(messages, tools, chat_template)) conversation.variables["tools"] = std::move(tools);
   }
   OrderedJson& listed = conversation.variables["messages"] = OrderedJson::array();
   for (Message& message : messages) listed.push_back(std::move(message.fields));

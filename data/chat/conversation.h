@@ -10,6 +10,7 @@ struct Turn {
   std::string given_role;
   bool is_answer = false;
   bool is_trained = false;
+  bool has_null_content = false;
 };
 
 // A row of chat data in the form that its template expects.
@@ -21,8 +22,7 @@ struct Conversation {
 };
 
 // A row with tools takes `for_tools`. Throws an InputError that starts with `origin`.
-Conversation read_conversation(std::string_view row_json, const std::string& origin,
-                               const DatasetSource& source, const ChatTemplate& plain,
-                               const ChatTemplate& for_tools);
+Conversation read_conversation(OrderedJson columns, const std::string& origin, const DatasetSource& source,
+                               const ChatTemplate& plain, const ChatTemplate& for_tools);
 
 }  // namespace zrun

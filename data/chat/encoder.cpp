@@ -1,5 +1,6 @@
 #include "data/chat/encoder.h"
 
+#include "data/chat/chat_json.h"
 #include "data/chat/losses.h"
 
 namespace zrun {
@@ -38,12 +39,18 @@ ChatEncoder::ChatEncoder(const DatasetSource& source, const ChatModel& model, co
 
 EncodedRow ChatEncoder::encode(std::string_view row_json, const std::string& origin,
                                Tokenizer& tokenizer) const {
-  Conversation conversation =
-      read_conversation(row_json, origin, source_, plain_, for_tools_ ? *for_tools_ : plain_);
+  OrderedJson columns = parse_chat_json(row_json, origin);
+  std::string prefix;
   try {
+    Conversation conversation =
+        read_conversation(std::move(columns), origin, source_, plain_, for_tools_ ? *for_tools_ : plain_);
+    prefix = origin + ": ";
     return encode(conversation, tokenizer);
   } catch (const InputError& error) {
-    throw InputError("{}: {}", origin, error.what());
+    const std::string_view advice =
+        prefix.empty() ? "" : ". If it refuses a role, the dataset's 'roles' or drop_system_message may help";
+    return {.findings = {{Finding::Kind::invalid_row, std::string(invalid_rows_name)}},
+            .error = fmt::format("{}{}{}", prefix, error.what(), advice)};
   }
 }
 

@@ -12,7 +12,7 @@ class ChatEncoder {
   ChatEncoder(const DatasetSource& source, const ChatModel& model, const Tokenizer& tokenizer,
               const RowLimits& limits);
 
-  // Throws an InputError that starts with `origin`.
+  // Throws an InputError that starts with `origin` if the row is not JSON.
   EncodedRow encode(std::string_view row_json, const std::string& origin, Tokenizer& tokenizer) const;
 
  private:

@@ -58,7 +58,6 @@ class LossFinder {
       : conversation_(conversation), rendered_(rendered) {}
 
   void check(size_t message) {
-    report_ignored_keys(message);
     Turn& turn = conversation_.turns[message];
     const Parts lost = lost_parts(rendered_, message, *conversation_.chat_template);
     const bool is_gone = rendered_.segments_of(message).empty();
@@ -67,7 +66,12 @@ class LossFinder {
     } else {
       for (const std::string_view part : lost) report(kind_of_loss(message, part, is_gone), part);
     }
-    if (is_gone && !lost.empty()) turn.is_trained = false;
+    const bool has_lost_key = check_other_keys(message, is_gone && lost.empty());
+    // An answer that is missing must not teach the model to say nothing.
+    const bool is_missing =
+        is_gone && lost.empty() && !has_lost_key && turn.is_answer && turn.has_null_content;
+    if (is_missing && turn.is_trained) report(Finding::Kind::empty_answer, "");
+    if (is_missing || has_lost_key || (is_gone && !lost.empty())) turn.is_trained = false;
   }
 
  private:
@@ -75,16 +79,34 @@ class LossFinder {
     conversation_.findings.push_back({kind, std::string(name)});
   }
 
-  void report_ignored_keys(size_t message) {
+  // Keys that turns with text have too are metadata. Any other key of an empty turn may hold its text.
+  bool is_metadata(std::string_view key) {
+    if (!metadata_keys_) {
+      metadata_keys_ = Parts{"name", "id"};
+      for (const RenderedChat::Segment& segment : rendered_.segments()) {
+        for (const RenderedChat::Source& source : rendered_.sources_of(segment.message))
+          metadata_keys_->insert(source.part);
+      }
+    }
+    return metadata_keys_->contains(key);
+  }
+
+  // Returns whether one of them is a loss.
+  bool check_other_keys(size_t message, bool is_empty) {
     std::map<std::string_view, bool> is_used;
     for (const RenderedChat::Source& source : rendered_.sources_of(message)) {
       if (source.is_turn_text) continue;
       const std::vector<std::string_view> missing = rendered_.missing_from(source);
       is_used[source.part] |= missing.size() != 1 || missing[0].size() < source.text.size();
     }
+    bool has_loss = false;
     for (const auto& [key, used] : is_used) {
-      if (!used) report(Finding::Kind::ignored_key, key);
+      if (used) continue;
+      const bool is_loss = is_empty && !is_metadata(key);
+      report(is_loss ? Finding::Kind::lost_key : Finding::Kind::ignored_key, key);
+      has_loss |= is_loss;
     }
+    return has_loss;
   }
 
   Finding::Kind kind_of_loss(size_t message, std::string_view part, bool is_gone) {
@@ -115,6 +137,7 @@ class LossFinder {
   Conversation& conversation_;
   const RenderedChat& rendered_;
   std::map<std::pair<std::string_view, bool>, bool> kept_when_last_;
+  std::optional<Parts> metadata_keys_;
 };
 
 }  // namespace

@@ -1,128 +1,11 @@
 #include "data/chat/message.h"
 
 #include "core/text.h"
+#include "data/chat/content_parts.h"
+#include "data/chat/tool_calls.h"
 #include "data/columns.h"
 
 namespace zrun {
-namespace {
-
-bool is_call_name(std::string_view name) {
-  return is_among(name, {"function_call", "function-call", "tool_call", "tool_calls", "tool_use"});
-}
-
-bool is_result_name(std::string_view name) {
-  return is_among(name, {"tool", "observation", "function", "function_response", "function-response",
-                         "tool_response", "tool_result", "tool_results", "ipython", "environment"});
-}
-
-std::string type_of_part(const OrderedJson& part) {
-  const auto type = part.find("type");
-  return type != part.end() && type->is_string() ? to_lower_ascii(type->get_ref<const std::string&>()) : "";
-}
-
-bool is_text_type(std::string_view type) {
-  return is_among(type, {"", "text", "input_text", "output_text", "refusal"});
-}
-
-const OrderedJson& payload_of(const OrderedJson& part) {
-  for (const char* key : {"text", "content", "value", "thinking", "reasoning", "refusal"}) {
-    if (part.contains(key) && !part[key].is_null()) return part[key];
-  }
-  return part;
-}
-
-// A tool may return any list or object, and that is not split into parts.
-bool is_made_of_parts(const OrderedJson& content, bool is_result) {
-  const auto is_typed_part = [](const OrderedJson& part) {
-    const std::string type = type_of_part(part);
-    return (!type.empty() && is_text_type(type) && payload_of(part).is_string()) ||
-           type.starts_with("image") || type == "tool_result";
-  };
-  if (!content.is_array()) return is_typed_part(content);
-  return !is_result || (!content.empty() && std::ranges::all_of(content, is_typed_part));
-}
-
-// A part without a type may still say what it is, as {"image": "cat.png"} does.
-std::string name_of_media(const OrderedJson& part) {
-  if (std::string type = type_of_part(part); !type.empty()) return type;
-  for (const auto& [key, value] : part.items()) {
-    if (part.is_object() && !value.is_null()) return key;
-  }
-  return part.type_name();
-}
-
-void append_text(OrderedJson& fields, const char* key, const std::string& text) {
-  if (!fields[key].is_string()) fields[key] = "";
-  fields[key].get_ref<std::string&>() += text;
-}
-
-// Gives each call a name and `arguments`, in the nesting that it has.
-void append_calls(OrderedJson& fields, OrderedJson calls, const std::string& origin) {
-  if (calls.is_string() && trim(calls.get_ref<const std::string&>()).empty()) return;
-  parse_if_text(calls, origin + ": a tool call");
-  if (calls.empty()) return;
-  if (!calls.is_array()) calls = OrderedJson::array({std::move(calls)});
-  for (OrderedJson& call : calls) {
-    parse_if_text(call, origin + ": a tool call");
-    drop_null_members(call);
-    OrderedJson& function = function_of(call);
-    drop_null_members(function);
-    if (!function.is_object() || !function.value("name", OrderedJson()).is_string()) {
-      throw InputError("{}: a tool call must be an object with a 'name' and 'arguments', not {}", origin,
-                       describe(Json(call)));
-    }
-    for (const char* key : {"parameters", "input", "args"}) {
-      if (function.contains("arguments") || !function.contains(key)) continue;
-      OrderedJson arguments = std::move(function[key]);
-      function.erase(key);
-      function["arguments"] = std::move(arguments);
-    }
-    fields["tool_calls"].push_back(std::move(call));
-  }
-}
-
-// A call's text may start with its reasoning, and be wrapped in a tag.
-void parse_call_text(Message& message, const std::string& origin) {
-  const std::string whole = message.fields["content"];
-  std::string_view text = trim(whole);
-  const auto take_tagged = [&](std::string_view opening,
-                               std::string_view closing) -> std::optional<std::string> {
-    const size_t end = text.starts_with(opening) ? text.find(closing) : std::string_view::npos;
-    if (end == std::string_view::npos) return std::nullopt;
-    const std::string_view inside = text.substr(opening.size(), end - opening.size());
-    text = trim(text.substr(end + closing.size()));
-    return std::string(trim(inside));
-  };
-  message.fields["content"] = "";
-  if (const auto reasoning = take_tagged("<think>", "</think>"))
-    append_text(message.fields, "reasoning_content", *reasoning);
-  while (const auto call = take_tagged("<tool_call>", "</tool_call>"))
-    append_calls(message.fields, *call, origin);
-  append_calls(message.fields, text, origin);
-}
-
-}  // namespace
-
-OrderedJson parse_chat_json(std::string_view text, const std::string& origin) {
-  constexpr int64_t most_keys = 1024;
-  return parse_ordered_json(text, origin, most_keys);
-}
-
-void parse_if_text(OrderedJson& value, const std::string& origin) {
-  if (value.is_string()) value = parse_chat_json(value.get_ref<const std::string&>(), origin);
-}
-
-void drop_null_members(OrderedJson& object) {
-  if (!object.is_object()) return;
-  for (auto member = object.begin(); member != object.end();) {
-    member = member->is_null() ? object.erase(member) : std::next(member);
-  }
-}
-
-OrderedJson& function_of(OrderedJson& call_or_tool) {
-  return call_or_tool.contains("function") && call_or_tool["function"].is_object() ? call_or_tool["function"]
-                                                                                   : call_or_tool;
-}
 
 bool Message::has_reasoning() const {
   return std::ranges::any_of(reasoning_keys,
@@ -192,41 +75,9 @@ std::optional<bool> MessageReader::take_flag(Message& message, const OrderedJson
   return std::nullopt;
 }
 
-void MessageReader::split_parts(Message& message, std::vector<Message>& results, const std::string& origin) {
-  OrderedJson& fields = message.fields;
-  OrderedJson parts = std::exchange(fields["content"], "");
-  if (!parts.is_array()) parts = OrderedJson::array({std::move(parts)});
-  for (OrderedJson& part : parts) {
-    drop_null_members(part);
-    for (const char* key : {"train", "weight"}) {
-      if (!part.contains(key)) continue;
-      throw InputError("{}: {} on a part of a message is not supported; set it on the whole message", origin,
-                       in_quotes(key));
-    }
-    const std::string type = type_of_part(part);
-    const OrderedJson& payload = payload_of(part);
-    if (is_text_type(type) && payload.is_string()) {
-      append_text(fields, "content", payload);
-    } else if (is_among(type, {"reasoning", "thinking"}) && payload.is_string()) {
-      append_text(fields, "reasoning_content", payload);
-    } else if (is_call_name(type) || type == "function") {
-      if (&payload == &part) part["type"] = "function";
-      append_calls(fields, part.contains(type) ? part[type] : payload, origin);
-    } else if (type == "tool_result") {
-      OrderedJson result{{"role", "tool"}, {"content", &payload == &part ? OrderedJson("") : payload}};
-      for (const char* key : {"tool_use_id", "tool_call_id"}) {
-        if (part.contains(key)) result["tool_call_id"] = part[key];
-      }
-      std::ranges::move(read(result, origin), std::back_inserter(results));
-    } else if (!is_text_type(type) || part.size() > (type.empty() ? 0 : 1)) {
-      findings_.push_back({Finding::Kind::lost_media, name_of_media(part)});
-    }
-  }
-}
-
 void MessageReader::read_calls(Message& message, const std::string& origin) const {
   OrderedJson& fields = message.fields;
-  for (const char* key : {"tool_calls", "function_call"}) {
+  for (const char* key : {"tool_calls", "function_call", "tool_call", "toolCalls"}) {
     if (!fields.contains(key)) continue;
     OrderedJson calls = std::move(fields[key]);
     fields.erase(key);
@@ -235,23 +86,9 @@ void MessageReader::read_calls(Message& message, const std::string& origin) cons
   // A template without tool calls trains such a turn as the text that it is.
   if (!message.is_bare_call || !fields.contains("content") || !template_.conventions().renders_calls) return;
   if (fields["content"].is_string() && !message.has_calls()) {
-    parse_call_text(message, origin);
+    parse_call_text(fields, origin);
   } else if (fields["content"].is_structured()) {
     append_calls(fields, std::exchange(fields["content"], ""), origin);
-  }
-}
-
-// A message without content is empty, unless it seems to keep its text under a key that nothing reads.
-void MessageReader::require_content(const Message& message, const std::string& origin) const {
-  if (message.fields.contains("content") || message.has_calls() || message.has_reasoning()) return;
-  for (const auto& [key, value] : message.fields.items()) {
-    if (key == "role" || is_among(key, {"name", "tool_call_id"}) || value.is_number() || value.is_boolean())
-      continue;
-    if (template_.quotes(key) || template_.mentions("message." + key)) continue;
-    throw InputError(
-        "{} has no 'content'; if {} holds its text, set 'message_property_mappings: {{content: {}}}' for the "
-        "dataset",
-        origin, in_quotes(key), in_quotes(key));
   }
 }
 
@@ -273,19 +110,31 @@ std::vector<Message> MessageReader::read(const OrderedJson& given, const std::st
   message.is_bare_call =
       is_call && message.role() == "assistant" && !options_.roles.contains(message.given_role);
   message.flag = take_flag(message, given, origin);
-  if (fields.contains("refusal") && fields.value("content", OrderedJson()).is_null()) {
-    const OrderedJson refusal = fields["refusal"];
-    fields.erase("refusal");
-    fields["content"] = refusal;
+  if (const OrderedJson content = fields.value("content", OrderedJson());
+      fields.contains("refusal") && (content.is_null() || content == "")) {
+    fields.erase("content");
+    rename_member(fields, "refusal", "content");
   }
   read_calls(message, origin);
-  require_content(message, origin);
+  return split_content(std::move(message), origin);
+}
 
+std::vector<Message> MessageReader::split_content(Message message, const std::string& origin) {
+  OrderedJson& fields = message.fields;
+  if (!fields.contains("content")) return {std::move(message)};
   std::vector<Message> messages;
-  const bool is_data =
-      message.is_bare_call || is_result_name(to_lower_ascii(message.given_role)) || message.role() == "tool";
-  if (fields.contains("content") && is_made_of_parts(fields["content"], is_data))
-    split_parts(message, messages, origin);
+  const bool is_result = is_result_name(to_lower_ascii(message.given_role)) || message.role() == "tool";
+  if (is_made_of_parts(fields["content"], is_result || message.is_bare_call)) {
+    for (const OrderedJson& result : split_parts(fields, findings_, origin)) {
+      std::ranges::move(read(result, origin), std::back_inserter(messages));
+    }
+  }
+  // Hermes' datasets wrap each result in the tag that the template would add again.
+  if (message.role() == "tool" && fields["content"].is_string() && template_.mentions("<tool_response>")) {
+    const std::vector<std::string> results = unwrap_results(fields["content"].get_ref<const std::string&>());
+    if (!results.empty()) fields["content"] = "";
+    for (const std::string& result : results) messages.emplace_back(message).fields["content"] = result;
+  }
   if (messages.empty() || fields["content"] != "" || message.has_calls())
     messages.push_back(std::move(message));
   return messages;

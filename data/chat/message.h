@@ -34,25 +34,12 @@ class MessageReader {
  private:
   OrderedJson with_standard_keys(const OrderedJson& given) const;
   std::optional<bool> take_flag(Message& message, const OrderedJson& given, const std::string& origin);
-  void split_parts(Message& message, std::vector<Message>& results, const std::string& origin);
+  std::vector<Message> split_content(Message message, const std::string& origin);
   void read_calls(Message& message, const std::string& origin) const;
-  void require_content(const Message& message, const std::string& origin) const;
 
   const ChatOptions& options_;
   const ChatTemplate& template_;
   Findings& findings_;
 };
-
-// Keeping the order of keys takes time that grows with the square of their number, so that is limited.
-OrderedJson parse_chat_json(std::string_view text, const std::string& origin);
-
-// Datasets often keep what varies in shape as a string of JSON.
-void parse_if_text(OrderedJson& value, const std::string& origin);
-
-// Tables give each object the keys of all, as nulls, and a template would take those for values.
-void drop_null_members(OrderedJson& object);
-
-// The object that has a tool's or a call's name: itself, or its `function`.
-OrderedJson& function_of(OrderedJson& call_or_tool);
 
 }  // namespace zrun

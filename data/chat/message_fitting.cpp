@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "core/text.h"
+#include "data/chat/tool_calls.h"
 #include "data/columns.h"
 
 namespace zrun {
@@ -67,13 +68,30 @@ void link_results(std::vector<Message>& messages, const Conventions& conventions
   }
 }
 
+// Some datasets give the reasoning under its key, and in the content too.
+void remove_inline_copy(OrderedJson& fields, std::string_view reasoning) {
+  constexpr std::string_view opening = "<think>";
+  constexpr std::string_view closing = "</think>";
+  if (!fields.contains("content") || !fields["content"].is_string()) return;
+  const std::string_view content = trim(fields["content"].get_ref<const std::string&>());
+  const size_t end = content.starts_with(opening) ? content.find(closing) : std::string_view::npos;
+  if (end == std::string_view::npos ||
+      trim(content.substr(opening.size(), end - opening.size())) != trim(reasoning))
+    return;
+  fields["content"] = std::string(trim(content.substr(end + closing.size())));
+}
+
 void fit_reasoning(OrderedJson& fields, const Conventions& conventions) {
   const auto has_text = [&](std::string_view key) {
     return fields.contains(key) && fields[key].is_string() && fields[key] != "";
   };
   const auto* given = std::ranges::find_if(reasoning_keys, has_text);
-  if (given == reasoning_keys.end() || std::ranges::any_of(conventions.reasoning_keys, has_text)) return;
+  if (given == reasoning_keys.end()) return;
   const std::string reasoning = fields[*given];
+  if (!conventions.reasoning_keys.empty() || conventions.takes_inline_reasoning) {
+    remove_inline_copy(fields, reasoning);
+  }
+  if (std::ranges::any_of(conventions.reasoning_keys, has_text)) return;
   if (!conventions.reasoning_keys.empty()) {
     fields.erase(*given);
     fields[conventions.reasoning_keys.front()] = reasoning;
@@ -123,6 +141,7 @@ void fit_tools(OrderedJson& tools, const Conventions& conventions, const std::st
     drop_null_members(tool);
     OrderedJson& function = function_of(tool);
     drop_null_members(function);
+    rename_member(function, "input_schema", "parameters");
     if (function.contains("parameters")) {
       OrderedJson& parameters = function["parameters"];
       parse_if_text(parameters, origin + ": a function's 'parameters'");

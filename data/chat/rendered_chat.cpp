@@ -35,6 +35,8 @@ void RenderedChat::add_message(const OrderedJson& message, size_t index) {
       add_sources(value.is_array() ? value[0]["text"] : value, {{}, index, "content", true});
     } else if (is_among(key, reasoning_keys)) {
       add_sources(value, {{}, index, "reasoning", true});
+    } else if (key == "function_calls" || key == "refusal") {
+      add_sources(value, {{}, index, key, true});
     } else if (key == "tool_calls") {
       for (const OrderedJson& call : value) {
         const OrderedJson& function =

@@ -100,14 +100,23 @@ int64_t TurnFinder::search_generation_prompt(const Segment& segment) const {
   return segment.bytes.begin;
 }
 
-std::string TurnFinder::closing_when_last(size_t message) const {
+bool TurnFinder::has_calls(const Segment& segment) const {
+  const std::vector<size_t>& own = rendered_.segments_of(segment.message);
+  return !own.empty() && rendered_.segments()[own.front()].bytes == segment.bytes &&
+         conversation_.variables["messages"][segment.message].contains("tool_calls");
+}
+
+std::string TurnFinder::closing_when_last(const Segment& segment) const {
   const ChatTemplate& chat_template = *conversation_.chat_template;
-  if (message + 1 == conversation_.turns.size() && !rendered_.segments_of(message).empty()) {
-    return std::string(text_from(rendered_.segments()[rendered_.segments_of(message).back()].bytes.end));
-  }
-  if (!conversation_.variables["messages"][message].contains("tool_calls"))
-    return chat_template.conventions().closing;
-  const OrderedJson variables = start_of_chat(conversation_.variables, message + 1);
+  if (segment.message + 1 == conversation_.turns.size()) return std::string(text_from(segment.bytes.end));
+  if (!has_calls(segment)) return chat_template.conventions().closing;
+  // What lies between the chat's opening and this turn does not matter, and would take quadratic time.
+  const auto first_answer = std::ranges::find(conversation_.turns, true, &Turn::is_answer);
+  OrderedJson variables = start_of_chat(conversation_.variables, first_answer - conversation_.turns.begin());
+  OrderedJson& calling =
+      variables["messages"].emplace_back(conversation_.variables["messages"][segment.message]);
+  // Gemma 4 writes a call's text after the result.
+  if (rendered_.segments_of(segment.message).size() > 1) calling["content"] = "";
   try {
     const RenderedChat start(chat_template, variables);
     return start.segments().empty() ? "" : start.text().substr(start.segments().back().bytes.end);

@@ -19,8 +19,11 @@ class TurnFinder {
   // The end of the generation prompt before an answer's first segment.
   int64_t prompt_end(const Segment& segment);
 
-  // What the template writes after an answer's last segment if the chat ends there.
-  std::string closing_when_last(size_t message) const;
+  // Whether it is the part of an answer that has the calls.
+  bool has_calls(const Segment& segment) const;
+
+  // What the template writes after a segment of an answer if the chat ends there.
+  std::string closing_when_last(const Segment& segment) const;
 
  private:
   // What follows the earlier messages' text in a generation prompt, and how much of it the chat had.

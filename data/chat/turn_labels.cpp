@@ -53,22 +53,33 @@ class TurnLabeller {
 
   bool is_space(int64_t at) const { return trim(tokenizer_.spelling(row_.tokens[at])).empty(); }
 
-  // Two answers in a row share the room between them.
+  // Turns without text share their room with their neighbours.
+  bool is_empty_turn(size_t message) const { return rendered_.segments_of(message).empty(); }
+
   int64_t start_of_answer(const Segment& segment) {
-    const bool follows_answer = segment.message > 0 && conversation_.turns[segment.message - 1].is_answer;
-    return follows_answer ? finder_.prompt_end(segment) : segment.room.begin;
+    const size_t message = segment.message;
+    const bool shares_room =
+        message > 0 && (conversation_.turns[message - 1].is_answer || is_empty_turn(message - 1));
+    return shares_room ? finder_.prompt_end(segment) : segment.room.begin;
+  }
+
+  int64_t start_of_next_turn(const Segment& segment) {
+    const std::vector<Turn>& turns = conversation_.turns;
+    for (size_t next = segment.message + 1; next < turns.size(); ++next) {
+      if (turns[next].is_answer)
+        return std::min(start_of_answer(finder_.segments_of(next).front()), segment.room.end);
+      if (!is_empty_turn(next)) break;
+    }
+    return segment.room.end;
   }
 
   void follow_markers() {
     for (const jinja::Piece& marked : rendered_.marked()) set(offsets_.tokens_of(marked.bytes), true);
-    const std::vector<Turn>& turns = conversation_.turns;
-    for (size_t message = 0; message < turns.size(); ++message) {
-      if (!turns[message].is_answer || turns[message].is_trained) continue;
-      const bool precedes_answer = message + 1 < turns.size() && turns[message + 1].is_answer;
+    for (size_t message = 0; message < conversation_.turns.size(); ++message) {
+      if (!conversation_.turns[message].is_answer || conversation_.turns[message].is_trained) continue;
       for (const Segment& segment : finder_.segments_of(message)) {
-        const int64_t end =
-            precedes_answer ? start_of_answer(finder_.segments_of(message + 1).front()) : segment.room.end;
-        set({offsets_.token_at(start_of_answer(segment)), offsets_.token_at(end)}, false);
+        set({offsets_.token_at(start_of_answer(segment)), offsets_.token_at(start_of_next_turn(segment))},
+            false);
       }
     }
   }
@@ -149,7 +160,7 @@ class TurnLabeller {
   // The first token after an answer and what closes its calls, if no stop token shows where that is.
   int64_t end_of_answer(const Segment& segment, std::string_view closing, Range after) {
     if (segment.bytes.empty()) return after.begin;
-    if (!conversation_.variables["messages"][segment.message].contains("tool_calls")) {
+    if (!finder_.has_calls(segment)) {
       return offsets_.tokens_before(segment.bytes.end);
     }
     std::string_view own = closing.substr(0, closing.find_last_not_of(" \t\n") + 1);
@@ -158,20 +169,19 @@ class TurnLabeller {
     const size_t shared = shared_start(own, text_after(segment));
     const int64_t end = offsets_.tokens_before(segment.bytes.end + static_cast<int64_t>(shared));
     const bool has_own_closer = !ends_as_usual && shared == own.size() && end > after.begin &&
-                                tokenizer_.is_added(row_.tokens[end - 1]);
+                                may_end_turn(row_.tokens[end - 1], segment);
     return has_own_closer ? end - 1 : end;
   }
 
   // Some templates end earlier turns with another token than the last. The others teach no stop.
   void label_answer_without_stop(const Segment& segment, int64_t first, Range after) {
-    const std::string closing = finder_.closing_when_last(segment.message);
+    const std::string closing = finder_.closing_when_last(segment);
     int64_t closer = end_of_answer(segment, closing, after);
     if (!has_markers_) set({first, closer}, true);
     if (!trains_ends() || offsets_.token_at(segment.bytes.begin) >= longest_row_) return;
 
     while (closer < after.end && is_space(closer)) ++closer;
-    const bool has_closer =
-        !usual_closing().empty() && closer < after.end && tokenizer_.is_added(row_.tokens[closer]);
+    const bool has_closer = closer < after.end && may_end_turn(row_.tokens[closer], segment);
     if (has_closer && !has_markers_ && stops_.train_on_eot != TrainedEnds::last)
       set({first, closer + 1}, true);
     if (const std::string_view stop = stop_spelled_in(text_after(segment)); !stop.empty()) {
@@ -181,6 +191,13 @@ class TurnLabeller {
     } else if (stop_spelled_in(closing).empty()) {
       report(Kind::endless_turn, tokenizer_.spelling(row_.tokens[closer]));
     }
+  }
+
+  bool may_end_turn(int32_t token, const Segment& segment) const {
+    const std::string& between_calls = conversation_.chat_template->conventions().between_calls;
+    return !usual_closing().empty() && tokenizer_.is_added(token) &&
+           (!finder_.has_calls(segment) ||
+            between_calls.find(tokenizer_.spelling(token)) == std::string::npos);
   }
 
   // Empty if the text has none.

@@ -304,6 +304,15 @@ bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint
         checkpoint.folder().string(), describe_changes(changed, now, saved));
   }
   if (setup.source.resumes_automatically) require_same_run(setup, checkpoint);
+  if (has_new_data_rules && !setup.config.max_steps && std::ranges::count(altered, "max_steps") > 0 &&
+      saved.progress().step() >= setup.plan.total_steps()) {
+    throw InputError(
+        "an earlier zrun saved {} at step {}, and made more rows of the datasets than this one, whose epochs "
+        "end at step "
+        "{}; to finish the run at its planned length, add --max_steps={}",
+        checkpoint.folder().string(), saved.progress().step(), setup.plan.total_steps(),
+        printable_line(setting_of(saved, "max_steps")));
+  }
   if (saved.progress().step() < 0 || saved.progress().step() > setup.plan.total_steps()) {
     throw InputError(
         "the checkpoint is at step {}, but this run ends at step {}; raise max_steps or num_epochs",

@@ -326,7 +326,7 @@ def test_the_preview_marks_or_colours_the_trained_tokens(tmp_path, monkeypatch):
     [
         ({"turns": ABCD}, "chatml", "rows.jsonl:2: 'messages' is missing; set the dataset's field_messages"),
         ([{"speaker": "gpt"}], "chatml", "rows.jsonl:2: message 1 has no 'role'; name the key"),
-        ([{"role": "user", "said": "A"}], "chatml", "message_property_mappings: {content: 'said'}"),
+        ([{"role": "user", "said": "A"}], "chatml", "message_property_mappings: {content: said}"),
         ([{"role": "assistant", "tool_calls": [{}]}], "chatml", "message 1: a tool call must be an object"),
         (turns("A", [{"text": "B", "weight": 0}]), "chatml", "message 2: 'weight' on a part of a message"),
         (flagged(1, "yes"), "chatml", "'train' must be true, false, 1 or 0"),

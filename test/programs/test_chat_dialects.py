@@ -377,6 +377,80 @@ def test_more_than_half_is_dropped_only_by_choice(tmp_path, dropped, advice, cho
     assert len(chat.samples(**chat.with_keys(**choice) if "allow_dropped" in choice else choice)) == 1
 
 
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ([QUESTION, QUESTION, ANSWER], "roles must alternate"),
+        ([QUESTION, calling({"name": "tide", "kwargs": ARGUMENTS})], "has 'kwargs' but no 'arguments'"),
+    ],
+)
+def test_invalid_chats_stop_the_run_unless_they_are_rare_or_allowed(tmp_path, bad, cause):
+    chat = Chat(tmp_path, [PLAIN, bad, PLAIN], {"train_on_eos": "none"}, **real("gemma3"))
+    refusal = chat.refusal()
+    assert re.search(f"rows.jsonl:2: .*{cause}", refusal)
+    assert "'allow_dropped: [invalid]'" in refusal
+    assert len(chat.samples(**chat.with_keys(allow_dropped="invalid"))) == 2
+    write_rows(tmp_path / "rows.jsonl", [{"messages": said} for said in [bad] + [PLAIN] * 1000])
+    assert "1,000 rows" in chat.report()
+    assert "1 row dropped as invalid" in chat.report()
+
+
+@pytest.mark.parametrize(
+    ("answer", "name"),
+    [
+        ({"content": None, "function_calls": "tide(port=1)"}, "function_calls"),
+        ({"content": "High.", "refusal": "No."}, "refusal"),
+        ({"content": "", "reply": "High."}, "reply"),
+        ({"content": [{"text": "High.", "image": "sea.png"}]}, "image"),
+    ],
+)
+def test_text_under_a_key_that_nothing_renders_is_a_loss(tmp_path, answer, name):
+    chat = Chat(tmp_path, [[QUESTION, {"role": "assistant"} | answer]], **real("qwen2_5"))
+    assert f"'allow_dropped: [{name}]'" in chat.refusal()
+
+
+@pytest.mark.parametrize("keys", [{"weight": 1}, {"language": "English"}])
+def test_a_missing_answer_with_metadata_is_not_trained(tmp_path, keys):
+    said = [turn | keys for turn in (QUESTION, ANSWER | {"content": None}, *PLAIN)]
+    assert Chat(tmp_path, [said], chat_template="chatml").trained() == ["High.<|im_end|>"]
+
+
+REASONED = [QUESTION, ANSWER | {"reasoning_content": "Hm."}]
+LISTING = SYSTEM | {"content": f"<tools>{json.dumps(TOOLS)}</tools>"}
+FOUND = {"type": "text", "url": "u", "content": "3.1 m"}
+
+
+def answered(content):
+    return [QUESTION, ANSWER | {"content": content}]
+
+
+@pytest.mark.parametrize(
+    ("row", "standard"),
+    [
+        ([QUESTION, calling({"name": "tide", "params": ARGUMENTS})], [QUESTION, calling(FUNCTION)]),
+        (
+            [QUESTION, calling() | {"tool_calls": [{"function": {"name": "tide"}, "arguments": ARGUMENTS}]}],
+            [QUESTION, calling(FUNCTION)],
+        ),
+        ([QUESTION, ANSWER | {"content": "", "refusal": "High."}], PLAIN),
+        (answered([{"text": "Hm.", "thought": True}, {"text": "High."}]), REASONED),
+        (answered([{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, "High."]), REASONED),
+        ([QUESTION, REASONED[1] | {"content": "<think>\nHm.\n</think>\n\nHigh."}], REASONED),
+        ({"system": [{"type": "text", "text": "Be brief."}], "messages": PLAIN}, [SYSTEM, *PLAIN]),
+        ({"system": "Be brief.", "messages": [SYSTEM | {"content": ""}, *PLAIN]}, [SYSTEM, *PLAIN]),
+        ({"messages": [LISTING, *PLAIN], "tools": TOOLS}, [LISTING, *PLAIN]),
+        (
+            [*PLAIN, RESULT | {"content": "<tool_response>\n3.1 m\n</tool_response>\n" * 2}],
+            [*PLAIN, RESULT, RESULT],
+        ),
+        ([*PLAIN, RESULT | {"content": [FOUND]}], [*PLAIN, RESULT | {"content": json.dumps([FOUND])}]),
+    ],
+)
+def test_rarer_forms_give_the_sample_of_the_standard_one(tmp_path, row, standard):
+    got, want = Chat(tmp_path, [row, standard], **real("qwen3")).samples()
+    assert got == want
+
+
 def test_alpacas_other_columns(tmp_path):
     standard = {"instruction": "Add.", "input": "1, 2", "output": "3"}
     same = [
@@ -430,3 +504,10 @@ def test_the_earlier_rules_do_not_excuse_other_chats(tmp_path):
     chat, rows = released_run(tmp_path, "chat")
     write_rows(tmp_path / "rows.jsonl", [{"messages": PLAIN}] * len(rows))
     assert "differs in datasets" in chat.refusal()
+
+
+def test_a_released_run_that_now_has_fewer_rows_is_told_how_to_finish(tmp_path):
+    chat, rows = released_run(tmp_path, "calls")
+    write_rows(tmp_path / "rows.jsonl", rows[:2])
+    assert "add --max_steps=4" in chat.refusal(max_steps="")
+    assert "step 4/4" in chat.launch().stderr

@@ -254,3 +254,49 @@ def test_a_template_without_markers_gets_the_mask_of_trls_copy_with_them(tmp_pat
                 assert ours.endswith(theirs) or theirs.endswith(ours)
             else:
                 assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "stop", "advised"),
+    [
+        ("gemma4", "<turn|>", "<|tool_response>"),
+        ("gptoss", "<|return|>", "<|call|>"),
+        ("deepseek_r1_distill", "<｜end▁of▁sentence｜>", None),
+    ],
+)
+def test_only_a_token_that_ends_a_turn_is_advised_for_calls(tmp_path, name, stop, advised):
+    family = Family(tmp_path, name, "qwen")
+    family.tokenizer.add_tokens(['<|"|>'])
+    family.tokenizer.save(str(tmp_path / "model/tokenizer.json"))
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    config |= {"vocab_size": 4096, "eos_token_id": family.tokenizer.token_to_id(stop)}
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    row = next(
+        row
+        for seed in itertools.count()
+        if "tool_calls" in json.dumps(row := random_chat(random.Random(seed), reasons=False, calls=True))
+    )
+    for message in row["messages"]:
+        if "tool_calls" in message and name == "gemma4":
+            message["content"] = "Wait."
+    result = family.job([row]).launch(1, "preview")
+    assert result.returncode == 0, result.stderr
+    assert re.findall(r"with '(.+)' \(first at .+ add it to eot_tokens", result.stderr) == [advised] * bool(
+        advised
+    )
+
+
+def test_an_untrained_answer_after_an_empty_result_leaves_the_call_trained(tmp_path):
+    family = Family(tmp_path, "gptoss_training", "qwen")
+    call = {"function": {"name": "tide", "arguments": {}}}
+    said = [
+        ("user", "Tide?", {}),
+        ("assistant", "", {"tool_calls": [call]}),
+        ("tool", "", {}),
+        ("assistant", "No.", {"weight": 0}),
+    ]
+    (sample,) = family.job(
+        [{"messages": [{"role": role, "content": text} | keys for role, text, keys in said]}]
+    ).samples()
+    (trained,) = family.show(sample["input_ids"], [label >= 0 for label in sample["labels"]])
+    assert trained.endswith("tide<|channel|>commentaryĠjson<|message|>{}<|call|>")

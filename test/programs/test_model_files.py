@@ -264,10 +264,10 @@ def test_a_tied_model_that_was_saved_without_its_head_class_trains(tmp_path):
 def test_the_library_loads_a_pickle_unties_its_head_and_saves_its_length(tmp_path):
     _, model, tensors = start(tmp_path, "llama-tied", max_position_embeddings=10)
     save_one(with_other_last_row(tensors), model)
-    sequences = [([3, 4], [5, 6, 7]), ([8], [9, 10])]
+    sequences = [([3, 4], [5, 6, 7]), ([8], [9, 10])] * 2
     request = {"model": "model", "output": "out", "stage": 3, "bf16": False, "gradient_checkpointing": False}
     request |= {"sequence_len": 20, "prompts": [[3]], "max_new_tokens": 1, "sequences": sequences}
-    (tmp_path / "cases.json").write_text(json.dumps([request | {"rewards": [1, 0], "group_size": 2}]))
+    (tmp_path / "cases.json").write_text(json.dumps([request | {"rewards": [1, 0] * 2, "group_size": 2}]))
     [answer] = json.loads(output_of(2, "test/use_model", "cases.json", folder=tmp_path))
     want = load(model)(torch.tensor([[3, 4]])).logits[0, -1].log_softmax(-1)[5].item()
     assert answer["log_probs"][0][0] == pytest.approx(want, abs=1e-5)

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "core/json.h"
+
+namespace zrun {
+
+// Keeping the order of keys takes time that grows with the square of their number, so that is limited.
+OrderedJson parse_chat_json(std::string_view text, const std::string& origin);
+
+// Datasets often keep what varies in shape as a string of JSON.
+void parse_if_text(OrderedJson& value, const std::string& origin);
+
+// Tables give each object the keys of all, as nulls, and a template would take those for values.
+void drop_null_members(OrderedJson& object);
+
+// Does nothing if the object lacks `from`, or has `to` already.
+void rename_member(OrderedJson& object, const char* from, const char* to);
+
+void append_text(OrderedJson& fields, const char* key, const std::string& text);
+
+}  // namespace zrun
