@@ -181,14 +181,18 @@ class TurnLabeller {
     if (!trains_ends() || offsets_.token_at(segment.bytes.begin) >= longest_row_) return;
 
     while (closer < after.end && is_space(closer)) ++closer;
-    const bool has_closer = closer < after.end && may_end_turn(row_.tokens[closer], segment);
+    const bool stops_when_last = !stop_spelled_in(closing).empty();
+    // A token that the template would not write after a last turn opens the next one.
+    const bool has_closer =
+        closer < after.end && may_end_turn(row_.tokens[closer], segment) &&
+        (stops_when_last || closing.find(tokenizer_.spelling(row_.tokens[closer])) != std::string::npos);
     if (has_closer && !has_markers_ && stops_.train_on_eot != TrainedEnds::last)
       set({first, closer + 1}, true);
     if (const std::string_view stop = stop_spelled_in(text_after(segment)); !stop.empty()) {
       report(Kind::spelled_out_stop, stop);
     } else if (!has_closer) {
       report(Kind::open_turn, usual_closing());
-    } else if (stop_spelled_in(closing).empty()) {
+    } else if (!stops_when_last) {
       report(Kind::endless_turn, tokenizer_.spelling(row_.tokens[closer]));
     }
   }
