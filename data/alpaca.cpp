@@ -49,7 +49,7 @@ class AlpacaRow {
       const AlpacaColumn column = alpaca_column(name);
       present.insert(column);
       if (column == AlpacaColumn::unused) findings.push_back({Finding::Kind::unused_column, name});
-      if (column == AlpacaColumn::unused || value.empty() || value == "") continue;
+      if (column == AlpacaColumn::unused || value.empty() || value == Json("")) continue;
       if (!value.is_string() || (name != "instruction" && name != "input" && name != "output")) {
         findings.push_back({Finding::Kind::has_dialect});
       }
@@ -71,8 +71,9 @@ class AlpacaRow {
     }
     system = only_text(AlpacaColumn::system);
     last = {only_text(AlpacaColumn::instruction), joined_inputs(), only_text(AlpacaColumn::output)};
-    for (const auto& [name, text] : texts_[AlpacaColumn::reasoning])
+    for (const auto& [name, text] : texts_[AlpacaColumn::reasoning]) {
       report_unless_in(last.output, name, text);
+    }
   }
 
   std::string system;

@@ -51,8 +51,9 @@ std::string describe_loss(const Finding& loss, const Tally& tally) {
 std::string remedy_for(const Finding& loss) {
   switch (loss.kind) {
     case Kind::lost_turn:
-      if (loss.name == "system")
+      if (loss.name == "system") {
         return "merge that text into another message, or choose another chat_template";
+      }
       if (loss.name == "user" || loss.name == "assistant") break;
       return fmt::format(
           "map the role to one that the template knows, as in 'roles: {{user: [{}]}}', or choose another "
@@ -113,8 +114,9 @@ std::string advice_for_dropped_rows(const DatasetSource& source, const DatasetRe
   if (without_target == 0) {
     return source.split.is_sliced() ? "check its split" : "check the file or take it out of 'datasets'";
   }
-  if (report.count(Kind::truncated) * 2 >= without_target)
+  if (report.count(Kind::truncated) * 2 >= without_target) {
     return "raise sequence_len, so that the answers are not cut off";
+  }
   if (report.count(Kind::unmarked_answer) * 2 >= without_target) {
     return "put the answers inside the chat template's {% generation %} blocks";
   }
@@ -153,8 +155,9 @@ std::string describe_finding(const Finding& finding, const Tally& tally) {
   const std::string rows = format_count(tally.rows, "row");
   const std::string turns = format_count(tally.count, "turn");
   const std::string name = in_quotes(finding.name);
-  if (finding.is_loss())
+  if (finding.is_loss()) {
     return fmt::format("{} (first at {})", describe_loss(finding, tally), tally.first_row);
+  }
   switch (finding.kind) {
     case Kind::stripped_part:
       return fmt::format("the template strips the {} of {}, by design", finding.name,
@@ -197,8 +200,9 @@ std::string summarize(const DatasetSource& source, const DatasetReport& report) 
   mention(report.count(Kind::without_target), "row", "dropped for having no target");
   mention(report.count(Kind::dropped_for_loss), "row", "dropped for a part that would be lost");
   for (const auto& [finding, tally] : report.tallies()) {
-    if (std::string clause = describe_finding(finding, tally); !clause.empty())
+    if (std::string clause = describe_finding(finding, tally); !clause.empty()) {
       clauses.push_back(std::move(clause));
+    }
   }
   mention(report.count(Kind::open_turn) + report.count(Kind::endless_turn) +
               report.count(Kind::spelled_out_stop) + report.count(Kind::cut_turn),
@@ -256,8 +260,9 @@ std::string explain_missing_stop(const DatasetSource& source, const DatasetRepor
     if (finding.kind != Kind::open_turn) continue;
     const std::string& closing = finding.name;
     constexpr std::string_view remedy = "a chat template that writes {{ eos_token }} after each answer";
-    if (closing.empty())
+    if (closing.empty()) {
       return explain(fmt::format("the template writes nothing after an answer; use {}", remedy));
+    }
     return explain(fmt::format(
         "the template ends a turn with {}, which is ordinary text to this model's tokenizer; use {}",
         in_quotes(closing), remedy));

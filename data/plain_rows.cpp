@@ -84,8 +84,9 @@ void append_text_end(const Tokenizer& tokenizer, std::optional<int32_t> last, st
 EncodedRow encode_tokenized_row(const JsonFields& row, int64_t vocabulary) {
   if (!row.has("input_ids")) {
     std::string_view advice = "for rows of text, add 'type: completion'";
-    if (row.mentions("messages") || row.mentions("conversations"))
+    if (row.mentions("messages") || row.mentions("conversations")) {
       advice = "for chats, add 'type: chat_template'";
+    }
     if (row.mentions("instruction")) advice = "for instructions, add 'type: alpaca'";
     throw InputError("{}: 'input_ids' is missing; {} to the dataset", row.origin(), advice);
   }

@@ -129,6 +129,13 @@ class Exporter {
     if (request_.model) {
       small_files = read_companions(*request_.model, type);
       add_named_templates(*request_.model, small_files);
+      const std::string name = "tokenizer_config.json";
+      if (const auto own = read_small_file(name, false);
+          own && (!small_files.contains(name) || *own != small_files[name])) {
+        observer_.notify(
+            "note: --model replaces the tokenizer, template and stop tokens that the checkpoint was trained "
+            "with");
+      }
     } else {
       if (const auto text = read_small_file(config_name, true)) {
         const std::string origin = (state_.folder() / config_name).string();

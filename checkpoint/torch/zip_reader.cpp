@@ -267,8 +267,9 @@ std::string read_zip_entry(const File& file, const Path& path, const ZipEntry& e
   }
   std::string bytes(entry.bytes.size(), '\0');
   file.read_at(entry.bytes.begin, std::as_writable_bytes(std::span(bytes)));
-  if (checks_crc)
+  if (checks_crc) {
     require_crc(path, entry, crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
+  }
   return bytes;
 }
 

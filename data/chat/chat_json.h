@@ -16,6 +16,11 @@ void drop_null_members(OrderedJson& object);
 // Does nothing if the object lacks `from`, or has `to` already.
 void rename_member(OrderedJson& object, const char* from, const char* to);
 
+// Whether it is "". Json::empty() is false for every string.
+inline bool is_empty_text(const OrderedJson& value) {
+  return value.is_string() && value.get_ref<const std::string&>().empty();
+}
+
 void append_text(OrderedJson& fields, const char* key, const std::string& text);
 
 }  // namespace zrun

@@ -21,9 +21,10 @@ class Prober {
 
   Conventions find() {
     found_.needs_content_parts = !renders_answer();
-    if (!renders_answer())
+    if (!renders_answer()) {
       found_ = {.knows_assistant =
                     !template_.quotes("gpt") && !template_.quotes("bot") && !template_.quotes("model")};
+    }
     probe_prompt();
     probe_calls();
     probe_reasoning();
@@ -94,8 +95,9 @@ class Prober {
         for (const bool has_object_arguments : {true, false}) {
           for (const NoContent content : {NoContent::empty, NoContent::null, NoContent::absent}) {
             const CallForm form{is_nested, has_object_arguments, content, has_id};
-            if (const int points = score(form); points > best)
+            if (const int points = score(form); points > best) {
               std::tie(best, call_form_) = std::pair{points, form};
+            }
           }
         }
       }

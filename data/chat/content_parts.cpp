@@ -19,7 +19,7 @@ const OrderedJson& payload_of(const OrderedJson& part) {
   for (const char* key : {"text", "content", "value", "thinking", "reasoning", "refusal"}) {
     if (part.contains(key) && !part[key].is_null()) return part[key];
   }
-  return part;
+  return part;  // NOLINT(bugprone-return-const-ref-from-parameter): no caller passes a temporary.
 }
 
 // The keys of a text part that hold something else than its text, or bookkeeping.
@@ -29,7 +29,9 @@ std::vector<std::string> extra_keys_of(const OrderedJson& part) {
   for (const auto& [key, value] : part.items()) {
     const bool is_bookkeeping = is_among(key, {"type", "id", "index", "thought", "signature", "closed",
                                                "cache_control", "annotations", "citations", "logprobs"});
-    if (!is_bookkeeping && !value.empty() && value != "" && &value != &payload_of(part)) keys.push_back(key);
+    if (!is_bookkeeping && !value.empty() && !is_empty_text(value) && &value != &payload_of(part)) {
+      keys.push_back(key);
+    }
   }
   return keys;
 }
@@ -74,8 +76,9 @@ void read_text_part(const OrderedJson& part, OrderedJson& fields, Findings& find
   } else if (&payload_of(part) != &part || !part.is_object()) {
     findings.push_back({Finding::Kind::lost_media, payload_of(part).type_name()});
   }
-  for (std::string& key : extra_keys_of(part))
+  for (std::string& key : extra_keys_of(part)) {
     findings.push_back({Finding::Kind::lost_media, std::move(key)});
+  }
 }
 
 }  // namespace
@@ -106,8 +109,9 @@ std::vector<OrderedJson> split_parts(OrderedJson& fields, Findings& findings, co
       append_calls(fields, type != "function" && part.contains(type) ? part[type] : payload_of(part), origin);
     } else if (type == "tool_result") {
       results.push_back(result_message(part));
-      if (part.value("is_error", OrderedJson()) == true)
+      if (part.value("is_error", OrderedJson()) == true) {
         findings.push_back({Finding::Kind::ignored_key, "is_error"});
+      }
     } else {
       findings.push_back({Finding::Kind::lost_media, type});
     }

@@ -20,7 +20,7 @@ class ChatRow {
       last_name_ = name;
       OrderedJson value = std::move(columns_[name]);
       columns_.erase(name);
-      if (!value.empty() && value != "") return value;
+      if (!value.empty() && !is_empty_text(value)) return value;
     }
     return {};
   }
@@ -59,13 +59,14 @@ class ChatRow {
 void append_message(std::vector<Message>& messages, Message next) {
   const bool continues = !messages.empty() && messages.back().role() == "assistant" && next.is_bare_call &&
                          next.has_calls() && !next.has_reasoning() && next.flag == messages.back().flag &&
-                         next.fields.value("content", OrderedJson("")) == "";
+                         is_empty_text(next.fields.value("content", OrderedJson("")));
   if (!continues) {
     messages.push_back(std::move(next));
     return;
   }
-  for (OrderedJson& call : next.fields["tool_calls"])
+  for (OrderedJson& call : next.fields["tool_calls"]) {
     messages.back().fields["tool_calls"].push_back(std::move(call));
+  }
 }
 
 bool opens_with_system(const std::vector<Message>& messages) {
@@ -79,7 +80,7 @@ bool add_system_message(std::vector<Message>& messages, Message system) {
     return true;
   }
   OrderedJson& own = messages.front().fields["content"];
-  if (own.is_null() || own == "") own = system.fields["content"];
+  if (own.is_null() || is_empty_text(own)) own = system.fields["content"];
   return own == system.fields["content"];
 }
 
@@ -154,8 +155,9 @@ Conversation read_conversation(OrderedJson columns, const std::string& origin, c
                                  reader.read({{"role", "system"}, {"content", system}}, origin).back())) {
     findings.push_back({Finding::Kind::lost_column, row.last_name()});
   }
-  for (const Message& message : messages)
+  for (const Message& message : messages) {
     conversation.turns.push_back(describe_turn(message, reader, source, findings));
+  }
   fit_messages(messages, conventions, origin);
 
   OrderedJson own_variables =
@@ -171,8 +173,9 @@ Conversation read_conversation(OrderedJson columns, const std::string& origin, c
   for (Message& message : messages) listed.push_back(std::move(message.fields));
 
   if (!is_plain || row.last_name() != messages_column) findings.push_back({Finding::Kind::has_dialect});
-  for (const auto& [name, value] : row.rest().items())
+  for (const auto& [name, value] : row.rest().items()) {
     findings.push_back({Finding::Kind::unused_column, name});
+  }
   return conversation;
 }
 

@@ -33,8 +33,9 @@ ChatEncoder::ChatEncoder(const DatasetSource& source, const ChatModel& model, co
       limits_(limits),
       plain_(plain_template(source, model.templates), template_variables(source.chat, model.templates)),
       stops_(source, model.stop_ids, tokenizer) {
-  if (!source.chat.own_template && model.templates.for_tools)
+  if (!source.chat.own_template && model.templates.for_tools) {
     for_tools_.emplace(*model.templates.for_tools, plain_.variables());
+  }
 }
 
 EncodedRow ChatEncoder::encode(std::string_view row_json, const std::string& origin,

@@ -84,8 +84,9 @@ class LossFinder {
     if (!metadata_keys_) {
       metadata_keys_ = Parts{"name", "id"};
       for (const RenderedChat::Segment& segment : rendered_.segments()) {
-        for (const RenderedChat::Source& source : rendered_.sources_of(segment.message))
+        for (const RenderedChat::Source& source : rendered_.sources_of(segment.message)) {
           metadata_keys_->insert(source.part);
+        }
       }
     }
     return metadata_keys_->contains(key);

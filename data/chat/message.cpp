@@ -8,13 +8,14 @@
 namespace zrun {
 
 bool Message::has_reasoning() const {
-  return std::ranges::any_of(reasoning_keys,
-                             [&](std::string_view key) { return fields.contains(key) && fields[key] != ""; });
+  return std::ranges::any_of(reasoning_keys, [&](std::string_view key) {
+    return fields.contains(key) && !is_empty_text(fields[key]);
+  });
 }
 
 std::string MessageReader::role_for(const std::string& name) const {
   if (const auto mapped = options_.roles.find(name); mapped != options_.roles.end()) return mapped->second;
-  const std::string role = to_lower_ascii(trim(name));
+  std::string role = to_lower_ascii(trim(name));
   for (const auto& [given, mapped] : options_.roles) {
     if (to_lower_ascii(given) == role) return mapped;
   }
@@ -69,8 +70,9 @@ std::optional<bool> MessageReader::take_flag(Message& message, const OrderedJson
     if (!message.is_answer || !message.fields.contains(key)) continue;
     const std::optional<bool> flag = read_flag(message.fields[key]);
     if (flag == false) return false;
-    if (!flag && std::string_view(key).ends_with("weight"))
+    if (!flag && std::string_view(key).ends_with("weight")) {
       findings_.push_back({Finding::Kind::lost_weight, key});
+    }
   }
   return std::nullopt;
 }
@@ -111,7 +113,7 @@ std::vector<Message> MessageReader::read(const OrderedJson& given, const std::st
       is_call && message.role() == "assistant" && !options_.roles.contains(message.given_role);
   message.flag = take_flag(message, given, origin);
   if (const OrderedJson content = fields.value("content", OrderedJson());
-      fields.contains("refusal") && (content.is_null() || content == "")) {
+      fields.contains("refusal") && (content.is_null() || is_empty_text(content))) {
     fields.erase("content");
     rename_member(fields, "refusal", "content");
   }
@@ -135,8 +137,9 @@ std::vector<Message> MessageReader::split_content(Message message, const std::st
     if (!results.empty()) fields["content"] = "";
     for (const std::string& result : results) messages.emplace_back(message).fields["content"] = result;
   }
-  if (messages.empty() || fields["content"] != "" || message.has_calls())
+  if (messages.empty() || !is_empty_text(fields["content"]) || message.has_calls()) {
     messages.push_back(std::move(message));
+  }
   return messages;
 }
 

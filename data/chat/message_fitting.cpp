@@ -18,7 +18,7 @@ std::string json_text(const OrderedJson& value) {
 // An object is preferred even where a string would do, because serving engines parse the arguments too.
 void fit_arguments(OrderedJson& function, const Conventions& conventions, const std::string& origin) {
   OrderedJson& arguments = function["arguments"];
-  if (arguments.is_null() || arguments == "") arguments = OrderedJson::object();
+  if (arguments.is_null() || is_empty_text(arguments)) arguments = OrderedJson::object();
   if (!conventions.takes_object_arguments) {
     if (!arguments.is_string()) arguments = json_text(arguments);
     return;
@@ -53,8 +53,9 @@ void link_results(std::vector<Message>& messages, const Conventions& conventions
       unanswered.clear();
       for (OrderedJson& call : message.fields["tool_calls"]) {
         // Mistral's templates ask for nine letters or digits.
-        if (conventions.needs_call_ids && !call.contains("id"))
+        if (conventions.needs_call_ids && !call.contains("id")) {
           call["id"] = fmt::format("call{:05}", ++calls);
+        }
         unanswered.push_back(&call);
       }
     } else if (message.role() == "tool" && !unanswered.empty()) {
@@ -62,8 +63,9 @@ void link_results(std::vector<Message>& messages, const Conventions& conventions
       unanswered.pop_front();
       if (message.fields.contains("tool_call_id")) continue;
       if (conventions.needs_call_ids) message.fields["tool_call_id"] = call["id"];
-      if (message.given_role != "tool" && !message.fields.contains("name"))
+      if (message.given_role != "tool" && !message.fields.contains("name")) {
         message.fields["name"] = function_of(call)["name"];
+      }
     }
   }
 }
@@ -76,14 +78,15 @@ void remove_inline_copy(OrderedJson& fields, std::string_view reasoning) {
   const std::string_view content = trim(fields["content"].get_ref<const std::string&>());
   const size_t end = content.starts_with(opening) ? content.find(closing) : std::string_view::npos;
   if (end == std::string_view::npos ||
-      trim(content.substr(opening.size(), end - opening.size())) != trim(reasoning))
+      trim(content.substr(opening.size(), end - opening.size())) != trim(reasoning)) {
     return;
+  }
   fields["content"] = std::string(trim(content.substr(end + closing.size())));
 }
 
 void fit_reasoning(OrderedJson& fields, const Conventions& conventions) {
   const auto has_text = [&](std::string_view key) {
-    return fields.contains(key) && fields[key].is_string() && fields[key] != "";
+    return fields.contains(key) && fields[key].is_string() && !is_empty_text(fields[key]);
   };
   const auto* given = std::ranges::find_if(reasoning_keys, has_text);
   if (given == reasoning_keys.end()) return;
@@ -106,7 +109,7 @@ void fit_content(Message& message, const Conventions& conventions) {
   OrderedJson& fields = message.fields;
   const bool is_absent = !fields.contains("content");
   OrderedJson& content = fields["content"];
-  if (message.has_calls() && (content.is_null() || content == "")) {
+  if (message.has_calls() && (content.is_null() || is_empty_text(content))) {
     NoContent form = content.is_null() ? NoContent::null : NoContent::empty;
     if (is_absent) form = NoContent::absent;
     if (!conventions.no_content.contains(form)) form = *conventions.no_content.begin();
@@ -149,8 +152,9 @@ void fit_tools(OrderedJson& tools, const Conventions& conventions, const std::st
       drop_null_members(parameters);
       if (parameters.contains("properties")) drop_null_members(parameters["properties"]);
     }
-    if (&function == &tool && conventions.needs_nested_tools)
+    if (&function == &tool && conventions.needs_nested_tools) {
       tool = {{"type", "function"}, {"function", tool}};
+    }
   }
 }
 

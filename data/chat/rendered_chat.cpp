@@ -65,8 +65,9 @@ bool RenderedChat::note_as_rendered(std::string_view part) {
 
 void RenderedChat::find_segments() {
   std::map<const char*, size_t> sources_by_start;
-  for (size_t index = 0; index < sources_.size(); ++index)
+  for (size_t index = 0; index < sources_.size(); ++index) {
     sources_by_start[sources_[index].text.begin()] = index;
+  }
   for (const jinja::Piece& piece : rendering_.pieces) {
     const size_t index = std::prev(sources_by_start.upper_bound(piece.source.begin()))->second;
     const Source& source = sources_[index];

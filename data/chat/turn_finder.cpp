@@ -42,8 +42,9 @@ int64_t TurnFinder::prompt_end(const Segment& segment) {
   if (const auto known = tails_.find(roles_before(segment));
       known != tails_.end() && prompts_rendered_ >= prompts_always_rendered) {
     const size_t shared = shared_start(known->second.text, text_from(segment.room.begin));
-    if (shared >= known->second.shared)
-      return std::min<int64_t>(segment.room.begin + shared, segment.room.end);
+    if (shared >= known->second.shared) {
+      return std::min(segment.room.begin + static_cast<int64_t>(shared), segment.room.end);
+    }
   }
   ++prompts_rendered_;
   const std::optional<int64_t> end = compare_with_prompt(segment);
@@ -70,8 +71,9 @@ std::optional<int64_t> TurnFinder::compare_with_prompt(const Segment& segment) {
                                                    [](const Segment& other) { return other.bytes.end; });
       if (start.segments().empty() || before == rendered_.segments().end()) return std::nullopt;
       const Segment& last = start.segments().back();
-      if (last.last_source != before->last_source || last.last_source_end != before->last_source_end)
+      if (last.last_source != before->last_source || last.last_source_end != before->last_source_end) {
         return std::nullopt;
+      }
       tail = start.text().substr(last.bytes.end);
     }
   } catch (const InputError&) {
@@ -94,8 +96,9 @@ int64_t TurnFinder::search_generation_prompt(const Segment& segment) const {
        !prompt.empty();
        prompt = prompt.substr(0, shared_start(prompt, prompt.substr(0, prompt.size() - 1)))) {
     const size_t start = segment.bytes.empty() ? room.find(prompt) : room.rfind(prompt);
-    if (start != std::string_view::npos)
+    if (start != std::string_view::npos) {
       return segment.room.begin + static_cast<int64_t>(start + prompt.size());
+    }
   }
   return segment.bytes.begin;
 }

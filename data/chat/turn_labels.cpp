@@ -30,8 +30,9 @@ class TurnLabeller {
       if (!turn.is_trained && !trains_all_ends) continue;
       const std::vector<Segment> segments = finder_.segments_of(message);
       for (const Segment& segment : segments) {
-        if (std::ssize(row_.tokens) > longest_row_ && offsets_.token_at(segment.room.begin) >= longest_row_)
+        if (std::ssize(row_.tokens) > longest_row_ && offsets_.token_at(segment.room.begin) >= longest_row_) {
           continue;
+        }
         if (turn.is_answer && turn.is_trained) {
           label_answer(segment, &segment == segments.data());
         } else {
@@ -47,8 +48,9 @@ class TurnLabeller {
   using Kind = Finding::Kind;
 
   void set(Range tokens, bool trained) {
-    for (int64_t at = tokens.begin; at < tokens.end; ++at)
+    for (int64_t at = tokens.begin; at < tokens.end; ++at) {
       row_.labels[at] = trained ? row_.tokens[at] : ignored_label;
+    }
   }
 
   bool is_space(int64_t at) const { return trim(tokenizer_.spelling(row_.tokens[at])).empty(); }
@@ -66,8 +68,9 @@ class TurnLabeller {
   int64_t start_of_next_turn(const Segment& segment) {
     const std::vector<Turn>& turns = conversation_.turns;
     for (size_t next = segment.message + 1; next < turns.size(); ++next) {
-      if (turns[next].is_answer)
+      if (turns[next].is_answer) {
         return std::min(start_of_answer(finder_.segments_of(next).front()), segment.room.end);
+      }
       if (!is_empty_turn(next)) break;
     }
     return segment.room.end;
@@ -89,8 +92,9 @@ class TurnLabeller {
     int64_t end = segment.bytes.end;
     // A stop token may take the spaces before it.
     while (end > segment.bytes.begin &&
-           std::isspace(static_cast<unsigned char>(rendered_.text()[end - 1])) != 0)
+           std::isspace(static_cast<unsigned char>(rendered_.text()[end - 1])) != 0) {
       --end;
+    }
     const int64_t first = segment.bytes.empty() ? offsets_.token_at(end) : offsets_.tokens_before(end);
     return {first, std::max(first, offsets_.token_at(segment.room.end))};
   }
@@ -100,8 +104,9 @@ class TurnLabeller {
       if (stops_.trained_ends(row_.tokens[at])) return at;
     }
     // The data may spell the token itself.
-    if (!segment.bytes.empty() && after.begin > 0 && stops_.trained_ends(row_.tokens[after.begin - 1]))
+    if (!segment.bytes.empty() && after.begin > 0 && stops_.trained_ends(row_.tokens[after.begin - 1])) {
       return after.begin - 1;
+    }
     return std::nullopt;
   }
 
@@ -117,15 +122,17 @@ class TurnLabeller {
     // Some templates end a chat with the EOS token after the last turn's own.
     int64_t next = at + 1;
     while (next < room_end && is_space(next)) ++next;
-    if (!is_eos && next < room_end && row_.tokens[next] == stops_.eos)
+    if (!is_eos && next < room_end && row_.tokens[next] == stops_.eos) {
       label_stop(next, room_end, is_of_trained_turn);
+    }
   }
 
   void label_other_turn(const Segment& segment, bool is_trained) {
     if (is_trained) set(offsets_.tokens_of(segment.bytes), true);
     const Range after = tokens_after(segment);
-    if (const std::optional<int64_t> stop = find_stop(segment, after))
+    if (const std::optional<int64_t> stop = find_stop(segment, after)) {
       label_stop(*stop, after.end, is_trained);
+    }
   }
 
   // The first token that is left to label, or nothing if the template's markers leave the answer out.
@@ -186,8 +193,9 @@ class TurnLabeller {
     const bool has_closer =
         closer < after.end && may_end_turn(row_.tokens[closer], segment) &&
         (stops_when_last || closing.find(tokenizer_.spelling(row_.tokens[closer])) != std::string::npos);
-    if (has_closer && !has_markers_ && stops_.train_on_eot != TrainedEnds::last)
+    if (has_closer && !has_markers_ && stops_.train_on_eot != TrainedEnds::last) {
       set({first, closer + 1}, true);
+    }
     if (const std::string_view stop = stop_spelled_in(text_after(segment)); !stop.empty()) {
       report(Kind::spelled_out_stop, stop);
     } else if (!has_closer) {

@@ -143,13 +143,14 @@ bool starts_as_json(std::string_view text) {
 
 // Whether the first line has several cells, of which one names a column that the dataset uses.
 bool starts_as_table(std::string_view text, const DatasetSource& source) {
-  constexpr std::string_view separators = ",;\t";
+  constexpr std::string_view separators = ",;\t|";
   std::string line(text.substr(0, text.find_first_of("\r\n")));
   std::erase(line, '"');
   if (line.find_first_of(separators) == std::string::npos) return false;
   for (size_t start = 0, end = 0; end != std::string::npos; start = end + 1) {
     end = line.find_first_of(separators, start);
-    if (uses_column(source, std::string_view(line).substr(start, end - start))) return true;
+    const std::string_view cell = std::string_view(line).substr(start, end - start);
+    if (uses_column(source, cell) || uses_column(source, to_lower_ascii(cell))) return true;
   }
   return false;
 }

@@ -49,6 +49,7 @@ class CsvRows final : public RowStream {
 
   std::optional<RawRow> next() override {
     std::optional<CsvRecord> record = peek_past_blank_records();
+    for (; record && repeats_header(*record); record = peek_past_blank_records()) records_.skip(*record);
     if (!record) return std::nullopt;
     RawRow row{.json = "{", .origin = records_.origin()};
     if (has_spaces_after_separators_) remove_spaces(*record, row.origin);
@@ -144,7 +145,13 @@ class CsvRows final : public RowStream {
     return columns;
   }
 
+  // Tables that were joined with cat each have one. With a single column, it could be a row.
+  bool repeats_header(const CsvRecord& record) const {
+    return header_.size() > 1 && std::ranges::equal(record.cells, header_, {}, &CsvRecord::Cell::text);
+  }
+
   void read_header(const CsvRecord& header) {
+    for (const CsvRecord::Cell& cell : header.cells) header_.push_back(cell.text);
     columns_ = columns_of(header);
     for (size_t index = 0; index < columns_.size(); ++index) {
       if (columns_[index].is_used) fewest_cells_ = index + 1;
@@ -204,6 +211,7 @@ class CsvRows final : public RowStream {
   CsvRecords records_;
   char separator_ = ',';
   bool has_spaces_after_separators_ = false;
+  std::vector<std::string> header_;
   std::vector<Column> columns_;
   size_t fewest_cells_ = 0;  // Up to the last used column.
 };

@@ -183,6 +183,54 @@ PathList without_compressed_copies(const PathList& paths) {
   });
 }
 
+// A log that has been rotated, such as rows.jsonl.1.
+bool is_numbered_data_file(const std::string& path) {
+  const std::string extension = Path(path).extension();
+  return extension.size() > 1 && extension.find_first_not_of("0123456789", 1) == std::string::npos &&
+         is_data_file(Path(path).replace_extension());
+}
+
+// Names such as train-00002-of-00003.parquet say how many files there are.
+void require_all_shards(const PathList& paths, const DatasetSource& source) {
+  std::map<std::pair<std::string, int64_t>, PathList> sets;
+  for (const std::string& path : paths) {
+    const std::string stem = FileName(path).stem;
+    if (!matches_path_pattern(Path(stem).filename(),
+                              "*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9]*")) {
+      continue;
+    }
+    sets[{without_shard(stem), std::strtoll(stem.substr(stem.rfind("-of-") + 4, 5).c_str(), nullptr, 10)}]
+        .push_back(path);
+  }
+  for (const auto& [set, files] : sets) {
+    if (std::ssize(files) >= set.second) continue;
+    throw InputError(
+        "the dataset {} has {} of the {} files that the name {} counts; get the others, or list the files to "
+        "train "
+        "on in the dataset's data_files",
+        source.path, files.size(), set.second, in_quotes(files.front()));
+  }
+}
+
+// Their rows are not compared, because that would fetch and read them all.
+void report_copies(const PathList& paths, const PathList& chosen, const DatasetSource& source,
+                   const Notify& notify) {
+  const PathList candidates = paths_where(paths, [&](const std::string& path) {
+    return is_data_file(path) && !is_note(path, source) && !std::ranges::binary_search(chosen, path);
+  });
+  const PathList unrelated = lost_files(candidates, chosen, source);
+  const PathList copies = paths_where(candidates, [&](const std::string& path) {
+    return !std::ranges::binary_search(unrelated, path) ||
+           std::ranges::binary_search(chosen, Path(path).replace_extension().string());
+  });
+  if (copies.empty()) return;
+  notify(fmt::format(
+      "note: leaving out {} of the dataset {} whose name is that of a file in another format, {}{}; if it "
+      "holds other rows, add it as a dataset of its own",
+      format_count(std::ssize(copies), "file"), source.path, copies.size() > 1 ? "first " : "",
+      in_quotes(copies.front())));
+}
+
 }  // namespace
 
 bool is_skipped_by_wildcards(const std::string& path, const std::string& pattern) {
@@ -204,7 +252,8 @@ void refuse_files_without_split(const DatasetSource& source, const PathList& pat
               source);
 }
 
-PathList files_named_for(const DatasetSource& source, const PathList& paths) {
+PathList files_named_for(const DatasetSource& source, const PathList& paths, const Notify& notify) {
+  refuse_lost(paths_where(paths, is_numbered_data_file), "its name does not end in its format", source);
   const PathList data = without_compressed_copies(paths_where(paths, is_data_file));
   if (data.empty()) {
     throw InputError(
@@ -231,6 +280,8 @@ PathList files_named_for(const DatasetSource& source, const PathList& paths) {
     lost = lost_files(paths_where(paths, is_other_document), in_splits, source);
   }
   refuse_lost(lost, fmt::format("its format is not that of {}", in_quotes(chosen.front())), source);
+  require_all_shards(chosen, source);
+  report_copies(paths, chosen, source, notify);
   return chosen;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/text.h"
 #include "data/source.h"
 
 // Which files of a folder or a repository make up a split. Paths start inside it, and are sorted.
@@ -7,7 +8,8 @@ namespace zrun {
 
 // By their names, as the `datasets` library finds them. Throws an InputError if there are none, or if rows
 // would be left out that belong to no other split.
-std::vector<std::string> files_named_for(const DatasetSource& source, const std::vector<std::string>& paths);
+std::vector<std::string> files_named_for(const DatasetSource& source, const std::vector<std::string>& paths,
+                                         const Notify& notify);
 
 // Throws an InputError if `paths` have a data file, other than a copy of one of `in_splits` or a note.
 // `in_splits` is not empty.

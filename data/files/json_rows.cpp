@@ -1,5 +1,6 @@
 #include "data/files/json_rows.h"
 
+#include "core/json.h"
 #include "core/text.h"
 #include "data/files/contents.h"
 #include "data/text_stream.h"
@@ -8,6 +9,16 @@ namespace zrun {
 namespace {
 
 constexpr std::string_view json_spaces = " \t\n";
+
+// By default, pandas writes one object with each column's values under the rows' numbers.
+void refuse_table_by_columns(std::string_view line, const std::string& origin) {
+  const size_t first_value = line.find(':');
+  if (first_value == std::string_view::npos || !line.substr(first_value).starts_with(R"(:{"0":)")) return;
+  const Json columns = parse_json(line, origin);
+  if (!std::ranges::all_of(columns, [](const Json& column) { return column.contains("0"); })) return;
+  throw InputError(
+      "{} holds a table by columns, not rows; write it with to_json(orient=\"records\", lines=True)", origin);
+}
 
 class JsonLines final : public RowStream {
  public:
@@ -24,6 +35,7 @@ class JsonLines final : public RowStream {
             "{}: expected JSON Lines, with one whole object on each line, or one array of objects; not {}",
             origin, in_quotes(content));
       }
+      if (file_.line_number() == 1) refuse_table_by_columns(content, origin);
       return RawRow{std::string(*line), std::move(origin)};
     }
     return std::nullopt;

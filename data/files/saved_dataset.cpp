@@ -90,7 +90,7 @@ std::vector<std::string> files_of_split(const DatasetSource& source, const Datas
   }
   std::vector<std::string> files;
   std::set<Path> saved_parts;
-  for (const std::string& path : files_named_for(source, folder.paths)) {
+  for (const std::string& path : files_named_for(source, folder.paths, folder.notify)) {
     if (!is_saved(path)) {
       files.push_back(path);
     } else if (const Path part = Path(path).parent_path(); saved_parts.insert(part).second) {

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "core/text.h"
 #include "data/source.h"
 
 namespace zrun {
@@ -10,6 +11,7 @@ namespace zrun {
 struct DatasetFolder {
   std::vector<std::string> paths;                 // Sorted, from the folder on.
   std::function<Path(const std::string&)> fetch;  // Where one of them can be read.
+  Notify notify;
 
   bool has(const std::string& path) const { return std::ranges::binary_search(paths, path); }
 };

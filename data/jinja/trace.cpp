@@ -16,7 +16,7 @@ void PieceIndex::add(const char* text, const Piece& piece) {
 
 void PieceIndex::append_pieces(std::string_view text, int64_t offset, std::vector<Piece>& pieces) const {
   if (text.empty()) return;
-  const Range wanted = Range{0, std::ssize(text)}.shifted(address_of(text.data()));
+  const Range wanted = Range{0, std::ssize(text)}.shifted(address_of(text.begin()));
   for (auto next = by_end_.upper_bound(wanted.begin); next != by_end_.end(); ++next) {
     const auto& [addresses, source] = next->second;
     if (addresses.begin >= wanted.end) break;

@@ -124,7 +124,7 @@ class Workspace {
   Value concatenate(const Value& left, const Value& right);
 
   // `text` must be a string of the variables.
-  void trace(std::string_view text) { traced_.add(text.data(), {{0, std::ssize(text)}, text}); }
+  void trace(std::string_view text) { traced_.add(text.begin(), {{0, std::ssize(text)}, text}); }
 
  private:
   friend class Writer;

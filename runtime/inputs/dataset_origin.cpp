@@ -82,7 +82,8 @@ Paths matching(const Paths& paths, const Paths& patterns, const Path& under, con
 Paths files_of_split_under(const Path& under, const DatasetFolder& folder, const DatasetSource& source) {
   const std::string prefix = (under / "").lexically_normal();
   if (prefix.empty() || prefix == ".") return files_of_split(source, folder);
-  DatasetFolder part{.fetch = [&](const std::string& path) { return folder.fetch(prefix + path); }};
+  DatasetFolder part{.fetch = [&](const std::string& path) { return folder.fetch(prefix + path); },
+                     .notify = folder.notify};
   for (const std::string& path : folder.paths) {
     if (path.starts_with(prefix)) part.paths.push_back(path.substr(prefix.size()));
   }
@@ -108,7 +109,7 @@ Paths choose_data_files(const DatasetFolder& folder, const Path& card, const Dat
 }
 
 // A link whose file is missing is listed too, so that it is reported rather than left out.
-DatasetFolder list_local_folder(const Path& folder) {
+DatasetFolder list_local_folder(const Path& folder, const Notify& notify) {
   namespace fs = std::filesystem;
   Paths paths = files_under(folder);
   std::error_code unreadable;
@@ -120,7 +121,7 @@ DatasetFolder list_local_folder(const Path& folder) {
     }
   }
   std::ranges::sort(paths);
-  return {paths, [folder](const std::string& path) { return folder / path; }};
+  return {paths, [folder](const std::string& path) { return folder / path; }, notify};
 }
 
 // A file that is missing must not be taken for a repository.
@@ -153,7 +154,8 @@ Paths choose_files_of(const hub::CachedRepo& repo, const DatasetSource& source, 
     return repo.folder() / path;
   };
   try {
-    return choose_data_files({repo.paths(), fetch}, repo.folder() / dataset_card_name, source);
+    return choose_data_files({repo.paths(), fetch, display.notifier()}, repo.folder() / dataset_card_name,
+                             source);
   } catch (const InputError& error) {
     if (!repo.may_be_partial()) {
       if (source.data_files.empty()) repo.require_if_in_repo(dataset_card_name);
@@ -194,8 +196,8 @@ std::vector<DatasetSource> locate_datasets(std::vector<DatasetSource> sources, D
   for (DatasetSource& source : sources) {
     const Path folder = source.path;
     if (local_files().exists(folder / ".")) {
-      for (const std::string& path :
-           choose_data_files(list_local_folder(folder), folder / dataset_card_name, source)) {
+      for (const std::string& path : choose_data_files(list_local_folder(folder, display.notifier()),
+                                                       folder / dataset_card_name, source)) {
         source.files.push_back(folder / path);
       }
     } else if (is_on_the_hub(source.path)) {

@@ -203,7 +203,8 @@ bool has_only_new_data_rules(const RunSetup& setup, const proto::Manifest& saved
     case Corpus::EarlierRules::same_ids: return has_seen_same_tokens(setup, saved.progress());
     case Corpus::EarlierRules::unknown: break;
   }
-  return true;
+  // A finished run has nothing to resume, and its model must not pass for one of other data.
+  return text(saved.progress().step()) != setting_of(saved, "max_steps");
 }
 
 // Returns whether it removed any.
@@ -329,8 +330,9 @@ bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint
   if (has_new_data_rules) {
     display.say(
         setup.corpus.earlier_rules() == Corpus::EarlierRules::same_ids
-            ? "note: an earlier zrun saved this checkpoint; from here on, each trained turn is masked as "
-              "'zrun preview' shows"
+            ? "note: an earlier zrun saved this checkpoint, so the datasets were compared by their count of "
+              "tokens "
+              "alone; from here on, each trained turn is masked as 'zrun preview' shows"
             : "warning: an earlier zrun saved this checkpoint and read these datasets differently, so zrun "
               "cannot check that they are the same; from here on, the rows are those of 'zrun preview'");
   }

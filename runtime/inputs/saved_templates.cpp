@@ -99,6 +99,9 @@ void save_chat_templates(const Config& config, const Path& model_folder, SmallFi
   if (const std::optional<TemplateText> top_level = config.chat_template.text(); top_level && chats.empty()) {
     templates["default"] = top_level->source;
   }
+  NamedTemplates of_adapter;
+  if (config.trains_lora && config.lora.model_dir) of_adapter = templates_in(*config.lora.model_dir);
+  if (templates.empty() && !of_adapter.empty()) return write_templates(of_adapter, model_folder, files);
   if (templates.empty()) return keep_chat_templates(model_folder, files);
   if (used.size() > 1 && templates.contains("trained_1")) {
     notify(
@@ -107,6 +110,12 @@ void save_chat_templates(const Config& config, const Path& model_folder, SmallFi
   }
   const OrderedJson variables = parse_ordered_json(config.chat_template_kwargs, "chat_template_kwargs");
   for (auto& entry : templates) entry.second = with_default_variables(entry.second, variables);
+  if (of_adapter.contains("default") && templates.contains("default") &&
+      of_adapter["default"] != templates["default"]) {
+    notify(
+        "note: the adapter in lora_model_dir has another chat template than this run; to keep it, name its "
+        "chat_template.jinja in chat_template_jinja");
+  }
   write_templates(templates, model_folder, files);
 }
 

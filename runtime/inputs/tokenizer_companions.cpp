@@ -73,6 +73,20 @@ void save_named_token(const std::string& key, const std::string& token, const Pa
   }
 }
 
+// Such an adapter was trained on the ids of tokenizer.json, but was saved under the model's own class.
+bool is_of_first_release(const Path& adapter) {
+  return TokenizerFolder{adapter}.text(base_fingerprint_name).value_or("").starts_with("1 ");
+}
+
+// With a shorter limit, `truncation=True` would cut what the model was trained to read.
+void allow_length(int64_t sequence_len, const Path& folder, SmallFiles& files) {
+  Json fields = TokenizerFolder{folder, &files}.object(tokenizer_config_name);
+  const Json limit = fields.value("model_max_length", Json());
+  if (!limit.is_number() || limit.get<double>() >= static_cast<double>(sequence_len)) return;
+  fields["model_max_length"] = sequence_len;
+  files[std::string(tokenizer_config_name)] = fields.dump(2) + "\n";
+}
+
 }  // namespace
 
 void refuse_other_special_tokens(const Config& config, const Path& model_folder) {
@@ -108,8 +122,9 @@ void adapt_tokenizer_files(const Config& config, const Path& model_folder, Small
   if (tokenizer) {
     if (!config.end_token().empty()) name_end_token(*tokenizer, config.end_token());
     if (names_pad) name_pad_token(*tokenizer, pad->second, notify);
+    // An adapter that is trained further goes on stopping where it has learnt to.
     std::vector<int32_t> turn_ends;
-    turn_ends.reserve(config.eot_tokens.size());
+    if (config.trains_lora && config.lora.model_dir) turn_ends = stop_token_ids({*config.lora.model_dir});
     for (const std::string& token : config.eot_tokens) turn_ends.push_back(require_token(*tokenizer, token));
     align_token_ids(*tokenizer, turn_ends, model_folder, files);
 
@@ -126,6 +141,7 @@ void adapt_tokenizer_files(const Config& config, const Path& model_folder, Small
   } else if (names_pad && files.contains(std::string(tokenizer_config_name))) {
     save_named_token(pad->first, pad->second, model_folder, files);
   }
+  if (tokenizer) allow_length(config.sequence_len, model_folder, files);
   save_chat_templates(config, model_folder, files, notify);
 }
 
@@ -154,6 +170,9 @@ void take_adapters_tokenizer(FileSystem& disk, const Path& model_folder, const P
   keep_chat_templates(has_own_templates ? adapter : model_folder, files);
   if (const std::optional<TokenizerDefinition> tokenizer = readable_tokenizer(adapter, files)) {
     align_token_ids(*tokenizer, {}, adapter, files);
+    if (is_of_first_release(adapter) && Tokenizer::can_read(TokenizerFiles::of(*tokenizer))) {
+      save_tokenizer(*tokenizer, files);
+    }
   }
 }
 

@@ -509,3 +509,34 @@ def test_training_takes_the_same_rows_from_any_format_on_several_ranks(files):
         assert result.returncode == 0, result.stderr
         weights.append((files.folder / f"out-{name}/model.safetensors").read_bytes())
     assert weights[0] == weights[1]
+
+
+def test_a_file_that_is_taken_for_a_copy_is_named(files):
+    for name in ("set/train.jsonl", "set/test.jsonl"):
+        files.write(name, as_lines([{"text": "a"}]))
+    assert "leaving out" not in files.job("set").launch(1, "preview").stderr
+    files.write("set/train.csv", "text\nb\n")
+    files.write("set/train.jsonl.gz", "")
+    assert "leaving out 2 files" in files.job("set").launch(1, "preview").stderr
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["log.jsonl", "log.jsonl.1"], "left out, 'log.jsonl.1'"),
+        (["data/train-00000-of-00003.jsonl", "data/train-00002-of-00003.jsonl"], "has 2 of the 3 files"),
+    ],
+)
+def test_names_that_prove_a_loss_stop_the_run(files, names, cause):
+    for name in names:
+        files.write(f"set/{name}", as_lines([{"text": name}]))
+    assert cause in files.error("set")
+    assert len(files.texts("set", data_files=names, ds_type="json")) == 2
+
+
+def test_tables_that_are_joined_misnamed_or_stored_by_columns(files):
+    one = files.texts(files.write("a.csv", "id,text\n1,a\n"))
+    assert files.texts(files.write("b.csv", "id,text\n1,a\n" * 2)) == one * 2
+    for header in ("id,Text", "id|text"):
+        assert "holds CSV" in files.error(files.write("c.txt", header + "\n"))
+    assert 'orient="records"' in files.error(files.write("d.json", '{"text":{"0":"a","1":"b"}}'))

@@ -490,6 +490,31 @@ def test_peft_stops_with_the_adapters_settings(tmp_path):
     assert stops_at(model, 259, generation_config=GenerationConfig.from_pretrained(tmp_path / "out"))
 
 
+def test_an_adapter_that_is_trained_further_keeps_its_template_and_stop_tokens(tmp_path):
+    write_chat_model(tmp_path / "model", eos_token="</s>", model_max_length=64)
+    add_weights(tmp_path / "model")
+    first = make_job(tmp_path, [CHAT], chat_template="chatml", eot_tokens=["<|im_end|>"], **LORA).train(
+        output_dir="first"
+    )
+    job = make_job(tmp_path, texts=["High."], lora_model_dir=first, **LORA)
+    job.train()
+    merged = merge(job)
+    tokenizer = AutoTokenizer.from_pretrained(merged)
+    assert tokenizer.chat_template == AutoTokenizer.from_pretrained(first).chat_template
+    assert tokenizer.model_max_length == 1024
+    assert stops_at(AutoModelForCausalLM.from_pretrained(merged), 259)
+
+
+def test_a_merge_of_a_released_adapter_has_the_ids_of_tokenizer_json(tmp_path):
+    write_chat_model(tmp_path / "model", tokenizer_class="GPT2Tokenizer")
+    add_weights(tmp_path / "model")
+    job = make_job(tmp_path, texts=["High."], allow_other_base=True, **LORA)
+    adapter = job.train()
+    edit(adapter / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    (adapter / "zrun-base.txt").write_text(f"1 {'0' * 64}\n")
+    assert read_json(merge(job) / "tokenizer_config.json")["tokenizer_class"] == "PreTrainedTokenizerFast"
+
+
 def test_a_merge_takes_the_tokenizer_that_transformers_saved_with_an_adapter(tmp_path):
     write_named_templates(tmp_path / "model", "files")
     edit(tmp_path / "model" / "special_tokens_map.json", eos_token="<|im_end|>")
