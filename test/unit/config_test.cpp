@@ -257,7 +257,8 @@ TEST_CASE("an anchor hides no mistake", "[config]") {
       {"x-a: &a {<<: *a}", "inside its own anchor"},
       {"eot_tokens: &a [[*a]]", "inside its own anchor"},
   }));
-  CHECK_THAT(refusal_of([&] { load(minimal + text); }), ContainsSubstring(message));
+  const std::string config = minimal + text;
+  CHECK_THAT(refusal_of([&] { load(config); }), ContainsSubstring(message));
 }
 
 TEST_CASE("aliases that expand without bounds are refused", "[config]") {
