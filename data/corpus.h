@@ -39,7 +39,7 @@ class Corpus {
   // A line for each dataset: what was kept and what was dropped.
   const std::vector<std::string>& summaries() const { return summaries_; }
 
-  // What rules 1 may have read differently from today's, for resuming a run that was saved under them.
+  // How the first release's samples of the same files compare, for resuming a run that it saved.
   enum class EarlierRules { same_samples, same_ids, unknown };
   EarlierRules earlier_rules() const { return earlier_rules_; }
 

@@ -37,7 +37,7 @@ struct Finding {
     without_target,
     dropped_for_loss,
     has_flag,
-    // The row has more than text under the standard roles, so rules 1 may have given it other ids.
+    // The row has more than text under the standard roles, so the first release may have given it other ids.
     has_dialect,
   };
 

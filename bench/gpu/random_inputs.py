@@ -111,7 +111,8 @@ def write_adapter(folder: Path, architecture: Architecture, rank: int, alpha: in
         shapes[f"base_model.model.{name}.lora_A.weight"] = (rank, in_features)
         shapes[f"base_model.model.{name}.lora_B.weight"] = (out_features, rank)
     write_random_tensors(folder / "adapter_model.safetensors", shapes, gain=0.3)
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha}
+    targets = list(architecture.linear_layers())
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "target_modules": targets}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder
 

@@ -27,8 +27,9 @@ std::string MessageReader::role_for(const std::string& name) const {
                           is_among(role, {"developer", "observation", "ipython", "environment"});
   if (may_be_own && template_.quotes(role)) return role;
   if (is_among(role, {"human", "prompter"})) return "user";
-  if (is_among(role, {"gpt", "model", "bot", "ai", "chatgpt", "chatbot"}) || is_call_name(role))
+  if (is_among(role, {"gpt", "model", "bot", "ai", "chatgpt", "chatbot"}) || is_call_name(role)) {
     return "assistant";
+  }
   if (role == "developer") return "system";
   return is_result_name(role) ? "tool" : name;
 }

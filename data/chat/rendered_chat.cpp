@@ -41,8 +41,9 @@ void RenderedChat::add_message(const OrderedJson& message, size_t index) {
       for (const OrderedJson& call : value) {
         const OrderedJson& function =
             call.contains("function") && call["function"].is_object() ? call["function"] : call;
-        for (const char* part : {"name", "arguments"})
+        for (const char* part : {"name", "arguments"}) {
           add_sources(function[part], {{}, index, "tool_calls", true});
+        }
       }
     } else if (key != "role" && key != "tool_call_id" && (key != "name" || message["role"] != "tool")) {
       add_sources(value, {{}, index, key, false});

@@ -14,7 +14,7 @@ namespace {
 // Released checkpoints hold these names and spellings. To change a spelling, give it a new name.
 using Settings = std::map<std::string, std::string>;
 
-constexpr const char* data_rules_setting = "data rules";  // Absent for rules 1.
+constexpr const char* data_rules_setting = "data rules";  // The first release did not record it.
 
 template <class Value>
 std::string text(const Value& value) {

@@ -77,6 +77,7 @@ chat_template_jinja: |
     {{%- set text = message.content.split('</think>')[-1].lstrip() if not loop.last else message.content %}}
     {{{{- '<|im_start|>' ~ message.role[0] + text | trim + '<|im_end|>' }}}}
   {{%- endfor %}}
+  {{%- if add_generation_prompt %}}<|im_start|>a{{% endif %}}
 train_on_inputs: false
 shuffle_merged_datasets: true
 val_set_size: 0

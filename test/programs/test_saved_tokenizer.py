@@ -496,8 +496,8 @@ def test_an_adapter_that_is_trained_further_keeps_its_template_and_stop_tokens(t
     first = make_job(tmp_path, [CHAT], chat_template="chatml", eot_tokens=["<|im_end|>"], **LORA).train(
         output_dir="first"
     )
-    job = make_job(tmp_path, texts=["High."], lora_model_dir=first, **LORA)
-    job.train()
+    job = make_job(tmp_path, texts=["High."], **LORA)
+    job.train(lora_model_dir=first)
     merged = merge(job)
     tokenizer = AutoTokenizer.from_pretrained(merged)
     assert tokenizer.chat_template == AutoTokenizer.from_pretrained(first).chat_template

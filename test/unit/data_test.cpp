@@ -20,7 +20,7 @@ Ids labels_of(const CachedSample& sample) {
 struct DataFixture {
   Corpus load(const Path& path, RowType type = RowType::tokenized,
               ExcessLength excess = ExcessLength::drop) const {
-    return {{.sources = {{path.string(), type}},
+    return {{.sources = {{.path = path.string(), .type = type, .allow_dropped = {"rows"}}},
              .limits = {1024, 4, excess},
              .model_folder = source_path("examples/tiny-llama"),
              .cache_folder = folder.path() / "cache"},
@@ -137,13 +137,21 @@ TEST_CASE_METHOD(DataFixture, "a row's tokens are counted from the index, where 
   CHECK(counts_of(1) == std::array<int64_t, 3>{4, 3, 2});
 
   const std::string whole = read_file(local_files(), cache_file(), mebi);
+  const size_t index_end = whole.rfind(R"({"tallies")");
   for (size_t bit = 0; bit < 8 * sizeof(TokenCache::IndexEntry); ++bit) {
     std::string damaged = whole;
-    char& byte = damaged[damaged.size() - 1 - (bit / 8)];
+    char& byte = damaged[index_end - 1 - (bit / 8)];
     byte = static_cast<char>(byte ^ (1 << (bit % 8)));
     local_files().open(cache_file(), OpenMode::update)->write_at(0, bytes_of(damaged));
     REQUIRE_THROWS_WITH(counts_of(1), ContainsSubstring("is damaged; delete it"));
   }
+
+  // A cache whose report is damaged is made again.
+  std::string damaged = whole;
+  damaged.back() = '!';
+  local_files().open(cache_file(), OpenMode::update)->write_at(0, bytes_of(damaged));
+  CHECK(counts_of(1) == std::array<int64_t, 3>{4, 3, 2});
+  CHECK(read_file(local_files(), cache_file(), mebi) == whole);
 }
 
 TEST_CASE_METHOD(DataFixture, "a pattern takes its files in order, and a name with brackets is just a name",
