@@ -44,6 +44,17 @@ def test_ranks_fetch_each_needed_file_once_and_train_as_from_a_folder(site, job)
     assert logged(site.folder / "out", "loss") == losses
 
 
+def test_named_chat_templates_are_fetched_and_saved(site, job):
+    templates = {"chat_template.jinja": b"{{ 1 }}", "additional_chat_templates/tool_use.jinja": b"{{ 2 }}"}
+    site.hub.put_files(REPO, templates | {"tokenizer_config.json": b"{}"})
+    train(site, job)
+    saved = json.loads((site.folder / "out/tokenizer_config.json").read_text())["chat_template"]
+    assert {entry["name"]: entry["template"] for entry in saved} == {
+        "default": "{{ 1 }}",
+        "tool_use": "{{ 2 }}",
+    }
+
+
 def test_a_base_model_with_sha256_ids_is_fetched_and_found_again_offline(site, job):
     site.hub.settings.git_hash = "sha256"
     site.hub.create_repo("org/new")
