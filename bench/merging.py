@@ -50,7 +50,7 @@ def main() -> int:
             matrices[f"base_model.model.{module}.lora_A.weight"] = (RANK, columns)
             matrices[f"base_model.model.{module}.lora_B.weight"] = (rows, RANK)
         write_constant_tensors(folder / "out" / "adapter_model.safetensors", matrices)
-        adapter = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK}
+        adapter = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": list(MODULES)}
         (folder / "out" / "adapter_config.json").write_text(json.dumps(adapter))
         (folder / "train.cfg").write_text("base_model: model\noutput_dir: out\n")
 
