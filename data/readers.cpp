@@ -3,6 +3,7 @@
 #include "core/text.h"
 #include "data/alpaca.h"
 #include "data/dataset_verdict.h"
+#include "data/files/contents.h"
 #include "data/plain_rows.h"
 #include "data/text_stream.h"
 
@@ -39,10 +40,8 @@ DatasetReport SampleReader::read(const std::vector<Path>& files) {
 }
 
 void SampleReader::read_text(const Path& path) {
-  TextFile file = open_plain_text(path);
-  share_of_file_ = [&] {
-    return static_cast<double>(file.bytes_read()) / static_cast<double>(file.size() + 1);
-  };
+  TextFile file = open_text(path);
+  share_of_file_ = [&] { return share_of(file); };
   const auto extend = [&](std::span<const int32_t> ids) {
     require_known(ids, path.string());
     extend_document(ids);

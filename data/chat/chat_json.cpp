@@ -1,5 +1,7 @@
 #include "data/chat/chat_json.h"
 
+#include "core/text.h"
+
 namespace zrun {
 
 OrderedJson parse_chat_json(std::string_view text, const std::string& origin) {
@@ -28,6 +30,16 @@ void rename_member(OrderedJson& object, const char* from, const char* to) {
 void append_text(OrderedJson& fields, const char* key, const std::string& text) {
   if (!fields[key].is_string()) fields[key] = "";
   fields[key].get_ref<std::string&>() += text;
+}
+
+std::optional<std::string> take_tagged(std::string_view& text, std::string_view tag) {
+  const std::string opening = fmt::format("<{}>", tag);
+  const std::string closing = fmt::format("</{}>", tag);
+  const size_t end = text.starts_with(opening) ? text.find(closing) : std::string_view::npos;
+  if (end == std::string_view::npos) return std::nullopt;
+  const std::string_view inside = text.substr(opening.size(), end - opening.size());
+  text = trim(text.substr(end + closing.size()));
+  return std::string(trim(inside));
 }
 
 }  // namespace zrun

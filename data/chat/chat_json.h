@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "core/json.h"
 
 namespace zrun {
@@ -22,5 +24,8 @@ inline bool is_empty_text(const OrderedJson& value) {
 }
 
 void append_text(OrderedJson& fields, const char* key, const std::string& text);
+
+// Takes an element such as <think>...</think> off the start of trimmed text, and returns what is inside.
+std::optional<std::string> take_tagged(std::string_view& text, std::string_view tag);
 
 }  // namespace zrun

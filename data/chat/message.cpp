@@ -113,8 +113,7 @@ std::vector<Message> MessageReader::read(const OrderedJson& given, const std::st
   message.is_bare_call =
       is_call && message.role() == "assistant" && !options_.roles.contains(message.given_role);
   message.flag = take_flag(message, given, origin);
-  if (const OrderedJson content = fields.value("content", OrderedJson());
-      fields.contains("refusal") && (content.is_null() || is_empty_text(content))) {
+  if (fields.contains("refusal") && (fields["content"].is_null() || is_empty_text(fields["content"]))) {
     fields.erase("content");
     rename_member(fields, "refusal", "content");
   }

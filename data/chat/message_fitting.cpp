@@ -72,16 +72,9 @@ void link_results(std::vector<Message>& messages, const Conventions& conventions
 
 // Some datasets give the reasoning under its key, and in the content too.
 void remove_inline_copy(OrderedJson& fields, std::string_view reasoning) {
-  constexpr std::string_view opening = "<think>";
-  constexpr std::string_view closing = "</think>";
   if (!fields.contains("content") || !fields["content"].is_string()) return;
-  const std::string_view content = trim(fields["content"].get_ref<const std::string&>());
-  const size_t end = content.starts_with(opening) ? content.find(closing) : std::string_view::npos;
-  if (end == std::string_view::npos ||
-      trim(content.substr(opening.size(), end - opening.size())) != trim(reasoning)) {
-    return;
-  }
-  fields["content"] = std::string(trim(content.substr(end + closing.size())));
+  std::string_view content = trim(fields["content"].get_ref<const std::string&>());
+  if (take_tagged(content, "think") == trim(reasoning)) fields["content"] = std::string(content);
 }
 
 void fit_reasoning(OrderedJson& fields, const Conventions& conventions) {

@@ -1,5 +1,6 @@
 #include "data/chat/rendered_chat.h"
 
+#include "data/chat/tool_calls.h"
 #include "data/columns.h"
 
 namespace zrun {
@@ -39,8 +40,7 @@ void RenderedChat::add_message(const OrderedJson& message, size_t index) {
       add_sources(value, {{}, index, key, true});
     } else if (key == "tool_calls") {
       for (const OrderedJson& call : value) {
-        const OrderedJson& function =
-            call.contains("function") && call["function"].is_object() ? call["function"] : call;
+        const OrderedJson& function = function_of(call);
         for (const char* part : {"name", "arguments"}) {
           add_sources(function[part], {{}, index, "tool_calls", true});
         }

@@ -5,17 +5,6 @@
 namespace zrun {
 namespace {
 
-// Takes an element off the start of trimmed text.
-std::optional<std::string> take_tagged(std::string_view& text, std::string_view tag) {
-  const std::string opening = fmt::format("<{}>", tag);
-  const std::string closing = fmt::format("</{}>", tag);
-  const size_t end = text.starts_with(opening) ? text.find(closing) : std::string_view::npos;
-  if (end == std::string_view::npos) return std::nullopt;
-  const std::string_view inside = text.substr(opening.size(), end - opening.size());
-  text = trim(text.substr(end + closing.size()));
-  return std::string(trim(inside));
-}
-
 // A call without arguments has none, unless it seems to keep them under a key that nothing reads.
 void find_arguments(OrderedJson& call, const std::string& origin) {
   const bool is_nested = &function_of(call) != &call;
@@ -44,11 +33,6 @@ bool is_call_name(std::string_view name) {
 bool is_result_name(std::string_view name) {
   return is_among(name, {"tool", "observation", "function", "function_response", "function-response",
                          "tool_response", "tool_result", "tool_results", "ipython", "environment"});
-}
-
-OrderedJson& function_of(OrderedJson& call_or_tool) {
-  return call_or_tool.contains("function") && call_or_tool["function"].is_object() ? call_or_tool["function"]
-                                                                                   : call_or_tool;
 }
 
 void append_calls(OrderedJson& fields, OrderedJson calls, const std::string& origin) {

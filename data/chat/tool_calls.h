@@ -10,7 +10,11 @@ bool is_call_name(std::string_view name);
 bool is_result_name(std::string_view name);
 
 // The object that has a tool's or a call's name: itself, or its `function`.
-OrderedJson& function_of(OrderedJson& call_or_tool);
+template <class Object>
+Object& function_of(Object& call_or_tool) {
+  const auto function = call_or_tool.find("function");
+  return function != call_or_tool.end() && function->is_object() ? *function : call_or_tool;
+}
 
 // Adds a call, a list of calls or their JSON to a message's tool_calls. Each keeps its nesting.
 void append_calls(OrderedJson& fields, OrderedJson calls, const std::string& origin);

@@ -38,8 +38,6 @@ std::unique_ptr<RowStream> open_columnar(const DatasetSource& source, const Path
 
 }  // namespace
 
-TextFile open_plain_text(const Path& path) { return open_text(path); }
-
 std::unique_ptr<RowStream> open_rows(const DatasetSource& source, const Path& path) {
   const FileFormat format = format_of(source, path);
   require_contents(source, path, format);

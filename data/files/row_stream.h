@@ -33,7 +33,4 @@ class RowStream {
 // must outlive the result.
 std::unique_ptr<RowStream> open_rows(const DatasetSource& source, const Path& path);
 
-// For a file that format_of() calls text. It may be compressed.
-TextFile open_plain_text(const Path& path);
-
 }  // namespace zrun
