@@ -50,9 +50,6 @@ class AlpacaRow {
       present.insert(column);
       if (column == AlpacaColumn::unused) findings.push_back({Finding::Kind::unused_column, name});
       if (column == AlpacaColumn::unused || value.empty() || value == Json("")) continue;
-      if (!value.is_string() || (name != "instruction" && name != "input" && name != "output")) {
-        findings.push_back({Finding::Kind::has_dialect});
-      }
       if (column == AlpacaColumn::history) {
         history = read_history(value, origin);
       } else if (name == "instruction" || name == "input" || name == "output") {

@@ -32,15 +32,6 @@ class CacheFinder {
     throw SystemError("cannot read back {}; set dataset_prepared_path to another folder", path.string());
   }
 
-  Corpus::EarlierRules compare_with_earlier_rules(const DatasetSource& source, const DatasetReport& report) {
-    using enum Corpus::EarlierRules;
-    if (source.type == RowType::tokenized) return same_samples;
-    if (tokenizer_files().is_amended || report.count(Finding::Kind::has_dialect) > 0) return unknown;
-    // A row that is cut inside an answer's opening tags had no target then, and was dropped.
-    if (source.type == RowType::chat && report.count(Finding::Kind::truncated) > 0) return unknown;
-    return source.type == RowType::chat ? same_ids : same_samples;
-  }
-
  private:
   TokenizerPool& tokenizers() {
     if (!tokenizers_) {
@@ -128,7 +119,6 @@ Corpus::Corpus(const CorpusOptions& options, const ReadProgress& progress) {
     require_acceptable_losses(source, cache.report());
     summaries_.push_back(summarize(source, cache.report()));
     if (missing_terminator_.empty()) missing_terminator_ = explain_missing_stop(source, cache.report());
-    earlier_rules_ = std::max(earlier_rules_, finder.compare_with_earlier_rules(source, cache.report()));
     ends_.push_back((ends_.empty() ? 0 : ends_.back()) + cache.header().rows);
   }
 }

@@ -39,10 +39,6 @@ class Corpus {
   // A line for each dataset: what was kept and what was dropped.
   const std::vector<std::string>& summaries() const { return summaries_; }
 
-  // How the first release's samples of the same files compare, for resuming a run that it saved.
-  enum class EarlierRules { same_samples, same_ids, unknown };
-  EarlierRules earlier_rules() const { return earlier_rules_; }
-
   // Why a model that is trained on this would not learn to stop. Empty if it would.
   const std::string& missing_terminator() const { return missing_terminator_; }
 
@@ -53,7 +49,6 @@ class Corpus {
   std::vector<int64_t> ends_;
   std::vector<std::string> summaries_;
   std::string missing_terminator_;
-  EarlierRules earlier_rules_ = EarlierRules::same_samples;
 };
 
 }  // namespace zrun

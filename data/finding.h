@@ -37,8 +37,6 @@ struct Finding {
     without_target,
     dropped_for_loss,
     has_flag,
-    // The row has more than text under the standard roles, so the first release may have given it other ids.
-    has_dialect,
   };
 
   Kind kind;

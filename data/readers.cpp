@@ -130,14 +130,13 @@ bool SampleReader::admit(EncodedRow& row, const std::string& origin) const {
         origin, row.tokens.size(), limits_.longest_row);
   }
   if (is_too_long && limits_.excess_length == ExcessLength::drop) {
-    std::erase_if(row.findings, [](const Finding& finding) { return finding.kind != Kind::has_dialect; });
-    row.findings.push_back({Kind::too_long});
+    row.findings = {{Kind::too_long}};
     return false;
   }
   const auto drops = [&](const Finding& finding) { return drops_row(finding, source_); };
   if (std::ranges::any_of(row.findings, drops)) {
     std::erase_if(row.findings, std::not_fn(drops));
-    row.findings.insert(row.findings.end(), {{Kind::dropped_for_loss}, {Kind::has_dialect}});
+    row.findings.push_back({Kind::dropped_for_loss});
     return false;
   }
   if (is_too_long) row.findings.push_back({Kind::truncated});

@@ -114,15 +114,6 @@ Turn describe_turn(const Message& message, const MessageReader& reader, const Da
   return turn;
 }
 
-bool is_plain_text(const OrderedJson& given, const Message& message, const ChatOptions& options) {
-  const bool has_standard_role =
-      is_among(message.given_role, {"system", "user", "assistant", "human", "gpt"}) ||
-      options.roles.contains(message.given_role);
-  return has_standard_role && given.size() == 2 && std::ranges::all_of(given, [](const OrderedJson& value) {
-           return value.is_string() && !trim(value.get_ref<const std::string&>()).empty();
-         });
-}
-
 }  // namespace
 
 Conversation read_conversation(OrderedJson columns, const std::string& origin, const DatasetSource& source,
@@ -130,7 +121,6 @@ Conversation read_conversation(OrderedJson columns, const std::string& origin, c
   const ChatOptions& options = source.chat;
   ChatRow row(std::move(columns), origin);
   const OrderedJson given = row.take_messages(options.messages_field);
-  const std::string messages_column = row.last_name();
   OrderedJson tools =
       row.take_json(options.tools_field, tool_columns, OrderedJson::value_t::array, "a list of tools");
   const ChatTemplate& chat_template = tools.is_null() ? plain : for_tools;
@@ -140,10 +130,8 @@ Conversation read_conversation(OrderedJson columns, const std::string& origin, c
 
   MessageReader reader(options, chat_template, findings);
   std::vector<Message> messages;
-  bool is_plain = !conventions.needs_content_parts && conventions.knows_assistant;
   for (size_t index = 0; index < given.size(); ++index) {
     for (Message& message : reader.read(given[index], fmt::format("{}: message {}", origin, index + 1))) {
-      is_plain = is_plain && is_plain_text(given[index], message, options);
       append_message(messages, std::move(message));
     }
   }
@@ -172,7 +160,6 @@ Conversation read_conversation(OrderedJson columns, const std::string& origin, c
   OrderedJson& listed = conversation.variables["messages"] = OrderedJson::array();
   for (Message& message : messages) listed.push_back(std::move(message.fields));
 
-  if (!is_plain || row.last_name() != messages_column) findings.push_back({Finding::Kind::has_dialect});
   for (const auto& [name, value] : row.rest().items()) {
     findings.push_back({Finding::Kind::unused_column, name});
   }

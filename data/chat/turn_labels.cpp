@@ -151,10 +151,7 @@ class TurnLabeller {
     const Range after = tokens_after(segment);
     const std::optional<int64_t> first = first_to_label(segment, is_first, after);
     if (segment.bytes.empty()) report(Kind::empty_answer);
-    if (!first) {
-      row_.findings.insert(row_.findings.end(), {{Kind::unmarked_answer}, {Kind::has_dialect}});
-      return;
-    }
+    if (!first) return report(Kind::unmarked_answer);
     const std::optional<int64_t> stop = find_stop(segment, after);
     if (!stop) return label_answer_without_stop(segment, *first, after);
     set({*first, *stop}, true);

@@ -28,7 +28,7 @@ TokenizerFiles TokenizerFiles::read(const Path& model_folder) {
 
 TokenizerFiles TokenizerFiles::of(const TokenizerDefinition& definition) {
   return {definition.json.origin(), definition.json.text(), end_token_of(definition.config),
-          definition.is_amended, definition.config.is_set("split_special_tokens")};
+          definition.config.is_set("split_special_tokens")};
 }
 
 std::string TokenizerFiles::sha256() const {

@@ -18,10 +18,8 @@ struct TokenizerFiles {
   std::string sha256() const;  // Of all that decides the ids.
 
   Path path;
-  std::string json;  // With the tokens that only the folder's other files declare.
-  Json end_token;    // Its text or its id; null if the folder names none.
-  // Whether the folder's other files make the ids differ from those of tokenizer.json alone.
-  bool is_amended = false;
+  std::string json;                    // With the tokens that only the folder's other files declare.
+  Json end_token;                      // Its text or its id; null if the folder names none.
   bool splits_special_tokens = false;  // If so, they are not looked for in a text.
 };
 

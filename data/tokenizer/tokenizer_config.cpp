@@ -133,10 +133,6 @@ TokenizerConfig TokenizerConfig::read(const TokenizerFolder& folder, const Token
                           [&](const auto& entry) { return !declared.contains(entry.first); });
   if (tokenizer != nullptr) add_default_tokens(*tokenizer, config.tokenizer_class, declared);
   read_special_tokens(declared, origin, config);
-  for (const std::string_view name : {"bos_token", "eos_token"}) {
-    const Json first = content_of(content_of(config.fields, name).is_null() ? map : config.fields, name);
-    config.overrules_named_tokens |= first != content_of(declared, name);
-  }
 
   Json listed = listed_tokens(config.fields);
   if (config.has_decoder()) {

@@ -31,9 +31,6 @@ struct TokenizerConfig {
   std::vector<std::pair<std::string, DeclaredToken>> named_tokens;
   std::vector<DeclaredToken> extra_tokens;
   bool may_have_default_tokens = false;
-  // Whether the start or end token is another than the first that the files name, tokenizer_config.json
-  // first.
-  bool overrules_named_tokens = false;
 };
 
 }  // namespace zrun

@@ -101,13 +101,6 @@ void fix_mistral_pattern(const TokenizerConfig& config, TokenizerJson& json) {
   json.replace_part("pre_tokenizer", steps);
 }
 
-// Whether a token is special decides only whether decoding may skip it.
-Json what_decides_ids(const TokenizerJson& json) {
-  Json facts = Json::array({json.part("normalizer"), json.part("pre_tokenizer")});
-  for (const auto& entry : json.added_tokens()) facts.emplace_back(entry.token.json()).erase("special");
-  return facts;
-}
-
 bool is_what_qwen2_class_builds(const TokenizerJson& json) {
   Json steps = json.part("pre_tokenizer").is_object()
                    ? json.part("pre_tokenizer").value("pretokenizers", Json())
@@ -168,13 +161,10 @@ Json special_token_fields(const TokenizerConfig& config) {
 
 TokenizerDefinition::TokenizerDefinition(const TokenizerFolder& folder)
     : json(folder), config(TokenizerConfig::read(folder, &json)) {
-  const Json before = what_decides_ids(json);
   add_numbered_tokens(config, json);
   add_special_tokens(config, json);
   repair_llama_normalizer(config, json);
   fix_mistral_pattern(config, json);
-  is_amended = what_decides_ids(json) != before || config.overrules_named_tokens ||
-               config.is_set("split_special_tokens");
 }
 
 bool TokenizerDefinition::can_name(const std::string& token) const {

@@ -18,7 +18,6 @@ struct TokenizerDefinition {
 
   TokenizerJson json;
   TokenizerConfig config;
-  bool is_amended = false;  // Whether the ids differ from those of the folder's tokenizer.json alone.
 };
 
 }  // namespace zrun

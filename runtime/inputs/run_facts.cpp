@@ -194,26 +194,17 @@ bool has_seen_same_tokens(const RunSetup& setup, const proto::Progress& progress
   return tokens == progress.tokens_total();
 }
 
-// A checkpoint knows its data by a digest of the samples, and today's rules make other samples of the same
-// files. Where only masks can differ, the count of tokens so far shows whether the files are the same.
-bool has_only_new_data_rules(const RunSetup& setup, const proto::Manifest& saved) {
-  if (!setting_of(saved, data_rules_setting).empty()) return false;
-  switch (setup.corpus.earlier_rules()) {
-    case Corpus::EarlierRules::same_samples: return false;
-    case Corpus::EarlierRules::same_ids: return has_seen_same_tokens(setup, saved.progress());
-    case Corpus::EarlierRules::unknown: break;
-  }
-  // A finished run has nothing to resume, and its model must not pass for one of other data.
-  return text(saved.progress().step()) != setting_of(saved, "max_steps");
+bool has_earlier_data_rules(const proto::Manifest& saved) {
+  return setting_of(saved, data_rules_setting).empty();
 }
 
-// Returns whether it removed any.
-bool remove_changes_of_data_rules(std::vector<std::string>& changed, const RunSetup& setup,
-                                  const proto::Manifest& saved) {
-  if (std::ranges::count(changed, "datasets") == 0 || !has_only_new_data_rules(setup, saved)) return false;
-  std::erase(changed, "datasets");
-  if (setup.corpus.earlier_rules() == Corpus::EarlierRules::unknown) std::erase(changed, "val_set_size");
-  return true;
+// A checkpoint knows its data by a digest of the samples, and today's rules mask the same chats otherwise.
+// So the count of tokens so far stands in for an earlier digest. Returns whether it removed "datasets".
+bool excuse_new_masks(std::vector<std::string>& changed, const RunSetup& setup,
+                      const proto::Manifest& saved) {
+  return std::ranges::count(changed, "datasets") > 0 && has_earlier_data_rules(saved) &&
+         std::ranges::count(setup.config.datasets, RowType::chat, &DatasetSource::type) > 0 &&
+         has_seen_same_tokens(setup, saved.progress()) && std::erase(changed, "datasets") > 0;
 }
 
 void record(const Settings& settings, proto::RunFacts& facts) {
@@ -251,14 +242,18 @@ bool may_change_in_a_run(const std::string& name, const std::vector<std::string>
 void require_same_run(const RunSetup& setup, const SavedState& checkpoint) {
   const std::string differences = differences_from_run(setup, checkpoint.manifest());
   if (differences.empty()) return;
+  const bool may_be_read_differently =
+      has_earlier_data_rules(checkpoint.manifest()) && differences.find("datasets") != std::string::npos;
   throw InputError(
-      "{0} is of another run, which differs in {1}; for a new run, choose another output_dir{2}, or to "
+      "{0} is of another run, which differs in {1}{3}; for a new run, choose another output_dir{2}, or to "
       "continue "
       "that checkpoint with these settings, add --resume_from_checkpoint={0}",
       checkpoint.folder().string(), differences,
       setup.config.overwrite_output_dir || setup.config.resume_from_checkpoint
           ? " or turn auto_resume_from_checkpoints off"
-          : "");
+          : "",
+      may_be_read_differently ? " (an earlier zrun saved it, and may have made other rows of the same files)"
+                              : "");
 }
 
 }  // namespace
@@ -267,7 +262,7 @@ std::string differences_from_run(const RunSetup& setup, const proto::Manifest& s
   Settings now = training_settings(setup);
   now.merge(model_settings(setup.model.spec));
   std::vector<std::string> changed = changed_names(now, saved.run());
-  remove_changes_of_data_rules(changed, setup, saved);
+  excuse_new_masks(changed, setup, saved);
   std::vector<std::string> refused;
   for (const std::string& name : changed) {
     if (!may_change_in_a_run(name, changed, setup.config)) refused.push_back(name);
@@ -291,7 +286,7 @@ bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint
   const proto::Manifest& saved = checkpoint.manifest();
   const Settings now = training_settings(setup);
   std::vector<std::string> altered = changed_names(now, saved.run());
-  const bool has_new_data_rules = remove_changes_of_data_rules(altered, setup, saved);
+  const bool has_new_masks = excuse_new_masks(altered, setup, saved);
   if (const auto changed = changed_names(model_settings(setup.model.spec), saved.run()); !changed.empty()) {
     throw InputError(
         "the checkpoint is of another model than base_model: they differ in {}; set base_model to the one "
@@ -305,15 +300,6 @@ bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint
         checkpoint.folder().string(), describe_changes(changed, now, saved));
   }
   if (setup.source.resumes_automatically) require_same_run(setup, checkpoint);
-  if (has_new_data_rules && !setup.config.max_steps && std::ranges::count(altered, "max_steps") > 0 &&
-      saved.progress().step() >= setup.plan.total_steps()) {
-    throw InputError(
-        "an earlier zrun saved {} at step {}, and made more rows of the datasets than this one, whose epochs "
-        "end at step "
-        "{}; to finish the run at its planned length, add --max_steps={}",
-        checkpoint.folder().string(), saved.progress().step(), setup.plan.total_steps(),
-        printable_line(setting_of(saved, "max_steps")));
-  }
   if (saved.progress().step() < 0 || saved.progress().step() > setup.plan.total_steps()) {
     throw InputError(
         "the checkpoint is at step {}, but this run ends at step {}; raise max_steps or num_epochs",
@@ -327,14 +313,10 @@ bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint
         "num_epochs, or name an earlier checkpoint",
         differences);
   }
-  if (has_new_data_rules) {
+  if (has_new_masks) {
     display.say(
-        setup.corpus.earlier_rules() == Corpus::EarlierRules::same_ids
-            ? "note: an earlier zrun saved this checkpoint, so the datasets were compared by their count of "
-              "tokens "
-              "alone; from here on, each trained turn is masked as 'zrun preview' shows"
-            : "warning: an earlier zrun saved this checkpoint and read these datasets differently, so zrun "
-              "cannot check that they are the same; from here on, the rows are those of 'zrun preview'");
+        "note: an earlier zrun saved this checkpoint, so the datasets were compared by their count of tokens "
+        "alone; from here on, each trained turn is masked as 'zrun preview' shows");
   }
   std::vector<std::string> named = altered;
   std::erase(named, "the warm-up");  // warmup_steps says whether that matters.

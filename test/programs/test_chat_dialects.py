@@ -2,15 +2,12 @@
 
 import json
 import re
-import shutil
-from pathlib import Path
 
 import pytest
 from chat_model import REAL_TEMPLATES, Chat, turns
 from harness import write_rows
 from transformers import AutoTokenizer
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 ARGUMENTS = {"port": "Brest", "days": 2}
 FUNCTION = {"name": "tide", "arguments": ARGUMENTS}
 TOOL = {
@@ -473,41 +470,3 @@ def test_alpacas_other_columns(tmp_path):
 
     write_rows(tmp_path / "rows.jsonl", [standard | {"reasoning": "One and two."}])
     assert "no place for the column 'reasoning' of 1 row" in chat.refusal()
-
-
-def released_run(folder, name):
-    """A run of the first release, which trained no <think> tag and left function_call turns out."""
-    fixture = FIXTURES / f"checkpoint-{name}"
-    rows = [json.loads(line) for line in (fixture / "rows.jsonl").read_text().splitlines()]
-    keys = {"chat_template_jinja": fixture / "checkpoint-2/chat_template.jinja", "max_steps": 4}
-    chat = Chat(folder, rows, save_steps=2, auto_resume_from_checkpoints=True, **keys)
-    shutil.copy(fixture / "checkpoint-2/config.json", folder / "model")
-    shutil.copytree(fixture / "checkpoint-2", folder / "out/checkpoint-2")
-    return chat, rows
-
-
-@pytest.mark.parametrize(
-    ("name", "words"), [("chat", "each trained turn is masked as"), ("calls", "cannot check")]
-)
-def test_a_run_that_was_saved_under_the_earlier_rules_resumes(tmp_path, name, words):
-    chat, rows = released_run(tmp_path, name)
-    result = chat.launch()
-    assert result.returncode == 0, result.stderr
-    assert words in result.stderr
-    assert re.findall(r"^step (\d)/4", result.stderr, re.MULTILINE) == ["3", "4"]
-
-    write_rows(tmp_path / "rows.jsonl", rows[::-1])
-    assert "differs in datasets" in chat.refusal(max_steps=6)
-
-
-def test_the_earlier_rules_do_not_excuse_other_chats(tmp_path):
-    chat, rows = released_run(tmp_path, "chat")
-    write_rows(tmp_path / "rows.jsonl", [{"messages": PLAIN}] * len(rows))
-    assert "differs in datasets" in chat.refusal()
-
-
-def test_a_released_run_that_now_has_fewer_rows_is_told_how_to_finish(tmp_path):
-    chat, rows = released_run(tmp_path, "calls")
-    write_rows(tmp_path / "rows.jsonl", rows[:2])
-    assert "add --max_steps=4" in chat.refusal(max_steps="")
-    assert "step 4/4" in chat.launch().stderr

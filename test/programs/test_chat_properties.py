@@ -186,7 +186,7 @@ def cases():
     """Every template once, and every kind of tokenizer with templates of each sort."""
     yield from zip(NAMES, itertools.cycle(["qwen", "llama2", "llama3", "mistral"]))
     sorts = ["qwen3", "qwen3_training", "mistral", "mistral_training", "phi3", "gptoss"]
-    yield from itertools.product(sorts, [kind for kind in KINDS if kind != "never, no unknown"])
+    yield from itertools.product(sorts, KINDS)
 
 
 @pytest.mark.parametrize(("name", "kind"), list(dict.fromkeys(cases())))
@@ -215,6 +215,9 @@ def test_ids_masks_and_losses(tmp_path, name, kind):
             continue
         for span in turn_spans(family, row, text):
             (turn,) = family.show(encoding.ids, mask_of(encoding, [span]))
+            if kind == "never, no unknown":
+                # The library's offsets slip after a letter that it drops.
+                turn = "".join(map(family.tokenizer.id_to_token, family.encode(text[slice(*span)]).ids))
             assert any(run == turn or (run.startswith(turn) and run.endswith(END)) for run in trained)
         trained_words = words_of("".join(trained).replace("Ġ", ""))
         for message in row["messages"]:
