@@ -264,14 +264,13 @@ void AdapterFiles::check_against(const std::map<std::string, Shape>& model_tenso
         weights_path.string(), in_quotes(idle_targets.front()), adapter_config_name);
   }
   if (!idle_targets.empty()) {
-    notify(fmt::format(
-        "note: as in PEFT, the adapter does not change {} for which it has no tensors, such as {}",
-        format_count(std::ssize(idle_targets), "target"), in_quotes(idle_targets.front())));
+    notify(note("as in PEFT, the adapter does not change {} for which it has no tensors, such as {}",
+                format_count(std::ssize(idle_targets), "target"), in_quotes(idle_targets.front())));
   }
   if (!ignored_.empty()) {
-    notify(fmt::format("note: as in PEFT, ignoring {} for which {} has no place, such as {}",
-                       format_count(std::ssize(ignored_), "tensor"), adapter_config_name,
-                       in_quotes(ignored_.front())));
+    notify(note("as in PEFT, ignoring {} for which {} has no place, such as {}",
+                format_count(std::ssize(ignored_), "tensor"), adapter_config_name,
+                in_quotes(ignored_.front())));
   }
 }
 

@@ -7,6 +7,9 @@
 // LoRA adapters in PEFT's format.
 namespace zrun {
 
+// Where `zrun merge` writes, inside output_dir.
+constexpr std::string_view merged_folder_name = "merged";
+
 // The text of a zrun-base.txt, from the model_digest() of the adapter's base.
 inline std::string base_record(std::string_view digest) { return fmt::format("2 {}\n", digest); }
 

@@ -26,9 +26,17 @@ if(ZRUN_UPLOADER_ONLY)
   return()
 endif()
 
+# Every command of zrun that is not training, and zckpt's tools.
+set(commands doctor merge plan preview probe zckpt)
+file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
+zrun_add_folder(commands
+  SOURCES ${sources}
+  USES core proto compute comm sharding model data checkpoint hub_upload config session train cli)
+zrun_compile_in_groups(zrun_commands FOLDERS ${commands})
+
 # Objects of their own, because the tests link them with an emulated GPU too.
 add_library(zrun_main OBJECT zrun_arguments.cpp zrun_main.cpp)
-target_link_libraries(zrun_main PUBLIC zrun_cli zrun_runtime)
+target_link_libraries(zrun_main PUBLIC zrun_commands)
 zrun_reuse_protobuf_headers(zrun_main)
 zrun_set_compile_options(zrun_main)
 zrun_compile_in_groups(zrun_main FOLDERS . EXCEPT cli11.cpp)
@@ -37,5 +45,4 @@ zrun_add_program(zrun LIBRARIES zrun_main)
 if(TARGET zrun_parquet)
   add_dependencies(programs zrun_parquet)
 endif()
-zrun_add_program(zckpt SOURCES zckpt_main.cpp zckpt_tools.cpp LIBRARIES zrun_cli zrun_checkpoint_tools)
-zrun_compile_in_groups(zckpt FOLDERS . EXCEPT cli11.cpp)
+zrun_add_program(zckpt SOURCES zckpt_main.cpp LIBRARIES zrun_commands)

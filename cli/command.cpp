@@ -49,20 +49,20 @@ std::optional<int> parse_command_line(CLI::App& app, int argc, char** argv) {
 }
 
 int run_command(const std::string& program, std::string_view last_words, bool as_json,
-                const std::function<CommandResult(ProgressDisplay&, const Interruption&)>& work,
+                const std::function<CommandResult(Feedback&, const Interruption&)>& work,
                 const std::function<void()>& after_failure) {
   std::signal(SIGPIPE, SIG_IGN);  // A reader of the log that goes away must not end the work.
   std::signal(SIGXFSZ, SIG_IGN);
   const std::string interrupted = fmt::format("{}: {}\n", program, last_words);
   const Interruption interruption(interrupted);
-  ProgressDisplay display(standard_error_console());
+  Feedback feedback(standard_error_console());
   try {
-    const CommandResult result = work(display, interruption);
-    display.clear();
+    const CommandResult result = work(feedback, interruption);
+    feedback.progress.clear();
     print_result(result.text);
     return static_cast<int>(result.passed ? ExitStatus::done : ExitStatus::failed);
   } catch (const std::exception& exception) {
-    display.clear();
+    feedback.progress.clear();
     if (const int signal = interruption.signal(); signal != 0) {
       std::fputs(interrupted.c_str(), stderr);
       return Interruption::exit_status(signal);

@@ -4,8 +4,8 @@
 #include <functional>
 
 #include "cli/interruption.h"
+#include "core/feedback.h"
 #include "core/json.h"
-#include "core/progress_display.h"
 
 // How every command of zupload and zckpt begins and ends.
 namespace zrun {
@@ -26,7 +26,7 @@ struct CommandResult {
 // failure.
 int run_command(
     const std::string& program, std::string_view last_words, bool as_json,
-    const std::function<CommandResult(ProgressDisplay&, const Interruption&)>& work,
+    const std::function<CommandResult(Feedback&, const Interruption&)>& work,
     const std::function<void()>& after_failure = [] {});
 
 }  // namespace zrun

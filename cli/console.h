@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/progress_display.h"
+#include "core/feedback.h"
 
 namespace zrun {
 

@@ -6,7 +6,7 @@
 #include <csignal>
 
 #include "cli/interruption.h"
-#include "runtime/stop_request.h"
+#include "runtime/train/stop_request.h"
 
 namespace zrun {
 

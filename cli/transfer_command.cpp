@@ -64,12 +64,12 @@ hub::HubSettings TransferFlags::settings() const {
 int run_transfer(const std::string& program, const TransferFlags& flags,
                  const std::function<std::string(const hub::Observer&)>& transfer) {
   bool has_progressed = false;
-  const auto work = [&](ProgressDisplay& display, const Interruption& interruption) {
-    const hub::Observer shown = hub::display_observer(display);
+  const auto work = [&](Feedback& feedback, const Interruption& interruption) {
+    const hub::Observer shown = hub::display_observer(feedback);
     const bool shows_progress = !flags.quiet && !hub::is_switched_on("HF_HUB_DISABLE_PROGRESS_BARS");
     const hub::Observer observer{.notify =
-                                     [&](const std::string& message) {
-                                       if (!flags.quiet || message.starts_with("warning:")) {
+                                     [&](const Message& message) {
+                                       if (!flags.quiet || message.level == Level::warning) {
                                          shown.notify(message);
                                        }
                                      },

@@ -1,6 +1,6 @@
 #include "cli/console.h"
 #include "cli/transfer_command.h"
-#include "cli/zckpt_tools.h"
+#include "cli/zckpt/zckpt_tools.h"
 #include "hub_upload/pull.h"
 
 namespace zrun {

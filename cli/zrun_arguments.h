@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/planning/estimate.h"
+#include "cli/plan/estimate.h"
 
 namespace zrun {
 

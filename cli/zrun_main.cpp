@@ -4,19 +4,19 @@
 #include <cstdio>
 
 #include "cli/console.h"
+#include "cli/doctor/doctor.h"
 #include "cli/interruption.h"
+#include "cli/merge/merge.h"
+#include "cli/plan/plan.h"
+#include "cli/preview/preview.h"
+#include "cli/probe/probe.h"
 #include "cli/stop_signals.h"
 #include "cli/zrun_arguments.h"
+#include "comm/every_rank.h"
 #include "comm/launcher.h"
 #include "core/text.h"
-#include "runtime/hardware/doctor.h"
-#include "runtime/inputs/preview.h"
-#include "runtime/job.h"
-#include "runtime/launched_rank.h"
-#include "runtime/merging/merge.h"
-#include "runtime/planning/plan.h"
-#include "runtime/planning/probe.h"
-#include "runtime/trainer.h"
+#include "runtime/train/setup/launched_rank.h"
+#include "runtime/train/trainer.h"
 
 namespace zrun {
 namespace {
@@ -104,8 +104,8 @@ int run(const std::vector<std::string>& words, Communicator& communicator) {
   }
   // Not print_result: the run has succeeded, whether or not anyone still reads this.
   if (communicator.rank() == 0) {
-    std::puts(printable((config.trains_lora ? "saved the adapter in " : "saved the model in ") +
-                        config.output_dir.string())
+    std::puts(printable((config.adapter.enabled ? "saved the adapter in " : "saved the model in ") +
+                        config.saving.output_dir.string())
                   .c_str());
   }
   return 0;
@@ -126,7 +126,9 @@ int main(int argc, char** argv) {
       return 0;
     }
     communicator =
-        zrun::join_job({.notify = zrun::print_line, .report = zrun::print_error, .may_exit = true});
+        zrun::join_job({.notify = [](const zrun::Message& message) { zrun::print_line(message.line()); },
+                        .report = zrun::print_error,
+                        .may_exit = true});
     return zrun::run(words, *communicator);
   } catch (const zrun::JobFailure& reported) {
     return static_cast<int>(reported.status());

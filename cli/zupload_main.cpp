@@ -90,9 +90,9 @@ std::string list_files(const UploadResult& result) {
 
 int run_self_test(const std::string& program, const hub::RepoId& repo, const TransferFlags& flags) {
   constexpr std::array<std::string_view, 3> verdict_names{"ok", "note", "failed"};
-  const auto work = [&](ProgressDisplay& display, const Interruption& interruption) {
-    const auto notify = [&](const std::string& message) {
-      if (!flags.quiet || message.starts_with("warning:")) display.say(message);
+  const auto work = [&](Feedback& feedback, const Interruption& interruption) {
+    const auto notify = [&](const Message& message) {
+      if (!flags.quiet || message.level == Level::warning) feedback.notify(message);
     };
     CommandResult result;
     OrderedJson checks = Json::array();

@@ -28,7 +28,7 @@ zrun_add_library(hub zrun_hub hub_upload)
 if(ZRUN_UPLOADER_ONLY)
   zrun_install(FILES include/zrun/error.h include/zrun/upload.h DESTINATION include/zrun)
 else()
-  zrun_add_library(zrun zrun "runtime;hub_upload")
+  zrun_add_library(zrun zrun "api;hub_upload")
   zrun_install(DIRECTORY include/zrun DESTINATION include)
 endif()
 

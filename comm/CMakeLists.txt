@@ -1,5 +1,5 @@
 zrun_add_folder(comm
-  SOURCES alarm.cpp call_ledger.cpp control_hub.cpp control_member.cpp control_plane.cpp launcher.cpp
+  SOURCES alarm.cpp call_ledger.cpp every_rank.cpp control_hub.cpp control_member.cpp control_plane.cpp launcher.cpp
     rendezvous.cpp single_rank.cpp switchboard.cpp thread_communicator.cpp watched_job.cpp
   USES core compute proto
   PRIVATE Boost::headers)

@@ -166,8 +166,8 @@ std::unique_ptr<Communicator> watch_job(const std::shared_ptr<Communicator>& job
   for (const std::string& found : job->exchange(obstacle)) {
     if (found.empty()) continue;
     if (job->rank() == 0 && alarm->options().notify) {
-      alarm->options().notify("warning: the job goes on unwatched, so a lost rank can make it hang: " +
-                              found);
+      alarm->options().notify(
+          warning("the job goes on unwatched, so a lost rank can make it hang: {}", found));
     }
     return make_watched_job(job, nullptr, alarm);
   }

@@ -17,12 +17,23 @@ class InputError : public Error {
       : Error(ExitStatus::bad_input, fmt::format(format, std::forward<Args>(args)...)) {}
 };
 
-// The machine let us down: its disk, its memory or a library.
+// The disk, the memory or a library failed.
 class SystemError : public Error {
  public:
   template <class... Args>
   explicit SystemError(fmt::format_string<Args...> format, Args&&... args)
       : Error(ExitStatus::failed, fmt::format(format, std::forward<Args>(args)...)) {}
+};
+
+// Memory ran out. Callers that know a better way out than `advice` can catch this and keep the shortage.
+class OutOfMemory : public SystemError {
+ public:
+  OutOfMemory(const std::string& shortage, std::string_view advice)
+      : SystemError("{}; {}", shortage, advice), shortage_length_(shortage.size()) {}
+  std::string shortage() const { return {what(), shortage_length_}; }
+
+ private:
+  size_t shortage_length_;
 };
 
 // Any exception as a message and an exit status.

@@ -40,7 +40,7 @@ std::string render_bar(const Progress& progress, int columns) {
   return shorten_to(line + join_details(details), room);
 }
 
-void ProgressDisplay::say(std::string_view message) { redraw(printable(message) + "\n"); }
+void ProgressDisplay::print_above(std::string_view line) { redraw(printable(line) + "\n"); }
 
 void ProgressDisplay::show_share(std::string label, double fraction) {
   show({std::move(label), fraction, {fmt::format("{:.0f}%", 100 * fraction)}});
@@ -60,7 +60,7 @@ void ProgressDisplay::show_all(std::span<const Progress> lines, bool milestone) 
     redraw("");
   } else {
     if (!milestone && silence < log_interval) return;
-    for (const Progress& line : lines) say(line.label + join_details(line.details));
+    for (const Progress& line : lines) print_above(line.label + join_details(line.details));
   }
   last_shown_ = Clock::now();
 }

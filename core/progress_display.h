@@ -37,11 +37,8 @@ class ProgressDisplay {
 
   int columns() const { return console_.columns(); }
 
-  void say(std::string_view message);
-  // It calls say(), and must not outlive this.
-  Notify notifier() {
-    return [this](const std::string& message) { say(message); };
-  }
+  // Prints a line that stays on the screen, and redraws the bars below it.
+  void print_above(std::string_view line);
 
   // Off a terminal this prints only if `milestone` is set or nothing was printed for some time.
   void show(const Progress& progress, bool milestone = false) { show_all({&progress, 1}, milestone); }

@@ -8,10 +8,9 @@
 
 #include "core/numbers.h"
 
-namespace zrun {
+#include "core/message.h"
 
-// Receives one-line remarks for the user. Libraries never print.
-using Notify = std::function<void(const std::string&)>;
+namespace zrun {
 
 struct CodePoint {
   int32_t value;  // Negative for a byte that is not UTF-8.

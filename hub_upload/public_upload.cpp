@@ -31,9 +31,15 @@ hub::HubSettings settings_for(const UploadOptions& options) {
 
 UploadResult upload(const std::filesystem::path& source, const std::string& repo,
                     const UploadOptions& options) {
-  hub::Observer observer{.stop = options.stop};
+  return hub::upload(source, repo, options, [&](const Message& message) {
+    if (options.notify) options.notify(message.line());
+  });
+}
+
+UploadResult hub::upload(const Path& source, const std::string& repo, const UploadOptions& options,
+                         const Notify& notify) {
+  hub::Observer observer{.notify = notify, .stop = options.stop};
   // By reference, so that a callback with state of its own sees all of its calls.
-  if (options.notify) observer.notify = std::cref(options.notify);
   if (options.progress) observer.progress = std::cref(options.progress);
   return hub::upload(settings_for(options), {options, source, repo}, observer);
 }

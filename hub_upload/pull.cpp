@@ -104,7 +104,7 @@ void check_replacements(ProgressBoard& board, const std::vector<Download>& neede
 // A job's output_dir may be the folder itself, lie above it, or be one of those that the pull writes into.
 std::unique_ptr<FolderClaim> claim_folder(const Path& folder, const std::vector<Download>& downloads,
                                           ProgressBoard& board) {
-  const ClaimOptions options{.notify = [&](const std::string& text) { board.say(text); }};
+  const ClaimOptions options{.notify = [&](const Message& message) { board.say(message); }};
   const auto refuse = [](const Path& taken) {
     throw InputError("a job is writing to {}; wait for it, or pull into another folder", taken.string());
   };

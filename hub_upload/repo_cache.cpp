@@ -87,7 +87,7 @@ CachedRepo CachedRepo::resolve(const HubSettings& settings, const RepoId& repo_i
     return newest;
   } catch (const Error& error) {
     if (!has_copy || observer.stop.stop_requested()) throw;
-    observer.notify(fmt::format("note: using the cached copy of {}; {}", repo_id.name, error.what()));
+    observer.notify(note("using the cached copy of {}; {}", repo_id.name, error.what()));
   }
   cached.find_uncached_files();
   return cached;

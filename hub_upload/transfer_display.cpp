@@ -119,12 +119,13 @@ std::vector<Progress> TransferLines::render(const TransferProgress& progress, in
   return lines;
 }
 
-Observer display_observer(ProgressDisplay& display) {
-  return {.notify = [&display](const std::string& message) { display.say(message); },
-          .progress =
-              [&display, lines = std::make_shared<TransferLines>()](const TransferProgress& progress) {
-                display.show_all(lines->render(progress, display.columns(), now_s()));
-              }};
+Observer display_observer(Feedback& feedback) {
+  ProgressDisplay& display = feedback.progress;
+  return {
+      .notify = feedback.notify,
+      .progress = [&display, lines = std::make_shared<TransferLines>()](const TransferProgress& progress) {
+        display.show_all(lines->render(progress, display.columns(), now_s()));
+      }};
 }
 
 }  // namespace zrun::hub

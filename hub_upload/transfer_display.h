@@ -3,7 +3,7 @@
 #include <deque>
 #include <map>
 
-#include "core/progress_display.h"
+#include "core/feedback.h"
 #include "hub_upload/api/progress_board.h"
 
 namespace zrun::hub {
@@ -36,6 +36,6 @@ class TransferLines {
 };
 
 // Shows a transfer on `display`, which must outlive it.
-Observer display_observer(ProgressDisplay& display);
+Observer display_observer(Feedback& feedback);
 
 }  // namespace zrun::hub

@@ -106,11 +106,11 @@ class Uploader {
         throw InputError("the .gitignore of {} excludes {}, so nothing was sent; remove that rule on the Hub",
                          options_.repo_name, printable_line(item->source.path_in_repo));
       }
-      board_.say(fmt::format("warning: NOT uploading {}, because the repository's .gitignore excludes it",
-                             printable_line(item->source.path_in_repo)));
+      board_.say(warning("NOT uploading {}, because the repository's .gitignore excludes it",
+                         printable_line(item->source.path_in_repo)));
     }
     if (ignored > most_named) {
-      board_.say(fmt::format("warning: and {} more like those", ignored - most_named));
+      board_.say(warning("and {} more like those", ignored - most_named));
     }
   }
 
@@ -262,8 +262,7 @@ UploadResult upload(const HubSettings& settings, const UploadRequest& options, c
   ProgressBoard board;
   UploadResult result;
   board.relay(observer, [&](const Stop& stop) {
-    const Selection selection(options, settings.token,
-                              [&](const std::string& message) { board.say(message); });
+    const Selection selection(options, settings.token, [&](const Message& message) { board.say(message); });
     require_valid(settings, options);
     Link link(settings, board);
     const std::optional<FileLock> lock = options.dry_run ? std::nullopt : claim(settings, options);

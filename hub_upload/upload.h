@@ -51,4 +51,8 @@ void prepare_repository(const HubSettings& settings, const UploadRequest& option
 // Whatever ends it early, calling it again goes on from where it was.
 UploadResult upload(const HubSettings& settings, const UploadRequest& options, const Observer& observer);
 
+// The public upload(), for a caller that wants each message with its level.
+UploadResult upload(const Path& source, const std::string& repo, const UploadOptions& options,
+                    const Notify& notify);
+
 }  // namespace zrun::hub

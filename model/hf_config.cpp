@@ -317,9 +317,8 @@ bool needs_more_positions(const JsonFields& config, int64_t sequence_len, const 
       }
     }
   }
-  notify(fmt::format(
-      "note: sequence_len is beyond the model's {} positions, so the saved or merged model gets {}: {}",
-      positions, positions_key, sequence_len));
+  notify(note("sequence_len is beyond the model's {} positions, so the saved or merged model gets {}: {}",
+              positions, positions_key, sequence_len));
   return true;
 }
 

@@ -5,7 +5,7 @@ find_package(nanobind 2.4 CONFIG REQUIRED)
 
 nanobind_add_module(zrun_python STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN zrun
   hosted_communicator.cpp module.cpp optimizer_binding.cpp upload_binding.cpp)
-target_link_libraries(zrun_python PRIVATE zrun_runtime)
+target_link_libraries(zrun_python PRIVATE zrun_api)
 # PyTorch brings its own oneDNN and protobuf, so nothing but the module's entry may be seen from outside.
 target_link_options(zrun_python PRIVATE LINKER:--exclude-libs,ALL)
 zrun_set_compile_options(zrun_python)

@@ -10,6 +10,8 @@
 #include <string>
 
 // The module zrun._native, which only the package's own Python calls. zrun/_native.pyi describes it.
+#include "core/message.h"
+
 namespace zrun::python {
 
 namespace nb = nanobind;
@@ -26,7 +28,7 @@ inline nb::object as_python_text(const std::string& text) {
 }
 
 // From any thread.
-void log_line(const std::string& line);
+void log_message(const Message& message);
 
 void bind_optimizer(nb::module_& module);
 void bind_upload(nb::module_& module);

@@ -16,10 +16,11 @@ void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
 
 }  // namespace
 
-void log_line(const std::string& line) {
+void log_message(const Message& message) {
   const nb::gil_scoped_acquire locked;
   try {
-    nb::module_::import_("zrun._reporting").attr("log")(as_python_text(line));
+    nb::module_::import_("zrun._reporting")
+        .attr("log")(as_python_text(message.line()), message.level != Level::info);
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("zrun's log");
   }

@@ -6,7 +6,7 @@
 #include "comm/rendezvous.h"
 #include "core/file_system.h"
 #include "python/hosted_communicator.h"
-#include "runtime/library/state.h"
+#include "runtime/api/state.h"
 
 namespace zrun::python {
 namespace {
@@ -45,10 +45,8 @@ struct BoundOptimizer {
 BoundJob join(const nb::object& peers) {
   std::unique_ptr<Communicator> hosted = peers.is_none() ? nullptr : make_hosted_communicator(peers);
   const nb::gil_scoped_release unlocked;
-  const JobOptions options{.notify = log_line};
-  if (!hosted) return {std::make_shared<Job>(options)};
-  return {std::make_shared<Job>(std::make_unique<detail::JobState>(
-      options, [&](const Notify& /*notify*/) { return std::move(hosted); }))};
+  return {std::make_shared<Job>(
+      std::make_unique<detail::JobState>(JobOptions().timeout, log_message, std::move(hosted)))};
 }
 
 nb::list exchange_bytes(const BoundJob& job, const nb::bytes& message) {

@@ -1,6 +1,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <zrun/upload.h>
 
+#include "hub_upload/upload.h"
 #include "python/bindings.h"
 
 namespace zrun::python {
@@ -37,12 +38,11 @@ nb::tuple upload_unlocked(const std::filesystem::path& source, const std::string
   read("private", options.insists_on_private);
   read("create_pr", options.create_pull_request);
   read("token", options.token);
-  options.notify = log_line;
   options.progress = [&](const TransferProgress& progress) { report_progress(report, progress); };
   UploadResult result;
   {
     const nb::gil_scoped_release unlocked;
-    result = upload(source, repo, options);
+    result = hub::upload(source, repo, options, log_message);
   }
   return nb::make_tuple(as_python_text(result.url), as_python_text(result.commit), result.committed,
                         result.sent_bytes);

@@ -13,7 +13,7 @@ target_compile_options(zrun_test_headers PRIVATE -O0)
 # Test cases, for the programs that link them.
 function(zrun_add_test_objects name)
   add_library(${name} OBJECT ${ARGN})
-  target_link_libraries(${name} PUBLIC zrun_runtime yaml-cpp::yaml-cpp Catch2::Catch2WithMain)
+  target_link_libraries(${name} PUBLIC zrun_api zrun_commands yaml-cpp::yaml-cpp Catch2::Catch2WithMain)
   target_compile_definitions(${name} PRIVATE ZRUN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   target_precompile_headers(${name} REUSE_FROM zrun_test_headers)
   target_compile_options(${name} PRIVATE -O0)
@@ -98,7 +98,7 @@ foreach(ranks 1 2 5)
 endforeach()
 
 add_executable(mpi_host drivers/mpi_host.cpp)
-target_link_libraries(mpi_host PRIVATE zrun_runtime MPI::MPI_CXX)
+target_link_libraries(mpi_host PRIVATE zrun_api MPI::MPI_CXX)
 zrun_set_compile_options(mpi_host)
 target_compile_options(mpi_host PRIVATE -O0)
 

@@ -38,10 +38,9 @@ class CpuDevice final : public Device {
     const size_t length = std::max<int64_t>(bytes, 1);
     void* memory = ::mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) {
-      throw SystemError(
-          "out of memory: a rank needs {}; lower micro_batch_size or sequence_len, set "
-          "gradient_checkpointing: true, or use a higher zero_stage on more ranks",
-          format_bytes(bytes));
+      throw OutOfMemory("out of memory: a rank needs " + format_bytes(bytes),
+                        "lower micro_batch_size or sequence_len, set gradient_checkpointing: true, or use a "
+                        "higher zero_stage on more ranks");
     }
     ::madvise(memory, length, MADV_HUGEPAGE);  // Only advice: fewer TLB misses in matrix products.
     return {static_cast<std::byte*>(memory), [length](std::byte* data) { ::munmap(data, length); }};

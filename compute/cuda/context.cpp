@@ -53,12 +53,12 @@ DeviceMemory Context::allocate(int64_t bytes) {
   if (status == cudaErrorMemoryAllocation) {
     cudaGetLastError();
     const GpuMemory now = gpu_memory(options_.index);
-    throw SystemError(
-        "out of memory on GPU {} ({}): a rank asked for {}, and {} of {} is free; lower micro_batch_size or "
-        "sequence_len, set gradient_checkpointing: true, use a higher zero_stage on more GPUs, or end other "
-        "programs on this GPU",
-        options_.index, info_.name, format_bytes(bytes), format_bytes(now.free_bytes),
-        format_bytes(now.total_bytes));
+    throw OutOfMemory(
+        fmt::format("out of memory on GPU {} ({}): a rank asked for {}, and {} of {} is free", options_.index,
+                    info_.name, format_bytes(bytes), format_bytes(now.free_bytes),
+                    format_bytes(now.total_bytes)),
+        "lower micro_batch_size or sequence_len, set gradient_checkpointing: true, use a higher "
+        "zero_stage on more GPUs, or end other programs on this GPU");
   }
   check(status, "allocate memory");
   return own(memory, cudaFree);
@@ -70,9 +70,8 @@ DeviceMemory Context::allocate_pinned(int64_t bytes) {
   const cudaError_t status = cudaMallocHost(&memory, bytes);
   if (status == cudaErrorMemoryAllocation) {
     cudaGetLastError();
-    throw SystemError(
-        "out of memory on the host: a rank cannot pin {}; offload less, or start fewer ranks on each host",
-        format_bytes(bytes));
+    throw OutOfMemory("out of memory on the host: a rank cannot pin " + format_bytes(bytes),
+                      "offload less, or start fewer ranks on each host");
   }
   check(status, "pin host memory");
   return own(memory, cudaFreeHost);

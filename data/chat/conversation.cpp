@@ -56,7 +56,7 @@ class ChatRow {
 };
 
 // Calls that follow each other, or an answer's text, are one turn of the model.
-void append_message(std::vector<Message>& messages, Message next) {
+void append_message(std::vector<ChatMessage>& messages, ChatMessage next) {
   const bool continues = !messages.empty() && messages.back().role() == "assistant" && next.is_bare_call &&
                          next.has_calls() && !next.has_reasoning() && next.flag == messages.back().flag &&
                          is_empty_text(next.fields.value("content", OrderedJson("")));
@@ -69,12 +69,12 @@ void append_message(std::vector<Message>& messages, Message next) {
   }
 }
 
-bool opens_with_system(const std::vector<Message>& messages) {
+bool opens_with_system(const std::vector<ChatMessage>& messages) {
   return !messages.empty() && is_among(messages.front().role(), {"system", "developer"});
 }
 
 // False if the chat has a system message that says something else.
-bool add_system_message(std::vector<Message>& messages, Message system) {
+bool add_system_message(std::vector<ChatMessage>& messages, ChatMessage system) {
   if (!opens_with_system(messages)) {
     messages.insert(messages.begin(), std::move(system));
     return true;
@@ -85,7 +85,7 @@ bool add_system_message(std::vector<Message>& messages, Message system) {
 }
 
 // Hermes' datasets have the tools in a column, and written out in the system message as the template would.
-bool lists_tools(const std::vector<Message>& messages, OrderedJson& tools,
+bool lists_tools(const std::vector<ChatMessage>& messages, OrderedJson& tools,
                  const ChatTemplate& chat_template) {
   if (!opens_with_system(messages) || !chat_template.mentions("<tools>")) return false;
   const OrderedJson system = messages.front().fields.value("content", OrderedJson());
@@ -98,7 +98,7 @@ bool lists_tools(const std::vector<Message>& messages, OrderedJson& tools,
          });
 }
 
-Turn describe_turn(const Message& message, const MessageReader& reader, const DatasetSource& source,
+Turn describe_turn(const ChatMessage& message, const MessageReader& reader, const DatasetSource& source,
                    Findings& findings) {
   const auto names_it = [&](const std::string& name) {
     const std::string role = reader.role_for(name);
@@ -129,9 +129,9 @@ Conversation read_conversation(OrderedJson columns, const std::string& origin, c
   Findings& findings = conversation.findings;
 
   MessageReader reader(options, chat_template, findings);
-  std::vector<Message> messages;
+  std::vector<ChatMessage> messages;
   for (size_t index = 0; index < given.size(); ++index) {
-    for (Message& message : reader.read(given[index], fmt::format("{}: message {}", origin, index + 1))) {
+    for (ChatMessage& message : reader.read(given[index], fmt::format("{}: message {}", origin, index + 1))) {
       append_message(messages, std::move(message));
     }
   }
@@ -143,7 +143,7 @@ Conversation read_conversation(OrderedJson columns, const std::string& origin, c
                                  reader.read({{"role", "system"}, {"content", system}}, origin).back())) {
     findings.push_back({Finding::Kind::lost_column, row.last_name()});
   }
-  for (const Message& message : messages) {
+  for (const ChatMessage& message : messages) {
     conversation.turns.push_back(describe_turn(message, reader, source, findings));
   }
   fit_messages(messages, conventions, origin);
@@ -158,7 +158,7 @@ Conversation read_conversation(OrderedJson columns, const std::string& origin, c
     if (!lists_tools(messages, tools, chat_template)) conversation.variables["tools"] = std::move(tools);
   }
   OrderedJson& listed = conversation.variables["messages"] = OrderedJson::array();
-  for (Message& message : messages) listed.push_back(std::move(message.fields));
+  for (ChatMessage& message : messages) listed.push_back(std::move(message.fields));
 
   for (const auto& [name, value] : row.rest().items()) {
     findings.push_back({Finding::Kind::unused_column, name});

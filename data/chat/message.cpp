@@ -7,7 +7,7 @@
 
 namespace zrun {
 
-bool Message::has_reasoning() const {
+bool ChatMessage::has_reasoning() const {
   return std::ranges::any_of(reasoning_keys, [&](std::string_view key) {
     return fields.contains(key) && !is_empty_text(fields[key]);
   });
@@ -52,7 +52,7 @@ OrderedJson MessageReader::with_standard_keys(const OrderedJson& given) const {
   return fields;
 }
 
-std::optional<bool> MessageReader::take_flag(Message& message, const OrderedJson& given,
+std::optional<bool> MessageReader::take_flag(ChatMessage& message, const OrderedJson& given,
                                              const std::string& origin) {
   const auto read_flag = [](const OrderedJson& flag) -> std::optional<bool> {
     if (flag == true || flag == 1) return true;
@@ -78,7 +78,7 @@ std::optional<bool> MessageReader::take_flag(Message& message, const OrderedJson
   return std::nullopt;
 }
 
-void MessageReader::read_calls(Message& message, const std::string& origin) const {
+void MessageReader::read_calls(ChatMessage& message, const std::string& origin) const {
   OrderedJson& fields = message.fields;
   for (const char* key : {"tool_calls", "function_call", "tool_call", "toolCalls"}) {
     if (!fields.contains(key)) continue;
@@ -95,11 +95,11 @@ void MessageReader::read_calls(Message& message, const std::string& origin) cons
   }
 }
 
-std::vector<Message> MessageReader::read(const OrderedJson& given, const std::string& origin) {
+std::vector<ChatMessage> MessageReader::read(const OrderedJson& given, const std::string& origin) {
   if (!given.is_object()) {
     throw InputError("{} must be an object with a role and content, not {}", origin, describe(Json(given)));
   }
-  Message message{.fields = with_standard_keys(given)};
+  ChatMessage message{.fields = with_standard_keys(given)};
   OrderedJson& fields = message.fields;
   if (!fields.value("role", OrderedJson()).is_string()) {
     throw InputError(
@@ -121,10 +121,10 @@ std::vector<Message> MessageReader::read(const OrderedJson& given, const std::st
   return split_content(std::move(message), origin);
 }
 
-std::vector<Message> MessageReader::split_content(Message message, const std::string& origin) {
+std::vector<ChatMessage> MessageReader::split_content(ChatMessage message, const std::string& origin) {
   OrderedJson& fields = message.fields;
   if (!fields.contains("content")) return {std::move(message)};
-  std::vector<Message> messages;
+  std::vector<ChatMessage> messages;
   const bool is_result = is_result_name(to_lower_ascii(message.given_role)) || message.role() == "tool";
   if (is_made_of_parts(fields["content"], is_result || message.is_bare_call)) {
     for (const OrderedJson& result : split_parts(fields, findings_, origin)) {

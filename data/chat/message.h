@@ -6,7 +6,7 @@
 namespace zrun {
 
 // A message of any dialect, with the standard keys: a role, content, and perhaps reasoning and tool_calls.
-struct Message {
+struct ChatMessage {
   const std::string& role() const { return fields["role"].get_ref<const std::string&>(); }
   bool has_calls() const { return fields.contains("tool_calls"); }
   bool has_reasoning() const;
@@ -26,16 +26,16 @@ class MessageReader {
       : options_(options), template_(chat_template), findings_(findings) {}
 
   // One message, unless its content has tool results, which become messages of their own.
-  std::vector<Message> read(const OrderedJson& given, const std::string& origin);
+  std::vector<ChatMessage> read(const OrderedJson& given, const std::string& origin);
 
   // The template's name for a role of the data or the config.
   std::string role_for(const std::string& name) const;
 
  private:
   OrderedJson with_standard_keys(const OrderedJson& given) const;
-  std::optional<bool> take_flag(Message& message, const OrderedJson& given, const std::string& origin);
-  std::vector<Message> split_content(Message message, const std::string& origin);
-  void read_calls(Message& message, const std::string& origin) const;
+  std::optional<bool> take_flag(ChatMessage& message, const OrderedJson& given, const std::string& origin);
+  std::vector<ChatMessage> split_content(ChatMessage message, const std::string& origin);
+  void read_calls(ChatMessage& message, const std::string& origin) const;
 
   const ChatOptions& options_;
   const ChatTemplate& template_;

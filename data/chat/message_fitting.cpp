@@ -45,10 +45,10 @@ void fit_call(OrderedJson& call, const Conventions& conventions, const std::stri
 }
 
 // Results follow their calls in order, so one that does not say which call it answers gets the next.
-void link_results(std::vector<Message>& messages, const Conventions& conventions) {
+void link_results(std::vector<ChatMessage>& messages, const Conventions& conventions) {
   std::deque<OrderedJson*> unanswered;
   int64_t calls = 0;
-  for (Message& message : messages) {
+  for (ChatMessage& message : messages) {
     if (message.has_calls()) {
       unanswered.clear();
       for (OrderedJson& call : message.fields["tool_calls"]) {
@@ -98,7 +98,7 @@ void fit_reasoning(OrderedJson& fields, const Conventions& conventions) {
   }
 }
 
-void fit_content(Message& message, const Conventions& conventions) {
+void fit_content(ChatMessage& message, const Conventions& conventions) {
   OrderedJson& fields = message.fields;
   const bool is_absent = !fields.contains("content");
   OrderedJson& content = fields["content"];
@@ -120,8 +120,9 @@ void fit_content(Message& message, const Conventions& conventions) {
 
 }  // namespace
 
-void fit_messages(std::vector<Message>& messages, const Conventions& conventions, const std::string& origin) {
-  for (Message& message : messages) {
+void fit_messages(std::vector<ChatMessage>& messages, const Conventions& conventions,
+                  const std::string& origin) {
+  for (ChatMessage& message : messages) {
     if (message.has_calls()) {
       for (OrderedJson& call : message.fields["tool_calls"]) fit_call(call, conventions, origin);
     }

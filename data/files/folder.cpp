@@ -224,11 +224,11 @@ void report_copies(const PathList& paths, const PathList& chosen, const DatasetS
            std::ranges::binary_search(chosen, Path(path).replace_extension().string());
   });
   if (copies.empty()) return;
-  notify(fmt::format(
-      "note: leaving out {} of the dataset {} whose name is that of a file in another format, {}{}; if it "
-      "holds other rows, add it as a dataset of its own",
-      format_count(std::ssize(copies), "file"), source.path, copies.size() > 1 ? "first " : "",
-      in_quotes(copies.front())));
+  notify(
+      note("leaving out {} of the dataset {} whose name is that of a file in another format, {}{}; if it "
+           "holds other rows, add it as a dataset of its own",
+           format_count(std::ssize(copies), "file"), source.path, copies.size() > 1 ? "first " : "",
+           in_quotes(copies.front())));
 }
 
 }  // namespace

@@ -68,7 +68,7 @@ HttpResponse Link::send(HttpRequest request, const Stop& stop) {
     hide_credential(request, response);
     if (response.mishap == Mishap::none) was_answered_ = true;
     if (const std::string warning = response.header("x-hf-warning"); !warning.empty()) {
-      say_once("warning: the Hub says: " + printable_line(warning));
+      say_once(zrun::warning("the Hub says: {}", printable_line(warning)));
     }
     if (should_follow(request, response)) {
       const std::optional<std::string> origin = origin_of(request.url);
@@ -135,9 +135,9 @@ void Link::look_for_newer_token(const Stop& stop) {
   login_check_s_ = 0;
 }
 
-void Link::say_once(const std::string& message) {
+void Link::say_once(const Message& message) {
   const std::scoped_lock lock(mutex_);
-  if (said_.insert(message).second) board_.say(message);
+  if (said_.insert(message.text).second) board_.say(message);
 }
 
 }  // namespace zrun::hub

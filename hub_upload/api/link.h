@@ -40,7 +40,7 @@ class Link {
   // Renews the budget of every request that is failing.
   void note_progress();
 
-  void say_once(const std::string& message);
+  void say_once(const Message& message);
 
  private:
   friend class Retry;

@@ -144,12 +144,11 @@ std::string renewed_login(Link& link, const std::string& token, const Stop& stop
     replace_secret(logins_path(file), text.str());
     // The user may have switched accounts.
     if (read_token_file(file) == token) replace_secret(file, renewed);
-    link.say_once(fmt::format("note: renewed the login in {}", file.string()));
+    link.say_once(note("renewed the login in {}", file.string()));
   } catch (const Error& error) {
     throw_if_stopped(stop);
-    link.say_once(
-        fmt::format("warning: the login in {} is in its last day or past it, and cannot be renewed: {}; {}",
-                    file.string(), error.what(), lasting_token_advice));
+    link.say_once(warning("the login in {} is in its last day or past it, and cannot be renewed: {}; {}",
+                          file.string(), error.what(), lasting_token_advice));
   }
   return renewed;
 }
@@ -165,9 +164,8 @@ void warn_of_expiring_login(Link& link, int64_t horizon_s) {
     expiry = expiry_of(login) ? expiry_of(login) : expiry_inside(token);
   }
   if (!expiry || *expiry - std::time(nullptr) > horizon_s) return;
-  link.say_once(
-      fmt::format("warning: the login in {} ends at {:%F %R} UTC and cannot be renewed from here; {}",
-                  settings.token_origin, fmt::gmtime(*expiry), lasting_token_advice));
+  link.say_once(warning("the login in {} ends at {:%F %R} UTC and cannot be renewed from here; {}",
+                        settings.token_origin, fmt::gmtime(*expiry), lasting_token_advice));
 }
 
 }  // namespace zrun::hub

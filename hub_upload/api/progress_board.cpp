@@ -19,18 +19,18 @@ void ProgressBoard::relay(const Observer& observer, const std::function<void(con
 
 void ProgressBoard::report(const Observer& observer) {
   std::unique_lock lock(mutex_);
-  const std::vector<std::string> messages = std::exchange(messages_, {});
+  const std::vector<Message> messages = std::exchange(messages_, {});
   TransferProgress progress = ended_;
   for (const Line* line : lines_) {
     progress.active.push_back(line->shown_);
     line->add_to(progress.total);
   }
   lock.unlock();
-  for (const std::string& message : messages) observer.notify(message);
+  for (const Message& message : messages) observer.notify(message);
   observer.progress(progress);
 }
 
-void ProgressBoard::say(std::string message) {
+void ProgressBoard::say(Message message) {
   const std::scoped_lock lock(mutex_);
   messages_.push_back(std::move(message));
 }

@@ -15,7 +15,7 @@ namespace zrun::hub {
 
 // The callbacks run on the thread that asked for the transfer.
 struct Observer {
-  Notify notify = [](const std::string& /*message*/) {};
+  Notify notify = [](const Message& /*message*/) {};
   std::function<void(const TransferProgress&)> progress = [](const TransferProgress& /*progress*/) {};
   Stop stop;
 };
@@ -26,7 +26,7 @@ class ProgressBoard {
   // Runs `work` on another thread, and tells `observer` what it posts here, ten times a second.
   void relay(const Observer& observer, const std::function<void(const Stop&)>& work);
 
-  void say(std::string message);
+  void say(Message message);
   void set_phase(std::string_view phase);
   void set_trouble(std::string trouble);
   void expect_files(int64_t files, int64_t bytes);
@@ -78,7 +78,7 @@ class ProgressBoard {
   void report(const Observer& observer);
 
   std::mutex mutex_;
-  std::vector<std::string> messages_;
+  std::vector<Message> messages_;
   std::list<const Line*> lines_;
   TransferProgress ended_{.total = {.phase = "starting"}};  // Without the lines that are on the board.
 };

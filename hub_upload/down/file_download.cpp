@@ -63,7 +63,7 @@ class Fetcher {
         }
       });
     } catch (const RangesIgnored&) {
-      link_.say_once("note: the server sends files only whole, so an interrupted one starts again");
+      link_.say_once(note("the server sends files only whole, so an interrupted one starts again"));
       line_.begin_transfer("fetching");
       const Gate::Pass connection = link_.pool().acquire(size(), stop);
       fetch_range({0, size()}, stop);

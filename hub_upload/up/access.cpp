@@ -95,9 +95,9 @@ void create_branch(const Destination& destination, const Stop& stop) {
 void warn_of_quota(ProgressBoard& board, int64_t total_bytes) {
   if (total_bytes <= free_private_bytes) return;
   board.say(
-      fmt::format("warning: these files have {:.1f} GB, and a free account may keep {} GB in private "
-                  "repositories; without a paid plan, upload fewer or use a public repository",
-                  static_cast<double>(total_bytes) / 1e9, free_private_bytes / 1'000'000'000));
+      warning("these files have {:.1f} GB, and a free account may keep {} GB in private "
+              "repositories; without a paid plan, upload fewer or use a public repository",
+              static_cast<double>(total_bytes) / 1e9, free_private_bytes / 1'000'000'000));
 }
 
 void require_valid_token(const Repo& repo, const Stop& stop) {
@@ -113,7 +113,7 @@ std::string_view visibility(bool is_public) { return is_public ? "public" : "pri
 void foresee_new_repo(const Repo& repo, bool is_public, const Stop& stop) {
   ProgressBoard& board = repo.link().board();
   if (repo.link().settings().token.empty()) {
-    board.say("warning: there is no token, so a private repository counts as missing");
+    board.say(warning("there is no token, so a private repository counts as missing"));
   } else {
     require_valid_token(repo, stop);
   }
@@ -125,7 +125,7 @@ void check_visibility(const Repo& repo, const Revision& head, const UploadReques
   if (!options.dry_run && (head.is_private || options.make_public)) request.close();
   if (head.is_private != options.make_public) return;
   const std::string& name = repo.id().name;
-  if (head.is_private) return repo.link().board().say(fmt::format("note: {} stays private", name));
+  if (head.is_private) return repo.link().board().say(note("{} stays private", name));
   const bool came_out_public = is_new || request.is_open();
   if (came_out_public || options.insists_on_private) {
     throw NotPrivate(
@@ -133,8 +133,7 @@ void check_visibility(const Repo& repo, const Revision& head, const UploadReques
         name, came_out_public ? "the Hub made it" : "it is", repo.web_url(), options.public_switch);
   }
   repo.link().board().say(
-      fmt::format("warning: {} is public, so anyone can read these files; {} silences this", name,
-                  options.public_switch));
+      warning("{} is public, so anyone can read these files; {} silences this", name, options.public_switch));
 }
 
 }  // namespace
@@ -170,7 +169,7 @@ std::optional<Revision> open_for_writing(const Destination& destination, const U
     create_as_asked(repo, options.make_public, stop);
     answer = repo.ask_for_revision(destination.revision, stop);
     if (lacks_repo(answer)) repo.revision_in(answer);  // It exists, but not for this token.
-    board.say(fmt::format("created the {} repository {}", visibility(options.make_public), repo.id().name));
+    board.say(note("created the {} repository {}", visibility(options.make_public), repo.id().name));
   }
   // The author of a pull request may add to it without the right to write to the repository.
   if (!destination.pull_request && !is_to_pull_request && !repo.link().settings().token.empty()) {

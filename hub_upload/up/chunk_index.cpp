@@ -22,8 +22,7 @@ ChunkIndex ChunkIndex::read(const Path& path) {
   ChunkIndex index;
   RecordLog log;
   std::error_code unreadable;
-  if (!std::filesystem::exists(path, unreadable) ||
-      !log.try_open(path, [](const std::string& /*trouble*/) {})) {
+  if (!std::filesystem::exists(path, unreadable) || !log.try_open(path, [](const Message& /*message*/) {})) {
     return index;
   }
   log.for_each([&](const std::string& bytes) {

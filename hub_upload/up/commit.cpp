@@ -196,8 +196,8 @@ void Committer::recover(const HttpResponse& reply, const Changes& part, bool is_
   may_have_committed_ |= leaves_outcome_open(reply);
   if (is_divisible && (reply.status == 504 || reply.status == 413)) {
     most_files_ = part.size() / 2;
-    repo_.link().board().say(fmt::format("note: a commit of {} was too much for the Hub, so they go in parts",
-                                         format_count(part.size(), "file")));
+    repo_.link().board().say(note("a commit of {} was too much for the Hub, so they go in parts",
+                                  format_count(part.size(), "file")));
     return retry.pause_after(reply);
   }
   const bool branch_moved = reply.status == 412;

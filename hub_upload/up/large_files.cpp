@@ -80,11 +80,11 @@ Path LargeFiles::journal_path_of(const SourceFile& source) const {
 }
 
 void LargeFiles::wait_for_log(RecordLog& log, const SourceFile& source, const Stop& stop) {
-  const auto warn = [this](const std::string& trouble) {
+  const auto warn = [this](const Message& trouble) {
     if (warned_of_disk_.exchange(true)) return;
-    link_.board().say(fmt::format(
-        "warning: {}; going on without a journal, so a restart would keep less. XDG_STATE_HOME moves it",
-        trouble));
+    link_.board().say(
+        warning("{}; going on without a journal, so a restart would keep less. XDG_STATE_HOME moves it",
+                trouble.text));
   };
   while (!log.try_open(journal_path_of(source), warn)) {
     link_.say_once(printable_line(source.path_in_repo) + ": waiting for another zupload that is sending it");
@@ -135,7 +135,7 @@ bool LargeFiles::try_xet(const std::function<void()>& send, const Stop& stop) {
     if (wanted_ == Transport::xet) throw WrongTransport(reason.what());
     const Gate::Pass alone = choosing_.enter(stop);
     if (std::exchange(xet_state_, XetState::absent) != XetState::absent) {
-      link_.board().say(fmt::format("note: large files go by LFS, because {}", reason.what()));
+      link_.board().say(note("large files go by LFS, because {}", reason.what()));
     }
     return false;
   }
@@ -231,7 +231,7 @@ void LargeFiles::send_batch_by_lfs(std::span<Item* const> batch, const Stop& sto
 
 void LargeFiles::shrink_journal(const Item& item) {
   RecordLog log;
-  if (log.try_open(journal_path_of(item.source), [](const std::string& /*trouble*/) {})) {
+  if (log.try_open(journal_path_of(item.source), [](const Message& /*message*/) {})) {
     Journal(log, destination_.repo.web_url(), item.source).reduce_to_digest();
   }
 }
@@ -267,13 +267,13 @@ bool LargeFiles::goes_by_xet(const Journal::Facts& facts, const Stop& stop) {
 LargeFiles::XetState LargeFiles::find_xet_state(const Stop& stop) {
   if (const std::optional<std::string> reason = xet_store_.why_not_offered(stop)) {
     if (wanted_ == Transport::xet) throw WrongTransport(*reason);
-    link_.board().say(fmt::format("note: {}, so large files go by LFS", *reason));
+    link_.board().say(note("{}, so large files go by LFS", *reason));
     return XetState::absent;
   }
   if (wanted_ == Transport::xet) return XetState::usable;
   // Firewalls often admit the Hub and its storage, but not the host of the Xet store.
   if (const std::optional<std::string> reason = xet_store_.why_not_reachable(stop)) {
-    link_.board().say(fmt::format("note: large files go by LFS, because {}", *reason));
+    link_.board().say(note("large files go by LFS, because {}", *reason));
     return XetState::unreachable;
   }
   return XetState::usable;

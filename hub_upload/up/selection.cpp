@@ -89,7 +89,7 @@ void Selection::add_source(std::string_view token) {
     }
     add_folder(options_.source, "", token);
     if (ignored_entries_ > most_named_as_ignored) {
-      notify_(fmt::format("warning: and {} more like those", ignored_entries_ - most_named_as_ignored));
+      notify_(warning("and {} more like those", ignored_entries_ - most_named_as_ignored));
     }
     if (source_is_empty_ && !deleted_.empty()) {
       throw InputError(
@@ -188,8 +188,7 @@ void Selection::add_entry(const Path& path, const std::string& relative, std::st
 
 void Selection::leave_out(const std::string& relative, std::string_view reason) {
   left_out_.insert(prefix_ + relative);
-  notify_(fmt::format("warning: leaving out {}: {}", printable_line((options_.source / relative).string()),
-                      reason));
+  notify_(warning("leaving out {}: {}", printable_line((options_.source / relative).string()), reason));
 }
 
 void Selection::note_ignored(const Path& path, const std::string& relative, bool is_folder) {
@@ -200,8 +199,7 @@ void Selection::note_ignored(const Path& path, const std::string& relative, bool
     ignored_.push_back({prefix_ + relative, size, FileAction::ignored});
   }
   if (++ignored_entries_ > most_named_as_ignored) return;
-  notify_(fmt::format("warning: NOT uploading {}, because the folder's .gitignore excludes it",
-                      printable_line(relative)));
+  notify_(warning("NOT uploading {}, because the folder's .gitignore excludes it", printable_line(relative)));
 }
 
 // "*" and "*.json" name nothing. A pattern must spell the telling name out.

@@ -237,7 +237,7 @@ class XetTransport::Sender {
   void save_index() {
     RecordLog log;
     const Path path = index_path(to_hex(job_.journal.facts().sha256));
-    if (!log.try_open(path, [](const std::string& /*trouble*/) {})) return;
+    if (!log.try_open(path, [](const Message& /*message*/) {})) return;
     log.clear();
     for_each_packing([&](Range /*range*/, const Packing& packing) {
       for (const Term& term : packing.terms) ChunkIndex::append(log, term);

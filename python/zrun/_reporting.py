@@ -19,6 +19,5 @@ class Error(RuntimeError):
         self.exit_status = exit_status
 
 
-def log(line: str) -> None:
-    level = logging.WARNING if line.startswith(("warning:", "note:")) else logging.INFO
-    logging.getLogger("zrun").log(level, "%s", line)
+def log(line: str, needs_attention: bool = True) -> None:
+    logging.getLogger("zrun").log(logging.WARNING if needs_attention else logging.INFO, "%s", line)

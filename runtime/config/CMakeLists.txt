@@ -1,3 +1,6 @@
-target_sources(zrun_runtime PRIVATE
-  config_checks.cpp config_file.cpp config_keys.cpp config_value.cpp dataset_keys.cpp deepspeed_config.cpp
-  deepspeed_section.cpp foreign_keys.cpp relaxed_json.cpp yaml_document.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+zrun_add_folder(config
+  SOURCES ${sources}
+  USES core proto compute sharding data
+  PRIVATE Boost::headers yaml-cpp::yaml-cpp)
+zrun_compile_in_groups(zrun_config FOLDERS .)

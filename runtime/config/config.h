@@ -26,7 +26,20 @@ struct TemplateChoice {
   std::optional<TemplateText> text() const;
 };
 
-struct LoraKeys {
+// Members are named after their keys. docs/configuration.md says what each key means.
+
+struct ModelSection {
+  Path base_model;
+  bool reinit_weights = false;
+  bool bf16 = true;
+  bool gradient_checkpointing = false;
+  bool activation_offloading = false;
+
+  DType weight_type() const { return bf16 ? DType::bf16 : DType::f32; }
+};
+
+struct AdapterSection {
+  bool enabled = false;
   std::optional<int64_t> rank;
   std::optional<double> alpha;
   std::optional<double> dropout;
@@ -35,20 +48,10 @@ struct LoraKeys {
   bool targets_linear = false;
   std::vector<std::string> target_modules;
   std::optional<Path> model_dir;
+  bool allow_other_base = false;
 };
 
-// A train.cfg. docs/configuration.md says what each key means.
-struct Config {
-  Path base_model;
-  bool reinit_weights = false;
-  bool bf16 = true;
-  bool gradient_checkpointing = false;
-  bool activation_offloading = false;
-
-  bool trains_lora = false;
-  LoraKeys lora;
-  bool allow_other_base = false;
-
+struct DataSection {
   std::vector<DatasetSource> datasets;  // With the next four keys applied to them.
   TemplateChoice chat_template;
   std::string chat_template_kwargs = "{}";
@@ -62,15 +65,22 @@ struct Config {
   std::optional<ExcessLength> excess_length_strategy;  // By default long rows are dropped, unless most are.
   bool shuffle_merged_datasets = true;
   double val_set_size = 0;
-  uint64_t seed = 42;
 
+  std::string end_token() const {
+    return special_tokens.contains("eos_token") ? special_tokens.at("eos_token") : "";
+  }
+};
+
+struct BatchSection {
   int64_t micro_batch_size = 1;
   bool chooses_micro_batch_size = false;
   std::optional<int64_t> gradient_accumulation_steps;
   std::optional<int64_t> global_batch_size;
   double num_epochs = 1;
   std::optional<int64_t> max_steps;
+};
 
+struct OptimizerSection {
   double learning_rate = 0;
   ScheduleKind lr_scheduler = ScheduleKind::cosine;
   std::optional<int64_t> warmup_steps;
@@ -79,21 +89,28 @@ struct Config {
   AdamWSettings adamw;
   std::optional<double> loss_watchdog_threshold;
   int64_t loss_watchdog_patience = 3;
+};
 
+struct ShardingSection {
   std::optional<Path> deepspeed;  // Its settings are already in the other members.
   int zero_stage = 2;
   std::optional<DType> optimizer_state;
   bool names_8bit_optimizer = false;
   DType gradient_dtype = DType::f32;
   bool offload_optimizer = false;
-  std::optional<int64_t> memory;
   Reduction reduction = Reduction::ordered;
+};
+
+struct HardwareSection {
+  std::optional<int64_t> memory;
   std::optional<DeviceKind> device;  // Absent for "auto".
   std::optional<int> threads;
   bool tf32 = false;
   std::chrono::seconds ddp_timeout{1800};
   std::optional<std::chrono::milliseconds> peer_timeout;
+};
 
+struct SavingSection {
   Path output_dir = "model-out";
   bool overwrite_output_dir = false;
   std::optional<Path> resume_from_checkpoint;
@@ -105,15 +122,24 @@ struct Config {
   std::chrono::seconds final_save_timeout{3600};
   std::optional<SaveStrategy> save_strategy;
   std::optional<int64_t> save_total_limit;
-  // Each is a number of steps, or below 1 a share of the run.
-  std::optional<double> save_steps;
+  std::optional<double> save_steps;        // A number of steps, or below 1 a fraction of the run.
+  std::optional<int64_t> saves_per_epoch;  // Already applied to save_steps.
+
+  bool keeps_rolling_checkpoint() const {
+    return max_unsaved_minutes > 0 && save_strategy != SaveStrategy::never && !save_only_model;
+  }
+};
+
+struct LoggingSection {
+  // Each is a number of steps, or below 1 a fraction of the run.
   std::optional<double> eval_steps;
   std::optional<double> logging_steps;
-  std::optional<int64_t> saves_per_epoch;  // These two are already in the steps.
-  std::optional<int64_t> evals_per_epoch;
+  std::optional<int64_t> evals_per_epoch;  // Already applied to eval_steps.
   bool use_tensorboard = false;
   bool profile = false;
+};
 
+struct PublishingSection {
   std::string hub_model_id;  // Empty for none.
   std::optional<bool> hub_private_repo;
   std::optional<HubStrategy> hub_strategy;
@@ -121,33 +147,44 @@ struct Config {
   std::optional<int64_t> hub_total_limit;
   std::optional<int64_t> hub_storage_limit;
 
-  bool keeps_rolling_checkpoint() const {
-    return max_unsaved_minutes > 0 && save_strategy != SaveStrategy::never && !save_only_model;
-  }
   bool publishes_saves() const { return !hub_model_id.empty() && hub_strategy != HubStrategy::end; }
   // With each save, as transformers does.
   bool publishes_unfinished_models() const { return publishes_saves() && hub_strategy.has_value(); }
-  bool publishes_checkpoints() const {
-    return publishes_saves() && (hub_strategy != HubStrategy::every_save || auto_resume_from_checkpoints);
-  }
-  bool resumes_from_hub() const { return publishes_saves() && auto_resume_from_checkpoints; }
+};
+
+// A train.cfg. Code that needs one section takes only that section.
+struct Config {
+  ModelSection model;
+  AdapterSection adapter;
+  DataSection data;
+  BatchSection batch;
+  OptimizerSection optimizer;
+  ShardingSection sharding;
+  HardwareSection hardware;
+  SavingSection saving;
+  LoggingSection logging;
+  PublishingSection publishing;
+  uint64_t seed = 42;
 
   std::vector<std::string> notices;
 
-  DType weight_type() const { return bf16 ? DType::bf16 : DType::f32; }
-  std::string end_token() const {
-    return special_tokens.contains("eos_token") ? special_tokens.at("eos_token") : "";
+  bool publishes_checkpoints() const {
+    return publishing.publishes_saves() &&
+           (publishing.hub_strategy != HubStrategy::every_save || saving.auto_resume_from_checkpoints);
+  }
+  bool resumes_from_hub() const {
+    return publishing.publishes_saves() && saving.auto_resume_from_checkpoints;
   }
   // An adapter stays fp32 over any model.
-  DType trained_type() const { return trains_lora ? DType::f32 : weight_type(); }
+  DType trained_type() const { return adapter.enabled ? DType::f32 : model.weight_type(); }
   DType state_type() const {
-    return optimizer_state.value_or(names_8bit_optimizer ? DType::int8 : trained_type());
+    return sharding.optimizer_state.value_or(sharding.names_8bit_optimizer ? DType::int8 : trained_type());
   }
-  // A pack counts as the rows of one micro-batch, and a step takes whole packs.
-  int64_t rows_in_step(int ranks) const {
-    const int64_t rows =
-        global_batch_size.value_or(micro_batch_size * gradient_accumulation_steps.value_or(1) * ranks);
-    return sample_packing ? round_up(rows, micro_batch_size) : rows;
+  // The global batch size. A pack counts as the samples of one micro-batch, and a step takes whole packs.
+  int64_t samples_in_step(int ranks) const {
+    const int64_t samples = batch.global_batch_size.value_or(
+        batch.micro_batch_size * batch.gradient_accumulation_steps.value_or(1) * ranks);
+    return data.sample_packing ? round_up(samples, batch.micro_batch_size) : samples;
   }
 };
 

@@ -6,12 +6,12 @@ namespace zrun {
 namespace {
 
 void check_lora_keys(const Config& config, std::vector<std::string>& faults) {
-  const LoraKeys& lora = config.lora;
-  if (!config.trains_lora) {
+  const AdapterSection& lora = config.adapter;
+  if (!config.adapter.enabled) {
     if (lora.model_dir) faults.emplace_back("lora_model_dir needs adapter: lora");
     return;
   }
-  if (config.reinit_weights) {
+  if (config.model.reinit_weights) {
     faults.emplace_back(
         "an adapter is of no use without its model, which reinit_weights would draw and never save; remove "
         "one");
@@ -29,13 +29,14 @@ void check_resolved_keys(const Config& config, const GivenKeys& given, std::vect
   for (const char* key : {"base_model_config", "tokenizer_config"}) {
     const auto own = given.find(key);
     if (own == given.end() || base == given.end() || base->second.is_flag ||
-        own->second.value.path() == config.base_model) {
+        own->second.value.path() == config.model.base_model) {
       continue;
     }
     faults.push_back(fmt::format(
         "{} other than base_model is not supported; copy its files into the model's folder", key));
   }
-  if (given.contains("batch_size") && !config.gradient_accumulation_steps && !config.global_batch_size) {
+  if (given.contains("batch_size") && !config.batch.gradient_accumulation_steps &&
+      !config.batch.global_batch_size) {
     faults.emplace_back(
         "batch_size is not supported alone; set gradient_accumulation_steps or global_batch_size");
   }
@@ -55,7 +56,7 @@ void apply_checkpoint_offloading(Config& config, const GivenKeys& given) {
   if (checkpointing == given.end() || !checkpointing->second.value.is("offload")) return;
   const auto own = given.find("activation_offloading");
   if (own != given.end() && own->second.is_flag) return;
-  if (!std::exchange(config.activation_offloading, true) && own != given.end()) {
+  if (!std::exchange(config.model.activation_offloading, true) && own != given.end()) {
     config.notices.emplace_back(
         "gradient_checkpointing: offload overrules activation_offloading: false; for no offloading, set "
         "gradient_checkpointing: true");
@@ -63,13 +64,14 @@ void apply_checkpoint_offloading(Config& config, const GivenKeys& given) {
 }
 
 void add_lora_notices(Config& config) {
-  const LoraKeys& lora = config.lora;
-  if (!config.trains_lora &&
+  const AdapterSection& lora = config.adapter;
+  if (!config.adapter.enabled &&
       (lora.rank || lora.alpha || lora.targets_linear || !lora.target_modules.empty() || lora.plus_ratio)) {
     config.notices.emplace_back(
         "without adapter: lora, the LoRA keys have no effect, and all weights are trained");
   }
-  if (config.trains_lora && lora.plus_ratio && std::exchange(config.adamw.weight_decay, 0) > 0) {
+  if (config.adapter.enabled && lora.plus_ratio &&
+      std::exchange(config.optimizer.adamw.weight_decay, 0) > 0) {
     config.notices.emplace_back("LoRA+ has no weight decay, as in PEFT, so weight_decay has no effect");
   }
 }
@@ -82,19 +84,21 @@ std::vector<std::string> faults_between_keys(const Config& config, const GivenKe
   const auto refuse_if = [&](bool holds, std::string text) {
     if (holds) faults.push_back(std::move(text));
   };
-  refuse_if(config.warmup_steps > 0 && config.warmup_ratio > 0, "set warmup_steps or warmup_ratio, not both");
-  refuse_if(config.save_strategy == SaveStrategy::steps && !config.save_steps && !config.saves_per_epoch,
+  refuse_if(config.optimizer.warmup_steps > 0 && config.optimizer.warmup_ratio > 0,
+            "set warmup_steps or warmup_ratio, not both");
+  refuse_if(config.saving.save_strategy == SaveStrategy::steps && !config.saving.save_steps &&
+                !config.saving.saves_per_epoch,
             "save_strategy: steps needs save_steps");
-  refuse_if(config.micro_batch_size * config.sequence_len > max_micro_batch_tokens,
+  refuse_if(config.batch.micro_batch_size * config.data.sequence_len > max_micro_batch_tokens,
             fmt::format("micro_batch_size times sequence_len is over the limit of {}; lower one",
                         max_micro_batch_tokens));
-  refuse_if(config.save_only_model && config.auto_resume_from_checkpoints,
+  refuse_if(config.saving.save_only_model && config.saving.auto_resume_from_checkpoints,
             "no run can resume from the checkpoints of save_only_model; remove it, or "
             "auto_resume_from_checkpoints");
   const auto shuffles_each = given.find("shuffle_before_merging_datasets");
   refuse_if(
       shuffles_each != given.end() && !shuffles_each->second.value.is_off() &&
-          !config.shuffle_merged_datasets,
+          !config.data.shuffle_merged_datasets,
       "shuffle_before_merging_datasets is not supported without shuffle_merged_datasets; shuffle the files "
       "themselves, or set shuffle_merged_datasets: true");
   if (required != RequiredKeys::for_merging) check_lora_keys(config, faults);
@@ -109,25 +113,28 @@ void settle_config(Config& config, const GivenKeys& given, const std::vector<std
   apply_checkpoint_offloading(config, given);
   note_if(!idle_keys.empty(),
           fmt::format("these keys have no effect in zrun: {}", fmt::join(idle_keys, ", ")));
-  note_if(
-      config.lr_scheduler == ScheduleKind::constant && (config.warmup_steps > 0 || config.warmup_ratio > 0),
-      "lr_scheduler: constant has no warm-up; use constant_with_warmup for one");
-  note_if(config.names_8bit_optimizer && config.state_type() != DType::int8,
+  note_if(config.optimizer.lr_scheduler == ScheduleKind::constant &&
+              (config.optimizer.warmup_steps > 0 || config.optimizer.warmup_ratio > 0),
+          "lr_scheduler: constant has no warm-up; use constant_with_warmup for one");
+  note_if(config.sharding.names_8bit_optimizer && config.state_type() != DType::int8,
           fmt::format("optimizer names 8-bit state, but optimizer_state decides: it is {}",
                       type_name(config.state_type())));
-  note_if(config.activation_offloading && !config.gradient_checkpointing,
+  note_if(config.model.activation_offloading && !config.model.gradient_checkpointing,
           "activation_offloading moves only the layers' inputs, so it saves little without "
           "gradient_checkpointing");
-  note_if(config.eval_steps && config.val_set_size == 0, "eval_steps has no effect without val_set_size");
-  note_if(config.save_steps && config.save_strategy == SaveStrategy::epoch,
+  note_if(config.logging.eval_steps && config.data.val_set_size == 0,
+          "eval_steps has no effect without val_set_size");
+  note_if(config.saving.save_steps && config.saving.save_strategy == SaveStrategy::epoch,
           "save_steps has no effect with save_strategy: epoch");
-  note_if(config.saves_per_epoch && config.save_steps, "saves_per_epoch has no effect beside save_steps");
-  note_if(config.evals_per_epoch && config.eval_steps, "evals_per_epoch has no effect beside eval_steps");
+  note_if(config.saving.saves_per_epoch && config.saving.save_steps,
+          "saves_per_epoch has no effect beside save_steps");
+  note_if(config.logging.evals_per_epoch && config.logging.eval_steps,
+          "evals_per_epoch has no effect beside eval_steps");
   if (!given.contains("save_steps")) {
-    apply_per_epoch(config.saves_per_epoch, config.num_epochs, config.save_steps);
+    apply_per_epoch(config.saving.saves_per_epoch, config.batch.num_epochs, config.saving.save_steps);
   }
   if (!given.contains("eval_steps")) {
-    apply_per_epoch(config.evals_per_epoch, config.num_epochs, config.eval_steps);
+    apply_per_epoch(config.logging.evals_per_epoch, config.batch.num_epochs, config.logging.eval_steps);
   }
   add_lora_notices(config);
 }

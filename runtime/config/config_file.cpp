@@ -106,7 +106,7 @@ class ConfigReader {
     for (const Setting& setting : settings_in(root, origin, true)) {
       if (!only_holds_anchors(document, setting.value.key())) apply(setting);
     }
-    if (config_.deepspeed) read_deepspeed_config(*config_.deepspeed);
+    if (config_.sharding.deepspeed) read_deepspeed_config(*config_.sharding.deepspeed);
     // A key with a fault of its own would only be reported twice here.
     if (faults_.empty() && unsupported_.empty()) check_together(origin);
 
@@ -216,7 +216,7 @@ class ConfigReader {
       if (required_ != RequiredKeys::for_training) break;
     }
     for (const std::string& text : faults_between_keys(config_, valid_, required_)) fault(text);
-    noting_faults(origin, [&] { config_.chat_template.text(); });
+    noting_faults(origin, [&] { config_.data.chat_template.text(); });
     if (!faults_.empty()) return;
     for (const auto& placed : datasets_) {
       noting_faults(placed.first, [&] { append_dataset(config_, placed.second); });

@@ -114,15 +114,15 @@ KeyEffect apply_dataset_key(DatasetEntry& entry, const ConfigValue& value) {
 
 void append_dataset(Config& config, DatasetEntry entry) {
   DatasetSource& source = entry.source;
-  source.train_on_inputs = config.train_on_inputs;
-  source.drops_long_rows = config.excess_length_strategy == ExcessLength::drop;
-  source.chat.eot_tokens = config.eot_tokens;
-  source.chat.template_variables = config.chat_template_kwargs;
+  source.train_on_inputs = config.data.train_on_inputs;
+  source.drops_long_rows = config.data.excess_length_strategy == ExcessLength::drop;
+  source.chat.eot_tokens = config.data.eot_tokens;
+  source.chat.template_variables = config.data.chat_template_kwargs;
   // axolotl writes this name into every dataset of a resolved config, even beside a template.
   if (entry.chat_template.name == "tokenizer_default") entry.chat_template.name.clear();
   source.chat.own_template = entry.chat_template.text();
-  if (!source.chat.own_template) source.chat.own_template = config.chat_template.text();
-  for (const Split& split : entry.splits) config.datasets.emplace_back(source).split = split;
+  if (!source.chat.own_template) source.chat.own_template = config.data.chat_template.text();
+  for (const Split& split : entry.splits) config.data.datasets.emplace_back(source).split = split;
 }
 
 std::vector<std::string_view> supported_dataset_keys() { return names_of<DatasetEntry>(dataset_keys); }

@@ -28,7 +28,8 @@ class Translator {
     read_optimizer(top.section("optimizer"));
     read_scheduler(top.section("scheduler"));
     read_other_keys(top);
-    if (!config_.optimizer_state && !config_.names_8bit_optimizer) config_.optimizer_state = DType::f32;
+    if (!config_.sharding.optimizer_state && !config_.sharding.names_8bit_optimizer)
+      config_.sharding.optimizer_state = DType::f32;
     note_idle_keys();
     return supplied_;
   }
@@ -81,13 +82,13 @@ class Translator {
     supply("gradient_accumulation_steps", top.explicit_value("gradient_accumulation_steps"));
     const std::optional<ConfigValue> total = top.explicit_value("train_batch_size");
     supply("global_batch_size", total);
-    if (!total || !config_.global_batch_size || findings_.faults.size() > earlier_faults) return;
-    const int64_t accumulation = config_.gradient_accumulation_steps.value_or(1);
-    if (*config_.global_batch_size % (config_.micro_batch_size * accumulation) == 0) return;
+    if (!total || !config_.batch.global_batch_size || findings_.faults.size() > earlier_faults) return;
+    const int64_t accumulation = config_.batch.gradient_accumulation_steps.value_or(1);
+    if (*config_.batch.global_batch_size % (config_.batch.micro_batch_size * accumulation) == 0) return;
     findings_.add_fault(
         fmt::format("train_batch_size is {}, which no number of ranks makes of micro_batch_size {} and "
                     "gradient_accumulation_steps {}; make them agree, or write \"auto\" here",
-                    *config_.global_batch_size, config_.micro_batch_size, accumulation));
+                    *config_.batch.global_batch_size, config_.batch.micro_batch_size, accumulation));
   }
 
   void read_types(Section& top) {
@@ -205,10 +206,10 @@ class Translator {
     const bool decays_gradient = type && type->is("adam") && mode && mode->is_off();
     const bool is_torch_adamw = !is_off(params.take("torch_adam")) && !decays_gradient;
     if (is_torch_adamw && params.take("weight_decay").is_null()) supply_default("weight_decay", 0.01);
-    if (config_.adamw.weight_decay > 0 && decays_gradient) {
+    if (config_.optimizer.adamw.weight_decay > 0 && decays_gradient) {
       findings_.add_fault(
           "optimizer.params.adam_w_mode false is not supported with a weight decay; remove it");
-    } else if (config_.adamw.weight_decay > 0) {
+    } else if (config_.optimizer.adamw.weight_decay > 0) {
       note(
           "zrun spares norm weights and biases the weight decay; DeepSpeed does so only if a script groups "
           "them");
@@ -241,10 +242,11 @@ class Translator {
     for (const ScheduleKind kind :
          {ScheduleKind::constant_with_warmup, ScheduleKind::linear, ScheduleKind::cosine}) {
       if (!type.is(to_lower_ascii(deepspeed_schedule_name(kind)))) continue;
-      if (const GivenKey* other = given("lr_scheduler"); other != nullptr && config_.lr_scheduler != kind) {
+      if (const GivenKey* other = given("lr_scheduler");
+          other != nullptr && config_.optimizer.lr_scheduler != kind) {
         noting_faults([&] { refuse_contradiction(type, *other, "remove one"); });
       }
-      config_.lr_scheduler = kind;
+      config_.optimizer.lr_scheduler = kind;
       return true;
     }
     findings_.add_fault(
@@ -257,7 +259,7 @@ class Translator {
     if (scheduler.empty() || !read_scheduler_type(scheduler)) return;
     Section params = scheduler.section("params");
     scheduler.refuse_the_rest();
-    DeepSpeedSchedule& schedule = config_.deepspeed_schedule.emplace();
+    DeepSpeedSchedule& schedule = config_.optimizer.deepspeed_schedule.emplace();
     const auto read_number = [&](std::string_view key, double& number) {
       noting_faults([&] {
         if (const std::optional<ConfigValue> value = params.explicit_value(key)) {
@@ -265,12 +267,12 @@ class Translator {
         }
       });
     };
-    if (config_.lr_scheduler == ScheduleKind::cosine) {
+    if (config_.optimizer.lr_scheduler == ScheduleKind::cosine) {
       read_number("warmup_min_ratio", schedule.warmup_min_ratio);
       read_number("cos_min_ratio", schedule.cos_min_ratio);
     } else {
       read_number("warmup_min_lr", schedule.warmup_min_lr);
-      const bool has_default = config_.lr_scheduler == ScheduleKind::linear;
+      const bool has_default = config_.optimizer.lr_scheduler == ScheduleKind::linear;
       supply("learning_rate", has_default ? value_or_default(params, "warmup_max_lr", 0.001)
                                           : params.explicit_value("warmup_max_lr"));
     }
@@ -279,7 +281,7 @@ class Translator {
       if (type) schedule.warms_up_linearly = type->choice<bool>({{"log", false}, {"linear", true}});
     });
     noting_faults([&] { read_warmup_steps(params); });
-    if (config_.lr_scheduler != ScheduleKind::constant_with_warmup) {
+    if (config_.optimizer.lr_scheduler != ScheduleKind::constant_with_warmup) {
       noting_faults([&] { schedule.total_num_steps = read_total_steps(params); });
     }
     params.require_default("last_batch_iteration", -1);
@@ -296,7 +298,7 @@ class Translator {
   void read_warmup_steps(Section& params) {
     const std::optional<ConfigValue> steps = value_or_default(params, "warmup_num_steps", 1000);
     if (const GivenKey* ratio = given("warmup_ratio");
-        steps && ratio != nullptr && config_.warmup_ratio > 0) {
+        steps && ratio != nullptr && config_.optimizer.warmup_ratio > 0) {
       refuse_contradiction(*steps, *ratio, "remove that, or write \"auto\" here");
     }
     supply("warmup_steps", steps);
@@ -310,12 +312,13 @@ class Translator {
     const std::optional<ConfigValue> value = params.explicit_value("total_num_steps");
     if (!value) return std::nullopt;
     const int64_t total = value->integer(1, max_steps);
-    if (!config_.max_steps && given("num_epochs") == nullptr) config_.max_steps = total;
-    if (const GivenKey* other = given("max_steps"); other != nullptr && config_.max_steps > total) {
+    if (!config_.batch.max_steps && given("num_epochs") == nullptr) config_.batch.max_steps = total;
+    if (const GivenKey* other = given("max_steps"); other != nullptr && config_.batch.max_steps > total) {
       refuse_contradiction(*value, *other, "make them agree, or write \"auto\" here");
     }
-    if (config_.max_steps && config_.max_steps < total) {
-      note(fmt::format("max_steps ends the run at step {} of a schedule of {}", *config_.max_steps, total));
+    if (config_.batch.max_steps && config_.batch.max_steps < total) {
+      note(fmt::format("max_steps ends the run at step {} of a schedule of {}", *config_.batch.max_steps,
+                       total));
     }
     return total;
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/library/state.h"
+#include "runtime/api/state.h"
 #include "test/support/ranks.h"
 
 namespace zrun::test {
@@ -11,7 +11,7 @@ auto on_jobs(int ranks, const Work& work) {
   std::vector<std::unique_ptr<Job>> jobs;
   for (std::unique_ptr<Communicator>& communicator : make_thread_communicators(ranks)) {
     jobs.push_back(std::make_unique<Job>(std::make_unique<detail::JobState>(
-        JobOptions{}, [&](const Notify& /*notify*/) { return std::move(communicator); })));
+        JobOptions().timeout, [](const Message& /*message*/) {}, std::move(communicator))));
   }
   return on_ranks(ranks, [&](const Communicator& thread) {
     try {

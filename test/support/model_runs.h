@@ -2,7 +2,7 @@
 
 #include <zrun/model.h>
 
-#include "runtime/library/state.h"
+#include "runtime/api/state.h"
 #include "test/support/scratch_folder.h"
 
 #include "test/support/library_ranks.h"

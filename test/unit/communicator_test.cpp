@@ -1,9 +1,9 @@
 #include <thread>
 
+#include "cli/doctor/collective_check.h"
 #include "comm/launcher.h"
 #include "comm/mpi_communicator.h"
 #include "comm/single_rank.h"
-#include "runtime/hardware/collective_check.h"
 #include "test/support/checks.h"
 #include "test/support/ranks.h"
 #include "test/support/workbench.h"

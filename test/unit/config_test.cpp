@@ -28,14 +28,14 @@ TEST_CASE("values are read as people type them", "[config]") {
       "max_steps: 10_000\r\nseed: 010\r\nsave_strategy: no\r\ngradient_checkpointing: Yes\r\n"
       "adapter:\r\nsample_packing: false\r\nwarmup_steps: ~\r\nflash_attention: true\r\n"
       "datasets: [{path: d, type: , split: train}]\r\n---\r\n");
-  CHECK(config.base_model == "模型 1");
-  CHECK(config.learning_rate == 2e-4);
-  CHECK(config.max_steps == 10000);
+  CHECK(config.model.base_model == "模型 1");
+  CHECK(config.optimizer.learning_rate == 2e-4);
+  CHECK(config.batch.max_steps == 10000);
   CHECK(config.seed == 10);
-  CHECK(config.save_strategy == SaveStrategy::never);
-  CHECK(config.gradient_checkpointing);
-  CHECK(!config.warmup_steps);
-  CHECK(config.datasets.at(0).type == RowType::tokenized);
+  CHECK(config.saving.save_strategy == SaveStrategy::never);
+  CHECK(config.model.gradient_checkpointing);
+  CHECK(!config.optimizer.warmup_steps);
+  CHECK(config.data.datasets.at(0).type == RowType::tokenized);
   CHECK(config.notices == std::vector<std::string>{"these keys have no effect in zrun: flash_attention"});
 }
 
@@ -46,20 +46,20 @@ TEST_CASE("flags replace the file's values, even wrong ones", "[config]") {
                                                        {"max_steps", ""},
                                                        {"output_dir", "a: #b"},
                                                        {"datasets", "[{path: x.txt, type: completion}]"}});
-  CHECK(config.zero_stage == 3);
-  CHECK(!config.max_steps);
-  CHECK(config.output_dir == "a: #b");
-  REQUIRE(config.datasets.size() == 1);
-  CHECK(config.datasets[0].path == "x.txt");
+  CHECK(config.sharding.zero_stage == 3);
+  CHECK(!config.batch.max_steps);
+  CHECK(config.saving.output_dir == "a: #b");
+  REQUIRE(config.data.datasets.size() == 1);
+  CHECK(config.data.datasets[0].path == "x.txt");
 }
 
 TEST_CASE("gradient_checkpointing: offload holds in any order of keys, but yields to a flag", "[config]") {
   const std::string offload = "gradient_checkpointing: offload\n";
   const std::string off = "activation_offloading: false\n";
-  CHECK(load(minimal + offload + off).activation_offloading);
-  CHECK(load(minimal + off + offload).activation_offloading);
-  CHECK(load(minimal + off, {{"gradient_checkpointing", "offload"}}).activation_offloading);
-  CHECK(!load(minimal + offload, {{"activation_offloading", "false"}}).activation_offloading);
+  CHECK(load(minimal + offload + off).model.activation_offloading);
+  CHECK(load(minimal + off + offload).model.activation_offloading);
+  CHECK(load(minimal + off, {{"gradient_checkpointing", "offload"}}).model.activation_offloading);
+  CHECK(!load(minimal + offload, {{"activation_offloading", "false"}}).model.activation_offloading);
   CHECK_THAT(load(minimal + offload + off).notices.at(0), ContainsSubstring("offload overrules"));
   CHECK(load(minimal + offload).notices.empty());
 }
@@ -114,17 +114,17 @@ TEST_CASE("a ds_config's explicit values become the run's", "[config]") {
           "optimizer": {"type": "Adam", "params": {"betas": [0.8, 0.9], "eps": 1e-6, "torch_adam": true}},
           "scheduler": {"type": "WarmupCosineLR", "params": {"total_num_steps": 5e3}}})",
       "bf16: auto\nlr_scheduler: cosine\nmicro_batch_size: 2.0");
-  CHECK(config.global_batch_size == 24);
-  CHECK(config.gradient_accumulation_steps == 3);
-  CHECK(config.adamw.max_grad_norm == 0);
-  CHECK(!config.bf16);
-  CHECK(config.zero_stage == 1);
-  CHECK(config.adamw.beta1 == 0.8);
-  CHECK(config.adamw.beta2 == 0.9);
-  CHECK(config.adamw.epsilon == 1e-6);
-  CHECK(config.adamw.weight_decay == 0.01);
-  CHECK(config.warmup_steps == 1000);
-  CHECK(config.max_steps == 5000);
+  CHECK(config.batch.global_batch_size == 24);
+  CHECK(config.batch.gradient_accumulation_steps == 3);
+  CHECK(config.optimizer.adamw.max_grad_norm == 0);
+  CHECK(!config.model.bf16);
+  CHECK(config.sharding.zero_stage == 1);
+  CHECK(config.optimizer.adamw.beta1 == 0.8);
+  CHECK(config.optimizer.adamw.beta2 == 0.9);
+  CHECK(config.optimizer.adamw.epsilon == 1e-6);
+  CHECK(config.optimizer.adamw.weight_decay == 0.01);
+  CHECK(config.optimizer.warmup_steps == 1000);
+  CHECK(config.batch.max_steps == 5000);
 }
 
 TEST_CASE("auto in a ds_config leaves train.cfg's values", "[config]") {
@@ -134,26 +134,26 @@ TEST_CASE("auto in a ds_config leaves train.cfg's values", "[config]") {
           "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_min_lr": "auto", "warmup_max_lr": "auto",
                         "warmup_num_steps": "auto", "total_num_steps": "auto"}}})",
       "max_grad_norm: 0.3\nadam_beta2: 0.95\nwarmup_ratio: 0.1");
-  CHECK(config.adamw.max_grad_norm == 0.3);
-  CHECK(config.adamw.beta2 == 0.95);
-  CHECK(config.learning_rate == 1e-5);
-  CHECK(config.zero_stage == 2);
-  CHECK(config.lr_scheduler == ScheduleKind::linear);
-  CHECK((!config.global_batch_size && !config.warmup_steps && !config.max_steps));
+  CHECK(config.optimizer.adamw.max_grad_norm == 0.3);
+  CHECK(config.optimizer.adamw.beta2 == 0.95);
+  CHECK(config.optimizer.learning_rate == 1e-5);
+  CHECK(config.sharding.zero_stage == 2);
+  CHECK(config.optimizer.lr_scheduler == ScheduleKind::linear);
+  CHECK((!config.batch.global_batch_size && !config.optimizer.warmup_steps && !config.batch.max_steps));
   CHECK(config.notices.empty());
 }
 
 TEST_CASE("with a ds_config the defaults are DeepSpeed's, and a flag chooses the stage", "[config]") {
   CHECK(load_with_deepspeed("{}").state_type() == DType::f32);
-  CHECK(load_with_deepspeed("{}").zero_stage == 0);
+  CHECK(load_with_deepspeed("{}").sharding.zero_stage == 0);
   CHECK(load_with_deepspeed("{}", "optimizer: adamw_8bit").state_type() == DType::int8);
   const std::string offloading = R"({"zero_optimization": {"offload_optimizer": {"device": "cpu"}}})";
-  CHECK(load_with_deepspeed(offloading).offload_optimizer);
-  CHECK(!load_with_deepspeed(offloading, "offload_optimizer: false").offload_optimizer);
+  CHECK(load_with_deepspeed(offloading).sharding.offload_optimizer);
+  CHECK(!load_with_deepspeed(offloading, "offload_optimizer: false").sharding.offload_optimizer);
   CHECK(load_with_deepspeed("{}", "optimizer_state: bf16").state_type() == DType::bf16);
-  CHECK(load_with_deepspeed("{}", "zero_stage: 3").zero_stage == 3);
-  CHECK(load_with_deepspeed(R"({"zero_optimization": {"stage": 3}})", "", {{"zero_stage", "1"}}).zero_stage ==
-        1);
+  CHECK(load_with_deepspeed("{}", "zero_stage: 3").sharding.zero_stage == 3);
+  CHECK(load_with_deepspeed(R"({"zero_optimization": {"stage": 3}})", "", {{"zero_stage", "1"}})
+            .sharding.zero_stage == 1);
   CHECK(load(minimal + "deepspeed: false").state_type() == DType::bf16);
 }
 
@@ -162,8 +162,8 @@ TEST_CASE("a ds_config is read as people type it", "[config]") {
       "\xef\xbb\xbf// \"a\r\n{ # b,\r\n \"_note\": \"http://c/*\\\",]#\", /* d\r\n*/ \"gradient_clipping\": "
       "\"0.5\",\r\n"
       "\"optimizer\": {\"type\": \"adamw\", \"params\": {\"betas\": [0.5, 0.6,], /**/},}, // e\r\n}\r\n");
-  CHECK(config.adamw.max_grad_norm == 0.5);
-  CHECK(config.adamw.beta2 == 0.6);
+  CHECK(config.optimizer.adamw.max_grad_norm == 0.5);
+  CHECK(config.optimizer.adamw.beta2 == 0.6);
 }
 
 TEST_CASE("a fault in a ds_config is named with the way out", "[config]") {
@@ -238,9 +238,9 @@ TEST_CASE("merge keys fill a mapping, and its own keys win", "[config]") {
       "seed: 5\n<<: [*short, *defaults]\nmicro_batch_size: *length\n" +
       minimal);
   CHECK(config.seed == 5);
-  CHECK(config.max_steps == 2);
-  CHECK(config.sequence_len == 20);
-  CHECK(config.micro_batch_size == 20);
+  CHECK(config.batch.max_steps == 2);
+  CHECK(config.data.sequence_len == 20);
+  CHECK(config.batch.micro_batch_size == 20);
 }
 
 TEST_CASE("an anchor hides no mistake", "[config]") {

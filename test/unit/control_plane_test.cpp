@@ -287,7 +287,7 @@ TEST_CASE("a wrong sum does not pass the next exchange, and one rank reports it"
   const Listener taken;
   std::atomic<int> reports = 0;
   std::atomic<int> warnings = 0;
-  const WatchOptions options{[&](const std::string&) { ++warnings; }, [&](const Error&) { ++reports; }};
+  const WatchOptions options{[&](const Message&) { ++warnings; }, [&](const Error&) { ++reports; }};
   const Texts errors = on_ranks(2, [&](Communicator& threads) -> std::string {
     const auto alarm = std::make_shared<Alarm>(threads.rank(), options);
     const auto job =

@@ -9,9 +9,9 @@
 #include "comm/single_rank.h"
 #include "compute/cuda/gpu.h"
 #include "compute/cuda/native.h"
-#include "runtime/hardware/kernel_check.h"
-#include "runtime/replica.h"
-#include "runtime/saving/state_transfer.h"
+#include "runtime/session/hardware/kernel_check.h"
+#include "runtime/session/replica.h"
+#include "runtime/session/state_transfer.h"
 #include "test/gpu_doubles/cublaslt.h"
 #include "test/gpu_doubles/machine.h"
 #include "test/support/checks.h"
@@ -164,7 +164,8 @@ TEST_CASE("out of memory names what was asked for and what was free", "[cuda_dev
 TEST_CASE("a product that cuBLASLt lacks is computed all the same, and reported once", "[cuda_device]") {
   const Setting fault("EMULATED_FAULT", GENERATE("no_algorithm", "late_refusal"));
   std::vector<std::string> notices;
-  Workbench bench(make_cuda_device({.notify = [&](const std::string& text) { notices.push_back(text); }}));
+  Workbench bench(
+      make_cuda_device({.notify = [&](const Message& message) { notices.push_back(message.text); }}));
   for (int64_t size = 1; size <= 12; ++size) {
     const op::Matmul product{bench.constant(DType::f32, size, size + 1, 2),
                              bench.constant(DType::f32, size + 1, 8, 3),

@@ -3,9 +3,9 @@
 #include <map>
 
 #include "core/json.h"
-#include "runtime/inputs/base_model.h"
-#include "runtime/replica.h"
-#include "runtime/saving/state_transfer.h"
+#include "runtime/session/inputs/base_model.h"
+#include "runtime/session/replica.h"
+#include "runtime/session/state_transfer.h"
 #include "test/support/checks.h"
 #include "test/support/ranks.h"
 #include "test/support/scratch_folder.h"

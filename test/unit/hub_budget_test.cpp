@@ -1,4 +1,4 @@
-#include "runtime/publishing/hub_budget.h"
+#include "runtime/train/publishing/hub_budget.h"
 
 #include <catch2/generators/catch_generators_range.hpp>
 #include <random>
@@ -13,8 +13,8 @@ TEST_CASE("the saves that go up leave room for the model, and are spread over th
   constexpr int64_t model_bytes = 10;
   std::mt19937 random(GENERATE(range(0, 200)));
   Config config;
-  config.hub_model_id = "org/run";
-  if (random() % 2 == 0) config.hub_total_limit = 1 + (random() % 3);
+  config.publishing.hub_model_id = "org/run";
+  if (random() % 2 == 0) config.publishing.hub_total_limit = 1 + (random() % 3);
   const StorageBudget budget(config, checkpoint_bytes, model_bytes);
   const int64_t saves = 1 + static_cast<int64_t>(random() % 40);
   const int64_t first_room = model_bytes + static_cast<int64_t>(random() % 400);
@@ -29,7 +29,7 @@ TEST_CASE("the saves that go up leave room for the model, and are spread over th
     CHECK(room >= model_bytes);
     ++sent;
     moment.sent_step = moment.step;
-    if (moment.saves_held == config.hub_total_limit) {
+    if (moment.saves_held == config.publishing.hub_total_limit) {
       room += checkpoint_bytes;
     } else {
       ++moment.saves_held;

@@ -32,7 +32,7 @@ const std::vector second_cut = chunks_of({{333, 901}});
 
 struct OpenLog : RecordLog {
   explicit OpenLog(const Path& path) {
-    REQUIRE(try_open(path, [](const std::string& trouble) { FAIL(trouble); }));
+    REQUIRE(try_open(path, [](const Message& trouble) { FAIL(trouble.text); }));
   }
 
   std::vector<std::string> records() {

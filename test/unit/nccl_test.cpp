@@ -2,12 +2,12 @@
 #include <latch>
 #include <thread>
 
+#include "cli/doctor/collective_check.h"
 #include "comm/launcher.h"
 #include "comm/nccl_communicator.h"
 #include "compute/cuda/gpu.h"
 #include "compute/cuda/native.h"
-#include "runtime/hardware/collective_check.h"
-#include "runtime/hardware/warm_up.h"
+#include "runtime/session/hardware/warm_up.h"
 #include "test/gpu_doubles/machine.h"
 #include "test/support/checks.h"
 #include "test/support/ranks.h"

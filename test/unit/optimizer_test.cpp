@@ -8,7 +8,7 @@
 
 #include "checkpoint/manifest.h"
 #include "core/random.h"
-#include "runtime/library/arguments.h"
+#include "runtime/api/arguments.h"
 #include "test/support/library_ranks.h"
 #include "test/support/scratch_folder.h"
 #include "test/support/uneven_device.h"

@@ -1,10 +1,10 @@
 #include <random>
 
+#include "cli/plan/estimate.h"
 #include "compute/cpu/cpu_device.h"
-#include "runtime/planning/estimate.h"
-#include "runtime/planning/fitting.h"
-#include "runtime/planning/host_memory.h"
-#include "runtime/saving/state_transfer.h"
+#include "runtime/session/planning/fitting.h"
+#include "runtime/session/planning/host_memory.h"
+#include "runtime/session/state_transfer.h"
 #include "test/support/checks.h"
 #include "test/support/ranks.h"
 #include "test/support/scratch_folder.h"
@@ -103,8 +103,8 @@ Seen take_two_steps(const RunShape& shape, Communicator& ranks) {
   draw_weights(replica.engine, shape.model->spec, shape.model->parameters, 1);
   replica.engine.publish_weights();
   MicroBatch full;
-  const std::vector<int32_t> tokens(shape.config.sequence_len, 1);
-  for (int64_t row = 0; row < shape.config.micro_batch_size; ++row) full.add_sample(tokens, tokens);
+  const std::vector<int32_t> tokens(shape.config.data.sequence_len, 1);
+  for (int64_t row = 0; row < shape.config.batch.micro_batch_size; ++row) full.add_sample(tokens, tokens);
   const Pass pass{shape.micro_batches(), replica.decoder.training_order(), [&](Round& round) {
                     replica.decoder.train(round, round.micro_batch() ? full : MicroBatch{}, 1);
                   }};
@@ -140,19 +140,17 @@ TEST_CASE("the plan is what a run allocates and sends, for any shape, stage and 
                     {"num_key_value_heads", from(1, 2)},
                     {"pad_token_id", 0},
                     {"tie_word_embeddings", coin()}});
-    const RunShape shape{&model,
-                         {.bf16 = coin(),
-                          .gradient_checkpointing = coin(),
-                          .activation_offloading = coin(),
-                          .sequence_len = from(2, 12),
-                          .micro_batch_size = from(1, 3),
-                          .global_batch_size = from(1, 14),
-                          .zero_stage = from(0, 3),
-                          .optimizer_state = std::array{DType::f32, DType::bf16, DType::int8}.at(from(0, 2)),
-                          .gradient_dtype = coin() ? DType::bf16 : DType::f32,
-                          .offload_optimizer = coin(),
-                          .reduction = coin() ? Reduction::ordered : Reduction::native},
-                         from(1, 5)};
+    const RunShape shape{
+        &model,
+        {.model = {.bf16 = coin(), .gradient_checkpointing = coin(), .activation_offloading = coin()},
+         .data = {.sequence_len = from(2, 12)},
+         .batch = {.micro_batch_size = from(1, 3), .global_batch_size = from(1, 14)},
+         .sharding = {.zero_stage = from(0, 3),
+                      .optimizer_state = std::array{DType::f32, DType::bf16, DType::int8}.at(from(0, 2)),
+                      .gradient_dtype = coin() ? DType::bf16 : DType::f32,
+                      .offload_optimizer = coin(),
+                      .reduction = coin() ? Reduction::ordered : Reduction::native}},
+        from(1, 5)};
     CAPTURE(trial);
     const std::vector<Seen> seen =
         on_ranks(shape.ranks, [&](Communicator& ranks) { return take_two_steps(shape, ranks); });
@@ -207,7 +205,7 @@ TEST_CASE("every remedy fits, and needs each of its changes", "[planning]") {
 
 TEST_CASE("a host that is too small for the offloaded state is named", "[planning]") {
   const BaseModel model = llama_7b();
-  const RunShape shape{&model, {.offload_optimizer = true}, 1, DeviceKind::cuda};
+  const RunShape shape{&model, {.sharding = {.offload_optimizer = true}}, 1, DeviceKind::cuda};
   const Capacity capacity{Room{80 * gibi, 0, "on the GPU"}, Room{8 * gibi, 0, "on the host"}};
   CHECK_THAT(refusal_of([&] { require_fit(shape, capacity, {}); }),
              ContainsSubstring("25.1 GiB of host memory, and 8.0 GiB on the host") &&
@@ -216,7 +214,7 @@ TEST_CASE("a host that is too small for the offloaded state is named", "[plannin
 
 TEST_CASE("NCCL's memory counts once: as estimated in a plan, and as measured in a run", "[planning]") {
   const BaseModel model = llama_7b();
-  RunShape shape{&model, {.zero_stage = 2}, 8, DeviceKind::cuda};
+  RunShape shape{&model, {.sharding = {.zero_stage = 2}}, 8, DeviceKind::cuda};
   const Footprint ordered = shape.footprint();
   CHECK(ordered.nccl_bytes >= 3'300'000'000);  // As NCCL's users have measured for an all-to-all on 8 GPUs.
   Capacity capacity = capacity_of(ordered.device_bytes() + (3 * gibi));
@@ -224,7 +222,7 @@ TEST_CASE("NCCL's memory counts once: as estimated in a plan, and as measured in
   CHECK_THAT(capacity.compare(ordered), ContainsSubstring("plus about 3.8 GiB for NCCL"));
   capacity.measured_nccl_estimate = ordered.nccl_bytes;
   CHECK(capacity.fit(ordered) == Fit::yes);
-  shape.config.reduction = Reduction::native;
+  shape.config.sharding.reduction = Reduction::native;
   CHECK(shape.footprint().nccl_bytes < ordered.nccl_bytes);
   shape.ranks = 1;
   CHECK(shape.footprint().nccl_bytes == 0);
@@ -232,21 +230,23 @@ TEST_CASE("NCCL's memory counts once: as estimated in a plan, and as measured in
 
 TEST_CASE("the chosen micro-batch fits, and fills a step's rounds evenly", "[planning]") {
   const BaseModel model = llama_7b();
-  RunShape shape{&model, {.sequence_len = 1024, .zero_stage = 3}, 8, DeviceKind::cuda};
+  RunShape shape{
+      &model, {.data = {.sequence_len = 1024}, .sharding = {.zero_stage = 3}}, 8, DeviceKind::cuda};
   CHECK(choose_micro_batch_size(shape, capacity_of(gibi)) == 1);
   CHECK(choose_micro_batch_size(shape, capacity_of(48 * gibi)) == 8);
   CHECK(choose_micro_batch_size(shape, capacity_of(4000 * gibi)) == 16);
-  shape.config.global_batch_size = 80;
+  shape.config.batch.global_batch_size = 80;
   CHECK(choose_micro_batch_size(shape, capacity_of(48 * gibi)) == 5);
   CHECK(choose_micro_batch_size(shape, capacity_of(4000 * gibi)) == 10);
 }
 
 TEST_CASE("an estimate hides traffic behind compute only as far as there is any", "[planning]") {
   const BaseModel model = llama_7b();
-  const RunShape shape{
-      &model,
-      {.sequence_len = 1024, .gradient_accumulation_steps = 4, .zero_stage = GENERATE(0, 1, 2, 3)},
-      8};
+  const RunShape shape{&model,
+                       {.data = {.sequence_len = 1024},
+                        .batch = {.gradient_accumulation_steps = 4},
+                        .sharding = {.zero_stage = GENERATE(0, 1, 2, 3)}},
+                       8};
   const Estimate fast = estimate_step(shape, {1e14, 1e15});
   CHECK_THAT(fast.step_s, WithinRel(6 * 6.74e9 * 4096 / 1e14, 0.02));
   const Estimate slow = estimate_step(shape, {1e14, 1e8});

@@ -7,9 +7,9 @@
 
 #include "checkpoint/output_folder.h"
 #include "checkpoint/saved_state.h"
+#include "comm/every_rank.h"
 #include "core/stopwatch.h"
-#include "runtime/job.h"
-#include "runtime/trainer.h"
+#include "runtime/train/trainer.h"
 #include "test/support/checks.h"
 #include "test/support/failing_files.h"
 #include "test/support/ranks.h"
@@ -24,10 +24,10 @@ using Texts = std::vector<std::string>;
 
 struct SavingFixture {
   SavingFixture() {
-    local_files().make_folders(config.base_model);
+    local_files().make_folders(config.model.base_model);
     folder.write("model/config.json", R"({"model_type": "llama", "vocab_size": 300, "hidden_size": 16,
         "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "tie_word_embeddings": true})");
-    config.datasets = {
+    config.data.datasets = {
         {folder.write("rows.jsonl", "{\"input_ids\": [1, 2, 3]}\n{\"input_ids\": [4, 5]}").string()}};
   }
 
@@ -53,30 +53,30 @@ struct SavingFixture {
   std::string uninterrupted_weights() {
     FailingFiles healthy;
     REQUIRE(run(config, healthy).empty());
-    std::string weights = weights_in(config.output_dir);
-    local_files().remove_all(config.output_dir);
+    std::string weights = weights_in(config.saving.output_dir);
+    local_files().remove_all(config.saving.output_dir);
     return weights;
   }
 
   // All that looks complete is whole, and the newest checkpoint leads to `want`. Returns its step, or 0.
   int64_t check_remains(const std::string& want) {
-    if (local_files().exists(config.output_dir / "config.json")) {
-      REQUIRE((weights_in(config.output_dir) == want));
+    if (local_files().exists(config.saving.output_dir / "config.json")) {
+      REQUIRE((weights_in(config.saving.output_dir) == want));
     }
-    const OutputFolder output(local_files(), config.output_dir);
+    const OutputFolder output(local_files(), config.saving.output_dir);
     const std::vector<int64_t> steps = output.checkpoint_steps();
     for (const int64_t step : steps) {
       REQUIRE(open_checkpoint(local_files(), output.checkpoint(step))->verify({}).empty());
     }
     if (steps.empty()) return 0;
     // Most faults leave the same few checkpoints, so each arrangement of them is resumed once.
-    if (!resumed.insert(local_files().list(config.output_dir)).second) return steps.back();
+    if (!resumed.insert(local_files().list(config.saving.output_dir)).second) return steps.back();
     Config again = config;
-    again.auto_resume_from_checkpoints = true;
+    again.saving.auto_resume_from_checkpoints = true;
     FailingFiles healthy;
     REQUIRE(run(again, healthy).empty());
-    REQUIRE((weights_in(config.output_dir) == want));
-    for (const std::string& name : local_files().list(config.output_dir)) {
+    REQUIRE((weights_in(config.saving.output_dir) == want));
+    for (const std::string& name : local_files().list(config.saving.output_dir)) {
       REQUIRE((!name.starts_with(".") || name == ".zrun-model.json"));
     }
     return steps.back();
@@ -87,17 +87,15 @@ struct SavingFixture {
   }
 
   ScratchFolder folder;
-  Config config{.base_model = folder.path() / "model",
-                .reinit_weights = true,
-                .dataset_prepared_path = folder.path() / "cache",
-                .sequence_len = 4,
-                .max_steps = 2,
-                .learning_rate = 0.01,
-                .threads = 1,
-                .output_dir = folder.path() / "out",
-                .final_save_timeout = 0s,
-                .save_total_limit = 1,
-                .save_steps = 1};
+  Config config{.model = {.base_model = folder.path() / "model", .reinit_weights = true},
+                .data = {.dataset_prepared_path = folder.path() / "cache", .sequence_len = 4},
+                .batch = {.max_steps = 2},
+                .optimizer = {.learning_rate = 0.01},
+                .hardware = {.threads = 1},
+                .saving = {.output_dir = folder.path() / "out",
+                           .final_save_timeout = 0s,
+                           .save_total_limit = 1,
+                           .save_steps = 1}};
   std::string log;
   std::function<void(std::string_view)> on_message = [](std::string_view /*text*/) {};
   std::set<Texts> resumed;
@@ -112,7 +110,7 @@ TEST_CASE_METHOD(SavingFixture, "a fault at any file operation leaves the old ch
   std::set<int64_t> survivors;
   for (int64_t operation = 0;; ++operation) {
     CAPTURE(fault, length, operation);
-    local_files().remove_all(config.output_dir);
+    local_files().remove_all(config.saving.output_dir);
     FailingFiles files({operation, operation + length}, fault);
     const std::string error = run(config, files);
     if (!files.has_failed()) break;
@@ -123,7 +121,7 @@ TEST_CASE_METHOD(SavingFixture, "a fault at any file operation leaves the old ch
     // Only a fault before the first step or in the last save may end a run.
     if (!error.empty() && has_said("step 1/2")) REQUIRE(has_said("step 2/2"));
     if (fault == Fault::full) {
-      for (const std::string& name : local_files().list(config.output_dir)) {
+      for (const std::string& name : local_files().list(config.saving.output_dir)) {
         if (has_said("step 1/2")) REQUIRE(!name.starts_with(".zrun-incomplete"));
       }
     }
@@ -140,7 +138,7 @@ TEST_CASE_METHOD(SavingFixture,
                  "a power loss after any file operation leaves the old checkpoint or the new one",
                  "[saving]") {
   const std::string want = uninterrupted_weights();
-  VolatileFiles files(config.output_dir);
+  VolatileFiles files(config.saving.output_dir);
   std::vector<size_t> announcements;
   on_message = [&](std::string_view text) {
     if (text.starts_with("saved")) announcements.push_back(files.history().size());
@@ -152,10 +150,10 @@ TEST_CASE_METHOD(SavingFixture,
   const std::vector<VolatileFiles::Image> history = files.history();
   for (size_t moment = 0; moment < history.size(); ++moment) {
     CAPTURE(moment);
-    local_files().remove_all(config.output_dir);
+    local_files().remove_all(config.saving.output_dir);
     for (const auto& [path, bytes] : history[moment]) {
-      local_files().make_folders((config.output_dir / path).parent_path());
-      folder.write((config.output_dir / path).string(), bytes);
+      local_files().make_folders((config.saving.output_dir / path).parent_path());
+      folder.write((config.saving.output_dir / path).string(), bytes);
     }
     // The three images of the last operation before an announcement must already hold its checkpoint.
     REQUIRE(check_remains(want) >=
@@ -166,13 +164,13 @@ TEST_CASE_METHOD(SavingFixture,
 
 TEST_CASE_METHOD(SavingFixture, "a write to the weights that is lost unnoticed is never published",
                  "[saving]") {
-  config.max_steps = 1;
-  config.lr_scheduler = ScheduleKind::constant;
-  config.save_strategy = GENERATE(SaveStrategy::never, SaveStrategy::steps);
+  config.batch.max_steps = 1;
+  config.optimizer.lr_scheduler = ScheduleKind::constant;
+  config.saving.save_strategy = GENERATE(SaveStrategy::never, SaveStrategy::steps);
   const std::string want = uninterrupted_weights();
   for (int lost = 0;; ++lost) {
     CAPTURE(lost);
-    local_files().remove_all(config.output_dir);
+    local_files().remove_all(config.saving.output_dir);
     std::atomic<int> writes = 0;
     FailingFiles files;
     files.loses_write = [&](const Path& path, int64_t /*offset*/) {
@@ -181,13 +179,13 @@ TEST_CASE_METHOD(SavingFixture, "a write to the weights that is lost unnoticed i
     const std::string error = run(config, files);
     if (writes <= lost) break;
     REQUIRE_THAT(log + error, ContainsSubstring("although all ranks have written it"));
-    REQUIRE(files.exists(config.output_dir / "config.json") == error.empty());
+    REQUIRE(files.exists(config.saving.output_dir / "config.json") == error.empty());
     check_remains(want);
   }
 }
 
 TEST_CASE_METHOD(SavingFixture, "no two saves have the same name, also across runs", "[saving]") {
-  config.overwrite_output_dir = true;
+  config.saving.overwrite_output_dir = true;
   std::mutex mutex;
   std::set<Path> names;
   FailingFiles files;
@@ -204,12 +202,12 @@ TEST_CASE_METHOD(SavingFixture, "a file system that loses a rank's bytes is refu
   FailingFiles files;
   files.loses_write = [](const Path& /*path*/, int64_t offset) { return offset > 0; };
   CHECK_THAT(run(config, files), ContainsSubstring("loses data when several hosts write parts of one file"));
-  CHECK(files.list(config.output_dir).empty());
+  CHECK(files.list(config.saving.output_dir).empty());
 }
 
 TEST_CASE_METHOD(SavingFixture, "a failed last save says what is left", "[saving]") {
-  config.max_steps = 3;
-  config.save_steps = 2;
+  config.batch.max_steps = 3;
+  config.saving.save_steps = 2;
   const auto [full_from, said] = GENERATE(
       table<std::string, std::string>({{"step 1/3", "The run has no checkpoint"},
                                        {"step 3/3", "checkpoint-2, so a resume repeats the steps after 2"}}));
@@ -221,9 +219,9 @@ TEST_CASE_METHOD(SavingFixture, "a failed last save says what is left", "[saving
 }
 
 TEST_CASE_METHOD(SavingFixture, "a disk without room for a rolling checkpoint gets a message", "[saving]") {
-  config.max_steps = 3;
-  config.save_steps = 3;
-  config.max_unsaved_minutes = 1e-9;
+  config.batch.max_steps = 3;
+  config.saving.save_steps = 3;
+  config.saving.max_unsaved_minutes = 1e-9;
   FailingFiles files;
   files.claimed_free_bytes = 150 * kibi;
   CHECK(run(config, files).empty());
@@ -254,16 +252,16 @@ TEST_CASE("a kill while a checkpoint is deleted loses none of the user's files",
 
 TEST_CASE_METHOD(SavingFixture, "training waits only for state that it would overwrite", "[saving]") {
   const std::string want = [&] {
-    config.max_steps = 5;
-    config.save_steps = 2;
-    config.save_total_limit.reset();
+    config.batch.max_steps = 5;
+    config.saving.save_steps = 2;
+    config.saving.save_total_limit.reset();
     return uninterrupted_weights();
   }();
   // The disk stands still until step 3 has been taken, or for long enough to show that it cannot be.
   const auto [from_copy, holds_writes] =
       GENERATE(table<bool, bool>({{false, false}, {false, true}, {true, true}}));
   const bool must_wait = holds_writes && !from_copy;
-  config.save_from_copy = from_copy;
+  config.saving.save_from_copy = from_copy;
   std::promise<void> step_taken;
   const std::shared_future<void> taken = step_taken.get_future();
   on_message = [&](std::string_view text) {
@@ -280,16 +278,16 @@ TEST_CASE_METHOD(SavingFixture, "training waits only for state that it would ove
 
   on_message = [](std::string_view /*text*/) {};
   for (const char* later : {"checkpoint-4", "checkpoint-5"}) {
-    local_files().remove_all(config.output_dir / later);
+    local_files().remove_all(config.saving.output_dir / later);
   }
   CHECK(check_remains(want) == 2);
 }
 
 TEST_CASE_METHOD(SavingFixture, "a checkpoint that does not fit names the shortfall, and is tried again",
                  "[saving]") {
-  config.max_steps = 12;
-  config.save_steps = 4;
-  config.save_total_limit.reset();
+  config.batch.max_steps = 12;
+  config.saving.save_steps = 4;
+  config.saving.save_total_limit.reset();
   FailingFiles files;
   on_message = [&](std::string_view text) {
     if (text.starts_with("step  4/")) files.claimed_free_bytes = 100;
@@ -299,13 +297,13 @@ TEST_CASE_METHOD(SavingFixture, "a checkpoint that does not fit names the shortf
   CHECK_THAT(log, ContainsSubstring("checkpoint of step 4 failed") &&
                       ContainsSubstring("checkpoint of step 5 failed") &&
                       ContainsSubstring("short: it has 100 B free"));
-  CHECK(OutputFolder(files, config.output_dir).checkpoint_steps() == std::vector<int64_t>{7, 8, 12});
+  CHECK(OutputFolder(files, config.saving.output_dir).checkpoint_steps() == std::vector<int64_t>{7, 8, 12});
 }
 
 TEST_CASE_METHOD(SavingFixture, "a checkpoint is published while the ranks are busy", "[saving]") {
   bool has_appeared = false;
-  config.save_from_copy = true;
-  config.max_steps = 3;
+  config.saving.save_from_copy = true;
+  config.batch.max_steps = 3;
   std::promise<void> step_taken;
   const std::shared_future<void> taken = step_taken.get_future();
   FailingFiles files;
@@ -316,7 +314,7 @@ TEST_CASE_METHOD(SavingFixture, "a checkpoint is published while the ranks are b
     if (!text.starts_with("step 2/3")) return;
     step_taken.set_value();
     for (const Stopwatch watch; !has_appeared && watch.seconds() < 60; std::this_thread::sleep_for(1ms)) {
-      has_appeared = local_files().exists(config.output_dir / "checkpoint-1");
+      has_appeared = local_files().exists(config.saving.output_dir / "checkpoint-1");
     }
   };
   CHECK(run(config, files).empty());
@@ -324,8 +322,8 @@ TEST_CASE_METHOD(SavingFixture, "a checkpoint is published while the ranks are b
 }
 
 TEST_CASE_METHOD(SavingFixture, "a run that could not save is refused before step 1", "[saving]") {
-  config.max_steps = 50;
-  config.save_total_limit.reset();
+  config.batch.max_steps = 50;
+  config.saving.save_total_limit.reset();
   FailingFiles files;
   files.claimed_free_bytes = 50 * kibi;
   CHECK_THAT(run(config, files), ContainsSubstring("short") && ContainsSubstring("save_strategy: no"));
@@ -338,7 +336,7 @@ TEST_CASE_METHOD(SavingFixture, "a run that could not save is refused before ste
 
 TEST_CASE_METHOD(SavingFixture, "a finished run waits for space rather than lose its work", "[saving]") {
   const std::string want = uninterrupted_weights();
-  config.final_save_timeout = 100s;
+  config.saving.final_save_timeout = 100s;
   FailingFiles files;
   on_message = [&](std::string_view text) {
     if (text.starts_with("step 2/2")) files.claimed_free_bytes = 0;
@@ -346,22 +344,22 @@ TEST_CASE_METHOD(SavingFixture, "a finished run waits for space rather than lose
   };
   CHECK(run(config, files).empty());
   CHECK_THAT(log, ContainsSubstring("will keep trying"));
-  CHECK((weights_in(config.output_dir) == want));
+  CHECK((weights_in(config.saving.output_dir) == want));
 }
 
 TEST_CASE_METHOD(SavingFixture, "save_total_limit spares the only checkpoint that opens", "[saving]") {
-  config.max_steps = 3;
+  config.batch.max_steps = 3;
   FailingFiles files;
   on_message = [&](std::string_view text) {
     for (const char* name : {"checkpoint-2", "checkpoint-3"}) {
       if (text.find(name) != std::string_view::npos) {
-        local_files().remove_all(config.output_dir / name / "model.safetensors");
+        local_files().remove_all(config.saving.output_dir / name / "model.safetensors");
       }
     }
   };
   CHECK(run(config, files).empty());
   CHECK_THAT(log, ContainsSubstring("old checkpoints were not deleted"));
-  CHECK(open_checkpoint(files, config.output_dir / "checkpoint-1")->verify({}).empty());
+  CHECK(open_checkpoint(files, config.saving.output_dir / "checkpoint-1")->verify({}).empty());
 }
 
 TEST_CASE("a kill while a model replaces an older one leaves the old or the new, never a mixture",

@@ -1,7 +1,7 @@
 #include <random>
 
-#include "runtime/hardware/host_cores.h"
-#include "runtime/reporting/training_log.h"
+#include "runtime/session/hardware/host_cores.h"
+#include "runtime/train/reporting/training_log.h"
 #include "sharding/layout.h"
 #include "test/support/checks.h"
 
@@ -38,7 +38,9 @@ TEST_CASE("parameters and gaps tile a unit, and so do the ranks' shares", "[shar
 
 TEST_CASE("rates, epochs and perplexities equal those of a real axolotl job's log", "[sharding]") {
   // Its warm-up of 16 steps is the default, and an epoch is 805 micro-batches of 6 rows, 3 to a step.
-  const StepPlan plan({.micro_batch_size = 6, .max_steps = 536, .learning_rate = 5e-5}, int64_t{805} * 6, 18);
+  const StepPlan plan(
+      {.batch = {.micro_batch_size = 6, .max_steps = 536}, .optimizer = {.learning_rate = 5e-5}},
+      int64_t{805} * 6, 18);
   CHECK(plan.learning_rate(1) == 0);
   CHECK(plan.learning_rate(17) == 5e-05);
   CHECK(plan.learning_rate(536) == 4.5624881569172885e-10);
@@ -81,8 +83,9 @@ TEST_CASE("rates equal those of DeepSpeed's schedulers", "[sharding]") {
 
 TEST_CASE("a DeepSpeed schedule warms up for two steps at least", "[sharding]") {
   const StepPlan plan(
-      {.max_steps = 9, .learning_rate = 1, .warmup_steps = 0, .deepspeed_schedule = DeepSpeedSchedule{}}, 10,
-      1);
+      {.batch = {.max_steps = 9},
+       .optimizer = {.learning_rate = 1, .warmup_steps = 0, .deepspeed_schedule = DeepSpeedSchedule{}}},
+      10, 1);
   CHECK(plan.learning_rate(2) == 0);
   CHECK(plan.learning_rate(3) == 1);
 }
@@ -96,7 +99,7 @@ TEST_CASE("warm-up follows axolotl's rule", "[sharding]") {
 }
 
 TEST_CASE("an epoch's last step takes the rows that are left", "[sharding]") {
-  const StepPlan plan({.num_epochs = 2.5, .save_steps = 0.5}, 10, 4);
+  const StepPlan plan({.batch = {.num_epochs = 2.5}, .saving = {.save_steps = 0.5}}, 10, 4);
   CHECK(plan.total_steps() == 8);
   CHECK(plan.positions(3) == Range{8, 10});
   CHECK(plan.positions(4) == Range{0, 4});

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "cli/merge/merge_plan.h"
+#include "compute/device.h"
+
+namespace zrun {
+
+// The safetensors files of a model with an adapter added in, made a bounded piece at a time.
+class MergedWeights {
+ public:
+  // Throws an InputError unless every tensor of the adapter has its place. `adapter` must outlive it.
+  MergedWeights(FileSystem& files, const Path& model_folder, const AdapterFiles& adapter, int threads);
+
+  const WeightFiles& model() const { return model_; }
+  const std::map<std::string, int64_t>& file_sizes() const { return file_sizes_; }
+  // The text of the index, for a model that needs one.
+  std::optional<std::string> index_json() const;
+  // Makes the text of the model's config.json fit the merged weights and the length that they were trained
+  // on.
+  void finish_config(std::string& text, int64_t sequence_len, const Notify& notify) const;
+
+  void write(const std::string& file_name, File& out,
+             const std::function<void(int64_t bytes)>& advance) const;
+
+ private:
+  using Sink = std::function<void(std::span<const std::byte>)>;
+
+  void lay_out_files();
+  void copy_tensor(const std::string& name, const Sink& sink) const;
+  void merge_tensor(const std::string& name, const TensorRecipe& recipe, const Sink& sink) const;
+  // `values` are these rows of a tensor.
+  void replace_token_rows(const TokenRows& tokens, Range rows, std::span<float> values) const;
+  void add_lora(const LoraModule& lora, std::vector<float>& right_factor, Range rows,
+                std::vector<float>& values) const;
+  std::vector<float> read_adapter(const std::string& name, Range elements) const;
+  // These columns of one of the adapter's matrices, as rows.
+  std::vector<float> read_transposed(const std::string& name, Range columns) const;
+
+  const AdapterFiles& adapter_;
+  std::string config_origin_;
+  Json config_;
+  WeightFiles model_;
+  MergePlan plan_;
+  std::map<std::string, std::vector<NamedTensor>> tensors_by_file_;
+  std::map<std::string, int64_t> file_sizes_;
+  std::unique_ptr<Device> device_;
+  std::unique_ptr<Stream> stream_;
+};
+
+}  // namespace zrun

@@ -1,0 +1,249 @@
+#include "cli/plan/plan.h"
+
+#include "compute/cuda/gpu.h"
+#include "core/file_operations.h"
+#include "runtime/session/inputs/tuned_model.h"
+#include "runtime/session/planning/fitting.h"
+#include "runtime/train/disk_budget.h"
+#include "runtime/train/publishing/hub_budget.h"
+#include "runtime/train/publishing/publisher.h"
+
+namespace zrun {
+namespace {
+
+constexpr std::array<std::pair<MemoryUse, const char*>, 5> uses{{{MemoryUse::weights, "weights"},
+                                                                 {MemoryUse::gradients, "gradients"},
+                                                                 {MemoryUse::optimizer_state, "state"},
+                                                                 {MemoryUse::activations, "activations"},
+                                                                 {MemoryUse::buffers, "buffers"}}};
+
+// Consecutive ranks with the same footprint.
+std::vector<Range> alike_ranks(const RunShape& shape) {
+  std::vector<Range> groups;
+  for (int first = 0; first < shape.ranks; first = static_cast<int>(groups.back().end)) {
+    const auto later = std::views::iota(first, shape.ranks);
+    const Footprint own = shape.footprint(first);
+    const auto end =
+        std::ranges::partition_point(later, [&](int rank) { return shape.footprint(rank) == own; });
+    groups.push_back({first, first + (end - later.begin())});
+  }
+  return groups;
+}
+
+class Planner {
+ public:
+  Planner(RunShape shape, Capacity capacity) : shape_(std::move(shape)), capacity_(std::move(capacity)) {}
+
+  PlanReport report(const std::optional<Rates>& rates) {
+    describe_run();
+    describe_memory();
+    describe_disk();
+    if (!shape_.config.publishing.hub_model_id.empty()) describe_hub();
+    describe_traffic();
+    if (rates) describe_estimates(*rates);
+    describe_fit();
+    return {std::move(text_), std::move(json_)};
+  }
+
+ private:
+  template <class... Args>
+  void line(std::string_view label, fmt::format_string<Args...> format, Args&&... args) {
+    text_ +=
+        fmt::format("{:<9}{}\n", label, printable_line(fmt::format(format, std::forward<Args>(args)...)));
+  }
+
+  void describe_run() {
+    const Config& config = shape_.config;
+    const ModelLayout& layout = shape_.model->parameters.model_layout();
+    const int64_t trained = shape_.model->parameters.layout.parameter_count();
+    const bool on_gpu = shape_.device == DeviceKind::cuda;
+    const int64_t idle = (shape_.rounds() * shape_.ranks) - shape_.micro_batches();
+    json_["parameters"] = layout.parameter_count();
+    json_["trained_parameters"] = trained;
+    json_["tensors"] = layout.parameters().size();
+    json_["ranks"] = shape_.ranks;
+    json_["device"] = on_gpu ? "cuda" : "cpu";
+    json_["zero_stage"] = config.sharding.zero_stage;
+    json_["micro_batch_size"] = config.batch.micro_batch_size;
+    json_["global_batch_size"] = config.samples_in_step(shape_.ranks);
+    json_["rounds"] = shape_.rounds();
+    json_["idle_ranks_in_last_round"] = idle;
+    line("model", "{}: {} in {}", config.model.base_model.string(),
+         format_count(layout.parameter_count(), "parameter"),
+         format_count(std::ssize(layout.parameters()), "tensor"));
+    if (config.adapter.enabled) line("adapter", "LoRA, with {} in fp32", format_count(trained, "parameter"));
+    line("ranks", "{} on {}", format_count(shape_.ranks),
+         on_gpu ? "GPUs" : "CPUs (--device=cuda plans for GPUs)");
+    line("engine", "ZeRO stage {}; {} weights, {} gradients, {} state", config.sharding.zero_stage,
+         type_name(config.model.weight_type()), type_name(config.sharding.gradient_dtype),
+         type_name(config.state_type()));
+    line("step", "{} of up to {}, in {} of {}{}", format_count(config.samples_in_step(shape_.ranks), "row"),
+         format_count(config.data.sequence_len, "token"), format_count(shape_.rounds(), "round"),
+         format_count(config.batch.micro_batch_size, "row") + " a rank",
+         config.batch.chooses_micro_batch_size ? " (chosen)" : "");
+    if (idle > 0) line("", "{} idle in the last round", format_count(idle, "rank"));
+  }
+
+  void describe_memory() {
+    const Footprint largest = shape_.footprint();
+    json_["peak_bytes"] = largest.device_bytes();
+    json_["host_bytes"] = largest.host_bytes();
+    json_["nccl_bytes"] = largest.nccl_bytes;
+    const auto cell = [](std::string_view words) { return fmt::format("{:>12}", words); };
+    std::string heading;
+    for (const auto& [use, name] : uses) heading += cell(name);
+    line("memory", "{:<14}{}{}", "ranks", heading, cell("total"));
+    for (const Range group : alike_ranks(shape_)) {
+      const Footprint own = shape_.footprint(static_cast<int>(group.begin));
+      OrderedJson entry{{"first_rank", group.begin}, {"last_rank", group.end - 1}};
+      std::string cells;
+      for (const auto& [use, name] : uses) {
+        entry[fmt::format("{}_bytes", name)] = own.arena.bytes(use);
+        cells += cell(format_bytes(own.arena.bytes(use)));
+      }
+      entry["offloaded_state_bytes"] = own.arena.pinned_bytes(MemoryUse::optimizer_state);
+      entry["offloaded_activations_bytes"] = own.arena.pinned_bytes(MemoryUse::activations);
+      entry["save_copy_bytes"] = own.save_copy_bytes;
+      entry["peak_bytes"] = own.device_bytes();
+      json_["memory"].push_back(entry);
+      line("", "{:<14}{}{}",
+           group.size() > 1 ? fmt::format("{}-{}", group.begin, group.end - 1) : std::to_string(group.begin),
+           cells, cell(format_bytes(own.arena.total_bytes())));
+    }
+    if (largest.beside_bytes() == 0) return;
+    line("host", "beside that, a rank has up to {} of state, {} of activations and {} for saving",
+         format_bytes(largest.arena.pinned_bytes(MemoryUse::optimizer_state)),
+         format_bytes(largest.arena.pinned_bytes(MemoryUse::activations)),
+         format_bytes(largest.save_copy_bytes));
+  }
+
+  // Without max_steps and save_steps, the number of checkpoints may depend on the data.
+  std::optional<int64_t> checkpoints_written() const {
+    const Config& config = shape_.config;
+    if (config.saving.save_strategy == SaveStrategy::never) return 0;
+    if (config.saving.save_steps && config.saving.save_strategy != SaveStrategy::epoch) {
+      if (config.batch.max_steps)
+        return ceil_div(*config.batch.max_steps, StepPlan(config, 1, 1).save_interval());
+      if (*config.saving.save_steps < 1) {
+        return static_cast<int64_t>(std::ceil(std::min(1 / *config.saving.save_steps, 1e12)));
+      }
+    } else if (!config.batch.max_steps) {
+      return static_cast<int64_t>(std::ceil(std::min(config.batch.num_epochs, 1e12)));
+    }
+    return std::nullopt;
+  }
+
+  void describe_disk() {
+    const ResultSizes sizes =
+        result_sizes(*shape_.model, shape_.sharding(), shape_.config.saving.save_only_model);
+    const std::optional<int64_t> limit = shape_.config.saving.save_total_limit;
+    std::optional<int64_t> written = checkpoints_written();
+    if (!written && limit) written = *limit + 1;
+    json_["checkpoint_bytes"] = sizes.checkpoint_bytes;
+    json_["model_bytes"] = sizes.model_bytes;
+    json_["disk_bytes"] = nullptr;
+    line("disk", "{} a checkpoint, and {} for the model", format_bytes(sizes.checkpoint_bytes),
+         format_bytes(sizes.model_bytes));
+    if (!written) {
+      return line("", "the data decides the number of checkpoints; save_total_limit would bound it");
+    }
+    const int64_t most = sizes.most_bytes(*written, limit.value_or(*written));
+    const std::optional<int64_t> available =
+        shape_.config.hardware.memory ? std::nullopt
+                                      : free_bytes_for(local_files(), shape_.config.saving.output_dir);
+    json_["disk_bytes"] = most;
+    line("", "{} at most{}", format_bytes(most),
+         available
+             ? fmt::format(", and {}{} is free", *available < most ? "ONLY " : "", format_bytes(*available))
+             : "");
+  }
+
+  void describe_hub() {
+    const Config& config = shape_.config;
+    const ResultSizes sizes = result_sizes(*shape_.model, shape_.sharding(), config.saving.save_only_model);
+    const StorageBudget budget(config, sizes.checkpoint_bytes, sizes.model_bytes);
+    const std::optional<int64_t> saves = config.publishing.publishes_saves() ? checkpoints_written() : 0;
+    const std::optional<int64_t> room = ask_for_room_on_hub(config);
+    json_["hub_bytes"] = saves ? OrderedJson(budget.needed_bytes(*saves)) : OrderedJson();
+    json_["hub_available_bytes"] = room ? OrderedJson(*room) : OrderedJson();
+    line("hub", "{}", budget.forecast(saves, room));
+  }
+
+  void describe_traffic() {
+    const Traffic traffic = traffic_of(shape_);
+    json_["traffic_bytes"] = traffic.total_bytes();
+    if (shape_.ranks == 1) return;
+    line("traffic", "a rank sends {} a step: {} of gradients and {} of weights",
+         format_bytes(traffic.total_bytes()), format_bytes(traffic.gradient_bytes),
+         format_bytes(traffic.weight_bytes));
+  }
+
+  void describe_estimates(const Rates& rates) {
+    line("estimate", "from the given rates, not measured{}",
+         rates.link_bytes ? "" : "; without --link, traffic counts as free");
+    line("", "{:>8}{:>12}{:>12}{:>12}{:>14}{:>9}", "ranks", "compute s", "traffic s", "step s", "tokens/s",
+         "scaling");
+    RunShape scaled = shape_;
+    scaled.ranks = 1;
+    const double alone = estimate_step(scaled, rates).tokens_per_second;
+    for (;; scaled.ranks = std::min(2 * scaled.ranks, shape_.ranks)) {
+      const Estimate step = estimate_step(scaled, rates);
+      const double scaling = step.tokens_per_second / alone / step.ranks;
+      json_["estimates"].push_back({{"ranks", step.ranks},
+                                    {"compute_seconds", step.compute_s},
+                                    {"traffic_seconds", step.traffic_s},
+                                    {"step_seconds", step.step_s},
+                                    {"tokens_per_second", step.tokens_per_second},
+                                    {"scaling", scaling}});
+      line("", "{:>8}{:>12.3g}{:>12.3g}{:>12.3g}{:>14}{:>8.0f}%", step.ranks, step.compute_s, step.traffic_s,
+           step.step_s, format_count(std::llround(step.tokens_per_second)), 100 * scaling);
+      if (scaled.ranks == shape_.ranks) return;
+    }
+  }
+
+  void describe_fit() {
+    const Footprint footprint = shape_.footprint();
+    const Fit fit = capacity_.fit(footprint);
+    json_["available_bytes"] = capacity_.device ? OrderedJson(capacity_.device->bytes) : OrderedJson();
+    json_["fits"] = capacity_.device ? OrderedJson(fit != Fit::no) : OrderedJson();
+    json_["remedies"] = OrderedJson::array();
+    if (!capacity_.device) return line("fits", "not known: {}; give --memory", capacity_.compare(footprint));
+    line("fits", "{}: {}", std::array{"NO", "barely", "yes"}.at(static_cast<size_t>(fit)),
+         capacity_.compare(footprint));
+    if (fit == Fit::yes) return;
+    const std::vector<Remedy> remedies = find_remedies(shape_, capacity_);
+    for (const std::string& advice : advice_lines(shape_, capacity_, remedies)) line("", "{}", advice);
+    for (const Remedy& remedy : remedies) {
+      json_["remedies"].push_back(
+          {{"ranks", remedy.ranks}, {"flags", remedy.flags}, {"peak_bytes", remedy.device_bytes}});
+    }
+  }
+
+  RunShape shape_;
+  Capacity capacity_;
+  std::string text_;
+  OrderedJson json_;
+};
+
+}  // namespace
+
+PlanReport plan_run(const Config& config, const PlanRequest& request, const Console& console) {
+  Feedback feedback(console);
+  for (const std::string& notice : config.notices) feedback.notify(note("{}", notice));
+  if (!config.batch.global_batch_size && config.samples_in_step(1) > (int64_t{1} << 48) / request.ranks) {
+    throw InputError("a step would have over 2^48 rows; lower gradient_accumulation_steps");
+  }
+  TunedModel model = describe_tuned_model(
+      config, ModelOrigin::find(config.model.base_model, feedback).folder(), feedback.notify);
+  if (!config.model.reinit_weights) model.untie_head_by_local_weights(feedback.notify);
+  const bool on_gpu =
+      config.hardware.device ? *config.hardware.device == DeviceKind::cuda : survey_gpus().usable();
+  RunShape shape{&model, config, request.ranks, on_gpu ? DeviceKind::cuda : DeviceKind::cpu};
+  const Capacity capacity = expected_capacity(shape);
+  if (config.batch.chooses_micro_batch_size) {
+    shape.config.batch.micro_batch_size = choose_micro_batch_size(shape, capacity);
+  }
+  return Planner(shape, capacity).report(request.rates);
+}
+
+}  // namespace zrun

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "cli/plan/estimate.h"
+#include "core/feedback.h"
+#include "core/json.h"
+
+namespace zrun {
+
+struct PlanRequest {
+  int ranks = 1;
+  std::optional<Rates> rates;
+};
+
+// The same facts for people and for programs.
+struct PlanReport {
+  std::string text;
+  OrderedJson json;
+};
+
+// `zrun plan`. It reads neither the weights nor the data.
+PlanReport plan_run(const Config& config, const PlanRequest& request, const Console& console);
+
+}  // namespace zrun

@@ -1,0 +1,170 @@
+#include "cli/probe/probe.h"
+
+#include "cli/probe/probe_report.h"
+#include "comm/every_rank.h"
+#include "core/stopwatch.h"
+#include "runtime/train/setup/launched_rank.h"
+#include "runtime/train/setup/run_facts.h"
+#include "runtime/train/training_step.h"
+
+namespace zrun {
+namespace {
+
+constexpr int64_t timed_updates = 2;
+constexpr int64_t largest_default_size = 64;
+
+// The run is set up for size 1, so that a size which does not fit is a result and no refusal.
+Config smallest_run(Config config) {
+  config.batch.micro_batch_size = 1;
+  config.batch.chooses_micro_batch_size = false;
+  return config;
+}
+
+class Prober {
+ public:
+  Prober(const Config& config, std::vector<int64_t> sizes, LaunchedRank& rank)
+      : configured_(config),
+        sizes_(std::move(sizes)),
+        communicator_(rank.job()),
+        feedback_(rank.feedback()),
+        gpu_(choose_gpu(config.hardware.device, communicator_, feedback_.notify)),
+        setup_(smallest_run(config), {}, gpu_, rank) {}
+
+  void run(const PrintLine& print) {
+    require_ranks_to_agree(setup_, communicator_);
+    on_first_rank(communicator_, [&] { local_files().make_folders(configured_.saving.output_dir); });
+    const Hardware& hardware = setup_.hardware;
+    ProbeReport report(setup_, hardware.device().description(), print);
+    for (const int64_t size : sizes_to_try()) {
+      const ProbedSize result = try_size(size, hardware);
+      on_first_rank(communicator_, [&] {
+        feedback_.progress.clear();
+        report.add(result);
+      });
+      if (!result.fits()) break;
+    }
+    on_first_rank(communicator_, [&] { report.conclude(largest_useful_size()); });
+  }
+
+ private:
+  // Beyond it, a step has too few rows to fill a micro-batch on every rank.
+  int64_t largest_useful_size() const {
+    const int64_t rows = setup_.plan.rows_in_first_epoch();
+    return ceil_div(std::min(configured_.batch.global_batch_size.value_or(rows), rows),
+                    communicator_.ranks());
+  }
+
+  std::vector<int64_t> sizes_to_try() const {
+    const int64_t largest =
+        std::min(largest_useful_size(), max_micro_batch_tokens / configured_.data.sequence_len);
+    std::vector<int64_t> sizes = sizes_;
+    if (std::erase_if(sizes, [&](int64_t size) { return size > largest; }) > 0) {
+      feedback_.notify(
+          note("a step fills a size of {} at most, so that stands for the larger ones", largest));
+      if (sizes.empty() || sizes.back() < largest) sizes.push_back(largest);
+    }
+    if (!sizes.empty()) return sizes;
+    const int64_t last =
+        std::min(largest, std::max(largest_default_size, configured_.batch.micro_batch_size));
+    for (int64_t size = 1; size < last; size *= 2) sizes.push_back(size);
+    sizes.push_back(last);
+    return sizes;
+  }
+
+  // Why there is no replica, if there is none. A host kills a process that overdraws, so the plan goes first.
+  std::string allocate(const RunShape& shape, const Hardware& hardware) {
+    const Fit fit = setup_.capacity.fit(shape.footprint());
+    if (fit == Fit::no || (fit == Fit::tight && shape.config.batch.micro_batch_size > 1)) {
+      return (fit == Fit::no ? "out of memory: " : "too little margin: ") +
+             setup_.capacity.compare(shape.footprint());
+    }
+    std::string shortage;
+    on_every_rank(communicator_, [&] {
+      try {
+        replica_ =
+            std::make_unique<Replica>(setup_.model.spec, setup_.model.parameters, shape.replica_options(),
+                                      hardware.device(), hardware.communicator());
+        fill_replica(*replica_, setup_);
+      } catch (const OutOfMemory& error) {
+        shortage = error.shortage();
+      }
+    });
+    shortage = first_complaint(communicator_, shortage);
+    if (!shortage.empty()) replica_.reset();
+    return shortage;
+  }
+
+  // Every update is on a full step, and at the peak rate, because a warm-up's first would change nothing.
+  ProbedUpdate update(const Batches& batches, int64_t number) {
+    const StepPlan& plan = batches.plan();
+    const int64_t full_steps = std::max<int64_t>(plan.rows_in_first_epoch() / plan.global_batch_size(), 1);
+    const Batch batch = batches.for_step(1 + ((number - 1) % full_steps));
+    Engine& engine = replica_->engine;
+    communicator_.begin_step(number);
+    const Stopwatch watch;
+    const StepGradients step = compute_gradients(*replica_, batch, setup_.config.seed, number);
+    if (step.result.finite()) {
+      const AdamWSettings& adamw = setup_.config.optimizer.adamw;
+      engine.apply(adamw.by_parameter(setup_.model.parameters.layout, configured_.optimizer.learning_rate),
+                   adamw.norm_limit());
+    }
+    engine.finish();
+    const int64_t peak_bytes = largest_of_all_ranks(communicator_, measured_peak_bytes(gpu_));
+    const double seconds = watch.seconds();
+    return {.finite = step.result.finite(),
+            .seconds = seconds,
+            .samples = batch.samples(),
+            .tokens = step.tokens.total,
+            .loss = step.loss(),
+            .gradient_norm = step.result.gradient_norm,
+            .evidence = examine_update(engine, communicator_),
+            .allocated_bytes = replica_->arena.taken().total_bytes(),
+            .peak_bytes = peak_bytes};
+  }
+
+  ProbedSize try_size(int64_t size, const Hardware& hardware) {
+    RunShape shape = setup_.shape();
+    shape.config.batch.micro_batch_size = size;
+    shape.config.batch.global_batch_size = configured_.batch.global_batch_size;
+    ProbedSize result{.micro_batch_size = size,
+                      .global_batch_size = shape.config.samples_in_step(shape.ranks),
+                      .planned_bytes = shape.footprint().device_bytes(),
+                      .shortage = allocate(shape, hardware)};
+    if (!result.fits()) return result;
+    replica_->engine.publish_weights();
+    const Batches batches(shape.config, shape.ranks, setup_.corpus, setup_.order);
+    result.steps = batches.plan().total_steps();
+    for (int64_t number = 1; number <= 1 + timed_updates; ++number) {
+      feedback_.progress.show({fmt::format("size {}, update {} of {}", size, number, 1 + timed_updates),
+                               static_cast<double>(number - 1) / (1 + timed_updates)});
+      result.updates.push_back(update(batches, number));
+    }
+    result.change = measure_weight_change(replica_->engine, setup_, hardware.device(), communicator_);
+    replica_.reset();
+    if (!std::ranges::all_of(result.updates, &ProbedUpdate::finite)) {
+      feedback_.notify(warning("at size {} a loss or gradient was not finite; see capacity.json", size));
+    }
+    return result;
+  }
+
+  const Config& configured_;
+  std::vector<int64_t> sizes_;
+  Communicator& communicator_;
+  Feedback& feedback_;
+  std::optional<int> gpu_;
+  RunSetup setup_;
+  std::unique_ptr<Replica> replica_;
+};
+
+}  // namespace
+
+void probe(const Config& config, std::vector<int64_t> sizes, Communicator& communicator,
+           const Console& console, const PrintLine& print) {
+  std::ranges::sort(sizes);
+  sizes.erase(std::ranges::unique(sizes).begin(), sizes.end());
+  LaunchedRank rank(config, communicator, console);
+  std::optional<Prober> prober;
+  rank.run([&] { prober.emplace(config, sizes, rank).run(print); });
+}
+
+}  // namespace zrun

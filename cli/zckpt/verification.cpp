@@ -1,0 +1,149 @@
+#include "cli/zckpt/verification.h"
+
+#include <future>
+#include <set>
+
+#include "checkpoint/listed_file.h"
+#include "cli/zckpt/opening.h"
+
+namespace zrun::tools {
+namespace {
+
+// Each thread has a reader of its own, with a buffer, a manifest and an index of about the manifest's size.
+int choose_threads(const proto::Manifest& manifest, int cores) {
+  constexpr int64_t budget_bytes = 256 * mebi;
+  constexpr int most_threads = 8;
+  constexpr int64_t growth_when_parsed = 4;
+  const int64_t manifest_bytes = growth_when_parsed * static_cast<int64_t>(manifest.ByteSizeLong());
+  const int64_t reader_bytes = (16 * mebi) + (2 * manifest_bytes);
+  return static_cast<int>(
+      std::clamp<int64_t>(budget_bytes / reader_bytes, 1, std::clamp(cores, 1, most_threads)));
+}
+
+std::vector<Damage> verify_in_shares(FileSystem& files, const Path& folder, SavedState& state, int shares,
+                                     const Observer& observer) {
+  std::mutex mutex;
+  std::vector<int64_t> done(shares);
+  std::vector<int64_t> totals(shares);
+  const auto verify_share = [&](int share) {
+    const auto progress = [&](int64_t done_bytes, int64_t total_bytes) {
+      const std::scoped_lock lock(mutex);
+      done[share] = done_bytes;
+      totals[share] = total_bytes;
+      observer.progress("verifying", std::reduce(done.begin(), done.end()),
+                        std::reduce(totals.begin(), totals.end()));
+    };
+    const Verification how{.share = share, .shares = shares, .progress = progress};
+    return share == 0 ? state.verify(how) : open_checkpoint(files, folder)->verify(how);
+  };
+  std::vector<std::future<std::vector<Damage>>> results;
+  results.reserve(shares);
+  for (int share = 0; share < shares; ++share) {
+    results.push_back(std::async(std::launch::async, verify_share, share));
+  }
+  std::vector<Damage> damages;
+  for (auto& result : results) std::ranges::move(result.get(), std::back_inserter(damages));
+  return damages;
+}
+
+ListedFile::Fault first_fault(FileSystem& files, const Path& folder, const proto::FileRecord& record,
+                              const std::function<void(int64_t bytes)>& advance) {
+  const ListedFile file(files, folder, record);
+  std::vector<std::byte> bytes;
+  for (const proto::Extent& extent : record.extents()) {
+    if (ListedFile::Fault fault = file.read(extent, bytes)) return fault;
+    advance(extent.size());
+  }
+  return file.fault();
+}
+
+// A reader does not open once one shard is missing or cut, but whoever repairs the folder needs the whole
+// list.
+std::vector<std::string> check_listed_files(FileSystem& files, const Path& folder,
+                                            const proto::Manifest& manifest, const Observer& observer) {
+  int64_t total_bytes = 0;
+  for (const proto::FileRecord& record : manifest.files()) total_bytes += record.size();
+  int64_t done_bytes = 0;
+  const auto advance = [&](int64_t bytes) {
+    observer.progress("verifying", done_bytes += bytes, total_bytes);
+  };
+  std::vector<std::string> faults;
+  for (const proto::FileRecord& record : manifest.files()) {
+    try {
+      if (const ListedFile::Fault fault = first_fault(files, folder, record, advance)) {
+        faults.push_back(fmt::format("{} {}", (folder / record.name()).string(), *fault));
+      }
+    } catch (const InputError& error) {
+      faults.emplace_back(error.what());
+    }
+  }
+  return faults;
+}
+
+struct Findings {
+  std::vector<std::string> faults;
+  bool all_checked = true;
+};
+
+Findings find_faults(FileSystem& files, const Path& folder, int cores, const Observer& observer) {
+  std::vector<std::string> faults;
+  std::unique_ptr<SavedState> state;
+  try {
+    state = open_checkpoint(files, folder);
+  } catch (const InputError& refusal) {
+    try {
+      faults = check_listed_files(files, folder, read_manifest(files, folder), observer);
+    } catch (const InputError&) {
+      return {.faults = {refusal.what()}, .all_checked = false};
+    }
+    if (faults.empty()) faults.emplace_back(refusal.what());
+    return {faults};
+  }
+  for (Damage& damage :
+       verify_in_shares(files, folder, *state, choose_threads(state->manifest(), cores), observer)) {
+    faults.push_back(std::move(damage.message));
+  }
+  return {faults};
+}
+
+// The path in a fault's message, from the checkpoint's folder on. No file of a checkpoint has a space in its
+// name.
+std::string file_in(std::string_view fault, const Path& folder) {
+  const std::string prefix = (folder / "").string();
+  const size_t start = fault.find(prefix);
+  if (start == std::string_view::npos) return "";
+  fault.remove_prefix(start + prefix.size());
+  return std::string(fault.substr(0, fault.find_first_of(" :;,")));
+}
+
+}  // namespace
+
+Report verify(FileSystem& files, const Path& folder, int cores, const Observer& observer) {
+  require_checkpoint(files, folder);
+  Report report;
+  OrderedJson damaged = OrderedJson::array();
+  std::set<std::string> named;
+  const auto [faults, all_checked] = find_faults(files, folder, cores, observer);
+  for (const std::string& fault : faults) {
+    const std::string file = file_in(fault, folder);
+    if (!file.empty() && !named.insert(file).second) continue;  // Two threads may share a file.
+    damaged.push_back({{"file", file}, {"message", fault}});
+    report.text += printable_line(fault) + "\n";
+  }
+  report.passed = damaged.empty();
+  std::string verdict = "is intact";
+  if (!all_checked) {
+    verdict = "does not open, so its other files were not checked; verify it again once that is mended";
+  } else if (!report.passed) {
+    verdict = fmt::format("has {}; copy from the original again, or use another checkpoint",
+                          format_count(std::ssize(damaged), "damaged file"));
+  }
+  report.text += fmt::format("{} {}\n", printable_line(folder.string()), verdict);
+  report.json = {{"folder", folder.string()},
+                 {"intact", report.passed},
+                 {"all_checked", all_checked},
+                 {"damaged", damaged}};
+  return report;
+}
+
+}  // namespace zrun::tools

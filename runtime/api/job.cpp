@@ -1,0 +1,65 @@
+#include "comm/every_rank.h"
+#include "comm/launcher.h"
+#include "runtime/api/state.h"
+
+namespace zrun {
+namespace detail {
+
+JobState::JobState(std::chrono::seconds collective_timeout, Notify receiver,
+                   std::unique_ptr<Communicator> hosted)
+    : notify(std::move(receiver)), timeout(collective_timeout) {
+  if (collective_timeout.count() <= 0) {
+    throw InputError("a job's timeout must be at least 1 s, not {}", collective_timeout.count());
+  }
+  communicator = hosted ? std::move(hosted) : join_job({.notify = notify});
+  communicator->set_patience({.collective = timeout});
+  if (communicator->rank() > 0) notify = [](const Message& /*message*/) {};
+  if (const auto idle = describe_idle_allocation(process_environment, communicator->ranks())) {
+    notify(warning("{}", *idle));
+  }
+}
+
+void JobState::give_turn_to(const OptimizerState& optimizer) {
+  if (optimizer.number != number_in_turn) {
+    end_turn();
+    if (const std::optional<int> other = first_to_differ(*communicator, std::to_string(optimizer.number))) {
+      throw SharedError(
+          ExitStatus::bad_input,
+          fmt::format("ranks 0 and {} are using different optimizers; make the same calls in the "
+                      "same order on all",
+                      *other));
+    }
+  }
+  number_in_turn = optimizer.number;
+  engine_in_turn = &optimizer.engine;
+}
+
+void JobState::end_turn() {
+  if (const Engine* engine = std::exchange(engine_in_turn, nullptr)) engine->finish();
+}
+
+Feedback JobState::make_feedback() const { return Feedback(notify); }
+
+}  // namespace detail
+
+Job::Job(const JobOptions& options)
+    : Job(std::make_unique<detail::JobState>(options.timeout,
+                                             [receiver = options.notify](const Message& message) {
+                                               if (receiver) receiver(message.line());
+                                             })) {}
+
+Job::Job(std::unique_ptr<detail::JobState> state) : state_(std::move(state)) {}
+
+Job::~Job() = default;
+
+int Job::rank() const { return state_->communicator->rank(); }
+
+int Job::ranks() const { return state_->communicator->ranks(); }
+
+std::vector<std::string> Job::exchange(const std::string& message) {
+  return state_->communicator->exchange(message);
+}
+
+void Job::abort() { state_->communicator->abort(static_cast<int>(ExitStatus::failed)); }
+
+}  // namespace zrun

@@ -1,2 +1,0 @@
-target_sources(zrun_runtime PRIVATE
-  merge.cpp merge_plan.cpp merged_weights.cpp)

@@ -1,0 +1,190 @@
+#include "runtime/session/hardware/hardware.h"
+
+#include <set>
+
+#include "comm/every_rank.h"
+#include "comm/launcher.h"
+#include "compute/check/rates.h"
+#include "compute/cpu/cpu_device.h"
+#include "core/host_name.h"
+#include "core/json.h"
+#include "runtime/session/hardware/host_cores.h"
+#include "runtime/session/hardware/kernel_check.h"
+#include "runtime/session/hardware/warm_up.h"
+
+namespace zrun {
+namespace {
+
+// The GPUs that a rank could use.
+struct Offer {
+  std::string host;
+  std::vector<std::string> uuids;
+  std::string problem;  // Why there are none.
+  bool leaves_gpu_idle = false;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Offer, host, uuids, problem, leaves_gpu_idle)
+
+Offer make_offer(std::optional<DeviceKind> wanted) {
+  if (wanted == DeviceKind::cpu) return {.host = host_name(), .problem = "its config has device: cpu"};
+  const GpuSurvey survey = survey_gpus();
+  if (!survey.usable()) {
+    if (wanted) throw InputError("device is cuda, but {}; or set device: cpu", survey.problem);
+    return {.host = host_name(), .problem = survey.problem, .leaves_gpu_idle = survey.has_hardware};
+  }
+  Offer offer{.host = host_name()};
+  for (const GpuInfo& gpu : survey.gpus) offer.uuids.push_back(gpu.uuid);
+  return offer;
+}
+
+template <class... Args>
+[[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
+  throw SharedError(ExitStatus::bad_input, fmt::format(format, std::forward<Args>(args)...));
+}
+
+[[noreturn]] void refuse_crowded_host(const std::vector<Offer>& offers, size_t rank) {
+  const std::string& host = offers[rank].host;
+  int64_t ranks = 0;
+  std::set<std::string> gpus;
+  for (const Offer& offer : offers) {
+    if (offer.host != host) continue;
+    ++ranks;
+    gpus.insert(offer.uuids.begin(), offer.uuids.end());
+  }
+  if (std::ssize(gpus) >= ranks) {
+    refuse(
+        "lower ranks have taken all the GPUs that rank {} on {} sees; give the ranks of a host the same "
+        "CUDA_VISIBLE_DEVICES, or a different GPU each",
+        rank, host);
+  }
+  refuse("{} has {} for {}, and each rank needs one of its own; start at most {} there, or set device: cpu",
+         host, format_count(std::ssize(gpus), "GPU"), format_count(ranks, "rank"),
+         format_count(std::ssize(gpus), "rank"));
+}
+
+// Each rank takes the first of its GPUs that no lower rank has. That is the one of its local rank if it sees
+// all of its host's, and is also right where the launcher shows each rank a single one.
+std::vector<int> assign_gpus(const std::vector<Offer>& offers) {
+  std::set<std::pair<std::string, std::string>> taken;
+  std::vector<int> indices;
+  for (const Offer& offer : offers) {
+    if (offer.uuids.empty()) {
+      refuse(
+          "rank {} on {} would train on the CPU, and other ranks on GPUs: {}; mend that, or set device: cpu "
+          "for all",
+          indices.size(), offer.host, offer.problem);
+    }
+    if (ranks_share_gpu()) {
+      indices.push_back(0);
+      continue;
+    }
+    const auto unclaimed = std::ranges::find_if(
+        offer.uuids, [&](const std::string& uuid) { return !taken.contains({offer.host, uuid}); });
+    if (unclaimed == offer.uuids.end()) refuse_crowded_host(offers, indices.size());
+    taken.emplace(offer.host, *unclaimed);
+    indices.push_back(static_cast<int>(unclaimed - offer.uuids.begin()));
+  }
+  return indices;
+}
+
+void note_idle_gpus(const std::vector<Offer>& offers, const Notify& notify) {
+  std::set<std::pair<std::string, std::string>> gpus;
+  for (const Offer& offer : offers) {
+    for (const std::string& uuid : offer.uuids) gpus.emplace(offer.host, uuid);
+  }
+  if (2 * offers.size() > gpus.size()) return;
+  notify(note("the job uses {} of its {} GPUs; start a rank for each with mpirun, srun or torchrun",
+              offers.size(), gpus.size()));
+}
+
+}  // namespace
+
+std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, Communicator& job, const Notify& notify) {
+  const std::vector<uint8_t> own = Json::to_cbor(make_on_every_rank(job, [&] { return make_offer(wanted); }));
+  std::vector<Offer> offers;
+  for (const std::string& bytes : job.exchange({own.begin(), own.end()})) {
+    offers.push_back(Json::from_cbor(bytes));
+  }
+  if (std::ranges::any_of(offers, [](const Offer& offer) { return !offer.uuids.empty(); })) {
+    const int gpu = assign_gpus(offers)[job.rank()];
+    note_idle_gpus(offers, notify);
+    return gpu;
+  }
+  if (const auto idle = std::ranges::find(offers, true, &Offer::leaves_gpu_idle); idle != offers.end()) {
+    notify(warning("using the CPU, although {} has a GPU: {}", idle->host, idle->problem));
+  }
+  on_every_rank(job, [&] { require_cpu_collectives(job); });
+  return std::nullopt;
+}
+
+Hardware::Hardware(const HardwareOptions& options, std::optional<int> gpu, Communicator& job,
+                   const Notify& notify)
+    : job_(job) {
+  if (!gpu) {
+    const int shared_cores = default_threads(job, [&](const Message& message) {
+      if (!options.threads) notify(note("{}", message.text));
+    });
+    device_ = make_cpu_device(options.threads.value_or(shared_cores));
+    return;
+  }
+  gpu_options_ = {.index = *gpu,
+                  .tf32 = options.tf32,
+                  .timeout = options.timeout,
+                  .notify = [notify](const Message& message) { notify(warning("{}", message.text)); }};
+  if (options.decoder != nullptr) {
+    gpu_options_.fast = check_fast_kernels(gpu_options_, *options.decoder, options.decoder_type, job, notify);
+  }
+  if (options.times_operations) gpu_options_.operation_times = std::make_shared<OperationTimes>();
+  on_every_rank(job, [&] { device_ = make_cuda_device(gpu_options_); });
+  gpu_ranks_ = join_gpus(job, *device_, options.timeout);
+  if (job.ranks() > 1) warm_up_collectives(options.collectives);
+}
+
+void Hardware::warm_up_collectives(const std::set<CollectiveCall>& calls) const {
+  std::string listing;
+  for (const auto [kind, bytes] : calls) listing += fmt::format("{} {} ", static_cast<int>(kind), bytes);
+  if (const std::optional<int> other = first_to_differ(job_, listing)) {
+    refuse(
+        "rank {} differs from rank 0 in its model, stage, reduction, types or batch sizes; give every host "
+        "the same config, model and data",
+        *other);
+  }
+  check::Bench bench(*device_);
+  for (const CollectiveCall call : calls) {
+    // A run has buffers as large as these, so it is about to be refused, and with better advice.
+    const bool lacks_room = warm_up_bytes(call, job_.ranks()) > gpu_memory(gpu_options_.index).free_bytes;
+    if (largest_of_all_ranks(job_, lacks_room ? 1 : 0) > 0) continue;
+    const std::string wrong = first_complaint(*gpu_ranks_, warm_up(*gpu_ranks_, bench, call));
+    if (wrong.empty()) continue;
+    throw SharedError(ExitStatus::failed,
+                      fmt::format("the GPUs exchange wrong values ({}); try NCCL_P2P_DISABLE=1, and check it "
+                                  "with 'zrun doctor'",
+                                  wrong));
+  }
+}
+
+void Hardware::check_matmuls(const DecoderSpec& spec, const DecoderParameters& parameters,
+                             const DecoderOptions& options) const {
+  if (!gpu_ranks_ || !gpu_options_.fast.matmul) return;
+  check::Bench tested(*device_);
+  check::Bench reference(make_reference_gpu(gpu_options_));
+  for (const check::LinearShape& shape : linear_shapes(spec, parameters, options)) {
+    const std::string mismatch = check::linear_mismatch(shape, tested, reference);
+    if (mismatch.empty()) continue;
+    throw SystemError(
+        "cuBLASLt {} gives a wrong result at this model's size ({}); run 'zrun doctor', and try another "
+        "version of cuBLAS or another machine",
+        cublaslt_version(), mismatch);
+  }
+}
+
+double Hardware::matmul_flops(const Config& config, const DecoderSpec& spec) const {
+  constexpr double seconds = 0.01;
+  const int64_t longest = gpu_ranks_ ? 8 * kibi : kibi;
+  return check::matmul_flops(
+      *device_, config.model.weight_type(),
+      std::min(config.batch.micro_batch_size * config.data.sequence_len, longest),
+      std::clamp<int64_t>(std::ranges::max(spec.layers, {}, &LayerSpec::mlp_width).mlp_width, 1, longest),
+      std::min(spec.width, longest), Transpose::b, seconds);
+}
+
+}  // namespace zrun

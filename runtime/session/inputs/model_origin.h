@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+
+#include "comm/communicator.h"
+#include "core/feedback.h"
+#include "hub_upload/repo_cache.h"
+
+namespace zrun {
+
+// Where base_model's files are: in a folder, or on the Hub and then in the Hugging Face cache.
+class ModelOrigin {
+ public:
+  // Both leave the config and the tokenizer in folder(). The second is collective.
+  static ModelOrigin find(const Path& base_model, Feedback& feedback);
+  static ModelOrigin find(const Path& base_model, Communicator& communicator, Feedback& feedback);
+
+  // A folder of that name wins.
+  static bool is_hub_id(const Path& base_model);
+
+  const Path& folder() const { return folder_; }
+  bool is_on_hub() const { return cached_.has_value(); }
+
+  // Collective. It is a step of its own, so that a model that zrun cannot train is refused before this wait.
+  void fetch_weights(Communicator& communicator, Feedback& feedback) const;
+
+ private:
+  explicit ModelOrigin(Path folder) : folder_(std::move(folder)) {}
+  explicit ModelOrigin(const hub::CachedRepo& cached) : folder_(cached.folder()), cached_(cached) {}
+
+  void fetch(const std::vector<std::string>& names, Feedback& feedback) const;
+  void fetch_description(Feedback& feedback) const;
+
+  Path folder_;
+  std::optional<hub::CachedRepo> cached_;
+};
+
+}  // namespace zrun

@@ -1,0 +1,92 @@
+#include "runtime/session/inputs/run_identity.h"
+
+#include <fmt/ranges.h>
+
+#include "core/hash.h"
+#include "core/text.h"
+
+namespace zrun {
+
+Settings model_settings(const DecoderSpec& spec) {
+  std::vector<int64_t> windows;
+  windows.reserve(spec.layers.size());
+  for (const LayerSpec& layer : spec.layers) windows.push_back(layer.window);
+  const auto bands = spec.rope.bands.value_or(RopeSpec::Llama3Bands{});
+  return {{"head_dim", fmt::to_string(spec.head_size)},
+          {"rms_norm_eps", fmt::to_string(spec.norm_epsilon)},
+          {"rope_theta", fmt::to_string(spec.rope.theta)},
+          {"rope_scaling", fmt::format("{} {} {} {}", spec.rope.factor, bands.low_frequency_factor,
+                                       bands.high_frequency_factor, bands.original_length)},
+          {"sliding_window", fmt::to_string(fmt::join(windows, " "))}};
+}
+
+Settings adapter_settings(const DecoderSpec& spec, const WeightSource& source) {
+  if (!spec.lora || !source.base) return {};
+  return {{"base_model's weights", std::string(trim(sampled_base_record(*source.base)))},
+          {std::string(base_weights_setting), source.base_digest},
+          {"lora_alpha", fmt::to_string(spec.lora->scale * static_cast<double>(spec.lora->rank))}};
+}
+
+void record_settings(const Settings& settings, proto::RunFacts& facts) {
+  for (const auto& [name, value] : settings) {
+    proto::Setting& setting = *facts.add_settings();
+    setting.set_name(name);
+    setting.set_value(value);
+  }
+}
+
+std::vector<std::string> changed_names(const Settings& now, const proto::RunFacts& saved) {
+  std::vector<std::string> names;
+  for (const proto::Setting& setting : saved.settings()) {
+    const auto match = now.find(setting.name());
+    if (match != now.end() && match->second != setting.value()) names.push_back(match->first);
+  }
+  return names;
+}
+
+// A digest would tell the reader nothing, so long values are left out.
+std::string describe_changes(const std::vector<std::string>& names, const Settings& now,
+                             const proto::Manifest& saved) {
+  constexpr size_t longest_value = 32;
+  std::vector<std::string> changes;
+  for (const std::string& name : names) {
+    const std::string_view then = setting_of(saved, name);
+    const bool is_digest = std::max(then.size(), now.at(name).size()) > longest_value;
+    std::string change = name.starts_with("base_model") ? "base_model's weights" : name;
+    if (!is_digest) change += fmt::format(" ({} then, {} now)", printable_line(then), now.at(name));
+    if (std::ranges::count(changes, change) == 0) changes.push_back(std::move(change));
+  }
+  return fmt::to_string(fmt::join(changes, ", "));
+}
+
+void require_same_meaning(const DecoderSpec& spec, const WeightSource& source, const SavedState& checkpoint) {
+  const proto::Manifest& saved = checkpoint.manifest();
+  const Settings now = adapter_settings(spec, source);
+  if (const auto changed = changed_names(model_settings(spec), saved.run()); !changed.empty()) {
+    throw InputError(
+        "the checkpoint is of another model than base_model: they differ in {}; set base_model to the one "
+        "that it was trained from",
+        fmt::join(changed, ", "));
+  }
+  if (const auto changed = changed_names(now, saved.run()); !changed.empty()) {
+    throw InputError(
+        "the adapter in {} would mean something else in this run, which differs in {}; set base_model, "
+        "lora_alpha and peft_use_rslora as they were, or train a new adapter in another output_dir",
+        checkpoint.folder().string(), describe_changes(changed, now, saved));
+  }
+}
+
+std::string make_run_id(std::string_view facts) { return to_hex(sha256(facts)).substr(0, 16); }
+
+// A checkpoint of an earlier release or of DeepSpeed has no id, so what is known of its tensors stands for
+// one.
+std::string run_id_of(const proto::Manifest& saved) {
+  if (!saved.run().run_id().empty()) return saved.run().run_id();
+  std::string facts = saved.run().SerializeAsString() + saved.progress().SerializeAsString();
+  for (const proto::FileRecord& file : saved.files()) {
+    if (file.name().ends_with(".safetensors")) facts += sha256(file.SerializeAsString());
+  }
+  return make_run_id(facts);
+}
+
+}  // namespace zrun

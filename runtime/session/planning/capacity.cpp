@@ -1,0 +1,121 @@
+#include "runtime/session/planning/capacity.h"
+
+#include "comm/every_rank.h"
+#include "compute/cuda/gpu.h"
+#include "core/host_name.h"
+#include "core/json.h"
+#include "runtime/session/planning/host_memory.h"
+
+namespace zrun {
+namespace {
+
+// For what is not in the plan. On a GPU that is CUDA itself, and the kernels that it loads at their first
+// use.
+int64_t margin_bytes(const Room& room, DeviceKind place) {
+  return std::min(room.bytes / 16, place == DeviceKind::cpu ? 256 * mebi : 2 * gibi);
+}
+
+Fit fit_in(const std::optional<Room>& room, int64_t bytes, DeviceKind place) {
+  if (!room || bytes <= room->bytes - margin_bytes(*room, place)) return Fit::yes;
+  return bytes <= room->bytes + room->swap_bytes ? Fit::tight : Fit::no;
+}
+
+void keep_smaller(std::optional<Room>& least, std::optional<Room> other) {
+  if (other && (!least || other->bytes < least->bytes)) least = std::move(other);
+}
+
+std::optional<Room> host_room(const std::vector<MemoryPool>& pools,
+                              const std::function<int64_t(const MemoryPool&)>& sharers) {
+  std::optional<Room> least;
+  for (const MemoryPool& pool : pools) {
+    const int64_t ranks = sharers(pool);
+    const std::string shared = ranks > 1 ? fmt::format(" for each of its {} ranks", format_count(ranks)) : "";
+    keep_smaller(least, Room{pool.free_bytes / ranks, pool.swap_bytes / ranks,
+                             fmt::format("is free {} {}{}",
+                                         pool.is_container ? "under the container's limit on" : "on",
+                                         host_name(), shared),
+                             ranks > 1});
+  }
+  return least;
+}
+
+std::optional<Room> given_room(const Config& config) {
+  if (!config.hardware.memory) return std::nullopt;
+  return Room{*config.hardware.memory, 0, "is what 'memory' gives it"};
+}
+
+Room gpu_room(int gpu) {
+  return {std::max<int64_t>(gpu_memory(gpu).free_bytes - gpu_stream_bytes, 0), 0,
+          fmt::format("is left on GPU {} of {} beside the libraries' own buffers", gpu, host_name())};
+}
+
+std::optional<Room> least_of_all_ranks(const std::optional<Room>& own, Communicator& communicator) {
+  const std::vector<uint8_t> said =
+      Json::to_cbor(own ? Json::array({own->bytes, own->swap_bytes, own->origin, own->is_shared}) : Json());
+  std::optional<Room> least;
+  for (const std::string& message : communicator.exchange({said.begin(), said.end()})) {
+    const Json room = Json::from_cbor(message);
+    if (!room.is_null()) keep_smaller(least, Room{room[0], room[1], room[2], room[3]});
+  }
+  return least;
+}
+
+}  // namespace
+
+Fit Capacity::fit(const Footprint& footprint) const {
+  return std::min(fit_in(device, footprint.device_bytes() + pending_nccl_bytes(footprint), footprint.device),
+                  fit_in(host, footprint.host_bytes(), DeviceKind::cpu));
+}
+
+std::string Capacity::compare(const Footprint& footprint) const {
+  const int64_t nccl_bytes = pending_nccl_bytes(footprint);
+  if (host && fit_in(host, footprint.host_bytes(), DeviceKind::cpu) <
+                  fit_in(device, footprint.device_bytes() + nccl_bytes, footprint.device)) {
+    return fmt::format("a rank needs {} of host memory, and {} {}", format_bytes(footprint.host_bytes()),
+                       format_bytes(host->bytes), host->origin);
+  }
+  std::string need = "a rank needs " + format_bytes(footprint.device_bytes());
+  if (nccl_bytes > 0) need += fmt::format(" plus about {} for NCCL", format_bytes(nccl_bytes));
+  return device ? fmt::format("{}, and {} {}", need, format_bytes(device->bytes), device->origin) : need;
+}
+
+Capacity measure_capacity(const RunShape& shape, std::optional<int> gpu, Communicator& communicator) {
+  const std::vector<MemoryPool> pools = memory_pools();
+  const auto mark = [](const MemoryPool& pool) { return fmt::format("<{} {}>", host_name(), pool.id); };
+  std::string own;
+  for (const MemoryPool& pool : pools) own += mark(pool);
+  const std::vector<std::string> all = communicator.exchange(own);
+  const std::optional<Room> on_host = host_room(pools, [&](const MemoryPool& pool) {
+    return std::ranges::count_if(all, [wanted = mark(pool)](const std::string& marks) {
+      return marks.find(wanted) != std::string::npos;
+    });
+  });
+  std::optional<Room> on_device = given_room(shape.config);
+  on_every_rank(communicator, [&] {
+    if (!on_device) on_device = gpu ? gpu_room(*gpu) : on_host;
+  });
+  return {least_of_all_ranks(on_device, communicator),
+          least_of_all_ranks(gpu ? on_host : std::nullopt, communicator),
+          shape.config.hardware.memory ? 0 : shape.footprint().nccl_bytes};
+}
+
+Capacity expected_capacity(const RunShape& shape) {
+  if (shape.config.hardware.memory) return {given_room(shape.config)};
+  if (shape.device == DeviceKind::cpu) {
+    return {host_room(memory_pools(), [&](const MemoryPool&) { return shape.ranks; })};
+  }
+  const GpuSurvey survey = survey_gpus();
+  if (!survey.usable()) return {};
+  const GpuInfo& gpu = *std::ranges::min_element(survey.gpus, {}, &GpuInfo::memory_bytes);
+  const int64_t on_host = std::min<int64_t>(shape.ranks, std::ssize(survey.gpus));
+  return {Room{gpu.memory_bytes, 0, fmt::format("is what this machine's GPU has ({})", gpu.name)},
+          host_room(memory_pools(), [&](const MemoryPool&) { return on_host; })};
+}
+
+int64_t measured_peak_bytes(std::optional<int> gpu) {
+  if (!gpu) return peak_resident_bytes();
+  const GpuMemory now = gpu_memory(*gpu);
+  return now.total_bytes - now.free_bytes;
+}
+
+}  // namespace zrun

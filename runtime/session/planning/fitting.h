@@ -1,0 +1,30 @@
+#pragma once
+
+#include "runtime/session/planning/capacity.h"
+
+namespace zrun {
+
+// For micro_batch_size: auto. 1 if nothing fits.
+int64_t choose_micro_batch_size(RunShape shape, const Capacity& capacity);
+
+// One way to make a run fit.
+struct Remedy {
+  std::vector<std::string> flags;
+  int ranks = 1;
+  int64_t device_bytes = 0;
+  std::vector<std::string_view> prices;
+
+  std::string describe(int present_ranks) const;
+};
+
+// A few, the cheapest first. None has a change that it could do without.
+std::vector<Remedy> find_remedies(const RunShape& shape, const Capacity& capacity);
+
+// The remedies, a line each, and what else might help.
+std::vector<std::string> advice_lines(const RunShape& shape, const Capacity& capacity,
+                                      std::span<const Remedy> remedies);
+
+// Throws an InputError with the remedies if the run cannot fit, and warns if it barely does.
+void require_fit(const RunShape& shape, const Capacity& capacity, const Notify& notify);
+
+}  // namespace zrun

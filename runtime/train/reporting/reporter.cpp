@@ -1,0 +1,127 @@
+#include "runtime/train/reporting/reporter.h"
+
+#include <cmath>
+
+#include "core/text.h"
+
+namespace zrun {
+namespace {
+
+std::string format_rate(double tokens, double seconds) {
+  return format_count(std::llround(tokens / seconds)) + " tokens/s";
+}
+
+std::string describe_state(const Sharding& sharding) {
+  if (sharding.options.state_type == DType::bf16) return "bf16, rounded stochastically";
+  if (sharding.options.state_type == DType::int8) return "int8 in blocks of 256, rounded stochastically";
+  return sharding.has_master() ? "fp32, with master weights" : "fp32";
+}
+
+}  // namespace
+
+void Reporter::describe_run(const Device& device, const Sharding& sharding, const MemoryPlan& memory) const {
+  const Config& config = setup_.config;
+  const std::string origin =
+      setup_.source.checkpoint
+          ? "resumed from " + setup_.source.checkpoint->folder().string()
+          : std::string(config.model.reinit_weights ? "from scratch" : "with its weights");
+  feedback_.notify(
+      fmt::format("model    {}, {}: {} in {}", config.model.base_model.string(), origin,
+                  format_count(setup_.model.parameters.model_layout().parameter_count(), "parameter"),
+                  type_name(config.model.weight_type())));
+  if (const std::optional<LoraSpec>& lora = setup_.model.spec.lora) {
+    feedback_.notify(fmt::format("adapter  LoRA of rank {} on {}: {} in fp32{}", lora->rank,
+                                 format_count(std::ssize(sharding.layout->parameters()) / 2, "module"),
+                                 format_count(sharding.layout->parameter_count(), "parameter"),
+                                 setup_.source.model ? ", from lora_model_dir" : ""));
+  }
+  for (const std::string& summary : setup_.corpus.summaries()) feedback_.notify("data     " + summary);
+  feedback_.notify(fmt::format(
+      "steps    {} of {}; {} to train, {} to validate", format_count(setup_.plan.total_steps()),
+      format_count(setup_.plan.positions(1).size(), "row"), format_count(setup_.order.training_rows(), "row"),
+      format_count(setup_.order.validation_rows())));
+  if (config.data.sample_packing) {
+    feedback_.notify(
+        fmt::format("packing  {} of up to {} in the first epoch",
+                    format_count(setup_.plan.rows_in_first_epoch() / config.batch.micro_batch_size, "pack"),
+                    format_count(config.batch.micro_batch_size * config.data.sequence_len, "token")));
+  }
+  const int64_t offloaded = memory.total_pinned_bytes();
+  feedback_.notify(
+      fmt::format("ranks    {} on {} and {} each{}", sharding.ranks, device.description(),
+                  format_bytes(memory.total_bytes()),
+                  offloaded > 0 ? fmt::format(", with {} offloaded", format_bytes(offloaded)) : ""));
+  feedback_.notify(fmt::format("engine   ZeRO stage {}, {} reduction; optimizer state {}{}",
+                               config.sharding.zero_stage, sharding.reduces_in_order() ? "ordered" : "native",
+                               describe_state(sharding),
+                               sharding.rounds_gradients() ? "; bf16 gradients" : ""));
+  if (offloaded > 0 && setup_.device == DeviceKind::cpu) {
+    feedback_.notify(note("on a CPU, offloading saves no memory"));
+  }
+  if (setup_.source.checkpoint && !setup_.source.checkpoint->manifest().run().deepspeed_version().empty()) {
+    feedback_.notify(
+        note("DeepSpeed saves no place in the data, so the run goes on at this step of zrun's own order"));
+  }
+  if (setup_.source.checkpoint &&
+      setup_.source.checkpoint->manifest().progress().step() == setup_.plan.total_steps()) {
+    feedback_.notify(note("the checkpoint is of the last step, so nothing is left to train{}",
+                          config.saving.auto_resume_from_checkpoints
+                              ? "; to start again, set auto_resume_from_checkpoints: false"
+                              : ""));
+  }
+  if (const Schedule& schedule = setup_.plan.schedule();
+      schedule.rate(schedule.total_steps) < schedule.peak_rate &&
+      schedule.warmup_steps >= schedule.total_steps) {
+    feedback_.notify(note("the run ends during its warm-up, before it reaches learning_rate"));
+  }
+  if (const int64_t busy = setup_.plan.most_micro_batches(); busy < sharding.ranks) {
+    feedback_.notify(
+        note("a step has work for only {} of the {} ranks; raise global_batch_size or lower "
+             "micro_batch_size",
+             busy, sharding.ranks));
+  }
+}
+
+void Reporter::step_done(const StepRecord& record, std::optional<double> logged_loss) {
+  constexpr double fading = 0.95;
+  recent_steps_ = (recent_steps_ * fading) + 1;
+  recent_tokens_ = (recent_tokens_ * fading) + static_cast<double>(record.tokens.total);
+  recent_seconds_ = (recent_seconds_ * fading) + record.seconds;
+  all_tokens_ += record.tokens.total;
+  all_seconds_ += record.seconds;
+  if (record.skipped) {
+    feedback_.notify(warning("step {} was skipped, because its loss ({}) or gradient norm ({}) is not finite",
+                             record.step, record.loss, record.gradient_norm));
+  }
+  const int64_t total = setup_.plan.total_steps();
+  const double seconds_left = static_cast<double>(total - record.step) * recent_seconds_ / recent_steps_;
+  feedback_.progress.show(
+      {.label = fmt::format("step {:{}}/{}", record.step, std::to_string(total).size(), total),
+       .fraction = static_cast<double>(record.step) / static_cast<double>(total),
+       .details = {fmt::format("loss {:.4f}", logged_loss.value_or(record.loss)),
+                   format_rate(recent_tokens_, recent_seconds_), format_duration(seconds_left) + " left"}},
+      logged_loss.has_value());
+}
+
+void Reporter::evaluation_progress(double fraction) const {
+  feedback_.progress.show_share("evaluating", fraction);
+}
+
+void Reporter::evaluation_done(int64_t step, double loss) const {
+  feedback_.notify(fmt::format("evaluation at step {}: loss {:.4f}", step, loss));
+}
+
+void Reporter::run_done(const proto::Progress& progress) const {
+  feedback_.progress.clear();
+  if (all_tokens_ > 0) {
+    feedback_.notify(fmt::format("trained on {} in {}, at {}", format_count(all_tokens_, "token"),
+                                 format_duration(all_seconds_),
+                                 format_rate(static_cast<double>(all_tokens_), all_seconds_)));
+  }
+  if (const int64_t skipped = progress.step() - progress.updates(); skipped > 0) {
+    feedback_.notify(warning("{} of {} skipped as not finite; check the weights, or lower learning_rate",
+                             skipped, format_count(progress.step(), "step")));
+  }
+}
+
+}  // namespace zrun

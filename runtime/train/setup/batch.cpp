@@ -1,0 +1,81 @@
+#include "runtime/train/setup/batch.h"
+
+#include <ranges>
+
+namespace zrun {
+
+int64_t Batch::samples() const { return std::ranges::distance(rows | std::views::join); }
+
+MicroBatch Batch::micro_batch(std::optional<int64_t> number) const {
+  MicroBatch batch;
+  if (!number) return batch;
+  for (const int64_t row : rows[*number]) {
+    const CachedSample sample = corpus.sample(row);
+    batch.add_sample(sample.view().tokens, sample.view().labels);
+  }
+  return batch;
+}
+
+TokenCounts Batch::count_tokens() const {
+  TokenCounts counts;
+  for (const int64_t row : rows | std::views::join) counts += corpus.counts(row);
+  return counts;
+}
+
+double Batch::flops(const FlopCounter& counter, const TokenCounts& counts) const {
+  double sum = counter.of_sample(0, counts.targets).total();
+  for (const int64_t row : rows | std::views::join) {
+    sum += counter.of_sample(corpus.counts(row).total, 0).total();
+  }
+  return sum;
+}
+
+Batches::Batches(const Config& config, int ranks, const Corpus& corpus, const SampleOrder& order)
+    : corpus_(corpus),
+      order_(order),
+      micro_batch_size_(config.batch.micro_batch_size),
+      sequence_len_(config.data.sequence_len),
+      packing_(config.data.sample_packing ? std::optional(config.data.packing) : std::nullopt),
+      plan_(packing_
+                ? StepPlan(
+                      config, [this](int64_t epoch) { return packs_of(epoch).size() * micro_batch_size_; },
+                      config.samples_in_step(ranks))
+                : StepPlan(config, order.training_rows(), config.samples_in_step(ranks))) {}
+
+EpochPacks& Batches::packs_of(int64_t epoch) const {
+  if (packed_epoch_ == epoch) return *packs_;
+  const auto length_at = [this, epoch](int64_t position) {
+    return std::min(corpus_.counts(order_.training_row(epoch, position)).total, sequence_len_);
+  };
+  packs_ = std::make_unique<EpochPacks>(order_.training_rows(), length_at, micro_batch_size_ * sequence_len_,
+                                        packing_.value_or(PackingOptions{}));
+  packed_epoch_ = epoch;
+  return *packs_;
+}
+
+Batch Batches::unpacked(Range positions, const std::function<int64_t(int64_t)>& row_at) const {
+  Batch batch{corpus_};
+  for_each_chunk(positions, micro_batch_size_, [&](Range own) {
+    std::vector<int64_t>& rows = batch.rows.emplace_back();
+    for (int64_t position = own.begin; position < own.end; ++position) rows.push_back(row_at(position));
+  });
+  return batch;
+}
+
+Batch Batches::for_step(int64_t step) const {
+  const int64_t epoch = plan_.epoch_index(step);
+  const Range positions = plan_.positions(step);
+  const auto row_at = [&](int64_t position) { return order_.training_row(epoch, position); };
+  if (!packing_) return unpacked(positions, row_at);
+  Batch batch{corpus_};
+  for (int64_t pack = positions.begin / micro_batch_size_; pack < positions.end / micro_batch_size_; ++pack) {
+    std::ranges::transform(packs_of(epoch).at(pack), std::back_inserter(batch.rows.emplace_back()), row_at);
+  }
+  return batch;
+}
+
+Batch Batches::for_validation(Range positions) const {
+  return unpacked(positions, [&](int64_t position) { return order_.validation_row(position); });
+}
+
+}  // namespace zrun

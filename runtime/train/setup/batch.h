@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+
+#include "data/corpus.h"
+#include "data/sample_order.h"
+#include "model/flops.h"
+#include "model/micro_batch.h"
+#include "runtime/train/setup/step_plan.h"
+
+namespace zrun {
+
+// Samples of a corpus, in numbered micro-batches.
+struct Batch {
+  const Corpus& corpus;
+  std::vector<std::vector<int64_t>> rows;  // By micro-batch.
+
+  int64_t micro_batches() const { return std::ssize(rows); }
+  int64_t samples() const;
+  // Empty for no number.
+  MicroBatch micro_batch(std::optional<int64_t> number) const;
+  // Reads no sample, so that a rank reads only those that it computes.
+  TokenCounts count_tokens() const;
+  // Of training on it, without recomputation. `counts` are its own.
+  double flops(const FlopCounter& counter, const TokenCounts& counts) const;
+};
+
+// The steps of a run, and the samples of each. The corpus and the order must outlive it.
+class Batches {
+ public:
+  Batches(const Config& config, int ranks, const Corpus& corpus, const SampleOrder& order);
+  Batches(const Batches&) = delete;
+  Batches& operator=(const Batches&) = delete;
+
+  const StepPlan& plan() const { return plan_; }
+  Batch for_step(int64_t step) const;
+  // Packing would not change a loss, so these are never packed.
+  Batch for_validation(Range positions) const;
+
+ private:
+  EpochPacks& packs_of(int64_t epoch) const;
+  Batch unpacked(Range positions, const std::function<int64_t(int64_t)>& row_at) const;
+
+  const Corpus& corpus_;
+  const SampleOrder& order_;
+  int64_t micro_batch_size_;
+  int64_t sequence_len_;
+  std::optional<PackingOptions> packing_;
+  mutable int64_t packed_epoch_ = -1;
+  mutable std::unique_ptr<EpochPacks> packs_;
+  StepPlan plan_;
+};
+
+}  // namespace zrun

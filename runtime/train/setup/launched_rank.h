@@ -1,0 +1,33 @@
+#pragma once
+
+#include "core/feedback.h"
+#include "runtime/session/hardware/hardware.h"
+
+namespace zrun {
+
+// What a command that computes has on each rank. Only rank 0's display shows anything.
+class LaunchedRank {
+ public:
+  LaunchedRank(Communicator& job, const Console& console);
+  // Also sets the job's deadlines, and shows the config's notices.
+  LaunchedRank(const Config& config, Communicator& job, const Console& console);
+
+  Communicator& job() const { return job_; }
+  Feedback& feedback() { return feedback_; }
+
+  // Collective. The hardware lives as long as this.
+  Hardware& start_hardware(const HardwareOptions& options, std::optional<int> gpu);
+
+  // Runs collective `work`. If that fails on this rank alone, names the rank and aborts the job, which
+  // releases the others. What owns the streams must outlive the call: they may be inside a collective, and
+  // can end only after the abort.
+  void run(const std::function<void()>& work);
+
+ private:
+  Communicator& job_;
+  Console console_;
+  Feedback feedback_;
+  std::unique_ptr<Hardware> hardware_;
+};
+
+}  // namespace zrun

@@ -1,0 +1,144 @@
+#include "runtime/train/setup/resume.h"
+
+#include "comm/every_rank.h"
+#include "runtime/session/checkpoints/verified_checkpoint.h"
+#include "runtime/train/publishing/hub_checkpoint.h"
+#include "runtime/train/setup/run_facts.h"
+
+namespace zrun {
+namespace {
+
+Path fetch_together(const Config& config, const std::string& address, Communicator& communicator,
+                    Feedback& feedback) {
+  const auto fetch = [&] {
+    return fetch_checkpoint(address, config.saving.output_dir, feedback).filename().string();
+  };
+  return config.saving.output_dir / text_from_first_rank(communicator, fetch);
+}
+
+// Enough of a checkpoint on the Hub to set a run up for it.
+class AwaitedCheckpoint final : public SavedState {
+ public:
+  AwaitedCheckpoint(Path address, proto::Manifest manifest)
+      : address_(std::move(address)), manifest_(std::move(manifest)) {}
+
+  const Path& folder() const override { return address_; }
+  const proto::Manifest& manifest() const override { return manifest_; }
+  void read(const std::string& /*tensor*/, StateField /*field*/, int64_t /*first_element*/,
+            std::span<float> /*values*/) override {
+    fail();
+  }
+  std::string read_whole_file(std::string_view /*name*/) override { fail(); }
+  std::vector<Damage> verify(const Verification& /*how*/) override { fail(); }
+
+ private:
+  [[noreturn]] void fail() const { throw SystemError("{} has not been downloaded", address_.string()); }
+
+  Path address_;
+  proto::Manifest manifest_;
+};
+
+bool follows_named_checkpoint(const Config& config, const proto::Manifest& manifest) {
+  return setting_of(manifest, named_checkpoint_setting) == named_checkpoint_digest(config);
+}
+
+std::vector<int64_t> steps_after_named(const Config& config, const OutputFolder& folder,
+                                       Communicator& communicator) {
+  return Json::parse(text_from_first_rank(communicator, [&] {
+    std::vector<int64_t> steps = folder.own_checkpoint_steps();
+    std::erase_if(steps, [&](int64_t step) {
+      try {
+        return !follows_named_checkpoint(config, read_manifest(local_files(), folder.checkpoint(step)));
+      } catch (const InputError&) {
+        return true;
+      }
+    });
+    return Json(steps).dump();
+  }));
+}
+
+std::optional<WeightSource> await_checkpoint_beyond(int64_t step, bool names_folder, const Config& config,
+                                                    Communicator& communicator, Feedback& feedback) {
+  std::optional<RemoteCheckpoint> found;
+  std::string address = text_from_first_rank(communicator, [&] {
+    try {
+      found =
+          find_checkpoint_beyond(step, config.publishing.hub_model_id, config.saving.output_dir, feedback);
+    } catch (const InputError&) {
+      // Its way out is to name a checkpoint.
+      if (!config.saving.resume_from_checkpoint) throw;
+    }
+    return found && (!names_folder || follows_named_checkpoint(config, found->manifest)) ? found->address
+                                                                                         : "";
+  });
+  if (address.empty()) return std::nullopt;
+  proto::Manifest manifest;
+  const std::string bytes =
+      text_from_first_rank(communicator, [&] { return found ? found->manifest.SerializeAsString() : ""; });
+  expect(manifest.ParseFromString(bytes), "a manifest from rank 0");
+  return WeightSource{.checkpoint = std::make_unique<AwaitedCheckpoint>(address, std::move(manifest)),
+                      .resumes_automatically = true,
+                      .awaited_address = address};
+}
+
+}  // namespace
+
+void fetch_awaited_checkpoint(RunSetup& setup, OutputClaim& claim, Communicator& communicator,
+                              Feedback& feedback) {
+  WeightSource& source = setup.source;
+  if (source.awaited_address.empty()) return;
+  const std::string differences = differences_from_run(setup, source.checkpoint->manifest());
+  if (!differences.empty()) throw AnotherRunOnHub(setup.config, differences);
+  const Path folder =
+      fetch_together(setup.config, std::exchange(source.awaited_address, ""), communicator, feedback);
+  source.checkpoint = open_verified(folder, Verification::Scope::what_reading_leaves, Damage::Place::state,
+                                    communicator, feedback);
+  claim.continue_from(folder);
+}
+
+WeightSource choose_checkpoint(const Config& config, HubCheckpoints own_repository, OutputClaim& claim,
+                               Communicator& communicator, Feedback& feedback) {
+  std::optional<Path> named = config.saving.resume_from_checkpoint;
+  const bool on_hub = named && is_on_hub(*named);
+  std::vector<int64_t> steps;
+  if (config.saving.auto_resume_from_checkpoints) {
+    // As in axolotl, a folder that is named comes first, but a restart must not go back to it.
+    const bool names_folder = named && !on_hub;
+    const OutputFolder& folder = claim.folder();
+    steps =
+        names_folder ? steps_after_named(config, folder, communicator) : list_together(folder, communicator);
+    const auto open = [&](const Path& path) {
+      auto checkpoint =
+          open_verified(path, Verification::Scope::all, Damage::Place::header, communicator, feedback);
+      // An earlier checkpoint may have what this one lacks.
+      on_every_rank(communicator, [&] { checkpoint->require_optimizer_state(); });
+      claim.continue_from(path);
+      return checkpoint;
+    };
+    std::unique_ptr<SavedState> newest = open_newest(folder, steps, open, feedback);
+    if (config.resumes_from_hub() && own_repository == HubCheckpoints::considered) {
+      const int64_t step = newest ? newest->manifest().progress().step() : 0;
+      auto awaited = await_checkpoint_beyond(step, names_folder, config, communicator, feedback);
+      if (awaited) return std::move(*awaited);
+    }
+    if (newest) return {.checkpoint = std::move(newest), .resumes_automatically = true};
+    if (names_folder) steps.clear();
+  }
+  if (steps.empty()) {
+    claim.continue_from(on_hub ? std::nullopt : named);
+  } else if (!on_hub && !config.saving.overwrite_output_dir) {
+    throw SharedError(ExitStatus::bad_input,
+                      fmt::format("no checkpoint in {} verifies; restore one, or start again with "
+                                  "--overwrite_output_dir=true",
+                                  config.saving.output_dir.string()));
+  }
+  if (!named) return {};
+  if (on_hub) {
+    named = fetch_together(config, named->string(), communicator, feedback);
+    claim.spare(*named);
+  }
+  return {.checkpoint = open_verified(*named, Verification::Scope::what_reading_leaves, Damage::Place::state,
+                                      communicator, feedback)};
+}
+
+}  // namespace zrun
