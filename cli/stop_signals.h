@@ -6,7 +6,7 @@
 #include <csignal>
 
 #include "cli/interruption.h"
-#include "runtime/train/stop_request.h"
+#include "runtime/train/trainer.h"
 
 namespace zrun {
 

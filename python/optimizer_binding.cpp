@@ -1,6 +1,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 
 #include "comm/mpi_communicator.h"
 #include "comm/rendezvous.h"
@@ -109,7 +110,7 @@ std::vector<nb::ndarray<>> lend_weights(const BoundOptimizer& self, int unit) {
     weights = optimizer.weights(unit);
   }
   const nb::capsule owner(
-      std::make_unique<Arena>(optimizer.state().memory).release(),
+      std::make_unique<Arena>(optimizer.state().session->arena()).release(),
       [](void* share) noexcept { const std::unique_ptr<Arena> ending(static_cast<Arena*>(share)); });
   std::vector<nb::ndarray<>> arrays;
   arrays.reserve(weights.size());
@@ -208,7 +209,11 @@ void bind_optimizer(nb::module_& module) {
       .def("step", take_step, Unlocked())
       .def("save", save_with)
       .def("load", load_from)
-      .def("note_edit", [](Self self) { self.optimizer->state().saved_path_and_digest.reset(); })
+      .def("note_edit", [](Self self) { self.optimizer->state().checkpoints->mark_unsaved(); })
+      .def("set_run_settings",
+           [](Self self, Settings settings) {
+             self.optimizer->state().checkpoints->settings = std::move(settings);
+           })
       .def("abandon", [](BoundOptimizer& self) { self.optimizer.abandon(); })
       .def("close", close, Unlocked());
 }

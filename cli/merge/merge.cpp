@@ -12,7 +12,7 @@
 #include "runtime/session/hardware/host_cores.h"
 #include "runtime/session/inputs/model_origin.h"
 #include "runtime/session/inputs/tokenizer_companions.h"
-#include "runtime/session/inputs/weight_proof.h"
+#include "runtime/session/inputs/weight_check.h"
 #include "runtime/train/publishing/model_card.h"
 
 namespace zrun {
@@ -74,8 +74,7 @@ class Merger {
     stamp_ = make_stamp();
     if (request.allow_other_base) return;
     require_trained_on(files, adapter.folder, weights_.model(), [&] {
-      return prove_same_weights(weights_.model(), "base_model", *make_single_rank_communicator(), feedback)
-          .digest;
+      return check_weights(weights_.model(), "base_model", *make_single_rank_communicator(), feedback).digest;
     });
   }
 

@@ -2,9 +2,9 @@
 
 #include "compute/cuda/gpu.h"
 #include "core/file_operations.h"
+#include "runtime/session/checkpoints/checkpoint_store.h"
 #include "runtime/session/inputs/tuned_model.h"
 #include "runtime/session/planning/fitting.h"
-#include "runtime/train/disk_budget.h"
 #include "runtime/train/publishing/hub_budget.h"
 #include "runtime/train/publishing/publisher.h"
 
@@ -110,7 +110,7 @@ class Planner {
            group.size() > 1 ? fmt::format("{}-{}", group.begin, group.end - 1) : std::to_string(group.begin),
            cells, cell(format_bytes(own.arena.total_bytes())));
     }
-    if (largest.beside_bytes() == 0) return;
+    if (largest.host_only_bytes() == 0) return;
     line("host", "beside that, a rank has up to {} of state, {} of activations and {} for saving",
          format_bytes(largest.arena.pinned_bytes(MemoryUse::optimizer_state)),
          format_bytes(largest.arena.pinned_bytes(MemoryUse::activations)),
@@ -135,7 +135,7 @@ class Planner {
 
   void describe_disk() {
     const ResultSizes sizes =
-        result_sizes(*shape_.model, shape_.sharding(), shape_.config.saving.save_only_model);
+        result_sizes(shape_.sharding(), shape_.model->companion_files, shape_.config.saving.save_only_model);
     const std::optional<int64_t> limit = shape_.config.saving.save_total_limit;
     std::optional<int64_t> written = checkpoints_written();
     if (!written && limit) written = *limit + 1;
@@ -160,7 +160,8 @@ class Planner {
 
   void describe_hub() {
     const Config& config = shape_.config;
-    const ResultSizes sizes = result_sizes(*shape_.model, shape_.sharding(), config.saving.save_only_model);
+    const ResultSizes sizes =
+        result_sizes(shape_.sharding(), shape_.model->companion_files, config.saving.save_only_model);
     const StorageBudget budget(config, sizes.checkpoint_bytes, sizes.model_bytes);
     const std::optional<int64_t> saves = config.publishing.publishes_saves() ? checkpoints_written() : 0;
     const std::optional<int64_t> room = ask_for_room_on_hub(config);

@@ -40,7 +40,7 @@ void preview(const Config& config, PreviewFormat format, const Console& console,
                         config.model.weight_type());
   refuse_other_special_tokens(config, model.folder);
   DatasetCommits commits;
-  const Corpus corpus = load_corpus(config, model, commits, feedback);
+  const Corpus corpus = load_corpus(config.data, model, commits, feedback);
   for (const std::string& summary : corpus.summaries()) feedback.notify(summary);
   if (!corpus.missing_terminator().empty()) {
     feedback.notify(warning("a run would stop at {}", corpus.missing_terminator()));

@@ -2,7 +2,7 @@
 
 #include "runtime/train/setup/run_setup.h"
 
-// Proof that updates really train, read back from a replica. Each function is collective.
+// Checks that updates really train, by reading a session's state back. Each function is collective.
 namespace zrun {
 
 struct UpdateEvidence {

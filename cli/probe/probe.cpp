@@ -3,9 +3,9 @@
 #include "cli/probe/probe_report.h"
 #include "comm/every_rank.h"
 #include "core/stopwatch.h"
+#include "runtime/train/cross_entropy.h"
 #include "runtime/train/setup/launched_rank.h"
 #include "runtime/train/setup/run_facts.h"
-#include "runtime/train/training_step.h"
 
 namespace zrun {
 namespace {
@@ -28,7 +28,7 @@ class Prober {
         communicator_(rank.job()),
         feedback_(rank.feedback()),
         gpu_(choose_gpu(config.hardware.device, communicator_, feedback_.notify)),
-        setup_(smallest_run(config), {}, gpu_, rank) {}
+        prepared_(prepare_run(smallest_run(config), {}, gpu_, rank)) {}
 
   void run(const PrintLine& print) {
     require_ranks_to_agree(setup_, communicator_);
@@ -47,10 +47,10 @@ class Prober {
   }
 
  private:
-  // Beyond it, a step has too few rows to fill a micro-batch on every rank.
+  // Beyond it, a step has too few samples to fill a micro-batch on every rank.
   int64_t largest_useful_size() const {
-    const int64_t rows = setup_.plan.rows_in_first_epoch();
-    return ceil_div(std::min(configured_.batch.global_batch_size.value_or(rows), rows),
+    const int64_t samples = setup_.plan().samples_in_first_epoch();
+    return ceil_div(std::min(configured_.batch.global_batch_size.value_or(samples), samples),
                     communicator_.ranks());
   }
 
@@ -71,7 +71,7 @@ class Prober {
     return sizes;
   }
 
-  // Why there is no replica, if there is none. A host kills a process that overdraws, so the plan goes first.
+  // Why there is no session, if there is none. A host kills a process that overdraws, so the plan goes first.
   std::string allocate(const RunShape& shape, const Hardware& hardware) {
     const Fit fit = setup_.capacity.fit(shape.footprint());
     if (fit == Fit::no || (fit == Fit::tight && shape.config.batch.micro_batch_size > 1)) {
@@ -81,44 +81,47 @@ class Prober {
     std::string shortage;
     on_every_rank(communicator_, [&] {
       try {
-        replica_ =
-            std::make_unique<Replica>(setup_.model.spec, setup_.model.parameters, shape.replica_options(),
-                                      hardware.device(), hardware.communicator());
-        fill_replica(*replica_, setup_);
+        session_ = std::make_unique<Session>(hardware, setup_.model, shape.replica_options());
+      } catch (const std::bad_alloc&) {
+        shortage = "out of memory";
       } catch (const OutOfMemory& error) {
         shortage = error.shortage();
       }
     });
     shortage = first_complaint(communicator_, shortage);
-    if (!shortage.empty()) replica_.reset();
+    if (!shortage.empty()) session_.reset();
     return shortage;
   }
 
   // Every update is on a full step, and at the peak rate, because a warm-up's first would change nothing.
   ProbedUpdate update(const Batches& batches, int64_t number) {
     const StepPlan& plan = batches.plan();
-    const int64_t full_steps = std::max<int64_t>(plan.rows_in_first_epoch() / plan.global_batch_size(), 1);
+    const int64_t full_steps = std::max<int64_t>(plan.samples_in_first_epoch() / plan.global_batch_size(), 1);
     const Batch batch = batches.for_step(1 + ((number - 1) % full_steps));
-    Engine& engine = replica_->engine;
+    const Engine& engine = session_->engine();
+
     communicator_.begin_step(number);
     const Stopwatch watch;
-    const StepGradients step = compute_gradients(*replica_, batch, setup_.config.seed, number);
-    if (step.result.finite()) {
-      const AdamWSettings& adamw = setup_.config.optimizer.adamw;
-      engine.apply(adamw.by_parameter(setup_.model.parameters.layout, configured_.optimizer.learning_rate),
-                   adamw.norm_limit());
+    const CrossEntropy objective(batch);
+    const PassResult result = session_->forward_backward(objective);
+    if (result.finite()) {
+      const OptimizerSection& optimizer = configured_.optimizer;
+      session_->step(optimizer.adamw.by_parameter(session_->layout(), optimizer.learning_rate),
+                     optimizer.adamw.norm_limit());
+    } else {
+      session_->skip_step();
     }
     engine.finish();
     const int64_t peak_bytes = largest_of_all_ranks(communicator_, measured_peak_bytes(gpu_));
     const double seconds = watch.seconds();
-    return {.finite = step.result.finite(),
+    return {.finite = result.finite(),
             .seconds = seconds,
-            .samples = batch.samples(),
-            .tokens = step.tokens.total,
-            .loss = step.loss(),
-            .gradient_norm = step.result.gradient_norm,
+            .samples = batch.sample_count(),
+            .tokens = objective.tokens().total,
+            .loss = objective.loss(result),
+            .gradient_norm = result.gradient_norm,
             .evidence = examine_update(engine, communicator_),
-            .allocated_bytes = replica_->arena.taken().total_bytes(),
+            .allocated_bytes = session_->arena().taken().total_bytes(),
             .peak_bytes = peak_bytes};
   }
 
@@ -131,7 +134,7 @@ class Prober {
                       .planned_bytes = shape.footprint().device_bytes(),
                       .shortage = allocate(shape, hardware)};
     if (!result.fits()) return result;
-    replica_->engine.publish_weights();
+    session_->open(setup_.source);
     const Batches batches(shape.config, shape.ranks, setup_.corpus, setup_.order);
     result.steps = batches.plan().total_steps();
     for (int64_t number = 1; number <= 1 + timed_updates; ++number) {
@@ -139,8 +142,8 @@ class Prober {
                                static_cast<double>(number - 1) / (1 + timed_updates)});
       result.updates.push_back(update(batches, number));
     }
-    result.change = measure_weight_change(replica_->engine, setup_, hardware.device(), communicator_);
-    replica_.reset();
+    result.change = measure_weight_change(session_->engine(), setup_, hardware.device(), communicator_);
+    session_.reset();
     if (!std::ranges::all_of(result.updates, &ProbedUpdate::finite)) {
       feedback_.notify(warning("at size {} a loss or gradient was not finite; see capacity.json", size));
     }
@@ -152,8 +155,9 @@ class Prober {
   Communicator& communicator_;
   Feedback& feedback_;
   std::optional<int> gpu_;
-  RunSetup setup_;
-  std::unique_ptr<Replica> replica_;
+  std::unique_ptr<RunSetup> prepared_;
+  const RunSetup& setup_ = *prepared_;
+  std::unique_ptr<Session> session_;
 };
 
 }  // namespace

@@ -99,7 +99,7 @@ OrderedJson describe_capacity(const RunSetup& setup, const std::string& device, 
   for (const Parameter& parameter : layout.parameters()) {
     moment_bytes += 2 * stored_bytes(config.state_type(), parameter.elements.size());
   }
-  const std::optional<Room>& room = setup.capacity.device;
+  const std::optional<MemoryLimit>& room = setup.capacity.device;
   return {{"format_version", 1},
           {"environment",
            {{"zrun", ZRUN_VERSION},

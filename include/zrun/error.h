@@ -15,7 +15,7 @@ enum class ExitStatus {
 };
 
 // The message names the object, the cause and the way out. Besides this, a call may throw std::bad_alloc,
-// whatever a callback of the caller threw, and std::logic_error for a fault in zrun.
+// whatever a callback of the caller threw, and std::logic_error for a bug in zrun.
 class Error : public std::runtime_error {
  public:
   Error(ExitStatus status, const std::string& message) : std::runtime_error(message), status_(status) {}

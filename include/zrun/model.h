@@ -21,6 +21,16 @@ struct Sequence {
 // For each sequence, a value for each token of its response.
 using TokenValues = std::vector<std::vector<float>>;
 
+// Freezes the model and trains a LoRA adapter, in fp32 and without dropout. Checkpoints then hold the adapter
+// in PEFT's format.
+struct LoraOptions {
+  std::int64_t rank = 8;
+  double alpha = 16;
+  std::vector<std::string> target_modules{};  // As PEFT's. Empty for every linear layer but the head.
+  // Optional: the folder of an adapter to train further, which keeps its own rank, alpha and modules.
+  std::filesystem::path adapter{};
+};
+
 struct ModelOptions {
   // Activations have the weights' precision. The seed serves sampling and reinit_weights too.
   OptimizerOptions optimizer{};
@@ -32,6 +42,7 @@ struct ModelOptions {
   std::int64_t sampling_batch_size = 8;
   bool gradient_checkpointing = false;
   bool reinit_weights = false;  // Draws the weights at random, and needs no file of them.
+  std::optional<LoraOptions> lora{};
 };
 
 // The model's generation_config.json and its tokenizer give the stop tokens, and nothing else.
@@ -60,7 +71,7 @@ class Model {
   Model& operator=(const Model&) = delete;
   ~Model();
 
-  // Steps, saves and loads this model, and lives as long as it. from_pretrained loads its checkpoints.
+  // Steps, saves and loads this model, and lives as long as it. transformers or PEFT loads its checkpoints.
   Optimizer& optimizer() const;
 
   // With the model's tokenizer.json. The special tokens are those that it puts around any text, as a BOS.

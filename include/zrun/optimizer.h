@@ -19,7 +19,8 @@ struct OptimizerState;
 
 enum class Precision { fp32, bf16 };
 
-// Of AdamW's moments. With fp32, bf16 weights get an fp32 master copy; the others round stochastically.
+// The precision of AdamW's moments. With fp32, bf16 weights get an fp32 master copy; the others round
+// stochastically.
 enum class StatePrecision { fp32, bf16, int8 };
 
 // `automatic` is a GPU if the job has any.
@@ -37,6 +38,9 @@ struct OptimizerOptions {
   std::optional<int> threads{};
   bool offload_state = false;  // Keeps the state in the host's memory.
   std::uint64_t seed = 0;      // For stochastic rounding.
+  // What else defines your run, such as its dataset and learning rate, as UTF-8 text. Checkpoints record rank
+  // 0's, and resume() refuses a checkpoint that has another value for one of them.
+  std::map<std::string, std::string> run_settings{};
 };
 
 struct NamedShape {
@@ -72,19 +76,23 @@ using CheckpointFiles = std::map<std::string, std::string>;
 struct SaveOptions {
   // Whatever else a resume needs, such as the place in the data. Rank 0's are written.
   CheckpointFiles files{};
-  // Deletes the folder's older checkpoints beyond this many, once the new one is safe. 0 keeps all.
+  // Deletes the run's older checkpoints beyond this many; 0 keeps all. The newest checkpoint whose weights
+  // have given a finite gradient always stays, so with 1 the previous checkpoint is deleted at the next step.
   int keep = 0;
+  // Returns before the checkpoint is written. The next step waits only until the state has been read.
+  bool background = false;
 };
 
 // Owns a model's weights, gradients and optimizer state; you compute the gradients.
 //
 // Every call that is not const is collective, as are making and destroying one; job.h has the rules. A wrong
 // argument throws on its own rank and changes nothing. A failure to allocate, save or load throws on every
-// rank, and the program may go on.
+// rank, and the program may continue.
 //
 // On a CPU, a call returns once it has read its arguments, and its results can be read. On a GPU, it takes
 // its place in the stream of use_stream() and the host does not wait, unless the result is a number or a
-// file. It also makes that GPU the thread's current one. On both, reducing and gathering go on meanwhile.
+// file. It also makes that GPU the thread's current one. On both, reducing and gathering continue in the
+// background.
 class Optimizer {
  public:
   static constexpr double no_clipping = std::numeric_limits<double>::infinity();
@@ -113,10 +121,10 @@ class Optimizer {
   std::vector<Values> weights(int unit);
 
   // Adds this rank's gradients, one for each tensor of the unit. Units may come in any order, and often. A
-  // tensor for which no rank has a gradient sits the step out, as in PyTorch: it does not decay either.
+  // tensor for which no rank has a gradient is not updated, as in PyTorch: it does not decay either.
   void add_gradients(int unit, std::span<const Values> gradients, const GradientOptions& options = {});
 
-  // Of the sum so far, over all tensors.
+  // The 2-norm of the gradient so far, over all tensors.
   double gradient_norm();
   void discard_gradients();
 
@@ -129,11 +137,16 @@ class Optimizer {
   // Checkpoints of another run, and those of that step or later, move into folder/superseded-N. A run's own
   // are in folders that it has loaded from or saved to.
   std::filesystem::path save(const std::filesystem::path& folder, const SaveOptions& options = {});
+  // Waits for a background save, and throws if it failed. The next save() does the same first. The destructor
+  // waits too, but can report a failure only to the job's `notify`.
+  void wait_for_save();
 
   // Verifies and loads a checkpoint with the same names and shapes, whatever ranks, stage, units or types
   // wrote it, and returns its other files. If it is refused, nothing has changed.
   CheckpointFiles load(const std::filesystem::path& checkpoint);
-  // Loads the newest checkpoint in `folder` that verifies. Nothing if there is no checkpoint at all.
+  // Loads the newest checkpoint in `folder` that verifies, and returns nothing if there is no checkpoint at
+  // all. It refuses a checkpoint of another run: one with another seed, run_settings or, for a Model, base
+  // model.
   std::optional<CheckpointFiles> resume(const std::filesystem::path& folder);
 
   explicit Optimizer(std::unique_ptr<detail::OptimizerState> state);

@@ -17,7 +17,7 @@ namespace zrun {
 struct FileProgress {
   std::string path{};         // In the repository.
   std::string_view phase{};   // One lower-case word for display, such as "hashing". It lives for ever.
-  std::int64_t done_bytes{};  // In this phase. It falls back when a part must be sent again.
+  std::int64_t done_bytes{};  // In this phase. It decreases when a part must be sent again.
   std::int64_t size_bytes{};
   std::int64_t kept_bytes{};  // The part of done_bytes that did not have to be sent; leave it out of rates.
 };
@@ -30,7 +30,7 @@ struct TransferProgress {
   std::string trouble{};  // Why a request keeps failing while nothing arrives. Empty if all is well.
 };
 
-// How large files travel. The first is Xet where the Hub offers it, else LFS.
+// How large files are uploaded. `automatic` is Xet where the Hub offers it, else LFS.
 enum class Transport { automatic, xet, lfs };
 
 // These mean what zupload's flags mean, and messages call them by the flags' names.
@@ -88,7 +88,7 @@ struct UploadResult {
 
 // Sends a folder or a file to `repo`, ORG/REPO, which is created if it is missing. Makes one commit, several
 // for a very large folder, or none if the repository already holds the files. Whatever ends it early, the
-// same call goes on from where it was, in any process, by a journal in $XDG_STATE_HOME/zrun or
+// same call resumes it, in any process, from a journal in $XDG_STATE_HOME/zrun or
 // ~/.local/state/zrun. A stop that comes very late may find the commit made.
 //
 // Ownership and threads: it blocks, and its threads have ended when it returns or throws, so it keeps nothing

@@ -15,11 +15,11 @@ from zrun._weights import SharedWeights, Trained, as_capsule
 
 UNEVEN_RESET = f"only some ranks have reset their gradients since the last step; {OUT_OF_STEP}"
 
-_open_feeds: list["GradientFeed"] = []  # The oldest first.
+_open_hooks: list["GradientHooks"] = []  # The oldest first.
 
 
 def _end_all_passes() -> None:
-    for feed in list(_open_feeds):
+    for feed in list(_open_hooks):
         feed.end_backward()
 
 
@@ -27,7 +27,7 @@ def _has_other_hooks(tensor: Trained) -> bool:
     return len(tensor.parameter._post_accumulate_grad_hooks or ()) > 1
 
 
-class GradientFeed:
+class GradientHooks:
     """Every backward pass sends every unit once, the last first, so all ranks make the same calls.
 
     A unit is ready when it has the gradients that it had in the pass before. It goes when the next gradient
@@ -46,7 +46,7 @@ class GradientFeed:
         self._awaited: list[set[Trained]] = []  # For each unit that the pass has yet to send.
         self._in_backward = False
         self._end: BackwardEnd | None = None
-        self._passes = 0  # Those that the gradient so far consists of.
+        self._passes = 0  # The backward passes since the last step.
         self._has_sent = False
         self._has_synced = False  # DDP would have averaged `.grad` by now.
         self._before_hooks: dict[Trained, torch.Tensor] = {}
@@ -64,7 +64,7 @@ class GradientFeed:
                 )
                 self._hooks += [before, after]
                 self._own_hook_ids[tensor] = after.id
-        _open_feeds.append(self)
+        _open_hooks.append(self)
 
     def flush(self, call: str, note: object = None) -> list[Any]:
         """Collective. Sends what any rank still holds, and returns every rank's `note`, a JSON value."""
@@ -90,7 +90,7 @@ class GradientFeed:
             self._weights.follow_types()
 
     def use_up(self) -> None:
-        """After a step."""
+        """Clears the gradient after a step."""
         self._zeroed.clear()
         self._discard()
         for tensor in self._weights.tensors:
@@ -106,7 +106,7 @@ class GradientFeed:
         self._zeroed = set(self._used)
 
     def close(self) -> None:
-        _open_feeds.remove(self)
+        _open_hooks.remove(self)
         for hook in self._hooks:
             hook.remove()
         for tensors in (self._seen, self._awaited, self._used, self._own_hook_ids):
@@ -131,7 +131,7 @@ class GradientFeed:
         if self._end is None or not self._end.is_of_current_graph():
             self._catch_up(is_over=self._end is None or not self._end.is_pending())
             self._end = BackwardEnd(_end_all_passes)
-        while self is _open_feeds[0] and self._awaited and not self._awaited[-1]:
+        while self is _open_hooks[0] and self._awaited and not self._awaited[-1]:
             self._send_next()
         self._stand_ins.uncover(tensor)
         if self._hooks_see_other_values(tensor):  # Ours must run first, to see what they change.

@@ -1,4 +1,4 @@
-"""How the library's failures and remarks reach a Python program."""
+"""How the library's errors and messages reach a Python program."""
 
 import logging
 

@@ -33,7 +33,7 @@ def _has_stand_in(tensor: Trained) -> bool:
 
 
 class StandIns:
-    """Those of one gradient, from its first pass until it is used or reset."""
+    """The placeholders in `.grad` for one gradient, from its first pass until it is used or reset."""
 
     def __init__(self) -> None:
         self._covered: dict[Trained, torch.Tensor | None] = {}  # With this rank's part that is not yet sent.

@@ -3,7 +3,7 @@
 import io
 import json
 import pickle
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,10 +20,9 @@ Groups = list[dict[str, Any]]
 
 
 def pack(
-    model: torch.nn.Module, trained: Container[int], groups: Groups, extra: Mapping[str, Any]
+    model: torch.nn.Module, changed: Mapping[str, torch.Tensor], groups: Groups, extra: Mapping[str, Any]
 ) -> dict[str, bytes]:
-    """`trained` holds the ids of the parameters that an optimizer saves."""
-    changed = _untrained.changed_parameters(model, trained)
+    """`changed` holds the parameters that no optimizer saves, but that have changed."""
     # Without a copy, torch.save would write all of a storage that a parameter is only a part of.
     frozen = (
         _write({name: p.detach().to("cpu", copy=True) for name, p in changed.items()}) if changed else b""

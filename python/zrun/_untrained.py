@@ -37,6 +37,15 @@ def changed_parameters(model: torch.nn.Module, trained: Container[int]) -> dict[
     }
 
 
+def first_fingerprints(model: torch.nn.Module, trained: Container[int]) -> dict[str, bytes]:
+    """Of the untrained parameters, as they were before the first step."""
+    return {
+        name: _first_seen[module][key]
+        for name, module, key, parameter in _parameters(model)
+        if id(parameter) not in trained and key in _first_seen.get(module, {})
+    }
+
+
 def buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: buffer for name, _, _, buffer in _buffers(model)}
 

@@ -11,7 +11,7 @@ from zrun import _job, _native
 from zrun._contents import fingerprint, short_hash
 from zrun._reporting import Error
 
-# Of a unit. A GPU needs larger ones to hide the delay of each collective.
+# A GPU needs larger units, to hide the latency of each collective.
 UNIT_ELEMENTS = {"cpu": 2**21, "cuda": 2**24}
 CAN_MOVE_STORAGE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # Older releases of PyTorch cannot.
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -11,9 +11,9 @@ from typing import Any, Literal, NoReturn
 
 import torch
 
-from zrun import _broadcast, _native, _torch_state, _untrained
+from zrun import _broadcast, _native, _run_settings, _torch_state, _untrained
 from zrun._contents import short_hash
-from zrun._gradients import GradientFeed
+from zrun._gradients import GradientHooks
 from zrun._reporting import Error, log
 from zrun._weights import SharedWeights, Trained
 
@@ -38,7 +38,7 @@ class _NoState:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One that has been loaded."""
+    """A checkpoint that has been loaded."""
 
     step: int
     extra: dict[str, Any]
@@ -57,6 +57,8 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         state: The type of the moments. With "fp32", bf16 parameters get fp32 master weights.
         offload_state: Keeps a GPU's share of the state in the host's memory.
         broadcast_buffers: As DDP's. If true, all ranks get rank 0's buffers after each backward pass.
+        run_settings: What else defines the run, such as its dataset. `resume` refuses a checkpoint that has
+            other values, as it does for other frozen weights or other arguments from `lr` to `weight_decay`.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         state: Literal["fp32", "bf16", "int8"] = "fp32",
         offload_state: bool = False,
         broadcast_buffers: bool = True,
+        run_settings: Mapping[str, Any] | None = None,
     ) -> None:
         _check_arguments(model, stage, state)
         self._is_made = False
@@ -79,6 +82,7 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         super().__init__(model.parameters() if params is None else params, defaults)
         self._is_made = True
         self._model = model
+        self._run_settings = _run_settings.describe_run(model, self.param_groups, run_settings or {})
         tensors = self._find_trained()
         for tensor in tensors:
             if (earlier := _owners.get(id(tensor.parameter))) is not None:
@@ -90,7 +94,7 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         after_pass = (
             functools.partial(_broadcast.copy_buffers, model, job) if shares_buffers else lambda: None
         )
-        self._gradients = GradientFeed(self._weights, after_pass)
+        self._gradients = GradientHooks(self._weights, after_pass)
         self._close = weakref.finalize(self, _close, self._gradients, self._weights)
         self._close.atexit = False  # type: ignore[misc]
         _owners.update({id(tensor.parameter): self for tensor in tensors})
@@ -137,7 +141,7 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
             self._gradients.more_follow = before
 
     def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
-        """Has the next step clip the gradient to this 2-norm, and returns the norm before that."""
+        """Returns the gradient's 2-norm, and makes the next step clip it to `max_norm`."""
         if not max_norm > 0:
             raise Error(f"max_norm must be above 0, not {max_norm}; math.inf only measures the norm")
         self._gradients.flush("clip_grad_norm_")
@@ -147,7 +151,7 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         return torch.tensor(norm, device=self._weights.device)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Uses the gradients up. If they are not finite, it changes nothing and logs a warning."""
+        """Updates the weights and clears the gradients. A step whose gradient is not finite is skipped."""
         with torch.enable_grad():
             loss = closure() if closure is not None else None
         settings = self._settings()
@@ -176,7 +180,8 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
 
         It holds the trained weights, the moments and the groups' settings, and from rank 0 the buffers, the
         modules' extra state, the frozen parameters that have changed, and `extra`. With `keep`, the folder's
-        older checkpoints beyond that many are then deleted.
+        older checkpoints beyond that many are deleted, but never the newest one whose weights have given a
+        finite gradient.
         """
         self._gradients.follow_types()
         self._weights.take_edits(for_step=False)
@@ -195,7 +200,10 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         return self._restore(self._weights.native.load(checkpoint, False) or {}, stale)
 
     def resume(self, folder: str | PathLike[str]) -> Checkpoint | None:
-        """Loads the newest checkpoint in `folder` that verifies. None if there is no checkpoint at all."""
+        """Loads the newest checkpoint in `folder` that verifies, unless it is of another run.
+
+        Returns None if there is no checkpoint at all.
+        """
         stale = self._prepare_to_load("resume")
         files = self._weights.native.load(folder, True)
         return None if files is None else self._restore(files, stale)
@@ -215,16 +223,25 @@ class ZeroAdamW(torch.optim.Optimizer):  # type: ignore[misc]
         super().add_param_group(param_group)
 
     def _files(self, extra: Mapping[str, Any]) -> dict[str, bytes]:
-        files = _torch_state.pack(self._model, _owners, self.param_groups, extra)
+        changed = _untrained.changed_parameters(self._model, _owners)
+        self._set_run_settings(saved=changed)
+        files = _torch_state.pack(self._model, changed, self.param_groups, extra)
         if len(self._weights.tensors) == len(list(self._model.parameters())):
             files |= _torch_state.transformers_config(self._model)
         return files
+
+    def _set_run_settings(self, saved: Container[str] = ()) -> None:
+        """`saved` names the frozen parameters that the checkpoint will hold."""
+        frozen = _untrained.first_fingerprints(self._model, _owners)
+        left_out = {name: fingerprint for name, fingerprint in frozen.items() if name not in saved}
+        self._weights.native.set_run_settings(self._run_settings | _run_settings.describe_frozen(left_out))
 
     def _prepare_to_load(self, call: str) -> set[str]:
         """Returns the names of the untrained parameters that this run's steps have changed."""
         self._weights.job.meet(call)
         self._gradients.follow_types()
         self._weights.take_back_memory()
+        self._set_run_settings()
         return set(_untrained.changed_parameters(self._model, _owners)) if self.steps > 0 else set()
 
     def _restore(self, files: dict[str, bytes], stale: set[str]) -> Checkpoint:
@@ -310,7 +327,7 @@ def _check_arguments(model: Any, stage: int, state: str) -> None:
         raise Error(f"state is 'fp32', 'bf16' or 'int8', not {state!r}")
 
 
-def _close(gradients: GradientFeed, weights: SharedWeights) -> None:
+def _close(gradients: GradientHooks, weights: SharedWeights) -> None:
     for tensor in weights.tensors:
         _owners.pop(id(tensor.parameter), None)
     with contextlib.suppress(Error):  # The interpreter's end has closed it.

@@ -39,6 +39,10 @@ void require_options(const OptimizerOptions& options) {
   if (options.threads && (*options.threads < 1 || *options.threads > most_threads)) {
     throw InputError("threads is from 1 to {}, not {}", most_threads, *options.threads);
   }
+  for (const auto& [name, value] : options.run_settings) {
+    if (!find_invalid_utf8(name) && !find_invalid_utf8(value)) continue;
+    throw InputError("the run setting {} is not UTF-8; give a binary digest in hex", in_quotes(name));
+  }
   if (options.gpu && (*options.gpu < 0 || options.device == DeviceChoice::cpu)) {
     throw InputError("gpu is {}; it takes CUDA's index of a GPU, and needs a device other than cpu",
                      *options.gpu);
@@ -95,14 +99,6 @@ void require_same_model(const ModelLayout& layout, const EngineOptions& options,
   throw SharedError(
       ExitStatus::bad_input,
       fmt::format("rank {} has other tensors or options than rank 0; give all ranks the same", *other));
-}
-
-void allocate_with_advice(std::string_view advice, const std::function<void()>& allocate) {
-  try {
-    allocate();
-  } catch (const OutOfMemory& error) {
-    throw OutOfMemory(error.shortage(), advice);
-  }
 }
 
 void require_unit(const ModelLayout& layout, int unit) {

@@ -17,9 +17,6 @@ EngineOptions engine_options_for(const OptimizerOptions& options, std::optional<
 void require_same_model(const ModelLayout& layout, const EngineOptions& options, std::string description,
                         Communicator& communicator);
 
-// A device that is out of memory gives advice for a config. This puts `advice` in its place.
-void allocate_with_advice(std::string_view advice, const std::function<void()>& allocate);
-
 void require_unit(const ModelLayout& layout, int unit);
 std::vector<Tensor> tensors_for(const ModelLayout& layout, int unit, std::span<const Values> values);
 void require_settings(const ModelLayout& layout, std::span<const AdamW> settings, double max_gradient_norm);

@@ -19,9 +19,9 @@ JobState::JobState(std::chrono::seconds collective_timeout, Notify receiver,
   }
 }
 
-void JobState::give_turn_to(const OptimizerState& optimizer) {
-  if (optimizer.number != number_in_turn) {
-    end_turn();
+void JobState::switch_to(const OptimizerState& optimizer) {
+  if (optimizer.number != active_number) {
+    finish_active_engine();
     if (const std::optional<int> other = first_to_differ(*communicator, std::to_string(optimizer.number))) {
       throw SharedError(
           ExitStatus::bad_input,
@@ -30,15 +30,13 @@ void JobState::give_turn_to(const OptimizerState& optimizer) {
                       *other));
     }
   }
-  number_in_turn = optimizer.number;
-  engine_in_turn = &optimizer.engine;
+  active_number = optimizer.number;
+  active_engine = &optimizer.session->engine();
 }
 
-void JobState::end_turn() {
-  if (const Engine* engine = std::exchange(engine_in_turn, nullptr)) engine->finish();
+void JobState::finish_active_engine() {
+  if (const Engine* engine = std::exchange(active_engine, nullptr)) engine->finish();
 }
-
-Feedback JobState::make_feedback() const { return Feedback(notify); }
 
 }  // namespace detail
 

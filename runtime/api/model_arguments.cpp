@@ -9,7 +9,7 @@ void require_within(std::string_view name, int64_t value, int64_t least, int64_t
 }
 
 void require_known_tokens(const detail::ModelState& model, const Tokens& tokens, std::string_view owner) {
-  const int64_t vocabulary = model.base->spec.vocabulary;
+  const int64_t vocabulary = model.shared().model->spec.vocabulary;
   for (const int32_t token : tokens) {
     if (token >= 0 && token < vocabulary) continue;
     throw InputError("{} holds the token {}, but the model's go from 0 to {}; use its tokenizer", owner,
@@ -32,6 +32,15 @@ void require_model_options(const ModelOptions& options) {
   require_within("sequence_len", options.sequence_len, 2, 16 * mebi);
   require_within("micro_batch_size", options.micro_batch_size, 1, most_tokens / options.sequence_len);
   require_within("sampling_batch_size", options.sampling_batch_size, 0, most_tokens / options.sequence_len);
+  if (!options.lora) return;
+  require_within("the LoRA rank", options.lora->rank, 1, 4096);
+  if (!std::isfinite(options.lora->alpha) || options.lora->alpha <= 0) {
+    throw InputError("the LoRA alpha must be finite and above 0, not {}", options.lora->alpha);
+  }
+  if (options.reinit_weights) {
+    throw InputError(
+        "an adapter is saved without its base, so LoRA needs the base's weights; unset reinit_weights");
+  }
 }
 
 void require_sequences(const detail::ModelState& model, const std::vector<Sequence>& sequences) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/api/model_state.h"
+#include "runtime/api/state.h"
 
 // What a Model refuses. Each of these throws an InputError, and none is collective.
 namespace zrun {

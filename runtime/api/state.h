@@ -1,12 +1,9 @@
 #pragma once
 
-#include <zrun/optimizer.h>
+#include <zrun/model.h>
 
-#include <set>
-
-#include "core/feedback.h"
-#include "core/text.h"
-#include "sharding/engine.h"
+#include "data/tokenizer/tokenizer.h"
+#include "runtime/api/library_checkpoints.h"
 
 // What stands behind the public classes.
 namespace zrun::detail {
@@ -16,52 +13,55 @@ struct JobState {
   JobState(std::chrono::seconds collective_timeout, Notify receiver,
            std::unique_ptr<Communicator> hosted = {});
 
-  // Engines share the job's communicator, so one's collectives end before another's begin. A change of turn
-  // is collective: ranks that meant different engines would mix their tensors up.
-  void give_turn_to(const OptimizerState& optimizer);
-  void end_turn();
-  // For code that reports as a program would. Each line goes to `notify`.
-  Feedback make_feedback() const;
+  // Engines share the job's communicator, so one's collectives must end before another's begin. Switching is
+  // collective, because ranks that meant different engines would mix their tensors up.
+  void switch_to(const OptimizerState& optimizer);
+  void finish_active_engine();
 
   std::unique_ptr<Communicator> communicator;
-  Notify notify;  // Silent but on rank 0.
+  Notify notify;  // Silent on all ranks but the first.
   std::chrono::milliseconds timeout;
-  const Engine* engine_in_turn = nullptr;
-  int64_t number_in_turn = 0;
+  const Engine* active_engine = nullptr;
+  int64_t active_number = 0;
   int64_t optimizers_made = 0;
 };
 
+// Members are in the order in which they depend on each other.
 struct OptimizerState {
-  // Of an engine that has its weights, and that outlives this.
-  explicit OptimizerState(Engine& filled_engine)
-      : engine(filled_engine), has_weights(engine.sharding().layout->unit_count(), true) {}
+  explicit OptimizerState(JobState& its_job) : job(its_job) {}
 
-  void join(JobState& its_job) {
-    job = &its_job;
-    number = its_job.optimizers_made++;
-  }
-  // The engine, once it has the job's turn and its work follows the caller's.
-  Engine& enter();
-  // Lets the caller's later work see the engine's.
+  // Collective. Makes the session with `allocate`, and gives `advice` if it runs out of memory.
+  void start(const OptimizerOptions& options, std::string_view advice,
+             const std::function<std::unique_ptr<Session>()>& allocate);
+  // Returns the session, once it is the job's active one and its work follows the caller's.
+  Session& enter();
+  // Makes the caller's later work wait for the engine's.
   void leave() const;
   void require_weights(int unit) const;
   void require_all_weights() const;
 
-  Engine& engine;
-  std::vector<bool> has_weights;  // By unit.
-  JobState* job = nullptr;        // Without one it can only step.
-  int64_t number = 0;             // Among the job's.
-  std::shared_ptr<void> owner;    // Optional: what the engine lives in.
-  Arena memory;                   // A share of the engine's, for views that may outlive it.
+  JobState& job;
+  int64_t number = 0;  // Among the job's optimizers.
   std::optional<int> gpu;
-  std::optional<void*> caller_stream;  // Nothing if the caller never touches the engine's memory.
-  CheckpointFiles companion_files;     // They go into every checkpoint.
-  int64_t steps = 0;
-  int64_t samplings = 0;  // Model::sample's calls with random numbers, which a resume must not repeat.
+  ModelLayout layout;                 // For a model that zrun knows only by its shapes.
+  std::unique_ptr<TunedModel> model;  // For one of zrun's decoders.
+  std::unique_ptr<Hardware> hardware;
+  std::unique_ptr<Session> session;
+  std::unique_ptr<LibraryCheckpoints> checkpoints;
+  std::vector<bool> has_weights;  // By unit.
+  void* caller_stream = nullptr;
   int last_lent_unit = -1;
-  std::set<std::filesystem::path> own_folders;  // Canonical; on rank 0.
-  // What save() last wrote, until the state changes.
-  std::optional<std::pair<std::filesystem::path, std::string>> saved_path_and_digest;
+};
+
+struct ModelState {
+  OptimizerState& shared() const { return optimizer->state(); }
+  Communicator& job() const { return *shared().job.communicator; }
+  int64_t micro_batch_tokens() const { return options.micro_batch_size * options.sequence_len; }
+
+  ModelOptions options;
+  Tokens stop_tokens;
+  std::optional<Tokenizer> tokenizer;  // Read at its first use, because a model need not have one.
+  std::unique_ptr<Optimizer> optimizer;
 };
 
 }  // namespace zrun::detail

@@ -88,7 +88,7 @@ void load_checkpoint(Engine& engine, SavedState& checkpoint) {
   round_masters_to_weights(engine);
 }
 
-proto::Manifest describe_state(const Engine& engine) {
+proto::Manifest describe_engine(const Engine& engine) {
   const Sharding& sharding = engine.sharding();
   proto::Manifest manifest;
   manifest.mutable_progress()->set_updates(engine.counts().updates);

@@ -20,7 +20,7 @@ void load_base(const Engine& engine, const WeightFiles& files);
 void load_checkpoint(Engine& engine, SavedState& checkpoint);
 
 // A manifest with what the engine knows: its tensors, updates, ranks and stage.
-proto::Manifest describe_state(const Engine& engine);
+proto::Manifest describe_engine(const Engine& engine);
 
 // A view of the engine's state, which is read through `stream`. Valid while both live.
 RankState owned_state(const Engine& engine, Stream& stream);

@@ -1,7 +1,7 @@
 #include "runtime/train/divergence.h"
 
 #include "checkpoint/weight_digest.h"
-#include "comm/every_rank.h"
+#include "runtime/train/cross_entropy.h"
 
 namespace zrun {
 namespace {
@@ -25,23 +25,18 @@ std::string first_overflowing_tensor(const Engine& engine) {
 }
 
 // On the step's first micro-batch, which is the same at any number of ranks.
-bool has_finite_loss(const RunSetup& setup, Replica& replica, int64_t step) {
-  const Batch batch = setup.batches->for_step(step);
-  const PassResult result =
-      replica.engine.evaluate({1, replica.decoder.evaluation_order(), [&](Round& round) {
-                                 replica.decoder.evaluate(round, batch.micro_batch(round.micro_batch()));
-                               }});
-  return std::isfinite(result.loss_sums.front());
+bool has_finite_loss(const Batches& batches, Session& session, int64_t step) {
+  return std::isfinite(session.forward(CrossEntropy(batches.for_step(step)), {0, 1}).front());
 }
 
 }  // namespace
 
-// One bad batch passes. Weights that have gone bad never recover.
+// A single bad batch is skipped, but weights that are not finite never recover.
 std::string divergence_in_steps(const RunSetup& setup, const proto::Progress& progress) {
   constexpr int64_t most_skips = 20;
   const Config& config = setup.config;
   const int64_t step = progress.step();
-  const bool is_last = step == setup.plan.total_steps();
+  const bool is_last = step == setup.plan().total_steps();
   if (progress.skips_in_a_row() >= (is_last ? std::min<int64_t>(step, 2) : most_skips)) {
     return fmt::format("every step from {} on had a loss or gradient that is not finite; {}",
                        step - progress.skips_in_a_row() + 1, way_out);
@@ -62,15 +57,16 @@ std::string divergence_in_steps(const RunSetup& setup, const proto::Progress& pr
   return "";
 }
 
-std::string divergence_in_weights(const RunSetup& setup, Replica& replica, Communicator& communicator) {
-  const int64_t last = setup.plan.total_steps();
-  for (const std::string& name : communicator.exchange(first_overflowing_tensor(replica.engine))) {
+std::string divergence_in_weights(const Batches& batches, Session& session) {
+  const int64_t last = session.steps();
+  for (const std::string& name :
+       session.hardware().job().exchange(first_overflowing_tensor(session.engine()))) {
     if (name.empty()) continue;
     return fmt::format("after step {}, {} is not finite, or so large that it overflows; {}", last, name,
                        way_out);
   }
   // Finite weights can still be large enough to overflow. The last batch alone may just be a bad one.
-  if (has_finite_loss(setup, replica, last) || (last > 1 && has_finite_loss(setup, replica, last - 1))) {
+  if (has_finite_loss(batches, session, last) || (last > 1 && has_finite_loss(batches, session, last - 1))) {
     return "";
   }
   return fmt::format("after step {}, the model's loss is not finite; {}", last, way_out);

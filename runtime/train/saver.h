@@ -1,113 +1,94 @@
 #pragma once
 
 #include "core/stopwatch.h"
-#include "runtime/session/checkpoints/folder_save.h"
-#include "runtime/session/checkpoints/output_claim.h"
-#include "runtime/session/checkpoints/pruner.h"
 #include "runtime/train/disk_budget.h"
-#include "runtime/train/publishing/publisher.h"
 #include "runtime/train/reporting/training_log.h"
-#include "sharding/engine.h"
+#include "runtime/train/setup/output_claim.h"
 
 namespace zrun {
 
-// Decides when a run's state is written, tried again and deleted. Every call is collective.
+// Decides when a run saves, retries a failed save and deletes old checkpoints. The CheckpointStore does the
+// work. Calls are collective unless their comment says otherwise.
 //
-// A checkpoint that fails is only a warning: stopping would lose the steps since the last one.
+// A failed checkpoint is only a warning, because stopping would lose the steps since the last one.
 class Saver {
  public:
-  struct Parts {
-    const RunSetup& setup;
-    const TrainingLog& log;
-    const Engine& engine;
-    Device& device;
-    Communicator& communicator;
-    FileSystem& files;
-    OutputClaim& claim;
-    Publisher* publisher = nullptr;
-    Notify notify;
-    Trace* trace = nullptr;
-  };
-
   // Checks the free space, and allocates what saving needs.
-  explicit Saver(Parts parts);
+  Saver(const RunSetup& setup, const TrainingLog& log, Session& session, CheckpointStore& store,
+        OutputClaim& claim, Notify notify);
 
-  // The newest checkpoint in output_dir, if the run publishes checkpoints. Not collective.
-  void offer_to_hub() const;
-
-  // Before the state changes. Waits until what is being saved has been read out.
+  // Call this before the state changes. Waits until the state that is being saved has been read.
   void release_state();
 
-  // After every step. Begins a checkpoint if one is due, and never waits for another reason.
+  // Call this after every step. Begins a checkpoint if one is due.
   void step_done();
 
-  // Whether more than max_unsaved_minutes would be unsaved if a checkpoint began only after one more step
-  // of this length. Not collective.
+  // Whether more than max_unsaved_minutes would be unsaved if a checkpoint began only after one more step of
+  // this length. Not collective.
   bool is_overdue(double step_seconds) const;
-  void begin_rolling_checkpoint();
+  void begin_rolling_checkpoint() { begin_checkpoint(Occasion::rolling); }
 
-  // After a failed save: a sentence on what a resume would find. Not collective.
+  // For the error after a failed save: a sentence on what a resume would find. Not collective.
   std::string describe_what_is_left() const;
 
-  // Saves the present state unless that is done, and waits. Returns whether a checkpoint holds it.
+  // Saves the present state unless it is saved already, and waits. Returns whether a checkpoint holds it.
   bool save_now();
 
   // Waits for the checkpoint that is under way.
   void finish();
 
-  // If that fails and no checkpoint holds the last step, it keeps trying for a while, or until `cancelled`.
+  // If this fails and no checkpoint holds the last step, it keeps trying for a while, or until `cancelled`.
   void save_model(const std::function<bool()>& cancelled);
 
-  // Applies save_total_limit once more, to checkpoints that were still needed, and waits. Not collective.
-  void tidy_up();
+  // Deletes the old checkpoints that an upload still needed earlier, and waits. Not collective.
+  void prune_after_uploads();
 
  private:
-  // A scheduled checkpoint leaves room for the model. After a stop, none follows.
+  // A scheduled checkpoint leaves room for the final model. After a stop, no model follows.
   enum class Occasion { scheduled, rolling, stop };
 
-  SaveOrder make_order();
-  bool is_saved() const { return saved_in_ && saved_updates_ == parts_.log.progress().updates(); }
+  SmallFiles small_files() const;
+  bool is_saved() const { return saved_in_ && saved_updates_ == log_.progress().updates(); }
   void secure_folder();
   void begin_checkpoint(Occasion occasion);
   void start_writing(Occasion occasion);
-  void advance(bool wait);
+  void advance(bool block);
   void note_failure(int64_t step, const Error& error);
-  void prune();
+  void prune_once_for_each_save();
   void begin_pruning();
   void check_space(const std::function<void()>& check);
   void write_model();
 
-  Parts parts_;
-  const Config& config_;
-  OutputFolder& folder_;
+  const RunSetup& setup_;
+  const SavingSection& saving_;
+  const TrainingLog& log_;
+  Session& session_;
+  Communicator& job_;
+  CheckpointStore& store_;
+  OutputClaim& claim_;
+  Notify notify_;
   proto::RunFacts facts_;
-  ModelFiles model_;
-  std::unique_ptr<Stream> stream_;
-  std::unique_ptr<Event> updated_;
-  RankState state_;
-  std::optional<StateCopy> copy_;
   DiskBudget budget_;
-  Pruner pruner_;
 
   int64_t saved_step_ = 0;
   int64_t saved_updates_ = 0;
   std::optional<Path> saved_in_;
   Stopwatch since_saved_;
-  Stopwatch since_last_try_;  // From the moment whose state the last checkpoint has, or would have had.
+  Stopwatch since_last_try_;  // Runs from the moment whose state the last checkpoint has, or would have had.
   std::optional<double> last_save_seconds_;
   bool last_try_failed_ = false;
   bool is_displaced_ = false;
-  int64_t proven_step_ = 0;  // Its weights have given a finite step, so a run that diverges keeps them.
+  int64_t proven_step_ = 0;  // See Retention.
   int64_t pruned_for_step_ = 0;
   int64_t retry_step_ = 0;
   int64_t retry_gap_ = 0;
 
-  // Of the save that is under way.
+  // These describe the save that is under way.
   Occasion occasion_ = Occasion::scheduled;
+  int64_t saving_step_ = 0;
   int64_t saving_updates_ = 0;
   bool holds_state_ = false;
   double waited_seconds_ = 0;
-  std::optional<FolderSave> save_;
 };
 
 }  // namespace zrun

@@ -155,7 +155,7 @@ def test_out_of_memory_names_the_sizes(job, monkeypatch):
     monkeypatch.setenv("EMULATED_MEMORY", str(200 << 20))
     refused = job.launch(2, sequence_len=1 << 20)
     assert refused.returncode == 2
-    assert "GiB, and 152.0 MiB is left on GPU 0" in refused.stderr
+    assert "GiB, and the limit is 152.0 MiB (free on GPU 0" in refused.stderr
     failed = job.launch(2, sequence_len=1 << 20, memory="1TiB")
     assert failed.returncode == 1
     assert re.search(r"out of memory on GPU 0 .* asked for \d.*, and .* of 200.0 MiB is free", failed.stderr)

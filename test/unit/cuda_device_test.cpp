@@ -10,11 +10,11 @@
 #include "compute/cuda/gpu.h"
 #include "compute/cuda/native.h"
 #include "runtime/session/hardware/kernel_check.h"
-#include "runtime/session/replica.h"
 #include "runtime/session/state_transfer.h"
 #include "test/gpu_doubles/cublaslt.h"
 #include "test/gpu_doubles/machine.h"
 #include "test/support/checks.h"
+#include "test/support/replica.h"
 #include "test/support/setting.h"
 #include "test/support/workbench.h"
 

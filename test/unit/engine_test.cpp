@@ -4,10 +4,10 @@
 
 #include "core/json.h"
 #include "runtime/session/inputs/base_model.h"
-#include "runtime/session/replica.h"
 #include "runtime/session/state_transfer.h"
 #include "test/support/checks.h"
 #include "test/support/ranks.h"
+#include "test/support/replica.h"
 #include "test/support/scratch_folder.h"
 #include "test/support/uneven_device.h"
 

@@ -43,8 +43,8 @@ TEST_CASE("each sample goes into the first pack of its group with room", "[data]
 }
 
 TEST_CASE("epochs of different lengths have their own steps", "[sharding]") {
-  const StepPlan::RowsInEpoch rows_in = [](int64_t epoch) { return 4 + (3 * epoch); };
-  const StepPlan plan({.batch = {.num_epochs = 2.4}}, rows_in, 2);
+  const StepPlan::SamplesInEpoch samples_in = [](int64_t epoch) { return 4 + (3 * epoch); };
+  const StepPlan plan({.batch = {.num_epochs = 2.4}}, samples_in, 2);
   CHECK(plan.total_steps() == 2 + 4 + 2);
   CHECK(plan.positions(6) == Range{6, 7});
   CHECK(plan.epochs_done(8) == 2.4);
@@ -52,7 +52,7 @@ TEST_CASE("epochs of different lengths have their own steps", "[sharding]") {
   for (int64_t step = 1; step <= 8; ++step) {
     CHECK(plan.saves_after(step) == (step == 2 || step == 6 || step == 8));
   }
-  CHECK(StepPlan({.batch = {.max_steps = 1'000'000'000'000}}, rows_in, 2).epoch_index(7) == 2);
+  CHECK(StepPlan({.batch = {.max_steps = 1'000'000'000'000}}, samples_in, 2).epoch_index(7) == 2);
 }
 
 TEST_CASE("fp16 keeps each of its values, and rounds ties to even", "[core]") {

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "runtime/api/shared_lists.h"
+#include "runtime/session/shared_lists.h"
 #include "test/support/checks.h"
 #include "test/support/model_runs.h"
 #include "test/support/ranks.h"

@@ -212,14 +212,14 @@ TEST_CASE("any order of calls gives AdamW's result, in any stage, with either st
     const EngineOptions options{.stage = trial % 4, .offloads_state = trial % 5 == 0};
     CAPTURE(trial);
     const std::vector<double> errors = on_jobs(ranks, [&](Job& job) {
-      UnevenDevice device(1, trial < 12 ? StreamRole::communication : StreamRole::compute);
-      const ModelLayout layout = layout_for(odd_units);
-      Arena counting;
-      const Engine::Buffers buffers(counting, {&layout, options, job.rank(), ranks});
-      Arena arena(device, counting.taken());
-      Engine engine(device, *job.state().communicator, layout, options, arena);
-      Optimizer optimizer(std::make_unique<detail::OptimizerState>(engine));
-      optimizer.state().join(job.state());
+      auto state = std::make_unique<detail::OptimizerState>(job.state());
+      state->layout = layout_for(odd_units);
+      state->hardware = std::make_unique<Hardware>(
+          std::make_unique<UnevenDevice>(1, trial < 12 ? StreamRole::communication : StreamRole::compute),
+          *job.state().communicator);
+      state->start({}, "",
+                   [&] { return std::make_unique<Session>(*state->hardware, state->layout, options); });
+      Optimizer optimizer(std::move(state));
       return follow_seeded_calls(optimizer, job, trial);
     });
     for (const double error : errors) CHECK(error < 2e-6);
@@ -306,7 +306,77 @@ TEST_CASE("saving loses no checkpoint, and a resume takes the newest sound one o
              ContainsSubstring("wide is [3, 5000], not [5000, 3]"));
 }
 
-TEST_CASE("a save that fails does so on every rank, and training goes on", "[library]") {
+TEST_CASE("a background save holds the state of its step, while training continues", "[library]") {
+  const ScratchFolder folder;
+  const int stage = GENERATE(1, 2, 3);
+  const auto results = on_jobs(3, [&](Job& job) {
+    const OptimizerOptions options{.stage = stage, .weights = Precision::bf16};
+    std::vector<Floats> at_save;
+    {
+      Optimizer optimizer(job, odd_units, options);
+      set_seeded_weights(optimizer, job.rank());
+      for (int64_t step = 1; step <= 6; ++step) {
+        take_seeded_steps(optimizer, job.rank(), step);
+        at_save.push_back(all_weights(optimizer));
+        optimizer.save(folder.path(), {.background = true});
+      }
+    }  // The destructor waits for the last save.
+    Optimizer reader(job, odd_units, options);
+    bool all_match = true;
+    for (int64_t step = 1; step <= 6; ++step) {
+      reader.load(folder.path() / fmt::format("checkpoint-{}", step));
+      all_match = all_weights(reader) == at_save[step - 1] && all_match;
+    }
+    return all_match;
+  });
+  CHECK(results == std::vector(3, true));
+}
+
+TEST_CASE("a resume refuses another run, and a load starts a new one that deletes nothing of it",
+          "[library]") {
+  const ScratchFolder folder;
+  std::string notes;
+  Job job({.notify = [&](const std::string& line) { notes += line + "\n"; }});
+  Optimizer first(job, odd_units, {.run_settings = {{"dataset", "poems"}}});
+  set_seeded_weights(first, 0);
+  take_seeded_steps(first, 0, 2);
+  const Path saved = first.save(folder.path());
+
+  Optimizer other(job, odd_units, {.run_settings = {{"dataset", "code"}}});
+  CHECK_THAT(bad_input_in([&] { other.resume(folder.path()); }),
+             ContainsSubstring("another run, which differs in dataset (poems then, code now)"));
+  CHECK(other.steps() == 0);
+  other.load(saved);
+  CHECK_THAT(notes, ContainsSubstring("a new run starts from it"));
+  for (const int64_t step : {3, 4, 5}) {
+    take_seeded_steps(other, 0, step);
+    other.save(folder.path(), {.keep = 1});
+  }
+  take_seeded_steps(other, 0, 6);
+  CHECK(local_files().list(folder.path()) == std::vector<std::string>{"checkpoint-2", "checkpoint-5"});
+}
+
+TEST_CASE("a run that diverges keeps its last sound checkpoint, after a restart too", "[library]") {
+  const ScratchFolder folder;
+  Job job;
+  std::vector<Floats> overflowing{Floats(7, INFINITY)};
+  for (int start = 0; start < 2; ++start) {
+    Optimizer optimizer(job, odd_units);
+    if (!optimizer.resume(folder.path())) {
+      set_seeded_weights(optimizer, 0);
+      for (const int64_t step : {1, 2, 3}) {
+        take_seeded_steps(optimizer, 0, step);
+        optimizer.save(folder.path(), {.keep = 1});
+      }
+    }
+    optimizer.add_gradients(1, views_of(overflowing));
+    REQUIRE(optimizer.step(brisk).skipped);
+    optimizer.save(folder.path(), {.keep = 1});
+    CHECK(local_files().list(folder.path()).front() == "checkpoint-2");
+  }
+}
+
+TEST_CASE("a save that fails does so on every rank, and training continues", "[library]") {
   const ScratchFolder folder;
   const Path blocked = folder.write("file", "");
   const auto messages = on_jobs(3, [&](Job& job) {

@@ -7,6 +7,7 @@
 #include "runtime/session/state_transfer.h"
 #include "test/support/checks.h"
 #include "test/support/ranks.h"
+#include "test/support/replica.h"
 #include "test/support/scratch_folder.h"
 
 namespace zrun::test {
@@ -169,7 +170,7 @@ TEST_CASE("the plan is what a run allocates and sends, for any shape, stage and 
   }
 }
 
-Capacity capacity_of(int64_t bytes) { return {Room{bytes, 0, "is free"}}; }
+Capacity capacity_of(int64_t bytes) { return {MemoryLimit{bytes, 0, "is free"}}; }
 
 TEST_CASE("every remedy fits, and needs each of its changes", "[planning]") {
   const BaseModel model = llama_7b();
@@ -206,7 +207,7 @@ TEST_CASE("every remedy fits, and needs each of its changes", "[planning]") {
 TEST_CASE("a host that is too small for the offloaded state is named", "[planning]") {
   const BaseModel model = llama_7b();
   const RunShape shape{&model, {.sharding = {.offload_optimizer = true}}, 1, DeviceKind::cuda};
-  const Capacity capacity{Room{80 * gibi, 0, "on the GPU"}, Room{8 * gibi, 0, "on the host"}};
+  const Capacity capacity{MemoryLimit{80 * gibi, 0, "on the GPU"}, MemoryLimit{8 * gibi, 0, "on the host"}};
   CHECK_THAT(refusal_of([&] { require_fit(shape, capacity, {}); }),
              ContainsSubstring("25.1 GiB of host memory, and 8.0 GiB on the host") &&
                  ContainsSubstring("--offload_optimizer=false"));

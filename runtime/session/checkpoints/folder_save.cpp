@@ -96,7 +96,7 @@ void FolderSave::write(std::promise<void> release) {
   files_.rename(draft, receipt(communicator_.rank()));
 }
 
-// A network file system may be slow to list the receipts, so the ranks' word counts too.
+// A network file system may be slow to list the receipts, so the ranks' own reports count too.
 bool FolderSave::await_receipts(std::future<bool>& all_written) const {
   const auto is_receipt = [](const std::string& name) { return name.starts_with(receipt_prefix); };
   while (std::ranges::count_if(files_.list(staging_), is_receipt) < communicator_.ranks()) {
@@ -108,7 +108,7 @@ bool FolderSave::await_receipts(std::future<bool>& all_written) const {
 
 // A receipt shows that its rank wrote into this very folder. But a host can still undo another's writes to a
 // file that they share, by replacing it or its pages whole. Any such loss reaches an end of an extent.
-proto::Manifest FolderSave::prove_parts() const {
+proto::Manifest FolderSave::verify_parts() const {
   const auto require = [&](const proto::FileRecord& file, const ListedFile::Fault& fault) {
     if (!fault) return;
     throw SystemError("{} {}, although all ranks have written it; check the file system of output_dir",
@@ -133,7 +133,7 @@ proto::Manifest FolderSave::prove_parts() const {
 
 void FolderSave::publish() {
   const TracedScope traced(order_.trace, {Lane::saving, "publish step", order_.step});
-  proto::Manifest whole = prove_parts();
+  proto::Manifest whole = verify_parts();
   for (const proto::FileRecord& file : whole.files()) bytes_ += file.size();
   if (order_.manifest) {
     order_.manifest->mutable_files()->Swap(whole.mutable_files());

@@ -16,22 +16,23 @@ struct SaveOrder {
   const ModelFiles* model = nullptr;
   RankState state;
   StateCopy* copy = nullptr;  // Optional.
-  // A checkpoint's, without its files. With none, only the model is saved.
+  // The checkpoint's manifest, without its files. If it is absent, only the model is saved.
   std::optional<proto::Manifest> manifest;
   WholeHashes whole_hashes = WholeHashes::no;
-  std::map<std::string, std::string> small_files;  // Rank 0's count.
+  std::map<std::string, std::string> small_files;  // Only rank 0's are written.
   Trace* trace = nullptr;
   // Optional. Rank 0 calls it once all is written, just before a checkpoint gets its name.
   std::function<void()> make_way;
   bool is_rolling = false;
-  // For a model.
+  // These apply only to a model.
   std::string run_id;
   EarlierModel earlier_model = EarlierModel::set_aside;
 };
 
-// One checkpoint or model on its way into output_dir. Each rank writes and syncs on a thread of its own, and
-// then leaves a receipt. Once another thread of rank 0 has them all, and has found in the folder what they
-// list, it publishes the folder, even in mid-step. Only the caller's thread talks to the other ranks.
+// One checkpoint or model that is being written into output_dir. Each rank writes and syncs on a thread of
+// its own, and then leaves a receipt. Once another thread of rank 0 has them all, and has found in the folder
+// what they list, it publishes the folder, even in mid-step. Only the caller's thread talks to the other
+// ranks.
 //
 // A failure on any rank removes what was written, and is a SharedError on all. That ends the save.
 class FolderSave {
@@ -49,7 +50,7 @@ class FolderSave {
   // Collective. Whether the folder is published. With `wait`, it always is.
   bool advance(bool wait);
 
-  // Once it is published, on rank 0.
+  // These are known on rank 0, once the folder is published.
   int64_t bytes() const { return bytes_; }
   double disk_seconds() const { return disk_seconds_; }
   // Where the files went that were in a model's way.
@@ -58,7 +59,7 @@ class FolderSave {
  private:
   Path begin_staging();
   Path receipt(int rank) const;
-  proto::Manifest prove_parts() const;
+  proto::Manifest verify_parts() const;
   void write(std::promise<void> release);
   bool await_receipts(std::future<bool>& all_written) const;
   void publish();

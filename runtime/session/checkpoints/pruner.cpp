@@ -6,27 +6,30 @@
 
 namespace zrun {
 
-void Pruner::begin(const Retention& retention) {
+void Pruner::begin(Retention retention, const std::function<bool(const Path&)>& is_needed) {
   finish();
   try_to([&] {
     std::vector<int64_t> superseded;
     int64_t places = retention.count.value_or(std::numeric_limits<int64_t>::max());
     const std::vector<int64_t> steps = folder_.own_checkpoint_steps();
+    bool keeps_proven = false;
     for (const int64_t step : std::views::reverse(steps)) {
       if (step > retention.newest_step) continue;
       const bool has_place = !folder_.is_rolling(step) && places-- > 0;
-      if (has_place || step == retention.newest_step || retention.is_needed(folder_.checkpoint(step))) {
+      const bool is_newest_proven = step <= retention.proven_step && !std::exchange(keeps_proven, true);
+      if (has_place || is_newest_proven || step == retention.newest_step ||
+          is_needed(folder_.checkpoint(step))) {
         continue;
       }
       superseded.insert(superseded.begin(), step);
     }
     if (!superseded.empty()) {
-      work_ = std::async(std::launch::async, &Pruner::remove, this, superseded, retention);
+      work_ = std::async(std::launch::async, &Pruner::remove, this, superseded, std::move(retention));
     }
   });
 }
 
-// Under save_only_model, that is not the newest.
+// With save_only_model, the newest checkpoint cannot be resumed.
 std::optional<int64_t> Pruner::newest_resumable_step(int64_t newest_step) const {
   if (!CheckpointReader(files_, folder_.checkpoint(newest_step)).manifest().weights_only()) {
     return newest_step;
@@ -49,7 +52,7 @@ std::vector<Path> Pruner::remove(std::vector<int64_t> steps, const Retention& re
   const auto is_of_another_run = [&](int64_t step) {
     try {
       const std::string id = read_manifest(files_, folder_.checkpoint(step)).run().run_id();
-      return retention.run_id && !id.empty() && id != *retention.run_id;
+      return !id.empty() && id != retention.run_id;
     } catch (const InputError&) {
       return true;
     }

@@ -9,9 +9,10 @@ namespace zrun {
 
 struct Retention {
   int64_t newest_step = 0;
-  std::optional<int64_t> count;       // Absent for all. Rolling checkpoints do not count.
-  std::optional<std::string> run_id;  // If given, checkpoints that record another are left alone.
-  std::function<bool(const Path&)> is_needed = [](const Path& /*checkpoint*/) { return false; };
+  // The newest step whose weights have given a finite loss and gradient. A run that diverges needs them.
+  int64_t proven_step = 0;
+  std::optional<int64_t> count;  // Absent to keep all. Rolling checkpoints do not count.
+  std::string run_id;            // Checkpoints that record another run are left alone.
 };
 
 // Deletes superseded checkpoints on a thread of its own. A failure is only a warning.
@@ -20,9 +21,9 @@ class Pruner {
   Pruner(FileSystem& files, OutputFolder& folder, Notify notify)
       : files_(files), folder_(folder), notify_(std::move(notify)) {}
 
-  // Keeps the newest `count` up to `newest_step`, those that are needed, and the newest that can be resumed.
-  // If that of `newest_step` no longer opens, it keeps all.
-  void begin(const Retention& retention);
+  // Keeps the newest `count` checkpoints up to `newest_step`, those that are needed, the newest proven one
+  // and the newest that can be resumed. If the checkpoint of `newest_step` no longer opens, it keeps all.
+  void begin(Retention retention, const std::function<bool(const Path&)>& is_needed);
   void finish();
 
  private:

@@ -7,7 +7,6 @@
 
 #include "comm/every_rank.h"
 #include "core/hash.h"
-#include "core/json.h"
 
 namespace zrun {
 namespace {
@@ -59,25 +58,6 @@ std::unique_ptr<SavedState> open_verified(const Path& folder, Verification::Scop
     feedback.notify(warning("{}; training does not need that part", damage.message));
   }
   return checkpoint;
-}
-
-std::vector<int64_t> list_together(const OutputFolder& folder, Communicator& communicator) {
-  const auto list = [&] { return Json(folder.checkpoint_steps()).dump(); };
-  return Json::parse(text_from_first_rank(communicator, list));
-}
-
-std::unique_ptr<SavedState> open_newest(const OutputFolder& folder, const std::vector<int64_t>& steps,
-                                        const std::function<std::unique_ptr<SavedState>(const Path&)>& open,
-                                        Feedback& feedback) {
-  for (const int64_t step : std::views::reverse(steps)) {
-    try {
-      return open(folder.checkpoint(step));
-    } catch (const SharedError& error) {
-      if (error.status() != ExitStatus::bad_input) throw;
-      feedback.notify(warning("skipping {}: {}", folder.checkpoint(step).string(), error.what()));
-    }
-  }
-  return nullptr;
 }
 
 }  // namespace zrun

@@ -16,24 +16,24 @@ namespace zrun {
 namespace {
 
 // The GPUs that a rank could use.
-struct Offer {
+struct GpuCandidates {
   std::string host;
   std::vector<std::string> uuids;
   std::string problem;  // Why there are none.
   bool leaves_gpu_idle = false;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Offer, host, uuids, problem, leaves_gpu_idle)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GpuCandidates, host, uuids, problem, leaves_gpu_idle)
 
-Offer make_offer(std::optional<DeviceKind> wanted) {
+GpuCandidates find_candidates(std::optional<DeviceKind> wanted) {
   if (wanted == DeviceKind::cpu) return {.host = host_name(), .problem = "its config has device: cpu"};
   const GpuSurvey survey = survey_gpus();
   if (!survey.usable()) {
     if (wanted) throw InputError("device is cuda, but {}; or set device: cpu", survey.problem);
     return {.host = host_name(), .problem = survey.problem, .leaves_gpu_idle = survey.has_hardware};
   }
-  Offer offer{.host = host_name()};
-  for (const GpuInfo& gpu : survey.gpus) offer.uuids.push_back(gpu.uuid);
-  return offer;
+  GpuCandidates candidates{.host = host_name()};
+  for (const GpuInfo& gpu : survey.gpus) candidates.uuids.push_back(gpu.uuid);
+  return candidates;
 }
 
 template <class... Args>
@@ -41,14 +41,14 @@ template <class... Args>
   throw SharedError(ExitStatus::bad_input, fmt::format(format, std::forward<Args>(args)...));
 }
 
-[[noreturn]] void refuse_crowded_host(const std::vector<Offer>& offers, size_t rank) {
-  const std::string& host = offers[rank].host;
+[[noreturn]] void refuse_crowded_host(const std::vector<GpuCandidates>& all_ranks, size_t rank) {
+  const std::string& host = all_ranks[rank].host;
   int64_t ranks = 0;
   std::set<std::string> gpus;
-  for (const Offer& offer : offers) {
-    if (offer.host != host) continue;
+  for (const GpuCandidates& candidates : all_ranks) {
+    if (candidates.host != host) continue;
     ++ranks;
-    gpus.insert(offer.uuids.begin(), offer.uuids.end());
+    gpus.insert(candidates.uuids.begin(), candidates.uuids.end());
   }
   if (std::ssize(gpus) >= ranks) {
     refuse(
@@ -61,55 +61,58 @@ template <class... Args>
          format_count(std::ssize(gpus), "rank"));
 }
 
-// Each rank takes the first of its GPUs that no lower rank has. That is the one of its local rank if it sees
-// all of its host's, and is also right where the launcher shows each rank a single one.
-std::vector<int> assign_gpus(const std::vector<Offer>& offers) {
+// Each rank takes the first of its GPUs that no lower rank has. If it sees all of the host's GPUs, that is
+// the GPU of its local rank. It also works where the launcher shows each rank only one GPU.
+std::vector<int> assign_gpus(const std::vector<GpuCandidates>& all_ranks) {
   std::set<std::pair<std::string, std::string>> taken;
   std::vector<int> indices;
-  for (const Offer& offer : offers) {
-    if (offer.uuids.empty()) {
+  for (const GpuCandidates& candidates : all_ranks) {
+    if (candidates.uuids.empty()) {
       refuse(
-          "rank {} on {} would train on the CPU, and other ranks on GPUs: {}; mend that, or set device: cpu "
+          "rank {} on {} would train on the CPU, and other ranks on GPUs: {}; fix that, or set device: cpu "
           "for all",
-          indices.size(), offer.host, offer.problem);
+          indices.size(), candidates.host, candidates.problem);
     }
     if (ranks_share_gpu()) {
       indices.push_back(0);
       continue;
     }
     const auto unclaimed = std::ranges::find_if(
-        offer.uuids, [&](const std::string& uuid) { return !taken.contains({offer.host, uuid}); });
-    if (unclaimed == offer.uuids.end()) refuse_crowded_host(offers, indices.size());
-    taken.emplace(offer.host, *unclaimed);
-    indices.push_back(static_cast<int>(unclaimed - offer.uuids.begin()));
+        candidates.uuids, [&](const std::string& uuid) { return !taken.contains({candidates.host, uuid}); });
+    if (unclaimed == candidates.uuids.end()) refuse_crowded_host(all_ranks, indices.size());
+    taken.emplace(candidates.host, *unclaimed);
+    indices.push_back(static_cast<int>(unclaimed - candidates.uuids.begin()));
   }
   return indices;
 }
 
-void note_idle_gpus(const std::vector<Offer>& offers, const Notify& notify) {
+void note_idle_gpus(const std::vector<GpuCandidates>& all_ranks, const Notify& notify) {
   std::set<std::pair<std::string, std::string>> gpus;
-  for (const Offer& offer : offers) {
-    for (const std::string& uuid : offer.uuids) gpus.emplace(offer.host, uuid);
+  for (const GpuCandidates& candidates : all_ranks) {
+    for (const std::string& uuid : candidates.uuids) gpus.emplace(candidates.host, uuid);
   }
-  if (2 * offers.size() > gpus.size()) return;
+  if (2 * all_ranks.size() > gpus.size()) return;
   notify(note("the job uses {} of its {} GPUs; start a rank for each with mpirun, srun or torchrun",
-              offers.size(), gpus.size()));
+              all_ranks.size(), gpus.size()));
 }
 
 }  // namespace
 
 std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, Communicator& job, const Notify& notify) {
-  const std::vector<uint8_t> own = Json::to_cbor(make_on_every_rank(job, [&] { return make_offer(wanted); }));
-  std::vector<Offer> offers;
+  const std::vector<uint8_t> own =
+      Json::to_cbor(make_on_every_rank(job, [&] { return find_candidates(wanted); }));
+  std::vector<GpuCandidates> all_ranks;
   for (const std::string& bytes : job.exchange({own.begin(), own.end()})) {
-    offers.push_back(Json::from_cbor(bytes));
+    all_ranks.push_back(Json::from_cbor(bytes));
   }
-  if (std::ranges::any_of(offers, [](const Offer& offer) { return !offer.uuids.empty(); })) {
-    const int gpu = assign_gpus(offers)[job.rank()];
-    note_idle_gpus(offers, notify);
+  if (std::ranges::any_of(all_ranks,
+                          [](const GpuCandidates& candidates) { return !candidates.uuids.empty(); })) {
+    const int gpu = assign_gpus(all_ranks)[job.rank()];
+    note_idle_gpus(all_ranks, notify);
     return gpu;
   }
-  if (const auto idle = std::ranges::find(offers, true, &Offer::leaves_gpu_idle); idle != offers.end()) {
+  if (const auto idle = std::ranges::find(all_ranks, true, &GpuCandidates::leaves_gpu_idle);
+      idle != all_ranks.end()) {
     notify(warning("using the CPU, although {} has a GPU: {}", idle->host, idle->problem));
   }
   on_every_rank(job, [&] { require_cpu_collectives(job); });
@@ -150,7 +153,7 @@ void Hardware::warm_up_collectives(const std::set<CollectiveCall>& calls) const 
   }
   check::Bench bench(*device_);
   for (const CollectiveCall call : calls) {
-    // A run has buffers as large as these, so it is about to be refused, and with better advice.
+    // The run needs buffers this large too, so the memory check is about to refuse it with better advice.
     const bool lacks_room = warm_up_bytes(call, job_.ranks()) > gpu_memory(gpu_options_.index).free_bytes;
     if (largest_of_all_ranks(job_, lacks_room ? 1 : 0) > 0) continue;
     const std::string wrong = first_complaint(*gpu_ranks_, warm_up(*gpu_ranks_, bench, call));
@@ -177,12 +180,11 @@ void Hardware::check_matmuls(const DecoderSpec& spec, const DecoderParameters& p
   }
 }
 
-double Hardware::matmul_flops(const Config& config, const DecoderSpec& spec) const {
+double Hardware::matmul_flops(const DecoderSpec& spec, const DecoderOptions& options) const {
   constexpr double seconds = 0.01;
   const int64_t longest = gpu_ranks_ ? 8 * kibi : kibi;
   return check::matmul_flops(
-      *device_, config.model.weight_type(),
-      std::min(config.batch.micro_batch_size * config.data.sequence_len, longest),
+      *device_, options.type, std::min(options.samples * options.longest_sample, longest),
       std::clamp<int64_t>(std::ranges::max(spec.layers, {}, &LayerSpec::mlp_width).mlp_width, 1, longest),
       std::min(spec.width, longest), Transpose::b, seconds);
 }

@@ -5,7 +5,6 @@
 #include "comm/communicator.h"
 #include "compute/cuda/gpu.h"
 #include "core/text.h"
-#include "runtime/config/config.h"
 #include "runtime/session/hardware/kernel_check.h"
 #include "sharding/traffic.h"
 
@@ -15,7 +14,7 @@ namespace zrun {
 std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, Communicator& job, const Notify& notify);
 
 struct HardwareOptions {
-  std::set<CollectiveCall> collectives;  // GPUs make each of these once, so that NCCL takes its memory now.
+  std::set<CollectiveCall> collectives;  // Each is called once, so that NCCL allocates now.
   std::optional<int> threads;
   std::chrono::milliseconds timeout{};
   // Optional. On a GPU, the fast kernels that it will use in `decoder_type` are checked first.
@@ -25,19 +24,22 @@ struct HardwareOptions {
   bool times_operations = false;
 };
 
-// What a rank computes on, and how its tensors reach the other ranks. Making one is collective.
+// A rank's device and its collectives. The constructor is collective.
 class Hardware {
  public:
   Hardware(const HardwareOptions& options, std::optional<int> gpu, Communicator& job, const Notify& notify);
+  // For a device that the caller has made, and whose tensors `job` can move.
+  Hardware(std::unique_ptr<Device> device, Communicator& job) : job_(job), device_(std::move(device)) {}
 
+  Communicator& job() const { return job_; }
   Device& device() const { return *device_; }
-  // Null unless they were asked for, and the device is a GPU.
+  // Null unless `times_operations` was set and the device is a GPU.
   OperationTimes* operation_times() const { return gpu_options_.operation_times.get(); }
   // On a GPU, throws if cuBLASLt gets one of the model's matmuls wrong at its real size.
   void check_matmuls(const DecoderSpec& spec, const DecoderParameters& parameters,
                      const DecoderOptions& options) const;
-  // FLOP/s, measured now on a part of the model's largest matrix product.
-  double matmul_flops(const Config& config, const DecoderSpec& spec) const;
+  // FLOP/s, measured now on a part of the model's largest matmul.
+  double matmul_flops(const DecoderSpec& spec, const DecoderOptions& options) const;
   Communicator& communicator() const { return gpu_ranks_ ? *gpu_ranks_ : job_; }
 
  private:

@@ -19,7 +19,7 @@ CoreSet cores_of(pid_t process) {
   return cores;
 }
 
-// If it fails, the thread stays where it is.
+// On failure the thread keeps its affinity.
 void run_on(const CoreSet& cores) {
   cpu_set_t allowed{};
   for (size_t core = 0; core < cores.size(); ++core) {
@@ -28,7 +28,7 @@ void run_on(const CoreSet& cores) {
   ::sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
-// Containers often see all of a large host's cores and may use the time of only a few.
+// A container often sees all cores of a large host, while its CPU quota covers only a few.
 std::optional<double> container_quota() {
   double quota = 0;
   double period = 0;

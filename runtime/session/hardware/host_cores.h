@@ -14,8 +14,8 @@ using CoreSet = std::bitset<1024>;
 // A rank's share of its own cores, given the cores of all ranks on its host and the container's quota.
 int share_of_cores(const CoreSet& own, std::span<const CoreSet> on_host, std::optional<double> quota_cores);
 
-// mpirun binds a rank to one core or socket. While this lives, the calling thread and those that it starts
-// may use all of mpirun's own.
+// mpirun binds a rank to one core or socket. While this object lives, the calling thread and the threads that
+// it starts may use every core that mpirun may.
 class WithoutBinding {
  public:
   WithoutBinding();
@@ -27,7 +27,7 @@ class WithoutBinding {
   CoreSet bound_;
 };
 
-// All that this process can use, for work during which the other ranks wait.
+// Every core that this process can use. It suits work that one rank does while the others wait.
 int usable_cores();
 
 // Collective. The threads that this rank can run without crowding the others.

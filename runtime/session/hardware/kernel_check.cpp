@@ -48,7 +48,7 @@ FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DTyp
     if (mismatch.empty()) return true;
     notify(
         warning("{} differs from its reference ({}), so this run uses the reference, which is far slower; "
-                "'zrun doctor' says more",
+                "run 'zrun doctor' for details",
                 kernel, mismatch));
     return false;
   };

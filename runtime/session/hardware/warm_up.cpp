@@ -21,7 +21,8 @@ struct Pattern {
 };
 
 bool holds_pattern(check::Bench& bench, const Tensor& values, const Pattern& pattern, const Tensor& scratch) {
-  // Of a grain's squared errors. Summing in any order stays far below it, and one wrong element does not.
+  // The limit on a grain's summed squared error. Rounding in any order stays far below it, and one wrong
+  // element exceeds it.
   const double tolerance = 1e-4 * pattern.deviation * pattern.deviation;
   const Tensor squares = bench.allocate(DType::f32, 1, ceil_div(values.elements(), grain_elements));
   for_each_chunk({0, values.elements()}, scratch.elements(), [&](Range part) {
@@ -44,7 +45,8 @@ bool moves_right_values(Communicator& communicator, check::Bench& bench, Collect
   const auto part_of = [&](int owner) { return Range{0, share}.shifted(owner * share); };
   const Tensor whole = vector(call.kind == CallKind::all_reduce ? share : share * ranks);
   const Tensor scratch = vector(std::min(round_up(whole.elements(), grain_elements), compared_at_once));
-  // Each rank's term has a scale of its own, so a sum that has one twice in place of another is wrong.
+  // Each rank's term has a scale of its own, so that counting one rank twice and leaving another out is
+  // noticed.
   const Pattern term{.deviation = static_cast<float>(rank + 1)};
   const float sum_deviation = static_cast<float>(ranks) * static_cast<float>(ranks + 1) / 2;
 

@@ -13,7 +13,7 @@ int64_t warm_up_bytes(CollectiveCall call, int ranks);
 // on this rank, or nothing.
 //
 // NCCL picks an algorithm by the size of a call, and connects the ranks for each at its first use. So only
-// a run's own sizes try the paths that it will take, and make NCCL allocate all that it will.
+// the run's own sizes test the right algorithms, and make NCCL allocate all of its buffers.
 std::string warm_up(Communicator& communicator, check::Bench& bench, CollectiveCall call);
 
 }  // namespace zrun

@@ -78,8 +78,8 @@ void BaseModel::untie_head(const Notify& notify) {
   parameters = DecoderParameters(spec);
   set_in_saved_config("tie_word_embeddings", false);
   notify(
-      note("lm_head.weight differs from the embedding that config.json ties it to, so the two stay apart, "
-           "as in transformers"));
+      note("lm_head.weight differs from the embedding that config.json ties it to, so the two are trained "
+           "separately, as in transformers"));
 }
 
 void BaseModel::untie_head_by_local_weights(const Notify& notify) {

@@ -18,7 +18,7 @@ struct BaseModel {
   // Throws unless the weights are exactly those that the config describes, apart from a tied head.
   WeightFiles open_weights() const;
 
-  // Only the weights tell whether a head that the config ties has values of its own. Untying it replaces
+  // Only the weights show whether a head that the config ties has values of its own. Untying it replaces
   // `parameters`.
   bool must_untie_head(const WeightFiles& weights) const;
   void untie_head(const Notify& notify);
@@ -34,7 +34,7 @@ struct BaseModel {
   std::map<std::string, std::string> companion_files;
   DecoderSpec spec;
   DecoderParameters parameters;
-  bool was_untied = false;  // Then it has grown since it was first sized.
+  bool was_untied = false;  // If so, it needs more memory than was first planned.
 
  private:
   void set_in_saved_config(const std::string& key, const Json& value);

@@ -15,13 +15,14 @@ class ModelOrigin {
   static ModelOrigin find(const Path& base_model, Feedback& feedback);
   static ModelOrigin find(const Path& base_model, Communicator& communicator, Feedback& feedback);
 
-  // A folder of that name wins.
+  // False if a local folder has that name.
   static bool is_hub_id(const Path& base_model);
 
   const Path& folder() const { return folder_; }
   bool is_on_hub() const { return cached_.has_value(); }
 
-  // Collective. It is a step of its own, so that a model that zrun cannot train is refused before this wait.
+  // Collective. This is a separate step, so that a model that zrun cannot train is refused before the
+  // download.
   void fetch_weights(Communicator& communicator, Feedback& feedback) const;
 
  private:

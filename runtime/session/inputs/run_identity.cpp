@@ -52,17 +52,21 @@ std::string describe_changes(const std::vector<std::string>& names, const Settin
   for (const std::string& name : names) {
     const std::string_view then = setting_of(saved, name);
     const bool is_digest = std::max(then.size(), now.at(name).size()) > longest_value;
-    std::string change = name.starts_with("base_model") ? "base_model's weights" : name;
-    if (!is_digest) change += fmt::format(" ({} then, {} now)", printable_line(then), now.at(name));
+    std::string change = name.starts_with("base_model") ? "base_model's weights" : printable_line(name);
+    if (!is_digest)
+      change += fmt::format(" ({} then, {} now)", printable_line(then), printable_line(now.at(name)));
     if (std::ranges::count(changes, change) == 0) changes.push_back(std::move(change));
   }
-  return fmt::to_string(fmt::join(changes, ", "));
+  constexpr size_t most_named = 8;
+  if (changes.size() <= most_named) return fmt::to_string(fmt::join(changes, ", "));
+  return fmt::format("{} and {} more", fmt::join(std::span(changes).first(most_named), ", "),
+                     changes.size() - most_named);
 }
 
-void require_same_meaning(const DecoderSpec& spec, const WeightSource& source, const SavedState& checkpoint) {
+void require_same_meaning(const ModelIdentity& identity, const SavedState& checkpoint) {
   const proto::Manifest& saved = checkpoint.manifest();
-  const Settings now = adapter_settings(spec, source);
-  if (const auto changed = changed_names(model_settings(spec), saved.run()); !changed.empty()) {
+  const Settings& now = identity.adapter;
+  if (const auto changed = changed_names(identity.model, saved.run()); !changed.empty()) {
     throw InputError(
         "the checkpoint is of another model than base_model: they differ in {}; set base_model to the one "
         "that it was trained from",

@@ -29,8 +29,13 @@ std::vector<std::string> changed_names(const Settings& now, const proto::RunFact
 std::string describe_changes(const std::vector<std::string>& names, const Settings& now,
                              const proto::Manifest& saved);
 
+struct ModelIdentity {
+  Settings model;
+  Settings adapter;
+};
+
 // Throws an InputError if this model would give the checkpoint's numbers another meaning.
-void require_same_meaning(const DecoderSpec& spec, const WeightSource& source, const SavedState& checkpoint);
+void require_same_meaning(const ModelIdentity& identity, const SavedState& checkpoint);
 
 std::string make_run_id(std::string_view facts);
 

@@ -8,7 +8,7 @@ namespace {
 // Without a generation_config.json, transformers takes the settings from config.json.
 Json generation_settings_in(const Json& config) {
   std::vector<const char*> keys{"bos_token_id", "pad_token_id", "max_length", "repetition_penalty"};
-  // It refuses to save these unless they have an effect.
+  // transformers refuses to save these settings unless they have an effect.
   if (config.value("do_sample", Json()) == true) {
     keys.insert(keys.end(), {"do_sample", "temperature", "top_k", "top_p"});
   }
@@ -42,7 +42,7 @@ void align_token_ids(const TokenizerDefinition& tokenizer, const std::vector<int
     if (std::ranges::count(own, Json(*end)) == 0) config["eos_token_id"] = *end;
   } else if (const Json own = config.value("eos_token_id", Json());
              !tokenizer.config.named_token("eos_token")) {
-    // Texts then end with the first one of config.json.
+    // Texts then end with the first EOS token of config.json.
     if (!own.empty() && own.front().is_number_unsigned() &&
         std::ranges::count(stops, own.front().get<int32_t>()) == 0) {
       stops.insert(stops.begin(), own.front().get<int32_t>());
@@ -58,7 +58,7 @@ void align_token_ids(const TokenizerDefinition& tokenizer, const std::vector<int
   for (const std::string name : {"bos_token", "pad_token"}) {
     if (const std::optional<int32_t> id = id_of(name)) config[name + "_id"] = settings[name + "_id"] = *id;
   }
-  // transformers refuses to save it.
+  // transformers refuses to save a negative id.
   if (settings.value("pad_token_id", Json(0)) < 0) settings.erase("pad_token_id");
 
   if (config != old_config) files[std::string(config_name)] = config.dump(2) + "\n";

@@ -6,7 +6,8 @@
 namespace zrun {
 
 // Writes the ids of the tokenizer's start, end and pad tokens into config.json and generation_config.json, as
-// transformers' Trainer does. Generation then stops at the end token, at `turn_ends`, and wherever it did.
+// transformers' Trainer does. Generation then stops at the EOS token, at `turn_ends`, and at the model's
+// earlier stop tokens.
 void align_token_ids(const TokenizerDefinition& tokenizer, const std::vector<int32_t>& turn_ends,
                      const Path& folder, SmallFiles& files);
 

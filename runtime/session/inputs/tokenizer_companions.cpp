@@ -51,8 +51,10 @@ void name_pad_token(TokenizerDefinition& tokenizer, const std::string& token, co
   const std::optional<std::string> other =
       config.named_token("pad_token") ? config.named_token("pad_token") : config.named_token("eos_token");
   if (other) config.name_token("pad_token", {.content = *other});
-  notify(note("pad_token {} is no special token of the model, and zrun adds none; {} is saved",
-              in_quotes(token), other ? in_quotes(*other) : "none"));
+  notify(
+      note("pad_token {} is not a special token of the model, and zrun adds no tokens, so the saved pad "
+           "token is {}",
+           in_quotes(token), other ? in_quotes(*other) : "none"));
 }
 
 void save_tokenizer(const TokenizerDefinition& tokenizer, SmallFiles& files) {
@@ -106,8 +108,10 @@ void refuse_other_special_tokens(const Config& config, const Path& model_folder)
   std::map<std::string, std::string> own = TokenizerTemplates::read(model_folder).special_tokens;
   for (const auto& [name, token] : others) {
     if (own[name] == token) continue;
-    throw InputError("special_tokens.{} {} is not supported, because the tokenizer has {}; remove it", name,
-                     in_quotes(token), in_quotes(own[name]));
+    throw InputError(
+        "special_tokens.{} {} is not supported, because the tokenizer has {}; use that token, or change it "
+        "in the model's tokenizer",
+        name, in_quotes(token), in_quotes(own[name]));
   }
 }
 
@@ -122,7 +126,7 @@ void adapt_tokenizer_files(const Config& config, const Path& model_folder, Small
   if (tokenizer) {
     if (!config.data.end_token().empty()) name_end_token(*tokenizer, config.data.end_token());
     if (names_pad) name_pad_token(*tokenizer, pad->second, notify);
-    // An adapter that is trained further goes on stopping where it has learnt to.
+    // An adapter that is trained further keeps the stop tokens that it has learnt.
     std::vector<int32_t> turn_ends;
     if (config.adapter.enabled && config.adapter.model_dir)
       turn_ends = stop_token_ids({*config.adapter.model_dir});
@@ -130,7 +134,10 @@ void adapt_tokenizer_files(const Config& config, const Path& model_folder, Small
       turn_ends.push_back(require_token(*tokenizer, token));
     align_token_ids(*tokenizer, turn_ends, model_folder, files);
 
-    if (has_dataset(config, [](RowType type) { return type != RowType::tokenized; })) {
+    // The library has no datasets, and tokenizes whenever zrun can.
+    if (config.data.datasets.empty()
+            ? Tokenizer::can_read(TokenizerFiles::of(*tokenizer))
+            : has_dataset(config, [](RowType type) { return type != RowType::tokenized; })) {
       save_tokenizer(*tokenizer, files);
     } else {
       for (const std::string name : {"eos_token", "pad_token"}) {
@@ -145,14 +152,6 @@ void adapt_tokenizer_files(const Config& config, const Path& model_folder, Small
   }
   if (tokenizer) allow_length(config.data.sequence_len, model_folder, files);
   save_chat_templates(config, model_folder, files, notify);
-}
-
-void adapt_tokenizer_files(const Path& model_folder, SmallFiles& files) {
-  if (const std::optional<TokenizerDefinition> tokenizer = readable_tokenizer(model_folder, files)) {
-    align_token_ids(*tokenizer, {}, model_folder, files);
-    if (Tokenizer::can_read(TokenizerFiles::of(*tokenizer))) save_tokenizer(*tokenizer, files);
-  }
-  keep_chat_templates(model_folder, files);
 }
 
 void take_adapters_tokenizer(FileSystem& disk, const Path& model_folder, const Path& adapter,

@@ -15,9 +15,6 @@ void refuse_other_special_tokens(const Config& config, const Path& model_folder)
 void adapt_tokenizer_files(const Config& config, const Path& model_folder, SmallFiles& files,
                            const Notify& notify);
 
-// The same without a config. A tokenizer that zrun cannot read stays as it is.
-void adapt_tokenizer_files(const Path& model_folder, SmallFiles& files);
-
 // The `files` of a merged model get the tokenizer, chat templates and token ids of its adapter.
 void take_adapters_tokenizer(FileSystem& disk, const Path& model_folder, const Path& adapter,
                              SmallFiles& files);

@@ -17,6 +17,7 @@ struct TunedModel : BaseModel {
   std::optional<AdapterFiles> saved_adapter;
 };
 
+// `folder` has the config and the tokenizer of base_model.
 TunedModel describe_tuned_model(const Config& config, const Path& folder, const Notify& notify);
 
 }  // namespace zrun

@@ -12,24 +12,12 @@ constexpr std::string_view base_weights_setting = "base_model's digest";
 constexpr std::string_view named_checkpoint_setting = "resume_from_checkpoint's digest";
 constexpr std::string_view base_name_setting = "base_model on the Hub";
 
-// Tells a restart of the command which checkpoints came after the one that it names. A path would be
-// published.
+// Lets a restarted command find the checkpoints that came after the one it names. It is a digest, because
+// checkpoints are published and a local path must not be.
 inline std::string named_checkpoint_digest(const Config& config) {
   return config.saving.resume_from_checkpoint ? to_hex(sha256(config.saving.resume_from_checkpoint->native()))
                                               : "";
 }
-
-// The newest checkpoint in hub_model_id is not of this run. All ranks throw it.
-class AnotherRunOnHub : public SharedError {
- public:
-  AnotherRunOnHub(const Config& config, std::string_view differences)
-      : SharedError(
-            ExitStatus::bad_input,
-            fmt::format(
-                "{0} holds another run, which differs in {1}; choose another hub_model_id, or replace "
-                "that run with --hub_overwrite=true",
-                config.publishing.hub_model_id, differences)) {}
-};
 
 // Where a run's first weights come from.
 struct WeightSource {
@@ -41,17 +29,18 @@ struct WeightSource {
   std::string awaited_address;
   std::optional<WeightFiles> base;  // The model under an adapter.
 
-  // What the run began from. A full fine-tune resumes without base_model's weights, so the first is empty
-  // if neither those nor the checkpoint tell.
+  // Digests of the weights that the run began from. A full fine-tune can resume without base_model's weights,
+  // so base_digest is empty if those are missing and the checkpoint did not record it.
   std::string base_digest;
   std::string adapter_digest;  // Of lora_model_dir.
 };
 
-// Collective. Unties the model's head if its weights call for that.
-WeightFiles open_weights_and_settle_head(BaseModel& model, Communicator& communicator, const Notify& notify);
+// Collective. Gives a tied model a head of its own if `is_untied`, on which all ranks must agree.
+void untie_head_if(bool is_untied, BaseModel& model, Communicator& communicator, const Notify& notify);
 
-// Collective. `source` has only its checkpoint, if there is one, and how that was chosen. It may untie the
-// head of `model`.
+// Collective. Opens and hashes the weights of base_model and lora_model_dir, as far as the run needs them.
+// `source` has only its checkpoint, if there is one, and how that was chosen. It may untie the head of
+// `model`.
 WeightSource open_weight_source(const Config& config, WeightSource source, const ModelOrigin& origin,
                                 TunedModel& model, Communicator& communicator, Feedback& feedback);
 

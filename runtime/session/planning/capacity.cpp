@@ -9,53 +9,54 @@
 namespace zrun {
 namespace {
 
-// For what is not in the plan. On a GPU that is CUDA itself, and the kernels that it loads at their first
-// use.
-int64_t margin_bytes(const Room& room, DeviceKind place) {
-  return std::min(room.bytes / 16, place == DeviceKind::cpu ? 256 * mebi : 2 * gibi);
+// A margin for memory that the plan does not count. On a GPU that is CUDA itself, and the kernels that it
+// loads at their first use.
+int64_t margin_bytes(const MemoryLimit& limit, DeviceKind place) {
+  return std::min(limit.bytes / 16, place == DeviceKind::cpu ? 256 * mebi : 2 * gibi);
 }
 
-Fit fit_in(const std::optional<Room>& room, int64_t bytes, DeviceKind place) {
-  if (!room || bytes <= room->bytes - margin_bytes(*room, place)) return Fit::yes;
-  return bytes <= room->bytes + room->swap_bytes ? Fit::tight : Fit::no;
+Fit fit_in(const std::optional<MemoryLimit>& limit, int64_t bytes, DeviceKind place) {
+  if (!limit || bytes <= limit->bytes - margin_bytes(*limit, place)) return Fit::yes;
+  return bytes <= limit->bytes + limit->swap_bytes ? Fit::tight : Fit::no;
 }
 
-void keep_smaller(std::optional<Room>& least, std::optional<Room> other) {
+void keep_smaller(std::optional<MemoryLimit>& least, std::optional<MemoryLimit> other) {
   if (other && (!least || other->bytes < least->bytes)) least = std::move(other);
 }
 
-std::optional<Room> host_room(const std::vector<MemoryPool>& pools,
-                              const std::function<int64_t(const MemoryPool&)>& sharers) {
-  std::optional<Room> least;
+std::optional<MemoryLimit> host_limit(const std::vector<MemoryPool>& pools,
+                                      const std::function<int64_t(const MemoryPool&)>& sharers) {
+  std::optional<MemoryLimit> least;
   for (const MemoryPool& pool : pools) {
     const int64_t ranks = sharers(pool);
     const std::string shared = ranks > 1 ? fmt::format(" for each of its {} ranks", format_count(ranks)) : "";
-    keep_smaller(least, Room{pool.free_bytes / ranks, pool.swap_bytes / ranks,
-                             fmt::format("is free {} {}{}",
-                                         pool.is_container ? "under the container's limit on" : "on",
-                                         host_name(), shared),
-                             ranks > 1});
+    keep_smaller(least, MemoryLimit{pool.free_bytes / ranks, pool.swap_bytes / ranks,
+                                    fmt::format("free {} {}{}",
+                                                pool.is_container ? "under the container's limit on" : "on",
+                                                host_name(), shared),
+                                    ranks > 1});
   }
   return least;
 }
 
-std::optional<Room> given_room(const Config& config) {
+std::optional<MemoryLimit> given_limit(const Config& config) {
   if (!config.hardware.memory) return std::nullopt;
-  return Room{*config.hardware.memory, 0, "is what 'memory' gives it"};
+  return MemoryLimit{*config.hardware.memory, 0, "--memory"};
 }
 
-Room gpu_room(int gpu) {
+MemoryLimit gpu_limit(int gpu) {
   return {std::max<int64_t>(gpu_memory(gpu).free_bytes - gpu_stream_bytes, 0), 0,
-          fmt::format("is left on GPU {} of {} beside the libraries' own buffers", gpu, host_name())};
+          fmt::format("free on GPU {} of {}, after the libraries' own buffers", gpu, host_name())};
 }
 
-std::optional<Room> least_of_all_ranks(const std::optional<Room>& own, Communicator& communicator) {
+std::optional<MemoryLimit> least_of_all_ranks(const std::optional<MemoryLimit>& own,
+                                              Communicator& communicator) {
   const std::vector<uint8_t> said =
       Json::to_cbor(own ? Json::array({own->bytes, own->swap_bytes, own->origin, own->is_shared}) : Json());
-  std::optional<Room> least;
+  std::optional<MemoryLimit> least;
   for (const std::string& message : communicator.exchange({said.begin(), said.end()})) {
-    const Json room = Json::from_cbor(message);
-    if (!room.is_null()) keep_smaller(least, Room{room[0], room[1], room[2], room[3]});
+    const Json limit = Json::from_cbor(message);
+    if (!limit.is_null()) keep_smaller(least, MemoryLimit{limit[0], limit[1], limit[2], limit[3]});
   }
   return least;
 }
@@ -71,12 +72,14 @@ std::string Capacity::compare(const Footprint& footprint) const {
   const int64_t nccl_bytes = pending_nccl_bytes(footprint);
   if (host && fit_in(host, footprint.host_bytes(), DeviceKind::cpu) <
                   fit_in(device, footprint.device_bytes() + nccl_bytes, footprint.device)) {
-    return fmt::format("a rank needs {} of host memory, and {} {}", format_bytes(footprint.host_bytes()),
-                       format_bytes(host->bytes), host->origin);
+    return fmt::format("a rank needs {} of host memory, and the limit is {} ({})",
+                       format_bytes(footprint.host_bytes()), format_bytes(host->bytes), host->origin);
   }
   std::string need = "a rank needs " + format_bytes(footprint.device_bytes());
   if (nccl_bytes > 0) need += fmt::format(" plus about {} for NCCL", format_bytes(nccl_bytes));
-  return device ? fmt::format("{}, and {} {}", need, format_bytes(device->bytes), device->origin) : need;
+  return device
+             ? fmt::format("{}, and the limit is {} ({})", need, format_bytes(device->bytes), device->origin)
+             : need;
 }
 
 Capacity measure_capacity(const RunShape& shape, std::optional<int> gpu, Communicator& communicator) {
@@ -85,14 +88,14 @@ Capacity measure_capacity(const RunShape& shape, std::optional<int> gpu, Communi
   std::string own;
   for (const MemoryPool& pool : pools) own += mark(pool);
   const std::vector<std::string> all = communicator.exchange(own);
-  const std::optional<Room> on_host = host_room(pools, [&](const MemoryPool& pool) {
+  const std::optional<MemoryLimit> on_host = host_limit(pools, [&](const MemoryPool& pool) {
     return std::ranges::count_if(all, [wanted = mark(pool)](const std::string& marks) {
       return marks.find(wanted) != std::string::npos;
     });
   });
-  std::optional<Room> on_device = given_room(shape.config);
+  std::optional<MemoryLimit> on_device = given_limit(shape.config);
   on_every_rank(communicator, [&] {
-    if (!on_device) on_device = gpu ? gpu_room(*gpu) : on_host;
+    if (!on_device) on_device = gpu ? gpu_limit(*gpu) : on_host;
   });
   return {least_of_all_ranks(on_device, communicator),
           least_of_all_ranks(gpu ? on_host : std::nullopt, communicator),
@@ -100,16 +103,16 @@ Capacity measure_capacity(const RunShape& shape, std::optional<int> gpu, Communi
 }
 
 Capacity expected_capacity(const RunShape& shape) {
-  if (shape.config.hardware.memory) return {given_room(shape.config)};
+  if (shape.config.hardware.memory) return {given_limit(shape.config)};
   if (shape.device == DeviceKind::cpu) {
-    return {host_room(memory_pools(), [&](const MemoryPool&) { return shape.ranks; })};
+    return {host_limit(memory_pools(), [&](const MemoryPool&) { return shape.ranks; })};
   }
   const GpuSurvey survey = survey_gpus();
   if (!survey.usable()) return {};
   const GpuInfo& gpu = *std::ranges::min_element(survey.gpus, {}, &GpuInfo::memory_bytes);
   const int64_t on_host = std::min<int64_t>(shape.ranks, std::ssize(survey.gpus));
-  return {Room{gpu.memory_bytes, 0, fmt::format("is what this machine's GPU has ({})", gpu.name)},
-          host_room(memory_pools(), [&](const MemoryPool&) { return on_host; })};
+  return {MemoryLimit{gpu.memory_bytes, 0, fmt::format("this machine's {}", gpu.name)},
+          host_limit(memory_pools(), [&](const MemoryPool&) { return on_host; })};
 }
 
 int64_t measured_peak_bytes(std::optional<int> gpu) {

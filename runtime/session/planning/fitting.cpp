@@ -8,7 +8,7 @@ namespace {
 struct Change {
   std::string flag;
   void (*apply)(Config&);
-  int cost;  // Ranks the changes; those that leave the result alone come first.
+  int cost;  // Orders the changes. Those that do not alter the result come first.
   std::string_view price;
 };
 
@@ -54,7 +54,7 @@ bool fits(const RunShape& shape, const Capacity& capacity) {
   return capacity.fit(shape.footprint()) == Fit::yes;
 }
 
-// Halves the micro-batch until the run fits. A step keeps its rows.
+// Halves the micro-batch until the run fits. The global batch size stays the same.
 bool shrink_to_fit(RunShape& shape, const Capacity& capacity) {
   shape.config.batch.global_batch_size = shape.config.samples_in_step(shape.ranks);
   while (!fits(shape, capacity)) {
@@ -65,7 +65,7 @@ bool shrink_to_fit(RunShape& shape, const Capacity& capacity) {
 }
 
 struct Candidate {
-  unsigned changes = 0;  // A bit for each.
+  unsigned changes = 0;  // One bit for each change.
   int cost = 0;
   Remedy remedy;
 };
@@ -80,8 +80,8 @@ std::optional<Candidate> try_changes(RunShape shape, const Capacity& capacity,
     changes[i].apply(shape.config);
     candidate.cost += changes[i].cost;
     remedy.flags.push_back(changes[i].flag);
-    if (!changes[i].price.empty() && std::ranges::count(remedy.prices, changes[i].price) == 0) {
-      remedy.prices.push_back(changes[i].price);
+    if (!changes[i].price.empty() && std::ranges::count(remedy.costs, changes[i].price) == 0) {
+      remedy.costs.push_back(changes[i].price);
     }
   }
   const bool had_global_batch_size = shape.config.batch.global_batch_size.has_value();
@@ -92,7 +92,7 @@ std::optional<Candidate> try_changes(RunShape shape, const Capacity& capacity,
       remedy.flags.push_back(
           fmt::format("--global_batch_size={}", shape.config.samples_in_step(shape.ranks)));
     }
-    remedy.prices.emplace_back("smaller matrix products");
+    remedy.costs.emplace_back("smaller matmuls");
     ++candidate.cost;
   }
   remedy.device_bytes = shape.footprint().device_bytes();
@@ -118,7 +118,7 @@ std::vector<Remedy> cheapest_remedies(const RunShape& shape, const Capacity& cap
   return remedies;
 }
 
-// With as much memory for each rank as there is now, the same steps, and no coarser rounding.
+// Each added rank has as much memory as the present ones, and the batch size and precision stay the same.
 std::optional<Remedy> with_more_ranks(RunShape shape, const Capacity& capacity) {
   constexpr int most_ranks = 4096;
   const bool had_global_batch_size = shape.config.batch.global_batch_size.has_value();
@@ -150,7 +150,7 @@ int64_t choose_micro_batch_size(RunShape shape, const Capacity& capacity) {
       std::bit_floor<uint64_t>(std::max<int64_t>(enough_tokens / shape.config.data.sequence_len, 1)));
   while (size > 1 && !fits(shape, capacity)) size /= 2;
   if (!global) return size;
-  // As few rounds as that allows, evenly filled.
+  // Use as few accumulation rounds as that size allows, and fill them evenly.
   const int64_t own_rows = ceil_div(*global, shape.ranks);
   return ceil_div(own_rows, ceil_div(own_rows, size));
 }
@@ -162,7 +162,7 @@ std::string Remedy::describe(int present_ranks) const {
                                             flags.empty() ? "" : ", and"));
   }
   return fmt::format("{}  ({}{}{})", fmt::join(words, " "), format_bytes(device_bytes),
-                     prices.empty() ? "" : "; ", fmt::join(prices, ", "));
+                     costs.empty() ? "" : "; ", fmt::join(costs, ", "));
 }
 
 std::vector<Remedy> find_remedies(const RunShape& shape, const Capacity& capacity) {
@@ -182,10 +182,10 @@ std::vector<std::string> advice_lines(const RunShape& shape, const Capacity& cap
                                 shape.config.sharding.deepspeed->string()));
   }
   if (capacity.device && capacity.device->is_shared) {
-    lines.emplace_back("With fewer ranks on a host, each has more.");
+    lines.emplace_back("Fewer ranks on a host would leave more memory for each.");
   }
   if (!shape.config.hardware.memory)
-    lines.emplace_back("--memory=SIZE replaces what was measured for a rank.");
+    lines.emplace_back("If the measured limit is wrong, set it with --memory=SIZE.");
   return lines;
 }
 

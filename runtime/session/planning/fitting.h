@@ -4,7 +4,7 @@
 
 namespace zrun {
 
-// For micro_batch_size: auto. 1 if nothing fits.
+// Implements micro_batch_size: auto. Returns 1 if nothing fits.
 int64_t choose_micro_batch_size(RunShape shape, const Capacity& capacity);
 
 // One way to make a run fit.
@@ -12,12 +12,12 @@ struct Remedy {
   std::vector<std::string> flags;
   int ranks = 1;
   int64_t device_bytes = 0;
-  std::vector<std::string_view> prices;
+  std::vector<std::string_view> costs;
 
   std::string describe(int present_ranks) const;
 };
 
-// A few, the cheapest first. None has a change that it could do without.
+// Returns a few remedies, the cheapest first. Each needs all of its changes to fit.
 std::vector<Remedy> find_remedies(const RunShape& shape, const Capacity& capacity);
 
 // The remedies, a line each, and what else might help.

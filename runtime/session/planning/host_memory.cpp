@@ -8,7 +8,7 @@
 namespace zrun {
 namespace {
 
-// Nothing for a missing file, or for "max".
+// Returns nothing for a missing file, or for "max".
 std::optional<int64_t> number_in(const Path& path) {
   int64_t number = 0;
   return std::ifstream(path) >> number ? std::optional(number) : std::nullopt;

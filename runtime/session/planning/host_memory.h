@@ -8,14 +8,14 @@ namespace zrun {
 struct MemoryPool {
   std::string id;  // The same for all processes of a host that share it.
   bool is_container = false;
-  int64_t free_bytes = 0;  // With the file cache, which the kernel gives up.
+  int64_t free_bytes = 0;  // Includes the page cache, which the kernel can reclaim.
   int64_t swap_bytes = 0;
 };
 
-// Those that bound this process; none where the system does not say. Tests give another `root`.
+// The pools that limit this process, if the system reports any. Tests give another `root`.
 std::vector<MemoryPool> memory_pools(const Path& root = "/");
 
-// The most that this process has had in memory at once.
+// This process's peak resident memory.
 int64_t peak_resident_bytes();
 
 }  // namespace zrun

@@ -3,7 +3,7 @@
 #include "runtime/config/config.h"
 #include "runtime/session/hardware/hardware.h"
 #include "runtime/session/inputs/base_model.h"
-#include "runtime/session/replica.h"
+#include "runtime/session/session.h"
 
 namespace zrun {
 
@@ -14,15 +14,15 @@ struct Footprint {
   DeviceKind device = DeviceKind::cpu;
   int64_t nccl_bytes = 0;  // An estimate of what NCCL takes on the GPU. It is no part of device_bytes().
 
-  int64_t beside_bytes() const { return arena.total_pinned_bytes() + save_copy_bytes; }
+  int64_t host_only_bytes() const { return arena.total_pinned_bytes() + save_copy_bytes; }
   int64_t device_bytes() const {
-    return arena.total_bytes() + (device == DeviceKind::cpu ? beside_bytes() : 0);
+    return arena.total_bytes() + (device == DeviceKind::cpu ? host_only_bytes() : 0);
   }
-  int64_t host_bytes() const { return device == DeviceKind::cpu ? device_bytes() : beside_bytes(); }
+  int64_t host_bytes() const { return device == DeviceKind::cpu ? device_bytes() : host_only_bytes(); }
   bool operator==(const Footprint&) const = default;
 };
 
-// All that decides a run's memory. The data does not.
+// Everything that decides a run's memory use, which does not depend on the data.
 struct RunShape {
   const BaseModel* model = nullptr;
   Config config;
@@ -38,7 +38,7 @@ struct RunShape {
   Sharding sharding(int rank = 0) const {
     return {&model->parameters.layout, replica_options().engine, rank, ranks};
   }
-  // It never grows with the rank.
+  // No rank needs more than rank 0.
   Footprint footprint(int rank = 0) const;
 };
 

@@ -79,7 +79,7 @@ class Fetch {
       download(folder, manifest);
       // The Hub's digests only show that this is what was uploaded, and not that it is what was written.
       if (const std::optional<std::string> fault = find_fault(staged(folder))) {
-        throw InputError("name another checkpoint than {}, which was uploaded with a fault: {}",
+        throw InputError("name another checkpoint than {}, which was damaged before its upload: {}",
                          name_of(folder), *fault);
       }
       move_in(folder, manifest.progress().step());

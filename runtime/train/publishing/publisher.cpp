@@ -50,7 +50,7 @@ class HubPublisher final : public Publisher {
       return forecast;
     takes_rolling_ = config_.publishing.hub_total_limit || repository_->knows_limit();
     return *forecast + (takes_rolling_
-                            ? "; rolling checkpoints go up too, as far as they fit"
+                            ? "; rolling checkpoints are uploaded too, as far as they fit"
                             : "; without that or hub_total_limit, rolling checkpoints stay on the disk");
   }
 

@@ -4,6 +4,7 @@
 
 #include "core/feedback.h"
 #include "runtime/config/config.h"
+#include "runtime/session/checkpoints/remote_target.h"
 
 namespace zrun {
 
@@ -19,31 +20,20 @@ struct PublishedRun {
   int64_t model_bytes = 0;
 };
 
-// Sends a run's checkpoints and its model to hub_model_id, beside training. Rank 0 has one.
-class Publisher {
+// Sends a run's checkpoints and its model to hub_model_id, beside training. Only rank 0 has one.
+// Destroying it abandons the uploads that are still under way.
+class Publisher : public RemoteTarget {
  public:
-  // Abandons what is still under way.
-  virtual ~Publisher() = default;
-
-  // Before all else. Throws an InputError if the repository holds what this run may not replace, or has no
+  // Call this first. Throws an InputError if the repository holds what this run may not replace, or has no
   // room for its model. Returns the forecast of its storage, unless the Hub is out of reach.
   virtual std::optional<std::string> begin(PublishedRun run) = 0;
 
-  // A finished checkpoint. One that is still waiting for its turn is skipped. Returns at once, on any thread.
-  virtual void offer(const Path& checkpoint) = 0;
-
-  // Only where they cannot fill an account that is to take the model.
-  virtual bool takes_rolling() const = 0;
-
-  // Whether the checkpoint is being sent or is waiting. Any thread may ask.
-  virtual bool needs(const Path& checkpoint) const = 0;
-
-  // What it has had to say since the last call.
+  // Its messages since the last call.
   virtual std::vector<Message> take_news() = 0;
 
   // These wait, and show progress. They give up once `cancelled`, or after a limited time of failures, with
   // an Error that gives the command to finish the job. A last checkpoint that is damaged or refused is only
-  // a warning at first, so that the model still goes up; send_model throws its Error after that.
+  // a warning at first, so that the model is still uploaded; send_model throws its Error after that.
   virtual void finish_checkpoints(Feedback& feedback, const std::function<bool()>& cancelled) = 0;
   virtual void send_model(Feedback& feedback, const std::function<bool()>& cancelled) = 0;
 };
@@ -55,8 +45,8 @@ inline void relay_news(Publisher* publisher, Feedback& feedback) {
 
 bool publishes_to_base(const Config& config);
 
-// Throws an InputError if the name or the token cannot work. A Hub that is out of reach is only news, unless
-// the run may have to resume from it.
+// Throws an InputError if the name or the token cannot work. A Hub that is out of reach is only a warning,
+// unless the run may have to resume from it.
 std::unique_ptr<Publisher> make_publisher(const Config& config);
 
 // For a plan. Nothing if the limit is not known, or the Hub does not answer at once.

@@ -40,7 +40,7 @@ std::string events_of(const Trace& trace, int rank) {
 
 void write_profile(const Trace& trace, const Path& output_dir, FileSystem& files, Communicator& communicator,
                    const Notify& notify) {
-  // Named afresh, as a save's is, because another host may remember an earlier folder of that name.
+  // The name is new, as for a save, because another host may remember an earlier folder of that name.
   const Path parts =
       OutputFolder(files, output_dir)
           .staging("profile-" + communicator.exchange(std::to_string(std::random_device()())).front());
@@ -67,8 +67,8 @@ void write_profile(const Trace& trace, const Path& output_dir, FileSystem& files
       files.rename(parts / "whole", result);
     });
     notify(fmt::format(
-        "wrote {}, which Perfetto opens{}", result.string(),
-        trace.has_dropped_spans() ? "; the streams' work is in it for the first steps only" : ""));
+        "wrote {}, which you can open in Perfetto{}", result.string(),
+        trace.has_dropped_spans() ? "; it shows the streams' work for the first steps only" : ""));
   } catch (const SharedError& error) {
     notify(warning("the profile was not written: {}", error.what()));
   }

@@ -11,6 +11,18 @@ std::string format_rate(double tokens, double seconds) {
   return format_count(std::llround(tokens / seconds)) + " tokens/s";
 }
 
+// As "5.5412 at step 1, 2.0130 at step 300". The history of a resumed run comes from a file, so it may be
+// odd.
+std::string describe_trend(const Json& history, const char* key) {
+  std::vector<std::string> points;
+  for (const Json& entry : history) {
+    if (!entry.contains(key) || !entry[key].is_number() || !entry.contains("step")) continue;
+    if (points.size() == 2) points.pop_back();
+    points.push_back(fmt::format("{:.4f} at step {}", entry[key].get<double>(), entry["step"].dump()));
+  }
+  return fmt::to_string(fmt::join(points, ", "));
+}
+
 std::string describe_state(const Sharding& sharding) {
   if (sharding.options.state_type == DType::bf16) return "bf16, rounded stochastically";
   if (sharding.options.state_type == DType::int8) return "int8 in blocks of 256, rounded stochastically";
@@ -37,14 +49,14 @@ void Reporter::describe_run(const Device& device, const Sharding& sharding, cons
   }
   for (const std::string& summary : setup_.corpus.summaries()) feedback_.notify("data     " + summary);
   feedback_.notify(fmt::format(
-      "steps    {} of {}; {} to train, {} to validate", format_count(setup_.plan.total_steps()),
-      format_count(setup_.plan.positions(1).size(), "row"), format_count(setup_.order.training_rows(), "row"),
-      format_count(setup_.order.validation_rows())));
+      "steps    {}, global batch size {}; {} to train on, {} to validate on",
+      format_count(setup_.plan().total_steps()), format_count(setup_.plan().positions(1).size()),
+      format_count(setup_.order.training_rows(), "sample"), format_count(setup_.order.validation_rows())));
   if (config.data.sample_packing) {
-    feedback_.notify(
-        fmt::format("packing  {} of up to {} in the first epoch",
-                    format_count(setup_.plan.rows_in_first_epoch() / config.batch.micro_batch_size, "pack"),
-                    format_count(config.batch.micro_batch_size * config.data.sequence_len, "token")));
+    feedback_.notify(fmt::format(
+        "packing  {} of up to {} in the first epoch",
+        format_count(setup_.plan().samples_in_first_epoch() / config.batch.micro_batch_size, "pack"),
+        format_count(config.batch.micro_batch_size * config.data.sequence_len, "token")));
   }
   const int64_t offloaded = memory.total_pinned_bytes();
   feedback_.notify(
@@ -59,22 +71,22 @@ void Reporter::describe_run(const Device& device, const Sharding& sharding, cons
     feedback_.notify(note("on a CPU, offloading saves no memory"));
   }
   if (setup_.source.checkpoint && !setup_.source.checkpoint->manifest().run().deepspeed_version().empty()) {
-    feedback_.notify(
-        note("DeepSpeed saves no place in the data, so the run goes on at this step of zrun's own order"));
+    feedback_.notify(note(
+        "DeepSpeed saves no place in the data, so training resumes at this step in zrun's own sample order"));
   }
   if (setup_.source.checkpoint &&
-      setup_.source.checkpoint->manifest().progress().step() == setup_.plan.total_steps()) {
+      setup_.source.checkpoint->manifest().progress().step() == setup_.plan().total_steps()) {
     feedback_.notify(note("the checkpoint is of the last step, so nothing is left to train{}",
                           config.saving.auto_resume_from_checkpoints
                               ? "; to start again, set auto_resume_from_checkpoints: false"
                               : ""));
   }
-  if (const Schedule& schedule = setup_.plan.schedule();
+  if (const Schedule& schedule = setup_.plan().schedule();
       schedule.rate(schedule.total_steps) < schedule.peak_rate &&
       schedule.warmup_steps >= schedule.total_steps) {
     feedback_.notify(note("the run ends during its warm-up, before it reaches learning_rate"));
   }
-  if (const int64_t busy = setup_.plan.most_micro_batches(); busy < sharding.ranks) {
+  if (const int64_t busy = setup_.plan().most_micro_batches(); busy < sharding.ranks) {
     feedback_.notify(
         note("a step has work for only {} of the {} ranks; raise global_batch_size or lower "
              "micro_batch_size",
@@ -93,26 +105,31 @@ void Reporter::step_done(const StepRecord& record, std::optional<double> logged_
     feedback_.notify(warning("step {} was skipped, because its loss ({}) or gradient norm ({}) is not finite",
                              record.step, record.loss, record.gradient_norm));
   }
-  const int64_t total = setup_.plan.total_steps();
+  const int64_t total = setup_.plan().total_steps();
   const double seconds_left = static_cast<double>(total - record.step) * recent_seconds_ / recent_steps_;
-  feedback_.progress.show(
-      {.label = fmt::format("step {:{}}/{}", record.step, std::to_string(total).size(), total),
-       .fraction = static_cast<double>(record.step) / static_cast<double>(total),
-       .details = {fmt::format("loss {:.4f}", logged_loss.value_or(record.loss)),
-                   format_rate(recent_tokens_, recent_seconds_), format_duration(seconds_left) + " left"}},
-      logged_loss.has_value());
+  Progress progress{
+      .label = fmt::format("step {:{}}/{}", record.step, std::to_string(total).size(), total),
+      .fraction = static_cast<double>(record.step) / static_cast<double>(total),
+      .details = {fmt::format("loss {:.4f}", logged_loss.value_or(record.loss)),
+                  format_rate(recent_tokens_, recent_seconds_), format_duration(seconds_left) + " left"}};
+  const std::string figures = fmt::format("lr {:.2e}  grad_norm {:.3g}  epoch {:.2f}", record.learning_rate,
+                                          record.gradient_norm, setup_.plan().epochs_done(record.step));
+  // In a terminal the bar is overwritten, so each logged loss also gets a line that stays above it.
+  if (feedback_.progress.columns() == 0) {
+    progress.details.insert(progress.details.begin() + 1, figures);
+  } else if (logged_loss) {
+    feedback_.notify(fmt::format("{}  {}  {}", progress.label, progress.details.front(), figures));
+  }
+  feedback_.progress.show(progress, logged_loss.has_value());
 }
 
-void Reporter::evaluation_progress(double fraction) const {
-  feedback_.progress.show_share("evaluating", fraction);
-}
-
-void Reporter::evaluation_done(int64_t step, double loss) const {
-  feedback_.notify(fmt::format("evaluation at step {}: loss {:.4f}", step, loss));
-}
-
-void Reporter::run_done(const proto::Progress& progress) const {
+void Reporter::run_done(const TrainingLog& log) const {
+  const proto::Progress& progress = log.progress();
   feedback_.progress.clear();
+  for (const auto& [key, name] : {std::pair("loss", "training"), std::pair("eval_loss", "evaluation")}) {
+    const std::string trend = describe_trend(log.history(), key);
+    if (!trend.empty()) feedback_.notify(fmt::format("{} loss: {}", name, trend));
+  }
   if (all_tokens_ > 0) {
     feedback_.notify(fmt::format("trained on {} in {}, at {}", format_count(all_tokens_, "token"),
                                  format_duration(all_seconds_),

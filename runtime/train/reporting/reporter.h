@@ -7,7 +7,7 @@
 
 namespace zrun {
 
-// Puts a run into words and figures for the person who watches it.
+// Prints the run's header, its progress and its summary.
 class Reporter {
  public:
   Reporter(Feedback& feedback, const RunSetup& setup) : feedback_(feedback), setup_(setup) {}
@@ -15,14 +15,12 @@ class Reporter {
   void describe_run(const Device& device, const Sharding& sharding, const MemoryPlan& memory) const;
   // `logged_loss` is the mean since the last entry of the log, if this step ends one.
   void step_done(const StepRecord& record, std::optional<double> logged_loss);
-  void evaluation_progress(double fraction) const;
-  void evaluation_done(int64_t step, double loss) const;
-  void run_done(const proto::Progress& progress) const;
+  void run_done(const TrainingLog& log) const;
 
  private:
   Feedback& feedback_;
   const RunSetup& setup_;
-  // Sums that fade, so that the rate follows the last few dozen steps.
+  // Exponentially decaying sums, so that the rate follows the last few dozen steps.
   double recent_steps_ = 0;
   double recent_tokens_ = 0;
   double recent_seconds_ = 0;

@@ -7,7 +7,7 @@
 namespace zrun {
 
 // An event file in a new folder under output_dir/runs, with the tags that transformers uses. If it cannot be
-// written, that is one warning, and the run goes on.
+// written, the run warns once and continues.
 class TensorBoardLog {
  public:
   TensorBoardLog(FileSystem& files, const Path& output_dir, Notify notify);

@@ -19,7 +19,8 @@ void TrainingLog::restore(SavedState& checkpoint, const Notify& notify) {
     history_ = JsonFields(state, std::string(trainer_state_name)).array("log_history");
   } catch (const InputError&) {
     // Training needs nothing from that file, so it must not cost the checkpoint.
-    notify(warning("the checkpoint's {} is missing or changed, so the log starts anew", trainer_state_name));
+    notify(
+        warning("the checkpoint's {} is missing or changed, so the log restarts here", trainer_state_name));
   }
 }
 

@@ -22,10 +22,10 @@ struct StepRecord {
   double flops = 0;
 };
 
-// What the log says of this rank's device.
+// The figures of this rank's device that the log records.
 struct DeviceFigures {
   int64_t allocated_bytes = 0;
-  double matmul_flops = 1;  // Its rate on a matrix product of the model.
+  double matmul_flops = 1;  // Measured on one of the model's matmuls.
   std::function<int64_t()> peak_bytes = [] { return 0; };
 };
 
@@ -41,7 +41,7 @@ class TrainingLog {
   void describe_device(DeviceFigures figures) { device_ = std::move(figures); }
   void restore(SavedState& checkpoint, const Notify& notify);
 
-  // For a run that resumes with other settings, which deserve a new try.
+  // Resets the divergence counters, for a run that resumes with other settings.
   void forget_bad_steps();
 
   // If the step ends an entry of the log, returns that entry's mean loss.
@@ -49,6 +49,7 @@ class TrainingLog {
   void add_evaluation(double loss, double seconds);
 
   const proto::Progress& progress() const { return progress_; }
+  const Json& history() const { return history_; }
   const Json& last_entry() const { return history_.back(); }
   std::string trainer_state() const;
 

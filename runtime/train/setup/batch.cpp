@@ -4,13 +4,12 @@
 
 namespace zrun {
 
-int64_t Batch::samples() const { return std::ranges::distance(rows | std::views::join); }
+int64_t Batch::sample_count() const { return std::ranges::distance(samples | std::views::join); }
 
-MicroBatch Batch::micro_batch(std::optional<int64_t> number) const {
+MicroBatch Batch::micro_batch(int64_t index) const {
   MicroBatch batch;
-  if (!number) return batch;
-  for (const int64_t row : rows[*number]) {
-    const CachedSample sample = corpus.sample(row);
+  for (const int64_t id : samples[index]) {
+    const CachedSample sample = corpus.sample(id);
     batch.add_sample(sample.view().tokens, sample.view().labels);
   }
   return batch;
@@ -18,14 +17,14 @@ MicroBatch Batch::micro_batch(std::optional<int64_t> number) const {
 
 TokenCounts Batch::count_tokens() const {
   TokenCounts counts;
-  for (const int64_t row : rows | std::views::join) counts += corpus.counts(row);
+  for (const int64_t id : samples | std::views::join) counts += corpus.counts(id);
   return counts;
 }
 
 double Batch::flops(const FlopCounter& counter, const TokenCounts& counts) const {
   double sum = counter.of_sample(0, counts.targets).total();
-  for (const int64_t row : rows | std::views::join) {
-    sum += counter.of_sample(corpus.counts(row).total, 0).total();
+  for (const int64_t id : samples | std::views::join) {
+    sum += counter.of_sample(corpus.counts(id).total, 0).total();
   }
   return sum;
 }
@@ -53,11 +52,11 @@ EpochPacks& Batches::packs_of(int64_t epoch) const {
   return *packs_;
 }
 
-Batch Batches::unpacked(Range positions, const std::function<int64_t(int64_t)>& row_at) const {
+Batch Batches::unpacked(Range positions, const std::function<int64_t(int64_t)>& sample_at) const {
   Batch batch{corpus_};
   for_each_chunk(positions, micro_batch_size_, [&](Range own) {
-    std::vector<int64_t>& rows = batch.rows.emplace_back();
-    for (int64_t position = own.begin; position < own.end; ++position) rows.push_back(row_at(position));
+    std::vector<int64_t>& samples = batch.samples.emplace_back();
+    for (int64_t position = own.begin; position < own.end; ++position) samples.push_back(sample_at(position));
   });
   return batch;
 }
@@ -65,11 +64,12 @@ Batch Batches::unpacked(Range positions, const std::function<int64_t(int64_t)>& 
 Batch Batches::for_step(int64_t step) const {
   const int64_t epoch = plan_.epoch_index(step);
   const Range positions = plan_.positions(step);
-  const auto row_at = [&](int64_t position) { return order_.training_row(epoch, position); };
-  if (!packing_) return unpacked(positions, row_at);
+  const auto sample_at = [&](int64_t position) { return order_.training_row(epoch, position); };
+  if (!packing_) return unpacked(positions, sample_at);
   Batch batch{corpus_};
   for (int64_t pack = positions.begin / micro_batch_size_; pack < positions.end / micro_batch_size_; ++pack) {
-    std::ranges::transform(packs_of(epoch).at(pack), std::back_inserter(batch.rows.emplace_back()), row_at);
+    std::ranges::transform(packs_of(epoch).at(pack), std::back_inserter(batch.samples.emplace_back()),
+                           sample_at);
   }
   return batch;
 }

@@ -13,15 +13,15 @@ namespace zrun {
 // Samples of a corpus, in numbered micro-batches.
 struct Batch {
   const Corpus& corpus;
-  std::vector<std::vector<int64_t>> rows;  // By micro-batch.
+  std::vector<std::vector<int64_t>> samples;  // Indices into the corpus, by micro-batch.
 
-  int64_t micro_batches() const { return std::ssize(rows); }
-  int64_t samples() const;
-  // Empty for no number.
-  MicroBatch micro_batch(std::optional<int64_t> number) const;
-  // Reads no sample, so that a rank reads only those that it computes.
+  int64_t micro_batches() const { return std::ssize(samples); }
+  int64_t sample_count() const;
+  MicroBatch micro_batch(int64_t index) const;
+  // Uses only the token cache's index, so that a rank reads only the samples that it computes.
   TokenCounts count_tokens() const;
-  // Of training on it, without recomputation. `counts` are its own.
+  // The FLOPs of a forward and backward pass, without recomputation. `counts` is the result of
+  // count_tokens().
   double flops(const FlopCounter& counter, const TokenCounts& counts) const;
 };
 
@@ -39,7 +39,7 @@ class Batches {
 
  private:
   EpochPacks& packs_of(int64_t epoch) const;
-  Batch unpacked(Range positions, const std::function<int64_t(int64_t)>& row_at) const;
+  Batch unpacked(Range positions, const std::function<int64_t(int64_t)>& sample_at) const;
 
   const Corpus& corpus_;
   const SampleOrder& order_;

@@ -5,7 +5,7 @@
 
 namespace zrun {
 
-// What a command that computes has on each rank. Only rank 0's display shows anything.
+// The job, the hardware and the output of one rank of a command. Only rank 0 prints anything.
 class LaunchedRank {
  public:
   LaunchedRank(Communicator& job, const Console& console);
@@ -19,8 +19,8 @@ class LaunchedRank {
   Hardware& start_hardware(const HardwareOptions& options, std::optional<int> gpu);
 
   // Runs collective `work`. If that fails on this rank alone, names the rank and aborts the job, which
-  // releases the others. What owns the streams must outlive the call: they may be inside a collective, and
-  // can end only after the abort.
+  // releases the others. The owner of the streams must outlive the call, because a stream may be inside a
+  // collective that only the abort ends.
   void run(const std::function<void()>& work);
 
  private:

@@ -16,7 +16,7 @@ Path fetch_together(const Config& config, const std::string& address, Communicat
   return config.saving.output_dir / text_from_first_rank(communicator, fetch);
 }
 
-// Enough of a checkpoint on the Hub to set a run up for it.
+// The manifest of a checkpoint on the Hub, which is enough to set a run up before the download.
 class AwaitedCheckpoint final : public SavedState {
  public:
   AwaitedCheckpoint(Path address, proto::Manifest manifest)
@@ -65,7 +65,7 @@ std::optional<WeightSource> await_checkpoint_beyond(int64_t step, bool names_fol
       found =
           find_checkpoint_beyond(step, config.publishing.hub_model_id, config.saving.output_dir, feedback);
     } catch (const InputError&) {
-      // Its way out is to name a checkpoint.
+      // The error advises naming a checkpoint, which this config has done.
       if (!config.saving.resume_from_checkpoint) throw;
     }
     return found && (!names_folder || follows_named_checkpoint(config, found->manifest)) ? found->address
@@ -96,26 +96,19 @@ void fetch_awaited_checkpoint(RunSetup& setup, OutputClaim& claim, Communicator&
   claim.continue_from(folder);
 }
 
-WeightSource choose_checkpoint(const Config& config, HubCheckpoints own_repository, OutputClaim& claim,
-                               Communicator& communicator, Feedback& feedback) {
+WeightSource choose_checkpoint(const Config& config, HubCheckpoints own_repository, CheckpointStore& store,
+                               OutputClaim& claim, Communicator& communicator, Feedback& feedback) {
   std::optional<Path> named = config.saving.resume_from_checkpoint;
   const bool on_hub = named && is_on_hub(*named);
   std::vector<int64_t> steps;
   if (config.saving.auto_resume_from_checkpoints) {
     // As in axolotl, a folder that is named comes first, but a restart must not go back to it.
     const bool names_folder = named && !on_hub;
-    const OutputFolder& folder = claim.folder();
-    steps =
-        names_folder ? steps_after_named(config, folder, communicator) : list_together(folder, communicator);
-    const auto open = [&](const Path& path) {
-      auto checkpoint =
-          open_verified(path, Verification::Scope::all, Damage::Place::header, communicator, feedback);
-      // An earlier checkpoint may have what this one lacks.
-      on_every_rank(communicator, [&] { checkpoint->require_optimizer_state(); });
-      claim.continue_from(path);
-      return checkpoint;
-    };
-    std::unique_ptr<SavedState> newest = open_newest(folder, steps, open, feedback);
+    steps = names_folder ? steps_after_named(config, store.folder(), communicator) : store.list();
+    // An earlier checkpoint may have the optimizer state that a later one lacks.
+    std::unique_ptr<SavedState> newest =
+        store.open_newest(steps, feedback, &SavedState::require_optimizer_state);
+    if (newest) claim.continue_from(newest->folder());
     if (config.resumes_from_hub() && own_repository == HubCheckpoints::considered) {
       const int64_t step = newest ? newest->manifest().progress().step() : 0;
       auto awaited = await_checkpoint_beyond(step, names_folder, config, communicator, feedback);

@@ -67,7 +67,7 @@ Settings other_settings(const RunSetup& setup) {
 
 Settings training_settings(const RunSetup& setup) {
   const Config& config = setup.config;
-  const Schedule& schedule = setup.plan.schedule();
+  const Schedule& schedule = setup.plan().schedule();
   Settings settings{
       {"datasets", to_hex(setup.corpus.sha256())},
       {"val_set_size", text(setup.order.validation_rows())},
@@ -130,21 +130,21 @@ Settings job_settings(const RunSetup& setup) {
           {"reinit_weights", text(config.model.reinit_weights)},
           {"resume_from_checkpoint",
            checkpoint ? to_hex(sha256(checkpoint->manifest().SerializeAsString())) : ""},
-          {"global_batch_size", text(setup.plan.global_batch_size())},
+          {"global_batch_size", text(setup.plan().global_batch_size())},
           {"zero_stage", text(config.sharding.zero_stage)},
           {"reduction", config.sharding.reduction == Reduction::ordered ? "ordered" : "native"},
           {"tf32", text(config.hardware.tf32)},
           {"profile", text(config.logging.profile)},
           {"save_only_model", text(config.saving.save_only_model)},
           {"save_first_step", text(config.saving.save_first_step)},
-          {"eval_steps", text(setup.plan.evaluation_interval())},
-          {"save_steps", text(setup.plan.save_interval())},
+          {"eval_steps", text(setup.plan().evaluation_interval())},
+          {"save_steps", text(setup.plan().save_interval())},
           {"zrun's version", ZRUN_VERSION}};
 }
 
 bool has_seen_same_tokens(const RunSetup& setup, const proto::Progress& progress) {
   int64_t tokens = 0;
-  for (int64_t step = 1; step <= std::min(progress.step(), setup.plan.total_steps()); ++step) {
+  for (int64_t step = 1; step <= std::min(progress.step(), setup.plan().total_steps()); ++step) {
     tokens += setup.batches->for_step(step).count_tokens().total;
   }
   return tokens == progress.tokens_total();
@@ -207,7 +207,7 @@ std::string differences_from_run(const RunSetup& setup, const proto::Manifest& s
 
 proto::RunFacts describe_run(const RunSetup& setup) {
   proto::RunFacts facts;
-  facts.set_global_batch_size(setup.plan.global_batch_size());
+  facts.set_global_batch_size(setup.plan().global_batch_size());
   record_settings(model_settings(setup.model.spec), facts);
   record_settings(training_settings(setup), facts);
   facts.set_run_id(choose_run_id(setup, facts));
@@ -221,15 +221,16 @@ bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint
   const Settings now = training_settings(setup);
   std::vector<std::string> altered = changed_names(now, saved.run());
   const bool has_new_masks = excuse_new_masks(altered, setup, saved);
-  require_same_meaning(setup.model.spec, setup.source, checkpoint);
+  require_same_meaning({model_settings(setup.model.spec), adapter_settings(setup.model.spec, setup.source)},
+                       checkpoint);
   if (setup.source.resumes_automatically) require_same_run(setup, checkpoint);
-  if (saved.progress().step() < 0 || saved.progress().step() > setup.plan.total_steps()) {
+  if (saved.progress().step() < 0 || saved.progress().step() > setup.plan().total_steps()) {
     throw InputError(
         "the checkpoint is at step {}, but this run ends at step {}; raise max_steps or num_epochs",
-        saved.progress().step(), setup.plan.total_steps());
+        saved.progress().step(), setup.plan().total_steps());
   }
   if (const std::string differences = differences_from_run(setup, saved);
-      !differences.empty() && saved.progress().step() == setup.plan.total_steps()) {
+      !differences.empty() && saved.progress().step() == setup.plan().total_steps()) {
     throw InputError(
         "the checkpoint is at this run's last step, so nothing would be trained with the new {}; raise "
         "max_steps or "

@@ -3,8 +3,7 @@
 #include <charconv>
 #include <set>
 
-#include "checkpoint/adapter_files.h"
-#include "checkpoint/model_files.h"
+#include "checkpoint/model_weights.h"
 #include "comm/every_rank.h"
 #include "core/json.h"
 #include "runtime/session/hardware/host_cores.h"
@@ -28,12 +27,12 @@ void keep_frozen(const proto::Manifest& saved, ModelLayout& layout, Feedback& fe
 }
 
 // Rank 0 goes first, so that a bad row is found once rather than by each rank in turn.
-Corpus load_shared_corpus(const Config& config, const BaseModel& model, Communicator& communicator,
+Corpus load_shared_corpus(const DataSection& data, const BaseModel& model, Communicator& communicator,
                           Feedback& feedback) {
   std::optional<Corpus> loaded;
   DatasetCommits commits;
   commits = Json::parse(text_from_first_rank(communicator, [&] {
-    loaded = load_corpus(config, model, commits, feedback);
+    loaded = load_corpus(data, model, commits, feedback);
     if (!loaded->missing_terminator().empty()) {
       for (const std::string& summary : loaded->summaries()) feedback.notify("data     " + summary);
       throw InputError("{}", loaded->missing_terminator());
@@ -41,13 +40,14 @@ Corpus load_shared_corpus(const Config& config, const BaseModel& model, Communic
     return Json(commits).dump(-1, ' ', false, Json::error_handler_t::replace);
   }));
   return make_on_every_rank(communicator, [&] {
-    return loaded ? std::move(*loaded) : load_corpus(config, model, commits, feedback);
+    return loaded ? std::move(*loaded) : load_corpus(data, model, commits, feedback);
   });
 }
 
-// A CPU gives memory only to what is touched, so a plan that is too large may still do for short rows.
-bool fits_with_its_rows(RunShape shape, const Capacity& capacity, Communicator& communicator,
-                        Feedback& feedback) {
+// Host memory is committed only when it is touched, so a plan that is too large may still fit with short
+// samples.
+bool fits_with_its_samples(RunShape shape, const Capacity& capacity, Communicator& communicator,
+                           Feedback& feedback) {
   const Config config = shape.config;
   const auto fits_at = [&](int64_t tokens) {
     shape.config.data.sequence_len = tokens;
@@ -57,14 +57,15 @@ bool fits_with_its_rows(RunShape shape, const Capacity& capacity, Communicator& 
       fits_at(config.data.sequence_len) || !fits_at(2)) {
     return false;
   }
-  const Corpus corpus = load_shared_corpus(config, *shape.model, communicator, feedback);
+  const Corpus corpus = load_shared_corpus(config.data, *shape.model, communicator, feedback);
   int64_t longest = 2;
   for (int64_t row = 0; row < corpus.size(); ++row) {
     longest = std::max(longest, corpus.counts(row).total);
   }
   if (largest_of_all_ranks(communicator, fits_at(longest) ? 0 : 1) > 0) return false;
-  feedback.notify(note("rows of sequence_len would not fit in memory, but the longest has {}",
-                       format_count(longest, "token")));
+  feedback.notify(
+      note("samples of sequence_len tokens would not fit in memory, but the longest sample has only {}",
+           format_count(longest, "token")));
   return true;
 }
 
@@ -94,69 +95,111 @@ int64_t choose_global_batch_size(const Config& config, int64_t saved, int ranks,
   return saved;
 }
 
+// Returns the memory that a rank has, and puts the batch sizes that the run will use into `shape`.
+Capacity settle_batch_sizes(RunShape& shape, const SavedState* checkpoint, std::optional<int> gpu,
+                            Communicator& communicator, Feedback& feedback) {
+  Capacity capacity = measure_capacity(shape, gpu, communicator);
+  BatchSection& batch = shape.config.batch;
+  const proto::RunFacts saved = checkpoint != nullptr ? checkpoint->manifest().run() : proto::RunFacts();
+  if (batch.chooses_micro_batch_size) {
+    RunShape wanted = shape;
+    if (saved.global_batch_size() > 0) wanted.config.batch.global_batch_size = saved.global_batch_size();
+    const std::optional<int64_t> kept = saved_micro_batch_size(saved, shape.config.data.sequence_len);
+    batch.micro_batch_size = kept ? *kept : choose_micro_batch_size(wanted, capacity);
+    feedback.notify(note("micro_batch_size is {}, {}", batch.micro_batch_size,
+                         kept ? "as in the checkpoint" : "chosen by the plan"));
+  }
+  const int64_t samples =
+      choose_global_batch_size(shape.config, saved.global_batch_size(), shape.ranks, feedback);
+  if (samples != shape.config.samples_in_step(shape.ranks)) batch.global_batch_size = samples;
+  return capacity;
+}
+
+bool has_head(const proto::Manifest& saved) {
+  return std::ranges::any_of(saved.tensors(),
+                             [](const proto::TensorRecord& tensor) { return tensor.name() == head_weight; });
+}
+
+void match_model_to_checkpoint(const Config& config, const WeightSource& source, TunedModel& model,
+                               Communicator& communicator, Feedback& feedback) {
+  // The steps that follow are collective, and depend on these.
+  const std::string choices = fmt::format("{} {} {} {}", config.model.reinit_weights, config.adapter.enabled,
+                                          config.adapter.model_dir.has_value(), source.checkpoint != nullptr);
+  if (const std::optional<int> other = first_to_differ(communicator, choices)) {
+    throw SharedError(ExitStatus::bad_input,
+                      fmt::format("rank {} differs from rank 0 in reinit_weights, adapter, lora_model_dir or "
+                                  "the checkpoint; give every host the same config, model and data",
+                                  *other));
+  }
+  // A full fine-tune resumes with the head that it had, and may not have base_model's weights at hand.
+  if (source.checkpoint && !config.adapter.enabled) {
+    untie_head_if(model.spec.tied_embedding && has_head(source.checkpoint->manifest()), model, communicator,
+                  feedback.notify);
+  }
+  if (!source.awaited_address.empty()) {
+    if (source.checkpoint->manifest().weights_only()) throw AnotherRunOnHub(config, "save_only_model");
+    const bool fits = source.checkpoint->difference_from(model.parameters.layout.tensors()).empty();
+    if (largest_of_all_ranks(communicator, fits ? 1 : 0) == 0) throw AnotherRunOnHub(config, "its tensors");
+  }
+  on_every_rank(communicator, [&] {
+    if (source.checkpoint) source.checkpoint->require(model.parameters.layout.tensors());
+  });
+}
+
 }  // namespace
 
-Corpus load_corpus(const Config& config, const BaseModel& model, DatasetCommits& commits,
+Corpus load_corpus(const DataSection& data, const BaseModel& model, DatasetCommits& commits,
                    Feedback& feedback) {
   const WithoutBinding on_all_cores;
-  const CorpusOptions options{.sources = locate_datasets(config.data.datasets, commits, feedback),
-                              .limits = {model.spec.vocabulary, config.data.sequence_len,
-                                         config.data.excess_length_strategy.value_or(ExcessLength::drop)},
+  const CorpusOptions options{.sources = locate_datasets(data.datasets, commits, feedback),
+                              .limits = {model.spec.vocabulary, data.sequence_len,
+                                         data.excess_length_strategy.value_or(ExcessLength::drop)},
                               .model_folder = model.folder,
-                              .cache_folder = config.data.dataset_prepared_path,
+                              .cache_folder = data.dataset_prepared_path,
                               .threads = usable_cores(),
-                              .end_token = config.data.end_token()};
+                              .end_token = data.end_token()};
   Corpus corpus(options, [&](double fraction) { feedback.progress.show_share("reading data", fraction); });
   feedback.progress.clear();
   return corpus;
 }
 
-// Before the weights are fetched and the data is read, so that a run which cannot fit costs no time.
-Capacity RunSetup::settle_sizes(const SavedState* checkpoint, std::optional<int> gpu,
-                                Communicator& communicator, Feedback& feedback) {
-  Capacity measured = measure_capacity(shape(), gpu, communicator);
-  const proto::RunFacts saved = checkpoint != nullptr ? checkpoint->manifest().run() : proto::RunFacts();
-  if (config.batch.chooses_micro_batch_size) {
-    RunShape wanted = shape();
-    if (saved.global_batch_size() > 0) wanted.config.batch.global_batch_size = saved.global_batch_size();
-    const std::optional<int64_t> kept = saved_micro_batch_size(saved, config.data.sequence_len);
-    config.batch.micro_batch_size = kept ? *kept : choose_micro_batch_size(wanted, measured);
-    feedback.notify(note("micro_batch_size is {}, {}", config.batch.micro_batch_size,
-                         kept ? "as in the checkpoint" : "chosen by the plan"));
-  }
-  const int64_t rows = choose_global_batch_size(config, saved.global_batch_size(), ranks, feedback);
-  if (rows != config.samples_in_step(ranks)) config.batch.global_batch_size = rows;
-  if (fits_with_its_rows(shape(), measured, communicator, feedback)) return measured;
-  on_first_rank(communicator, [&] { require_fit(shape(), measured, feedback.notify); });
-  return measured;
-}
+std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::optional<int> gpu,
+                                      LaunchedRank& rank) {
+  Communicator& job = rank.job();
+  Feedback& feedback = rank.feedback();
 
-RunSetup::RunSetup(Config run_config, WeightSource resumed, std::optional<int> gpu, LaunchedRank& rank)
-    : config(std::move(run_config)),
-      ranks(rank.job().ranks()),
-      device(gpu ? DeviceKind::cuda : DeviceKind::cpu),
-      origin(ModelOrigin::find(config.model.base_model, rank.job(), rank.feedback())),
-      model(make_on_every_rank(
-          rank.job(), [&] { return describe_tuned_model(config, origin.folder(), rank.feedback().notify); })),
-      hardware(rank.start_hardware(shape().hardware_options(), gpu)),
-      capacity(settle_sizes(resumed.checkpoint.get(), gpu, rank.job(), rank.feedback())),
-      source(open_weight_source(config, std::move(resumed), origin, model, rank.job(), rank.feedback())),
-      corpus(load_shared_corpus(config, model, rank.job(), rank.feedback())),
-      order(make_on_every_rank(rank.job(),
-                               [&] {
-                                 return SampleOrder(corpus.size(), config.data.val_set_size, config.seed,
-                                                    config.data.shuffle_merged_datasets);
-                               })),
-      batches(make_on_every_rank(
-          rank.job(), [&] { return std::make_unique<const Batches>(config, ranks, corpus, order); })),
-      plan(batches->plan()) {
-  if (model.was_untied) {
-    on_first_rank(rank.job(), [&] { require_fit(shape(), capacity, rank.feedback().notify); });
-  }
-  if (source.base) {
-    model.companion_files[std::string(base_fingerprint_name)] = base_record(source.base_digest);
-  }
-  if (source.checkpoint) keep_frozen(source.checkpoint->manifest(), model.parameters.layout, rank.feedback());
+  ModelOrigin origin = ModelOrigin::find(config.model.base_model, job, feedback);
+  TunedModel model =
+      make_on_every_rank(job, [&] { return describe_tuned_model(config, origin.folder(), feedback.notify); });
+
+  // The hardware starts first, so that NCCL has taken its memory when the capacity is measured. The fit is
+  // checked before any download, so that a run which cannot fit costs no time.
+  RunShape shape{&model, std::move(config), job.ranks(), gpu ? DeviceKind::cuda : DeviceKind::cpu};
+  const Hardware& hardware = rank.start_hardware(shape.hardware_options(), gpu);
+  const Capacity capacity = settle_batch_sizes(shape, resumed.checkpoint.get(), gpu, job, feedback);
+  const auto check_fit = [&] { on_first_rank(job, [&] { require_fit(shape, capacity, feedback.notify); }); };
+  if (!fits_with_its_samples(shape, capacity, job, feedback)) check_fit();
+  config = shape.config;
+
+  match_model_to_checkpoint(config, resumed, model, job, feedback);
+  WeightSource source = open_weight_source(config, std::move(resumed), origin, model, job, feedback);
+  if (model.was_untied) check_fit();
+  if (source.checkpoint) keep_frozen(source.checkpoint->manifest(), model.parameters.layout, feedback);
+
+  Corpus corpus = load_shared_corpus(config.data, model, job, feedback);
+  SampleOrder order = make_on_every_rank(job, [&] {
+    return SampleOrder(corpus.size(), config.data.val_set_size, config.seed,
+                       config.data.shuffle_merged_datasets);
+  });
+
+  auto setup = std::make_unique<RunSetup>(std::move(config), shape.ranks, shape.device, std::move(origin),
+                                          std::move(model), hardware, capacity, std::move(source),
+                                          std::move(corpus), std::move(order));
+  on_every_rank(job, [&] {
+    setup->batches =
+        std::make_unique<const Batches>(setup->config, setup->ranks, setup->corpus, setup->order);
+  });
+  return setup;
 }
 
 }  // namespace zrun

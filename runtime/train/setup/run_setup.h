@@ -1,14 +1,7 @@
 #pragma once
 
-#include <memory>
-#include <optional>
-
-#include "checkpoint/saved_state.h"
-#include "comm/communicator.h"
-#include "core/feedback.h"
 #include "data/corpus.h"
 #include "data/sample_order.h"
-#include "runtime/session/inputs/weight_source.h"
 #include "runtime/session/planning/capacity.h"
 #include "runtime/train/setup/batch.h"
 #include "runtime/train/setup/dataset_origin.h"
@@ -16,31 +9,39 @@
 
 namespace zrun {
 
-// All of a run's inputs, read and checked before any large allocation. Making one is collective.
+// All of a run's inputs, read and checked before any large allocation.
 struct RunSetup {
-  // `resumed` has the checkpoint, if there is one.
-  RunSetup(Config run_config, WeightSource resumed, std::optional<int> gpu, LaunchedRank& rank);
-
   RunShape shape() const { return {&model, config, ranks, device}; }
+  const StepPlan& plan() const { return batches->plan(); }
 
   Config config;  // With the batch sizes that the run uses.
   int ranks;
   DeviceKind device;
   ModelOrigin origin;
   TunedModel model;
-  const Hardware& hardware;  // Started before the capacity is measured, so that NCCL has taken its memory.
+  const Hardware& hardware;
   Capacity capacity;
   WeightSource source;
   Corpus corpus;
   SampleOrder order;
-  std::unique_ptr<const Batches> batches;
-  const StepPlan& plan;
-
- private:
-  Capacity settle_sizes(const SavedState* checkpoint, std::optional<int> gpu, Communicator& communicator,
-                        Feedback& feedback);
+  std::unique_ptr<const Batches> batches;  // It refers to the two members above.
 };
 
-Corpus load_corpus(const Config& config, const BaseModel& model, DatasetCommits& commits, Feedback& feedback);
+// Collective. `resumed` has only the checkpoint to resume from, if there is one.
+std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::optional<int> gpu,
+                                      LaunchedRank& rank);
+
+Corpus load_corpus(const DataSection& data, const BaseModel& model, DatasetCommits& commits,
+                   Feedback& feedback);
+
+// The newest checkpoint in hub_model_id belongs to another run. All ranks throw this.
+class AnotherRunOnHub : public SharedError {
+ public:
+  AnotherRunOnHub(const Config& config, std::string_view differences)
+      : SharedError(ExitStatus::bad_input,
+                    fmt::format("{} holds another run, which differs in {}; choose another hub_model_id, or "
+                                "replace that run with --hub_overwrite=true",
+                                config.publishing.hub_model_id, differences)) {}
+};
 
 }  // namespace zrun

@@ -27,11 +27,12 @@ std::optional<int64_t> interval_in_steps(std::optional<double> interval, int64_t
 
 }  // namespace
 
-StepPlan::StepPlan(const Config& config, int64_t first_rows, RowsInEpoch rows_in, int64_t global_batch_size)
+StepPlan::StepPlan(const Config& config, int64_t first_samples, SamplesInEpoch samples_in,
+                   int64_t global_batch_size)
     : global_batch_size_(global_batch_size),
       micro_batch_size_(config.batch.micro_batch_size),
-      rows_in_(std::move(rows_in)),
-      epochs_{{0, first_rows, {1, 1 + ceil_div(first_rows, global_batch_size)}}},
+      samples_in_(std::move(samples_in)),
+      epochs_{{0, first_samples, {1, 1 + ceil_div(first_samples, global_batch_size)}}},
       schedule_(make_schedule(config, config.batch.max_steps ? *config.batch.max_steps
                                                              : steps_in_epochs(config.batch.num_epochs))),
       logging_interval_(interval_in_steps(config.logging.logging_steps, total_steps())
@@ -44,9 +45,9 @@ StepPlan::StepPlan(const Config& config, int64_t first_rows, RowsInEpoch rows_in
 
 const StepPlan::Epoch& StepPlan::add_epoch() const {
   const Epoch last = epochs_.back();
-  const int64_t rows = rows_in_(last.index + 1);
-  return epochs_.emplace_back(last.index + 1, rows,
-                              Range{0, ceil_div(rows, global_batch_size_)}.shifted(last.steps.end));
+  const int64_t samples = samples_in_(last.index + 1);
+  return epochs_.emplace_back(last.index + 1, samples,
+                              Range{0, ceil_div(samples, global_batch_size_)}.shifted(last.steps.end));
 }
 
 int64_t StepPlan::steps_in_epochs(double epochs) const {
@@ -56,7 +57,7 @@ int64_t StepPlan::steps_in_epochs(double epochs) const {
   if (epochs * static_cast<double>(first_steps) > most_steps) {
     throw InputError("num_epochs {} makes more than {} steps; lower it", epochs, most_steps);
   }
-  if (!rows_in_) return ceil_share(epochs, first_steps);
+  if (!samples_in_) return ceil_share(epochs, first_steps);
   if (epochs > most_packed_epochs) {
     throw InputError(
         "sample_packing counts the steps of at most {} epochs; lower num_epochs, or set max_steps",
@@ -70,10 +71,10 @@ int64_t StepPlan::steps_in_epochs(double epochs) const {
 }
 
 StepPlan::Epoch StepPlan::epoch_of(int64_t step) const {
-  if (!rows_in_) {
+  if (!samples_in_) {
     const Epoch& first = epochs_.front();
     const int64_t index = (step - 1) / first.steps.size();
-    return {index, first.rows, first.steps.shifted(index * first.steps.size())};
+    return {index, first.samples, first.steps.shifted(index * first.steps.size())};
   }
   while (epochs_.back().steps.end <= step) add_epoch();
   return *std::ranges::upper_bound(epochs_, step, {}, [](const Epoch& epoch) { return epoch.steps.end; });
@@ -93,14 +94,14 @@ bool StepPlan::due(int64_t step, Interval interval) const {
 Range StepPlan::positions(int64_t step) const {
   const Epoch epoch = epoch_of(step);
   const int64_t first = (step - epoch.steps.begin) * global_batch_size_;
-  return {first, std::min(first + global_batch_size_, epoch.rows)};
+  return {first, std::min(first + global_batch_size_, epoch.samples)};
 }
 
 double StepPlan::epochs_done(int64_t step) const {
   if (step == 0) return 0;
   const Epoch epoch = epoch_of(step);
   return static_cast<double>(epoch.index) +
-         (static_cast<double>(positions(step).end) / static_cast<double>(epoch.rows));
+         (static_cast<double>(positions(step).end) / static_cast<double>(epoch.samples));
 }
 
 }  // namespace zrun

@@ -1,4 +1,4 @@
-#include "runtime/session/inputs/weight_proof.h"
+#include "runtime/session/inputs/weight_check.h"
 
 #include <sys/stat.h>
 
@@ -12,8 +12,8 @@
 namespace zrun {
 namespace {
 
-// Equal for ranks that read the same files, also through other hosts' mounts. A copy has another time of
-// change, which no tool can set.
+// Equal for ranks that read the same files, also through other hosts' mounts. A copy has another ctime, which
+// no tool can set.
 std::string describe_copy(const WeightFiles& weights) {
   std::string description;
   for (const std::string& name : weights.file_names()) {
@@ -51,8 +51,8 @@ Json digest_share(const WeightFiles& weights, const std::vector<std::string>& na
 
 }  // namespace
 
-WeightProof prove_same_weights(const WeightFiles& weights, std::string_view key, Communicator& communicator,
-                               Feedback& feedback) {
+WeightCheck check_weights(const WeightFiles& weights, std::string_view key, Communicator& communicator,
+                          Feedback& feedback) {
   const int rank = communicator.rank();
   const std::vector<std::string> names = digested_tensors(weights);
   const std::vector<std::string> copies =
@@ -85,16 +85,16 @@ WeightProof prove_same_weights(const WeightFiles& weights, std::string_view key,
                        in_quotes(name));
     }
   });
-  WeightProof proof;
+  WeightCheck check;
   std::vector<std::string> first_names;
   std::vector<TensorDigest> digests;
   for (auto& [name, digest] : first) {
-    if (!digest.is_finite && proof.non_finite_tensor.empty()) proof.non_finite_tensor = name;
+    if (!digest.is_finite && check.non_finite_tensor.empty()) check.non_finite_tensor = name;
     first_names.push_back(name);
     digests.push_back(std::move(digest));
   }
-  proof.digest = model_digest(first_names, digests);
-  return proof;
+  check.digest = model_digest(first_names, digests);
+  return check;
 }
 
 }  // namespace zrun

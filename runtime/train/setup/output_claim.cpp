@@ -1,9 +1,8 @@
-#include "runtime/session/checkpoints/output_claim.h"
+#include "runtime/train/setup/output_claim.h"
 
 #include "checkpoint/manifest.h"
 #include "comm/every_rank.h"
 #include "core/file_operations.h"
-#include "runtime/session/checkpoints/shared_folder_check.h"
 
 namespace zrun {
 namespace {
@@ -17,32 +16,30 @@ std::optional<int64_t> step_of(const OutputFolder& folder, const Path& checkpoin
 
 }  // namespace
 
-OutputClaim::OutputClaim(const Config& config, Communicator& communicator, FileSystem& files, Notify notify)
-    : config_(config),
+OutputClaim::OutputClaim(const Config& config, CheckpointStore& store, Communicator& communicator,
+                         Notify notify)
+    : saving_(config.saving),
       communicator_(communicator),
-      files_(files),
+      files_(store.files()),
       notify_(std::move(notify)),
-      folder_(files, config.saving.output_dir) {
-  on_first_rank(communicator_, [&] {
-    try {
-      take_folder();
-    } catch (const SystemError& error) {
-      throw InputError("output_dir is not usable: {}", error.what());
-    }
-  });
-  check_shared_folder(folder_, files_, communicator_);
+      folder_(store.folder()) {
+  try {
+    store.claim();
+  } catch (const SharedError& error) {
+    if (error.status() == ExitStatus::bad_input) throw;
+    throw SharedError(ExitStatus::bad_input, fmt::format("output_dir is not usable: {}", error.what()));
+  }
+  on_first_rank(communicator_, [&] { refuse_inputs_in_folder(config); });
+  store.check_file_system();
 }
 
-void OutputClaim::take_folder() {
-  folder_.claim(notify_);
-  folder_.recover();
-  if (is_same_folder(config_.model.base_model, folder_.path()) ||
-      step_of(folder_, config_.model.base_model)) {
+void OutputClaim::refuse_inputs_in_folder(const Config& config) const {
+  if (is_same_folder(config.model.base_model, folder_.path()) || step_of(folder_, config.model.base_model)) {
     throw InputError(
         "output_dir {} holds base_model, which the run could replace; choose another folder for one of them",
         folder_.path().string());
   }
-  if (const auto& adapter = config_.adapter.model_dir;
+  if (const auto& adapter = config.adapter.model_dir;
       adapter && (is_same_folder(*adapter, folder_.path()) || step_of(folder_, *adapter))) {
     throw InputError(
         "output_dir {} holds lora_model_dir, which the run could replace; choose another output_dir",
@@ -57,7 +54,7 @@ void OutputClaim::continue_from(const std::optional<Path>& checkpoint) {
     if (checkpoint && !step) step = step_of(folder_, *checkpoint / "..");
     if (step) {
       own_steps_ = {0, *step + 1};
-    } else if (!config_.saving.overwrite_output_dir) {
+    } else if (!saving_.overwrite_output_dir) {
       refuse_to_overwrite();
     }
   });
@@ -124,17 +121,17 @@ void OutputClaim::claim_folder_beside() {
   }
 }
 
-OutputClaim::Tenure OutputClaim::secure(const std::string& run_id, int64_t saved_step) {
+OutputClaim::Status OutputClaim::secure(const std::string& run_id, int64_t saved_step) {
   const std::string place = text_from_first_rank(communicator_, [&]() -> std::string {
     if (folder_.holds_claim()) return "";
     set_aside_.reset();
     if (!folder_.try_to_claim(notify_) || !has_no_other_results(run_id, saved_step)) claim_folder_beside();
-    return folder_.path() == config_.saving.output_dir ? "." : folder_.path();
+    return folder_.path() == saving_.output_dir ? "." : folder_.path();
   });
-  if (place.empty()) return Tenure::held;
-  if (place == ".") return Tenure::renewed;
+  if (place.empty()) return Status::held;
+  if (place == ".") return Status::renewed;
   if (communicator_.rank() > 0) folder_.change_to(place);
-  return Tenure::displaced;
+  return Status::displaced;
 }
 
 void OutputClaim::finish() {

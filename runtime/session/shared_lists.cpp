@@ -1,4 +1,4 @@
-#include "runtime/api/shared_lists.h"
+#include "runtime/session/shared_lists.h"
 
 #include "comm/every_rank.h"
 #include "core/hash.h"

@@ -1,0 +1,173 @@
+#include "runtime/session/checkpoints/checkpoint_store.h"
+
+#include "comm/every_rank.h"
+#include "compute/master_weight.h"
+#include "core/json.h"
+#include "runtime/session/checkpoints/shared_folder_check.h"
+#include "runtime/session/checkpoints/verified_checkpoint.h"
+
+namespace zrun {
+namespace {
+
+// Gives the master weights as the next update would see them.
+RankState with_edits_in_master(RankState state) {
+  state.copy = [copy = state.copy](size_t slice, StateField field, Range part, std::span<std::byte> bytes) {
+    copy(slice, field, part, bytes);
+    if (field != proto::TensorPart::MASTER) return;
+    std::vector<Bf16> weights(part.size());
+    std::vector<float> master(part.size());
+    copy(slice, proto::TensorPart::WEIGHTS, part, std::as_writable_bytes(std::span(weights)));
+    decode_floats(DType::f32, bytes, master);
+    for (size_t i = 0; i < master.size(); ++i) master[i] = master_unless_edited(master[i], widen(weights[i]));
+    encode_floats(DType::f32, master, bytes);
+  };
+  return state;
+}
+
+}  // namespace
+
+// An old checkpoint is deleted only after the new one has been written, and the model then takes its place.
+int64_t ResultSizes::most_bytes(int64_t written, int64_t kept) const {
+  const double kept_bytes =
+      static_cast<double>(std::min(kept, written)) * static_cast<double>(checkpoint_bytes);
+  return static_cast<int64_t>(std::min(kept_bytes, 0x1p62)) +
+         (kept < written ? checkpoint_bytes : model_bytes);
+}
+
+ResultSizes result_sizes(const Sharding& sharding, const SmallFiles& small_files, bool weights_only) {
+  // Generous allowances for a file's last block, and for a piece's entries in a header and the manifest.
+  constexpr int64_t block_bytes = 4 * kibi;
+  constexpr int64_t piece_bytes = 256;
+  const ModelLayout& layout = *sharding.layout;
+
+  int64_t model_bytes = block_bytes;
+  const ModelFiles weights(layout.tensors(), sharding.options.weight_type);
+  for (const auto& file : weights.files) {
+    model_bytes += file.layout.file_bytes + block_bytes;
+  }
+  for (const auto& file : small_files) model_bytes += std::ssize(file.second) + block_bytes;
+
+  const int64_t pieces = std::ssize(layout.parameters()) +
+                         std::min(int64_t{layout.unit_count()} * sharding.ranks, layout.grains()) +
+                         (layout.parameter_count() / extent_elements);
+  int64_t field_bytes = pieces * piece_bytes;
+  if (weights_only) return {model_bytes, model_bytes + field_bytes + block_bytes};
+  for (const Parameter& parameter : layout.parameters()) {
+    field_bytes += stored_bytes(sharding.options.state_type, parameter.elements.size());
+  }
+  return {model_bytes,
+          model_bytes + (sharding.state_vectors() * field_bytes) + ((sharding.ranks + 1) * block_bytes)};
+}
+
+CheckpointStore::CheckpointStore(Path folder, Communicator& job, FileSystem& files, Notify notify)
+    : job_(job),
+      files_(files),
+      notify_(std::move(notify)),
+      folder_(files, std::move(folder)),
+      pruner_(files, folder_, notify_) {}
+
+void CheckpointStore::claim() {
+  on_first_rank(job_, [&] {
+    folder_.claim(notify_);
+    folder_.recover();
+  });
+}
+
+void CheckpointStore::check_file_system() { check_shared_folder(folder_, files_, job_); }
+
+std::vector<int64_t> CheckpointStore::list() const {
+  return Json::parse(text_from_first_rank(job_, [&] { return Json(folder_.checkpoint_steps()).dump(); }));
+}
+
+std::unique_ptr<SavedState> CheckpointStore::open_newest(
+    const std::vector<int64_t>& steps, Feedback& feedback,
+    const std::function<void(SavedState&)>& accept) const {
+  for (const int64_t step : std::views::reverse(steps)) {
+    const Path path = folder_.checkpoint(step);
+    try {
+      auto checkpoint = open_verified(path, Verification::Scope::all, Damage::Place::header, job_, feedback);
+      on_every_rank(job_, [&] { accept(*checkpoint); });
+      return checkpoint;
+    } catch (const SharedError& error) {
+      if (error.status() != ExitStatus::bad_input) throw;
+      notify_(warning("skipping {}: {}", path.string(), error.what()));
+    }
+  }
+  return nullptr;
+}
+
+std::optional<std::string> CheckpointStore::space_shortfall(int64_t needed_bytes,
+                                                            std::string_view purpose) const {
+  const std::optional<int64_t> available = files_.free_bytes(folder_.path());
+  if (!available || *available >= needed_bytes) return std::nullopt;
+  return fmt::format("the disk of {} is {} short: it has {} free, and {} would take {}",
+                     folder_.path().string(), format_bytes(needed_bytes - *available),
+                     format_bytes(*available), purpose, format_bytes(needed_bytes));
+}
+
+SaveOrder CheckpointStore::make_order(Session& session, SmallFiles small_files) {
+  expect(!save_, "one save at a time");
+  return {.step = session.steps(),
+          .model = &model_files_.emplace(session.layout().tensors(),
+                                         session.engine().sharding().options.weight_type),
+          .state = session.state_view(),
+          .small_files = std::move(small_files),
+          .trace = session.engine().streams().trace};
+}
+
+void CheckpointStore::begin_save(Session& session, CheckpointRequest request) {
+  SaveOrder order = make_order(session, std::move(request.small_files));
+  if (request.may_have_edits) order.state = with_edits_in_master(std::move(order.state));
+  order.manifest.emplace(session.describe_state()).MergeFrom(request.facts);
+  if (copy_) order.copy = &*copy_;
+  order.whole_hashes = request.whole_hashes;
+  order.make_way = std::move(request.make_way);
+  order.is_rolling = request.is_rolling;
+  save_.emplace(job_, files_, folder_, std::move(order));
+}
+
+void CheckpointStore::release_state() const {
+  if (save_) save_->await_release();
+}
+
+std::optional<SaveReport> CheckpointStore::wait(bool block) {
+  if (!save_) return std::nullopt;
+  try {
+    if (!save_->advance(block)) return std::nullopt;
+  } catch (const SharedError&) {
+    save_.reset();
+    throw;
+  }
+  const SaveReport report{save_->bytes(), save_->disk_seconds()};
+  save_.reset();
+  return report;
+}
+
+std::optional<Path> CheckpointStore::save_model(Session& session, SmallFiles small_files,
+                                                const std::string& run_id, EarlierModel earlier) {
+  SaveOrder order = make_order(session, std::move(small_files));
+  order.run_id = run_id;
+  order.earlier_model = earlier;
+  FolderSave save(job_, files_, folder_, std::move(order));
+  save.advance(true);
+  return save.set_aside_in();
+}
+
+void CheckpointStore::offer(int64_t step, bool is_rolling) const {
+  const Path checkpoint = folder_.checkpoint(step);
+  for (RemoteTarget* target : targets_) {
+    if ((!is_rolling || target->takes_rolling()) && files_.exists(checkpoint / manifest_name)) {
+      target->offer(checkpoint);
+    }
+  }
+}
+
+void CheckpointStore::prune(Retention retention) {
+  if (job_.rank() != 0) return;
+  pruner_.begin(std::move(retention), [this](const Path& checkpoint) {
+    return std::ranges::any_of(targets_,
+                               [&](const RemoteTarget* target) { return target->needs(checkpoint); });
+  });
+}
+
+}  // namespace zrun
