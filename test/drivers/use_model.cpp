@@ -22,11 +22,14 @@ Json generate(zrun::Model& model, const Json& request) {
 
 Json answer(zrun::Job& job, const Json& request) {
   const zrun::Precision weights = request.at("bf16") ? zrun::Precision::bf16 : zrun::Precision::fp32;
+  std::optional<zrun::LoraOptions> lora;
+  if (request.contains("adapter")) lora = {.adapter = request.at("adapter").get<std::string>()};
   zrun::Model model(job, request.at("model").get<std::string>(),
                     {.optimizer = {.stage = request.at("stage"), .weights = weights, .threads = 1},
                      .sequence_len = request.at("sequence_len"),
                      .sampling_batch_size = 3,
-                     .gradient_checkpointing = request.at("gradient_checkpointing")});
+                     .gradient_checkpointing = request.at("gradient_checkpointing"),
+                     .lora = lora});
   std::vector<zrun::Sequence> sequences;
   for (const Json& pair : request.at("sequences")) sequences.push_back({pair.at(0), pair.at(1)});
   const zrun::TokenValues log_probs = model.log_probs(sequences);
