@@ -25,32 +25,38 @@ function(zrun_add_test name label)
   set_tests_properties(${name} PROPERTIES LABELS ${label} TIMEOUT 900)
 endfunction()
 
-# These run five times, on much data.
-zrun_add_test_objects(kernel_cases unit/conformance_test.cpp unit/kernels_test.cpp)
+# Adds the test FOLDER/TAG for each Catch2 tag in the program, except the tags in EXCEPT.
+function(zrun_discover_tags program folder label)
+  cmake_parse_arguments(PARSE_ARGV 3 arg "" "" EXCEPT)
+  set(script ${CMAKE_CURRENT_BINARY_DIR}/${program}_tags.cmake)
+  file(GENERATE OUTPUT ${script} CONTENT "include(\"${CMAKE_CURRENT_FUNCTION_LIST_DIR}/list_catch2_tests.cmake\")
+zrun_add_test_per_tag(\"$<TARGET_FILE:${program}>\" ${folder} ${label} ${arg_EXCEPT})\n")
+  set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${script})
+endfunction()
+
+# Every file in unit/ is part of unit_tests, except those that need the emulated GPU.
+file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
+file(GLOB unit_sources_for_gpu CONFIGURE_DEPENDS unit/cuda_*.cpp unit/nccl_*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS unit/conformance_*.cpp unit/kernels_*.cpp)
+list(REMOVE_ITEM unit_sources ${unit_sources_for_gpu} ${kernel_sources})
+
+# The kernels' tests are optimised, because they run five times and on much data.
+zrun_add_test_objects(kernel_cases ${kernel_sources})
 target_compile_options(kernel_cases PRIVATE -O2)
 set_target_properties(kernel_cases PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
 zrun_compile_in_groups(kernel_cases FOLDERS unit)
 
-zrun_add_test_objects(unit_cases
-  unit/checkpoint_test.cpp unit/communicator_test.cpp unit/config_test.cpp unit/control_plane_test.cpp
-  unit/core_test.cpp unit/data_test.cpp unit/deepspeed_files_test.cpp unit/engine_test.cpp unit/finetuning_test.cpp
-  unit/claim_test.cpp unit/hub_budget_test.cpp unit/rendezvous_test.cpp unit/saving_test.cpp unit/sharding_test.cpp
-  unit/int8_test.cpp unit/optimizer_test.cpp unit/model_test.cpp unit/planning_test.cpp unit/torch_files_test.cpp
-  unit/stream_test.cpp unit/hub_api_test.cpp unit/journal_test.cpp unit/net_test.cpp unit/xet_test.cpp)
+zrun_add_test_objects(unit_cases ${unit_sources})
 target_link_libraries(unit_cases PUBLIC Boost::headers hwy::hwy PkgConfig::lz4)
 zrun_compile_in_groups(unit_cases FOLDERS unit)
 add_executable(unit_tests)
 target_link_libraries(unit_tests PRIVATE kernel_cases unit_cases)
-
-foreach(part core streams kernels communicator control sharding engine rounding planning data checkpoint torch_files
-             deepspeed_files saving model config net hub_api journal library xet)
-  zrun_add_test(${part} unit unit_tests "[${part}]")
-endforeach()
+zrun_discover_tags(unit_tests unit unit)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   foreach(instructions AVX2 SSE41)
-    zrun_add_test(kernels_${instructions} unit unit_tests "[kernels]")
-    set_tests_properties(kernels_${instructions} PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=${instructions})
+    zrun_add_test(unit/kernels_${instructions} unit unit_tests "[kernels]")
+    set_tests_properties(unit/kernels_${instructions} PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=${instructions})
   endforeach()
 endif()
 
@@ -68,24 +74,11 @@ target_link_libraries(upload_host PRIVATE zrun::hub nlohmann_json::nlohmann_json
 target_compile_options(upload_host PRIVATE -O0)
 zrun_set_compile_options(upload_host)
 
-# Their figures are the CPU's, on a machine with a GPU too. Further names share the process, and so its imports.
-function(zrun_add_program_test name label)
-  set(files ${name} ${ARGN})
-  list(TRANSFORM files REPLACE ".+" "${PROJECT_SOURCE_DIR}/test/programs/test_\\0.py")
-  zrun_add_test(${name} ${label} ${ZRUN_TEST_PYTHON} -m pytest ${files})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT
-    "ZRUN=$<TARGET_FILE:zrun>;MPIRUN=${MPIEXEC_EXECUTABLE};CUDA_VISIBLE_DEVICES=;PYTHONPATH=${PROJECT_BINARY_DIR}/python;RENDER_TEMPLATE=$<TARGET_FILE:render_template>")
-endfunction()
-
-if(ZRUN_TEST_PYTHON)
-  foreach(name official_client upload upload_choice upload_commit upload_faults upload_network upload_resume upload_api
-               upload_parts upload_account upload_xet upload_self_test pull)
-    zrun_add_program_test(${name} hub)
-  endforeach()
-endif()
-
 if(ZRUN_NCCL_FOUND)
   add_subdirectory(gpu_doubles)
+endif()
+if(ZRUN_TEST_PYTHON)
+  add_subdirectory(programs)
 endif()
 
 if(NOT ZRUN_WITH_MPI)
@@ -93,7 +86,7 @@ if(NOT ZRUN_WITH_MPI)
 endif()
 
 foreach(ranks 1 2 5)
-  zrun_add_test(mpi_on_${ranks}_ranks mpi
+  zrun_add_test(mpi/${ranks}_ranks mpi
     ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks} $<TARGET_FILE:unit_tests> "[mpi]")
 endforeach()
 
@@ -101,26 +94,3 @@ add_executable(mpi_host drivers/mpi_host.cpp)
 target_link_libraries(mpi_host PRIVATE zrun_api MPI::MPI_CXX)
 zrun_set_compile_options(mpi_host)
 target_compile_options(mpi_host PRIVATE -O0)
-
-if(ZRUN_TEST_PYTHON AND ZRUN_WITH_PYTHON)
-  zrun_add_program_test(embedding train)
-  zrun_add_program_test(zero_adamw peers zero_adamw_ranks zero_adamw_checkpoints)
-endif()
-
-if(ZRUN_TEST_PYTHON)
-  foreach(name golden same_bits resume bad_input bf16_state output memory survival dead_ranks zckpt deepspeed_config
-               plan probe less_memory metrics lora merge slurm_script manual turns
-               identity own_files divergence stopping shared_mounts)
-    zrun_add_program_test(${name} train)
-  endforeach()
-  zrun_add_program_test(transformers peers peft nemotron templates tokenizer gspo)
-  zrun_add_program_test(chat peers chat_dialects chat_properties chat_resume datasets data_files)
-  zrun_add_program_test(saved_tokenizer peers model_files yaml)
-  zrun_add_program_test(deepspeed peers)
-  zrun_add_program_test(installation train)
-  zrun_add_program_test(hub_model hub)
-  zrun_add_program_test(publishing hub)
-  zrun_add_program_test(publishing_runs hub)
-  zrun_add_program_test(smollm2 download)
-  set_tests_properties(smollm2 PROPERTIES SKIP_REGULAR_EXPRESSION "\n[0-9]+ skipped in")
-endif()

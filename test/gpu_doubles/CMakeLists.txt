@@ -1,5 +1,5 @@
 # The CUDA and NCCL sources, compiled for the host under ASan and UBSan, with doubles of NVIDIA's libraries.
-# A program that links these objects never takes their namesakes from the libraries.
+# The linker prefers these objects to the ones with the same symbols in zrun's static libraries.
 
 find_package(Boost CONFIG REQUIRED COMPONENTS context)
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
@@ -9,9 +9,10 @@ add_library(emulated_hardware OBJECT threads.cpp)
 add_library(emulated_gpu OBJECT
   cublaslt.cpp cudart.cpp memory.cpp nccl.cpp streams.cpp ${zrun_cuda_host_sources} ${zrun_cuda_kernels}
   ${PROJECT_SOURCE_DIR}/comm/nccl_communicator.cpp)
-add_library(emulator_cases OBJECT fragments_test.cu machine_test.cu)
+file(GLOB emulator_test_sources CONFIGURE_DEPENDS *_test.cu)
+add_library(emulator_cases OBJECT ${emulator_test_sources})
 add_library(sanitized_cpu OBJECT ${zrun_cpu_sources})
-set_source_files_properties(${zrun_cuda_kernels} fragments_test.cu machine_test.cu PROPERTIES LANGUAGE CXX)
+set_source_files_properties(${zrun_cuda_kernels} ${emulator_test_sources} PROPERTIES LANGUAGE CXX)
 
 foreach(target emulated_hardware emulated_gpu emulator_cases sanitized_cpu)
   target_include_directories(${target} BEFORE PRIVATE include)
@@ -40,30 +41,17 @@ function(zrun_add_emulated_program name)
   set_target_properties(${name} PROPERTIES ENABLE_EXPORTS ON)  # The product looks its libraries up by name.
 endfunction()
 
-zrun_add_test_objects(gpu_cases
-  cublaslt_double_test.cpp nccl_double_test.cpp model_on_gpu_test.cpp
-  ../unit/cuda_device_test.cpp ../unit/nccl_test.cpp)
+file(GLOB gpu_test_sources CONFIGURE_DEPENDS *_test.cpp)
+zrun_add_test_objects(gpu_cases ${gpu_test_sources} ${unit_sources_for_gpu})
 target_link_libraries(gpu_cases PUBLIC zrun_cuda_headers)
-set_source_files_properties(model_on_gpu_test.cpp ../unit/cuda_device_test.cpp ../unit/nccl_test.cpp PROPERTIES UNITY_GROUP gpu_cases)
+set_source_files_properties(model_on_gpu_test.cpp ${unit_sources_for_gpu} PROPERTIES UNITY_GROUP gpu_cases)
 set_target_properties(gpu_cases PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 
 zrun_add_emulated_program(emulated_tests emulator_cases gpu_cases kernel_cases sanitized_cpu)
 zrun_add_emulated_program(emulated_zrun zrun_main)
 
-foreach(part doubles cuda_device nccl model_on_gpu)
-  zrun_add_test(${part} cuda emulated_tests "[${part}]")
-endforeach()
+zrun_discover_tags(emulated_tests gpu cuda EXCEPT kernels)
 foreach(device cpu cuda)
-  zrun_add_test(conformance_${device} cuda emulated_tests "[kernels]")
-  set_tests_properties(conformance_${device} PROPERTIES ENVIRONMENT ZRUN_TEST_DEVICE=${device})
+  zrun_add_test(gpu/conformance_${device} cuda emulated_tests "[kernels]")
+  set_tests_properties(gpu/conformance_${device} PROPERTIES ENVIRONMENT ZRUN_TEST_DEVICE=${device})
 endforeach()
-
-if(ZRUN_TEST_PYTHON AND ZRUN_WITH_MPI)
-  # Open MPI's patcher would overwrite ASan's memory hooks.
-  set(environment ZRUN=$<TARGET_FILE:emulated_zrun> MPIRUN=${MPIEXEC_EXECUTABLE} ZRUN_BUILD=${PROJECT_BINARY_DIR}
-    OMPI_MCA_memory=^patcher)
-  foreach(name kernel_resources gpu_training gpu_start gpu_kit)
-    zrun_add_program_test(${name} cuda)
-    set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}")
-  endforeach()
-endif()

@@ -9,7 +9,7 @@ import pytest
 from chat_model import Chat, turns
 from harness import write_rows
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[3] / "fixtures"
 
 
 def released_run(folder, name):

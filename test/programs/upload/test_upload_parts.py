@@ -9,7 +9,7 @@ import pytest
 from hub_harness import BULK, REPO, digests, noise, on_nth
 from testhub import Fault, Reply
 
-CHECKPOINT = Path(__file__).parents[1] / "fixtures/checkpoint-v1/bf16"
+CHECKPOINT = Path(__file__).parents[2] / "fixtures/checkpoint-v1/bf16"
 
 
 def texts(count, folder=""):
