@@ -8,7 +8,8 @@ cmake_dependent_option(ZRUN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL
   "ZRUN_BUILD_PROGRAMS;NOT ZRUN_UPLOADER_ONLY" OFF)
 cmake_dependent_option(ZRUN_BUILD_EXAMPLES "Build the examples" ${ZRUN_BUILD_TESTS} "NOT ZRUN_UPLOADER_ONLY" OFF)
 cmake_dependent_option(ZRUN_WITH_PYTHON "Build the Python package" OFF "NOT ZRUN_UPLOADER_ONLY" OFF)
-option(ZRUN_INSTALL "Have rules to install zrun" ${PROJECT_IS_TOP_LEVEL})
+option(ZRUN_INSTALL "Generate the rules that install zrun" ${PROJECT_IS_TOP_LEVEL})
+option(ZRUN_UNITY_BUILD "Compile about ten files at a time, which makes a full build faster" OFF)
 option(ZRUN_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -17,8 +18,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
-# The programs, the shared libraries and the Python module are made of the same objects. As a flag, because CMake's own
-# property would compile programs with -fPIE, and they could not share the precompiled headers.
+# The programs, the shared libraries and the Python module are made of the same objects. -fPIC is a plain flag, because
+# CMake's own property would compile programs with -fPIE, and they could not share the precompiled headers.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-fno-semantic-interposition>"
                     $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fPIC>)
 # Highway's code does not compile without optimisation, and a precompiled header serves one level only.
@@ -32,7 +33,7 @@ if(PROJECT_IS_TOP_LEVEL)
   return()
 endif()
 
-# A project without a build type still gets a fast zrun, and none gets one that rounds differently.
+# zrun is optimised even if the enclosing project has no build type, and that project's -ffast-math does not apply to it.
 add_compile_options("$<$<CONFIG:>:-O3;-DNDEBUG>" $<$<COMPILE_LANGUAGE:CXX>:-fno-fast-math>)
 set(CMAKE_CXX_VISIBILITY_PRESET default)
 set(CMAKE_POSITION_INDEPENDENT_CODE OFF)

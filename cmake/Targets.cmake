@@ -31,12 +31,17 @@ zrun_share_headers(zrun_protobuf_headers
   HEADERS random google/protobuf/extension_set.h google/protobuf/message_lite.h google/protobuf/repeated_field.h
   LIBRARIES protobuf::libprotobuf)
 
-# Compiles the target's sources in FOLDERS about ten at a time, because most of a file's time goes into templates
-# that its neighbours instantiate too. The groups follow from the files on disk, so no build option makes new neighbours.
+# With ZRUN_UNITY_BUILD, compiles the target's sources in FOLDERS about ten at a time, because most of a file's time goes
+# into templates that its neighbours instantiate too. The groups depend only on the files on disk, so no other build
+# option can cause a new clash of names.
 function(zrun_compile_in_groups target)
+  if(NOT ZRUN_UNITY_BUILD)
+    return()
+  endif()
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "FOLDERS;EXCEPT")
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)  # It takes them for headers.
+  # That warning is meant for headers, and g++ treats the sources that a unity file includes as headers.
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)
   list(TRANSFORM arg_EXCEPT PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
   foreach(folder IN LISTS arg_FOLDERS)
     cmake_path(ABSOLUTE_PATH folder NORMALIZE)
@@ -55,19 +60,20 @@ function(zrun_compile_in_groups target)
   endforeach()
 endfunction()
 
-# For code that only directs the work. More would make the build longer, and no program faster.
+# For code outside the hot paths, where more optimisation would only make the build longer.
 function(zrun_optimize_lightly target)
   target_compile_options(${target} PRIVATE $<$<OR:$<CONFIG:Release>,$<CONFIG:>>:-O1>)
 endfunction()
 
-# All that uses protobuf is such code, and a precompiled header serves one level only.
+# No code that uses protobuf is on a hot path, and a precompiled header works at one optimisation level only.
 zrun_optimize_lightly(zrun_protobuf_headers)
 function(zrun_reuse_protobuf_headers target)
   target_precompile_headers(${target} REUSE_FROM zrun_protobuf_headers)
   zrun_optimize_lightly(${target})
 endfunction()
 
-# Declares the library zrun_NAME. USES lists the other folders that it may include.
+# Declares the library zrun_NAME. USES lists the other libraries whose headers it may include. .ci/dependencies.py reads
+# that list from the text of the call, so write the names out, without variables.
 function(zrun_add_folder name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "OWN_HEADERS" "" "SOURCES;USES;PUBLIC;PRIVATE")
   list(TRANSFORM arg_USES PREPEND zrun_)
@@ -84,13 +90,19 @@ function(zrun_add_folder name)
   endif()
 endfunction()
 
-function(zrun_install)
+# Builds everything that `cmake --install` copies, without the tests and examples.
+add_custom_target(zrun_installable)
+
+function(zrun_install kind name)
   if(ZRUN_INSTALL)
-    install(${ARGN})
+    install(${ARGV})
+    if(kind STREQUAL TARGETS)
+      add_dependencies(zrun_installable ${name})
+    endif()
   endif()
 endfunction()
 
-# Declares libzrun_NAME.so, which is loaded on need; core/installation.h finds it.
+# Declares libzrun_NAME.so, which is loaded on demand; core/installation.h finds it.
 function(zrun_add_module name)
   add_library(zrun_${name} MODULE ${ARGN})
   target_include_directories(zrun_${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)

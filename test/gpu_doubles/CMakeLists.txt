@@ -45,7 +45,7 @@ file(GLOB gpu_test_sources CONFIGURE_DEPENDS *_test.cpp)
 zrun_add_test_objects(gpu_cases ${gpu_test_sources} ${unit_sources_for_gpu})
 target_link_libraries(gpu_cases PUBLIC zrun_cuda_headers)
 set_source_files_properties(model_on_gpu_test.cpp ${unit_sources_for_gpu} PROPERTIES UNITY_GROUP gpu_cases)
-set_target_properties(gpu_cases PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_target_properties(gpu_cases PROPERTIES UNITY_BUILD ${ZRUN_UNITY_BUILD} UNITY_BUILD_MODE GROUP)
 
 zrun_add_emulated_program(emulated_tests emulator_cases gpu_cases kernel_cases sanitized_cpu)
 zrun_add_emulated_program(emulated_zrun zrun_main)
