@@ -17,7 +17,7 @@ from functools import cache
 from pathlib import Path
 
 import dependencies
-import dependencies_test
+from dependencies import project_files
 
 ROOT = Path.cwd()
 BUILD = ROOT / "build"
@@ -29,14 +29,10 @@ CONDA_TOOLCHAIN = [
     f"--gcc-toolchain={PREFIX}",
     f"--sysroot={PREFIX}/x86_64-conda-linux-gnu/sysroot",
 ]
-TWINS = ROOT / "test" / "gpu_doubles" / "include"
+# Headers that replace the product's headers of the same name in the emulated GPU.
+GPU_DOUBLES = ROOT / "test" / "gpu_doubles" / "include"
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 PUBLIC_INCLUDE = re.compile(r"^#include <(zrun/[^>]+)>", re.MULTILINE)
-
-
-def project_files(*patterns: str) -> list[str]:
-    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", *patterns]
-    return [name for name in subprocess.check_output(listing, text=True).splitlines() if Path(name).exists()]
 
 
 def succeeds(*command: str) -> bool:
@@ -44,14 +40,9 @@ def succeeds(*command: str) -> bool:
     return subprocess.run(command, check=False).returncode == 0
 
 
-def dependencies_hold() -> bool:
+def dependencies_pass() -> bool:
     print("lint: dependencies", flush=True)
-    sources = {name: Path(name).read_text() for name in project_files(*dependencies.SOURCE_PATTERNS)}
-    faults = dependencies_test.failures()
-    faults += dependencies.find_faults(Path(dependencies.PAGE).read_text(), sources)
-    for fault in faults:
-        print(fault, flush=True)
-    return not faults
+    return dependencies.main() == 0
 
 
 @cache
@@ -59,8 +50,9 @@ def includes_of(path: Path) -> frozenset[Path]:
     """The file and all of the project's headers that it includes, directly or not."""
     found = {path}
     for name in INCLUDE.findall(path.read_text()):
-        twin = TWINS / name if "/" in name else path.with_name(name)  # Examples include their neighbours.
-        found |= includes_of(twin if twin.exists() else ROOT / name.replace(".pb.h", ".proto"))
+        # The examples include headers from their own folder.
+        preferred = GPU_DOUBLES / name if "/" in name else path.with_name(name)
+        found |= includes_of(preferred if preferred.exists() else ROOT / name.replace(".pb.h", ".proto"))
     for name in PUBLIC_INCLUDE.findall(path.read_text()):
         found |= includes_of(ROOT / "include" / name)
     return frozenset(found)
@@ -84,13 +76,13 @@ def clang_flags(command: str) -> tuple[list[str], str | None]:
 
 
 class Tidy:
-    """Runs clang-tidy on the sources that have not passed it as they are."""
+    """Runs clang-tidy on the sources that have changed since they last passed it."""
 
     def __init__(self, scratch: Path) -> None:
         settings = [*project_files("*.clang-tidy"), "pixi.toml"]
         self.toolchain = b"".join(Path(name).read_bytes() for name in settings)
         self.commands: dict[Path, str] = {}
-        self.groups: dict[Path, Path] = {}  # Of the sources that the build compiles together.
+        self.groups: dict[Path, Path] = {}  # Each source's unity file, or the source itself.
         # The kernels are also compiled for the host, and that is the form that clang-tidy can read.
         for entry in json.loads((BUILD / "compile_commands.json").read_text()):
             if "nvcc" in entry["command"].split()[0]:
@@ -130,10 +122,10 @@ class Tidy:
         return TIDY_CACHE / digest.hexdigest()
 
     def pass_together(self, sources: list[Path]) -> bool:
-        """Reads them as one text, because their headers take most of the time."""
+        """Checks the sources as one file, because parsing their headers takes most of the time."""
         stamps = [self.stamp(source) for source in sources]
         texts = {source: source.read_text() for source in sources}
-        joined = self.scratch / sources[0].relative_to(ROOT)  # Under the same settings as they are.
+        joined = self.scratch / sources[0].relative_to(ROOT)  # So that the same .clang-tidy applies.
         joined.parent.mkdir(parents=True, exist_ok=True)
         joined.write_text("".join(texts.values()))
         places = [
@@ -182,7 +174,7 @@ def main() -> int:
     ]
     if not fix:
         results += [
-            dependencies_hold(),
+            dependencies_pass(),
             succeeds("mypy", *(name for name in python if not name.startswith("test/"))),
             succeeds("shellcheck", "dev", *project_files("*/run", "*.sh")),
             tidy_all(),
