@@ -236,7 +236,8 @@ def training_curve(model: Any, batch: Batch, settings: dict[str, Any]) -> dict[s
     groups = [
         {
             "params": [weight],
-            "lr": settings["learning_rate"] * (settings.get("loraplus_lr_ratio", 1) if "lora_B" in name else 1),
+            "lr": settings["learning_rate"]
+            * (settings.get("loraplus_lr_ratio", 1) if "lora_B" in name else 1),
             "weight_decay": settings["weight_decay"] if weight.ndim > 1 else 0,
         }
         for name, weight in weights.items()

@@ -1,13 +1,21 @@
 """zrun itself through the CUDA and NCCL code, on emulated GPUs whose streams run in adversarial orders."""
 
-import itertools
 import os
 
 import pytest
 from golden import CASES, Golden
 from harness import Job, logged, random_rows, read_state, relative_error, write_model_config, write_rows
 
-ORDERS = ["newest", "first-stream", "last-stream", "oldest", "7"]
+# For each model: the stages that always run, and the order in which the emulator runs the streams in each
+# of the stages 0 to 3. A number is the seed of a random order.
+GOLDEN_RUNS = {
+    "llama": ([0, 2], ["first-stream", "last-stream", "newest", "oldest"]),
+    "llama-tied": ([1, 3], ["oldest", "last-stream", "7", "first-stream"]),
+    "qwen2": ([2], ["7", "oldest", "last-stream", "newest"]),
+    "qwen3": ([3], ["newest", "7", "first-stream", "oldest"]),
+    "mistral": ([3], ["last-stream", "newest", "oldest", "7"]),
+    "olmo2": ([2], ["oldest", "first-stream", "newest", "last-stream"]),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -31,15 +39,14 @@ def differences(got, want):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_golden_model_on_five_ranks(tmp_path, monkeypatch, case):
-    """The models take turns at the stages, for a few updates, unless ZRUN_TEST_THOROUGHLY is set."""
+    """ZRUN_TEST_THOROUGHLY runs every stage, and the whole training curve."""
     thorough = "ZRUN_TEST_THOROUGHLY" in os.environ
     updates = 10 if thorough else 3
-    turn = CASES.index(case)
-    stages = range(4) if thorough else [[2, 0], [3, 1], [2], [3], [3], [2]][turn]
+    stages, orders = GOLDEN_RUNS[case]
     golden = Golden(tmp_path, case)
     want = fingerprint(golden.check(1, updates, device="cuda", output_dir="alone"))
-    orders = itertools.islice(itertools.cycle(ORDERS), turn, None)
-    for stage, order in zip(stages, orders, strict=False):
+    for stage in range(4) if thorough else stages:
+        order = orders[stage]
         monkeypatch.setenv("EMULATED_ORDER", order)
         output = golden.check(5, updates, device="cuda", zero_stage=stage, output_dir=f"stage-{stage}")
         if stage >= 2:

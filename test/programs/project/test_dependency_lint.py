@@ -55,7 +55,11 @@ PLANTED = [
     ("runtime/session/hardware/new.h", '#include "../inputs/model.h"', "new.h:2: ../inputs/model.h closes"),
     # The files directly in a library's folder count as one sub-folder.
     ("runtime/session/inputs/new.h", '#include "../replica.h"', "new.h:2: ../replica.h closes"),
-    ("runtime/session/hardware/new.h", '#include "../replica.h"', "session/inputs -> runtime/session/hardware"),
+    (
+        "runtime/session/hardware/new.h",
+        '#include "../replica.h"',
+        "session/inputs -> runtime/session/hardware",
+    ),
     ("core/CMakeLists.txt", "zrun_add_folder(core USES comm)", "the USES lists form the cycle"),
     ("data/CMakeLists.txt", "zrun_add_folder(data USES ${lower})", "USES lists '${lower}'"),
     ("include/zrun/new.h", '#include "core/text.h"', "neither a public"),

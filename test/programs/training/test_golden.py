@@ -6,17 +6,44 @@ import pytest
 from golden import CASES, Golden
 from harness import MODELS, logged
 
+# The number of ranks in stages 0, 1, 2 and 3. Every model and every stage meets each of the three counts.
+RANKS_BY_STAGE = {
+    "llama": [1, 2, 5, 1],
+    "llama-tied": [2, 5, 1, 2],
+    "qwen2": [5, 1, 2, 5],
+    "qwen3": [1, 2, 5, 1],
+    "mistral": [2, 5, 1, 2],
+    "olmo2": [5, 1, 2, 5],
+}
+# The stage and the number of ranks for the native reduction.
+NATIVE_REDUCTION = {
+    "llama": (2, 5),
+    "llama-tied": (3, 2),
+    "qwen2": (2, 5),
+    "qwen3": (3, 2),
+    "mistral": (2, 5),
+    "olmo2": (3, 2),
+}
+PACKING_STAGE = {
+    "llama": 1,
+    "llama-tied": 2,
+    "qwen2": 0,
+    "qwen3": 1,
+    "mistral": 3,
+    "olmo2": 1,
+    "llama-lora": 2,
+}
 
-# Every model and every stage meets each of the three rank counts.
+
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize("case", CASES)
 def test_fp32_matches_in_every_stage(tmp_path, case, stage):
-    Golden(tmp_path, case).check([1, 2, 5][(CASES.index(case) + stage) % 3], zero_stage=stage)
+    Golden(tmp_path, case).check(RANKS_BY_STAGE[case][stage], zero_stage=stage)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_native_reduction_recomputation_and_larger_micro_batches_match(tmp_path, case):
-    stage, ranks = [(2, 5), (3, 2)][CASES.index(case) % 2]
+    stage, ranks = NATIVE_REDUCTION[case]
     golden = Golden(tmp_path, case)
     golden.check(ranks, zero_stage=stage, reduction="native", gradient_checkpointing=True, micro_batch_size=4)
 
@@ -41,12 +68,14 @@ def test_the_older_config_spelling_is_the_same_model(tmp_path):
 @pytest.mark.parametrize("ranks", [1, 5])
 @pytest.mark.parametrize("case", [*CASES, "llama-lora"])
 def test_packed_samples_give_the_figures_of_each_alone(tmp_path, case, ranks):
-    Golden(tmp_path, case, packed=True).check_packed(ranks, zero_stage=len(case) % 4)
+    Golden(tmp_path, case, packed=True).check_packed(ranks, zero_stage=PACKING_STAGE[case])
 
 
-@pytest.mark.parametrize(("ranks", "stage"), [(1, 2), (5, 0), (5, 1), (5, 2), (5, 3)])
-def test_lora_matches_in_every_stage(tmp_path, ranks, stage):
-    Golden(tmp_path, "llama-lora").check(ranks, zero_stage=stage, gradient_checkpointing=stage % 2 == 1)
+@pytest.mark.parametrize(
+    ("ranks", "stage", "recompute"), [(1, 2, False), (5, 0, False), (5, 1, True), (5, 2, False), (5, 3, True)]
+)
+def test_lora_matches_in_every_stage(tmp_path, ranks, stage, recompute):
+    Golden(tmp_path, "llama-lora").check(ranks, zero_stage=stage, gradient_checkpointing=recompute)
 
 
 @pytest.mark.parametrize("ranks", [1, 5])

@@ -14,6 +14,45 @@ TYPES = {
     "int8": {"bf16": True, "optimizer_state": "int8", "gradient_dtype": "bf16"},
 }
 STEPS = 6
+# All combinations would take too long, so the number types share them out.
+# ranks: (stage, threads, gradient checkpointing, offloading)
+SETTINGS = {
+    "bf16": {
+        1: (2, 1, False, False),
+        2: (3, 2, False, False),
+        3: (2, 1, True, True),
+        5: (3, 2, True, True),
+        7: (2, 1, False, False),
+    },
+    "fp32 master": {
+        1: (3, 1, True, False),
+        2: (2, 2, True, False),
+        3: (3, 1, False, True),
+        5: (2, 2, False, True),
+        7: (3, 1, True, False),
+    },
+    "fp32": {
+        1: (2, 2, False, True),
+        2: (3, 1, False, True),
+        3: (2, 2, True, False),
+        5: (3, 1, True, False),
+        7: (2, 2, False, True),
+    },
+    "int8": {
+        1: (3, 2, True, True),
+        2: (2, 1, True, True),
+        3: (3, 2, False, False),
+        5: (2, 1, False, False),
+        7: (3, 2, True, True),
+    },
+}
+# (ranks, stage, offloading) of the run that saves, and of the run that resumes.
+RESUMES = {
+    "bf16": ((5, 2, False), (3, 3, True)),
+    "fp32 master": ((7, 3, True), (1, 2, True)),
+    "fp32": ((2, 3, True), (7, 2, False)),
+    "int8": ((3, 3, True), (2, 2, True)),
+}
 
 
 def fingerprint(output):
@@ -57,23 +96,14 @@ def assert_same(output, want):
     assert [key for key in want if got[key] != want[key]] == []
 
 
-def turn_of(reference):
-    """Lets the types take turns, so that together they cover what would take each of them too long."""
-    return list(TYPES).index(reference[0].types)
-
-
-@pytest.mark.parametrize(("index", "ranks"), list(enumerate([1, 2, 3, 5, 7])))
-def test_any_ranks_threads_recomputation_and_offloading(reference, index, ranks):
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5, 7])
+def test_any_ranks_threads_recomputation_and_offloading(reference, ranks):
     job, want = reference
-    turn = turn_of(reference)
-    stage = 2 + (turn + index) % 2
-    threads, recompute, offload = (
-        value % 2 == 1 for value in (turn // 2 + index, turn + index // 2, turn // 2 + index // 2)
-    )
+    stage, threads, recompute, offload = SETTINGS[job.types][ranks]
     output = job.train(
         ranks,
         zero_stage=stage,
-        threads=1 + threads,
+        threads=threads,
         gradient_checkpointing=recompute,
         offload_optimizer=offload,
         activation_offloading=offload,
@@ -83,18 +113,16 @@ def test_any_ranks_threads_recomputation_and_offloading(reference, index, ranks)
 
 def test_a_resume_at_another_rank_count_and_stage(reference):
     job, want = reference
-    before, after = [((5, 2), (3, 3)), ((7, 3), (1, 2)), ((2, 3), (7, 2)), ((3, 3), (2, 2))][
-        turn_of(reference)
-    ]
-    offload = before[1] == 3
+    ranks, stage, offload = RESUMES[job.types][0]
     first = job.train(
-        before[0], zero_stage=before[1], offload_optimizer=offload, save_from_copy=offload, output_dir="first"
+        ranks, zero_stage=stage, offload_optimizer=offload, save_from_copy=offload, output_dir="first"
     )
+    ranks, stage, offload = RESUMES[job.types][1]
     # Without global_batch_size the new rank count would imply another, but the saved one is kept.
     resumed = job.train(
-        after[0],
-        zero_stage=after[1],
-        offload_optimizer=after[0] < 7,
+        ranks,
+        zero_stage=stage,
+        offload_optimizer=offload,
         global_batch_size="",
         resume_from_checkpoint=first / "checkpoint-3",
     )

@@ -182,9 +182,18 @@ def is_lossy(family, row, text):
     return False
 
 
+# The templates that each kind of tokenizer is tested with, by how their names begin. All others get "qwen".
+TEMPLATES_BY_KIND = {
+    "llama2": ("diffusion_gemma", "gemma", "llava", "phi3"),
+    "llama3": ("deepseek", "glm", "lfm", "llama3", "phi4"),
+    "mistral": ("cohere", "idefics", "mistral", "muse", "nemotron"),
+}
+
+
 def cases():
     """Every template once, and every kind of tokenizer with templates of each sort."""
-    yield from zip(NAMES, itertools.cycle(["qwen", "llama2", "llama3", "mistral"]))
+    for name in NAMES:
+        yield name, next((kind for kind, own in TEMPLATES_BY_KIND.items() if name.startswith(own)), "qwen")
     sorts = ["qwen3", "qwen3_training", "mistral", "mistral_training", "phi3", "gptoss"]
     yield from itertools.product(sorts, KINDS)
 

@@ -18,7 +18,9 @@ def figures_in(folder):
         if not isinstance(value, dict | list):
             return {path: value}
         children = value.items() if isinstance(value, dict) else enumerate(value)
-        return {key: leaf for name, child in children for key, leaf in flatten(child, f"{path}/{name}").items()}
+        return {
+            key: leaf for name, child in children for key, leaf in flatten(child, f"{path}/{name}").items()
+        }
 
     return flatten(json.loads((folder / "expected.json").read_text()) | {"made_with": None}, "")
 

@@ -12,7 +12,16 @@ from nemotron_reference import Nemotron
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 BUILD = Path(ZRUN).parents[1]
-FAMILIES = ["llama", "llama-tied", "mistral", "olmo2", "qwen2", "qwen3", "nemotron"]
+# Each model's stage, and whether it uses gradient checkpointing.
+FAMILIES = {
+    "llama": (1, True),
+    "llama-tied": (2, False),
+    "mistral": (3, True),
+    "olmo2": (0, False),
+    "qwen2": (1, True),
+    "qwen3": (2, False),
+    "nemotron": (3, True),
+}
 NEW_TOKENS = 24
 GROUP = 4
 
@@ -54,7 +63,7 @@ def gspo_loss(log_probs, old_log_probs, rewards):
     return -torch.min(gains, clipped_gains).mean()
 
 
-def make_case(folder, family, stage):
+def make_case(folder, family, stage, recompute):
     if family == "nemotron":
         model = Nemotron()
         source = model.save(folder / "nemotron")
@@ -78,7 +87,7 @@ def make_case(folder, family, stage):
         "output": str(folder / f"{family}-out"),
         "stage": stage,
         "bf16": False,
-        "gradient_checkpointing": stage % 2 == 1,
+        "gradient_checkpointing": recompute,
         "sequence_len": 40,
         "prompts": [shared, shared, tokens(1), tokens(16), tokens(16), tokens(12), tokens(3)],
         "max_new_tokens": NEW_TOKENS,
@@ -97,7 +106,7 @@ def make_case(folder, family, stage):
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gspo")
-    cases = {family: make_case(folder, family, (index + 1) % 4) for index, family in enumerate(FAMILIES)}
+    cases = {family: make_case(folder, family, *settings) for family, settings in FAMILIES.items()}
 
     def vary(name, family, **changes):
         request = cases[family].request | {"output": str(folder / name)} | changes

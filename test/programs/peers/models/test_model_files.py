@@ -286,14 +286,14 @@ def test_offsets_are_refused_exactly_if_the_safetensors_library_refuses_them(tmp
     whole = (MODELS / "llama" / "model.safetensors").read_bytes()
     (length,) = struct.unpack("<Q", whole[:8])
     generator, verdicts = random.Random(0), set()
-    for trial in range(12):
+    for trial, change in enumerate(["swapped", "shared", "shifted", "trailing bytes"] * 3):
         header, data = json.loads(whole[8 : 8 + length]), whole[8 + length :]
         one, other = generator.sample([entry for name, entry in header.items() if "norm" in name], 2)
-        if trial % 4 == 0:
+        if change == "swapped":
             one["data_offsets"], other["data_offsets"] = other["data_offsets"], one["data_offsets"]
-        elif trial % 4 == 1:
+        elif change == "shared":
             one["data_offsets"] = other["data_offsets"]
-        elif trial % 4 == 2:
+        elif change == "shifted":
             shift = generator.choice([-4, 4])
             one["data_offsets"] = [offset + shift for offset in one["data_offsets"]]
         else:

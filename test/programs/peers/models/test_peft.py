@@ -145,13 +145,25 @@ def logits(model):
     return model(torch.arange(40)[None]).logits
 
 
+# (tied embedding, adapter saved as safetensors): the seeds from which PEFT's config is drawn.
+MERGE_SEEDS = {
+    (False, False): [3, 9, 15, 21, 27, 33, 39],
+    (False, True): [1, 5, 7, 11, 13, 17, 19, 23, 25, 29, 31, 35, 37],
+    (True, False): [0, 6, 12, 18, 24, 30, 36, 96, 414],
+    (True, True): [2, 4, 8, 10, 14, 16, 20, 22, 26, 28, 32, 34, 38],
+}
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", [*range(40), 96, 414])
-def test_a_merge_is_pefts_for_any_config(tmp_path, seed):
+@pytest.mark.parametrize(
+    ("tied", "as_safetensors", "seed"),
+    [(*form, seed) for form, seeds in MERGE_SEEDS.items() for seed in seeds],
+)
+def test_a_merge_is_pefts_for_any_config(tmp_path, tied, as_safetensors, seed):
     generator = random.Random(seed)
     torch.manual_seed(seed)
     sizes = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3}
-    options = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": seed % 2 == 0}
+    options = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": tied}
     base = AutoModelForCausalLM.from_config(
         AutoConfig.for_model("llama", num_attention_heads=2, **sizes, **options)
     )
@@ -164,7 +176,7 @@ def test_a_merge_is_pefts_for_any_config(tmp_path, seed):
             randomize(adapted, lambda parameter: parameter.requires_grad or generator.random() < 0.5)
             embeddings = generator.choice(["auto", "auto", True])
             adapted.save_pretrained(
-                adapter, safe_serialization=seed % 3 > 0, save_embedding_layers=embeddings
+                adapter, safe_serialization=as_safetensors, save_embedding_layers=embeddings
             )
             if generator.random() < 0.4:
                 path = adapter / "adapter_config.json"

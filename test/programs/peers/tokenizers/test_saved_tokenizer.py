@@ -165,14 +165,12 @@ def merge(job):
 LORA = {"adapter": "lora", "lora_r": 2, "lora_alpha": 2, "lora_target_linear": True}
 
 
-def random_case(folder, seed):
-    """Any 65 seeds in a row pair every kind of tokenizer with every type of model."""
-    generator = random.Random(seed)
+def random_case(folder, kind, model_type, generator):
     tokenizer_class = generator.choice(CLASSES)
     tokenizer = write_model(
         folder,
-        list(KINDS)[seed % len(KINDS)],
-        list(ARCHITECTURES)[seed % len(ARCHITECTURES)],
+        kind,
+        model_type,
         **({"tokenizer_class": tokenizer_class} if tokenizer_class else {}),
         **{key: generator.random() < 0.5 for key in ("add_bos_token", "add_eos_token", "add_prefix_space")},
     )
@@ -185,7 +183,7 @@ def random_case(folder, seed):
     for text in ("<one>", "<two>", "own"):
         flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
         tokens.append(AddedToken(text, **{flag: generator.random() < 0.5 for flag in flags}))
-    declare(folder, tokenizer, tokens, WAYS[seed % len(WAYS)])
+    declare(folder, tokenizer, tokens, generator.choice(WAYS))
 
     def text():
         words = generator.choices([*WORDS, *["<one>", "<two>", "own", " "] * 15], k=12)
@@ -195,13 +193,27 @@ def random_case(folder, seed):
     return TEMPLATES[template][0], chats, [text() for _ in range(10)]
 
 
-@pytest.mark.parametrize("seed", range(65))
-def test_every_result_is_served_with_the_trained_ids_and_stops_at_the_end_of_a_turn(tmp_path, seed):
-    turn_end, chats, texts = random_case(tmp_path / "model", seed)
-    is_adapter = seed % 3 == 0
+# For each type of model, the kinds of tokenizer with which it trains an adapter instead of all weights.
+ADAPTER_KINDS = {
+    "llama": ["llama2", "mistral", "llama3", "always, tokens across words", "never, split"],
+    "mistral": ["mistral", "tekken", "olmo", "first, split, unfused"],
+    "qwen2": ["qwen", "llama2", "prefix space", "never, no unknown"],
+    "qwen3": ["qwen", "tekken", "olmo2", "always, split, some bytes"],
+    "olmo2": ["olmo", "olmo2", "llama3", "prefix space", "never, split"],
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_every_result_is_served_with_the_trained_ids_and_stops_at_the_end_of_a_turn(
+    tmp_path, model_type, kind
+):
+    generator = random.Random(f"{model_type} {kind}")
+    turn_end, chats, texts = random_case(tmp_path / "model", kind, model_type, generator)
+    is_adapter = kind in ADAPTER_KINDS[model_type]
     if is_adapter:
         add_weights(tmp_path / "model")
-    ends = {"eot_tokens": [turn_end]} if seed % 2 else {"special_tokens": {"eos_token": turn_end}}
+    ends = generator.choice([{"eot_tokens": [turn_end]}, {"special_tokens": {"eos_token": turn_end}}])
     job = make_job(tmp_path, chats, texts, **ends, **(LORA if is_adapter else {}))
     trained = trained_ids(job)
     output = job.train()

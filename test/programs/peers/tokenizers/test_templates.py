@@ -113,22 +113,27 @@ def conversations():
     as_text = tool_call(1, "weather", json.dumps(ARGUMENTS))
     parts = [{"type": "image"}, {"type": "text", "text": "What is this? "}]
     one_call, two_calls = (turn("assistant", "", tool_calls=calls) for calls in ([first], [first, second]))
+    no_prompt = {"add_generation_prompt": False}
     variants = [
         {"messages": [question]},
-        {"messages": [system, question, answer]},
+        {"messages": [system, question, answer], **no_prompt},
         {"messages": [turn("user", "\u3000你好\u00a0"), thought, turn("user", "مرحبا\r\n"), thought]},
         {"messages": [system, question, reasoned, question], "enable_thinking": False},
-        {"messages": [question, reasoned], "enable_thinking": True},
+        {"messages": [question, reasoned], "enable_thinking": True, **no_prompt},
         {"messages": [system, question], "tools": TOOLS},
         {"messages": [question, one_call, results[0], answer], "tools": TOOLS},
-        {"messages": [system, question, two_calls | {"content": "So:"}, *results], "tools": TOOLS},
+        {
+            "messages": [system, question, two_calls | {"content": "So:"}, *results],
+            "tools": TOOLS,
+            **no_prompt,
+        },
         {"messages": [question, turn("assistant", None, tool_calls=[as_text]), results[0]], "tools": TOOLS},
         {"messages": [turn("user", parts), turn("assistant", parts[1:])]},
-        {"messages": [answer, answer, system]},
+        {"messages": [answer, answer, system], **no_prompt},
     ]
     common = {"tools": None, "documents": None, "bos_token": "<s>", "eos_token": "</s>"}
-    for index, variant in enumerate(variants):
-        yield common | {"add_generation_prompt": index % 3 != 1} | variant
+    for variant in variants:
+        yield common | {"add_generation_prompt": True} | variant
 
 
 def real_template(name):
