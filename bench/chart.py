@@ -1,4 +1,4 @@
-"""Draws each side's share of the sgemm rate as bars, with a panel for each model."""
+"""Draws each trainer's share of the sgemm rate as bars, with a panel for each model."""
 
 from pathlib import Path
 
@@ -8,11 +8,11 @@ PANEL_WIDTH = LABEL_WIDTH + BAR_WIDTH + 20
 
 def panel(title: str, shares: dict[str, float]) -> list[str]:
     parts = [f'<text x="{LABEL_WIDTH}" y="{TOP - 12}" font-weight="bold">{title} parameters</text>']
-    for row, (side, share) in enumerate(shares.items()):
+    for row, (trainer, share) in enumerate(shares.items()):
         y, width = TOP + row * ROW_HEIGHT, round(share * BAR_WIDTH)
-        colour = "#1f6feb" if side.startswith("zrun") else "#6e7781"
+        colour = "#1f6feb" if trainer.startswith("zrun") else "#6e7781"
         parts += [
-            f'<text x="{LABEL_WIDTH - 8}" y="{y + 14}" text-anchor="end">{side}</text>',
+            f'<text x="{LABEL_WIDTH - 8}" y="{y + 14}" text-anchor="end">{trainer}</text>',
             f'<rect x="{LABEL_WIDTH}" y="{y}" width="{BAR_WIDTH}" height="18" fill="#eaeef2"/>',
             f'<rect x="{LABEL_WIDTH}" y="{y}" width="{width}" height="18" fill="{colour}"/>',
             f'<text x="{LABEL_WIDTH + width - 6}" y="{y + 14}" text-anchor="end" fill="white">'

@@ -21,7 +21,7 @@ TOKENS = [[[1, 2, 3, 4]]]
 def zckpt(*words: object) -> bool:
     cost = measure(["zckpt", *map(str, words)], dict(os.environ))
     if cost.status != 0:
-        raise SystemExit(f"zckpt ended with {cost.status}:\n{cost.output}")
+        raise SystemExit(f"zckpt exited with status {cost.status}:\n{cost.output}")
     peak_mb = cost.peak_bytes / 1e6
     print(f"  zckpt {words[0]}: {cost.wall_s:.1f} s, {cost.cpu_s:.1f} CPU seconds, peak {peak_mb:.0f} MB")
     return cost.peak_bytes <= MEMORY_TARGET_BYTES
@@ -39,7 +39,7 @@ def passes_through(saved: Path, exported: Path) -> bool:
     results = [zckpt("verify", saved), zckpt("export", saved, exported, "--format", "deepspeed")]
     results.append(zckpt("verify", exported))
     same = all(torch.equal(a, b) for a, b in zip(flat_tensors(saved), flat_tensors(exported), strict=True))
-    print(f"  torch.load finds {'the same' if same else 'OTHER'} weights and moments in the export")
+    print(f"  torch.load finds {'the same' if same else 'DIFFERENT'} weights and moments in the export")
     return same and all(results)
 
 
@@ -74,7 +74,7 @@ def large_shard(scratch: Path) -> bool:
     expected = on_ranks(1, save)[0]
     passed = passes_through(saved, exported)
     resumed = on_ranks(1, resume)[0]
-    print(f"  the next losses: {expected} without a break, {resumed} from the export")
+    print(f"  the next losses: {expected} without a restart, {resumed} from the export")
     return passed and resumed == expected
 
 

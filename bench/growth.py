@@ -1,4 +1,4 @@
-"""Checks that at ten times the size, processor time and memory grow no faster than the work."""
+"""Checks that at ten times the size, CPU time and memory grow no faster than the work."""
 
 import argparse
 import random
@@ -16,9 +16,9 @@ from testhub import Hub
 FACTOR = 10
 # A larger input meets more cache misses, and arrays that grow by doubling overshoot.
 ALLOWANCE = 1.5
-# Less than this above the cost at the least size is noise, and counts as this much.
-LEAST_S = 0.02
-LEAST_BYTES = 2e6
+# A smaller increase over the fixed cost is noise, and is rounded up to these values.
+NOISE_S = 0.02
+NOISE_BYTES = 2e6
 REPO = "bench/files"
 
 Costs = Iterator[tuple[str, Cost]]
@@ -53,10 +53,10 @@ def transfer(folder: Path) -> Costs:
         yield ": upload", measure(folder, f"zupload files {REPO}", environment)
         yield ": pull", measure(folder, f"zckpt pull {REPO} out/pulled", environment)
     if not all((folder / "out" / "pulled" / path.name).exists() for path in (folder / "files").iterdir()):
-        sys.exit("the pull lacks files")
+        sys.exit("zckpt pull did not download all the files")
 
 
-def life_of_a_model(folder: Path) -> Costs:
+def model_commands(folder: Path) -> Costs:
     checkpoint = "out/run/checkpoint-1"
     lora = "--adapter=lora --lora_r=2 --lora_alpha=4 --lora_target_linear=true --output_dir=out/lora"
     commands = {
@@ -82,11 +82,11 @@ class Case:
     write: Callable[[Path, int], None]
     run: Callable[[Path], Costs] = train
     work: Callable[[int], float] = float
-    least_size: int = 2
+    smallest_size: int = 2
 
 
 CASES = [
-    Case("length", "tokens in a trained row", 500, inputs.write_long_samples, work=inputs.flops_of_sample),
+    Case("length", "tokens in a trained sample", 500, inputs.write_long_samples, work=inputs.flops_of_sample),
     Case("length", "words in a row of text", 400_000, inputs.write_long_text),
     Case("length", "letters in one word", 2_000_000, inputs.write_long_word, train_and_preview),
     Case("length", "turns in a chat", 100, inputs.write_long_chats),
@@ -98,13 +98,13 @@ CASES = [
     Case("files", "files in data_files", 2500, inputs.write_listed_files),
     Case("files", "small files", 500, inputs.write_small_files, transfer),
     Case("files", "Xet files", 50, inputs.write_binary_files, transfer),
-    Case("tensors", "layers", 300, inputs.write_deep_model, life_of_a_model),
+    Case("tensors", "layers", 300, inputs.write_deep_model, model_commands),
 ]
 
 
-def least_costs(case: Case, repeats: int) -> dict[str, list[Cost]]:
-    """At the least size, the size and ten times that, taken in turn. Other programs only ever add time."""
-    sizes = [case.least_size, case.size, FACTOR * case.size]
+def lowest_costs(case: Case, repeats: int) -> dict[str, list[Cost]]:
+    """Measures the smallest size, n and 10 n. The lowest cost counts, because noise only adds time."""
+    sizes = [case.smallest_size, case.size, FACTOR * case.size]
     runs: dict[str, list[list[Cost]]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch) / str(size) for size in sizes]
@@ -128,10 +128,10 @@ def growth(values: list[float], noise: float = 0) -> float:
 
 
 def report(case: Case, label: str, costs: list[Cost]) -> bool:
-    sizes = [case.least_size, case.size, FACTOR * case.size]
+    sizes = [case.smallest_size, case.size, FACTOR * case.size]
     work = growth([case.work(size) for size in sizes])
-    time = growth([cost.cpu_s for cost in costs], LEAST_S)
-    memory = growth([cost.peak_bytes for cost in costs], LEAST_BYTES)
+    time = growth([cost.cpu_s for cost in costs], NOISE_S)
+    memory = growth([cost.peak_bytes for cost in costs], NOISE_BYTES)
     # Memory must follow the size, also where the work is quadratic.
     met = time <= ALLOWANCE * work and memory <= ALLOWANCE * growth([float(size) for size in sizes])
     seconds = "".join(f"{cost.cpu_s:7.2f}" for cost in costs)
@@ -148,18 +148,20 @@ def main() -> int:
     axes = list(dict.fromkeys(case.axis for case in CASES))
     parser = argparse.ArgumentParser(prog="./dev bench growth", description=__doc__)
     parser.add_argument("--axis", action="append", choices=axes, help="default all")
-    parser.add_argument("--repeats", type=int, default=3, help="runs at each size, of which the least counts")
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="runs at each size, of which the cheapest counts"
+    )
     arguments = parser.parse_args()
     random.seed(0)
 
-    print(f"{'':44}{'processor seconds':>28}{'peak resident MB':>27}")
+    print(f"{'':44}{'CPU seconds':>28}{'peak resident MB':>27}")
     print(f"{'':30}{'n':>8}{'work':>6}{'fixed':>7}{'n':>7}{'10 n':>7}{'ratio':>7}", end="")
     print(f"{'fixed':>8}{'n':>6}{'10 n':>6}{'ratio':>7}")
     results = [
         report(case, label, costs)
         for case in CASES
         if case.axis in (arguments.axis or axes)
-        for label, costs in least_costs(case, arguments.repeats).items()
+        for label, costs in lowest_costs(case, arguments.repeats).items()
     ]
     claim = f"above the fixed cost, time follows the work and memory the size, within {ALLOWANCE} times"
     print(f"{'met' if all(results) else 'MISSED'}: {claim}")

@@ -14,22 +14,26 @@ ROOT = Path(__file__).resolve().parents[1]
 TINY_LLAMA = ROOT / "examples" / "tiny-llama"
 WORDS = (ROOT / "LICENSE").read_text().split()
 VOCABULARY = 1024
-THIN_WIDTH = 16
-# Of the model that trains on long rows.
-WIDTH = 128
+TINY_HIDDEN_SIZE = 16
+# The size of the model that trains on long samples.
+HIDDEN_SIZE = 128
 LAYERS = 2
 
 
 def write_job(
-    folder: Path, dataset: Mapping[str, object], width: int = THIN_WIDTH, layers: int = 1, **keys: object
+    folder: Path,
+    dataset: Mapping[str, object],
+    hidden_size: int = TINY_HIDDEN_SIZE,
+    layers: int = 1,
+    **keys: object,
 ) -> None:
-    """One step, by default of a model so small that it costs nothing. All results go below `out`."""
+    """Writes a job of one step. The default model is too small to cost anything. All results go to `out`."""
     shutil.copytree(TINY_LLAMA, folder / "model")
     model = {
         "model_type": "llama",
         "vocab_size": VOCABULARY,
-        "hidden_size": width,
-        "intermediate_size": 2 * width,
+        "hidden_size": hidden_size,
+        "intermediate_size": 2 * hidden_size,
         "num_hidden_layers": layers,
         "num_attention_heads": 2,
         "tie_word_embeddings": True,
@@ -71,16 +75,16 @@ def chat(turns: int) -> dict[str, object]:
 
 def write_chat_job(folder: Path, **keys: object) -> None:
     template = "{% for turn in messages %}{{ turn.role }}:\n{{ turn.content + eos_token }}{% endfor %}"
-    write_job(folder, {"type": "chat_template"}, THIN_WIDTH, 1, chat_template_jinja=template, **keys)
+    write_job(folder, {"type": "chat_template"}, TINY_HIDDEN_SIZE, 1, chat_template_jinja=template, **keys)
 
 
 def flops_of_sample(tokens: int) -> float:
-    matrix_elements = LAYERS * 10 * WIDTH**2 + VOCABULARY * WIDTH
-    return 6 * tokens * matrix_elements + 6 * LAYERS * WIDTH * tokens**2
+    matrix_elements = LAYERS * 10 * HIDDEN_SIZE**2 + VOCABULARY * HIDDEN_SIZE
+    return 6 * tokens * matrix_elements + 6 * LAYERS * HIDDEN_SIZE * tokens**2
 
 
 def write_long_samples(folder: Path, tokens: int) -> None:
-    write_job(folder, {}, WIDTH, LAYERS, sequence_len=tokens, bf16=False, max_steps=3)
+    write_job(folder, {}, HIDDEN_SIZE, LAYERS, sequence_len=tokens, bf16=False, max_steps=3)
     write_rows(folder / "rows.jsonl", 3, [ids(tokens)])
 
 
@@ -143,24 +147,28 @@ def write_small_files(folder: Path, files: int) -> None:
 
 
 def write_binary_files(folder: Path, files: int) -> None:
-    """The Hub takes files of this name one by one, however small they are."""
+    """The Hub treats *.bin as large files, however small they are."""
     write_files(folder, files, ".bin")
 
 
 def write_deep_model(folder: Path, layers: int) -> None:
     """Nine tensors a layer, and a file of weights for every four layers."""
-    write_job(folder, {}, THIN_WIDTH, layers, reinit_weights=False, sequence_len=8)
+    write_job(folder, {}, TINY_HIDDEN_SIZE, layers, reinit_weights=False, sequence_len=8)
     write_rows(folder / "rows.jsonl", 2, [ids(8)])
-    width = THIN_WIDTH
-    shapes: dict[str, tuple[int, ...]] = {f"self_attn.{kind}_proj": (width, width) for kind in "qkvo"}
-    shapes |= {"mlp.gate_proj": (2 * width, width), "mlp.up_proj": (2 * width, width)}
-    shapes |= {"mlp.down_proj": (width, 2 * width)}
-    shapes |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    hidden_size = TINY_HIDDEN_SIZE
+    shapes: dict[str, tuple[int, ...]] = {
+        f"self_attn.{kind}_proj": (hidden_size, hidden_size) for kind in "qkvo"
+    }
+    shapes |= {"mlp.gate_proj": (2 * hidden_size, hidden_size), "mlp.up_proj": (2 * hidden_size, hidden_size)}
+    shapes |= {"mlp.down_proj": (hidden_size, 2 * hidden_size)}
+    shapes |= {"input_layernorm": (hidden_size,), "post_attention_layernorm": (hidden_size,)}
     files: list[dict[str, tuple[int, ...]]] = [
         {f"model.layers.{layer}.{name}.weight": shape for layer in group for name, shape in shapes.items()}
         for group in itertools.batched(range(layers), 4)
     ]
-    files.append({"model.embed_tokens.weight": (VOCABULARY, width), "model.norm.weight": (width,)})
+    files.append(
+        {"model.embed_tokens.weight": (VOCABULARY, hidden_size), "model.norm.weight": (hidden_size,)}
+    )
 
     generator = np.random.default_rng(0)
     weight_map: dict[str, str] = {}

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sides import measure, use_one_thread
+from baselines import measure, use_one_thread
 from workloads import SMOLLM2, Workload
 
 WORK = Workload(SMOLLM2, timed_steps=4, warmup_steps=2, lora_rank=32)
@@ -14,7 +14,7 @@ TARGET_RATIO = 1.3
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev bench lora", description=__doc__)
-    parser.add_argument("--any-instructions", action="store_true", help="do not limit the sides to AVX2")
+    parser.add_argument("--any-instructions", action="store_true", help="do not limit the trainers to AVX2")
     use_one_thread(avx2_only=not parser.parse_args().any_instructions)
     with tempfile.TemporaryDirectory() as name:
         WORK.write(Path(name))
@@ -22,9 +22,11 @@ def main() -> int:
     peer = runs.pop("DDP").tokens_per_second
     print(f"{'DDP with PEFT':14}{peer:7.1f} tokens/s")
     ratios = [run.tokens_per_second / peer for run in runs.values()]
-    for (side, run), ratio in zip(runs.items(), ratios, strict=True):
+    for (trainer, run), ratio in zip(runs.items(), ratios, strict=True):
         verdict = "" if ratio >= TARGET_RATIO else "  MISSED"
-        print(f"{side:14}{run.tokens_per_second:7.1f} tokens/s{ratio:6.2f}, at least {TARGET_RATIO}{verdict}")
+        print(
+            f"{trainer:14}{run.tokens_per_second:7.1f} tokens/s{ratio:6.2f}, at least {TARGET_RATIO}{verdict}"
+        )
     return 0 if min(ratios) >= TARGET_RATIO else 1
 
 

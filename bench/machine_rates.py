@@ -1,4 +1,7 @@
-"""What the machine can do at best. As a program, it runs sgemm in steps: THREADS STEPS PRODUCTS_IN_A_STEP."""
+"""Measures the machine's peak memory bandwidth and sgemm rate.
+
+usage: machine_rates.py THREADS STEPS MATMULS_PER_STEP
+"""
 
 import ctypes
 import itertools
@@ -11,14 +14,14 @@ from pathlib import Path
 
 import numpy as np
 
-# A layer's forward product and its gradients: whether a and b are transposed, and rows, columns and depth.
-ROWS, WIDTH, MLP_WIDTH = 1024, 576, 1536
-PRODUCTS = [
-    (b"N", b"T", ROWS, MLP_WIDTH, WIDTH),
-    (b"N", b"N", ROWS, WIDTH, MLP_WIDTH),
-    (b"T", b"N", MLP_WIDTH, WIDTH, ROWS),
+# A linear layer's forward and backward matmuls: whether a and b are transposed, and then M, N and K.
+TOKENS, HIDDEN, INTERMEDIATE = 1024, 576, 1536
+MATMULS = [
+    (b"N", b"T", TOKENS, INTERMEDIATE, HIDDEN),
+    (b"N", b"N", TOKENS, HIDDEN, INTERMEDIATE),
+    (b"T", b"N", INTERMEDIATE, HIDDEN, TOKENS),
 ]
-PRODUCT_FLOPS = 2 * ROWS * WIDTH * MLP_WIDTH
+MATMUL_FLOPS = 2 * TOKENS * HIDDEN * INTERMEDIATE
 
 
 def memory_bandwidth() -> float:
@@ -35,25 +38,27 @@ def memory_bandwidth() -> float:
     )
 
 
-def run_sgemm(threads: int, steps: int, products: int) -> None:
-    """With the library that zrun uses. The threads share the products, so none waits for another."""
+def run_sgemm(threads: int, steps: int, matmuls: int) -> None:
+    """Uses oneDNN, as zrun does. The threads take matmuls from one queue, so none waits for another."""
     sgemm = ctypes.CDLL(str(Path(os.environ["CONDA_PREFIX"]) / "lib" / "libdnnl.so")).dnnl_sgemm
     size, matrix = ctypes.c_int64, (ctypes.c_void_p, ctypes.c_int64)
     scale, flag = ctypes.c_float, ctypes.c_char
     sgemm.argtypes = [flag, flag, size, size, size, scale, *matrix, *matrix, scale, *matrix]
-    operands = np.random.default_rng(0).standard_normal((threads, 3, ROWS * MLP_WIDTH), np.float32)
+    operands = np.random.default_rng(0).standard_normal((threads, 3, TOKENS * INTERMEDIATE), np.float32)
     order, finished = itertools.count(), itertools.count(1)
 
     def multiply(thread: int) -> None:
         a, b, out = (operand.ctypes.data for operand in operands[thread])
-        while (index := next(order)) < steps * products:
-            turn_a, turn_b, rows, columns, depth = PRODUCTS[index % len(PRODUCTS)]
-            a_stride = rows if turn_a == b"T" else depth
-            b_stride = depth if turn_b == b"T" else columns
-            if sgemm(turn_a, turn_b, rows, columns, depth, 1, a, a_stride, b, b_stride, 0, out, columns):
+        while (index := next(order)) < steps * matmuls:
+            transpose_a, transpose_b, rows, columns, depth = MATMULS[index % len(MATMULS)]
+            a_stride = rows if transpose_a == b"T" else depth
+            b_stride = depth if transpose_b == b"T" else columns
+            if sgemm(
+                transpose_a, transpose_b, rows, columns, depth, 1, a, a_stride, b, b_stride, 0, out, columns
+            ):
                 sys.exit("sgemm failed")
-            if (done := next(finished)) % products == 0:
-                print(f"step {done // products}", file=sys.stderr, flush=True)
+            if (done := next(finished)) % matmuls == 0:
+                print(f"step {done // matmuls}", file=sys.stderr, flush=True)
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(multiply, range(threads)))

@@ -1,4 +1,4 @@
-"""Measures resident memory against the plan and its targets, and what int8 state costs in loss."""
+"""Measures resident memory against the plan and its targets, and how int8 state affects the loss."""
 
 import argparse
 import json
@@ -29,16 +29,16 @@ OLMO_2_1B = {
 }
 
 
-def write_job(folder: Path, model: dict[str, Any], row_tokens: int, **keys: object) -> None:
+def write_job(folder: Path, model: dict[str, Any], sequence_len: int, **keys: object) -> None:
     (folder / "config.json").write_text(json.dumps(model))
     generator = random.Random(0)
-    rows = [generator.choices(range(model["vocab_size"]), k=row_tokens) for _ in range(20)]
+    rows = [generator.choices(range(model["vocab_size"]), k=sequence_len) for _ in range(20)]
     (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
     config = {
         "base_model": ".",
         "reinit_weights": True,
         "datasets": [{"path": "rows.jsonl"}],
-        "sequence_len": row_tokens,
+        "sequence_len": sequence_len,
         "device": "cpu",
         "learning_rate": 1e-5,
         "lr_scheduler": "constant",
@@ -88,7 +88,7 @@ def plan_accuracy(folder: Path) -> bool:
 
 
 def scaling(folder: Path) -> bool:
-    """Fits a + b / ranks to the peaks. Rows are short, so that activations hardly count."""
+    """Fits a + b / ranks to the peaks. Sequences are short, so that activations hardly count."""
     write_job(folder, SMOLLM2_135M, 16, global_batch_size=5, threads=1)
     parameters = planned(folder, 1)["parameters"]
     results = []

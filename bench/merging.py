@@ -10,21 +10,21 @@ from pathlib import Path
 from process_cost import cost_of
 
 TARGET_BYTES = 10**9
-VOCABULARY, WIDTH, MLP_WIDTH, RANK = 128256, 8192, 28672, 256
+VOCABULARY, HIDDEN_SIZE, INTERMEDIATE_SIZE, RANK = 128256, 8192, 28672, 256
 LAYER = {
-    "self_attn.q_proj": (WIDTH, WIDTH),
-    "self_attn.o_proj": (WIDTH, WIDTH),
-    "mlp.gate_proj": (MLP_WIDTH, WIDTH),
-    "mlp.up_proj": (MLP_WIDTH, WIDTH),
-    "mlp.down_proj": (WIDTH, MLP_WIDTH),
+    "self_attn.q_proj": (HIDDEN_SIZE, HIDDEN_SIZE),
+    "self_attn.o_proj": (HIDDEN_SIZE, HIDDEN_SIZE),
+    "mlp.gate_proj": (INTERMEDIATE_SIZE, HIDDEN_SIZE),
+    "mlp.up_proj": (INTERMEDIATE_SIZE, HIDDEN_SIZE),
+    "mlp.down_proj": (HIDDEN_SIZE, INTERMEDIATE_SIZE),
 }
-MODULES = {"lm_head": (VOCABULARY, WIDTH)} | {
+MODULES = {"lm_head": (VOCABULARY, HIDDEN_SIZE)} | {
     f"model.layers.{layer}.{name}": shape for layer in range(2) for name, shape in LAYER.items()
 }
 
 
 def write_constant_tensors(path: Path, shapes: dict[str, tuple[int, int]]) -> int:
-    """In bf16. Returns their bytes."""
+    """Writes the tensors in bf16, and returns their size in bytes."""
     header, size = {}, 0
     for name, shape in shapes.items():
         offsets = [size, size := size + 2 * math.prod(shape)]

@@ -1,4 +1,4 @@
-"""Trains a workload's folder with transformers, or PEFT, under one of PyTorch's ways to share the work."""
+"""Trains a workload's folder with transformers, or PEFT, under DDP, FSDP2 or DeepSpeed."""
 
 import contextlib
 import json
@@ -27,8 +27,8 @@ def fused_adamw(model: Any) -> Any:
     return torch.optim.AdamW(trained, lr=LEARNING_RATE, weight_decay=0, fused=True)
 
 
-def loss_of(model: Any, rows: Any) -> Any:
-    return model(input_ids=rows, labels=rows, use_cache=False).loss
+def loss_of(model: Any, batch: Any) -> Any:
+    return model(input_ids=batch, labels=batch, use_cache=False).loss
 
 
 def plain_loop(model: Any, before_last: Callable[[], Any]) -> Step:
@@ -36,9 +36,9 @@ def plain_loop(model: Any, before_last: Callable[[], Any]) -> Step:
 
     def step(micro_batches: Any) -> float:
         total = 0.0
-        for index, rows in enumerate(micro_batches):
+        for index, batch in enumerate(micro_batches):
             with before_last() if index + 1 < len(micro_batches) else contextlib.nullcontext():
-                loss = loss_of(model, rows) / len(micro_batches)
+                loss = loss_of(model, batch) / len(micro_batches)
                 loss.backward()
             total += loss.item()
         torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0, foreach=True)
@@ -64,11 +64,11 @@ def under_fsdp2(model: Any) -> Step:
     return plain_loop(model, contextlib.nullcontext)
 
 
-def under_deepspeed(model: Any, stage: int, micro_batches: int, rows: int) -> Step:
+def under_deepspeed(model: Any, stage: int, micro_batches: int, micro_batch_size: int) -> Step:
     # The default buckets take gigabytes, and would make DeepSpeed's memory look worse than it need be.
     buckets = ["reduce_bucket_size", "allgather_bucket_size" if stage == 2 else "stage3_prefetch_bucket_size"]
     config = {
-        "train_micro_batch_size_per_gpu": rows,
+        "train_micro_batch_size_per_gpu": micro_batch_size,
         "gradient_accumulation_steps": micro_batches,
         "gradient_clipping": 1.0,
         "zero_optimization": {"stage": stage} | dict.fromkeys(buckets, 5_000_000),
@@ -88,10 +88,10 @@ def under_deepspeed(model: Any, stage: int, micro_batches: int, rows: int) -> St
 
 
 def train(folder: Path, peer: str, rank: int) -> list[float]:
-    """Each step's loss."""
+    """Returns the loss of each step."""
     config = json.loads((folder / "train.cfg").read_text())
-    rows = config["micro_batch_size"]
-    micro_batches = config["global_batch_size"] // rows // RANKS
+    micro_batch_size = config["micro_batch_size"]
+    micro_batches = config["global_batch_size"] // micro_batch_size // RANKS
     model = AutoModelForCausalLM.from_pretrained(
         folder / "model", dtype=torch.float32, attn_implementation="sdpa"
     )
@@ -99,14 +99,14 @@ def train(folder: Path, peer: str, rank: int) -> list[float]:
         model = PeftModel.from_pretrained(model, folder / "adapter", is_trainable=True)
     step = {
         "DDP": lambda: under_ddp(model.train(), micro_batches),
-        "DeepSpeed 2": lambda: under_deepspeed(model.train(), 2, micro_batches, rows),
-        "DeepSpeed 3": lambda: under_deepspeed(model.train(), 3, micro_batches, rows),
+        "DeepSpeed 2": lambda: under_deepspeed(model.train(), 2, micro_batches, micro_batch_size),
+        "DeepSpeed 3": lambda: under_deepspeed(model.train(), 3, micro_batches, micro_batch_size),
         "FSDP2": lambda: under_fsdp2(model.train()),
     }[peer]()
     lines = (folder / "rows.jsonl").read_text().splitlines()
     tokens = torch.tensor([json.loads(line)["input_ids"] for line in lines])
     losses = []
-    for batch in tokens.unflatten(0, (-1, micro_batches, RANKS, rows))[:, :, rank]:
+    for batch in tokens.unflatten(0, (-1, micro_batches, RANKS, micro_batch_size))[:, :, rank]:
         losses.append(step(batch))
         if rank == 0:
             print(f"\nstep {len(losses)}", file=sys.stderr, flush=True)

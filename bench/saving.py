@@ -1,4 +1,4 @@
-"""Measures how long training waits for a checkpoint of a 135M model, beside DeepSpeed and the bare disk."""
+"""Measures how long training waits for a checkpoint of a 135M model, against DeepSpeed and the raw disk."""
 
 import argparse
 import json
@@ -21,8 +21,8 @@ import transformers
 from deepspeed_peer import on_ranks, start_engine, train_step
 from workloads import RANKS, SMOLLM2
 
-STALL_TARGET = 0.1  # Of DeepSpeed's.
-RATE_TARGET = 0.8  # Of the disk's.
+STALL_TARGET = 0.1  # As a share of DeepSpeed's stall.
+RATE_TARGET = 0.8  # As a share of the disk's write rate.
 SMOLLM2_135M = transformers.LlamaConfig(**asdict(SMOLLM2))
 SAVED = re.compile(r"saved out/checkpoint-\d+ \(.* in ([\d.]+) s; training waited ([\d.]+) s\)")
 
@@ -30,7 +30,7 @@ SAVED = re.compile(r"saved out/checkpoint-\d+ \(.* in ([\d.]+) s; training waite
 @dataclass
 class Case:
     label: str
-    row_tokens: int
+    sequence_len: int
     save_step: int  # The run ends with another checkpoint, just before twice as many steps.
     from_copy: bool = False
 
@@ -46,21 +46,21 @@ CASES = [
 class Save:
     step_s: float
     stall_s: float
-    slowdown_s: float  # Of all steps after the save together; it includes most of the stall.
+    slowdown_s: float  # The total for all steps after the save, which includes most of the stall.
     size_bytes: int
-    rate_beside_training: float
+    rate_while_training: float
     rate_alone: float
 
 
 def run_zrun(folder: Path, case: Case) -> Save:
     steps = 2 * case.save_step - 1
-    rows = [random.choices(range(SMOLLM2_135M.vocab_size), k=case.row_tokens) for _ in range(steps * RANKS)]
+    rows = [random.choices(range(SMOLLM2_135M.vocab_size), k=case.sequence_len) for _ in range(steps * RANKS)]
     (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
     config = {
         "base_model": "model",
         "reinit_weights": True,
         "datasets": [{"path": "rows.jsonl"}],
-        "sequence_len": case.row_tokens,
+        "sequence_len": case.sequence_len,
         "optimizer_state": "fp32",  # As DeepSpeed's, so that both write the same number of bytes.
         "device": "cpu",
         "threads": 1,
@@ -77,7 +77,7 @@ def run_zrun(folder: Path, case: Case) -> Save:
         sys.exit(result.stderr)
     (write_s, stall_s), (last_write_s, _) = SAVED.findall(result.stderr)
     log = json.loads((folder / "out" / "trainer_state.json").read_text())["log_history"]
-    seconds = [case.row_tokens / entry["tokens/train_per_sec_per_gpu"] for entry in log]
+    seconds = [case.sequence_len / entry["tokens/train_per_sec_per_gpu"] for entry in log]
     step_s = statistics.mean(seconds[1 : case.save_step])
     size = sum(path.stat().st_size for path in (folder / "out" / f"checkpoint-{steps}").iterdir())
     clear(folder / "out")
@@ -105,13 +105,13 @@ def deepspeed_stall_s(folder: Path) -> float:
 
 
 def disk_rate(folder: Path, size_bytes: int) -> float:
-    """A file for each rank, synced; through the page cache or past it, whichever is faster."""
+    """Writes and syncs a file for each rank, with and without O_DIRECT, and returns the faster rate."""
     block = mmap.mmap(-1, 4 << 20)
     block.write(os.urandom(len(block)))
     blocks = size_bytes // RANKS // len(block)
 
     def write(rank: int, flags: int) -> None:
-        descriptor = os.open(folder / "bare" / str(rank), os.O_WRONLY | os.O_CREAT | flags)
+        descriptor = os.open(folder / "raw" / str(rank), os.O_WRONLY | os.O_CREAT | flags)
         for _ in range(blocks):
             os.write(descriptor, block)
         os.fsync(descriptor)
@@ -119,7 +119,7 @@ def disk_rate(folder: Path, size_bytes: int) -> float:
 
     rates = []
     for flags in (0, os.O_DIRECT):
-        (folder / "bare").mkdir()
+        (folder / "raw").mkdir()
         start = time.perf_counter()
         try:
             with ThreadPoolExecutor(RANKS) as pool:
@@ -128,13 +128,13 @@ def disk_rate(folder: Path, size_bytes: int) -> float:
         except OSError:
             if not flags:
                 raise
-        clear(folder / "bare")
+        clear(folder / "raw")
     return max(rates)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev bench save", description=__doc__, epilog="It uses TMPDIR.")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each side, taken in turn")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each program, which alternate")
     arguments = parser.parse_args()
 
     saves: dict[str, list[Save]] = {case.label: [] for case in CASES}
@@ -157,15 +157,15 @@ def main() -> int:
     for label in saves:
         print(
             f"{label:26}{median(label, 'step_s'):8.2f}{median(label, 'stall_s'):9.2f}"
-            f"{median(label, 'slowdown_s'):16.2f}{median(label, 'rate_beside_training') / 1e6:7.0f}"
+            f"{median(label, 'slowdown_s'):16.2f}{median(label, 'rate_while_training') / 1e6:7.0f}"
         )
     stall = median(CASES[0].label, "stall_s") / statistics.median(theirs)
-    rate = statistics.median(save.rate_alone for side in saves.values() for save in side)
-    bare = statistics.median(disk)
-    print(f"with no step running zrun writes {rate / 1e6:.0f} MB/s, and the bare disk {bare / 1e6:.0f}")
+    rate = statistics.median(save.rate_alone for runs in saves.values() for save in runs)
+    raw = statistics.median(disk)
+    print(f"with no step running zrun writes {rate / 1e6:.0f} MB/s, and the raw disk {raw / 1e6:.0f}")
     verdicts = {
         f"a stall of {stall:.3f} of DeepSpeed's, at most {STALL_TARGET}": stall <= STALL_TARGET,
-        f"{rate / bare:.2f} of the disk's rate, at least {RATE_TARGET}": rate / bare >= RATE_TARGET,
+        f"{rate / raw:.2f} of the disk's rate, at least {RATE_TARGET}": rate / raw >= RATE_TARGET,
     }
     for claim, holds in verdicts.items():
         print(f"{'met' if holds else 'MISSED'}: {claim}")

@@ -1,4 +1,4 @@
-"""Trains the same models with zrun, DDP, DeepSpeed and FSDP2, and holds zrun to its targets."""
+"""Trains the same models with zrun, DDP, DeepSpeed and FSDP2, and checks zrun's speed and memory."""
 
 import argparse
 import json
@@ -10,16 +10,18 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from baselines import Run, measure, use_one_thread
 from chart import write_chart
 from machine_rates import memory_bandwidth
-from sides import Run, measure, use_one_thread
 from workloads import SMALL, SMOLLM2, Workload
 
 WORKLOADS = {
     "15.7M": Workload(SMALL, timed_steps=20),
-    "135M": Workload(SMOLLM2, timed_steps=2, warmup_steps=1, row_tokens=512, rows=1, micro_batches=2),
+    "135M": Workload(
+        SMOLLM2, timed_steps=2, warmup_steps=1, sequence_len=512, micro_batch_size=1, micro_batches=2
+    ),
 }
-# The sides of a group run in turns, and only they are compared. The largest needs 20 GiB.
+# The trainers of a group are interleaved, and are compared only with each other. The largest needs 20 GiB.
 GROUPS = {
     "stage2": ["zrun 2", "DDP", "DeepSpeed 2", "sgemm"],
     "stage3": ["zrun 3", "DeepSpeed 3", "FSDP2", "sgemm"],
@@ -53,8 +55,13 @@ class Figure:
 
 
 def adamw_bandwidth(folder: Path, work: Workload) -> float:
-    """From the trace of one rank. That runs alone, because a trace would count the turns of others."""
-    flags = ["--profile", "--max_steps=6", f"--global_batch_size={work.rows}", "--output_dir=traced"]
+    """Reads the trace of one rank. It runs alone, because a trace would include the time spent suspended."""
+    flags = [
+        "--profile",
+        "--max_steps=6",
+        f"--global_batch_size={work.micro_batch_size}",
+        "--output_dir=traced",
+    ]
     subprocess.run(["zrun", "train.cfg", *flags], cwd=folder, check=True, capture_output=True)
     units: dict[str, list[float]] = {}
     for event in json.loads((folder / "traced" / "profile.json").read_text())["traceEvents"]:
@@ -64,11 +71,11 @@ def adamw_bandwidth(folder: Path, work: Workload) -> float:
 
 
 def figures_of(group: str, runs: dict[str, Run], work: Workload, folder: Path) -> list[Figure]:
-    def speed(side: str, *others: str) -> float:
-        return runs[side].tokens_per_second / max(runs[other].tokens_per_second for other in others)
+    def speed(trainer: str, *others: str) -> float:
+        return runs[trainer].tokens_per_second / max(runs[other].tokens_per_second for other in others)
 
-    def memory(side: str, other: str) -> float:
-        return runs[side].peak_bytes / runs[other].peak_bytes
+    def memory(trainer: str, other: str) -> float:
+        return runs[trainer].peak_bytes / runs[other].peak_bytes
 
     if group == "stage2":
         return [
@@ -100,17 +107,17 @@ def figures_of(group: str, runs: dict[str, Run], work: Workload, folder: Path) -
 
 
 def print_runs(runs: dict[str, Run], work: Workload) -> None:
-    for side, run in runs.items():
+    for trainer, run in runs.items():
         gflops = run.tokens_per_second / work.step_tokens * work.step_flops() / 1e9
         memory = f"{run.peak_bytes / 2**20:8,.0f} MiB" if run.losses else ""
-        print(f"  {side:20}{run.tokens_per_second:9,.1f} tokens/s{gflops:8.1f} GFLOP/s{memory}")
+        print(f"  {trainer:20}{run.tokens_per_second:9,.1f} tokens/s{gflops:8.1f} GFLOP/s{memory}")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev bench train", description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
-    parser.add_argument("--any-instructions", action="store_true", help="do not limit the sides to AVX2")
+    parser.add_argument("--any-instructions", action="store_true", help="do not limit the trainers to AVX2")
     parser.add_argument("--chart", type=Path, help="also draw the speeds into this SVG file")
     arguments = parser.parse_args()
     use_one_thread(avx2_only=not arguments.any_instructions)
@@ -131,7 +138,7 @@ def main() -> int:
                 if group != "variants":
                     best = runs.pop("sgemm").tokens_per_second
                     shares.setdefault(shape, {}).update(
-                        {side: run.tokens_per_second / best for side, run in runs.items()}
+                        {trainer: run.tokens_per_second / best for trainer, run in runs.items()}
                     )
     if arguments.chart:
         write_chart(arguments.chart, shares)

@@ -24,7 +24,7 @@ TARGET_RATIO = 1.0
 DOCUMENT_LINES = 40
 BATCH_DOCUMENTS = 1000
 LLAMA2_TOKENS = 32_000
-ROW_TOKENS = 1 << 16  # More than any document has.
+SEQUENCE_LEN = 1 << 16  # More than any document has.
 CORES = len(os.sched_getaffinity(0))
 MODEL_CONFIG = Path(__file__).parents[1] / "examples" / "tiny-llama" / "config.json"
 PREVIEW = ["zrun", "preview", "train.cfg", "--json"]
@@ -41,7 +41,7 @@ def source_lines() -> Iterator[str]:
 
 
 def random_lines() -> Iterator[str]:
-    """Words of random letters, which leave a cache of words nothing to remember."""
+    """Words of random letters, so that a tokenizer's word cache never hits."""
     generator = random.Random(0)
     while True:
         yield " ".join(
@@ -71,7 +71,7 @@ def prepare(folder: Path, tokenizer_file: str, documents: list[str]) -> None:
         "base_model": "model",
         "datasets": [{"path": "rows.jsonl", "type": "completion"}],
         "dataset_prepared_path": "cache",
-        "sequence_len": ROW_TOKENS,
+        "sequence_len": SEQUENCE_LEN,
         "threads": CORES,
         "learning_rate": 1e-4,
         "output_dir": "out",
@@ -105,18 +105,18 @@ def ids_are_equal(folder: Path) -> bool:
 
 
 def time_zrun(folder: Path) -> float:
-    """The whole process. It has written the cache when it first prints, and a closed pipe then ends it."""
+    """Times the whole process. The cache is written before the first output; a closed pipe then ends zrun."""
     shutil.rmtree(folder / "cache")
     start = time.perf_counter()
     with subprocess.Popen(PREVIEW, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as zrun:
         assert zrun.stdout
         if not zrun.stdout.read(1):
-            sys.exit("zrun printed no rows")
+            sys.exit("zrun preview printed no samples")
     return time.perf_counter() - start
 
 
 def time_library(folder: Path) -> float:
-    """Without Python's start, and without turning the ids into lists or writing them."""
+    """Leaves out Python's start-up, and neither converts the ids to lists nor writes them."""
     start = time.perf_counter()
     for _ in library_batches(Tokenizer.from_file(str(folder / "model" / "tokenizer.json")), folder):
         pass
@@ -129,8 +129,8 @@ def describe(rates: list[float]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev bench tokenize", description=__doc__)
-    parser.add_argument("--megabytes", type=float, default=20, help="of each text")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each side, taken in turn")
+    parser.add_argument("--megabytes", type=float, default=20, help="the size of each text")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each program, which alternate")
     arguments = parser.parse_args()
     os.environ.update(RAYON_NUM_THREADS=str(CORES), TOKENIZERS_PARALLELISM="true")
 
@@ -153,7 +153,7 @@ def main() -> int:
             equal = ids_are_equal(folder)
             runs = [(time_zrun(folder), time_library(folder)) for _ in range(arguments.repeats)]
         ours, theirs = (
-            [arguments.megabytes / seconds for seconds in side] for side in zip(*runs, strict=True)
+            [arguments.megabytes / seconds for seconds in times] for times in zip(*runs, strict=True)
         )
         ratio = statistics.median(ours) / statistics.median(theirs)
         ids = "equal" if equal else "DIFFER"

@@ -20,7 +20,7 @@ WORKLOADS = {"15.7M": Workload(SMALL, timed_steps=12), "135M": Workload(SMOLLM2,
 
 @dataclass
 class Run:
-    tokens: int  # Of a step.
+    tokens: int  # In one step.
     losses: list[float]
     seconds: list[float]  # Of the timed steps.
     step_seconds: list[float]
@@ -31,14 +31,14 @@ class Run:
         return rate, 1000 * statistics.mean(self.step_seconds), self.peak_bytes / 2**20
 
 
-def launch(side: str, work: Workload) -> Run:
+def launch(trainer: str, work: Workload) -> Run:
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
     torchrun += [f"--master-port={port}", f"--nproc-per-node={RANKS}"]
-    launcher = ["mpirun", "-np", str(RANKS), sys.executable] if side.endswith("mpirun") else torchrun
+    launcher = ["mpirun", "-np", str(RANKS), sys.executable] if trainer.endswith("mpirun") else torchrun
     with tempfile.TemporaryDirectory() as folder:
-        given = json.dumps(asdict(work) | {"deepspeed": side == PEER, "folder": folder})
+        given = json.dumps(asdict(work) | {"deepspeed": trainer == PEER, "folder": folder})
         command = [*launcher, str(Path(__file__).with_name("torch_optimizer_rank.py")), given]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode != 0:
@@ -48,7 +48,7 @@ def launch(side: str, work: Workload) -> Run:
     def across_ranks(field: str) -> list[tuple[float, ...]]:
         return list(zip(*(rank[field] for rank in ranks), strict=True))
 
-    # The last rank to reach a step has waited for no other in it.
+    # The shortest optimizer step is that of the last rank to arrive, which waited for no other rank.
     return Run(
         work.step_tokens,
         list(map(statistics.mean, across_ranks("losses"))),
@@ -59,48 +59,48 @@ def launch(side: str, work: Workload) -> Run:
 
 
 def report(runs: dict[str, list[Run]]) -> bool:
-    def medians(side: str) -> list[float]:
-        return [statistics.median(column) for column in zip(*map(Run.figures, runs[side]), strict=True)]
+    def medians(trainer: str) -> list[float]:
+        return [statistics.median(column) for column in zip(*map(Run.figures, runs[trainer]), strict=True)]
 
     peer_rate, peer_step_ms, peer_mib = medians(PEER)
     verdicts = {}
-    print(f"{'':21}{'tokens/s':>9}{'range':>16}{'ratio':>7}{'step, ms':>10}{'quicker':>9}", end="")
+    print(f"{'':21}{'tokens/s':>9}{'range':>16}{'ratio':>7}{'step, ms':>10}{'speedup':>9}", end="")
     print(f"{'peak, MiB':>11}{'share':>7}{'loss gap':>10}")
-    for side, repeats in runs.items():
-        rate, step_ms, mib = medians(side)
+    for trainer, repeats in runs.items():
+        rate, step_ms, mib = medians(trainer)
         rates = [run.figures()[0] for run in repeats]
         pairs = (pair for run in repeats for pair in zip(run.losses, runs[PEER][0].losses, strict=True))
         gap = max(abs(got / want - 1) for got, want in pairs)
         spread = f"{min(rates):,.0f} to {max(rates):,.0f}"
-        print(f"{side:21}{rate:9,.0f}{spread:>16}{rate / peer_rate:7.2f}{step_ms:10.1f}", end="")
+        print(f"{trainer:21}{rate:9,.0f}{spread:>16}{rate / peer_rate:7.2f}{step_ms:10.1f}", end="")
         print(f"{peer_step_ms / step_ms:9.1f}{mib:11,.0f}{mib / peer_mib:7.2f}{gap:10.0e}")
-        if side != PEER:
+        if trainer != PEER:
             checks = {
                 "speed": rate >= peer_rate,
                 "memory": mib < peer_mib,
                 "step": STEP_RATIO_TARGET * step_ms <= peer_step_ms,
                 "losses": gap <= LOSS_TOLERANCE,
             }
-            verdicts[side] = [name for name, holds in checks.items() if not holds]
+            verdicts[trainer] = [name for name, holds in checks.items() if not holds]
     print(
-        f"targets: DeepSpeed's speed, less memory, a step {STEP_RATIO_TARGET} times as quick, the same losses"
+        f"targets: DeepSpeed's speed, less memory, a step {STEP_RATIO_TARGET} times as fast, the same losses"
     )
-    for side, missed in verdicts.items():
-        print(f"{side}: {'MISSED ' + ', '.join(missed) if missed else 'met'}")
+    for trainer, missed in verdicts.items():
+        print(f"{trainer}: {'MISSED ' + ', '.join(missed) if missed else 'met'}")
     return not any(verdicts.values())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev bench torch", description=__doc__)
     parser.add_argument("--shape", choices=WORKLOADS, default="15.7M")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each side, taken in turn")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each optimizer, which alternate")
     arguments = parser.parse_args()
     os.environ.update(ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo"})
     runs: dict[str, list[Run]] = {PEER: [], "ZeroAdamW, mpirun": [], "ZeroAdamW, torchrun": []}
     for repeat in range(arguments.repeats):
         print(f"run {repeat + 1} of {arguments.repeats}", file=sys.stderr)
-        for side, results in runs.items():
-            results.append(launch(side, WORKLOADS[arguments.shape]))
+        for trainer, results in runs.items():
+            results.append(launch(trainer, WORKLOADS[arguments.shape]))
     return 0 if report(runs) else 1
 
 

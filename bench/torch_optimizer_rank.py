@@ -1,4 +1,4 @@
-"""One rank of torch_optimizer.py, on either side."""
+"""One rank of torch_optimizer.py, under ZeroAdamW or DeepSpeed."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-# Both sides import the same, so that their memory differs by what they do.
+# Both optimizers get the same imports, so that the imports do not count in the comparison of memory.
 import deepspeed_peer  # noqa: F401 (sets DeepSpeed up for CPUs)
 
 # isort: split
@@ -21,14 +21,14 @@ from workloads import LEARNING_RATE
 from zrun.torch import ZeroAdamW
 
 # The module to call, the backward pass, and the step with its clipping.
-Side = tuple[Any, Callable[[Any], object], Callable[[], object]]
+Trainer = tuple[Any, Callable[[Any], object], Callable[[], object]]
 
 
-def under_deepspeed(model: Any, rows: int) -> Side:
+def under_deepspeed(model: Any, micro_batch_size: int) -> Trainer:
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, weight_decay=0, fused=True)
     buckets = {"reduce_bucket_size": 5_000_000, "allgather_bucket_size": 5_000_000}
     config = {
-        "train_micro_batch_size_per_gpu": rows,
+        "train_micro_batch_size_per_gpu": micro_batch_size,
         "gradient_clipping": 1.0,
         "zero_optimization": {"stage": 2, **buckets},
     }
@@ -36,7 +36,7 @@ def under_deepspeed(model: Any, rows: int) -> Side:
     return engine, engine.backward, engine.step
 
 
-def under_zero_adamw(model: Any) -> Side:
+def under_zero_adamw(model: Any) -> Trainer:
     optimizer = ZeroAdamW(model, lr=LEARNING_RATE, weight_decay=0)
 
     def step() -> None:
@@ -51,12 +51,14 @@ def main(job: dict[str, Any]) -> None:
     torch.manual_seed(0)
     model = LlamaForCausalLM(LlamaConfig(**job["shape"]))
     module, backward, step = (
-        under_deepspeed(model, job["rows"]) if job["deepspeed"] else under_zero_adamw(model)
+        under_deepspeed(model, job["micro_batch_size"]) if job["deepspeed"] else under_zero_adamw(model)
     )
     torch.manual_seed(1 + rank)
     losses, seconds, step_seconds = [], [], []
     steps = job["warmup_steps"] + job["timed_steps"]
-    for batch in torch.randint(model.config.vocab_size, (steps, job["rows"], job["row_tokens"])):
+    for batch in torch.randint(
+        model.config.vocab_size, (steps, job["micro_batch_size"], job["sequence_len"])
+    ):
         start = time.perf_counter()
         loss = module(input_ids=batch, labels=batch, use_cache=False).loss
         backward(loss)

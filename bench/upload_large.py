@@ -1,4 +1,4 @@
-"""Uploads one very large file to the test hub with two kills on the way, on each transport."""
+"""Uploads one very large file to the test hub over each transport, and kills zupload twice on the way."""
 
 import argparse
 import sys
@@ -15,7 +15,7 @@ RESENT_TARGET_BYTES = 256e6
 KILLS = 2
 
 
-def has_come_as_far_as(hub: Hub, wanted_bytes: float) -> bool:
+def has_received(hub: Hub, wanted_bytes: float) -> bool:
     return received_bytes(hub) >= wanted_bytes
 
 
@@ -28,10 +28,10 @@ def survives(path: Path, digest: str, transport: str, connection_rate: float) ->
         for run in range(1, KILLS + 2):
             kill_at_bytes = size * run / (KILLS + 1) if run <= KILLS else float("inf")
             cost = measure(
-                ["zupload", str(path), REPO], environment, partial(has_come_as_far_as, hub, kill_at_bytes)
+                ["zupload", str(path), REPO], environment, partial(has_received, hub, kill_at_bytes)
             )
             if cost.status != (-9 if run <= KILLS else 0):
-                raise SystemExit(f"zupload ended with {cost.status}:\n{cost.output}")
+                raise SystemExit(f"zupload exited with status {cost.status}:\n{cost.output}")
             kept = next((line for line in cost.output.splitlines() if "earlier run" in line), "")
             print(
                 f"{transport} run {run}: {cost.wall_s:.0f} s, peak {cost.peak_bytes / 1e6:.0f} MB  {kept}",
@@ -44,13 +44,13 @@ def survives(path: Path, digest: str, transport: str, connection_rate: float) ->
             is_verified = hub.xet_hash(REPO, path.name) == hf_xet.hash_files([str(path)])[0].hash
         else:
             is_verified = digest not in hub.unverified
-        is_whole = is_verified and hub.files(REPO) == {path.name: digest} and not hub.violations
+        is_intact = is_verified and hub.files(REPO) == {path.name: digest} and not hub.violations
         resent_bytes = received_bytes(hub) - size  # With the xorbs' headers, which are 0.012%.
         parts = sum(request.kind in BULK for request in hub.requests)
     peak_bytes = max(cost.peak_bytes for cost in costs)
-    passed = is_whole and peak_bytes <= MEMORY_TARGET_BYTES and resent_bytes <= KILLS * RESENT_TARGET_BYTES
+    passed = is_intact and peak_bytes <= MEMORY_TARGET_BYTES and resent_bytes <= KILLS * RESENT_TARGET_BYTES
     print(
-        f"{'met' if passed else 'MISSED'}: {transport}, {'verified' if is_whole else 'NOT VERIFIED'}, "
+        f"{'met' if passed else 'MISSED'}: {transport}, {'verified' if is_intact else 'NOT VERIFIED'}, "
         f"{parts:,} requests, {resent_bytes / 1e6:.0f} MB sent twice in {KILLS} kills, "
         f"peak {peak_bytes / 1e6:.0f} MB, {sum(cost.cpu_s for cost in costs):.0f} CPU seconds"
     )
@@ -60,7 +60,7 @@ def survives(path: Path, digest: str, transport: str, connection_rate: float) ->
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev bench large", description=__doc__)
     parser.add_argument(
-        "--gigabytes", type=float, default=22.2, help="the file's size; TMPDIR needs that room"
+        "--gigabytes", type=float, default=22.2, help="the file's size; TMPDIR needs that much space"
     )
     parser.add_argument(
         "--connection-rate", type=float, default=24e6, help="bytes a second on each connection"

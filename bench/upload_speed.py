@@ -28,7 +28,7 @@ class Files:
 
 
 @dataclass
-class Side:
+class Uploader:
     program: str
     connection_rate: float | None = None
     slow_connection_factor: float | None = None
@@ -55,12 +55,14 @@ def upload_to(hub: Hub, home: Path, program: str, files: Files, transport: str) 
     return cost
 
 
-def upload(side: Side, files: Files, transport: str) -> Cost:
+def upload(uploader: Uploader, files: Files, transport: str) -> Cost:
     settings = Settings(
-        discard=True, connection_rate=side.connection_rate, slow_connection_factor=side.slow_connection_factor
+        discard=True,
+        connection_rate=uploader.connection_rate,
+        slow_connection_factor=uploader.slow_connection_factor,
     )
     with tempfile.TemporaryDirectory() as scratch, Hub(Path(scratch) / "hub", settings) as hub:
-        return upload_to(hub, Path(scratch) / "home", side.program, files, transport)
+        return upload_to(hub, Path(scratch) / "home", uploader.program, files, transport)
 
 
 def count_requests(program: str, files: Files, transport: str) -> float:
@@ -87,8 +89,8 @@ def megabytes_for_edits(program: str, seed: int) -> float:
         return received_bytes(hub) / 1e6
 
 
-def take_turns(sides: list[Side], files: Files, transport: str, repeats: int) -> list[list[Cost]]:
-    rounds = [[upload(side, files, transport) for side in sides] for _ in range(repeats)]
+def alternate(uploaders: list[Uploader], files: Files, transport: str, repeats: int) -> list[list[Cost]]:
+    rounds = [[upload(uploader, files, transport) for uploader in uploaders] for _ in range(repeats)]
     return [list(costs) for costs in zip(*rounds, strict=True)]
 
 
@@ -114,23 +116,25 @@ def compare_cpu(scratch: Path, repeats: int) -> list[bool]:
     for kind, transports in {"noise": ["xet", "lfs"], "bf16": ["xet"]}.items():
         files = make_files(scratch / kind, 1, 10**9, kind)
         for transport in transports:
-            sides = take_turns([Side("zupload"), Side("hf")], files, transport, repeats)
-            ours, theirs = ([cost.cpu_s for cost in costs] for costs in sides)
+            uploaders = alternate([Uploader("zupload"), Uploader("hf")], files, transport, repeats)
+            ours, theirs = ([cost.cpu_s for cost in costs] for costs in uploaders)
             results.append(report_ratio(f"  {transport}, {kind}", ours, theirs, CPU_TARGETS[transport]))
-            peaks = (f"{max(cost.peak_bytes for cost in costs) / 1e6:.0f}" for costs in sides)
+            peaks = (f"{max(cost.peak_bytes for cost in costs) / 1e6:.0f}" for costs in uploaders)
             print(f"{'    peak MB':34}" + "".join(f"{peak:>24}" for peak in peaks))
     return results
 
 
 def compare_wall(scratch: Path, repeats: int) -> list[bool]:
     files = make_files(scratch / "five", 5, 64 * 10**6, "noise")
-    sides = [
-        Side("zupload", CONNECTION_RATE),
-        Side("hf", CONNECTION_RATE),
-        Side("zupload", CONNECTION_RATE, 10),
+    uploaders = [
+        Uploader("zupload", CONNECTION_RATE),
+        Uploader("hf", CONNECTION_RATE),
+        Uploader("zupload", CONNECTION_RATE, 10),
     ]
     seconds = {
-        transport: [[cost.wall_s for cost in costs] for costs in take_turns(sides, files, transport, repeats)]
+        transport: [
+            [cost.wall_s for cost in costs] for costs in alternate(uploaders, files, transport, repeats)
+        ]
         for transport in CPU_TARGETS
     }
     print(
@@ -160,7 +164,7 @@ def compare_traffic(scratch: Path, repeats: int) -> list[bool]:
 def main() -> int:
     comparisons = {"cpu": compare_cpu, "wall": compare_wall, "traffic": compare_traffic}
     parser = argparse.ArgumentParser(prog="./dev bench upload", description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each side, taken in turn")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each program, which alternate")
     parser.add_argument("--only", choices=comparisons, help="run one of the comparisons")
     options = parser.parse_args()
     chosen = [compare for name, compare in comparisons.items() if options.only in (None, name)]

@@ -26,8 +26,8 @@ class Shape:
     tie_word_embeddings: bool
 
     def layer_matrix_elements(self) -> int:
-        kv_width = self.hidden_size // self.num_attention_heads * self.num_key_value_heads
-        return self.hidden_size * (2 * self.hidden_size + 2 * kv_width + 3 * self.intermediate_size)
+        kv_size = self.hidden_size // self.num_attention_heads * self.num_key_value_heads
+        return self.hidden_size * (2 * self.hidden_size + 2 * kv_size + 3 * self.intermediate_size)
 
     def parameters(self) -> int:
         layer = self.layer_matrix_elements() + 2 * self.hidden_size
@@ -44,24 +44,24 @@ class Workload:
     shape: Shape
     timed_steps: int
     warmup_steps: int = 3
-    row_tokens: int = 256
-    rows: int = 2  # Of a micro-batch.
-    micro_batches: int = 1  # Of a rank in a step.
+    sequence_len: int = 256
+    micro_batch_size: int = 2
+    micro_batches: int = 1  # For each rank in a step.
     lora_rank: int = 0
 
     @property
     def step_tokens(self) -> int:
-        return RANKS * self.micro_batches * self.rows * self.row_tokens
+        return RANKS * self.micro_batches * self.micro_batch_size * self.sequence_len
 
     def step_flops(self) -> int:
-        """Of the products alone, without the masked half of attention or anything that is computed twice."""
+        """Counts only matmuls, without the masked half of attention and without recomputation."""
         shape = self.shape
-        layer = shape.layer_matrix_elements() + shape.hidden_size * self.row_tokens
-        head = shape.hidden_size * shape.vocab_size * (self.row_tokens - 1) // self.row_tokens
+        layer = shape.layer_matrix_elements() + shape.hidden_size * self.sequence_len
+        head = shape.hidden_size * shape.vocab_size * (self.sequence_len - 1) // self.sequence_len
         return 6 * self.step_tokens * (shape.num_hidden_layers * layer + head)
 
     def write(self, folder: Path) -> None:
-        """The weights and rows that all sides read, and each side's settings."""
+        """Writes the weights, samples and settings that zrun and all baselines read."""
         torch.manual_seed(0)
         logging.disable_progress_bar()
         model = LlamaForCausalLM(LlamaConfig(**asdict(self.shape)))
@@ -69,8 +69,8 @@ class Workload:
         if self.lora_rank:
             lora = LoraConfig(r=self.lora_rank, lora_alpha=2 * self.lora_rank, target_modules="all-linear")
             get_peft_model(model, lora).save_pretrained(folder / "adapter", save_embedding_layers=False)
-        row_count = (self.warmup_steps + self.timed_steps) * self.step_tokens // self.row_tokens
-        rows = torch.randint(self.shape.vocab_size, (row_count, self.row_tokens)).tolist()
+        sample_count = (self.warmup_steps + self.timed_steps) * self.step_tokens // self.sequence_len
+        rows = torch.randint(self.shape.vocab_size, (sample_count, self.sequence_len)).tolist()
         (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
         config = {
             "base_model": "model",
@@ -79,9 +79,9 @@ class Workload:
             "device": "cpu",
             "bf16": False,
             "threads": 1,
-            "sequence_len": self.row_tokens,
-            "micro_batch_size": self.rows,
-            "global_batch_size": self.step_tokens // self.row_tokens,
+            "sequence_len": self.sequence_len,
+            "micro_batch_size": self.micro_batch_size,
+            "global_batch_size": self.step_tokens // self.sequence_len,
             "learning_rate": LEARNING_RATE,
             "lr_scheduler": "constant",
             "logging_steps": 1,

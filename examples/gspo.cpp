@@ -2,8 +2,7 @@
 //
 //   mpirun -np 2 gspo examples/tiny-llama FOLDER 50
 //
-// Run it again with more than these 50 steps, on any number of ranks, and it goes on as if it had not
-// stopped.
+// Run it again with more steps, on any number of ranks, and it resumes exactly where it stopped.
 
 #include <zrun/model.h>
 
@@ -21,7 +20,7 @@ double reward_for(const std::string& text) {
   return static_cast<double>(std::ranges::count(text, 'e')) / static_cast<double>(text.size());
 }
 
-// Samples from the current weights, learns from that, and returns the mean reward.
+// Samples from the current weights, trains on the samples, and returns the mean reward.
 double improve(zrun::Model& model, const std::vector<zrun::Tokens>& prompts) {
   const std::vector<zrun::Sequence> sequences = model.sample(prompts, {.max_new_tokens = 4});
   std::vector<double> rewards(sequences.size());
@@ -39,7 +38,7 @@ double improve(zrun::Model& model, const std::vector<zrun::Tokens>& prompts) {
 
 void train(const std::string& base_model, const std::string& folder, int64_t steps) {
   zrun::Job job({.notify = [](const std::string& line) { std::cerr << line << '\n'; }});
-  // A trained model does without reinit_weights, and needs a far lower learning rate.
+  // For a pretrained model, remove reinit_weights and use a far lower learning rate.
   zrun::Model model(
       job, base_model,
       {.sequence_len = 32, .micro_batch_size = 6, .sampling_batch_size = 16, .reinit_weights = true});

@@ -14,7 +14,7 @@ double mean_of(const Values& values) {
   return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
 }
 
-// How far each reward lies from those of its group: the `group_size` neighbouring responses to one prompt.
+// Standardizes each reward within its group, which is `group_size` consecutive responses to one prompt.
 inline std::vector<double> advantages_of(std::span<const double> rewards, std::size_t group_size) {
   std::vector<double> advantages;
   for (std::size_t first = 0; first < rewards.size(); first += group_size) {
@@ -30,7 +30,7 @@ inline std::vector<double> advantages_of(std::span<const double> rewards, std::s
 
 struct Loss {
   double value = 0;
-  zrun::TokenValues derivatives;  // By each log-probability.
+  zrun::TokenValues derivatives;  // With respect to each log-probability.
 };
 
 // The mean of -min(q A, clip(q) A), where q is the geometric mean of a response's probability ratios.

@@ -1,8 +1,8 @@
-// A two-layer network with its own backward pass learns sin(3x). zrun shards, steps and saves it.
+// A two-layer network with its own backward pass learns sin(3x). zrun shards, updates and saves it.
 //
 //   mpirun -np 3 own_model FOLDER STEPS [STAGE]
 //
-// Run it again with more steps, on any number of ranks, and it goes on from its last checkpoint.
+// Run it again with more steps, on any number of ranks, and it resumes from its last checkpoint.
 
 #include <zrun/optimizer.h>
 
@@ -13,7 +13,7 @@
 
 namespace {
 
-constexpr int width = 64;
+constexpr int hidden_size = 64;
 constexpr int batch_size = 60;
 constexpr int hidden_unit = 0;
 constexpr int output_unit = 1;
@@ -31,38 +31,38 @@ void draw_weights(zrun::Optimizer& optimizer) {
     for (float& value : values) value = std::normal_distribution<float>(0, deviation)(generator);
     return values;
   };
-  const Vector slopes = draw(width, 2);
-  const Vector offsets = draw(width, 1);
-  const Vector mix = draw(width, 0.1F);
+  const Vector slopes = draw(hidden_size, 2);
+  const Vector offsets = draw(hidden_size, 1);
+  const Vector mix = draw(hidden_size, 0.1F);
   optimizer.set_weights(hidden_unit, std::array{values_of(slopes), values_of(offsets)});
   optimizer.set_weights(output_unit, std::array{values_of(mix)});
 }
 
 // y = sum of mix * tanh(slopes * x + offsets). Returns this rank's part of the batch's mean squared error.
 double add_gradients(zrun::Optimizer& optimizer, const Vector& inputs) {
-  // In stage 3 a unit's weights last only until the next unit's are asked for.
+  // In stage 3, a unit's weights are valid only until the next call of weights().
   const std::vector<zrun::Values> first = optimizer.weights(hidden_unit);
-  std::vector<Vector> hidden(inputs.size(), Vector(width));
-  for (size_t row = 0; row < inputs.size(); ++row) {
-    for (int i = 0; i < width; ++i) {
-      hidden[row][i] = std::tanh((floats(first[0])[i] * inputs[row]) + floats(first[1])[i]);
+  std::vector<Vector> hidden(inputs.size(), Vector(hidden_size));
+  for (size_t sample = 0; sample < inputs.size(); ++sample) {
+    for (int i = 0; i < hidden_size; ++i) {
+      hidden[sample][i] = std::tanh((floats(first[0])[i] * inputs[sample]) + floats(first[1])[i]);
     }
   }
 
   const float* mix = floats(optimizer.weights(output_unit)[0]);
-  Vector d_mix(width);
-  Vector d_slopes(width);
-  Vector d_offsets(width);
+  Vector d_mix(hidden_size);
+  Vector d_slopes(hidden_size);
+  Vector d_offsets(hidden_size);
   double loss = 0;
-  for (size_t row = 0; row < inputs.size(); ++row) {
-    float error = -std::sin(3 * inputs[row]);
-    for (int i = 0; i < width; ++i) error += mix[i] * hidden[row][i];
+  for (size_t sample = 0; sample < inputs.size(); ++sample) {
+    float error = -std::sin(3 * inputs[sample]);
+    for (int i = 0; i < hidden_size; ++i) error += mix[i] * hidden[sample][i];
     loss += error * error / batch_size;
     const float d_output = 2 * error / batch_size;
-    for (int i = 0; i < width; ++i) {
-      const float d_sum = d_output * mix[i] * (1 - (hidden[row][i] * hidden[row][i]));
-      d_mix[i] += d_output * hidden[row][i];
-      d_slopes[i] += d_sum * inputs[row];
+    for (int i = 0; i < hidden_size; ++i) {
+      const float d_sum = d_output * mix[i] * (1 - (hidden[sample][i] * hidden[sample][i]));
+      d_mix[i] += d_output * hidden[sample][i];
+      d_slopes[i] += d_sum * inputs[sample];
       d_offsets[i] += d_sum;
     }
   }
@@ -75,17 +75,18 @@ double add_gradients(zrun::Optimizer& optimizer, const Vector& inputs) {
 Vector inputs_for(int64_t step, const zrun::Job& job) {
   std::mt19937_64 generator(step);
   Vector own;
-  for (int row = 0; row < batch_size; ++row) {
+  for (int sample = 0; sample < batch_size; ++sample) {
     const float input = std::uniform_real_distribution<float>(-1, 1)(generator);
-    if (row % job.ranks() == job.rank()) own.push_back(input);
+    if (sample % job.ranks() == job.rank()) own.push_back(input);
   }
   return own;
 }
 
 void train(const std::string& folder, int64_t steps, int stage) {
   zrun::Job job({.notify = [](const std::string& line) { std::cerr << line << '\n'; }});
-  const std::vector<zrun::UnitShapes> units{{{"hidden.weight", {width, 1}}, {"hidden.bias", {width}}},
-                                            {{"output.weight", {1, width}}}};
+  const std::vector<zrun::UnitShapes> units{
+      {{"hidden.weight", {hidden_size, 1}}, {"hidden.bias", {hidden_size}}},
+      {{"output.weight", {1, hidden_size}}}};
   zrun::Optimizer optimizer(job, units, {.stage = stage});
   if (!optimizer.resume(folder)) draw_weights(optimizer);
 

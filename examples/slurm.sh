@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains on several nodes, and goes on after pre-emption, the time limit or a lost node:
+# Trains on several nodes, and resumes after pre-emption, the time limit or a lost node:
 #
 #   sbatch examples/slurm.sh train.cfg [--key=value ...]
 #
@@ -14,18 +14,18 @@
 #SBATCH --open-mode=append
 set -u
 
-# srun also reports 143 when it ends the ranks because MPI failed to start, which a restart may never mend.
-most_restarts=50
+# srun also reports 143 when it ends the ranks because MPI failed to start, which a restart may never fix.
+max_restarts=50
 
-# Pre-emption sends SIGTERM. The ranks save a checkpoint on it, and this script must outlive them.
+# Pre-emption sends SIGTERM. The ranks then save a checkpoint, and this script must outlive them.
 trap '' TERM
 srun --kill-on-bad-exit zrun "$@" --auto_resume_from_checkpoints=true
 status=$?
 
-# 143 follows the checkpoint on pre-emption, 138 the one before the time limit, and 75 a lost rank. Slurm would take
-# any of them for the job's end. A job that it has cancelled, or requeued itself, no longer counts as running.
+# zrun exits with 143 after pre-emption, 138 before the time limit, and 75 after losing a rank. Slurm would treat each
+# as the end of the job, so requeue it. A job that Slurm has cancelled or already requeued is no longer RUNNING.
 if [[ $status =~ ^(143|138|75)$ && $(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T) == RUNNING ]] &&
-  ((${SLURM_RESTART_COUNT:-0} < most_restarts)); then
+  ((${SLURM_RESTART_COUNT:-0} < max_restarts)); then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit $status

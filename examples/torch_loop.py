@@ -3,7 +3,7 @@
     mpirun -np 2 python torch_loop.py out/loop
     torchrun --nproc-per-node 3 torch_loop.py out/loop --steps 60
 
-The second command goes on from the first one's checkpoint.
+The second command resumes from the first one's checkpoint.
 """
 
 import argparse
@@ -15,14 +15,14 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from zrun.torch import ZeroAdamW
 
-ROWS = 4
-ROW_TOKENS = 64
+MICRO_BATCH_SIZE = 4
+SEQUENCE_LEN = 64
 
 
 def batch_for(step: int, rank: int, text: torch.Tensor) -> torch.Tensor:
     generator = torch.Generator().manual_seed(1_000_000 * step + rank)
-    starts = torch.randint(len(text) - ROW_TOKENS, (ROWS, 1), generator=generator)
-    return text[starts + torch.arange(ROW_TOKENS)]
+    starts = torch.randint(len(text) - SEQUENCE_LEN, (MICRO_BATCH_SIZE, 1), generator=generator)
+    return text[starts + torch.arange(SEQUENCE_LEN)]
 
 
 def main() -> None:

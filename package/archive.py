@@ -33,7 +33,7 @@ def add_launcher(mpi: Path) -> list[Path]:
 
 
 def bundle(top: Path) -> None:
-    # MPI's libraries have a folder of their own, or a program that links zrun would get them for its own MPI.
+    # MPI's libraries have a folder of their own, so that they do not replace the MPI of a user's program.
     lib, mpi = top / "lib", top / "libexec" / "mpi"
     mpi_module = lib / "libzrun_mpi.so"
     ours = elf.files_in(top)
@@ -45,7 +45,7 @@ def bundle(top: Path) -> None:
 
     for file in elf.files_in(top):
         uses_mpi = file == mpi_module or file.is_relative_to(mpi)
-        # A cluster's own Open MPI, on LD_LIBRARY_PATH, is the better one.
+        # Prefer the cluster's own Open MPI, if LD_LIBRARY_PATH has one.
         elf.search_in(file, [mpi / "lib", lib] if uses_mpi else [lib], before_environment=file != mpi_module)
 
     certificates = PREFIX / "ssl" / "cacert.pem"

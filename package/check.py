@@ -1,6 +1,6 @@
 """Installs zrun in each way that docs/installing.md describes, and uses it.
 
-The routes through git take the last commit.
+The routes that install from git use the last commit, not the working tree.
 """
 
 import argparse
@@ -32,7 +32,7 @@ MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none
 
 def require(holds: object, promise: str) -> None:
     if not holds:
-        raise SystemExit(f"package: it is not true that {promise}")
+        raise SystemExit(f"package: this check failed: {promise}")
 
 
 def documented_packages(environment: str) -> list[str]:
@@ -58,7 +58,7 @@ def expecting_upload(shell: Shell, source: str, settings: Settings | None = None
 
 
 def upload_without_system_certificates(shell: Shell, bundled: Path, source: str, *command: str) -> None:
-    """Over HTTPS, to a hub that only the package's own list of authorities vouches for."""
+    """Uploads over HTTPS to a hub whose certificate is only in the package's own CA bundle."""
     tls = shell.folder / "certificate.pem", shell.folder / "key.pem"
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=hub -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-out", tls[0], "-keyout", tls[1]], check=True, capture_output=True)
@@ -85,7 +85,7 @@ def run_torch_loop(shell: Shell, mpirun: list[str]) -> None:
     log += shell.run(*torchrun, "torch_loop.py", "out", "--steps", "20")
     steps = re.findall(r"^step (\d+) loss (\S+)", log, re.MULTILINE)
     require(
-        [int(step) for step, _ in steps] == list(range(1, 21)), "torchrun goes on from mpirun's checkpoint"
+        [int(step) for step, _ in steps] == list(range(1, 21)), "torchrun resumes from mpirun's checkpoint"
     )
     require(float(steps[-1][1]) < 0.8 * float(steps[0][1]), "the loss falls")
 
@@ -196,7 +196,8 @@ class Checks:
         shell.run("cmake", "-G", "Ninja", "-S", "zrun", "-B", "alone", "-DZRUN_UPLOADER_ONLY=ON")
         cache = (shell.folder / "alone" / "CMakeCache.txt").read_text()
         require(
-            not re.search(r"^(MPI_|dnnl|CMAKE_CUDA|yaml|pcre2|Parquet)", cache, re.M), "no more is looked for"
+            not re.search(r"^(MPI_|dnnl|CMAKE_CUDA|yaml|pcre2|Parquet)", cache, re.M),
+            "CMake looks for no dependency of training",
         )
         shell.run("cmake", "--build", "alone")
         shell.run("cmake", "--install", "alone", "--prefix", "installed")

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 PREFIX = Path(os.environ["CONDA_PREFIX"]).resolve()
-# Every machine has these, and they must be its own.
+# Every machine has glibc, and a program must use the host's copy.
 GLIBC = re.compile(r"(ld-linux.*|lib(c|dl|m|mvec|pthread|resolv|rt|util))\.so\.\d+")
 
 
@@ -39,7 +39,7 @@ def direct_needs(file: Path) -> list[str]:
 
 
 def needed_libraries(files: Iterable[Path], leaving_out: re.Pattern[str] | None = None) -> dict[str, Path]:
-    """All that the files load from the conda environment, by the name that they ask for."""
+    """The libraries that the files load from the conda environment, directly or not, by their sonames."""
     found: dict[str, Path] = {}
     waiting = list(files)
     while waiting:

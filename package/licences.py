@@ -12,8 +12,8 @@ from elf import PREFIX
 # Their code is compiled into ours, so no file of theirs is copied.
 COMPILED_IN = {"cli11", "libboost-headers", "nanobind", "nlohmann_json"}
 INTRODUCTION = """\
-Besides zrun, this package holds files or code of these conda-forge packages. A folder of each one's name has
-its licence. Its recipe, at https://github.com/conda-forge, names its sources.
+Besides zrun, this package holds files or code of these conda-forge packages. Each package's licence is in
+the folder of its name, and its recipe at https://github.com/conda-forge names its sources.
 
 A build for GPUs also holds NVIDIA's CUDA runtime, under the CUDA Toolkit's licence:
 https://docs.nvidia.com/cuda/eula/

@@ -1,5 +1,5 @@
 #!/bin/sh
-# The archive's mpirun: tells Open MPI where it has been unpacked, and suits it to training.
+# The archive's mpirun: tells Open MPI where it has been unpacked, and sets defaults for training.
 mpi=$(dirname "$(dirname "$(readlink -f "$0")")")/libexec/mpi
 export OPAL_PREFIX="$mpi" PMIX_PREFIX="$mpi" PRTE_PREFIX="$mpi" OMPI_PRTERUN="$mpi/bin/prterun"
 # Rented machines are mostly containers that run as root.

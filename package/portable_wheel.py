@@ -16,7 +16,7 @@ from elf import PREFIX
 from licences import write_licences
 
 MPI = re.compile(r"libmpi\.so.*")
-# A process has room for one unwinder, so the host's comes first. Ours only adds arithmetic that it may lack.
+# A process can have only one unwinder, so the host's is used. Ours adds arithmetic routines that it may lack.
 UNWINDER = "libgcc_s.so.1"
 OLDEST_HOST_UNWINDER = (7, 0)
 

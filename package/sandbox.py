@@ -1,4 +1,4 @@
-"""Runs commands as on a user's machine: outside the checkout, which they cannot see, in new environments."""
+"""Runs commands as on a user's machine: in new environments, and with the checkout hidden."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-# What reaching the package registries may need. Nothing else of the caller's environment is passed on.
+# Variables that may be needed to reach the package registries. No other variable is passed on.
 INHERITED = re.compile(r"HOME|PIP_\w+|\w+_proxy|SSL_CERT_\w+|\w+_CA_BUNDLE|CMAKE_BUILD_PARALLEL_LEVEL", re.I)
 HIDING = 'while [ "$1" != -- ]; do mount -t tmpfs none "$1" || exit; shift; done; shift; exec "$@"'
 
@@ -20,7 +20,9 @@ def run_quietly(
     """Returns standard output, or ends the check."""
     result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, check=False)
     if result.returncode != 0:
-        raise SystemExit(f"{result.stdout}{result.stderr}\npackage: that ended with {result.returncode}")
+        raise SystemExit(
+            f"{result.stdout}{result.stderr}\npackage: the command exited with {result.returncode}"
+        )
     return result.stdout
 
 

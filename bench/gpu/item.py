@@ -11,12 +11,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-# It fails the item once that has its figures: after a wrong kernel is replaced, a run looks right.
+# A warning from zrun fails the item, because a run looks correct once zrun has replaced a wrong kernel.
 WARNINGS_FILE = Path("warnings")
 
 
 class Item:
-    """What an item's function gets. It fails by raising, and is skipped by raising unittest.SkipTest."""
+    """The argument of an item's function, which raises to fail, or raises unittest.SkipTest to skip."""
 
     def __init__(self, rehearses: bool) -> None:
         self.rehearses = rehearses
@@ -41,13 +41,13 @@ class Item:
         require(error <= tolerance, f"{name} is off by {error:.2g}, and {tolerance:g} is allowed")
 
     def shared(self, name: str, make: Callable[[Path], object]) -> Path:
-        """A folder for all items of the part. The first that needs it makes it, whole or not at all."""
+        """A folder for all items of the part. The first item that needs it creates it atomically."""
         folder = self.shared_folder / f"shared-{name}"
         draft = Path(f"making-{name}").resolve()
         if not folder.exists() and not draft.exists():
             draft.mkdir()
             make(draft)
-            if not WARNINGS_FILE.exists():  # Otherwise other kernels may have made it.
+            if not WARNINGS_FILE.exists():  # After a warning, fallback kernels may have made it.
                 draft.rename(folder)
         return folder if folder.exists() else draft
 

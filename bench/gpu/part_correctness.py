@@ -32,7 +32,7 @@ def model_folder(item: Item) -> Path:
 
 
 def job(item: Item, name: str | Path, **changes: Any) -> Job:
-    """Every step takes all rows, so the loss must fall."""
+    """Every step trains on all samples, so the loss must fall."""
     config = {
         "base_model": model_folder(item),
         "datasets": random_inputs.write_rows(rows(item)),
@@ -112,7 +112,7 @@ def lora(item: Item) -> None:
 
 
 def packing(item: Item) -> None:
-    """One pack holds all rows, so the step is the reference's, unless rows attend to each other."""
+    """One pack holds all samples, so the step matches the reference unless samples attend to each other."""
     compare_both_types(item, reference(item), sample_packing=True, micro_batch_size=len(rows(item)))
 
 
@@ -124,7 +124,7 @@ def offload(item: Item) -> None:
 
 
 def int8(item: Item) -> None:
-    """What counts is how far the loss has fallen, which a broken update would not match."""
+    """Compares how far the loss has fallen, which a broken update would get wrong."""
     got = job(item, "int8", optimizer_state="int8", gradient_dtype="bf16").train().logged("loss")
     want = baseline(item)[1]["loss"]
     item.require_close("fall_of_loss", [got[0] - got[-1]], [want[0] - want[-1]], 0.2)

@@ -15,9 +15,13 @@ STEPS = 6
 
 def make_model(item: Item, dtype: torch.dtype) -> torch.nn.Module:
     """At the real size it has several units, and no size is a multiple of a block."""
-    width = 33 if item.rehearses else 3001
+    hidden_size = 33 if item.rehearses else 3001
     torch.manual_seed(0)
-    layers = [layer for _ in range(4) for layer in (torch.nn.Linear(width, width), torch.nn.LayerNorm(width))]
+    layers = [
+        layer
+        for _ in range(4)
+        for layer in (torch.nn.Linear(hidden_size, hidden_size), torch.nn.LayerNorm(hidden_size))
+    ]
     return torch.nn.Sequential(*layers).to(item.torch_device, dtype)
 
 
@@ -82,4 +86,6 @@ def resume(item: Item) -> None:
     first, second = ZeroAdamW(model, **SETTINGS), ZeroAdamW(resumed, **SETTINGS, stage=1, offload_state=True)
     train(model, first, 2)
     second.load(first.save("checkpoints"))
-    require(torch.equal(train(model, first, 2), train(resumed, second, 2)), "a resumed run has other bits")
+    require(
+        torch.equal(train(model, first, 2), train(resumed, second, 2)), "the resumed run's weights differ"
+    )

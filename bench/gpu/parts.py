@@ -7,8 +7,8 @@ from dataclasses import dataclass
 class Part:
     summary: str
     kit_file: str
-    # The functions of the module part_NAME.py, with their timeouts in seconds. An item gets up to as much
-    # again from the time that earlier ones have left, so a part never takes longer than the sum.
+    # The functions of the module part_NAME.py, with their timeouts in seconds. An item may take up to
+    # twice its timeout if earlier items left time over, so a part never takes longer than the sum.
     items: dict[str, int]
 
 
@@ -35,7 +35,7 @@ PARTS = {
         {"two": 60, "three": 35, "five": 45, "killed": 20, "blocking": 20},
     ),
     "speed": Part(
-        "Qwen2.5-1.5B, 7B and an 8B LoRA beside transformers; time by operation; attention in PyTorch",
+        "Qwen2.5-1.5B, 7B and an 8B LoRA against transformers; time by operation; attention in PyTorch",
         "programs",
         {
             "zrun_1_5b": 50,

@@ -1,4 +1,4 @@
-"""Random models of real shapes, adapters and token rows, made with NumPy alone."""
+"""Random models of real shapes, adapters and token sequences, made with NumPy alone."""
 
 import json
 import math

@@ -24,7 +24,7 @@ REHEARSAL_TIMEOUT_SECONDS = 600
 
 
 class Report:
-    """One JSON file, which grows by an entry for each item and is whole at every moment."""
+    """One JSON file, which grows by an entry for each item and is valid at every moment."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -137,13 +137,15 @@ def run_part(options: argparse.Namespace) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench/gpu/run", description=__doc__, allow_abbrev=False)
-    parser.add_argument("part", nargs="?", choices=PARTS, metavar="PART", help="one of those of --list")
+    parser.add_argument("part", nargs="?", choices=PARTS, metavar="PART", help="a part that --list shows")
     parser.add_argument("items", nargs="*", metavar="ITEM", help="only these items of the part")
     parser.add_argument("--list", action="store_true", help="print each part, its file and its time limit")
     parser.add_argument("--kit", type=Path, default=ROOT / "dist" / "gpu-kit", help="the kit's folder")
-    parser.add_argument("--report", type=Path, default=ROOT / "out" / "gpu-report.json", help="is added to")
-    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for each item, in place of its own")
-    parser.add_argument("--rehearse", action="store_true", help="at tiny sizes, on the emulated GPU")
+    parser.add_argument(
+        "--report", type=Path, default=ROOT / "out" / "gpu-report.json", help="the results file"
+    )
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="overrides each item's timeout")
+    parser.add_argument("--rehearse", action="store_true", help="run at tiny sizes on the emulated GPU")
     options = parser.parse_intermixed_args()
     if not options.list and options.part is None:
         parser.error("name a part, or give --list")

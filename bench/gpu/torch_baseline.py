@@ -70,7 +70,7 @@ class Training:
 
 
 def reference_steps(model: Any, rows: list[list[int]], steps: int, learning_rate: float) -> Any:
-    """Each step takes all rows, one at a time, so that no padding or mask is involved."""
+    """Each step takes all samples, one at a time, so that no padding or mask is involved."""
     training = Training(model, learning_rate)
     batches = [torch.tensor([row], device=model.device) for row in rows]
     losses, norms = zip(*(training.step(batches) for _ in range(steps)), strict=True)

@@ -27,7 +27,7 @@ DEFAULTS = {
 
 
 class Process:
-    """One program. All that it prints also goes into the item's log, at once."""
+    """A running program, whose output is copied to the item's log line by line."""
 
     def __init__(self, command: Sequence[str], variables: dict[str, str] | None = None) -> None:
         print("$", *command)

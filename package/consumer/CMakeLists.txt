@@ -15,6 +15,6 @@ target_link_libraries(uploader PRIVATE zrun::hub)
 
 if(TARGET zrun::zrun)
   add_executable(trainer trainer.cpp)
-  # Either would do. Both show that they can share a process.
+  # zrun::zrun alone would do. Linking both libraries shows that they can share a process.
   target_link_libraries(trainer PRIVATE zrun::hub zrun::zrun)
 endif()

@@ -23,7 +23,7 @@ inline void check_counters(const proto::Manifest& manifest) {
   for (const int64_t count :
        {progress.step(), progress.updates(), progress.tokens_total(), progress.tokens_trainable(),
         progress.unlogged_steps(), manifest.run().global_batch_size()}) {
-    expect(count >= 0 && count < INT64_MAX / 2, "counters that a run can go on from");
+    expect(count >= 0 && count < INT64_MAX / 2, "counters that a run can resume from");
   }
   expect(progress.step() * manifest.run().global_batch_size() >= 0, "a count of the samples so far");
 }

@@ -1,10 +1,10 @@
-"""The benchmarks' turns must give each program the machine to itself."""
+"""bench/interleave.py must give each program the machine to itself during its time slice."""
 
 import sys
 
+import interleave
 import psutil
 import pytest
-import turns
 from harness import wait_for
 
 STEPS = 6
@@ -24,11 +24,11 @@ def command(id_file, rank=RANK):
     return [sys.executable, "-c", LAUNCHER, sys.executable, "-c", rank, id_file]
 
 
-def test_a_rank_is_suspended_outside_its_turn(tmp_path):
+def test_a_rank_is_suspended_outside_its_time_slice(tmp_path):
     def is_suspended():
         return psutil.Process(int((tmp_path / "id").read_text())).status() == psutil.STATUS_STOPPED
 
-    program = turns.Program(command("id", RANK + "time.sleep(600)"), tmp_path)
+    program = interleave.Program(command("id", RANK + "time.sleep(600)"), tmp_path)
     try:
         for last_step in (1, STEPS):
             program.run(last_step)
@@ -37,15 +37,21 @@ def test_a_rank_is_suspended_outside_its_turn(tmp_path):
         program.kill()
 
 
-def test_timed_turns_do_not_search_for_processes(tmp_path, monkeypatch):
+def test_timed_slices_do_not_search_for_processes(tmp_path, monkeypatch):
     searches = []
-    search = turns.family_of
-    monkeypatch.setattr(turns, "family_of", lambda launcher: searches.append(launcher) or search(launcher))
-    programs = turns.run_in_turns([command("first"), command("second")], tmp_path, warmup=1, timed=STEPS - 1)
+    search = interleave.process_tree
+    monkeypatch.setattr(
+        interleave, "process_tree", lambda launcher: searches.append(launcher) or search(launcher)
+    )
+    programs = interleave.run_interleaved(
+        [command("first"), command("second")], tmp_path, warmup=1, timed=STEPS - 1
+    )
     assert [len(program.step_ends) for program in programs] == [STEPS, STEPS]
     assert len(searches) == len(set(searches)) == 2
 
 
 def test_a_failure_ends_the_benchmark_with_its_message(tmp_path):
     with pytest.raises(SystemExit, match="out of memory"):
-        turns.run_in_turns([command("first"), command("second", "exit('out of memory')")], tmp_path, 1, 1)
+        interleave.run_interleaved(
+            [command("first"), command("second", "exit('out of memory')")], tmp_path, 1, 1
+        )

@@ -1,7 +1,7 @@
-"""Times several programs in turns of about a second, so that all meet the same machine.
+"""Times several programs in alternating slices of about a second, so that all see the same machine load.
 
-A shared processor's speed moves by a third from one minute to the next, which would hide most differences
-between runs made one after another. Each program is suspended outside its turn, and has its own clock.
+The speed of a shared CPU varies by a third from one minute to the next, which would hide most differences
+between runs made one after another. Each program is suspended outside its slices, and has its own clock.
 """
 
 import contextlib
@@ -17,26 +17,26 @@ from pathlib import Path
 import psutil
 from process_cost import printing_cost, read_cost
 
-TURNS = 40
+SLICES = 40  # For each program.
 
 
-def family_of(process_id: int) -> list[psutil.Process]:
-    """A launcher gives each rank a process group of its own, so no one signal reaches them all."""
+def process_tree(process_id: int) -> list[psutil.Process]:
+    """A launcher gives each rank a process group of its own, so each rank needs its own signal."""
     launcher = psutil.Process(process_id)
     return [launcher, *launcher.children(recursive=True)]
 
 
 class Program:
-    """One that ends each step with a line on standard error that begins with "step".
+    """A program that prints a line beginning with "step" to standard error at the end of each step.
 
-    It must start all its processes before its first turn ends.
+    It must start all its processes before its first slice ends.
     """
 
     def __init__(self, command: Sequence[str], folder: Path) -> None:
         self.step_ends: list[float] = []  # On its own clock.
         self.peak_bytes = 0
         self._messages = b""
-        self._family: list[psutil.Process] = []
+        self._processes: list[psutil.Process] = []
         self._process = subprocess.Popen(
             printing_cost(command),
             cwd=folder,
@@ -47,7 +47,7 @@ class Program:
         self._clock = 0.0
 
     def run(self, last_step: int, seconds: float | None = None) -> None:
-        """Lets it run until that step ends, or for that long."""
+        """Lets the program run until `last_step` ends, or for at most `seconds`."""
         assert self._process.stderr
         messages = self._process.stderr.fileno()
         self._signal(signal.SIGCONT)
@@ -61,8 +61,8 @@ class Program:
             self._messages += text
             ended = (b"\n" + self._messages).count(b"\nstep ") - len(self.step_ends)
             self.step_ends += [self._clock + time.perf_counter() - start] * ended
-        # Only once: a search takes a core for milliseconds, which would count against a side that uses both.
-        self._family = self._family or family_of(self._process.pid)
+        # Search only once: it takes a core for milliseconds, which would slow a program that uses them all.
+        self._processes = self._processes or process_tree(self._process.pid)
         self._signal(signal.SIGSTOP)
         self._clock += time.perf_counter() - start
 
@@ -75,28 +75,30 @@ class Program:
 
     def kill(self) -> None:
         if self._process.poll() is None:
-            self._family = family_of(self._process.pid)
+            self._processes = process_tree(self._process.pid)
             self._signal(signal.SIGKILL)
 
     def _signal(self, number: int) -> None:
-        for member in self._family:
+        for member in self._processes:
             with contextlib.suppress(psutil.NoSuchProcess):  # Also raised if its id has been reused.
                 member.send_signal(number)
 
 
-def run_in_turns(commands: Sequence[Sequence[str]], folder: Path, warmup: int, timed: int) -> list[Program]:
-    """Each warms up alone. A slow one then gets long turns, so that all end at about the same time."""
+def run_interleaved(
+    commands: Sequence[Sequence[str]], folder: Path, warmup: int, timed: int
+) -> list[Program]:
+    """Each program warms up alone. Slower ones get longer slices, so that all end at about the same time."""
     programs: list[Program] = []
     try:
         for command in commands:
             programs.append(Program(command, folder))
             programs[-1].run(warmup)
-        turn_seconds = []
+        slice_seconds = []
         for program in programs:
             before, after = [0, *program.step_ends][-2:]
-            turn_seconds.append((after - before) * timed / TURNS)
+            slice_seconds.append((after - before) * timed / SLICES)
         while any(len(program.step_ends) < warmup + timed for program in programs):
-            for program, seconds in zip(programs, turn_seconds, strict=True):
+            for program, seconds in zip(programs, slice_seconds, strict=True):
                 if len(program.step_ends) < warmup + timed:
                     program.run(warmup + timed, seconds)
         for program in programs:
