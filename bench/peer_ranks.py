@@ -49,12 +49,30 @@ def plain_loop(model: Any, before_last: Callable[[], Any]) -> Step:
     return step
 
 
-def under_ddp(model: Any, micro_batches: int) -> Step:
+def wrap_in_ddp(model: Any, micro_batches: int) -> Any:
     # A static graph cannot begin with a pass that does not reduce.
-    ddp = torch.nn.parallel.DistributedDataParallel(
+    return torch.nn.parallel.DistributedDataParallel(
         model, gradient_as_bucket_view=True, static_graph=micro_batches == 1
     )
+
+
+def under_ddp(model: Any, micro_batches: int) -> Step:
+    ddp = wrap_in_ddp(model, micro_batches)
     return plain_loop(ddp, ddp.no_sync)
+
+
+def under_compiled_ddp(model: Any, micro_batches: int) -> Step:
+    ddp = wrap_in_ddp(model, micro_batches)
+    # Compile inside the rank: a pool of compiler processes would stay behind and be counted as its memory.
+    compiled = torch.compile(ddp, dynamic=False, options={"compile_threads": 1})
+    compiled_step = plain_loop(compiled, ddp.no_sync)
+
+    def step(batches: Any) -> float:
+        loss = compiled_step(batches)
+        torch.compiler.set_stance("fail_on_recompile")  # Compiling after the first step would be timed.
+        return loss
+
+    return step
 
 
 def under_fsdp2(model: Any) -> Step:
@@ -99,6 +117,7 @@ def train(folder: Path, peer: str, rank: int) -> list[float]:
         model = PeftModel.from_pretrained(model, folder / "adapter", is_trainable=True)
     step = {
         "DDP": lambda: under_ddp(model.train(), micro_batches),
+        "DDP, compiled": lambda: under_compiled_ddp(model.train(), micro_batches),
         "DeepSpeed 2": lambda: under_deepspeed(model.train(), 2, micro_batches, micro_batch_size),
         "DeepSpeed 3": lambda: under_deepspeed(model.train(), 3, micro_batches, micro_batch_size),
         "FSDP2": lambda: under_fsdp2(model.train()),

@@ -1,13 +1,14 @@
-"""Trains the same models with zrun, DDP, DeepSpeed and FSDP2, and checks zrun's speed and memory."""
+"""Trains the same models with zrun, eager and compiled DDP, DeepSpeed and FSDP2, and compares them."""
 
 import argparse
+import itertools
 import json
 import math
 import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from baselines import Run, measure, use_one_thread
@@ -24,6 +25,7 @@ WORKLOADS = {
 # The trainers of a group are interleaved, and are compared only with each other. The largest needs 20 GiB.
 GROUPS = {
     "stage2": ["zrun 2", "DDP", "DeepSpeed 2", "sgemm"],
+    "compile": ["zrun 2", "DDP", "DDP, compiled", "sgemm"],
     "stage3": ["zrun 3", "DeepSpeed 3", "FSDP2", "sgemm"],
     "variants": [
         "zrun 2",
@@ -84,6 +86,11 @@ def figures_of(group: str, runs: dict[str, Run], work: Workload, folder: Path) -
             Figure("stage 2 over the sgemm rate", speed("zrun 2", "sgemm"), least=0.85),
             Figure("memory over that of DeepSpeed 2", memory("zrun 2", "DeepSpeed 2"), most=0.6),
         ]
+    if group == "compile":
+        return [
+            Figure("stage 2 over DDP with torch.compile", speed("zrun 2", "DDP, compiled")),
+            Figure("DDP with torch.compile over eager DDP", speed("DDP, compiled", "DDP")),
+        ]
     if group == "stage3":
         return [
             Figure("stage 3 over DeepSpeed 3 or FSDP2", speed("zrun 3", "DeepSpeed 3", "FSDP2"), least=1.4),
@@ -124,22 +131,23 @@ def main() -> int:
 
     met = True
     shares: dict[str, dict[str, float]] = {}
-    for shape in arguments.shapes:
+    for shape, group in itertools.product(arguments.shapes, arguments.groups):
         work = WORKLOADS[shape]
+        if group == "compile":
+            # The last warm-up step sets the length of the time slices, so it must not compile.
+            work = replace(work, warmup_steps=max(work.warmup_steps, 2))
         with tempfile.TemporaryDirectory() as name:
             work.write(Path(name))
-            for group in arguments.groups:
-                runs = measure(GROUPS[group], work, Path(name))
-                figures = figures_of(group, runs, work, Path(name))
-                print(f"{shape}, {group}")
-                print_runs(runs, work)
-                print(*figures, sep="\n", flush=True)
-                met &= all(figure.met for figure in figures)
-                if group != "variants":
-                    best = runs.pop("sgemm").tokens_per_second
-                    shares.setdefault(shape, {}).update(
-                        {trainer: run.tokens_per_second / best for trainer, run in runs.items()}
-                    )
+            runs = measure(GROUPS[group], work, Path(name))
+            figures = figures_of(group, runs, work, Path(name))
+        print(f"{shape}, {group}")
+        print_runs(runs, work)
+        print(*figures, sep="\n", flush=True)
+        met &= all(figure.met for figure in figures)
+        if group != "variants":
+            best = runs.pop("sgemm").tokens_per_second
+            for trainer, run in runs.items():
+                shares.setdefault(shape, {}).setdefault(trainer, run.tokens_per_second / best)
     if arguments.chart:
         write_chart(arguments.chart, shares)
     return 0 if met else 1
