@@ -1,6 +1,13 @@
 """Installs zrun in each way that docs/installing.md describes, and uses it.
 
-The routes that install from git use the last commit, not the working tree.
+  archive        trains on 5 ranks from Parquet, uploads over HTTPS without the system's certificates, and
+                 builds package/consumer with the system's compiler
+  wheel          uploads, and runs examples/torch_loop.py under mpirun and torchrun with PyPI's PyTorch
+  uploader       builds zupload and zrun::hub alone, with only their documented packages
+  fetch_content  builds package/consumer from a git URL, and checks that no flag of zrun's leaks into it
+  pip_git        installs with pip from a git URL, and runs examples/torch_loop.py
+
+The last three routes each build zrun again, from the last commit and not from the working tree.
 """
 
 import argparse
@@ -212,7 +219,9 @@ class Checks:
 
 def main() -> None:
     routes = ["archive", "wheel", "uploader", "fetch_content", "pip_git"]
-    parser = argparse.ArgumentParser(prog="./dev package --check", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="./dev package --check", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("routes", nargs="*", choices=routes, help="by default, all")
     parser.add_argument("--python", type=Path, help="the Python for the wheel, if not conda-forge's")
     parser.add_argument("--folder", type=Path, help="work here, and keep it")
