@@ -270,7 +270,7 @@ def write_expected(model: Any, batch: Batch, curves: dict[str, Any], folder: Pat
     tensors = vars(batch) | {f"grad.{name}": weight.grad for name, weight in weights.items()}
     logits = model(input_ids=batch.input_ids).logits
     tensors |= {"loss": loss.detach().reshape(1), "logits_row0": logits[0].detach()}
-    save_file(tensors, folder / "expected.safetensors")
+    save_file(tensors, folder / "expected.safetensors", metadata={"format": "pt"})
     figures["packed"] = packed_figures(model, batch)
     return figures | {name: training_curve(model, batch, settings) for name, settings in curves.items()}
 
