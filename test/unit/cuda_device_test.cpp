@@ -235,10 +235,11 @@ TEST_CASE("the checks at full size pass right kernels, and name wrong ones", "[c
   Workbench plain(make_reference_gpu({}));
   std::mt19937 generator(1);
   const auto size = [&] { return std::uniform_int_distribution<int64_t>(1, 70)(generator); };
-  for (int trial = 0; trial < 12; ++trial) {
-    const DType type = trial % 3 == 0 ? DType::f32 : DType::bf16;
-    const check::LinearShape shape{size(), size(), size(), type, trial % 3 == 1 ? type : DType::f32};
-    CHECK(check::linear_mismatch(shape, fast, plain).empty());
+  using enum DType;
+  for (const auto& [input, output] : {std::pair{f32, f32}, {bf16, bf16}, {bf16, f32}}) {
+    for (int trial = 0; trial < 4; ++trial) {
+      CHECK(check::linear_mismatch({size(), size(), size(), input, output}, fast, plain).empty());
+    }
   }
   CHECK(check::attention_mismatch({2, 70, 2, 1, 64}, fast, plain).empty());
   {

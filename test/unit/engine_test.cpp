@@ -141,13 +141,19 @@ TEST_CASE("bf16 gradients are close in every stage, and the same in the ordered 
   const std::vector<double> exact = train_three_steps(folder, {})[0];
   const std::vector<double> alone = train_three_steps(folder, {.gradient_type = DType::bf16})[0];
   CHECK(alone != exact);
-  for (int index = 0; index < 18; ++index) {
-    const Variant variant{.ranks = std::array{1, 4, 11}.at(index / 6),
-                          .stage = std::array{0, 1, 2, 3, 2, 3}.at(index % 6),
-                          .reduction = index % 6 < 4 ? Reduction::native : Reduction::ordered,
-                          .slow_stream = index % 5 == 0 ? StreamRole::compute : StreamRole::communication,
-                          .gradient_type = DType::bf16};
-    CAPTURE(folder, index);
+  using enum Reduction;
+  using enum StreamRole;
+  // Ranks, stage, reduction, and the stream that is held back.
+  const std::vector<Variant> variants{
+      {1, 0, native, compute},        {1, 1, native, communication},   {1, 2, native, communication},
+      {1, 3, native, communication},  {1, 2, ordered, communication},  {1, 3, ordered, compute},
+      {4, 0, native, communication},  {4, 1, native, communication},   {4, 2, native, communication},
+      {4, 3, native, communication},  {4, 2, ordered, compute},        {4, 3, ordered, communication},
+      {11, 0, native, communication}, {11, 1, native, communication},  {11, 2, native, communication},
+      {11, 3, native, compute},       {11, 2, ordered, communication}, {11, 3, ordered, communication}};
+  for (Variant variant : variants) {
+    variant.gradient_type = DType::bf16;
+    CAPTURE(folder, variant.ranks, variant.stage, variant.reduction);
     const auto by_rank = train_three_steps(folder, variant);
     CHECK(by_rank == std::vector(variant.ranks, by_rank[0]));
     if (variant.reduction == Reduction::ordered) CHECK(by_rank[0] == alone);

@@ -1,4 +1,4 @@
-// The library's Model, on ranks that are threads. test/programs/test_gspo.py compares it with PyTorch.
+// The library's Model, on ranks that are threads. test_gspo.py compares it with PyTorch.
 
 #include <set>
 

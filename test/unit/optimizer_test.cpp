@@ -207,12 +207,28 @@ std::string bad_input_in(const std::function<void()>& call) {
 
 TEST_CASE("any order of calls gives AdamW's result, in any stage, with either stream held back",
           "[library]") {
-  for (int trial = 0; trial < 24; ++trial) {
-    const int ranks = std::array{1, 3, 5}.at(trial % 3);
-    const EngineOptions options{.stage = trial % 4, .offloads_state = trial % 5 == 0};
+  using enum StreamRole;
+  struct Case {
+    int ranks;
+    int stage;
+    bool offloads_state;
+    StreamRole slow_stream;
+  };
+  const std::vector<Case> cases{
+      {1, 0, true, communication},  {3, 1, false, communication}, {5, 2, false, communication},
+      {1, 3, false, communication}, {3, 0, false, communication}, {5, 1, true, communication},
+      {1, 2, false, communication}, {3, 3, false, communication}, {5, 0, false, communication},
+      {1, 1, false, communication}, {3, 2, true, communication},  {5, 3, false, communication},
+      {1, 0, false, compute},       {3, 1, false, compute},       {5, 2, false, compute},
+      {1, 3, true, compute},        {3, 0, false, compute},       {5, 1, false, compute},
+      {1, 2, false, compute},       {3, 3, false, compute},       {5, 0, true, compute},
+      {1, 1, false, compute},       {3, 2, false, compute},       {5, 3, false, compute}};
+  for (int trial = 0; trial < std::ssize(cases); ++trial) {
+    const int ranks = cases[trial].ranks;
+    const EngineOptions options{.stage = cases[trial].stage, .offloads_state = cases[trial].offloads_state};
     CAPTURE(trial);
     const std::vector<double> errors = on_jobs(ranks, [&](Job& job) {
-      UnevenDevice device(1, trial < 12 ? StreamRole::communication : StreamRole::compute);
+      UnevenDevice device(1, cases[trial].slow_stream);
       const ModelLayout layout = layout_for(odd_units);
       Arena counting;
       const Engine::Buffers buffers(counting, {&layout, options, job.rank(), ranks});
