@@ -190,18 +190,14 @@ def test_each_limit_is_the_constant_that_it_links_to():
 def test_the_estimates_for_gpus_are_those_of_the_planner():
     text = section("performance.md", "Estimates for GPUs")
     [(_, command)] = CODE_BLOCK.findall(text)
-    rows = re.findall(r"^\| ([\d,]+) \| (\d) \| (\S+) \| (\S+) \| (\S+) \|$", text, re.MULTILINE)
+    rows = re.findall(r"^\| ([\d,]+) \| (\d) \| (\S+) \| (\S+) \|$", text, re.MULTILINE)
     assert rows
     for gpus, stage, *figures in rows:
         flags = ["--ranks", gpus.replace(",", ""), f"--zero_stage={stage}", "--json"]
         words = re.sub(r"--ranks \d+|--zero_stage=\d", "", command).split()
         plan = json.loads(run([ZRUN, *words[1:], *flags], ROOT).stdout)
         estimate = plan["estimates"][-1]
-        assert figures == [
-            f"{plan['peak_bytes'] / 2**30:.1f}",
-            f"{estimate['tokens_per_second']:,.0f}",
-            f"{estimate['scaling']:.0%}",
-        ]
+        assert figures == [f"{plan['peak_bytes'] / 2**30:.1f}", f"{estimate['scaling']:.0%}"]
 
 
 def test_the_functions_of_the_architecture_page_are_in_the_files_beside_them():
