@@ -85,7 +85,7 @@ def test_a_run_that_cannot_fit_is_refused_before_its_data_and_each_remedy_works(
         result = job.launch(2, *flags.split(), memory=memory, overwrite_output_dir=True)
         assert result.returncode == 0, result.stderr
         assert "tight" not in result.stderr
-        assert "2 of 16 rows" in result.stderr
+        assert "2, global batch size 16" in result.stderr
 
 
 def test_the_host_is_shared_among_its_ranks(job):
@@ -104,7 +104,7 @@ def test_short_rows_train_although_rows_of_sequence_len_would_not_fit(job):
         pytest.skip("this machine has too much memory or swap")
     result = job.launch(2, sequence_len=length)
     assert result.returncode == 0, result.stderr
-    assert "but the longest has 16 tokens" in result.stderr
+    assert "but the longest sample has only 16 tokens" in result.stderr
 
 
 def test_auto_takes_the_plans_choice_and_a_resume_keeps_it(job):

@@ -47,7 +47,7 @@ def test_a_preset_trains_as_the_keys_that_it_stands_for(tmp_path):
     result = job.launch(2)
     assert result.returncode == 0, result.stderr
     assert "ZeRO stage 3" in result.stderr
-    assert "3 of 8 rows" in result.stderr
+    assert "3, global batch size 8" in result.stderr
     assert "offloaded" in result.stderr
     assert result.stderr.count("no effect") == 1
     plain = job.train(2, deepspeed="", zero_stage=3, optimizer_state="fp32", output_dir="plain")

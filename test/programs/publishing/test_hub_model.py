@@ -152,7 +152,7 @@ def test_pickled_weights_are_fetched_if_there_are_no_others(site, job, name):
 def test_a_tied_head_with_its_own_values_is_untied_after_the_download(site, job):
     config = json.dumps(json.loads(MODEL["config.json"]) | {"tie_word_embeddings": True})
     site.hub.put_files(REPO, {"config.json": config.encode()})
-    assert train(site, job, 2).count("so the two stay apart") == 1
+    assert train(site, job, 2).count("so the two are trained separately") == 1
     losses = logged(site.folder / "out", "loss")
     train(site, job, base_model=MODELS / "llama")
     assert logged(site.folder / "out", "loss") == losses

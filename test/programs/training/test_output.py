@@ -51,9 +51,8 @@ def test_the_demo_learns_and_writes_five_bf16_shards(tmp_path):
 def test_a_log_gets_plain_lines_from_one_rank(job):
     result = job.launch(2)
     assert result.stdout == "saved the model in out\n"
-    steps = re.findall(
-        r"^step (\d)/5  loss \d\.\d{4}  [\d,]+ tokens/s  \d:\d\d left$", result.stderr, re.MULTILINE
-    )
+    figures = r"loss \d\.\d{4}  lr \S+  grad_norm [\d.]+  epoch [\d.]+  [\d,]+ tokens/s  \d:\d\d left"
+    steps = re.findall(rf"^step (\d)/5  {figures}$", result.stderr, re.MULTILINE)
     assert steps == list("12345")
     assert "\x1b" not in result.stderr
 
@@ -73,6 +72,18 @@ def test_a_terminal_gets_a_bar_that_fits(job, ranks):
     bars = re.findall(r"step \d/5 \[[#-]+\]  loss .* tokens/s  .* left", shown.decode())
     assert bars
     assert {len(bar) for bar in bars} == {69}
+
+    screen_lines = []
+    for line in shown.decode().split("\n"):
+        *erasures, text = line.split("\x1b[A\r\x1b[K")
+        screen_lines[len(screen_lines) - len(erasures) :] = [text.strip()]
+    left_on_screen = "\n".join(screen_lines)
+    log = json.loads((job.folder / "out/trainer_state.json").read_text())["log_history"]
+    assert re.findall(r"step (\d)/5  loss (\S+)  lr (\S+)  grad_norm \S+  epoch \S+\n", left_on_screen) == [
+        (str(entry["step"]), f"{entry['loss']:.4f}", f"{entry['learning_rate']:.2e}") for entry in log
+    ]
+    assert f"training loss: {log[0]['loss']:.4f} at step 1, {log[-1]['loss']:.4f} at step 5" in left_on_screen
+    assert "[#" not in left_on_screen
 
 
 def test_the_log_counts_every_token_once_an_epoch(job):

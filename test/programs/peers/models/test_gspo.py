@@ -9,6 +9,7 @@ import pytest
 import torch
 from harness import MODELS, MPIRUN, TINY_LLAMA, ZRUN, read_state, relative_error, run
 from nemotron_reference import Nemotron
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 BUILD = Path(ZRUN).parents[1]
@@ -63,10 +64,18 @@ def gspo_loss(log_probs, old_log_probs, rewards):
     return -torch.min(gains, clipped_gains).mean()
 
 
+def with_adapter(folder):
+    base = AutoModelForCausalLM.from_pretrained(MODELS / "llama", dtype=torch.float32)
+    return PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
+
+
 def make_case(folder, family, stage, recompute):
     if family == "nemotron":
         model = Nemotron()
         source = model.save(folder / "nemotron")
+    elif family == "llama-lora":
+        source = MODELS / "llama"
+        model = with_adapter(MODELS / family)
     else:
         source = MODELS / family
         model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
@@ -107,6 +116,8 @@ def make_case(folder, family, stage, recompute):
 def cases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gspo")
     cases = {family: make_case(folder, family, *settings) for family, settings in FAMILIES.items()}
+    cases["lora"] = make_case(folder, "llama-lora", 3, True)
+    cases["lora"].request["adapter"] = str(MODELS / "llama-lora")
 
     def vary(name, family, **changes):
         request = cases[family].request | {"output": str(folder / name)} | changes
@@ -137,6 +148,19 @@ def test_log_probabilities_and_the_gspo_gradient_equal_those_of_pytorch(cases, f
 def test_greedy_sampling_equals_generate(cases, family):
     case = cases[family]
     assert case.answer.responses == [greedy(case.model, prompt) for prompt in case.request["prompts"]]
+
+
+def test_an_adapter_has_the_log_probabilities_and_the_gradient_of_peft_which_loads_its_checkpoint(cases):
+    case = cases["lora"]
+    assert (case.got_log_probs - case.log_probs).abs().max() < 2e-5
+    trained = {
+        name.replace(".default", ""): p for name, p in case.model.named_parameters() if p.requires_grad
+    }
+    assert len(case.state) == 2 * len(trained) > 0
+    for name, parameter in trained.items():
+        assert relative_error(case.state[f"exp_avg.{name}"], parameter.grad.numpy()) < 1e-4, name
+    saved = with_adapter(case.answer.checkpoint)
+    assert case.answer.responses == [greedy(saved, prompt) for prompt in case.request["prompts"]]
 
 
 def test_some_greedy_responses_end_at_the_models_own_stop_token(cases):

@@ -2,7 +2,9 @@
 
 import copy
 import json
+import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -123,6 +125,49 @@ def test_a_checkpoint_whose_state_does_not_fit_is_refused(tmp_path, change, word
     change(other := Distiller())
     with pytest.raises(zrun.Error, match=words):
         ZeroAdamW(other).load(saved)
+
+
+def start_on_llama(change=lambda _model: None, **arguments):
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODELS / "llama")
+    model.lm_head.requires_grad_(False)
+    change(model)
+    return ZeroAdamW(model, **{"lr": 1e-3, "run_settings": {"dataset": "poems"}} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"lr": 1e-4}, r"lr \(0.001 then, 0.0001 now\)"),
+        ({"run_settings": {"dataset": "code"}}, "dataset"),
+        ({"change": lambda model: model.config.rope_parameters.update(rope_theta=9.0)}, "rope_parameters"),
+        ({"change": lambda model: model.lm_head.weight.add_(1)}, "the frozen parameter lm_head.weight"),
+    ],
+)
+def test_resume_refuses_another_run_and_load_warns(tmp_path, caplog, arguments, words):
+    saved = start_on_llama().save(tmp_path)
+    assert start_on_llama(stage=1, state="bf16").resume(tmp_path)
+    assert not caplog.text
+    other = start_on_llama(**arguments)
+    with pytest.raises(zrun.Error, match=f"another run, which differs in {words}"):
+        other.resume(tmp_path)
+    other.load(saved)
+    assert "a new run starts from it" in caplog.text
+
+
+def test_a_save_that_cannot_fit_is_refused_before_it_writes(tmp_path):
+    program = """
+import torch, zrun.torch
+try:
+    zrun.torch.ZeroAdamW(torch.nn.Linear(500, 500)).save("out")
+except zrun.Error as error:
+    print(error)
+"""
+    (tmp_path / "out").mkdir()
+    script = 'mount -t tmpfs -o size=1m none out || exit 99; "$0" -c "$1"; ls -A out'
+    result = run(["unshare", "-rm", "sh", "-c", script, sys.executable, program], tmp_path)
+    if result.returncode != 0:
+        pytest.skip("this user may not mount a file system")
+    assert re.fullmatch(r".* short: .* a checkpoint would take 2\.9 MiB; free some space.*\n", result.stdout)
 
 
 def test_other_groups_are_refused(tmp_path):

@@ -478,7 +478,7 @@ def test_the_pad_token_is_saved_but_changes_neither_the_training_nor_a_resume(tm
     result = job.launch(resume_from_checkpoint=plain / "checkpoint-1", **padded)
     assert result.returncode == 0, result.stderr
     assert "changed since" not in result.stderr
-    assert ("is no special token" in result.stderr) == (saved == 259)
+    assert ("is not a special token" in result.stderr) == (saved == 259)
     output = tmp_path / "out"
     assert (output / "model.safetensors").read_bytes() == (plain / "model.safetensors").read_bytes()
     loaders = (AutoTokenizer, AutoConfig, GenerationConfig)
