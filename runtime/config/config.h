@@ -17,16 +17,16 @@ constexpr int64_t max_micro_batch_tokens = int64_t{1} << 24;
 enum class SaveStrategy { never, steps, epoch };
 enum class HubStrategy { end, every_save, checkpoint, all_checkpoints };
 
-// The keys chat_template and chat_template_jinja, at the top or in a dataset.
+// The keys chat_template and chat_template_jinja, at the top level or in a dataset.
 struct TemplateChoice {
   std::string name;  // Empty if it is not given.
   std::optional<TemplateText> jinja;
 
-  // Nothing for the tokenizer's.
+  // Returns nothing if the tokenizer's template applies.
   std::optional<TemplateText> text() const;
 };
 
-// Members are named after their keys. docs/configuration.md says what each key means.
+// Most members are named after their keys, which config_keys.cpp describes.
 
 struct ModelSection {
   Path base_model;
@@ -52,7 +52,7 @@ struct AdapterSection {
 };
 
 struct DataSection {
-  std::vector<DatasetSource> datasets;  // With the next four keys applied to them.
+  std::vector<DatasetSource> datasets;  // The next four keys are already applied to them.
   TemplateChoice chat_template;
   std::string chat_template_kwargs = "{}";
   std::vector<std::string> eot_tokens;
@@ -92,7 +92,7 @@ struct OptimizerSection {
 };
 
 struct ShardingSection {
-  std::optional<Path> deepspeed;  // Its settings are already in the other members.
+  std::optional<Path> deepspeed;  // Its settings are already applied to the other members.
   int zero_stage = 2;
   std::optional<DType> optimizer_state;
   bool names_8bit_optimizer = false;
@@ -148,11 +148,11 @@ struct PublishingSection {
   std::optional<int64_t> hub_storage_limit;
 
   bool publishes_saves() const { return !hub_model_id.empty() && hub_strategy != HubStrategy::end; }
-  // With each save, as transformers does.
+  // Whether each save also uploads the model so far, as transformers does.
   bool publishes_unfinished_models() const { return publishes_saves() && hub_strategy.has_value(); }
 };
 
-// A train.cfg. Code that needs one section takes only that section.
+// A run's settings. Code that needs one section takes only that section.
 struct Config {
   ModelSection model;
   AdapterSection adapter;
@@ -188,7 +188,7 @@ struct Config {
   }
 };
 
-// As the key lr_scheduler spells it. Checkpoints record this.
+// The value of lr_scheduler that selects this schedule. Checkpoints record it.
 std::string_view lr_scheduler_name(ScheduleKind kind);
 
 struct Override {
@@ -198,7 +198,7 @@ struct Override {
 
 enum class RequiredKeys { for_training, base_model, for_merging };
 
-// Throws one InputError that lists every fault.
+// Throws one InputError that lists all errors.
 Config load_config(const Path& path, const std::vector<Override>& overrides,
                    RequiredKeys required = RequiredKeys::for_training);
 

@@ -2,63 +2,67 @@
 
 #include <fmt/ranges.h>
 
+#include "data/chat/templates.h"
+
 namespace zrun {
 namespace {
 
-void check_lora_keys(const Config& config, std::vector<std::string>& faults) {
+void check_lora_keys(const Config& config, std::vector<std::string>& errors) {
   const AdapterSection& lora = config.adapter;
   if (!config.adapter.enabled) {
-    if (lora.model_dir) faults.emplace_back("lora_model_dir needs adapter: lora");
+    if (lora.model_dir) errors.emplace_back("lora_model_dir needs adapter: lora");
     return;
   }
   if (config.model.reinit_weights) {
-    faults.emplace_back(
-        "an adapter is of no use without its model, which reinit_weights would draw and never save; remove "
-        "one");
+    errors.emplace_back(
+        "adapter: lora cannot be combined with reinit_weights, because the random base weights would never "
+        "be "
+        "saved; remove one of the two");
   }
   if (lora.model_dir) return;
-  if (!lora.rank || !lora.alpha) faults.emplace_back("adapter: lora needs lora_r and lora_alpha");
+  if (!lora.rank || !lora.alpha) errors.emplace_back("adapter: lora needs lora_r and lora_alpha");
   if (!lora.targets_linear && lora.target_modules.empty()) {
-    faults.emplace_back("adapter: lora needs lora_target_linear: true, or lora_target_modules");
+    errors.emplace_back("adapter: lora needs lora_target_linear: true, or lora_target_modules");
   }
 }
 
-void check_resolved_keys(const Config& config, const GivenKeys& given, std::vector<std::string>& faults) {
-  // A flag that names another base_model leaves these behind.
+void check_resolved_keys(const Config& config, const GivenKeys& given, std::vector<std::string>& errors) {
+  // If the command line overrides base_model, these keys still name the old model.
   const auto base = given.find("base_model");
   for (const char* key : {"base_model_config", "tokenizer_config"}) {
     const auto own = given.find(key);
-    if (own == given.end() || base == given.end() || base->second.is_flag ||
+    if (own == given.end() || base == given.end() || base->second.is_override ||
         own->second.value.path() == config.model.base_model) {
       continue;
     }
-    faults.push_back(fmt::format(
+    errors.push_back(fmt::format(
         "{} other than base_model is not supported; copy its files into the model's folder", key));
   }
   if (given.contains("batch_size") && !config.batch.gradient_accumulation_steps &&
       !config.batch.global_batch_size) {
-    faults.emplace_back(
+    errors.emplace_back(
         "batch_size is not supported alone; set gradient_accumulation_steps or global_batch_size");
   }
 }
 
-// axolotl's rule: a share of the whole run. With one or fewer in it, only the last step is due.
+// As in axolotl, the interval becomes a fraction of the whole run. If that is 1 or more, only the last step
+// is due.
 void apply_per_epoch(std::optional<int64_t> per_epoch, double epochs, std::optional<double>& steps) {
   constexpr double never = 1e12;
   if (!per_epoch) return;
-  const double share = 1 / (static_cast<double>(*per_epoch) * epochs);
-  steps = share < 1 ? share : never;
+  const double fraction = 1 / (static_cast<double>(*per_epoch) * epochs);
+  steps = fraction < 1 ? fraction : never;
 }
 
-// Wherever the two keys stand in the file. Only a flag takes it back.
+// gradient_checkpointing: offload wins in any order of the keys. Only the command line can override it.
 void apply_checkpoint_offloading(Config& config, const GivenKeys& given) {
   const auto checkpointing = given.find("gradient_checkpointing");
   if (checkpointing == given.end() || !checkpointing->second.value.is("offload")) return;
   const auto own = given.find("activation_offloading");
-  if (own != given.end() && own->second.is_flag) return;
+  if (own != given.end() && own->second.is_override) return;
   if (!std::exchange(config.model.activation_offloading, true) && own != given.end()) {
     config.notices.emplace_back(
-        "gradient_checkpointing: offload overrules activation_offloading: false; for no offloading, set "
+        "gradient_checkpointing: offload overrides activation_offloading: false; for no offloading, set "
         "gradient_checkpointing: true");
   }
 }
@@ -78,11 +82,10 @@ void add_lora_notices(Config& config) {
 
 }  // namespace
 
-std::vector<std::string> faults_between_keys(const Config& config, const GivenKeys& given,
-                                             RequiredKeys required) {
-  std::vector<std::string> faults;
+std::vector<std::string> find_conflicts(const Config& config, const GivenKeys& given, RequiredKeys required) {
+  std::vector<std::string> errors;
   const auto refuse_if = [&](bool holds, std::string text) {
-    if (holds) faults.push_back(std::move(text));
+    if (holds) errors.push_back(std::move(text));
   };
   refuse_if(config.optimizer.warmup_steps > 0 && config.optimizer.warmup_ratio > 0,
             "set warmup_steps or warmup_ratio, not both");
@@ -93,31 +96,56 @@ std::vector<std::string> faults_between_keys(const Config& config, const GivenKe
             fmt::format("micro_batch_size times sequence_len is over the limit of {}; lower one",
                         max_micro_batch_tokens));
   refuse_if(config.saving.save_only_model && config.saving.auto_resume_from_checkpoints,
-            "no run can resume from the checkpoints of save_only_model; remove it, or "
-            "auto_resume_from_checkpoints");
+            "auto_resume_from_checkpoints needs the optimizer state, which save_only_model leaves out; turn "
+            "one of the two off");
   const auto shuffles_each = given.find("shuffle_before_merging_datasets");
   refuse_if(
       shuffles_each != given.end() && !shuffles_each->second.value.is_off() &&
           !config.data.shuffle_merged_datasets,
       "shuffle_before_merging_datasets is not supported without shuffle_merged_datasets; shuffle the files "
       "themselves, or set shuffle_merged_datasets: true");
-  if (required != RequiredKeys::for_merging) check_lora_keys(config, faults);
-  check_resolved_keys(config, given, faults);
-  return faults;
+  if (required != RequiredKeys::for_merging) check_lora_keys(config, errors);
+  check_resolved_keys(config, given, errors);
+  return errors;
 }
 
-void settle_config(Config& config, const GivenKeys& given, const std::vector<std::string>& idle_keys) {
+std::optional<TemplateText> TemplateChoice::text() const {
+  if (name == "jinja" && !jinja) throw InputError("chat_template: jinja needs chat_template_jinja");
+  if (name.empty() || name == "jinja") return jinja;
+  if (jinja) {
+    throw InputError(
+        "chat_template: {} leaves chat_template_jinja unused; write chat_template: jinja, or remove "
+        "chat_template_jinja",
+        name);
+  }
+  return name == "tokenizer_default" ? std::nullopt : std::optional(built_in_template(name));
+}
+
+void append_dataset(Config& config, DatasetEntry entry) {
+  DatasetSource& source = entry.source;
+  source.train_on_inputs = config.data.train_on_inputs;
+  source.drops_long_rows = config.data.excess_length_strategy == ExcessLength::drop;
+  source.chat.eot_tokens = config.data.eot_tokens;
+  source.chat.template_variables = config.data.chat_template_kwargs;
+  // axolotl writes this name into every dataset of a resolved config, even one that has its own template.
+  if (entry.chat_template.name == "tokenizer_default") entry.chat_template.name.clear();
+  source.chat.own_template = entry.chat_template.text();
+  if (!source.chat.own_template) source.chat.own_template = config.data.chat_template.text();
+  for (const Split& split : entry.splits) config.data.datasets.emplace_back(source).split = split;
+}
+
+void resolve_settings(Config& config, const GivenKeys& given, const std::vector<std::string>& ignored_keys) {
   const auto note_if = [&](bool holds, std::string text) {
     if (holds) config.notices.push_back(std::move(text));
   };
   apply_checkpoint_offloading(config, given);
-  note_if(!idle_keys.empty(),
-          fmt::format("these keys have no effect in zrun: {}", fmt::join(idle_keys, ", ")));
+  note_if(!ignored_keys.empty(),
+          fmt::format("these keys have no effect in zrun: {}", fmt::join(ignored_keys, ", ")));
   note_if(config.optimizer.lr_scheduler == ScheduleKind::constant &&
               (config.optimizer.warmup_steps > 0 || config.optimizer.warmup_ratio > 0),
           "lr_scheduler: constant has no warm-up; use constant_with_warmup for one");
   note_if(config.sharding.names_8bit_optimizer && config.state_type() != DType::int8,
-          fmt::format("optimizer names 8-bit state, but optimizer_state decides: it is {}",
+          fmt::format("optimizer_state: {} overrides the 8-bit state that optimizer selects",
                       type_name(config.state_type())));
   note_if(config.model.activation_offloading && !config.model.gradient_checkpointing,
           "activation_offloading moves only the layers' inputs, so it saves little without "
@@ -127,9 +155,9 @@ void settle_config(Config& config, const GivenKeys& given, const std::vector<std
   note_if(config.saving.save_steps && config.saving.save_strategy == SaveStrategy::epoch,
           "save_steps has no effect with save_strategy: epoch");
   note_if(config.saving.saves_per_epoch && config.saving.save_steps,
-          "saves_per_epoch has no effect beside save_steps");
+          "saves_per_epoch has no effect when save_steps is set");
   note_if(config.logging.evals_per_epoch && config.logging.eval_steps,
-          "evals_per_epoch has no effect beside eval_steps");
+          "evals_per_epoch has no effect when eval_steps is set");
   if (!given.contains("save_steps")) {
     apply_per_epoch(config.saving.saves_per_epoch, config.batch.num_epochs, config.saving.save_steps);
   }

@@ -1,4 +1,4 @@
-// Reads a train.cfg and the command line's overrides into a Config, collecting every fault on the way.
+// Reads a config file and the command line's overrides into a Config, and collects all errors for one report.
 
 #include <fmt/ranges.h>
 
@@ -8,16 +8,13 @@
 #include "core/text.h"
 #include "core/text_file.h"
 #include "runtime/config/config_checks.h"
-#include "runtime/config/config_keys.h"
-#include "runtime/config/deepspeed_config.h"
-#include "runtime/config/key_table.h"
 #include "runtime/config/yaml_document.h"
 
 namespace zrun {
 namespace {
 
 constexpr int64_t max_config_bytes = 1 * mebi;
-constexpr size_t max_reported_faults = 20;
+constexpr size_t max_reported_errors = 20;
 
 struct Setting {
   ConfigValue value;
@@ -27,7 +24,7 @@ struct Setting {
   std::string place() const { return line > 0 ? fmt::format("{}:{}", origin, line) : origin; }
 };
 
-// YAML takes these lines for plain text, and then complains about something else.
+// A YAML parser reads these common mistakes as plain text, and then reports a misleading error.
 void refuse_other_syntaxes(std::string_view text, const std::string& origin) {
   constexpr std::string_view key_letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
   for (int number = 1; !text.empty(); ++number) {
@@ -51,37 +48,27 @@ void refuse_other_syntaxes(std::string_view text, const std::string& origin) {
   }
 }
 
-// Values other than lists and mappings are taken as typed, so that a path may hold '#' or ':'.
-YAML::Node parse_override(const Override& override_flag, const std::string& origin) {
-  const std::string& value = override_flag.value;
-  for (const char* key :
-       {"datasets", "eot_tokens", "lora_target_modules", "chat_template_kwargs", "special_tokens"}) {
-    if (override_flag.key == key) return parse_yaml(value, origin).root;
-  }
-  return value.empty() || value == "null" ? YAML::Node() : YAML::Node(value);
+// Only lists and mappings are parsed as YAML, so that a path may contain '#' or ':'.
+YAML::Node parse_override(const Override& flag, const std::string& origin) {
+  const std::optional<ValueType> type = type_of_key(flag.key);
+  if (type == ValueType::list || type == ValueType::mapping) return parse_yaml(flag.value, origin).root;
+  return flag.value.empty() || flag.value == "null" ? YAML::Node() : YAML::Node(flag.value);
 }
 
-bool bears_on_merge(std::string_view key) {
-  return key == "base_model" || key == "revision_of_model" || key == "lora_model_dir" ||
-         key == "output_dir" || key == "overwrite_output_dir" || key == "threads" ||
-         key == "allow_other_base" || key == "sequence_len";
+// A merge checks only the names of the other keys, because the adapter may come from a job that zrun cannot
+// train.
+bool affects_merge(std::string_view key) {
+  return is_among(key, {"base_model", "revision_of_model", "lora_model_dir", "output_dir",
+                        "overwrite_output_dir", "threads", "allow_other_base", "sequence_len"});
 }
 
-// An adapter may come from a training that zrun could not do.
-void require_known_key(const ConfigValue& value) {
-  Config unused;
-  apply_key(unused, {value.key(), YAML::Node()});
-}
-
-// A misspelled key may have an anchor too, and settings that nothing merges may be meant to apply. So such a
-// key must say by its name that it is none of ours, or be in use and resemble none.
+// An anchor must not hide a misspelled key, or settings that the user expects to apply. So the key must
+// either be marked by its prefix, or be used by an alias and not resemble a known key.
 bool only_holds_anchors(const YamlDocument& document, const std::string& key) {
   const auto holder = document.anchor_holders.find(key);
   if (holder == document.anchor_holders.end()) return false;
   if (key.starts_with("x-") || key.starts_with('.')) return true;
-  std::vector<std::string_view> known = supported_keys();
-  std::ranges::copy(foreign_key_names(foreign_top_keys), std::back_inserter(known));
-  return holder->second.is_used && std::ranges::count(known, key) == 0 && !nearest(key, known);
+  return holder->second.is_used && !type_of_key(key) && !nearest(key, known_key_names());
 }
 
 class ConfigReader {
@@ -98,7 +85,7 @@ class ConfigReader {
       throw InputError("{}: expected YAML with 'key: value' lines, as in examples/train.cfg", origin);
     }
 
-    // Later flags beat earlier ones, and flags beat the file.
+    // The first value of a key wins, so the last flag goes first and the file goes last.
     for (const Override& flag : overrides | std::views::reverse) {
       const std::string flag_name = "--" + flag.key;
       apply({{flag.key, parse_override(flag, flag_name)}, flag_name});
@@ -107,29 +94,29 @@ class ConfigReader {
       if (!only_holds_anchors(document, setting.value.key())) apply(setting);
     }
     if (config_.sharding.deepspeed) read_deepspeed_config(*config_.sharding.deepspeed);
-    // A key with a fault of its own would only be reported twice here.
-    if (faults_.empty() && unsupported_.empty()) check_together(origin);
+    // A key that already has an error would be reported a second time.
+    if (errors_.empty() && unsupported_.empty()) check_combinations(origin);
 
-    // Several datasets may merge the same wrong line.
+    // Several datasets may get the same wrong line through a merge key.
     std::set<std::string> listed;
-    std::erase_if(faults_, [&](const std::string& fault) { return !listed.insert(fault).second; });
-    if (const size_t count = faults_.size() + unsupported_.size(); count > 0) {
-      faults_.resize(std::min(faults_.size(), max_reported_faults));
-      faults_.insert(faults_.end(), unsupported_.begin(), unsupported_.end());
-      throw InputError("{}{}", count > 1 ? fmt::format("{} faults in the configuration:\n  ", count) : "",
-                       fmt::join(faults_, "\n  "));
+    std::erase_if(errors_, [&](const std::string& error) { return !listed.insert(error).second; });
+    if (const size_t count = errors_.size() + unsupported_.size(); count > 0) {
+      errors_.resize(std::min(errors_.size(), max_reported_errors));
+      errors_.insert(errors_.end(), unsupported_.begin(), unsupported_.end());
+      throw InputError("{}{}", count > 1 ? fmt::format("{} errors in the configuration:\n  ", count) : "",
+                       fmt::join(errors_, "\n  "));
     }
-    settle_config(config_, valid_, idle_);
+    resolve_settings(config_, valid_, ignored_);
     return config_;
   }
 
  private:
   template <class Action>
-  void noting_faults(const std::string& place, const Action& action) {
+  void collect_errors(const std::string& place, const Action& action) {
     try {
       action();
     } catch (const UnsupportedKey& error) {
-      // All are listed, so that one edit can remove them, but once each.
+      // Every unsupported key is listed once, with no limit, so that one edit can fix them all.
       const auto is_same = [&](const std::string& listed) {
         return listed.ends_with(std::string(": ") + error.what());
       };
@@ -137,7 +124,7 @@ class ConfigReader {
         unsupported_.push_back(fmt::format("{}: {}", place, error.what()));
       }
     } catch (const InputError& error) {
-      faults_.push_back(fmt::format("{}: {}", place, error.what()));
+      errors_.push_back(fmt::format("{}: {}", place, error.what()));
     }
   }
 
@@ -145,13 +132,13 @@ class ConfigReader {
     std::vector<Setting> settings;
     std::set<std::string> keys;
     for (const auto& entry : mapping) {
-      if (faults_.size() > max_reported_faults) break;
+      if (errors_.size() > max_reported_errors) break;
       const Setting setting{
           {entry.first.Scalar(), entry.second}, origin, has_lines ? entry.first.Mark().line + 1 : 0};
       if (keys.insert(setting.value.key()).second) {
         settings.push_back(setting);
       } else {
-        faults_.push_back(
+        errors_.push_back(
             fmt::format("{}: {} is set twice; keep one", setting.place(), in_quotes(setting.value.key())));
       }
     }
@@ -159,19 +146,18 @@ class ConfigReader {
   }
 
   void note_effect(KeyEffect effect, const ConfigValue& value) {
-    if (effect == KeyEffect::none && !value.is_off() && std::ranges::count(idle_, value.key()) == 0) {
-      idle_.push_back(value.key());
+    if (effect == KeyEffect::ignored && !value.is_off() && std::ranges::count(ignored_, value.key()) == 0) {
+      ignored_.push_back(value.key());
     }
   }
 
   void apply(const Setting& setting) {
     const ConfigValue& value = setting.value;
-    if (faults_.size() > max_reported_faults || !seen_.insert(value.key()).second) return;
+    if (errors_.size() > max_reported_errors || !seen_.insert(value.key()).second) return;
     if (!value.node().IsNull()) given_.insert(value.key());
-    noting_faults(setting.place(), [&] {
-      if (required_ == RequiredKeys::for_merging && !bears_on_merge(value.key())) {
-        return require_known_key(value);
-      }
+    collect_errors(setting.place(), [&] {
+      if (!type_of_key(value.key())) reject_unknown_key(value.key());
+      if (required_ == RequiredKeys::for_merging && !affects_merge(value.key())) return;
       note_effect(apply_key(config_, value), value);
       if (value.node().IsNull()) return;
       valid_.emplace(value.key(), GivenKey{value, setting.place(), setting.line == 0});
@@ -186,40 +172,37 @@ class ConfigReader {
   }
 
   void read_dataset(const Setting& entry) {
-    if (faults_.size() > max_reported_faults) return;
-    noting_faults(entry.place(), [&] {
+    if (errors_.size() > max_reported_errors) return;
+    collect_errors(entry.place(), [&] {
       if (!entry.value.node().IsMap()) entry.value.reject("'key: value' lines, as in '- path: data.jsonl'");
       DatasetEntry& dataset = datasets_.emplace_back(entry.place(), DatasetEntry{}).second;
-      const size_t earlier_faults = faults_.size();
+      const size_t earlier_errors = errors_.size();
       for (const Setting& setting : settings_in(entry.value.node(), entry.origin, entry.line > 0)) {
-        noting_faults(setting.place(),
-                      [&] { note_effect(apply_dataset_key(dataset, setting.value), setting.value); });
+        collect_errors(setting.place(),
+                       [&] { note_effect(apply_key(dataset, setting.value), setting.value); });
       }
-      if (dataset.source.path.empty() && faults_.size() == earlier_faults) {
+      if (dataset.source.path.empty() && errors_.size() == earlier_errors) {
         throw InputError("this dataset has no 'path'");
       }
     });
   }
 
   void read_deepspeed_config(const Path& path) {
-    noting_faults(valid_.at("deepspeed").place, [&] {
-      DeepSpeedOutcome outcome = apply_deepspeed_config(path, valid_, config_);
-      given_.merge(outcome.supplied_keys);
-      std::ranges::move(outcome.faults, std::back_inserter(faults_));
-    });
+    collect_errors(valid_.at("deepspeed").place,
+                   [&] { given_.merge(apply_deepspeed_config(path, valid_, config_, errors_)); });
   }
 
-  void check_together(const std::string& origin) {
-    const auto fault = [&](const std::string& text) { faults_.push_back(origin + ": " + text); };
+  void check_combinations(const std::string& origin) {
+    const auto error = [&](const std::string& text) { errors_.push_back(origin + ": " + text); };
     for (const char* key : {"base_model", "datasets", "learning_rate"}) {
-      if (!given_.contains(key)) fault(fmt::format("'{}' is missing, and has no default", key));
+      if (!given_.contains(key)) error(fmt::format("'{}' is missing, and has no default", key));
       if (required_ != RequiredKeys::for_training) break;
     }
-    for (const std::string& text : faults_between_keys(config_, valid_, required_)) fault(text);
-    noting_faults(origin, [&] { config_.data.chat_template.text(); });
-    if (!faults_.empty()) return;
+    for (const std::string& text : find_conflicts(config_, valid_, required_)) error(text);
+    collect_errors(origin, [&] { config_.data.chat_template.text(); });
+    if (!errors_.empty()) return;
     for (const auto& placed : datasets_) {
-      noting_faults(placed.first, [&] { append_dataset(config_, placed.second); });
+      collect_errors(placed.first, [&] { append_dataset(config_, placed.second); });
     }
   }
 
@@ -228,9 +211,9 @@ class ConfigReader {
   std::set<std::string> seen_;
   std::set<std::string> given_;  // Seen, and not null.
   GivenKeys valid_;
-  std::vector<std::string> idle_;
+  std::vector<std::string> ignored_;
   std::vector<std::pair<std::string, DatasetEntry>> datasets_;  // With their places.
-  std::vector<std::string> faults_;
+  std::vector<std::string> errors_;
   std::vector<std::string> unsupported_;
 };
 

@@ -3,13 +3,23 @@
 #include <fmt/ranges.h>
 
 #include <array>
+#include <cmath>
+#include <ranges>
 
 #include "core/json.h"
 #include "core/text.h"
-#include "runtime/config/key_table.h"
+#include "core/text_file.h"
+#include "data/chat/templates.h"
+#include "runtime/config/axolotl_keys.h"
 
 namespace zrun {
 namespace {
+namespace table {
+
+using enum ValueType;
+using enum OnResume;
+using Value = const ConfigValue&;
+using fmt::to_string;
 
 constexpr int64_t max_batch = int64_t{1} << 24;
 constexpr int64_t max_count = 1'000'000'000'000;
@@ -17,10 +27,8 @@ constexpr int64_t max_seed = (int64_t{1} << 53) - 1;
 constexpr int64_t max_threads = 1024;
 constexpr int64_t max_lora_rank = 4096;
 
-using Value = const ConfigValue&;
-
 std::optional<double> interval(Value value) {
-  const double steps = value.count_or_share();
+  const double steps = value.count_or_fraction();
   return steps > 0 ? std::optional(steps) : std::nullopt;
 }
 
@@ -39,189 +47,478 @@ std::string as_json_object(Value value) {
   return fmt::format("{{{}}}", fmt::join(members, ","));
 }
 
-void set_target_modules(AdapterSection& lora, Value value) {
-  if (value.is_off()) return;
-  lora.target_modules = value.texts();
-  lora.targets_linear |= std::erase(lora.target_modules, "all-linear") > 0;
+void read_target_modules(Config& config, Value value) {
+  config.adapter.target_modules = value.texts_unless_off();
+  config.adapter.targets_linear |= std::erase(config.adapter.target_modules, "all-linear") > 0;
 }
 
-void set_special_tokens(Config& config, Value value) {
-  if (value.is_off()) return;
+void read_special_tokens(Config& config, Value value) {
   for (const auto& [name, token] : value.members()) {
     if (token.is_off()) continue;
-    if (name != "eos_token" && name != "bos_token" && name != "unk_token" && name != "pad_token") {
-      throw UnsupportedKey(token.key());
+    if (!is_among(name, {"eos_token", "bos_token", "unk_token", "pad_token"})) {
+      throw UnsupportedKey(token.key(), "add the tokens to the model and its tokenizer before training");
     }
     config.data.special_tokens[name] = token.text();
   }
 }
 
-void accept_kernel_plugins(Value value) {
+void read_template_name(TemplateChoice& choice, Value value) {
   if (value.is_off()) return;
-  for (const std::string& plugin : value.texts()) {
+  choice.name = to_lower_ascii(trim(value.text()));
+  if (is_among(choice.name, {"tokenizer_default", "jinja", "chatml", "llama3"})) return;
+  throw InputError(
+      "chat_template {} is not supported; use tokenizer_default for the model's own, chatml, llama3, or "
+      "jinja with chat_template_jinja",
+      in_quotes(value.text()));
+}
+
+void read_template_jinja(TemplateChoice& choice, Value value) {
+  if (value.is_off()) return;
+  const bool is_inline =
+      value.text().find("{{") != std::string::npos || value.text().find("{%") != std::string::npos;
+  choice.jinja =
+      is_inline ? TemplateText{value.text(), value.key()}
+                : TemplateText{read_text_file(value.path(), max_template_file_bytes), value.path().string()};
+}
+
+void read_optimizer(Config& config, Value value) {
+  config.sharding.names_8bit_optimizer = value.choice<bool>({{"adamw_torch", false},
+                                                             {"adamw_torch_fused", false},
+                                                             {"adamw_8bit", true},
+                                                             {"adamw_bnb_8bit", true},
+                                                             {"adamw_torch_8bit", true},
+                                                             {"paged_adamw_8bit", true},
+                                                             {"paged_adamw_32bit", false}},
+                                                            {"adafactor", "sgd", "muon"});
+  if (value.is("paged_adamw_32bit") && !config.sharding.optimizer_state) {
+    config.sharding.optimizer_state = DType::f32;
+  }
+}
+
+void read_scheduler(Config& config, Value value) {
+  using enum ScheduleKind;
+  config.optimizer.lr_scheduler =
+      value.choice<ScheduleKind>({{"cosine", cosine},
+                                  {"linear", linear},
+                                  {"constant", constant},
+                                  {"constant_with_warmup", constant_with_warmup}},
+                                 {"cosine_with_restarts", "polynomial", "inverse_sqrt", "one_cycle", "rex"});
+}
+
+std::string record_scheduler(const Config& config) {
+  const ScheduleKind kind = config.optimizer.lr_scheduler;
+  return std::string(config.optimizer.deepspeed_schedule ? deepspeed_schedule_name(kind)
+                                                         : lr_scheduler_name(kind));
+}
+
+std::string record_packing(const Config& config) {
+  const DataSection& data = config.data;
+  if (!data.sample_packing) return "false";
+  return fmt::format("{} {} {}", data.sequence_len, data.packing.most_samples, data.packing.group_samples);
+}
+
+void require_kernel_plugins(Config& /*config*/, Value value) {
+  for (const std::string& plugin : value.texts_unless_off()) {
     if (plugin.ends_with(".LigerPlugin") || plugin.ends_with(".CutCrossEntropyPlugin")) continue;
     throw UnsupportedKey("the plugin " + in_quotes(plugin));
   }
 }
 
-constexpr auto top_keys = std::to_array<Key<Config>>({
-    {"base_model", [](Config& c, Value v) { c.model.base_model = v.path(); }},
-    // axolotl writes these three into a resolved config. They are checked against the others.
-    {"base_model_config", [](Config& /*config*/, Value v) { v.text(); }},
-    {"tokenizer_config", [](Config& /*config*/, Value v) { v.text(); }},
-    {"batch_size", [](Config& /*config*/, Value v) { v.integer(1, max_batch); }},
-    {"reinit_weights", [](Config& c, Value v) { c.model.reinit_weights = v.flag(); }},
-    {"bf16", [](Config& c, Value v) { c.model.bf16 = v.is("auto") || v.flag(); }},
-    {"gradient_checkpointing", [](Config& c, Value v) { c.model.gradient_checkpointing = v.is("offload") || v.flag(); }},
-    {"activation_offloading", [](Config& c, Value v) { c.model.activation_offloading = v.is("legacy") || (!v.is_off() && v.flag()); }},
+void read_split(DatasetEntry& entry, Value value) {
+  if (value.is_off() || value.is("train")) return;
+  const std::optional<std::vector<Split>> splits = parse_splits(value.text());
+  if (!splits) value.reject("a name, or a slice such as train[:250] or train[10%:20%]");
+  entry.splits = *splits;
+}
 
-    {"adapter", [](Config& c, Value v) { c.adapter.enabled = !v.is_off() && v.choice<bool>({{"lora", true}}, {"qlora"}); }},
-    {"lora_r", [](Config& c, Value v) { if (!v.is_off()) c.adapter.rank = v.integer(1, max_lora_rank); }},
-    {"lora_alpha", [](Config& c, Value v) { if (!v.is_off()) c.adapter.alpha = v.positive(); }},
-    {"lora_dropout", [](Config& c, Value v) { c.adapter.dropout = v.is_off() ? 0 : v.fraction(); }},
-    {"lora_target_linear", [](Config& c, Value v) { c.adapter.targets_linear |= !v.is_off() && v.flag(); }},
-    {"lora_target_modules", [](Config& c, Value v) { set_target_modules(c.adapter, v); }},
-    {"lora_model_dir", [](Config& c, Value v) { if (!v.is_off()) c.adapter.model_dir = v.path(); }},
-    {"loraplus_lr_ratio", [](Config& c, Value v) { if (!v.is_off()) c.adapter.plus_ratio = v.positive(); }},
-    {"peft_use_rslora", [](Config& c, Value v) { c.adapter.rank_stabilized = v.flag(); }},
-    {"allow_other_base", [](Config& c, Value v) { c.adapter.allow_other_base = v.flag(); }},
+void read_roles(DatasetEntry& entry, Value value) {
+  for (const auto& [role, names] : value.members()) {
+    for (const std::string& name : names.texts()) entry.source.chat.roles[name] = role;
+  }
+}
 
-    {"chat_template", [](Config& c, Value v) { set_template_name(c.data.chat_template, v); }},
-    {"chat_template_jinja", [](Config& c, Value v) { set_template_jinja(c.data.chat_template, v); }},
-    {"chat_template_kwargs", [](Config& c, Value v) { if (!v.is_off()) c.data.chat_template_kwargs = as_json_object(v); }},
-    {"eot_tokens", [](Config& c, Value v) { if (!v.is_off()) c.data.eot_tokens = v.texts(); }},
-    {"special_tokens", set_special_tokens},
-    {"plugins", [](Config& /*config*/, Value v) { accept_kernel_plugins(v); }},
-    {"train_on_inputs", [](Config& c, Value v) { c.data.train_on_inputs = !v.is_off() && v.flag(); }},
-    {"sample_packing", [](Config& c, Value v) { c.data.sample_packing = !v.is_off() && v.flag(); }},
-    {"sample_packing_bin_size", [](Config& c, Value v) { c.data.packing.most_samples = v.integer(1, max_batch); }},
-    {"sample_packing_group_size", [](Config& c, Value v) { c.data.packing.group_samples = v.integer(1, max_count); }},
-    {"datasets",
-     [](Config& /*config*/, Value v) {
-       if (!v.node().IsSequence()) v.reject("a list of entries such as '- path: data.jsonl'");
-     }},
-    {"dataset_prepared_path", [](Config& c, Value v) { c.data.dataset_prepared_path = v.path(); }},
-    {"sequence_len", [](Config& c, Value v) { c.data.sequence_len = v.integer(2, max_batch); }},
-    {"excess_length_strategy",
-     [](Config& c, Value v) {
-       c.data.excess_length_strategy = v.choice<ExcessLength>(
-           {{"drop", ExcessLength::drop}, {"truncate", ExcessLength::truncate}, {"raise", ExcessLength::raise}});
-     }},
-    {"shuffle_merged_datasets", [](Config& c, Value v) { c.data.shuffle_merged_datasets = v.flag(); }},
-    {"val_set_size", [](Config& c, Value v) { c.data.val_set_size = v.count_or_share(); }},
-    {"seed", [](Config& c, Value v) { c.seed = v.integer(0, max_seed); }},
+TrainedEnds trained_ends(Value value) {
+  using enum TrainedEnds;
+  if (value.is_off()) return value.is("") ? turn : none;
+  return value.choice<TrainedEnds>({{"turn", turn}, {"last", last}, {"all", all}, {"none", none}});
+}
 
-    {"micro_batch_size",
-     [](Config& c, Value v) {
-       c.batch.chooses_micro_batch_size = v.is("auto");
-       if (!c.batch.chooses_micro_batch_size) c.batch.micro_batch_size = v.integer(1, max_batch);
-     }},
-    {"gradient_accumulation_steps", [](Config& c, Value v) { c.batch.gradient_accumulation_steps = v.integer(1, mebi); }},
-    {"global_batch_size", [](Config& c, Value v) { c.batch.global_batch_size = v.integer(1, max_batch); }},
-    {"num_epochs", [](Config& c, Value v) { c.batch.num_epochs = v.positive(); }},
-    {"max_steps", [](Config& c, Value v) { c.batch.max_steps = limit(v); }},
-
-    {"optimizer",
-     [](Config& c, Value v) {
-       v.require_one_of({"adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit", "paged_adamw_32bit"}, {"adafactor", "sgd", "muon"});
-       c.sharding.names_8bit_optimizer = to_lower_ascii(trim(v.text())).ends_with("8bit");
-       if (v.is("paged_adamw_32bit") && !c.sharding.optimizer_state) c.sharding.optimizer_state = DType::f32;
-     }},
-    {"learning_rate", [](Config& c, Value v) { c.optimizer.learning_rate = v.non_negative(); }},
-    {"lr_scheduler",
-     [](Config& c, Value v) {
-       c.optimizer.lr_scheduler = v.choice<ScheduleKind>({{"cosine", ScheduleKind::cosine},
-                                                {"linear", ScheduleKind::linear},
-                                                {"constant", ScheduleKind::constant},
-                                                {"constant_with_warmup", ScheduleKind::constant_with_warmup}},
-                                               {"cosine_with_restarts", "polynomial", "inverse_sqrt", "one_cycle", "rex"});
-     }},
-    {"warmup_steps", [](Config& c, Value v) { c.optimizer.warmup_steps = v.integer(0, max_count); }},
-    {"warmup_ratio", [](Config& c, Value v) { c.optimizer.warmup_ratio = v.fraction(); }},
-    {"adam_beta1", [](Config& c, Value v) { c.optimizer.adamw.beta1 = v.fraction(); }},
-    {"adam_beta2", [](Config& c, Value v) { c.optimizer.adamw.beta2 = v.fraction(); }},
-    {"adam_epsilon",
-     [](Config& c, Value v) {
-       constexpr double smallest = 1e-37;  // Anything less is zero in fp32, and an unused weight would get 0 / 0.
-       c.optimizer.adamw.epsilon = v.positive();
-       if (c.optimizer.adamw.epsilon < smallest) v.reject("1e-37 or more");
-     }},
-    {"weight_decay", [](Config& c, Value v) { c.optimizer.adamw.weight_decay = v.non_negative(); }},
-    {"max_grad_norm", [](Config& c, Value v) { c.optimizer.adamw.max_grad_norm = v.non_negative(); }},
-    {"loss_watchdog_threshold", [](Config& c, Value v) { if (!v.is_off()) c.optimizer.loss_watchdog_threshold = v.positive(); }},
-    {"loss_watchdog_patience", [](Config& c, Value v) { if (!v.is_off()) c.optimizer.loss_watchdog_patience = v.integer(1, max_count); }},
-
-    {"deepspeed",
-     [](Config& c, Value v) {
-       if (v.is_off()) return;
-       if (!v.node().IsScalar() || v.is("true")) v.reject("the path of a ds_config.json");
-       c.sharding.deepspeed = v.path();
-     }},
-    {"zero_stage", [](Config& c, Value v) { c.sharding.zero_stage = static_cast<int>(v.integer(0, 3)); }},
-    {"optimizer_state",
-     [](Config& c, Value v) {
-       c.sharding.optimizer_state = v.choice<DType>({{"bf16", DType::bf16}, {"fp32", DType::f32}, {"int8", DType::int8}});
-     }},
-    {"gradient_dtype",
-     [](Config& c, Value v) { c.sharding.gradient_dtype = v.choice<DType>({{"fp32", DType::f32}, {"bf16", DType::bf16}}); }},
-    {"offload_optimizer", [](Config& c, Value v) { c.sharding.offload_optimizer = !v.is_off() && v.flag(); }},
-    {"memory", [](Config& c, Value v) { if (!v.is("auto")) c.hardware.memory = v.bytes(); }},
-    {"reduction",
-     [](Config& c, Value v) {
-       c.sharding.reduction = v.choice<Reduction>({{"ordered", Reduction::ordered}, {"native", Reduction::native}});
-     }},
-    {"device",
-     [](Config& c, Value v) {
-       c.hardware.device = v.is("cuda:0") ? DeviceKind::cuda : v.choice<std::optional<DeviceKind>>({{"auto", {}}, {"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}});
-     }},
-    {"tf32", [](Config& c, Value v) { c.hardware.tf32 = !v.is_off(); }},
-    {"ddp_timeout", [](Config& c, Value v) { c.hardware.ddp_timeout = std::chrono::seconds(v.integer(1, gibi)); }},
-    {"peer_timeout",
-     [](Config& c, Value v) {
-       if (v.positive() < 1 || v.positive() > gibi) v.reject("a number of seconds, from 1");
-       c.hardware.peer_timeout = std::chrono::milliseconds(std::llround(1000 * v.positive()));
-     }},
-    {"threads", [](Config& c, Value v) { c.hardware.threads = static_cast<int>(v.integer(1, max_threads)); }},
-
-    {"output_dir", [](Config& c, Value v) { c.saving.output_dir = v.path(); }},
-    {"overwrite_output_dir", [](Config& c, Value v) { c.saving.overwrite_output_dir = v.flag(); }},
-    {"resume_from_checkpoint", [](Config& c, Value v) { if (!v.is("false")) c.saving.resume_from_checkpoint = v.text().starts_with("hf://") ? Path(v.text()) : v.path(); }},
-    {"auto_resume_from_checkpoints", [](Config& c, Value v) { c.saving.auto_resume_from_checkpoints = v.flag(); }},
-    {"save_only_model", [](Config& c, Value v) { c.saving.save_only_model = !v.is_off() && v.flag(); }},
-    {"saves_per_epoch", [](Config& c, Value v) { if (!v.is_off()) c.saving.saves_per_epoch = limit(v); }},
-    {"evals_per_epoch", [](Config& c, Value v) { if (!v.is_off()) c.logging.evals_per_epoch = limit(v); }},
-    {"save_from_copy", [](Config& c, Value v) { c.saving.save_from_copy = v.flag(); }},
-    {"save_first_step", [](Config& c, Value v) { c.saving.save_first_step = !v.is_off() && v.flag(); }},
-    {"max_unsaved_minutes", [](Config& c, Value v) { c.saving.max_unsaved_minutes = v.is_off() ? 0 : v.positive(); }},
-    {"final_save_timeout", [](Config& c, Value v) { c.saving.final_save_timeout = std::chrono::seconds(v.integer(0, gibi)); }},
-    {"save_strategy",
-     [](Config& c, Value v) {
-       c.saving.save_strategy = v.is("false") ? SaveStrategy::never
-                                       : v.choice<SaveStrategy>({{"no", SaveStrategy::never},
-                                                                 {"steps", SaveStrategy::steps},
-                                                                 {"epoch", SaveStrategy::epoch}},
-                                                                {"best"});
-     }},
-    {"save_steps", [](Config& c, Value v) { c.saving.save_steps = interval(v); }},
-    {"save_total_limit", [](Config& c, Value v) { c.saving.save_total_limit = limit(v); }},
-    {"eval_steps", [](Config& c, Value v) { c.logging.eval_steps = interval(v); }},
-    {"logging_steps", [](Config& c, Value v) { c.logging.logging_steps = interval(v); }},
-    {"use_tensorboard", [](Config& c, Value v) { c.logging.use_tensorboard = !v.is_off() && v.flag(); }},
-    {"profile", [](Config& c, Value v) { c.logging.profile = v.flag(); }},
-
-    {"hub_model_id", [](Config& c, Value v) { c.publishing.hub_model_id = v.is_off() ? "" : v.text(); }},
-    {"hub_private_repo", [](Config& c, Value v) { c.publishing.hub_private_repo = v.flag(); }},
-    {"hub_strategy",
-     [](Config& c, Value v) {
-       c.publishing.hub_strategy = v.choice<HubStrategy>({{"all_checkpoints", HubStrategy::all_checkpoints}, {"checkpoint", HubStrategy::checkpoint},
-                                               {"every_save", HubStrategy::every_save}, {"end", HubStrategy::end}});
-     }},
-    {"hub_overwrite", [](Config& c, Value v) { c.publishing.hub_overwrite = v.flag(); }},
-    {"hub_total_limit", [](Config& c, Value v) { c.publishing.hub_total_limit = limit(v); }},
-    {"hub_storage_limit", [](Config& c, Value v) { c.publishing.hub_storage_limit = v.bytes(); }},
+// Each key has its name, type and reader; then its default and description for the manual, and its resume
+// rule.
+// clang-format off
+constexpr auto model_keys = std::to_array<Key<Config>>({
+  {"base_model", text, [](Config& c, Value v) { c.model.base_model = v.path(); },
+   "required", "A Hugging Face model folder, or `ORG/NAME` [on the Hub](hub.md#base_model)", new_run},
+  {"reinit_weights", flag, [](Config& c, Value v) { c.model.reinit_weights = v.flag(); },
+   "`false`", "Train from random weights", new_run},
+  {"bf16", flag_or_auto, [](Config& c, Value v) { c.model.bf16 = v.flag_or_auto(); },
+   "`true`", "Use bf16 weights and activations; `false` means fp32",
+   {new_run, [](const Config& c) { return to_string(c.model.bf16); }}},
+  {"gradient_checkpointing", flag,
+   [](Config& c, Value v) { c.model.gradient_checkpointing = v.is("offload") || v.flag(); },
+   "`false`", "Recompute activations from each layer's input. `offload` also sets `activation_offloading`", allowed},
+  {"activation_offloading", flag,
+   [](Config& c, Value v) { c.model.activation_offloading = v.is("legacy") || v.is_on(); },
+   "`false`", "Keep the layers' inputs in host memory", allowed},
 });
 
+constexpr auto lora_keys = std::to_array<Key<Config>>({
+  {"adapter", text,
+   [](Config& c, Value v) { c.adapter.enabled = !v.is_off() && v.choice<bool>({{"lora", true}}, {"qlora"}); },
+   "none", "`lora` trains [an adapter](finetuning.md)", stops},
+  {"lora_r", integer, [](Config& c, Value v) { if (!v.is_off()) c.adapter.rank = v.integer(1, max_lora_rank); },
+   "required", "The adapter's rank and alpha", stops},
+  {"lora_alpha", number, [](Config& c, Value v) { if (!v.is_off()) c.adapter.alpha = v.positive(); }, "", "", stops},
+  {"lora_target_linear", flag, [](Config& c, Value v) { c.adapter.targets_linear |= v.is_on(); },
+   "`false`", "Adapt every linear layer except the head", stops},
+  {"lora_target_modules", list, read_target_modules,
+   "none", "Names such as `q_proj` or `layers.3.mlp.up_proj`, not patterns. Each must match", stops},
+  {"lora_dropout", number, [](Config& c, Value v) { c.adapter.dropout = v.is_off() ? 0 : v.fraction(); },
+   "0", "Input dropout, in steps of 2^-16", new_run},
+  {"loraplus_lr_ratio", number, [](Config& c, Value v) { if (!v.is_off()) c.adapter.plus_ratio = v.positive(); },
+   "none", "B's learning rate as a multiple of A's. The log shows A's. Disables weight decay", new_run},
+  {"peft_use_rslora", flag, [](Config& c, Value v) { c.adapter.rank_stabilized = v.flag(); },
+   "`false`", "Scale by `alpha/sqrt(rank)`", stops},
+  {"lora_model_dir", text, [](Config& c, Value v) { if (!v.is_off()) c.adapter.model_dir = v.path(); },
+   "none", "An adapter to continue training or to merge", new_run},
+  {"allow_other_base", flag, [](Config& c, Value v) { c.adapter.allow_other_base = v.flag(); },
+   "`false`", "Accept an adapter trained on other base weights", allowed},
+});
+
+constexpr auto data_keys = std::to_array<Key<Config>>({
+  // config_file.cpp reads the entries, so that each error has its own line number.
+  {"datasets", list, [](Config& /*c*/, Value v) {
+     if (!v.node().IsSequence()) v.reject("a list of entries such as '- path: data.jsonl'");
+   }, "required", "A list of [datasets](data.md)", new_run},
+  {"sequence_len", integer, [](Config& c, Value v) { c.data.sequence_len = v.integer(2, max_batch); },
+   "512", "Maximum tokens per sample", new_run},
+  {"excess_length_strategy", text, [](Config& c, Value v) {
+     using enum ExcessLength;
+     c.data.excess_length_strategy = v.choice<ExcessLength>({{"drop", drop}, {"truncate", truncate}, {"raise", raise}});
+   }, "`drop`", "[`drop`](data.md#what-is-dropped), `truncate` or `raise` on longer samples", new_run},
+  {"val_set_size", number, [](Config& c, Value v) { c.data.val_set_size = v.count_or_fraction(); },
+   "0", "Samples held out for evaluation: a count or a fraction", new_run},
+  {"shuffle_merged_datasets", flag, [](Config& c, Value v) { c.data.shuffle_merged_datasets = v.flag(); },
+   "`true`", "`false` keeps file order and holds out the last samples",
+   {new_run, [](const Config& c) { return to_string(c.data.shuffle_merged_datasets); }}},
+  {"seed", integer, [](Config& c, Value v) { c.seed = v.integer(0, max_seed); },
+   "42", "Seeds all randomness", {new_run, [](const Config& c) { return to_string(c.seed); }}},
+  {"dataset_prepared_path", text, [](Config& c, Value v) { c.data.dataset_prepared_path = v.path(); },
+   "`last_run_prepared`", "The token cache's folder", allowed},
+  {"sample_packing", flag, [](Config& c, Value v) { c.data.sample_packing = v.is_on(); },
+   "`false`", "[Fill micro-batches](data.md#packing) with whole samples", {new_run, record_packing}},
+  {"sample_packing_bin_size", integer,
+   [](Config& c, Value v) { c.data.packing.most_samples = v.integer(1, max_batch); },
+   "200", "Maximum samples per pack", new_run},
+  {"sample_packing_group_size", integer,
+   [](Config& c, Value v) { c.data.packing.group_samples = v.integer(1, max_count); },
+   "100000", "Samples considered together for packing", new_run},
+  {"chat_template", text, [](Config& c, Value v) { read_template_name(c.data.chat_template, v); },
+   "`tokenizer_default`", "Or `chatml`, `llama3` or `jinja`", new_run},
+  {"chat_template_jinja", text, [](Config& c, Value v) { read_template_jinja(c.data.chat_template, v); },
+   "none", "A Jinja template, or its path", new_run},
+  {"chat_template_kwargs", mapping,
+   [](Config& c, Value v) { if (!v.is_off()) c.data.chat_template_kwargs = as_json_object(v); },
+   "none", "Template variables, such as `enable_thinking`", new_run},
+  {"eot_tokens", list, [](Config& c, Value v) { c.data.eot_tokens = v.texts_unless_off(); },
+   "none", "Additional [end-of-turn tokens](chats.md#the-end-of-a-turn), saved in `generation_config.json`", new_run},
+  {"special_tokens", mapping, read_special_tokens,
+   "none", "Sets `eos_token` or [`pad_token`](tokenizers.md#what-is-saved) to an existing token. "
+   "`bos_token` and `unk_token` must match the tokenizer", new_run},
+  {"train_on_inputs", flag, [](Config& c, Value v) { c.data.train_on_inputs = v.is_on(); },
+   "`false`", "Also train on prompts and other roles' turns", new_run},
+});
+
+constexpr auto entry_keys = std::to_array<Key<DatasetEntry>>({
+  {"path", text, [](DatasetEntry& d, Value v) { d.source.path = v.path().string(); },
+   "required", "A file, glob, folder, or `ORG/NAME` on the Hub", new_run},
+  {"type", text, [](DatasetEntry& d, Value v) {
+     using enum RowType;
+     d.source.type = v.choice<RowType>({{"chat_template", chat}, {"alpaca", alpaca}, {"completion", completion}},
+                                       {"input_output", "pretrain", "sharegpt"});
+   }, "pre-tokenized", "`chat_template`, `alpaca`, or `completion` for plain text", new_run},
+  {"split", text, read_split, "`train`", "A name, a slice such as `train[:250]`, or their sum", new_run},
+  {"name", text, [](DatasetEntry& d, Value v) { if (!v.is_off()) d.source.subset = v.text(); },
+   "none", "The dataset's subset", new_run},
+  {"revision", text, [](DatasetEntry& d, Value v) { if (!v.is_off()) d.source.revision = v.text(); },
+   "`main`", "A branch, tag or commit", new_run},
+  {"data_files", list, [](DatasetEntry& d, Value v) { d.source.data_files = v.texts_unless_off(); },
+   "[detected](data-files.md#folders-and-repositories)", "Globs inside `path`, or on disk with `path: json`", new_run},
+  {"ds_type", text, [](DatasetEntry& d, Value v) {
+     d.source.format = v.choice<FileFormat>({{"json", FileFormat::json}, {"parquet", FileFormat::parquet},
+         {"text", FileFormat::text}, {"arrow", FileFormat::arrow}, {"csv", FileFormat::csv}});
+   }, "[detected](data-files.md#formats)", "`json`, `csv`, `parquet`, `arrow` or `text`", new_run},
+  {"allow_dropped", list, [](DatasetEntry& d, Value v) {
+     for (const std::string& name : v.texts_unless_off()) d.source.allow_dropped.insert(name);
+   }, "none", "Roles, fields, content types or `rows` that [may be dropped](data.md#what-is-dropped)", new_run},
+  {"field", text,
+   [](DatasetEntry& d, Value v) { d.source.text_field = v.text(); }, "`text`", "The text column", new_run},
+  {"chat_template", text, [](DatasetEntry& d, Value v) { read_template_name(d.chat_template, v); },
+   "top-level", "This dataset's template. `tokenizer_default` means the top-level one", new_run},
+  {"chat_template_jinja", text, [](DatasetEntry& d, Value v) { read_template_jinja(d.chat_template, v); },
+   "", "", new_run},
+  {"field_messages", text, [](DatasetEntry& d, Value v) { if (!v.is_off()) d.source.chat.messages_field = v.text(); },
+   "[detected](chats.md#dialects)", "The message and tool columns", new_run},
+  {"field_tools", text, [](DatasetEntry& d, Value v) { d.source.chat.tools_field = v.text(); }, "", "", new_run},
+  {"message_field_role", text, [](DatasetEntry& d, Value v) { d.source.chat.message_keys["role"] = v.text(); },
+   "`role`", "A message's field names", new_run},
+  {"message_field_content", text, [](DatasetEntry& d, Value v) { d.source.chat.message_keys["content"] = v.text(); },
+   "`content`", "", new_run},
+  {"message_property_mappings", mapping, [](DatasetEntry& d, Value v) {
+     for (const auto& [property, field] : v.members()) d.source.chat.message_keys[property] = field.text();
+   }, "none", "Field names as a mapping, such as `{role: speaker}`", new_run},
+  {"roles", mapping, read_roles, "none", "Role aliases, as in `{user: [customer]}`", new_run},
+  {"roles_to_train", list, [](DatasetEntry& d, Value v) { d.source.chat.roles_to_train = v.texts(); },
+   "`[assistant]`", "Roles to train on; `[]` means none", new_run},
+  {"message_field_training", text,
+   [](DatasetEntry& d, Value v) { if (!v.is_off()) d.source.chat.training_field = v.text(); },
+   "none", "A per-message flag that overrides `roles_to_train`", new_run},
+  {"train_on_eos", text, [](DatasetEntry& d, Value v) { d.source.chat.train_on_eos = trained_ends(v); },
+   "`turn`", "Train the EOS of each trained `turn`, the `last` one, `all` or `none`", new_run},
+  {"train_on_eot", text, [](DatasetEntry& d, Value v) { d.source.chat.train_on_eot = trained_ends(v); },
+   "`train_on_eos`", "The same for `eot_tokens`", new_run},
+  {"drop_system_message", flag, [](DatasetEntry& d, Value v) { d.source.chat.drops_system_message = v.flag(); },
+   "`false`", "Drop the opening system message", new_run},
+});
+
+constexpr auto batch_keys = std::to_array<Key<Config>>({
+  {"micro_batch_size", integer, [](Config& c, Value v) {
+     c.batch.chooses_micro_batch_size = v.is("auto");
+     if (!v.is("auto")) c.batch.micro_batch_size = v.integer(1, max_batch);
+   }, "1", "Samples per forward pass, or [`auto`](memory.md#a-run-that-does-not-fit)",
+   {warns, [](const Config& c) { return to_string(c.batch.micro_batch_size); }}},
+  {"gradient_accumulation_steps", integer,
+   [](Config& c, Value v) { c.batch.gradient_accumulation_steps = v.integer(1, mebi); },
+   "1", "Micro-batches per rank and step", kept},
+  {"global_batch_size", integer, [](Config& c, Value v) { c.batch.global_batch_size = v.integer(1, max_batch); },
+   "see below", "Samples per step; overrides `gradient_accumulation_steps`", kept},
+  {"num_epochs", number,
+   [](Config& c, Value v) { c.batch.num_epochs = v.positive(); }, "1", "May be fractional", warns},
+  {"max_steps", integer, [](Config& c, Value v) { c.batch.max_steps = limit(v); },
+   "none", "Overrides `num_epochs`, repeating data as needed", warns},
+});
+
+constexpr auto optimizer_keys = std::to_array<Key<Config>>({
+  {"optimizer", text, read_optimizer,
+   "`adamw_torch`", "Or `adamw_torch_fused` or `paged_adamw_32bit` (fp32 state). `adamw_8bit`, `adamw_bnb_8bit`, "
+   "`adamw_torch_8bit` and `paged_adamw_8bit` select int8 state. Nothing is paged", warns},
+  {"learning_rate", number, [](Config& c, Value v) { c.optimizer.learning_rate = v.non_negative(); },
+   "required", "The peak learning rate",
+   {new_run, [](const Config& c) { return to_string(c.optimizer.learning_rate); }}},
+  {"lr_scheduler", text, read_scheduler,
+   "`cosine`", "Or `linear`, `constant_with_warmup`, or `constant` (no warm-up)", {new_run, record_scheduler}},
+  {"warmup_steps", integer, [](Config& c, Value v) { c.optimizer.warmup_steps = v.integer(0, max_count); },
+   "3%, at most 100 steps", "Set one. Warm-up starts at 0. A ratio rounds down, and 1 step becomes 2", new_run},
+  {"warmup_ratio", number, [](Config& c, Value v) { c.optimizer.warmup_ratio = v.fraction(); }, "", "", new_run},
+  {"adam_beta1", number, [](Config& c, Value v) { c.optimizer.adamw.beta1 = v.fraction(); },
+   "0.9", "As in PyTorch's AdamW", {new_run, [](const Config& c) { return to_string(c.optimizer.adamw.beta1); }}},
+  {"adam_beta2", number, [](Config& c, Value v) { c.optimizer.adamw.beta2 = v.fraction(); },
+   "0.999", "", {new_run, [](const Config& c) { return to_string(c.optimizer.adamw.beta2); }}},
+  {"adam_epsilon", number, [](Config& c, Value v) {
+     // A smaller value is zero in fp32, and the update of an unused weight would be 0 / 0.
+     if (v.positive() < 1e-37) v.reject("1e-37 or more");
+     c.optimizer.adamw.epsilon = v.positive();
+   }, "1e-8", "", {new_run, [](const Config& c) { return to_string(c.optimizer.adamw.epsilon); }}},
+  {"weight_decay", number, [](Config& c, Value v) { c.optimizer.adamw.weight_decay = v.non_negative(); },
+   "0", "Skips norm weights and biases",
+   {new_run, [](const Config& c) { return to_string(c.optimizer.adamw.weight_decay); }}},
+  {"max_grad_norm", number, [](Config& c, Value v) { c.optimizer.adamw.max_grad_norm = v.non_negative(); },
+   "1", "0 disables gradient clipping",
+   {new_run, [](const Config& c) { return to_string(c.optimizer.adamw.max_grad_norm); }}},
+  {"optimizer_state", text, [](Config& c, Value v) {
+     c.sharding.optimizer_state = v.choice<DType>({{"bf16", DType::bf16}, {"fp32", DType::f32}, {"int8", DType::int8}});
+   }, "the trained weights' type",
+   "`fp32` (master weights), `bf16` (stochastic rounding) or [`int8`](memory.md#needing-less)",
+   {warns, [](const Config& c) { return std::string(type_name(c.state_type())); }}},
+  {"offload_optimizer", flag, [](Config& c, Value v) { c.sharding.offload_optimizer = v.is_on(); },
+   "`false`", "Keep optimizer state in host memory", allowed},
+  {"loss_watchdog_threshold", number,
+   [](Config& c, Value v) { if (!v.is_off()) c.optimizer.loss_watchdog_threshold = v.positive(); },
+   "none", "[Stop](running.md#a-run-that-diverges) when the loss stays above the threshold for `patience` steps",
+   allowed},
+  {"loss_watchdog_patience", integer,
+   [](Config& c, Value v) { if (!v.is_off()) c.optimizer.loss_watchdog_patience = v.integer(1, max_count); },
+   "3", "", allowed},
+});
+
+constexpr auto engine_keys = std::to_array<Key<Config>>({
+  {"deepspeed", text, [](Config& c, Value v) {
+     if (v.is_off()) return;
+     if (!v.node().IsScalar() || v.is("true")) v.reject("the path of a ds_config.json");
+     c.sharding.deepspeed = v.path();
+   }, "none", "Path of a [`ds_config.json`](deepspeed-config.md)", allowed},
+  {"zero_stage", integer, [](Config& c, Value v) { c.sharding.zero_stage = static_cast<int>(v.integer(0, 3)); },
+   "2", "[0 to 3](memory.md#needing-less)",
+   {allowed, [](const Config& c) { return to_string(c.sharding.zero_stage); }}},
+  {"reduction", text, [](Config& c, Value v) {
+     c.sharding.reduction = v.choice<Reduction>({{"ordered", Reduction::ordered}, {"native", Reduction::native}});
+   }, "`ordered`", "`native` uses reduce-scatter in stages 2 and 3, so results depend on the rank count",
+   {allowed, [](const Config& c) { return to_string(c.sharding.reduction == Reduction::ordered); }}},
+  {"gradient_dtype", text, [](Config& c, Value v) {
+     c.sharding.gradient_dtype = v.choice<DType>({{"fp32", DType::f32}, {"bf16", DType::bf16}});
+   }, "`fp32`", "Accumulate gradients in `fp32` or `bf16`",
+   {warns, [](const Config& c) { return std::string(type_name(c.sharding.gradient_dtype)); }}},
+  {"memory", text, [](Config& c, Value v) { if (!v.is("auto")) c.hardware.memory = v.bytes(); },
+   "free memory", "[Limit per rank](memory.md#a-run-that-does-not-fit), such as `80GiB`", allowed},
+  {"device", text, [](Config& c, Value v) {
+     using enum DeviceKind;
+     using Choice = std::optional<DeviceKind>;
+     c.hardware.device = v.is("cuda:0") ? cuda : v.choice<Choice>({{"auto", {}}, {"cpu", cpu}, {"cuda", cuda}});
+   }, "`auto`", "Or `cuda` or `cpu`. `auto` prefers [GPUs](gpu.md)", allowed},
+  {"tf32", flag_or_auto, [](Config& c, Value v) { c.hardware.tf32 = !v.is_off() && v.flag_or_auto(); },
+   "`false`", "Use TF32 for fp32 matmuls on GPUs",
+   {allowed, [](const Config& c) { return to_string(c.hardware.tf32); }}},
+  {"ddp_timeout", integer,
+   [](Config& c, Value v) { c.hardware.ddp_timeout = std::chrono::seconds(v.integer(1, gibi)); },
+   "1800", "Seconds to wait for a collective or GPU", allowed},
+  {"peer_timeout", number, [](Config& c, Value v) {
+     if (v.positive() < 1 || v.positive() > gibi) v.reject("a number of seconds, 1 or more");
+     c.hardware.peer_timeout = std::chrono::milliseconds(std::llround(1000 * v.positive()));
+   }, "10", "Seconds until a silent rank [ends the job](clusters.md#when-a-rank-fails)", allowed},
+  {"threads", integer, [](Config& c, Value v) { c.hardware.threads = static_cast<int>(v.integer(1, max_threads)); },
+   "an equal share", "CPU threads per rank", allowed},
+});
+
+constexpr auto output_keys = std::to_array<Key<Config>>({
+  {"output_dir", text, [](Config& c, Value v) { c.saving.output_dir = v.path(); },
+   "`model-out`", "Receives the model and checkpoints", allowed},
+  {"overwrite_output_dir", flag, [](Config& c, Value v) { c.saving.overwrite_output_dir = v.flag(); },
+   "`false`", "[Replace](running.md#output) earlier results", allowed},
+  {"resume_from_checkpoint", text, [](Config& c, Value v) {
+     if (!v.is("false")) c.saving.resume_from_checkpoint = v.text().starts_with("hf://") ? Path(v.text()) : v.path();
+   }, "none", "A zrun or [DeepSpeed](from-deepspeed.md) checkpoint, or [`hf://org/repo`](publishing.md)", allowed},
+  {"auto_resume_from_checkpoints", flag, [](Config& c, Value v) { c.saving.auto_resume_from_checkpoints = v.flag(); },
+   "`false`", "[Resume](running.md#resuming) from the newest intact checkpoint", allowed},
+  {"save_strategy", text, [](Config& c, Value v) {
+     using enum SaveStrategy;
+     c.saving.save_strategy =
+         v.is("false") ? never : v.choice<SaveStrategy>({{"no", never}, {"steps", steps}, {"epoch", epoch}}, {"best"});
+   }, "`epoch`", "Or `steps`, which `save_steps` implies. `no` saves only the final model", allowed},
+  {"save_steps", number,
+   [](Config& c, Value v) { c.saving.save_steps = interval(v); }, "none", "Checkpoint interval", allowed},
+  {"eval_steps", number, [](Config& c, Value v) { c.logging.eval_steps = interval(v); },
+   "each epoch", "Evaluation interval. Evaluation also precedes step 1", allowed},
+  {"logging_steps", number, [](Config& c, Value v) { c.logging.logging_steps = interval(v); },
+   "0.5%, within 1-10 steps", "Logging interval", allowed},
+  {"saves_per_epoch", integer, [](Config& c, Value v) { if (!v.is_off()) c.saving.saves_per_epoch = limit(v); },
+   "none", "Derive the intervals from `num_epochs`", allowed},
+  {"evals_per_epoch", integer, [](Config& c, Value v) { if (!v.is_off()) c.logging.evals_per_epoch = limit(v); },
+   "", "", allowed},
+  {"save_first_step", flag, [](Config& c, Value v) { c.saving.save_first_step = v.is_on(); },
+   "`false`", "Also save after step 1", {allowed, [](const Config& c) { return to_string(c.saving.save_first_step); }}},
+  {"max_unsaved_minutes", number,
+   [](Config& c, Value v) { c.saving.max_unsaved_minutes = v.is_off() ? 0 : v.positive(); },
+   "30", "[Rolling checkpoint](checkpoints.md#the-rolling-checkpoint) interval; 0 disables it", allowed},
+  {"save_only_model", flag, [](Config& c, Value v) { c.saving.save_only_model = v.is_on(); },
+   "`false`", "Never save optimizer state, so runs cannot resume",
+   {allowed, [](const Config& c) { return to_string(c.saving.save_only_model); }}},
+  {"save_total_limit", integer, [](Config& c, Value v) { c.saving.save_total_limit = limit(v); },
+   "none", "Checkpoints to keep", allowed},
+  {"save_from_copy", flag, [](Config& c, Value v) { c.saving.save_from_copy = v.flag(); },
+   "`false`", "[Save](checkpoints.md#writing) from a copy in host memory", allowed},
+  {"final_save_timeout", integer,
+   [](Config& c, Value v) { c.saving.final_save_timeout = std::chrono::seconds(v.integer(0, gibi)); },
+   "3600", "Seconds a finished run retries a failing [disk](checkpoints.md#a-full-or-failing-disk) or "
+   "[Hub](publishing.md#when-uploads-fail)", allowed},
+  {"use_tensorboard", flag, [](Config& c, Value v) { c.logging.use_tensorboard = v.is_on(); },
+   "`false`", "Write [TensorBoard events, or a trace](running.md#watching-a-run)", allowed},
+  {"profile", flag, [](Config& c, Value v) { c.logging.profile = v.flag(); },
+   "", "", {allowed, [](const Config& c) { return to_string(c.logging.profile); }}},
+  {"hub_model_id", text, [](Config& c, Value v) { c.publishing.hub_model_id = v.is_off() ? "" : v.text(); },
+   "none", "[Publish](publishing.md) to this `org/repo`", allowed},
+  {"hub_private_repo", flag, [](Config& c, Value v) { c.publishing.hub_private_repo = v.flag(); },
+   "none", "New repositories are private unless `false`. `true` refuses public ones", allowed},
+  {"hub_strategy", text, [](Config& c, Value v) {
+     using enum HubStrategy;
+     c.publishing.hub_strategy = v.choice<HubStrategy>({{"all_checkpoints", all_checkpoints},
+         {"checkpoint", checkpoint}, {"every_save", every_save}, {"end", end}});
+   }, "none", "[Upload](publishing.md#what-is-uploaded) `all_checkpoints`, `checkpoint`, `every_save` or `end`",
+   allowed},
+  {"hub_overwrite", flag, [](Config& c, Value v) { c.publishing.hub_overwrite = v.flag(); },
+   "`false`", "[Replace](publishing.md#one-run-per-repository) another run in the repository", allowed},
+  {"hub_total_limit", integer, [](Config& c, Value v) { c.publishing.hub_total_limit = limit(v); },
+   "none", "Hub checkpoints to keep; others are [permanently deleted](publishing.md#storage)", allowed},
+  {"hub_storage_limit", text, [](Config& c, Value v) { c.publishing.hub_storage_limit = v.bytes(); },
+   "[detected](publishing.md#storage)", "The account's quota, such as `1TB`", allowed},
+});
+
+// axolotl writes these into its resolved configs. config_checks.cpp compares them with the other keys.
+constexpr auto checked_keys = std::to_array<Key<Config>>({
+  {"plugins", list, require_kernel_plugins, "none", "Only Liger and Cut Cross Entropy", allowed},
+  {"base_model_config", text, [](Config& /*c*/, Value v) { v.text(); }, "none", "Must equal `base_model`", allowed},
+  {"tokenizer_config", text, [](Config& /*c*/, Value v) { v.text(); }, "", "", allowed},
+  {"batch_size", integer, [](Config& /*c*/, Value v) { v.integer(1, max_batch); },
+   "none", "Needs `gradient_accumulation_steps` or `global_batch_size`", allowed},
+});
+// clang-format on
+
+constexpr auto groups = std::to_array<std::span<const Key<Config>>>(
+    {model_keys, lora_keys, data_keys, batch_keys, optimizer_keys, engine_keys, output_keys, checked_keys});
+
+}  // namespace table
+
+template <class Target>
+std::vector<std::string_view> all_names(std::span<const Key<Target>> keys, const AxolotlKeys& axolotl) {
+  std::vector<std::string_view> names;
+  for (const Key<Target>& key : keys) names.push_back(key.name);
+  for (const AxolotlKey& key : axolotl) names.push_back(key.name);
+  return names;
+}
+
+template <class Target>
+KeyEffect apply_from_table(std::span<const Key<Target>> keys, const AxolotlKeys& axolotl, Target& target,
+                           const ConfigValue& value) {
+  if (const auto key = std::ranges::find(keys, value.key(), &Key<Target>::name); key != keys.end()) {
+    if (!value.node().IsNull()) key->read(target, value);
+    return KeyEffect::applied;
+  }
+  const auto other = std::ranges::find(axolotl, value.key(), &AxolotlKey::name);
+  if (other == axolotl.end()) reject_unknown_key(value.key(), all_names(keys, axolotl));
+  other->require_harmless(value);
+  return KeyEffect::ignored;
+}
+
 }  // namespace
+
+std::span<const std::span<const Key<Config>>> config_key_groups() { return table::groups; }
+std::span<const Key<DatasetEntry>> dataset_keys() { return table::entry_keys; }
+
+const std::vector<Key<Config>>& config_keys() {
+  const auto all = std::views::join(table::groups);
+  static const std::vector<Key<Config>> keys(all.begin(), all.end());
+  return keys;
+}
+
+const Key<Config>* find_config_key(std::string_view name) {
+  const auto key = std::ranges::find(config_keys(), name, &Key<Config>::name);
+  return key == config_keys().end() ? nullptr : &*key;
+}
+
+std::vector<std::string_view> known_key_names() { return all_names<Config>(config_keys(), axolotl_keys()); }
+
+std::optional<ValueType> type_of_key(std::string_view name) {
+  if (const Key<Config>* key = find_config_key(name)) return key->type;
+  const auto other = std::ranges::find(axolotl_keys(), name, &AxolotlKey::name);
+  return other == axolotl_keys().end() ? std::nullopt : std::optional(other->type);
+}
+
+void reject_unknown_key(std::string_view name, std::vector<std::string_view> known) {
+  // Of two equally close keys, suggest the one that begins like the name.
+  std::ranges::stable_partition(known,
+                                [&](std::string_view key) { return key.starts_with(name.substr(0, 3)); });
+  const std::optional<std::string_view> suggestion = nearest(name, known);
+  throw InputError(
+      "unknown key {}; {}", in_quotes(name),
+      suggestion ? fmt::format("did you mean '{}'?", *suggestion) : "docs/configuration.md lists the keys");
+}
+
+KeyEffect apply_key(Config& config, const ConfigValue& value) {
+  return apply_from_table<Config>(config_keys(), axolotl_keys(), config, value);
+}
+
+KeyEffect apply_key(DatasetEntry& entry, const ConfigValue& value) {
+  return apply_from_table(dataset_keys(), axolotl_dataset_keys(), entry, value);
+}
 
 std::string_view lr_scheduler_name(ScheduleKind kind) {
   switch (kind) {
@@ -232,17 +529,5 @@ std::string_view lr_scheduler_name(ScheduleKind kind) {
   }
   return "unknown";
 }
-
-KeyEffect apply_key(Config& config, const ConfigValue& value) {
-  return apply_from<Config>(top_keys, foreign_top_keys, config, value);
-}
-
-void apply_key_as(Config& config, std::string_view key, const ConfigValue& value) {
-  const auto* match = std::ranges::find(top_keys, key, &Key<Config>::name);
-  expect(match != top_keys.end(), "a supported key");
-  match->apply(config, value);
-}
-
-std::vector<std::string_view> supported_keys() { return names_of<Config>(top_keys); }
 
 }  // namespace zrun

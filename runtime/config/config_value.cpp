@@ -5,11 +5,18 @@
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
+#include <ranges>
 
 #include "core/json.h"
 #include "core/text.h"
 
 namespace zrun {
+
+std::vector<std::string_view> split_names(std::string_view names, char separator) {
+  std::vector<std::string_view> parts;
+  for (const auto part : std::views::split(names, separator)) parts.emplace_back(part.begin(), part.end());
+  return parts;
+}
 
 bool ConfigValue::is(std::string_view word) const {
   return node_.IsScalar() && to_lower_ascii(trim(node_.Scalar())) == word;
@@ -17,16 +24,22 @@ bool ConfigValue::is(std::string_view word) const {
 
 bool ConfigValue::is_off() const {
   if (!node_.IsScalar()) return node_.size() == 0;
-  return is("") || parsed_flag() == false || parsed_number() == 0.0;
+  return is("") || yaml_flag() == false || parsed_number() == 0.0;
 }
 
-std::optional<bool> ConfigValue::parsed_flag() const {
+std::optional<bool> ConfigValue::yaml_flag() const {
   if (is("true") || is("yes") || is("on")) return true;
   if (is("false") || is("no") || is("off")) return false;
   return std::nullopt;
 }
 
-// Not yaml-cpp's conversion, which follows the locale and reads 010 as eight.
+std::optional<bool> ConfigValue::as_flag() const {
+  if (is("t") || is("y") || parsed_number() == 1.0) return true;
+  if (is("f") || is("n") || parsed_number() == 0.0) return false;
+  return yaml_flag();
+}
+
+// yaml-cpp's own conversion depends on the locale, and reads 010 as eight.
 std::optional<double> ConfigValue::parsed_number() const {
   if (!node_.IsScalar()) return std::nullopt;
   std::string digits(trim(node_.Scalar()));
@@ -40,28 +53,46 @@ std::optional<double> ConfigValue::parsed_number() const {
   return number;
 }
 
-bool ConfigValue::flag() const {
-  const std::optional<bool> value = parsed_flag();
-  if (!value) reject("true or false");
+void ConfigValue::require_type(ValueType type) const {
+  const std::optional<double> number = parsed_number();
+  const auto require = [&](bool holds, std::string_view wanted) {
+    if (!holds) reject(wanted);
+  };
+  switch (type) {
+    case ValueType::flag: flag(); break;
+    case ValueType::flag_or_auto: flag_or_auto(); break;
+    case ValueType::integer: require(number && *number == std::floor(*number), "a whole number"); break;
+    case ValueType::number: require(number || is("inf") || is(".inf"), "a number"); break;
+    case ValueType::text: text(); break;
+    case ValueType::list: texts(); break;
+    case ValueType::mapping: require(node_.IsMap(), "a mapping of keys to values"); break;
+    case ValueType::any: break;
+  }
+}
+
+bool ConfigValue::flag(std::string_view wanted) const {
+  const std::optional<bool> value = as_flag();
+  if (!value) reject(wanted);
   return *value;
 }
 
 std::string ConfigValue::text() const {
   if (!node_.IsScalar() || node_.Scalar().empty() || node_.Scalar().find('\0') != std::string::npos) {
-    reject("text");
+    reject("a string");
   }
   return node_.Scalar();
 }
 
 std::vector<std::string> ConfigValue::texts() const {
   if (node_.IsScalar()) return {text()};
-  if (!node_.IsSequence()) reject("a list of texts");
+  if (!node_.IsSequence()) reject("a list of strings");
   std::vector<std::string> values;
   for (const YAML::Node& entry : node_) values.push_back(ConfigValue("each entry of " + key_, entry).text());
   return values;
 }
 
 std::vector<std::pair<std::string, ConfigValue>> ConfigValue::members() const {
+  if (is_off()) return {};
   if (!node_.IsMap()) reject("indented 'key: value' lines");
   std::vector<std::pair<std::string, ConfigValue>> found;
   for (const auto& entry : node_) {
@@ -71,11 +102,11 @@ std::vector<std::pair<std::string, ConfigValue>> ConfigValue::members() const {
   return found;
 }
 
-// yaml-cpp tags a value in quotes with "!".
+// yaml-cpp tags a quoted value with "!".
 std::string ConfigValue::scalar_as_json() const {
   if (node_.IsNull()) return "null";
-  if (!node_.IsScalar()) reject("a text, a number, true or false");
-  if (node_.Tag() != "!" && parsed_flag()) return flag() ? "true" : "false";
+  if (!node_.IsScalar()) reject("a string, a number, true or false");
+  if (node_.Tag() != "!" && yaml_flag()) return flag() ? "true" : "false";
   if (node_.Tag() != "!" && parsed_number() && Json::accept(node_.Scalar())) return node_.Scalar();
   return Json(node_.Scalar()).dump(-1, ' ', false, Json::error_handler_t::replace);
 }
@@ -87,16 +118,16 @@ Path ConfigValue::path() const {
   return home != nullptr && value.starts_with("~/") ? Path(home + value.substr(1)) : Path(value);
 }
 
-int64_t ConfigValue::integer(int64_t least, int64_t most) const {
+int64_t ConfigValue::integer(int64_t minimum, int64_t maximum) const {
   const std::optional<double> value = parsed_number();
-  if (!value || *value != std::floor(*value) || *value < static_cast<double>(least) ||
-      *value > static_cast<double>(most)) {
-    reject(fmt::format("a whole number from {} to {}", least, most));
+  if (!value || *value != std::floor(*value) || *value < static_cast<double>(minimum) ||
+      *value > static_cast<double>(maximum)) {
+    reject(fmt::format("a whole number from {} to {}", minimum, maximum));
   }
   return static_cast<int64_t>(*value);
 }
 
-// A small bare number is surely one whose unit was left out.
+// A small number without a unit is almost certainly a mistake.
 int64_t ConfigValue::bytes() const {
   const int64_t value = node_.IsScalar() ? parse_bytes(trim(node_.Scalar())).value_or(0) : 0;
   if (value < (parsed_number() ? mebi : 1)) reject("a size with its unit, such as 80GiB");
@@ -121,20 +152,13 @@ double ConfigValue::fraction() const {
   return value;
 }
 
-double ConfigValue::count_or_share() const {
+double ConfigValue::count_or_fraction() const {
   constexpr double largest = 1e12;
   const double value = parsed_number().value_or(-1);
   if (value < 0 || value > largest || (value >= 1 && value != std::floor(value))) {
-    reject("a whole number, or a share below 1");
+    reject("a whole number, or a fraction below 1");
   }
   return value;
-}
-
-void ConfigValue::require_one_of(std::initializer_list<std::string_view> names,
-                                 std::initializer_list<std::string_view> unsupported) const {
-  if (std::ranges::none_of(names, [&](std::string_view name) { return is(name); })) {
-    reject_choice(names, unsupported);
-  }
 }
 
 void ConfigValue::reject(std::string_view wanted) const {

@@ -1,19 +1,18 @@
-#include "runtime/config/deepspeed_config.h"
+// Translates DeepSpeed's configuration into zrun's keys.
 
 #include <fmt/ranges.h>
 
 #include "core/text.h"
-#include "runtime/config/config_keys.h"
-#include "runtime/config/deepspeed_section.h"
-#include "runtime/config/relaxed_json.h"
+#include "runtime/config/config_checks.h"
+#include "runtime/config/deepspeed_json.h"
 
 namespace zrun {
 namespace {
 
 constexpr int64_t max_steps = 1'000'000'000'000;
 
-// Each setting is translated into the key of train.cfg that means the same, and goes through that key's
-// checks. "auto" translates into nothing, which leaves train.cfg's value.
+// Each setting goes through the reader of the zrun key that has the same meaning. "auto" leaves that key as
+// it is.
 class Translator {
  public:
   Translator(const GivenKeys& given, Config& config, Findings& findings)
@@ -28,22 +27,14 @@ class Translator {
     read_optimizer(top.section("optimizer"));
     read_scheduler(top.section("scheduler"));
     read_other_keys(top);
-    if (!config_.sharding.optimizer_state && !config_.sharding.names_8bit_optimizer)
+    if (!config_.sharding.optimizer_state && !config_.sharding.names_8bit_optimizer) {
       config_.sharding.optimizer_state = DType::f32;
-    note_idle_keys();
+    }
+    note_ignored_keys();
     return supplied_;
   }
 
  private:
-  template <class Action>
-  void noting_faults(const Action& action) {
-    try {
-      action();
-    } catch (const InputError& error) {
-      findings_.add_fault(error.what());
-    }
-  }
-
   void note(std::string_view text) { config_.notices.push_back(fmt::format("{}: {}", findings_.file, text)); }
 
   const GivenKey* given(std::string_view key) const {
@@ -59,11 +50,11 @@ class Translator {
   void supply(const std::string& key, const std::optional<ConfigValue>& value) {
     if (!value) return;
     supplied_.insert(key);
-    noting_faults([&] {
+    findings_.collect_errors([&] {
       const GivenKey* other = given(key);
       Config unused;
-      apply_key_as(other != nullptr ? unused : config_, key, *value);
-      if (other == nullptr || (key == "zero_stage" && other->is_flag)) return;
+      find_config_key(key)->read(other != nullptr ? unused : config_, *value);
+      if (other == nullptr || (key == "zero_stage" && other->is_override)) return;
       if (key == "bf16" ? value->flag() != other->value.flag()
                         : value->non_negative() != other->value.non_negative()) {
         refuse_contradiction(*value, *other, "make them agree, or write \"auto\" here");
@@ -71,22 +62,22 @@ class Translator {
     });
   }
 
-  // For a key that DeepSpeed gives another default than train.cfg has.
+  // For keys whose default in DeepSpeed differs from zrun's.
   void supply_default(const std::string& key, const Json& value) {
     if (given(key) == nullptr) supply(key, as_config_value(key, value));
   }
 
   void read_batch_sizes(Section& top) {
-    const size_t earlier_faults = findings_.faults.size();
+    const size_t earlier_errors = findings_.errors.size();
     supply("micro_batch_size", top.explicit_value("train_micro_batch_size_per_gpu"));
     supply("gradient_accumulation_steps", top.explicit_value("gradient_accumulation_steps"));
     const std::optional<ConfigValue> total = top.explicit_value("train_batch_size");
     supply("global_batch_size", total);
-    if (!total || !config_.batch.global_batch_size || findings_.faults.size() > earlier_faults) return;
+    if (!total || !config_.batch.global_batch_size || findings_.errors.size() > earlier_errors) return;
     const int64_t accumulation = config_.batch.gradient_accumulation_steps.value_or(1);
     if (*config_.batch.global_batch_size % (config_.batch.micro_batch_size * accumulation) == 0) return;
-    findings_.add_fault(
-        fmt::format("train_batch_size is {}, which no number of ranks makes of micro_batch_size {} and "
+    findings_.add_error(
+        fmt::format("train_batch_size is {}, which is not a multiple of micro_batch_size {} times "
                     "gradient_accumulation_steps {}; make them agree, or write \"auto\" here",
                     *config_.batch.global_batch_size, config_.batch.micro_batch_size, accumulation));
   }
@@ -94,88 +85,66 @@ class Translator {
   void read_types(Section& top) {
     Section bf16 = top.section(top.take("bf16").is_null() ? "bfloat16" : "bf16");
     if (!top.take("bf16").is_null()) {
-      top.require_off({"bfloat16"}, "it is another spelling of bf16, so keep one");
+      top.require_off("bfloat16", "it is another spelling of bf16, so keep only one of them");
     }
     supply("bf16", bf16.explicit_value("enabled"));
-    bf16.ignore({"check_grad_overflow", "check_overflow", "immediate_grad_update"});
-    // Copied from fp16 sections; bf16 has no loss scale.
-    bf16.ignore({"auto_cast", "hysteresis", "initial_scale_power", "loss_scale", "loss_scale_window",
-                 "min_loss_scale"});
-    bf16.require_off({"bf16_master_weights_and_grads", "bf16_optimizer_states"},
-                     "remove it, and see optimizer_state in docs/configuration.md");
-    bf16.refuse_the_rest();
-    // Their other keys count only while they are enabled.
+    bf16.ignore(ValueType::flag, "auto_cast check_grad_overflow check_overflow immediate_grad_update");
+    // People copy these from fp16 sections, but bf16 needs no loss scale.
+    bf16.ignore(ValueType::number,
+                "hysteresis initial_scale_power loss_scale loss_scale_window min_loss_scale");
+    bf16.require_off("bf16_master_weights_and_grads bf16_optimizer_states",
+                     "use optimizer_state: bf16 in the YAML config instead");
+    bf16.reject_unread_keys();
+    // The other keys of these sections matter only while the section is enabled.
     for (const std::string_view name : {"fp16", "amp", "torch_autocast"}) {
-      top.section(name).require_off({"enabled"}, "set it to false, and train in bf16 or fp32");
+      top.section(name).require_off("enabled", "set it to false, and train in bf16 or fp32");
     }
     Section types = top.section("data_types");
-    types.ignore({"buffer_dtype", "grad_accum_dtype"});
-    types.require_off({"param_dtype"});
-    types.refuse_the_rest();
+    types.ignore(ValueType::text, "buffer_dtype grad_accum_dtype");
+    types.require_off("param_dtype", "use bf16.enabled instead to choose the type of the weights");
+    types.reject_unread_keys();
   }
 
   void read_zero(Section& top) {
-    if (const Json& early_form = top.take("zero_optimization"); early_form.is_boolean()) {
-      supply("zero_stage", as_config_value("zero_optimization", early_form.get<bool>() ? 1 : 0));
+    if (const Json& legacy_form = top.take("zero_optimization"); legacy_form.is_boolean()) {
+      supply("zero_stage", as_config_value("zero_optimization", legacy_form.get<bool>() ? 1 : 0));
       return;
     }
     Section zero = top.section("zero_optimization");
     if (zero.take("stage").is_null()) supply_default("zero_stage", 0);
     supply("zero_stage", zero.explicit_value("stage"));
     read_offloading(zero);
-    zero.ignore({"allgather_bucket_size",
-                 "allgather_partitions",
-                 "allgather_sequential",
-                 "contiguous_gradients",
-                 "cpu_offload_use_pin_memory",
-                 "elastic_checkpoint",
-                 "enable_sanity_checks",
-                 "gather_16bit_weights_on_model_save",
-                 "ignore_unused_parameters",
-                 "leaf_module",
-                 "legacy_stage1",
-                 "load_from_fp32_weights",
-                 "log_trace_cache_warnings",
-                 "max_live_parameters",
-                 "max_reuse_distance",
-                 "memory_efficient_linear",
-                 "mics_hierarchical_params_gather",
-                 "mics_shard_size",
-                 "model_persistence_threshold",
-                 "module_granularity_threshold",
-                 "overlap_comm",
-                 "override_module_apply",
-                 "param_persistence_threshold",
-                 "pipeline_loading_checkpoint",
-                 "prefetch_bucket_size",
-                 "reduce_bucket_size",
-                 "reduce_scatter",
-                 "round_robin_gradients",
-                 "save_muon_momentum_buffer_in_memory",
-                 "stage3_allgather_sequential",
-                 "stage3_gather_16bit_weights_on_model_save",
-                 "stage3_gather_fp16_weights_on_model_save",
-                 "stage3_max_live_parameters",
-                 "stage3_max_reuse_distance",
-                 "stage3_model_persistence_threshold",
-                 "stage3_module_granularity_threshold",
-                 "stage3_param_persistence_threshold",
-                 "stage3_prefetch_bucket_size",
-                 "stage3_use_all_reduce_for_fetch_params",
-                 "sub_group_size",
-                 "use_all_reduce_for_fetch_params",
-                 "use_multi_rank_bucket_allreduce",
-                 "zero_hpz_partition_size"});
-    zero.require_off({"zenflow", "zero_quantized_gradients", "zero_quantized_nontrainable_weights",
-                      "zero_quantized_weights", "zeropp_loco_param"});
-    zero.refuse_the_rest();
+    zero.ignore(
+        ValueType::number,
+        "allgather_bucket_size max_live_parameters max_reuse_distance mics_shard_size "
+        "model_persistence_threshold module_granularity_threshold param_persistence_threshold "
+        "prefetch_bucket_size reduce_bucket_size stage3_max_live_parameters stage3_max_reuse_distance "
+        "stage3_model_persistence_threshold stage3_module_granularity_threshold "
+        "stage3_param_persistence_threshold stage3_prefetch_bucket_size sub_group_size "
+        "zero_hpz_partition_size");
+    zero.ignore(ValueType::flag,
+                "allgather_partitions allgather_sequential contiguous_gradients cpu_offload_use_pin_memory "
+                "elastic_checkpoint enable_sanity_checks gather_16bit_weights_on_model_save "
+                "ignore_unused_parameters legacy_stage1 load_from_fp32_weights log_trace_cache_warnings "
+                "memory_efficient_linear mics_hierarchical_params_gather overlap_comm override_module_apply "
+                "pipeline_loading_checkpoint reduce_scatter round_robin_gradients "
+                "save_muon_momentum_buffer_in_memory stage3_allgather_sequential "
+                "stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save "
+                "stage3_use_all_reduce_for_fetch_params use_all_reduce_for_fetch_params "
+                "use_multi_rank_bucket_allreduce");
+    zero.ignore(ValueType::mapping, "leaf_module");
+    zero.require_off(
+        "zenflow zero_quantized_gradients zero_quantized_nontrainable_weights "
+        "zero_quantized_weights zeropp_loco_param",
+        "turn it off to train without that approximation");
+    zero.reject_unread_keys();
   }
 
-  // Offloading cannot change the result, so train.cfg may overrule it.
+  // Offloading cannot change the result, so the YAML config may override it.
   void read_offloading(Section& zero) {
-    const auto asks = [&](std::string_view section, std::initializer_list<std::string_view> early_forms) {
+    const auto asks = [&](std::string_view section, std::initializer_list<std::string_view> legacy_forms) {
       bool asked = !is_off(zero.section(section).take("device"));
-      for (const std::string_view key : early_forms) asked = !is_off(zero.take(key)) || asked;
+      for (const std::string_view key : legacy_forms) asked = !is_off(zero.take(key)) || asked;
       return asked;
     };
     if (asks("offload_optimizer", {"cpu_offload"})) supply_default("offload_optimizer", true);
@@ -190,13 +159,13 @@ class Translator {
     if (optimizer.empty()) return;
     const std::optional<ConfigValue> type = optimizer.explicit_value("type");
     if (type && !type->is("adamw") && !type->is("adam")) {
-      findings_.add_fault(
+      findings_.add_error(
           fmt::format("optimizer.type {} is not supported; use AdamW", describe(optimizer.take("type"))));
       return;
     }
     Section params = optimizer.section("params");
-    optimizer.ignore({"legacy_fusion"});
-    optimizer.refuse_the_rest();
+    optimizer.ignore(ValueType::flag, "legacy_fusion");
+    optimizer.reject_unread_keys();
 
     supply("learning_rate", params.explicit_value("lr"));
     read_betas(params);
@@ -207,19 +176,22 @@ class Translator {
     const bool is_torch_adamw = !is_off(params.take("torch_adam")) && !decays_gradient;
     if (is_torch_adamw && params.take("weight_decay").is_null()) supply_default("weight_decay", 0.01);
     if (config_.optimizer.adamw.weight_decay > 0 && decays_gradient) {
-      findings_.add_fault(
-          "optimizer.params.adam_w_mode false is not supported with a weight decay; remove it");
+      findings_.add_error(
+          "optimizer.params.adam_w_mode false is not supported with weight decay; zrun implements only "
+          "AdamW's "
+          "decoupled weight decay, which adam_w_mode true selects");
     } else if (config_.optimizer.adamw.weight_decay > 0) {
       note(
-          "zrun spares norm weights and biases the weight decay; DeepSpeed does so only if a script groups "
-          "them");
+          "zrun applies no weight decay to norm weights and biases; DeepSpeed does, unless the training "
+          "script "
+          "excludes them");
     }
-    params.ignore({"foreach", "fused", "set_grad_none"});
-    params.require_off({"amsgrad", "maximize"});
-    params.require_off({"max_grad_norm"}, "use gradient_clipping");
+    params.ignore(ValueType::flag, "foreach fused set_grad_none");
+    params.require_off("amsgrad maximize");
+    params.require_off("max_grad_norm", "use gradient_clipping instead");
     params.require_default("bias_correction", true);
     params.require_default("fp32_optimizer_states", true);
-    params.refuse_the_rest();
+    params.reject_unread_keys();
   }
 
   void read_betas(Section& params) {
@@ -227,7 +199,7 @@ class Translator {
     if (betas.is_null() || is_auto(betas)) return;
     const std::string name = params.name_of("betas");
     if (!betas.is_array() || betas.size() != 2) {
-      findings_.add_fault(fmt::format("{} must be a list of two numbers, not {}", name, describe(betas)));
+      findings_.add_error(fmt::format("{} must be a list of two numbers, not {}", name, describe(betas)));
       return;
     }
     for (const size_t i : {0, 1}) {
@@ -236,7 +208,7 @@ class Translator {
     }
   }
 
-  // False if it is not one that zrun has.
+  // Returns false if zrun does not support the scheduler.
   bool read_scheduler_type(Section& scheduler) {
     const ConfigValue type = as_config_value("scheduler.type", scheduler.take("type"));
     for (const ScheduleKind kind :
@@ -244,12 +216,12 @@ class Translator {
       if (!type.is(to_lower_ascii(deepspeed_schedule_name(kind)))) continue;
       if (const GivenKey* other = given("lr_scheduler");
           other != nullptr && config_.optimizer.lr_scheduler != kind) {
-        noting_faults([&] { refuse_contradiction(type, *other, "remove one"); });
+        findings_.collect_errors([&] { refuse_contradiction(type, *other, "remove one"); });
       }
       config_.optimizer.lr_scheduler = kind;
       return true;
     }
-    findings_.add_fault(
+    findings_.add_error(
         fmt::format("scheduler.type {} is not supported; use WarmupLR, WarmupDecayLR or WarmupCosineLR",
                     describe(scheduler.take("type"))));
     return false;
@@ -258,10 +230,10 @@ class Translator {
   void read_scheduler(Section scheduler) {
     if (scheduler.empty() || !read_scheduler_type(scheduler)) return;
     Section params = scheduler.section("params");
-    scheduler.refuse_the_rest();
+    scheduler.reject_unread_keys();
     DeepSpeedSchedule& schedule = config_.optimizer.deepspeed_schedule.emplace();
     const auto read_number = [&](std::string_view key, double& number) {
-      noting_faults([&] {
+      findings_.collect_errors([&] {
         if (const std::optional<ConfigValue> value = params.explicit_value(key)) {
           number = value->non_negative();
         }
@@ -276,19 +248,19 @@ class Translator {
       supply("learning_rate", has_default ? value_or_default(params, "warmup_max_lr", 0.001)
                                           : params.explicit_value("warmup_max_lr"));
     }
-    noting_faults([&] {
+    findings_.collect_errors([&] {
       const std::optional<ConfigValue> type = params.explicit_value("warmup_type");
       if (type) schedule.warms_up_linearly = type->choice<bool>({{"log", false}, {"linear", true}});
     });
-    noting_faults([&] { read_warmup_steps(params); });
+    findings_.collect_errors([&] { read_warmup_steps(params); });
     if (config_.optimizer.lr_scheduler != ScheduleKind::constant_with_warmup) {
-      noting_faults([&] { schedule.total_num_steps = read_total_steps(params); });
+      findings_.collect_errors([&] { schedule.total_num_steps = read_total_steps(params); });
     }
     params.require_default("last_batch_iteration", -1);
-    params.refuse_the_rest();
+    params.reject_unread_keys();
   }
 
-  // A scheduler's defaults bind DeepSpeed as if they were written out.
+  // DeepSpeed uses a scheduler's own defaults, not the Trainer's values, so they count as explicit.
   static std::optional<ConfigValue> value_or_default(Section& params, std::string_view key,
                                                      const Json& fallback) {
     if (!params.take(key).is_null()) return params.explicit_value(key);
@@ -304,10 +276,10 @@ class Translator {
     supply("warmup_steps", steps);
   }
 
-  // A run may stop before its schedule ends. Beyond the end it would learn nothing.
+  // A run may stop before its schedule ends, but not after: it would learn nothing there.
   std::optional<int64_t> read_total_steps(Section& params) {
     if (params.take("total_num_steps").is_null()) {
-      throw InputError("scheduler.params.total_num_steps is missing; set it, or to \"auto\"");
+      throw InputError("scheduler.params.total_num_steps is missing; set it to a number or to \"auto\"");
     }
     const std::optional<ConfigValue> value = params.explicit_value("total_num_steps");
     if (!value) return std::nullopt;
@@ -324,52 +296,35 @@ class Translator {
   }
 
   static void read_other_keys(Section& top) {
-    top.ignore({"activation_checkpointing",
-                "aio",
-                "checkpoint",
-                "comet",
-                "comms_logger",
-                "communication_data_type",
-                "compile",
-                "csv_monitor",
-                "datastates",
-                "disable_allgather",
-                "dump_state",
-                "flops_profiler",
-                "gradient_predivide_factor",
-                "graph_harvesting",
-                "log_level",
-                "memory_breakdown",
-                "nebula",
-                "prescale_gradients",
-                "seq_parallel_communication_data_type",
-                "sparse_gradients",
-                "steps_per_print",
-                "tensorboard",
-                "timers",
-                "use_data_before_expert_parallelism",
-                "vocabulary_size",
-                "wall_clock_breakdown",
-                "wandb",
-                "zero_allow_untested_optimizer",
-                "zero_force_ds_cpu_optimizer"});
-    top.require_off({"autotuning", "compression_training", "curriculum_learning", "data_efficiency",
-                     "dataloader_drop_last", "eigenvalue", "elasticity", "expert_parallel", "hybrid_engine",
-                     "pipeline", "progressive_layer_drop", "sparse_attention", "tensor_parallel",
-                     "weight_quantization"});
+    top.ignore(ValueType::mapping,
+               "activation_checkpointing aio checkpoint comet comms_logger compile csv_monitor datastates "
+               "flops_profiler nebula tensorboard timers wandb");
+    top.ignore(ValueType::flag,
+               "disable_allgather dump_state graph_harvesting memory_breakdown prescale_gradients "
+               "sparse_gradients use_data_before_expert_parallelism wall_clock_breakdown "
+               "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer");
+    top.ignore(ValueType::number, "gradient_predivide_factor steps_per_print vocabulary_size");
+    top.ignore(ValueType::text, "communication_data_type log_level seq_parallel_communication_data_type");
+    top.require_off("pipeline tensor_parallel",
+                    "use ZeRO stage 3 instead to spread the model across the ranks");
+    top.require_off(
+        "autotuning compression_training curriculum_learning data_efficiency dataloader_drop_last "
+        "eigenvalue elasticity expert_parallel hybrid_engine progressive_layer_drop sparse_attention "
+        "weight_quantization");
     top.require_default("gradient_allreduce_op", "mean");
     top.require_default("managed_gradient_accumulation", true);
     top.require_default("sequence_parallel_size", 1);
-    top.refuse_the_rest();
+    top.reject_unread_keys();
   }
 
-  void note_idle_keys() {
-    constexpr size_t most_named = 3;
-    const std::span<const std::string> idle = findings_.idle_keys;
-    if (idle.empty()) return;
-    note(fmt::format("these keys have no effect in zrun: {}{}",
-                     fmt::join(idle.first(std::min(idle.size(), most_named)), ", "),
-                     idle.size() > most_named ? fmt::format(" and {} more", idle.size() - most_named) : ""));
+  void note_ignored_keys() {
+    constexpr size_t max_listed = 3;
+    const std::span<const std::string> ignored = findings_.ignored_keys;
+    if (ignored.empty()) return;
+    note(fmt::format(
+        "these keys have no effect in zrun: {}{}",
+        fmt::join(ignored.first(std::min(ignored.size(), max_listed)), ", "),
+        ignored.size() > max_listed ? fmt::format(" and {} more", ignored.size() - max_listed) : ""));
   }
 
   const GivenKeys& given_;
@@ -380,11 +335,13 @@ class Translator {
 
 }  // namespace
 
-DeepSpeedOutcome apply_deepspeed_config(const Path& path, const GivenKeys& given, Config& config) {
+std::set<std::string> apply_deepspeed_config(const Path& path, const GivenKeys& given, Config& config,
+                                             std::vector<std::string>& errors) {
   Findings findings{.file = path.string()};
-  const Json root = read_relaxed_json(path, findings.faults);
+  const Json root = read_relaxed_json(path, findings);
   std::set<std::string> supplied = Translator(given, config, findings).translate(root);
-  return {std::move(supplied), std::move(findings.faults)};
+  std::ranges::move(findings.errors, std::back_inserter(errors));
+  return supplied;
 }
 
 }  // namespace zrun

@@ -18,8 +18,8 @@ constexpr int64_t max_expanded_bytes = 4 * mebi;
 constexpr int64_t max_alias_depth = 100;
 constexpr size_t max_merge_keys = 100;
 
-// yaml-cpp's nodes do not tell an alias from its anchor, but its parser's events do. From these, this
-// measures a document as if each alias were written out.
+// Measures the size and depth that a document would have with every alias expanded. It listens to the
+// parser's events, because yaml-cpp's nodes do not distinguish an alias from its anchor.
 class AliasSurvey : public YAML::EventHandler {
  public:
   AliasSurvey(const std::string& origin, YamlDocument& document) : origin_(origin), document_(document) {}
@@ -45,8 +45,8 @@ class AliasSurvey : public YAML::EventHandler {
   void OnMapEnd() override { close(); }
 
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
-    const auto refuse = [&](std::string_view fault) {
-      throw InputError("{}:{}: {}", origin_, mark.line + 1, fault);
+    const auto refuse = [&](std::string_view error) {
+      throw InputError("{}:{}: {}", origin_, mark.line + 1, error);
     };
     const auto found = anchors_.find(anchor);
     if (found == anchors_.end()) {
@@ -78,7 +78,7 @@ class AliasSurvey : public YAML::EventHandler {
 
   void add_scalar(YAML::anchor_t anchor, const std::string& value) {
     const bool is_top_key = open_.size() == 1 && open_.front().children % 2 == 0;
-    // An anchor on a key is not one that the key holds.
+    // Only an anchor in the value makes a key an anchor holder, not one on the key itself.
     if (is_top_key) top_key_.clear();
     add(anchor, {.bytes = 1 + std::ssize(value)});
     if (is_top_key) top_key_ = value;
@@ -106,8 +106,8 @@ class AliasSurvey : public YAML::EventHandler {
   const std::string& origin_;
   YamlDocument& document_;
   std::vector<Collection> open_;
-  std::map<YAML::anchor_t, std::pair<Extent, std::string>>
-      anchors_;  // Complete ones, with their top-level keys.
+  // The anchors whose values have ended, with their top-level keys.
+  std::map<YAML::anchor_t, std::pair<Extent, std::string>> anchors_;
   std::string top_key_;
   int64_t expanded_bytes_ = 0;
 };
@@ -118,7 +118,7 @@ bool is_merge_key(const YAML::Node& key) {
          (key.Tag() == "?" && key.IsScalar() && key.Scalar() == "<<");
 }
 
-// The mappings that one merge key names, from the one that wins on.
+// The mappings that one merge key names, in order of precedence.
 std::vector<YAML::Node> merge_sources(const YAML::Node& key, const YAML::Node& value,
                                       const std::string& origin) {
   std::vector<YAML::Node> sources;
@@ -133,7 +133,7 @@ std::vector<YAML::Node> merge_sources(const YAML::Node& key, const YAML::Node& v
       key.Mark().line + 1);
 }
 
-// A mapping's own keys win, then those of its last merge key. The entries that it gets keep their lines.
+// A mapping's own keys win, then those of its last merge key. Merged entries keep their line numbers.
 void resolve_merge_keys(YAML::Node node, const std::string& origin) {
   if (node.IsSequence()) {
     for (const YAML::Node& entry : node) resolve_merge_keys(entry, origin);
@@ -150,13 +150,13 @@ void resolve_merge_keys(YAML::Node node, const std::string& origin) {
     }
   }
   if (merges.size() > max_merge_keys) {
-    throw InputError("{}:{}: a mapping has over {} '<<' keys; give one a list", origin, node.Mark().line + 1,
-                     max_merge_keys);
+    throw InputError("{}:{}: a mapping has over {} '<<' keys; use one with a list of mappings", origin,
+                     node.Mark().line + 1, max_merge_keys);
   }
   for (const auto& [key, value] : merges | std::views::reverse) {
     node.remove(key);
     for (const YAML::Node& source : merge_sources(key, value, origin)) {
-      // A key that one source has twice stays twice, so that it is reported.
+      // A duplicate key within one source is kept, so that it is reported later.
       for (const auto& entry : source) {
         if (!taken.contains(entry.first.Scalar())) node.force_insert(entry.first, entry.second);
       }
@@ -187,7 +187,7 @@ YamlDocument parse_yaml(const std::string& text, const std::string& origin) {
   const std::vector<YAML::Node> documents = load_documents(text, origin);
   const auto filled = [](const YAML::Node& document) { return !document.IsNull(); };
   if (std::ranges::count_if(documents, filled) > 1) {
-    throw InputError("{}: it holds several YAML documents; remove the '---' between them", origin);
+    throw InputError("{}: the file holds several YAML documents; remove the '---' between them", origin);
   }
   const auto root = std::ranges::find_if(documents, filled);
   if (root == documents.end()) return {};

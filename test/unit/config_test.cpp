@@ -1,6 +1,5 @@
-#include "core/text_file.h"
 #include "model/hf_config.h"
-#include "runtime/config/config_keys.h"
+#include "runtime/config/axolotl_keys.h"
 #include "test/support/checks.h"
 #include "test/support/scratch_folder.h"
 
@@ -60,14 +59,15 @@ TEST_CASE("gradient_checkpointing: offload holds in any order of keys, but yield
   CHECK(load(minimal + off + offload).model.activation_offloading);
   CHECK(load(minimal + off, {{"gradient_checkpointing", "offload"}}).model.activation_offloading);
   CHECK(!load(minimal + offload, {{"activation_offloading", "false"}}).model.activation_offloading);
-  CHECK_THAT(load(minimal + offload + off).notices.at(0), ContainsSubstring("offload overrules"));
+  CHECK_THAT(load(minimal + offload + off).notices.at(0), ContainsSubstring("offload overrides"));
   CHECK(load(minimal + offload).notices.empty());
 }
 
-TEST_CASE("a fault in the configuration is named with its line and the way out", "[config]") {
+TEST_CASE("an error in the configuration is named with its line and the way out", "[config]") {
   const auto [text, message] = GENERATE(table<std::string, std::string>({
       {"learning_rte: 1", ":5: unknown key 'learning_rte'; did you mean 'learning_rate'?"},
       {"Zero-Stage: 1", "did you mean 'zero_stage'?"},
+      {"wandb_run_name: a", "did you mean 'wandb_name'?"},
       {"    tpye: completion", ":5: unknown key 'tpye'; did you mean 'type'?"},
       {"max_steps = 10", ":5: the file is YAML; write 'max_steps: 10'"},
       {"```", ":5: remove the Markdown fence"},
@@ -80,13 +80,20 @@ TEST_CASE("a fault in the configuration is named with its line and the way out",
       {"max_steps: 1,000", "not '1,000'"},
       {"micro_batch_size: 0", "micro_batch_size must be a whole number from 1"},
       {"weight_decay: .nan", "weight_decay must be a number"},
-      {"bf16: [true]", "bf16 must be true or false, not a list"},
+      {"bf16: [true]", "bf16 must be true, false or auto, not a list"},
       {"base_model: other", ":5: 'base_model' is set twice"},
       {"load_in_4bit: true", ":5: load_in_4bit is not supported"},
+      {"fsdp: [full_shard]", "fsdp is not supported; use zero_stage: 3"},
+      {"fp16: true", "fp16 is not supported; use bf16: true"},
+      {"peft_autocast_adapter_dtype: no", "peft_autocast_adapter_dtype is not supported"},
+      {"save_safetensors: off", "save_safetensors must be true"},
+      {"tf32: banana", ":5: tf32 must be true, false or auto, not 'banana'"},
+      {"flash_attention: 2", "flash_attention must be true or false, not '2'"},
+      {"    trust_remote_code: maybe", "trust_remote_code must be true or false"},
       {"optimizer: sgd", "optimizer 'sgd' is not supported; use one of adamw_torch,"},
       {"memory: 80", "memory must be a size with its unit"},
       {"warmup_steps: 5\nwarmup_ratio: 0.1", "not both"},
-      {"seed: x\nthreads: y", "2 faults"},
+      {"seed: x\nthreads: y", "2 errors"},
       {"---\nseed: 1", "several YAML documents"},
       {"seed: " + std::string(100'000, '['), "nested deeper"},
       {"#" + std::string(mebi, ' '), "limit"},
@@ -166,7 +173,7 @@ TEST_CASE("a ds_config is read as people type it", "[config]") {
   CHECK(config.optimizer.adamw.beta2 == 0.6);
 }
 
-TEST_CASE("a fault in a ds_config is named with the way out", "[config]") {
+TEST_CASE("an error in a ds_config is named with the way out", "[config]") {
   const auto [json, keys, message] = GENERATE(table<std::string, std::string, std::string>({
       {R"({"zero_optimization": {"stage": 3}})", "zero_stage: 2", "train.cfg:5 sets zero_stage to '2'"},
       {R"({"bf16": {"enabled": true}})", "bf16: no", "ds.json: bf16.enabled is 'true', but"},
@@ -187,10 +194,13 @@ TEST_CASE("a fault in a ds_config is named with the way out", "[config]") {
       {R"({"scheduler": {"type": "WarmupCosineLR"}})", "", "total_num_steps is missing"},
       {R"({"scheduler": {"type": "WarmupCosineLR", "params": {"total_num_steps": 5}}})", "max_steps: 6",
        "sets max_steps to '6'"},
-      {R"({"train_batch_size": 9})", "micro_batch_size: 2", "no number of ranks"},
+      {R"({"train_batch_size": 9})", "micro_batch_size: 2", "not a multiple of micro_batch_size 2"},
       {R"({"train_batch_size": [9]})", "", "train_batch_size must be a whole number"},
       {R"({"fp16": {"enabled": true}})", "", "fp16.enabled is not supported"},
       {R"({"bf16": true})", "", "bf16 must be an object"},
+      {R"({"zero_optimization": {"overlap_comm": "banana"}})", "", "overlap_comm must be true or false"},
+      {R"({"zero_optimization": {"sub_group_size": [1]}})", "", "sub_group_size must be a number"},
+      {R"({"tensorboard": "logs"})", "", "tensorboard must be a mapping"},
       {R"({"zero_optimization": {"zero_quantized_weights": true}})", "",
        "zero_quantized_weights is not supported"},
       {R"({"zero_optimization": {"stgae": 3}})", "", "'zero_optimization.stgae'; did you mean 'stage'?"},
@@ -205,13 +215,68 @@ TEST_CASE("a fault in a ds_config is named with the way out", "[config]") {
   CHECK_THAT(refusal_of(load_both), ContainsSubstring(message));
 }
 
-TEST_CASE("the manual lists every key", "[config]") {
-  const std::string manual = read_text_file(source_path("docs/configuration.md"), mebi);
-  std::vector<std::string_view> keys = supported_keys();
-  std::ranges::copy(supported_dataset_keys(), std::back_inserter(keys));
-  for (const std::string_view key : keys) {
-    CHECK_THAT(manual, ContainsSubstring(fmt::format("`{}`", key)));
+template <class Target>
+bool accepts(std::string_view key, const char* yaml) {
+  Target target;
+  try {
+    apply_key(target, {std::string(key), YAML::Load(yaml)});
+  } catch (const InputError&) {
+    return false;
   }
+  return true;
+}
+
+template <class Target>
+void check_type(std::string_view key, ValueType type) {
+  CAPTURE(key);
+  const bool is_flag = type == ValueType::flag || type == ValueType::flag_or_auto;
+  if (type != ValueType::text && type != ValueType::list) CHECK(!accepts<Target>(key, "banana"));
+  if (type != ValueType::list) CHECK(!accepts<Target>(key, "[banana]"));
+  if (type != ValueType::mapping) CHECK(!accepts<Target>(key, "{banana: 1}"));
+  if (type == ValueType::integer || is_flag) CHECK(!accepts<Target>(key, "2.5"));
+  if (type == ValueType::integer) CHECK(accepts<Target>(key, "2"));
+  if (type == ValueType::number) CHECK((accepts<Target>(key, "0.5") || accepts<Target>(key, "1.5")));
+  if (type == ValueType::flag_or_auto) CHECK(accepts<Target>(key, "auto"));
+  if (is_flag) CHECK((accepts<Target>(key, "true") || accepts<Target>(key, "false")));
+  CHECK(accepts<Target>(key, "null"));
+}
+
+TEST_CASE("every key checks its type, even if it is ignored", "[config]") {
+  for (const auto& key : config_keys()) check_type<Config>(key.name, key.type);
+  for (const auto& key : dataset_keys()) check_type<DatasetEntry>(key.name, key.type);
+  for (const AxolotlKey& key : axolotl_keys()) {
+    if (key.type != ValueType::any) check_type<Config>(key.name, key.type);
+  }
+}
+
+TEST_CASE("no key is listed twice", "[config]") {
+  std::vector<std::string_view> names = known_key_names();
+  std::ranges::sort(names);
+  CHECK(std::ranges::adjacent_find(names) == names.end());
+}
+
+TEST_CASE("flags are read as axolotl reads them", "[config]") {
+  for (const char* word : {"true", "True", "yes", "on", "y", "t", "1", "'1'", "1.0", "auto"}) {
+    CHECK(load(minimal + "tf32: " + word).hardware.tf32);
+  }
+  for (const char* word : {"false", "FALSE", "no", "off", "n", "f", "0", ""}) {
+    CHECK(!load(minimal + "tf32: " + word).hardware.tf32);
+  }
+  CHECK(load(minimal + "chat_template_kwargs: {a: 1, b: y, c: no}").data.chat_template_kwargs ==
+        R"({"a":1,"b":"y","c":false})");
+}
+
+TEST_CASE("ignored keys accept the values that axolotl accepts", "[config]") {
+  const Config config =
+      load(minimal +
+               "torch_compile: auto\nlocal_rank: -1\ndataloader_num_workers: '4'\n"
+               "gpu_memory_limit: 20GiB\nmax_memory: {0: 10GiB, cpu: 100}\ndevice_map: {'': 0}\n"
+               "wandb_log_model: 'false'\nload_in_8bit: n\npeft_init_lora_weights: yes\n",
+           {{"gradient_checkpointing_kwargs", "{use_reentrant: false}"}});
+  CHECK_THAT(config.notices.at(0),
+             ContainsSubstring("gradient_checkpointing_kwargs, torch_compile, local_rank"));
+  CHECK_NOTHROW(load_with_deepspeed(R"({"steps_per_print": "inf", "tensorboard": {"enabled": true},
+      "zero_optimization": {"overlap_comm": "true", "sub_group_size": 1e9, "reduce_bucket_size": "auto"}})"));
 }
 
 TEST_CASE("every unsupported key is listed, however many there are", "[config]") {

@@ -7,6 +7,7 @@
 #include "comm/every_rank.h"
 #include "core/hash.h"
 #include "core/text.h"
+#include "runtime/config/config_keys.h"
 #include "runtime/session/inputs/run_identity.h"
 
 namespace zrun {
@@ -14,9 +15,25 @@ namespace {
 
 constexpr const char* data_rules_setting = "data rules";  // The first release did not record it.
 
-template <class Value>
-std::string text(const Value& value) {
-  return fmt::format("{}", value);
+constexpr const char* warmup_setting = "the warm-up";
+
+// Settings that are not named after a key, such as pad_token_id, identify the run.
+OnResume resume_rule(const std::string& setting) {
+  const Key<Config>* key = find_config_key(setting);
+  return key != nullptr ? key->resume.on_change : OnResume::new_run;
+}
+
+// The keys that the key table records: those that a resume compares, or else those that only the ranks
+// compare.
+Settings key_settings(const Config& config, bool compared_on_resume) {
+  Settings settings;
+  for (const Key<Config>& key : config_keys()) {
+    const auto [on_change, record] = key.resume;
+    if (record != nullptr && (on_change != OnResume::allowed) == compared_on_resume) {
+      settings[std::string(key.name)] = record(config);
+    }
+  }
+  return settings;
 }
 
 Settings deepspeed_schedule_settings(const Schedule& schedule) {
@@ -24,13 +41,13 @@ Settings deepspeed_schedule_settings(const Schedule& schedule) {
   const DeepSpeedSchedule& own = *schedule.deepspeed;
   Settings settings{{"warmup_type", own.warms_up_linearly ? "linear" : "log"}};
   if (schedule.kind == ScheduleKind::cosine) {
-    settings["warmup_min_ratio"] = text(own.warmup_min_ratio);
-    settings["cos_min_ratio"] = text(own.cos_min_ratio);
+    settings["warmup_min_ratio"] = fmt::to_string(own.warmup_min_ratio);
+    settings["cos_min_ratio"] = fmt::to_string(own.cos_min_ratio);
   } else {
-    settings["warmup_min_lr"] = text(own.warmup_min_lr);
+    settings["warmup_min_lr"] = fmt::to_string(own.warmup_min_lr);
   }
   if (schedule.kind != ScheduleKind::constant_with_warmup) {
-    settings["total_num_steps"] = text(own.total_num_steps.value_or(schedule.total_steps));
+    settings["total_num_steps"] = fmt::to_string(own.total_num_steps.value_or(schedule.total_steps));
   }
   return settings;
 }
@@ -39,26 +56,27 @@ Settings lora_settings(const RunSetup& setup) {
   const std::optional<LoraSpec>& lora = setup.model.spec.lora;
   if (!lora) return {};
   Settings settings{{"lora_model_dir", setup.source.adapter_digest},
-                    {"lora_dropout", text(lora->dropout)},
-                    {"loraplus_lr_ratio", text(lora->b_rate_factor)}};
+                    {"lora_dropout", fmt::to_string(lora->dropout)},
+                    {"loraplus_lr_ratio", fmt::to_string(lora->b_rate_factor)}};
   settings.merge(adapter_settings(setup.model.spec, setup.source));
   return settings;
 }
 
-// As it was given: the number of steps that follows from it may depend on the run's length.
+// The warm-up as it was configured, because the resulting number of steps may depend on the run's length.
 std::string configured_warmup(const Config& config) {
-  if (config.optimizer.warmup_ratio > 0)
+  if (config.optimizer.warmup_ratio > 0) {
     return fmt::format("a share of {}", config.optimizer.warmup_ratio.value_or(0));
+  }
   return config.optimizer.warmup_steps || config.optimizer.warmup_ratio
              ? format_count(config.optimizer.warmup_steps.value_or(0), "step")
              : "the default";
 }
 
-// These are recorded and compared among the ranks, but a change of one makes no other result.
+// These are recorded and compared among the ranks, but they do not affect the result.
 Settings other_settings(const RunSetup& setup) {
   const Config& config = setup.config;
   return {{std::string(base_name_setting), setup.origin.is_on_hub() ? config.model.base_model.string() : ""},
-          {data_rules_setting, text(data_rules)},
+          {data_rules_setting, fmt::to_string(data_rules)},
           {"loss_watchdog", config.optimizer.loss_watchdog_threshold
                                 ? fmt::format("{} {}", *config.optimizer.loss_watchdog_threshold,
                                               config.optimizer.loss_watchdog_patience)
@@ -68,31 +86,14 @@ Settings other_settings(const RunSetup& setup) {
 Settings training_settings(const RunSetup& setup) {
   const Config& config = setup.config;
   const Schedule& schedule = setup.plan.schedule();
-  Settings settings{
-      {"datasets", to_hex(setup.corpus.sha256())},
-      {"val_set_size", text(setup.order.validation_rows())},
-      {"shuffle_merged_datasets", text(config.data.shuffle_merged_datasets)},
-      {"sample_packing", config.data.sample_packing ? fmt::format("{} {} {}", config.data.sequence_len,
-                                                                  config.data.packing.most_samples,
-                                                                  config.data.packing.group_samples)
-                                                    : "false"},
-      {"seed", text(config.seed)},
-      {"micro_batch_size", text(config.batch.micro_batch_size)},
-      {"bf16", text(config.model.bf16)},
-      {"optimizer_state", text(type_name(config.state_type()))},
-      {"gradient_dtype", text(type_name(config.sharding.gradient_dtype))},
-      {"pad_token_id", text(setup.model.spec.padding_token)},
-      {"learning_rate", text(schedule.peak_rate)},
-      {"lr_scheduler",
-       text(schedule.deepspeed ? deepspeed_schedule_name(schedule.kind) : lr_scheduler_name(schedule.kind))},
-      {"warmup_steps", text(schedule.warmup_steps)},
-      {"the warm-up", configured_warmup(config)},
-      {"max_steps", text(schedule.total_steps)},
-      {"adam_beta1", text(config.optimizer.adamw.beta1)},
-      {"adam_beta2", text(config.optimizer.adamw.beta2)},
-      {"adam_epsilon", text(config.optimizer.adamw.epsilon)},
-      {"weight_decay", text(config.optimizer.adamw.weight_decay)},
-      {"max_grad_norm", text(config.optimizer.adamw.max_grad_norm)}};
+  // These depend on more than the config. The digest of the samples covers all keys that change them.
+  Settings settings{{"datasets", to_hex(setup.corpus.sha256())},
+                    {"val_set_size", fmt::to_string(setup.order.validation_rows())},
+                    {"pad_token_id", fmt::to_string(setup.model.spec.padding_token)},
+                    {"warmup_steps", fmt::to_string(schedule.warmup_steps)},
+                    {warmup_setting, configured_warmup(config)},
+                    {"max_steps", fmt::to_string(schedule.total_steps)}};
+  settings.merge(key_settings(config, true));
   settings.merge(deepspeed_schedule_settings(schedule));
   settings.merge(lora_settings(setup));
   if (!setup.source.base_digest.empty()) {
@@ -126,20 +127,16 @@ std::string choose_run_id(const RunSetup& setup, const proto::RunFacts& facts) {
 Settings job_settings(const RunSetup& setup) {
   const Config& config = setup.config;
   const auto& checkpoint = setup.source.checkpoint;
-  return {{"base_model", shapes_digest(setup)},
-          {"reinit_weights", text(config.model.reinit_weights)},
-          {"resume_from_checkpoint",
-           checkpoint ? to_hex(sha256(checkpoint->manifest().SerializeAsString())) : ""},
-          {"global_batch_size", text(setup.plan.global_batch_size())},
-          {"zero_stage", text(config.sharding.zero_stage)},
-          {"reduction", config.sharding.reduction == Reduction::ordered ? "ordered" : "native"},
-          {"tf32", text(config.hardware.tf32)},
-          {"profile", text(config.logging.profile)},
-          {"save_only_model", text(config.saving.save_only_model)},
-          {"save_first_step", text(config.saving.save_first_step)},
-          {"eval_steps", text(setup.plan.evaluation_interval())},
-          {"save_steps", text(setup.plan.save_interval())},
-          {"zrun's version", ZRUN_VERSION}};
+  Settings settings{{"base_model", shapes_digest(setup)},
+                    {"reinit_weights", fmt::to_string(config.model.reinit_weights)},
+                    {"resume_from_checkpoint",
+                     checkpoint ? to_hex(sha256(checkpoint->manifest().SerializeAsString())) : ""},
+                    {"global_batch_size", fmt::to_string(setup.plan.global_batch_size())},
+                    {"eval_steps", fmt::to_string(setup.plan.evaluation_interval())},
+                    {"save_steps", fmt::to_string(setup.plan.save_interval())},
+                    {"zrun's version", ZRUN_VERSION}};
+  settings.merge(key_settings(config, false));
+  return settings;
 }
 
 bool has_seen_same_tokens(const RunSetup& setup, const proto::Progress& progress) {
@@ -154,23 +151,24 @@ bool has_earlier_data_rules(const proto::Manifest& saved) {
   return setting_of(saved, data_rules_setting).empty();
 }
 
-// A checkpoint knows its data by a digest of the samples, and today's rules mask the same chats otherwise.
-// So the count of tokens so far stands in for an earlier digest. Returns whether it removed "datasets".
-bool excuse_new_masks(std::vector<std::string>& changed, const RunSetup& setup,
+// The first release masked chats differently, so its digest of the same files differs from today's. For its
+// checkpoints, this compares the number of tokens seen instead. Returns whether it removed "datasets" from
+// `changed`.
+bool accept_new_masks(std::vector<std::string>& changed, const RunSetup& setup,
                       const proto::Manifest& saved) {
   return std::ranges::count(changed, "datasets") > 0 && has_earlier_data_rules(saved) &&
          std::ranges::count(setup.config.data.datasets, RowType::chat, &DatasetSource::type) > 0 &&
          has_seen_same_tokens(setup, saved.progress()) && std::erase(changed, "datasets") > 0;
 }
 
-// A run stays the same run at another length, and with other ways to save memory.
-bool may_change_in_a_run(const std::string& name, const std::vector<std::string>& changed,
-                         const Config& config) {
+// The key table's rule, with two exceptions that depend on other settings.
+bool may_change_within_run(const std::string& name, const std::vector<std::string>& changed,
+                           const Config& config) {
   const bool has_other_length = std::ranges::count(changed, "max_steps") > 0;
   if (name == "warmup_steps" || name == "total_num_steps") return has_other_length;
-  if (name == "micro_batch_size")
-    return !config.data.sample_packing;  // It decides which samples form a pack.
-  return name == "max_steps" || name == "optimizer_state" || name == "gradient_dtype";
+  // The micro-batch size decides which samples form a pack.
+  if (name == "micro_batch_size" && config.data.sample_packing) return false;
+  return resume_rule(name) == OnResume::warns;
 }
 
 void require_same_run(const RunSetup& setup, const SavedState& checkpoint) {
@@ -179,15 +177,15 @@ void require_same_run(const RunSetup& setup, const SavedState& checkpoint) {
   const bool may_be_read_differently =
       has_earlier_data_rules(checkpoint.manifest()) && differences.find("datasets") != std::string::npos;
   throw InputError(
-      "{0} is of another run, which differs in {1}{3}; for a new run, choose another output_dir{2}, or to "
-      "continue "
-      "that checkpoint with these settings, add --resume_from_checkpoint={0}",
+      "{0} belongs to another run, which differs in {1}{3}; to start a new run, choose another "
+      "output_dir{2}; to resume from that checkpoint with the new settings, add --resume_from_checkpoint={0}",
       checkpoint.folder().string(), differences,
       setup.config.saving.overwrite_output_dir || setup.config.saving.resume_from_checkpoint
           ? " or turn auto_resume_from_checkpoints off"
           : "",
-      may_be_read_differently ? " (an earlier zrun saved it, and may have made other rows of the same files)"
-                              : "");
+      may_be_read_differently
+          ? " (an earlier version of zrun saved it, and may have read the same files differently)"
+          : "");
 }
 
 }  // namespace
@@ -196,12 +194,12 @@ std::string differences_from_run(const RunSetup& setup, const proto::Manifest& s
   Settings now = training_settings(setup);
   now.merge(model_settings(setup.model.spec));
   std::vector<std::string> changed = changed_names(now, saved.run());
-  excuse_new_masks(changed, setup, saved);
+  accept_new_masks(changed, setup, saved);
   std::vector<std::string> refused;
   for (const std::string& name : changed) {
-    if (!may_change_in_a_run(name, changed, setup.config)) refused.push_back(name);
+    if (!may_change_within_run(name, changed, setup.config)) refused.push_back(name);
   }
-  if (std::ranges::count(refused, "warmup_steps") > 0) std::erase(refused, "the warm-up");
+  if (std::ranges::count(refused, "warmup_steps") > 0) std::erase(refused, warmup_setting);
   return describe_changes(refused, now, saved);
 }
 
@@ -219,9 +217,14 @@ proto::RunFacts describe_run(const RunSetup& setup) {
 bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint, Feedback& feedback) {
   const proto::Manifest& saved = checkpoint.manifest();
   const Settings now = training_settings(setup);
-  std::vector<std::string> altered = changed_names(now, saved.run());
-  const bool has_new_masks = excuse_new_masks(altered, setup, saved);
+  std::vector<std::string> changed = changed_names(now, saved.run());
+  const bool has_new_masks = accept_new_masks(changed, setup, saved);
   require_same_meaning(setup.model.spec, setup.source, checkpoint);
+  for (const std::string& name : changed) {
+    if (resume_rule(name) != OnResume::stops) continue;
+    throw InputError("cannot resume {} with a different {}; restore the old value, or start a new run",
+                     checkpoint.folder().string(), describe_changes({name}, now, saved));
+  }
   if (setup.source.resumes_automatically) require_same_run(setup, checkpoint);
   if (saved.progress().step() < 0 || saved.progress().step() > setup.plan.total_steps()) {
     throw InputError(
@@ -238,19 +241,19 @@ bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint
   }
   if (has_new_masks) {
     feedback.notify(
-        note("an earlier zrun saved this checkpoint, so the datasets were compared by their count of tokens "
-             "alone; from here on, each trained turn is masked as 'zrun preview' shows"));
+        note("an earlier version of zrun saved this checkpoint, so the datasets were compared only by their "
+             "number of tokens; from now on, each trained turn is masked as 'zrun preview' shows"));
   }
-  std::vector<std::string> named = altered;
-  std::erase(named, "the warm-up");  // warmup_steps says whether that matters.
+  std::vector<std::string> named = changed;
+  std::erase(named, warmup_setting);  // If it has an effect, warmup_steps is listed.
   if (!named.empty()) {
     feedback.notify(
         warning("{} changed since the checkpoint, so this run may differ from an uninterrupted one",
                 fmt::join(named, ", ")));
   }
   return std::ranges::count(changed_names(other_settings(setup), saved.run()), "loss_watchdog") > 0 ||
-         !std::ranges::all_of(altered, [&](const std::string& name) {
-           return may_change_in_a_run(name, altered, setup.config);
+         !std::ranges::all_of(changed, [&](const std::string& name) {
+           return may_change_within_run(name, changed, setup.config);
          });
 }
 

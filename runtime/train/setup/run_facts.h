@@ -2,21 +2,21 @@
 
 #include "runtime/train/setup/run_setup.h"
 
-// The settings that decide what a run computes, as named texts: for checkpoints to record, and for ranks to
-// compare.
+// Records the settings that determine a run's result, and compares them with a checkpoint and among the
+// ranks. Each key's rule is in runtime/config/config_keys.cpp.
 namespace zrun {
 
 proto::RunFacts describe_run(const RunSetup& setup);
 
-// What makes the checkpoint one of another run, as a list. Empty if nothing does.
+// Lists the settings that make the checkpoint part of another run. Empty if it belongs to this run.
 std::string differences_from_run(const RunSetup& setup, const proto::Manifest& saved);
 
-// Throws if the run would give the checkpoint's numbers another meaning, or if it resumes automatically and
-// is not the checkpoint's run. Warns of each other change that alters the result. Returns whether any
-// setting has changed that could keep a run from diverging.
+// Throws if the checkpoint does not fit this model, or if the resume is automatic and the checkpoint belongs
+// to another run. Warns about other changes that affect the result. Returns whether any changed setting could
+// keep a run from diverging again.
 bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint, Feedback& feedback);
 
-// Collective. Ranks that differ would hang, or train their shards differently.
+// All ranks must call this. Ranks with different settings would hang, or train their shards differently.
 void require_ranks_to_agree(const RunSetup& setup, Communicator& communicator);
 
 }  // namespace zrun
