@@ -6,14 +6,36 @@
 #include "cli/interruption.h"
 #include "core/feedback.h"
 #include "core/json.h"
+#include "core/text.h"
 
-// How every command of zupload and zckpt begins and ends.
+// What zrun, zckpt and zupload share: parsing, help, and the way a command reports its result.
 namespace zrun {
 
-// The exit status, if the command line is wrong or has been answered.
+// Sets the help of a program or command. `arguments` follow its name in the usage line, and `footer` has the
+// examples. In the help, an option's option_text names its value.
+CLI::App& describe_command(CLI::App& command, std::string_view arguments, const std::string& footer);
+
+// CLI11's own range check accepts NaN, and its message is hard to read.
+template <class Number>
+CLI::Validator in_range(Number minimum, Number maximum) {
+  const auto check = [=](const std::string& text) {
+    Number number{};
+    if (CLI::detail::lexical_cast(text, number) && number >= minimum && number <= maximum) {
+      return std::string();
+    }
+    return fmt::format("{} is not a {} from {} to {}", in_quotes(text),
+                       std::is_integral_v<Number> ? "whole number" : "number", minimum, maximum);
+  };
+  return {check, ""};
+}
+
+// Returns the help or the version, if the words ask for one. Throws an InputError for wrong usage.
+std::optional<std::string> parse_words(CLI::App& app, std::vector<std::string> words);
+
+// The same, but it prints the text or the error. Returns an exit status if the program should end now.
 std::optional<int> parse_command_line(CLI::App& app, int argc, char** argv);
 
-// In ASCII, with its line feed. A path's bytes that are not UTF-8 become U+FFFD.
+// One line of ASCII JSON, with its line feed. Bytes that are not UTF-8, as a path may have, become U+FFFD.
 std::string json_line(const OrderedJson& result);
 
 struct CommandResult {
@@ -21,11 +43,11 @@ struct CommandResult {
   bool passed = true;
 };
 
-// Runs `work` under a progress display, prints its result or why it failed, and gives the exit status. A
-// signal ends it within a second, with `last_words`. `after_failure` follows the message of any other
-// failure.
+// Runs `work` with a progress display, prints its result or error, and returns the exit status. A signal ends
+// it within a second and prints `interrupt_message`. `after_failure` runs after any other error has been
+// printed.
 int run_command(
-    const std::string& program, std::string_view last_words, bool as_json,
+    const std::string& program, std::string_view interrupt_message, bool as_json,
     const std::function<CommandResult(Feedback&, const Interruption&)>& work,
     const std::function<void()>& after_failure = [] {});
 

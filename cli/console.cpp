@@ -46,7 +46,7 @@ Console standard_error_console() {
           .rows = [size] { return int{size().ws_row}; }};
 }
 
-// Read-only, so that a result which cannot be printed is still an error.
+// /dev/null is opened read-only, so that printing a result to a closed descriptor still fails.
 void reserve_standard_descriptors() {
   for (const int number : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (::fcntl(number, F_GETFD) < 0) ::open("/dev/null", O_RDONLY);

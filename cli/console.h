@@ -4,14 +4,14 @@
 
 namespace zrun {
 
-// Standard error. Under mpirun that is a pipe, so it counts as a terminal if mpirun's own is one.
+// Under mpirun, standard error is a pipe. It still counts as a terminal if mpirun itself writes to one.
 Console standard_error_console();
 
 // Writes to standard output, or throws.
 void print_result(std::string_view text);
 
-// Call it first. A closed standard descriptor's number would go to the next file or socket that is opened,
-// which would then get what the program prints.
+// Call this first in main. If a standard descriptor is closed, the next file or socket would get its number,
+// and with it the program's output.
 void reserve_standard_descriptors();
 
 }  // namespace zrun

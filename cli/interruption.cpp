@@ -8,7 +8,8 @@
 namespace zrun {
 namespace {
 
-// It wakes the watcher at the end. Its default is to be ignored, so taking it changes nothing.
+// The destructor wakes the watcher with this signal. It is ignored by default, so blocking it changes
+// nothing.
 constexpr int wake_signal = SIGURG;
 
 }  // namespace
@@ -18,7 +19,7 @@ bool is_ignored(int signal) {
   return ::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
 }
 
-Interruption::Interruption(std::string last_words) : last_words_(std::move(last_words)) {
+Interruption::Interruption(std::string interrupt_message) : interrupt_message_(std::move(interrupt_message)) {
   sigemptyset(&signals_);
   sigaddset(&signals_, wake_signal);
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
@@ -45,10 +46,10 @@ void Interruption::watch() {
     if (finished_) return;
     std::this_thread::sleep_for(10ms);
   }
-  // What holds the program up may be standard error itself.
+  // The program may be blocked on standard error itself.
   pollfd errors{.fd = STDERR_FILENO, .events = POLLOUT};
   if (::poll(&errors, 1, 0) == 1) {
-    std::ignore = ::write(STDERR_FILENO, last_words_.data(), last_words_.size());
+    std::ignore = ::write(STDERR_FILENO, interrupt_message_.data(), interrupt_message_.size());
   }
   ::_exit(exit_status(signal));
 }

@@ -8,19 +8,19 @@
 
 namespace zrun {
 
-// As SIGHUP is under nohup. Such a signal stays ignored.
+// A signal that is ignored at start-up, as SIGHUP is under nohup, must stay ignored.
 bool is_ignored(int signal);
 
-// Turns SIGINT, SIGTERM and SIGHUP into a request to stop. If the program is still running half a second
-// later, held up by a disk or a name server, this prints `last_words` and ends it. Make it before any other
+// Turns SIGINT, SIGTERM and SIGHUP into a stop request. If the program is still running half a second later,
+// for example blocked on a disk or on DNS, this prints `interrupt_message` and exits. Create it before any
 // thread.
 class Interruption {
  public:
-  explicit Interruption(std::string last_words);
+  explicit Interruption(std::string interrupt_message);
   ~Interruption();
 
   std::stop_token stop() const { return stop_source_.get_token(); }
-  // 0 if there was none.
+  // The signal that was received, or 0.
   int signal() const { return signal_; }
 
   static constexpr int exit_status(int signal) { return 128 + signal; }
@@ -28,7 +28,7 @@ class Interruption {
  private:
   void watch();
 
-  std::string last_words_;
+  std::string interrupt_message_;
   sigset_t signals_{};
   std::stop_source stop_source_;
   std::atomic<int> signal_ = 0;

@@ -5,50 +5,39 @@
 namespace zrun {
 namespace {
 
-constexpr std::string_view how_to_go_on = "the same command resumes the transfer";
-
-// CLI11's own range check lets NaN through.
-CLI::Validator seconds_from(double least) {
-  static constexpr double most = hub::longest_wait_s;
-  return {[least](const std::string& text) {
-            double seconds = 0;
-            const bool fits = CLI::detail::lexical_cast(text, seconds) && seconds >= least && seconds <= most;
-            return fits ? ""
-                        : fmt::format("{} is not a number of seconds from {} to {:.0f}", in_quotes(text),
-                                      least, most);
-          },
-          ""};
-}
+constexpr std::string_view resume_hint = "the same command resumes the transfer";
 
 }  // namespace
 
 void add_patterns(CLI::App& app, const std::string& name, std::vector<std::string>& patterns,
                   const std::string& description) {
-  // Not bound to the vector: CLI11 would read a pattern in brackets as a list.
+  // If the option were bound to the vector, CLI11 would read a pattern in brackets as a list.
   app.add_option_function<std::string>(
          name, [&patterns](const std::string& pattern) { patterns.push_back(pattern); }, description)
-      ->type_name("PATTERN")
+      ->option_text("PATTERN")
       ->trigger_on_parse();
 }
 
 void TransferFlags::add_to(CLI::App& app, std::string& repo_type, std::string& revision,
                            std::vector<std::string>& include, std::vector<std::string>& exclude) {
-  app.add_option("--repo-type", repo_type, "model (the default), dataset or space")->type_name("TYPE");
-  app.add_option("--revision", revision, "The branch, if not main")->type_name("NAME");
-  add_patterns(app, "--include", include, "Only files that match; may be repeated");
-  add_patterns(app, "--exclude", exclude, "No files that match; may be repeated");
-  app.add_option("--connections", connections, fmt::format("The most connections at once ({})", connections))
+  app.add_option("--repo-type", repo_type, "Repository type: model, dataset or space (default: model)")
+      ->option_text("TYPE");
+  app.add_option("--revision", revision, "Branch to upload to (default: main)")->option_text("NAME");
+  add_patterns(app, "--include", include, "Transfer only files that match; can be repeated");
+  add_patterns(app, "--exclude", exclude, "Skip files that match; can be repeated");
+  app.add_option("--connections", connections,
+                 fmt::format("Maximum number of connections (default: {})", connections))
       ->option_text("N")
-      ->check(CLI::Range(1, hub::connections_limit));
+      ->check(in_range<int>(1, hub::connections_limit));
   app.add_option("--timeout", timeout_s,
-                 fmt::format("Replace a connection that is silent this long ({})",
+                 fmt::format("Reconnect after this long without a response (default: {})",
                              hub::NetworkOptions().silence_limit_s))
-      ->type_name("SECONDS")
-      ->check(seconds_from(hub::shortest_timeout_s));
+      ->option_text("SECONDS")
+      ->check(in_range<double>(hub::shortest_timeout_s, hub::longest_wait_s));
   app.add_option("--retry-for", retry_for_s,
-                 fmt::format("Give up after this long without progress ({})", retry_for_s))
-      ->type_name("SECONDS")
-      ->check(seconds_from(0));
+                 fmt::format("Give up after this long without progress (default: {})", retry_for_s))
+      ->option_text("SECONDS")
+      ->check(in_range<double>(0, hub::longest_wait_s));
   app.add_flag("--json", json, "Print the result as one JSON object");
   app.add_flag("--quiet", quiet, "Print only warnings, errors and the result");
 }
@@ -81,8 +70,8 @@ int run_transfer(const std::string& program, const TransferFlags& flags,
                                  .stop = interruption.stop()};
     return CommandResult{transfer(observer)};
   };
-  return run_command(program, fmt::format("interrupted; {}", how_to_go_on), flags.json, work, [&] {
-    if (has_progressed) std::fputs(fmt::format("{}: {}\n", program, how_to_go_on).c_str(), stderr);
+  return run_command(program, fmt::format("interrupted; {}", resume_hint), flags.json, work, [&] {
+    if (has_progressed) std::fputs(fmt::format("{}: {}\n", program, resume_hint).c_str(), stderr);
   });
 }
 

@@ -7,14 +7,14 @@
 #include "hub_upload/api/progress_board.h"
 #include "hub_upload/api/settings.h"
 
-// What the commands that move files to and from the Hub have in common.
+// The options and the progress display that zupload and `zckpt pull` share.
 namespace zrun {
 
 struct TransferFlags {
   void add_to(CLI::App& app, std::string& repo_type, std::string& revision, std::vector<std::string>& include,
               std::vector<std::string>& exclude);
 
-  // Those of the environment, with these flags applied.
+  // The settings from the environment, with these flags applied.
   hub::HubSettings settings() const;
 
   bool json = false;
@@ -28,7 +28,7 @@ struct TransferFlags {
 void add_patterns(CLI::App& app, const std::string& name, std::vector<std::string>& patterns,
                   const std::string& description);
 
-// As run_command, for a `transfer` that returns the text of its result.
+// Like run_command. `transfer` returns the text to print as the result.
 int run_transfer(const std::string& program, const TransferFlags& flags,
                  const std::function<std::string(const hub::Observer&)>& transfer);
 

@@ -1,76 +1,139 @@
 #include "cli/zrun_arguments.h"
 
-#include <CLI/CLI.hpp>
-
-#include "core/text.h"
+#include "cli/command.h"
+#include "runtime/config/config_keys.h"
 
 namespace zrun {
 namespace {
 
-constexpr const char* examples = R"(Examples:
-  zrun train.cfg                   one rank, on all cores
-  mpirun -np 5 zrun train.cfg      five ranks
-  zrun train.cfg --zero_stage=3    any key of the file can be overridden
-  zrun train.cfg --resume_from_checkpoint=out/checkpoint-100
-  zrun train.cfg --profile         also write a Perfetto trace
-  zrun plan train.cfg              memory, disk and traffic, and whether the run fits
-  zrun plan train.cfg --device=cuda --ranks 64 --memory 80GiB --tflops 400 --link 50GB/s
-  zrun probe train.cfg             time real updates at growing micro-batch sizes
-  zrun preview train.cfg           show the samples, with their trained tokens marked
-  zrun merge train.cfg             add the LoRA adapter in output_dir to its model
-  zrun doctor                      check a new machine before paying for a long run
+using Command = ZrunArguments::Command;
 
-Exit status: 0 done; 2 wrong usage, configuration or input; 75 worth running again; 128 + N after signal N;
-else 1. Ctrl-C, SIGTERM, SIGUSR1 and SIGHUP save a checkpoint first.
+constexpr const char* overview_footer = R"(Examples:
+  zrun train.cfg                        train on one rank; the command 'train' is optional
+  mpirun -np 8 zrun train.cfg           train on 8 ranks, one for each GPU
+  zrun train.cfg --learning-rate 1e-4   override any key of the config
+  zrun plan train.cfg --ranks 8         check that the run fits before you start it
+  zrun plan --help                      show a command's options and more examples
+
+Exit status: 0 success; 2 invalid usage, config or input; 75 temporary failure, so try again;
+128 + N stopped by signal N; 1 any other failure.
 )";
 
-constexpr const char* plan_examples = R"(Examples:
+constexpr const char* train_footer = R"(Examples:
+  zrun train job.yml
+  mpirun -np 8 zrun train job.yml --zero-stage 3 --learning-rate 1e-4
+  zrun train job.yml --resume-from-checkpoint out/checkpoint-100
+  zrun train job.yml --profile          also write a Perfetto trace to output_dir/profile.json
+
+Any key of the config can be an option: --max-steps 10 and --max_steps=10 mean the same.
+On Ctrl-C, SIGTERM, SIGUSR1 or SIGHUP, zrun saves a checkpoint and then exits.
+)";
+
+constexpr const char* plan_footer = R"(Examples:
   zrun plan train.cfg --ranks 5
-  zrun plan train.cfg --ranks 8 --zero_stage=3 --json
-  zrun plan train.cfg --device=cuda --ranks 64 --memory 80GiB --tflops 400 --link 50GB/s
+  zrun plan train.cfg --ranks 8 --zero-stage 3 --json
+  zrun plan train.cfg --device cuda --ranks 64 --memory 80GiB --tflops 400 --link 50GB/s
 )";
 
-constexpr const char* probe_examples = R"(Examples:
+constexpr const char* probe_footer = R"(Examples:
   zrun probe train.cfg
   mpirun -np 5 zrun probe train.cfg --sizes 4,8,12
 )";
 
-constexpr const char* preview_examples = R"(Examples:
-  zrun preview train.cfg | less -R
-  zrun preview train.cfg --json --sequence_len=512
+constexpr const char* preview_footer = R"(Examples:
+  zrun preview train.cfg --limit 3
+  zrun preview train.cfg --json --sequence-len 512 > samples.jsonl
 )";
 
-constexpr const char* merge_examples = R"(Examples:
-  zrun merge train.cfg
-  zrun merge train.cfg --lora_model_dir=out/checkpoint-100
+constexpr const char* merge_footer = R"(Examples:
+  zrun merge train.cfg                                       merge the adapter in output_dir
+  zrun merge train.cfg --lora-model-dir out/checkpoint-100   merge a checkpoint's adapter
+
+The merged model is saved in output_dir/merged. 'zrun merge-lora' is the same command.
 )";
 
-constexpr const char* doctor_examples = R"(Examples:
+constexpr const char* doctor_footer = R"(Examples:
   zrun doctor --quick
-  mpirun -np 8 zrun doctor         also the collectives among 8 ranks
+  mpirun -np 8 zrun doctor              also check the communication between 8 ranks
 )";
 
-CLI::App& add_zrun_command(CLI::App& app, const std::string& name, const std::string& description,
-                           const char* command_examples) {
-  const std::string_view config = name == "doctor" ? "" : " CONFIG [--KEY=VALUE ...]";
-  CLI::App& command = *app.add_subcommand(name, description);
-  command.usage(fmt::format("Usage: zrun {}{} [OPTIONS]", name, config))->footer(command_examples);
-  command.set_version_flag("--version", "zrun " ZRUN_VERSION);
-  return command;
-}
+// The config keys are too many to declare as options, so this takes the overrides out before CLI11 parses the
+// rest.
+class OverrideFilter {
+ public:
+  OverrideFilter(const CLI::App& app, std::span<const std::string> words) : words_(words) {
+    for (const CLI::App* command : app.get_subcommands({})) {
+      commands_.push_back(command);
+      for (const CLI::Option* option : command->get_options()) {
+        for (const std::string& name : option->get_lnames()) options_[name] = option->get_expected_min() > 0;
+      }
+    }
+    while (!words_.empty()) sort_word(take_word());
+  }
 
-// Overrides are open-ended, so they are set aside before CLI11 sees the rest. axolotl's flags have dashes.
-std::optional<Override> as_override(const std::string& word) {
-  const size_t equals = word.find('=');
-  if (!word.starts_with("--") || equals == std::string::npos) return std::nullopt;
-  Override flag{word.substr(2, equals - 2), word.substr(equals + 1)};
-  std::ranges::replace(flag.key, '-', '_');
-  const bool is_option =
-      flag.key == "ranks" || flag.key == "tflops" || flag.key == "link" || flag.key == "sizes";
-  return is_option ? std::nullopt : std::optional(flag);
-}
+  std::vector<Override> overrides;
+  std::vector<std::string> other_words;
 
-// Bytes a second, from 50GB/s or, as networks are sold, 400Gbit/s.
+ private:
+  const std::string& take_word() { return std::exchange(words_, words_.subspan(1)).front(); }
+
+  bool is_command(const std::string& word) const {
+    return std::ranges::any_of(commands_, [&](const CLI::App* command) { return command->check_name(word); });
+  }
+
+  // A flag's value is optional, so the config file or a command may follow it directly.
+  bool is_value_next(bool is_optional) const {
+    if (words_.empty() || words_.front().starts_with("--")) return false;
+    const std::string word = to_lower_ascii(words_.front());
+    if (!is_optional || is_among(word, {"true", "false", "yes", "no", "on", "off", "1", "0", "auto"})) {
+      return true;
+    }
+    return has_config_ && !word.starts_with('-') && !is_command(word);
+  }
+
+  void sort_word(const std::string& word) {
+    if (!word.starts_with("--") || word == "--") {
+      has_config_ |= !is_command(word);
+      return other_words.push_back(word);
+    }
+    const size_t equals = word.find('=');
+    const std::string name = word.substr(0, equals);
+    std::string key = name.substr(2);
+    std::ranges::replace(key, '-', '_');
+    const std::optional<ValueType> type = type_of_key(key);
+    const auto is_flag = [](std::optional<ValueType> candidate) {
+      return candidate == ValueType::flag || candidate == ValueType::flag_or_auto ||
+             candidate == ValueType::any;
+    };
+    if (const auto option = options_.find(name.substr(2)); !type && option != options_.end()) {
+      other_words.push_back(word);
+      if (equals == std::string::npos && option->second && is_value_next(false)) {
+        other_words.push_back(take_word());
+      }
+    } else if (equals != std::string::npos) {
+      overrides.push_back({key, word.substr(equals + 1)});
+    } else if (key.starts_with("no_") && is_flag(type_of_key(key.substr(3)))) {
+      overrides.push_back({key.substr(3), "false"});
+    } else if (!type) {
+      std::vector<std::string_view> known = known_key_names();
+      for (const auto& entry : options_) known.push_back(entry.first);
+      reject_unknown_key(key, std::move(known));
+    } else if (is_value_next(is_flag(type))) {
+      overrides.push_back({key, take_word()});
+    } else if (is_flag(type)) {
+      overrides.push_back({key, "true"});
+    } else {
+      throw InputError("{0} needs a value; write {0} VALUE", name);
+    }
+  }
+
+  std::span<const std::string> words_;
+  std::vector<const CLI::App*> commands_;
+  std::map<std::string, bool> options_;  // Whether each option takes a value.
+  bool has_config_ = false;
+};
+
+// Returns bytes per second, from 50GB/s or, as networks are sold, 400Gbit/s.
 double parse_link_rate(const std::string& text) {
   std::string size = text;
   for (const std::string_view ending : {"/s", "ps"}) {
@@ -89,92 +152,82 @@ double parse_link_rate(const std::string& text) {
 
 ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
   ZrunArguments arguments;
-  std::vector<std::string> others;
-  for (const std::string& word : words) {
-    if (std::optional<Override> flag = as_override(word)) {
-      arguments.overrides.push_back(std::move(*flag));
-    } else {
-      others.insert(others.begin(), word);  // CLI11 takes them last first.
-    }
-  }
-
   std::string config;
-  CLI::App app("Trains a language model with ZeRO sharding.", "zrun");
-  app.usage("Usage: zrun [plan|probe|preview|merge] CONFIG [--KEY=VALUE ...]\n       zrun doctor [--quick]")
-      ->footer(examples)
-      ->allow_extras();
-  app.get_formatter()->enable_footer_formatting(false);
-  app.set_version_flag("--version", "zrun " ZRUN_VERSION);
-  app.add_option("CONFIG", config, "A YAML file; docs/configuration.md lists its keys");
-  const CLI::Option* profile =
-      app.add_flag("--profile", "Write a trace of all ranks to output_dir/profile.json");
-  std::optional<std::string> memory;
   std::optional<double> tflops;
   std::optional<std::string> link;
-  const auto add_config_and_memory = [&](CLI::App& command) {
-    command.add_option("CONFIG", config, "A YAML file");
-    command.add_option("--memory", memory, "Of one rank, as in 80GiB; default what this machine has");
+
+  CLI::App app("Train a language model with ZeRO sharding", "zrun");
+  describe_command(app, "COMMAND CONFIG", overview_footer).require_subcommand(0, 1);
+  const auto add_config = [&](CLI::App& command) {
+    command.add_option("CONFIG", config, "A YAML file; docs/configuration.md lists its keys");
   };
-  CLI::App& plan =
-      add_zrun_command(app, "plan", "Say what the run needs, without starting it", plan_examples);
-  add_config_and_memory(plan);
-  plan.add_option("--ranks", arguments.ranks, "Default 1, or the launcher's")->check(CLI::Range(1, 1 << 20));
+  const auto add_command = [&](Command which, const char* name, const char* description, const char* footer) {
+    CLI::App* command =
+        app.add_subcommand(name, description)->callback([&, which] { arguments.command = which; });
+    if (which != Command::doctor) add_config(*command);
+    return &describe_command(*command, which == Command::doctor ? "" : "CONFIG", footer);
+  };
+  add_config(app);
+  add_command(Command::train, "train", "Train or fine-tune a model", train_footer);
+
+  CLI::App* plan = add_command(
+      Command::plan, "plan", "Show the memory, disk space and network traffic that a run needs", plan_footer);
+  plan->add_option("--ranks", arguments.ranks, "Number of ranks to plan for (default: as launched)")
+      ->option_text("N")
+      ->check(in_range(1, 1 << 20));
   CLI::Option* compute =
-      plan.add_option("--tflops", tflops, "That a rank sustains; adds an estimate of step time")
-          ->check(CLI::Range(1e-6, 1e6));
-  plan.add_option("--link", link, "That a rank can send, as in 50GB/s or 400Gbit/s")->needs(compute);
-  plan.add_flag("--json", arguments.json, "Print JSON");
-  CLI::App& probe =
-      add_zrun_command(app, "probe", "Time real updates at growing micro-batch sizes", probe_examples);
-  add_config_and_memory(probe);
-  probe.add_option("--sizes", arguments.sizes, "As in 4,8,12; default 1, 2, 4 and on to 64")
+      plan->add_option("--tflops", tflops, "Sustained TFLOP/s per rank, to estimate the step time")
+          ->option_text("N")
+          ->check(in_range(1e-6, 1e6));
+  plan->add_option("--link", link, "Network speed per rank for that estimate, such as 50GB/s or 400Gbit/s")
+      ->option_text("RATE")
+      ->needs(compute);
+  plan->add_flag("--json", arguments.json, "Print the plan as JSON");
+
+  CLI::App* probe = add_command(Command::probe, "probe",
+                                "Measure speed and memory at increasing micro-batch sizes", probe_footer);
+  probe
+      ->add_option("--sizes", arguments.sizes,
+                   "Micro-batch sizes to try, such as 4,8,12 (default: powers of 2 up to 64)")
+      ->option_text("LIST")
       ->delimiter(',')
       ->allow_extra_args(false)
-      ->check(CLI::Range(int64_t{1}, max_micro_batch_tokens));
-  app.require_subcommand(0, 1);
-  CLI::App& preview =
-      add_zrun_command(app, "preview", "Print the samples that the run would use", preview_examples);
-  preview.add_option("CONFIG", config, "A YAML file");
-  preview.add_flag("--json", arguments.json, "Print input_ids and labels as JSON Lines");
-  CLI::App& merge = add_zrun_command(
-      app, "merge", "Write base_model with its LoRA adapter added in to output_dir/merged", merge_examples);
-  merge.add_option("CONFIG", config,
-                   "A YAML file; --lora_model_dir=DIR names an adapter other than output_dir's");
-  CLI::App& doctor =
-      add_zrun_command(app, "doctor", "Check and time this machine's GPUs, or its CPU", doctor_examples);
-  doctor.add_flag("--quick", arguments.quick, "Check only a few small cases of each kernel");
-  try {
-    app.parse(others);
-  } catch (const CLI::CallForHelp&) {
-    return {.command = ZrunArguments::Command::print_text, .text = app.help()};
-  } catch (const CLI::CallForVersion& version) {
-    return {.command = ZrunArguments::Command::print_text, .text = std::string(version.what()) + "\n"};
-  } catch (const CLI::ParseError& error) {
-    throw InputError("{}; see zrun --help", error.what());
+      ->check(in_range<int64_t>(1, max_micro_batch_tokens));
+  // This is a config key, and is declared only so that the help shows it.
+  for (CLI::App* command : {plan, probe}) {
+    command->add_option("--memory", "Memory per rank, such as 80GiB (default: what is free on this machine)")
+        ->option_text("SIZE");
   }
 
-  if (const std::vector<std::string> extras = app.remaining(true); !extras.empty()) {
-    throw InputError(
-        "unexpected argument {}; give one config file, and overrides as --key=value (see zrun --help)",
-        in_quotes(extras[0]));
+  CLI::App* preview =
+      add_command(Command::preview, "preview",
+                  "Print the training samples and mark the tokens that are trained", preview_footer);
+  preview->add_option("--limit", arguments.limit, "Print only the first N samples")
+      ->option_text("N")
+      ->check(in_range<int64_t>(0, 1'000'000'000'000));
+  preview->add_flag("--json", arguments.json, "Print input_ids and labels as JSON Lines");
+
+  add_command(Command::merge, "merge", "Merge a LoRA adapter into its base model", merge_footer)
+      ->alias("merge-lora");
+  add_command(Command::doctor, "doctor", "Check and benchmark this machine's GPUs or CPU", doctor_footer)
+      ->add_flag("--quick", arguments.quick, "Check only a few small cases of each kernel");
+
+  OverrideFilter filter(app, words);
+  if (std::optional<std::string> text = parse_words(app, filter.other_words)) {
+    return {.command = Command::print_text, .text = std::move(*text)};
   }
-  if (*profile) arguments.overrides.push_back({"profile", "true"});
-  if (memory) arguments.overrides.push_back({"memory", *memory});
-  if (tflops && std::isnan(*tflops)) throw InputError("--tflops must be a number");
+  arguments.overrides = std::move(filter.overrides);
   if (tflops) arguments.rates = {*tflops * 1e12, link ? std::optional(parse_link_rate(*link)) : std::nullopt};
-  if (doctor.parsed()) {
-    if (!config.empty() || !arguments.overrides.empty()) {
-      throw InputError("'zrun doctor' takes no config and no keys; see zrun --help");
-    }
-    arguments.command = ZrunArguments::Command::doctor;
-    return arguments;
+  if (arguments.command == Command::doctor) {
+    if (config.empty() && arguments.overrides.empty()) return arguments;
+    throw InputError("'zrun doctor' takes no config file and no config keys; see zrun doctor --help");
+  }
+  // The only word may be a config file that has the name of the default command.
+  if (config.empty() && app.got_subcommand("train") && std::filesystem::is_regular_file("train")) {
+    config = "train";
   }
   if (config.empty()) throw InputError("no config file given; run 'zrun train.cfg', or see zrun --help");
   arguments.config = config;
-  if (plan.parsed()) arguments.command = ZrunArguments::Command::plan;
-  if (probe.parsed()) arguments.command = ZrunArguments::Command::probe;
-  if (merge.parsed()) arguments.command = ZrunArguments::Command::merge;
-  if (preview.parsed()) arguments.command = ZrunArguments::Command::preview;
   return arguments;
 }
 

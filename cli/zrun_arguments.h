@@ -18,10 +18,11 @@ struct ZrunArguments {
   std::optional<int> ranks;
   std::optional<Rates> rates;
   std::vector<int64_t> sizes;
+  std::optional<int64_t> limit;
   std::string text;  // The help or the version.
 };
 
-// `words` are the arguments after the program's name. Wrong usage is an InputError.
+// `words` are the arguments after the program's name. Throws an InputError for wrong usage.
 ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words);
 
 }  // namespace zrun

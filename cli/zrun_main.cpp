@@ -21,7 +21,7 @@
 namespace zrun {
 namespace {
 
-// For any thread: it takes no lock that a stuck one could hold, and replaces a progress bar.
+// Safe on any thread, because it takes no lock that a stuck thread could hold. It overwrites a progress bar.
 void print_line(const std::string& text) {
   const std::string line =
       (standard_error_console().columns() > 0 ? "\r\x1b[K" : "") + printable(text) + "\n";
@@ -60,7 +60,8 @@ PreviewFormat choose_preview_format(const ZrunArguments& arguments) {
   return coloured ? PreviewFormat::coloured_text : PreviewFormat::text;
 }
 
-// The help and the version need no other rank. A wrong command line waits, to be reported once.
+// The help and the version are printed without joining the job. Usage errors wait, so that one rank reports
+// them.
 std::optional<std::string> text_asked_for(const std::vector<std::string>& words) {
   try {
     const ZrunArguments arguments = parse_zrun_arguments(words);
@@ -90,19 +91,20 @@ int run(const std::vector<std::string>& words, Communicator& communicator) {
       make_on_every_rank(communicator, [&] { return load_config(arguments.config, arguments.overrides); });
   if (arguments.command == ZrunArguments::Command::preview) {
     const PreviewFormat format = choose_preview_format(arguments);
-    on_first_rank(communicator, [&] { preview(config, format, standard_error_console(), print_result); });
+    on_first_rank(communicator,
+                  [&] { preview(config, format, arguments.limit, standard_error_console(), print_result); });
     return 0;
   }
   if (arguments.command == ZrunArguments::Command::probe) {
     probe(config, arguments.sizes, communicator, standard_error_console(), print_result_line);
     return 0;
   }
-  std::signal(SIGPIPE, SIG_IGN);  // A reader of the log that goes away must not end the run.
+  std::signal(SIGPIPE, SIG_IGN);  // Training continues if the program that reads the log exits.
   if (const int signal =
           train(config, communicator, standard_error_console(), stop_on_signals(communicator.rank() == 0))) {
     return Interruption::exit_status(signal);
   }
-  // Not print_result: the run has succeeded, whether or not anyone still reads this.
+  // print_result would throw if nobody reads the output any more, but the run has succeeded.
   if (communicator.rank() == 0) {
     std::puts(printable((config.adapter.enabled ? "saved the adapter in " : "saved the model in ") +
                         config.saving.output_dir.string())
@@ -117,7 +119,7 @@ int run(const std::vector<std::string>& words, Communicator& communicator) {
 int main(int argc, char** argv) {
   zrun::reserve_standard_descriptors();
   std::signal(SIGXFSZ, SIG_IGN);  // A file over the size limit is then an error that can be reported.
-  // Ends after the message is printed, because mpirun kills all ranks once one has exited.
+  // The communicator outlives the error message, because mpirun kills all ranks once one has exited.
   std::unique_ptr<zrun::Communicator> communicator;
   try {
     const std::vector<std::string> words(argv + 1, argv + argc);

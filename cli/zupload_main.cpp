@@ -10,22 +10,24 @@ namespace zrun {
 namespace {
 
 constexpr const char* examples = R"(Examples:
-  zupload ./ckpt org/repo                          a folder, to the top of a private repository
-  zupload ./ckpt org/repo step-100                 into a folder of the repository
-  zupload ./ckpt org/repo --exclude '*optim*'      without the optimizer state
-  zupload ./ckpt org/repo --delete '*' --dry-run   what it would take to make the two equal
-  zupload --self-test org/new-repo                 check the Hub, in a repository that is removed afterwards
+  zupload ./ckpt org/repo                          upload a folder to a private repository
+  zupload ./ckpt org/repo step-100                 upload it to the folder step-100 there
+  zupload ./ckpt org/repo --exclude '*optim*'      leave out the optimizer state
+  zupload ./ckpt org/repo --delete '*' --dry-run   list the changes that an exact copy needs
+  zupload --self-test org/new-repo                 check that uploads to the Hub work
 
-The token comes from HF_TOKEN or from 'hf auth login'. After any interruption, run the same command again.
+The token comes from HF_TOKEN or 'hf auth login'.
+To resume an interrupted upload, run the same command again.
 
-Exit status: 0 done; 2 wrong usage, input or token; 75 worth running again; 128 + N after signal N; else 1.
+Exit status: 0 success; 2 invalid usage, input or token; 75 temporary failure, so try again;
+128 + N stopped by signal N; 1 any other failure.
 )";
 
 constexpr std::array<std::string_view, 5> action_names{"added", "updated", "unchanged", "deleted", "ignored"};
 
 std::string_view name_of(FileAction action) { return action_names.at(static_cast<size_t>(action)); }
 
-// Such as 500k, 12MB/s or 1.5MiB.
+// Returns bytes per second, from a rate such as 500k, 12MB/s or 1.5MiB.
 double parse_rate(const std::string& text) {
   const std::map<std::string, double> units{{"", 1},      {"k", 1e3},   {"m", 1e6},  {"g", 1e9},
                                             {"ki", kibi}, {"mi", mebi}, {"gi", gibi}};
@@ -38,7 +40,7 @@ double parse_rate(const std::string& text) {
   const auto factor = units.find(to_lower_ascii(unit));
   const double rate = error == std::errc() && factor != units.end() ? number * factor->second : 0;
   if (rate >= hub::lowest_rate_limit && rate <= hub::highest_rate_limit) return rate;
-  throw InputError("--limit-rate takes bytes a second, at least 1k, such as 500k, 12M or 1.5GiB; not {}",
+  throw InputError("--limit-rate must be at least 1k bytes per second, such as 500k, 12M or 1.5GiB, not {}",
                    in_quotes(text));
 }
 
@@ -71,7 +73,7 @@ std::string count_actions(const UploadResult& result) {
 
 std::string summary(const UploadResult& result, const UploadOptions& options, double seconds) {
   if (options.dry_run) {
-    return fmt::format("dry run, so nothing was done; it would be {}", count_actions(result));
+    return fmt::format("dry run, so nothing was changed; a real run would give {}", count_actions(result));
   }
   if (!result.committed) return "nothing to commit: the files are already at " + printable_line(result.url);
   return fmt::format(
@@ -120,28 +122,27 @@ int run(int argc, char** argv) {
   const std::map<std::string, Transport> transports{
       {"auto", Transport::automatic}, {"xet", Transport::xet}, {"lfs", Transport::lfs}};
 
-  CLI::App app("Uploads a folder or a file to the Hugging Face Hub, resumably.", "zupload");
-  app.usage("Usage: zupload DIR_OR_FILE ORG/REPO [PATH_IN_REPO] [OPTIONS]")->footer(examples);
-  CLI::Option* const source_option =
-      app.add_option("DIR_OR_FILE", source, "What to upload")->option_text(" ");
+  CLI::App app("Upload a folder or a file to the Hugging Face Hub", "zupload");
+  describe_command(app, "DIR_OR_FILE REPO", examples);
+  CLI::Option* const source_option = app.add_option("DIR_OR_FILE", source, "The folder or file to upload");
   CLI::Option* const repo_option =
-      app.add_option("REPO", repo, "ORG/REPO; it is created if it is missing")->option_text(" ");
-  app.add_option("PATH_IN_REPO", options.path_in_repo, "Where it goes, if not to the top")->option_text(" ");
-  app.add_flag("--public", options.make_public, "Make a new repository public, not private");
-  app.add_flag("--private", options.insists_on_private, "Never write to a repository that is public");
-  app.add_option("--commit-message", options.commit_message, "The message of the commit");
+      app.add_option("REPO", repo, "The repository, such as org/repo; it is created if needed");
+  app.add_option("PATH_IN_REPO", options.path_in_repo, "An optional destination inside the repository");
+  app.add_flag("--public", options.make_public, "Make a new repository public instead of private");
+  app.add_flag("--private", options.insists_on_private, "Refuse to upload to a public repository");
+  app.add_option("--commit-message", options.commit_message, "Message for the commit")->option_text("MSG");
   app.add_flag("--create-pr", options.create_pull_request,
                "Open a pull request instead of changing the branch");
   add_patterns(app, "--delete", options.delete_patterns,
-               "Remove remote files that match and are not uploaded; may be repeated");
-  app.add_flag("--dry-run", options.dry_run, "List what would change, and change nothing");
-  app.add_option("--transport", transport, "auto (the default), xet or lfs")
+               "Delete matching remote files that this upload lacks; can be repeated");
+  app.add_flag("--dry-run", options.dry_run, "List the changes without making them");
+  app.add_option("--transport", transport, "Protocol for large files: auto, xet or lfs (default: auto)")
       ->option_text("NAME")
       ->check(CLI::IsMember(transports));
-  app.add_option("--limit-rate", rate, "The most bytes to send a second, such as 20M")->type_name("RATE");
+  app.add_option("--limit-rate", rate, "Maximum bytes per second, such as 20M")->option_text("RATE");
   flags.add_to(app, options.repo_type, options.revision, options.include, options.exclude);
-  app.add_option("--self-test", self_test_repo, "Check the Hub in this new private repository, and remove it")
-      ->option_text("ORG/REPO");
+  app.add_option("--self-test", self_test_repo, "Test uploads in this new private repository, then delete it")
+      ->option_text("REPO");
   app.callback([&] {
     const std::set<std::string> for_self_test{"--self-test", "--repo-type", "--timeout",
                                               "--retry-for", "--json",      "--quiet"};

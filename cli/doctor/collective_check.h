@@ -4,13 +4,14 @@
 #include "compute/check/bench.h"
 #include "compute/check/rates.h"
 
-// Both are collective.
+// All ranks must call these functions together.
 namespace zrun {
 
-// The names of the collectives that gave a wrong result on this rank, with `share` elements for each rank.
+// Runs each collective with `share` elements per rank, and returns the names of those that were wrong on this
+// rank.
 std::string failed_collectives(Communicator& communicator, check::Bench& bench, int64_t share);
 
-// The bytes a second that a rank sends ("bus bandwidth"), when the whole buffer has about `bytes`.
+// Measures the bus bandwidth, the bytes per second that one rank sends, with a buffer of about `bytes`.
 std::vector<check::Rate> measure_collectives(Communicator& communicator, check::Bench& bench, int64_t bytes);
 
 }  // namespace zrun

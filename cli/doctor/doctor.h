@@ -5,8 +5,9 @@
 
 namespace zrun {
 
-// Collective. Reports on the machine, and checks and times what a run would use: a job's own ranks, or else
-// every GPU, or else the CPU. Rank 0 alone prints. Throws a SharedError if a check fails.
+// `zrun doctor`. Describes the machine, then checks and times the job's ranks. With a single rank it uses
+// every GPU, or the CPU if there is none. All ranks must call it, and rank 0 prints. Throws a SharedError if
+// a check fails.
 void doctor(Communicator& job, bool quick, const PrintLine& print);
 
 }  // namespace zrun

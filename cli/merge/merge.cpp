@@ -18,11 +18,11 @@
 namespace zrun {
 namespace {
 
-// Says what a merge was made from, so that a rerun knows what it may keep.
+// The stamp identifies a merge's inputs, so that a rerun knows which files it can reuse.
 constexpr std::string_view stamp_name = merge_stamp_name;
 constexpr std::string_view unfinished_name = ".unfinished";
 
-// Not weights in any format, which would be the unmerged ones, nor their card, nor what a training run keeps.
+// This leaves out the unmerged weights in any format, their model card, and the state of a training run.
 bool is_copied_with_model(const std::string& name) {
   constexpr auto endings = std::to_array<std::string_view>(
       {".json", ".py", ".txt", ".jinja", ".model", ".tiktoken", ".md", "LICENSE", "NOTICE"});
@@ -47,7 +47,7 @@ SmallFiles gather_files_to_copy(FileSystem& files, const Path& model, const Path
     bytes += std::ssize(contents[name] = read_file(files, path, most_bytes));
     if (bytes > most_bytes) {
       throw InputError(
-          "the files beside the weights in {} take over {}; move those that the model does not need",
+          "the config, tokenizer and code files in {} exceed {}; move those that the model does not need",
           model.string(), format_bytes(most_bytes));
     }
   }
@@ -85,7 +85,7 @@ class Merger {
       throw InputError("another merge is writing {}; wait for it", request_.target.string());
     }
     target_.move_model_in();
-    if (is_merged()) return feedback_.notify(note("this adapter is merged already"));
+    if (is_merged()) return feedback_.notify(note("this adapter is already merged"));
     if (!request_.overwrite && !target_.model_files().empty()) {
       throw InputError(
           "{} already holds another model; move it, or replace it with --overwrite_output_dir=true",
@@ -99,13 +99,13 @@ class Merger {
     } catch (const SystemError& error) {
       feedback_.progress.clear();
       files_.remove_all(staging_ / unfinished_name);
-      throw SystemError("{}; mend that and run the merge again, which keeps the finished weight files",
+      throw SystemError("{}; fix that and run the merge again; it reuses the finished weight files",
                         error.what());
     }
   }
 
  private:
-  // Hashing the model would take as long as merging it, so its files count by size and date.
+  // Hashing the model would take as long as merging it, so its files are identified by size and date.
   std::string make_stamp() const {
     Sha256 digest;
     const std::unique_ptr<File> adapter = files_.open(adapter_.weights_path, OpenMode::read);
@@ -171,7 +171,7 @@ class Merger {
     files_.sync_folder(staging_);
     const std::map<std::string, int64_t> left = files_left();
     if (const size_t kept = weights_.file_sizes().size() - left.size(); kept > 0) {
-      feedback_.notify(fmt::format("keeping {} of an earlier try",
+      feedback_.notify(fmt::format("keeping {} from an earlier attempt",
                                    format_count(static_cast<int64_t>(kept), "finished weight file")));
     }
     int64_t total_bytes = 0;
@@ -195,7 +195,7 @@ class Merger {
     for (const auto& [name, text] : small_files_) write_file(files_, staging_ / name, text);
     if (const std::optional<Path> aside = target_.publish_model(staging_, {}, EarlierModel::replaced)) {
       feedback_.notify(
-          note("moved earlier files that this merge does not supersede into {}", aside->string()));
+          note("moved the earlier files that this merge did not replace into {}", aside->string()));
     }
   }
 
@@ -210,7 +210,7 @@ class Merger {
   std::string stamp_;
 };
 
-// A config's lora_model_dir may be where its training started, and then the result is in output_dir.
+// In a training config, lora_model_dir is the starting point, and the trained adapter is in output_dir.
 Path choose_adapter_to_merge(const Config& config, bool is_named) {
   Path adapter = config.adapter.model_dir.value_or(config.saving.output_dir);
   if (!is_named && !is_same_folder(adapter, config.saving.output_dir) &&
@@ -225,8 +225,7 @@ Path choose_adapter_to_merge(const Config& config, bool is_named) {
   if (!is_named && !is_same_folder(adapter, config.saving.output_dir) && !steps.empty()) {
     throw InputError(
         "the run in {0} has not finished; finish it, merge its newest checkpoint with --lora_model_dir={1}, "
-        "or "
-        "the adapter that it began with by --lora_model_dir={2}",
+        "or merge the adapter that it started from with --lora_model_dir={2}",
         config.saving.output_dir.string(),
         OutputFolder(local_files(), config.saving.output_dir).checkpoint(steps.back()).string(),
         adapter.string());
@@ -234,7 +233,8 @@ Path choose_adapter_to_merge(const Config& config, bool is_named) {
   return adapter;
 }
 
-// Released versions left no mark, so there a checkpoint beyond the adapter's step has to tell.
+// Earlier releases did not mark an outdated model. In their folders, the sign is a checkpoint from a later
+// step.
 bool is_superseded(const OutputFolder& folder, const std::vector<int64_t>& steps) {
   if (folder.is_model_outdated()) return true;
   if (steps.empty() || !local_files().exists(folder.path() / trainer_state_name)) return false;
@@ -248,7 +248,7 @@ void refuse_superseded_adapter(const Path& adapter) {
   if (!is_superseded(folder, steps)) return;
   throw InputError(
       "the adapter in {} is older than a run that has not finished there; finish that run{}, or to merge the "
-      "older adapter, copy its files into another folder and name that",
+      "older adapter, copy its files into another folder and pass that as --lora_model_dir",
       adapter.string(),
       steps.empty() ? ""
                     : fmt::format(", merge its newest checkpoint with --lora_model_dir={}",
@@ -270,7 +270,7 @@ void merge_adapter(FileSystem& files, const AdapterFiles& adapter, const MergeRe
 Path merge(const Config& config, bool adapter_is_named, const Console& console) {
   const WithoutBinding on_all_cores;
   Feedback feedback(console);
-  // Before any download.
+  // The adapter is checked before the base model is downloaded.
   const AdapterFiles adapter(local_files(), choose_adapter_to_merge(config, adapter_is_named));
   refuse_superseded_adapter(adapter.folder);
   const ModelOrigin origin = ModelOrigin::find(config.model.base_model, feedback);
@@ -285,7 +285,7 @@ Path merge(const Config& config, bool adapter_is_named, const Console& console) 
                              config.hardware.threads.value_or(usable_cores()),
                              config.adapter.allow_other_base,
                              config.data.sequence_len};
-  feedback.notify(fmt::format("merging the adapter in {}, on {}, into {}", adapter.folder.string(),
+  feedback.notify(fmt::format("merging the adapter in {} ({}) into {}", adapter.folder.string(),
                               format_count(std::ssize(adapter.modules), "module"),
                               config.model.base_model.string()));
   merge_adapter(local_files(), adapter, request, feedback);

@@ -7,7 +7,7 @@
 namespace zrun {
 namespace {
 
-// A is held whole, or for an embedding B. With its bytes as they are read, this bounds a merge's memory.
+// The whole A matrix (B for an embedding) is held in memory, so this limit bounds the memory of a merge.
 constexpr int64_t most_adapter_elements = 64 * mebi;
 
 class MergePlanner {
@@ -17,7 +17,7 @@ class MergePlanner {
 
   void run(const JsonFields& config) {
     for (const std::string& name : model_.names()) plan_.tensors[name].source = name;
-    // The default depends on the architecture, but untied models store a head with values of its own.
+    // The default depends on the architecture, but an untied model's head differs from its embedding.
     const bool stores_head = model_.find(head_weight) != nullptr;
     const bool has_embedding = model_.find(embedding_weight) != nullptr;
     const bool claims_tie = config.flag_or("tie_word_embeddings", has_embedding || !stores_head);
@@ -27,7 +27,7 @@ class MergePlanner {
     if (is_tied && has_embedding) plan_.tensors[head_weight].source = embedding_weight;
     place_adapter();
     if (!is_tied || !has_embedding) return;
-    settle_tied_pair();
+    resolve_tied_pair();
     // torch.save lists a tied matrix under both of its names, but stores it once.
     const bool drops_head =
         !stores_head || (config.has("tie_word_embeddings") && !is_safetensors(model_.file_of(head_weight)));
@@ -95,7 +95,7 @@ class MergePlanner {
         adapter_.folder.string(), in_quotes(tensor));
   }
 
-  // In another architecture, only the shape tells which tensors may be the tied ones.
+  // In an unknown architecture, only the shape shows which tensors may be tied.
   void refuse_changes_to_vocabulary(const JsonFields& config) const {
     const auto refuse_if_tied = [&](const std::string& tensor, bool is_embedding) {
       const StoredTensor* stored = model_.find(tensor);
@@ -112,11 +112,11 @@ class MergePlanner {
     }
   }
 
-  // The head and the embedding share one matrix, until modules_to_save gives either a copy.
-  void settle_tied_pair() {
+  // The head and the embedding share one matrix, until modules_to_save gives one of them its own copy.
+  void resolve_tied_pair() {
     TensorRecipe& embedding = plan_.tensors.at(embedding_weight);
     TensorRecipe& head = plan_.tensors.at(head_weight);
-    if (head.tokens != nullptr || (embedding.tokens != nullptr && head.changes_it())) {
+    if (head.tokens != nullptr || (embedding.tokens != nullptr && head.changes_source())) {
       refuse_tied_change(head_weight);
     }
     const bool copies_head = adapter_.copies.contains(head_weight);

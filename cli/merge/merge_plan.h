@@ -4,23 +4,24 @@
 
 namespace zrun {
 
-// How one tensor of a merged model is made. The steps apply in this order, and each may be absent.
+// How to compute one tensor of the merged model. The steps apply in this order, and all but the first are
+// optional.
 struct TensorRecipe {
   std::string source;       // The model's tensor, which also gives the type and the shape.
   std::string replacement;  // The adapter's tensor that takes its place.
   const TokenRows* tokens = nullptr;
   const LoraModule* lora = nullptr;  // For the module's weight, or with lora_bias for its bias.
 
-  bool changes_it() const { return !replacement.empty() || tokens != nullptr || lora != nullptr; }
+  bool changes_source() const { return !replacement.empty() || tokens != nullptr || lora != nullptr; }
 };
 
-// What PEFT's merge_and_unload would make of each tensor of a model.
+// The recipe for each tensor, such that the result equals PEFT's merge_and_unload.
 struct MergePlan {
-  // Throws an InputError unless all that the adapter applies has its place. It points into `adapter`.
+  // Throws an InputError if an adapter tensor has no match in the model. `adapter` must outlive the plan.
   MergePlan(const WeightFiles& model, const JsonFields& config, const AdapterFiles& adapter);
 
   std::map<std::string, TensorRecipe> tensors;  // By the name in the merged model.
-  bool unties_head = false;                     // So its config must say that.
+  bool unties_head = false;                     // If so, config.json needs tie_word_embeddings: false.
 };
 
 }  // namespace zrun

@@ -24,7 +24,7 @@ std::string merged_header(std::span<const NamedTensor> tensors) {
   return make_safetensors_header(tensors, {{"format", "pt"}});
 }
 
-// An adapter for the class without a head has shorter names, and then the stored ones must fit as they are.
+// An adapter for the headless model class has shorter names. They must match the stored names unchanged.
 bool takes_standard_names(const JsonFields& config, const AdapterFiles& adapter) {
   return is_known_family(config) && std::ranges::any_of(adapter.modules, [](const std::string& module) {
            return module.starts_with("model.") || module == "lm_head";
@@ -74,7 +74,7 @@ MergedWeights::MergedWeights(FileSystem& files, const Path& model_folder, const 
   lay_out_files();
 }
 
-// Each of the model's files gives one of the result, and a safetensors file keeps its name.
+// Each weight file of the model becomes one file of the result. Safetensors files keep their names.
 void MergedWeights::lay_out_files() {
   std::map<std::string, std::vector<NamedTensor>> by_source;
   for (const auto& [name, recipe] : plan_.tensors) {
@@ -83,7 +83,7 @@ void MergedWeights::lay_out_files() {
   }
   const bool keeps_names = std::ranges::all_of(model_.file_names(), is_safetensors);
   for (auto& [source, tensors] : by_source) {
-    // With the widest elements first, every tensor is aligned. Otherwise they are read in their stored order.
+    // With the widest elements first, every tensor is aligned. Ties keep their stored order.
     std::ranges::stable_sort(tensors, {}, [](const NamedTensor& tensor) {
       const auto& [type_name, type, shape, bytes] = tensor.second;
       return std::pair(-bytes.size() / std::max<int64_t>(TensorInfo{.shape = shape}.elements(), 1),
@@ -118,7 +118,7 @@ void MergedWeights::finish_config(std::string& text, int64_t sequence_len, const
   if (needs_more_positions(fields, sequence_len, notify)) changes["max_position_embeddings"] = sequence_len;
   if (plan_.unties_head) {
     changes["tie_word_embeddings"] = false;
-    notify(note("the merged model has a head of its own, so it gets tie_word_embeddings: false"));
+    notify(note("the merged model has a separate head, so its config.json gets tie_word_embeddings: false"));
   }
   if (const std::optional<Json> names = architectures_with_head(fields);
       names && takes_standard_names(fields, adapter_)) {
@@ -160,7 +160,7 @@ void MergedWeights::replace_token_rows(const TokenRows& tokens, Range rows, std:
   }
 }
 
-// The update is scale B A. An embedding's is the transpose of that, and a bias's is scale times B's bias.
+// The update is scale * B * A, transposed for an embedding. For a bias it is scale times B's bias.
 void MergedWeights::add_lora(const LoraModule& lora, std::vector<float>& right_factor, Range rows,
                              std::vector<float>& values) const {
   const bool is_bias = right_factor.empty();
@@ -178,7 +178,7 @@ void MergedWeights::add_lora(const LoraModule& lora, std::vector<float>& right_f
   if (!lora.magnitude.empty()) set_row_norms(read_adapter(lora.magnitude, rows), values);
 }
 
-// In fp32, rounded once.
+// Computes in fp32, and rounds once at the end.
 void MergedWeights::merge_tensor(const std::string& name, const TensorRecipe& recipe,
                                  const Sink& sink) const {
   const StoredTensor& stored = *model_.find(recipe.source);
@@ -239,12 +239,12 @@ void MergedWeights::write(const std::string& file_name, File& out,
   for (const NamedTensor& tensor : tensors) {
     const TensorRecipe& recipe = plan_.tensors.at(tensor.first);
     model_.check_crc(recipe.source);
-    // A head that is left out may be the tensor that answers for the shared storage.
+    // The checksum of a tied matrix may be recorded under the head, even though the head is left out.
     if (recipe.source == embedding_weight && model_.find(head_weight) != nullptr &&
         !plan_.tensors.contains(head_weight)) {
       model_.check_crc(head_weight);
     }
-    if (recipe.changes_it()) {
+    if (recipe.changes_source()) {
       merge_tensor(tensor.first, recipe, append);
     } else {
       copy_tensor(recipe.source, append);

@@ -5,18 +5,17 @@
 
 namespace zrun {
 
-// The safetensors files of a model with an adapter added in, made a bounded piece at a time.
+// Writes the safetensors files of a merged model in chunks, so that memory use stays bounded.
 class MergedWeights {
  public:
-  // Throws an InputError unless every tensor of the adapter has its place. `adapter` must outlive it.
+  // Throws an InputError if an adapter tensor has no match in the model. `adapter` must outlive this object.
   MergedWeights(FileSystem& files, const Path& model_folder, const AdapterFiles& adapter, int threads);
 
   const WeightFiles& model() const { return model_; }
   const std::map<std::string, int64_t>& file_sizes() const { return file_sizes_; }
   // The text of the index, for a model that needs one.
   std::optional<std::string> index_json() const;
-  // Makes the text of the model's config.json fit the merged weights and the length that they were trained
-  // on.
+  // Updates the text of config.json for the merged weights and the sequence length of their training.
   void finish_config(std::string& text, int64_t sequence_len, const Notify& notify) const;
 
   void write(const std::string& file_name, File& out,
@@ -28,12 +27,12 @@ class MergedWeights {
   void lay_out_files();
   void copy_tensor(const std::string& name, const Sink& sink) const;
   void merge_tensor(const std::string& name, const TensorRecipe& recipe, const Sink& sink) const;
-  // `values` are these rows of a tensor.
+  // In the next two functions, `values` holds the given rows of a tensor.
   void replace_token_rows(const TokenRows& tokens, Range rows, std::span<float> values) const;
   void add_lora(const LoraModule& lora, std::vector<float>& right_factor, Range rows,
                 std::vector<float>& values) const;
   std::vector<float> read_adapter(const std::string& name, Range elements) const;
-  // These columns of one of the adapter's matrices, as rows.
+  // Reads the given columns of an adapter matrix, and returns them as rows.
   std::vector<float> read_transposed(const std::string& name, Range columns) const;
 
   const AdapterFiles& adapter_;

@@ -8,18 +8,20 @@ Traffic traffic_of(const RunShape& shape) {
   return step_traffic(shape.sharding(), borrow_order(shape.model->parameters));
 }
 
-// Gradients travel during backward passes, and weights during forward passes or, in stage 3, during both.
-// Stages 0 and 1 send gradients only in the last round, and stages 1 and 2 weights only in the first.
+// Gradient traffic overlaps the backward passes. Weight traffic overlaps the forward passes, or both in
+// stage 3. Stages 0 and 1 send gradients only in the last round, and stages 1 and 2 weights only in the
+// first.
 Estimate estimate_step(const RunShape& shape, const Rates& rates) {
   const Config& config = shape.config;
-  const SampleFlops row = FlopCounter(shape.model->spec, shape.model->parameters)
-                              .of_sample(config.data.sequence_len, config.data.sequence_len);
+  const SampleFlops sample = FlopCounter(shape.model->spec, shape.model->parameters)
+                                 .of_sample(config.data.sequence_len, config.data.sequence_len);
   const auto rounds = static_cast<double>(shape.rounds());
-  const auto rows =
+  const auto samples =
       static_cast<double>(std::min(config.batch.micro_batch_size, config.samples_in_step(shape.ranks)));
   const double round_s =
-      rows * (config.model.gradient_checkpointing ? row.with_recomputation() : row.total()) / rates.flops;
-  const double forward_s = rows * row.forward / rates.flops;
+      samples * (config.model.gradient_checkpointing ? sample.with_recomputation() : sample.total()) /
+      rates.flops;
+  const double forward_s = samples * sample.forward / rates.flops;
 
   const Traffic traffic = traffic_of(shape);
   const auto seconds = [&](int64_t bytes) {

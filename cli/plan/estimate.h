@@ -5,13 +5,13 @@
 
 namespace zrun {
 
-// Of one rank, as it sustains them.
+// What one rank sustains per second.
 struct Rates {
   double flops = 0;
-  std::optional<double> link_bytes;  // Each way. Absent if traffic is taken to be free.
+  std::optional<double> link_bytes;  // In each direction. Absent if traffic counts as free.
 };
 
-// A step on rows of full length, from arithmetic alone.
+// The computed, not measured, time of a step whose samples all have sequence_len tokens.
 struct Estimate {
   int ranks = 1;
   double compute_s = 0;

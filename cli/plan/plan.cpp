@@ -11,14 +11,15 @@
 namespace zrun {
 namespace {
 
-constexpr std::array<std::pair<MemoryUse, const char*>, 5> uses{{{MemoryUse::weights, "weights"},
-                                                                 {MemoryUse::gradients, "gradients"},
-                                                                 {MemoryUse::optimizer_state, "state"},
-                                                                 {MemoryUse::activations, "activations"},
-                                                                 {MemoryUse::buffers, "buffers"}}};
+constexpr std::array<std::pair<MemoryUse, const char*>, 5> memory_columns{
+    {{MemoryUse::weights, "weights"},
+     {MemoryUse::gradients, "gradients"},
+     {MemoryUse::optimizer_state, "state"},
+     {MemoryUse::activations, "activations"},
+     {MemoryUse::buffers, "buffers"}}};
 
-// Consecutive ranks with the same footprint.
-std::vector<Range> alike_ranks(const RunShape& shape) {
+// Groups consecutive ranks that need the same memory.
+std::vector<Range> group_ranks(const RunShape& shape) {
   std::vector<Range> groups;
   for (int first = 0; first < shape.ranks; first = static_cast<int>(groups.back().end)) {
     const auto later = std::views::iota(first, shape.ranks);
@@ -74,14 +75,14 @@ class Planner {
     if (config.adapter.enabled) line("adapter", "LoRA, with {} in fp32", format_count(trained, "parameter"));
     line("ranks", "{} on {}", format_count(shape_.ranks),
          on_gpu ? "GPUs" : "CPUs (--device=cuda plans for GPUs)");
-    line("engine", "ZeRO stage {}; {} weights, {} gradients, {} state", config.sharding.zero_stage,
+    line("engine", "ZeRO stage {}; {} weights, {} gradients, {} optimizer state", config.sharding.zero_stage,
          type_name(config.model.weight_type()), type_name(config.sharding.gradient_dtype),
          type_name(config.state_type()));
-    line("step", "{} of up to {}, in {} of {}{}", format_count(config.samples_in_step(shape_.ranks), "row"),
-         format_count(config.data.sequence_len, "token"), format_count(shape_.rounds(), "round"),
-         format_count(config.batch.micro_batch_size, "row") + " a rank",
-         config.batch.chooses_micro_batch_size ? " (chosen)" : "");
-    if (idle > 0) line("", "{} idle in the last round", format_count(idle, "rank"));
+    line("step", "global batch size {}, micro-batch size {}{}, {}; up to {} per sample",
+         format_count(config.samples_in_step(shape_.ranks)), config.batch.micro_batch_size,
+         config.batch.chooses_micro_batch_size ? " (auto)" : "",
+         format_count(shape_.rounds(), "accumulation step"), format_count(config.data.sequence_len, "token"));
+    if (idle > 0) line("", "{} idle during the last accumulation step", format_count(idle, "rank"));
   }
 
   void describe_memory() {
@@ -91,13 +92,15 @@ class Planner {
     json_["nccl_bytes"] = largest.nccl_bytes;
     const auto cell = [](std::string_view words) { return fmt::format("{:>12}", words); };
     std::string heading;
-    for (const auto& [use, name] : uses) heading += cell(name);
+    for (const auto& [use, name] : memory_columns) {
+      heading += cell(use == MemoryUse::optimizer_state ? "optimizer" : name);
+    }
     line("memory", "{:<14}{}{}", "ranks", heading, cell("total"));
-    for (const Range group : alike_ranks(shape_)) {
+    for (const Range group : group_ranks(shape_)) {
       const Footprint own = shape_.footprint(static_cast<int>(group.begin));
       OrderedJson entry{{"first_rank", group.begin}, {"last_rank", group.end - 1}};
       std::string cells;
-      for (const auto& [use, name] : uses) {
+      for (const auto& [use, name] : memory_columns) {
         entry[fmt::format("{}_bytes", name)] = own.arena.bytes(use);
         cells += cell(format_bytes(own.arena.bytes(use)));
       }
@@ -111,7 +114,9 @@ class Planner {
            cells, cell(format_bytes(own.arena.total_bytes())));
     }
     if (largest.beside_bytes() == 0) return;
-    line("host", "beside that, a rank has up to {} of state, {} of activations and {} for saving",
+    line("host",
+         "each rank also needs host memory: up to {} for optimizer state, {} for activations and {} for "
+         "saving",
          format_bytes(largest.arena.pinned_bytes(MemoryUse::optimizer_state)),
          format_bytes(largest.arena.pinned_bytes(MemoryUse::activations)),
          format_bytes(largest.save_copy_bytes));
@@ -122,8 +127,9 @@ class Planner {
     const Config& config = shape_.config;
     if (config.saving.save_strategy == SaveStrategy::never) return 0;
     if (config.saving.save_steps && config.saving.save_strategy != SaveStrategy::epoch) {
-      if (config.batch.max_steps)
+      if (config.batch.max_steps) {
         return ceil_div(*config.batch.max_steps, StepPlan(config, 1, 1).save_interval());
+      }
       if (*config.saving.save_steps < 1) {
         return static_cast<int64_t>(std::ceil(std::min(1 / *config.saving.save_steps, 1e12)));
       }
@@ -142,17 +148,18 @@ class Planner {
     json_["checkpoint_bytes"] = sizes.checkpoint_bytes;
     json_["model_bytes"] = sizes.model_bytes;
     json_["disk_bytes"] = nullptr;
-    line("disk", "{} a checkpoint, and {} for the model", format_bytes(sizes.checkpoint_bytes),
+    line("disk", "{} per checkpoint, and {} for the final model", format_bytes(sizes.checkpoint_bytes),
          format_bytes(sizes.model_bytes));
     if (!written) {
-      return line("", "the data decides the number of checkpoints; save_total_limit would bound it");
+      return line(
+          "", "the number of checkpoints depends on the size of the data; set save_total_limit to limit it");
     }
     const int64_t most = sizes.most_bytes(*written, limit.value_or(*written));
     const std::optional<int64_t> available =
         shape_.config.hardware.memory ? std::nullopt
                                       : free_bytes_for(local_files(), shape_.config.saving.output_dir);
     json_["disk_bytes"] = most;
-    line("", "{} at most{}", format_bytes(most),
+    line("", "at most {} in total{}", format_bytes(most),
          available
              ? fmt::format(", and {}{} is free", *available < most ? "ONLY " : "", format_bytes(*available))
              : "");
@@ -173,13 +180,13 @@ class Planner {
     const Traffic traffic = traffic_of(shape_);
     json_["traffic_bytes"] = traffic.total_bytes();
     if (shape_.ranks == 1) return;
-    line("traffic", "a rank sends {} a step: {} of gradients and {} of weights",
+    line("traffic", "each rank sends {} per step: {} of gradients and {} of weights",
          format_bytes(traffic.total_bytes()), format_bytes(traffic.gradient_bytes),
          format_bytes(traffic.weight_bytes));
   }
 
   void describe_estimates(const Rates& rates) {
-    line("estimate", "from the given rates, not measured{}",
+    line("estimate", "computed from the given speeds, not measured{}",
          rates.link_bytes ? "" : "; without --link, traffic counts as free");
     line("", "{:>8}{:>12}{:>12}{:>12}{:>14}{:>9}", "ranks", "compute s", "traffic s", "step s", "tokens/s",
          "scaling");
@@ -207,7 +214,9 @@ class Planner {
     json_["available_bytes"] = capacity_.device ? OrderedJson(capacity_.device->bytes) : OrderedJson();
     json_["fits"] = capacity_.device ? OrderedJson(fit != Fit::no) : OrderedJson();
     json_["remedies"] = OrderedJson::array();
-    if (!capacity_.device) return line("fits", "not known: {}; give --memory", capacity_.compare(footprint));
+    if (!capacity_.device) {
+      return line("fits", "unknown: {}; set the limit with --memory", capacity_.compare(footprint));
+    }
     line("fits", "{}: {}", std::array{"NO", "barely", "yes"}.at(static_cast<size_t>(fit)),
          capacity_.compare(footprint));
     if (fit == Fit::yes) return;
@@ -231,7 +240,7 @@ PlanReport plan_run(const Config& config, const PlanRequest& request, const Cons
   Feedback feedback(console);
   for (const std::string& notice : config.notices) feedback.notify(note("{}", notice));
   if (!config.batch.global_batch_size && config.samples_in_step(1) > (int64_t{1} << 48) / request.ranks) {
-    throw InputError("a step would have over 2^48 rows; lower gradient_accumulation_steps");
+    throw InputError("the global batch size would be over 2^48; lower gradient_accumulation_steps");
   }
   TunedModel model = describe_tuned_model(
       config, ModelOrigin::find(config.model.base_model, feedback).folder(), feedback.notify);

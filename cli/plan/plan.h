@@ -11,7 +11,7 @@ struct PlanRequest {
   std::optional<Rates> rates;
 };
 
-// The same facts for people and for programs.
+// The text and the JSON hold the same facts.
 struct PlanReport {
   std::string text;
   OrderedJson json;

@@ -10,8 +10,8 @@
 namespace zrun {
 namespace {
 
-// Without colours, a sample that is trained throughout needs no marks.
-std::string describe_sample(int64_t row, Sample sample, const Tokenizer& tokenizer, bool coloured) {
+// Without colours, brackets mark the trained tokens, unless all tokens are trained.
+std::string describe_sample(int64_t index, Sample sample, const Tokenizer& tokenizer, bool coloured) {
   const int64_t ignored = std::ranges::count(sample.labels, ignored_label);
   std::string text;
   for (size_t next = 0; next < sample.tokens.size();) {
@@ -26,14 +26,14 @@ std::string describe_sample(int64_t row, Sample sample, const Tokenizer& tokeniz
       text += trained && ignored > 0 ? fmt::format("⟦{}⟧", printable(run)) : printable(run);
     }
   }
-  return fmt::format("--- sample {}: {}, {} trained\n{}\n", row + 1,
+  return fmt::format("--- sample {}: {}, {} trained\n{}\n", index + 1,
                      format_count(std::ssize(sample.tokens), "token"),
                      format_count(std::ssize(sample.labels) - ignored), text);
 }
 
 }  // namespace
 
-void preview(const Config& config, PreviewFormat format, const Console& console,
+void preview(const Config& config, PreviewFormat format, std::optional<int64_t> limit, const Console& console,
              const std::function<void(std::string_view)>& write) {
   Feedback feedback(console);
   const BaseModel model(ModelOrigin::find(config.model.base_model, feedback).folder(),
@@ -43,19 +43,19 @@ void preview(const Config& config, PreviewFormat format, const Console& console,
   const Corpus corpus = load_corpus(config, model, commits, feedback);
   for (const std::string& summary : corpus.summaries()) feedback.notify(summary);
   if (!corpus.missing_terminator().empty()) {
-    feedback.notify(warning("a run would stop at {}", corpus.missing_terminator()));
+    feedback.notify(warning("training would stop with this error: {}", corpus.missing_terminator()));
   }
 
   std::optional<Tokenizer> tokenizer;
   try {
     if (format != PreviewFormat::json_lines) tokenizer.emplace(TokenizerFiles::read(model.folder));
   } catch (const InputError&) {
-    feedback.notify(note("showing ids, because the model has no tokenizer that zrun can read"));
+    feedback.notify(note("showing token ids, because the model has no tokenizer that zrun can read"));
   }
-  for (int64_t row = 0; row < corpus.size(); ++row) {
-    const CachedSample stored = corpus.sample(row);
+  for (int64_t index = 0; index < std::min(corpus.size(), limit.value_or(corpus.size())); ++index) {
+    const CachedSample stored = corpus.sample(index);
     const Sample sample = stored.view();
-    write(tokenizer ? describe_sample(row, sample, *tokenizer, format == PreviewFormat::coloured_text)
+    write(tokenizer ? describe_sample(index, sample, *tokenizer, format == PreviewFormat::coloured_text)
                     : fmt::format("{{\"input_ids\": {}, \"labels\": {}}}\n", sample.tokens, sample.labels));
   }
 }

@@ -14,8 +14,9 @@ enum class PreviewFormat {
   coloured_text,
 };
 
-// Gives `write` each sample that the run would use, validation rows included, in file order.
-void preview(const Config& config, PreviewFormat format, const Console& console,
+// `zrun preview`. Passes the first `limit` samples to `write`, in file order and including validation
+// samples.
+void preview(const Config& config, PreviewFormat format, std::optional<int64_t> limit, const Console& console,
              const std::function<void(std::string_view)>& write);
 
 }  // namespace zrun

@@ -7,8 +7,9 @@
 
 namespace zrun {
 
-// `zrun probe`: real updates at each micro-batch size, or without `sizes` at doubling ones. It writes its two
-// reports into output_dir, and touches nothing else there. Collective; rank 0's `print` gets the results.
+// `zrun probe`: runs real updates at each of `sizes`, or at powers of 2 if there are none. It writes two
+// reports into output_dir, and touches nothing else there. All ranks must call it, and rank 0 prints the
+// results.
 void probe(const Config& config, std::vector<int64_t> sizes, Communicator& communicator,
            const Console& console, const PrintLine& print);
 

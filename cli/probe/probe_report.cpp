@@ -8,7 +8,7 @@
 namespace zrun {
 namespace {
 
-// Over the updates after the warm-up.
+// Averages over the updates after the warm-up.
 struct ProbedSpeed {
   double step_s;
   double samples_per_second;
@@ -31,7 +31,7 @@ ProbedSpeed speed_of(const ProbedSize& size) {
 }
 
 // Only the last size can fail to fit, because the probe ends there.
-std::span<const ProbedSize> those_that_fit(std::span<const ProbedSize> sizes) {
+std::span<const ProbedSize> sizes_that_fit(std::span<const ProbedSize> sizes) {
   return sizes.back().fits() ? sizes : sizes.first(sizes.size() - 1);
 }
 
@@ -150,7 +150,7 @@ void ProbeReport::write_files() const {
     results.push_back(describe_size(size));
     if (size.fits()) evidence.push_back(describe_evidence(size));
   }
-  const std::span<const ProbedSize> fitting = those_that_fit(sizes_);
+  const std::span<const ProbedSize> fitting = sizes_that_fit(sizes_);
   write("batch_probe.json", {{"format_version", 1},
                              {"largest_that_fits",
                               fitting.empty() ? OrderedJson() : OrderedJson(fitting.back().micro_batch_size)},
@@ -161,17 +161,19 @@ void ProbeReport::write_files() const {
 }
 
 void ProbeReport::conclude(int64_t largest_useful_size) const {
-  const std::span<const ProbedSize> fitting = those_that_fit(sizes_);
-  if (fitting.empty()) throw SystemError("no size fits; 'zrun plan' lists ways to need less memory");
+  const std::span<const ProbedSize> fitting = sizes_that_fit(sizes_);
+  if (fitting.empty()) {
+    throw SystemError("no micro-batch size fits in memory; 'zrun plan' lists ways to save memory");
+  }
   const int64_t largest = fitting.back().micro_batch_size;
   std::string caveat;
   if (sizes_.back().fits()) {
-    caveat =
-        fmt::format(", which is only the largest tried; {}",
-                    largest >= largest_useful_size ? "a step has no rows for more" : "--sizes tries others");
+    caveat = fmt::format(", which is only the largest tried; {}",
+                         largest >= largest_useful_size ? "a step has too few samples for a larger size"
+                                                        : "try larger ones with --sizes");
   }
-  print_(fmt::format("largest that fits: {}{}", largest, caveat));
-  print_(fmt::format("fastest, by samples/s: {}", fastest_of(fitting)));
+  print_(fmt::format("largest micro-batch size that fits: {}{}", largest, caveat));
+  print_(fmt::format("fastest micro-batch size: {}", fastest_of(fitting)));
   print_(fmt::format("wrote batch_probe.json and capacity.json in {}",
                      setup_.config.saving.output_dir.string()));
 }

@@ -20,21 +20,22 @@ struct ProbedSize {
   int64_t micro_batch_size = 0;
   int64_t global_batch_size = 0;
   int64_t planned_bytes = 0;
-  std::string shortage;               // Why it does not fit. If there is one, the rest is not measured.
-  int64_t steps = 0;                  // Of the whole run.
-  std::vector<ProbedUpdate> updates;  // The first only warms up.
+  std::string shortage;               // Why this size does not fit. If set, nothing was measured.
+  int64_t steps = 0;                  // The length of the whole run at this size.
+  std::vector<ProbedUpdate> updates;  // The first update is a warm-up.
   WeightChange change;
 
   bool fits() const { return shortage.empty(); }
 };
 
-// What `zrun probe` has found: a table for people, and batch_probe.json and capacity.json in output_dir.
+// The results of `zrun probe`: a printed table, and batch_probe.json and capacity.json in output_dir.
 class ProbeReport {
  public:
   ProbeReport(const RunSetup& setup, std::string device, PrintLine print)
       : setup_(setup), device_(std::move(device)), print_(std::move(print)) {}
 
-  // In growing order. It writes the files each time, so that an interrupted probe leaves what it has found.
+  // Add the sizes in increasing order. Each call rewrites the files, so an interrupted probe keeps its
+  // results.
   void add(const ProbedSize& size);
 
   // Throws if no size fits.

@@ -1,19 +1,16 @@
-#include "cli/zckpt/comparison.h"
-
 #include <fmt/ranges.h>
 
 #include <cstring>
 
-#include "cli/zckpt/contents.h"
-#include "cli/zckpt/opening.h"
+#include "cli/zckpt/tools.h"
 
 namespace zrun::tools {
 namespace {
 
-struct Gap {
+struct ValueDifference {
   int64_t differing = 0;
-  int64_t not_finite = 0;  // Of those that differ.
-  double largest = 0;      // Among the finite.
+  int64_t not_finite = 0;  // How many of the differences are NaN or infinite.
+  double largest = 0;      // The largest finite difference.
 
   void add(std::span<const float> first, std::span<const float> second) {
     if (std::memcmp(first.data(), second.data(), first.size_bytes()) == 0) return;
@@ -33,12 +30,14 @@ struct Gap {
     std::string result =
         fmt::format("{} of {} differ", format_count(differing), format_count(elements, "value"));
     if (differing > not_finite) result += fmt::format(", by up to {:.3g}", largest);
-    if (not_finite > 0) result += fmt::format("; {} NaN or infinite on a side", format_count(not_finite));
+    if (not_finite > 0) {
+      result += fmt::format("; {} NaN or infinite in one checkpoint", format_count(not_finite));
+    }
     return result;
   }
 };
 
-// Weights of different types are compared through their masters, of which they are only a rounding.
+// If the weights have different types, the fp32 master weights are compared, which they were rounded from.
 std::vector<StateField> fields_to_compare(const Contents& first, const Contents& second) {
   const bool same_type = first.weight_type == second.weight_type;
   std::vector<StateField> fields;
@@ -54,7 +53,7 @@ std::vector<StateField> fields_to_compare(const Contents& first, const Contents&
 }
 
 int64_t missed_updates(const SavedState& state) {
-  double sum = 0;  // A damaged manifest's could overflow.
+  double sum = 0;  // An integer sum could overflow on a damaged manifest.
   for (const proto::TensorRecord& tensor : state.manifest().tensors()) {
     sum += static_cast<double>(tensor.missed_updates());
   }
@@ -101,7 +100,7 @@ class Comparison {
         {{"field", name}, {"first", first}, {"second", second}});
   }
 
-  // Returns those that both have, in the same shape.
+  // Returns the tensors that have the same name and shape in both checkpoints.
   std::vector<TensorInfo> match_tensors(const Contents& first, const Contents& second) {
     const auto add_shapes = [&](const std::string& name, const std::string& remark, OrderedJson first_shape,
                                 OrderedJson second_shape) {
@@ -142,23 +141,23 @@ class Comparison {
     std::vector<float> second_values(extent_elements);
     for (const TensorInfo& tensor : tensors) {
       for (const StateField field : fields) {
-        Gap gap;
+        ValueDifference difference;
         for_each_chunk({0, tensor.elements()}, extent_elements, [&](Range chunk) {
           const std::span first = std::span(first_values).first(chunk.size());
           const std::span second = std::span(second_values).first(chunk.size());
           first_.read(tensor.name, field, chunk.begin, first);
           second_.read(tensor.name, field, chunk.begin, second);
-          gap.add(first, second);
+          difference.add(first, second);
           observer.progress("comparing", done_bytes += chunk.size() * value_bytes, total_bytes);
         });
-        if (gap.differing == 0) continue;
-        add(fmt::format("{} {}: {}", tensor.name, field_name(field), gap.text(tensor.elements())),
+        if (difference.differing == 0) continue;
+        add(fmt::format("{} {}: {}", tensor.name, field_name(field), difference.text(tensor.elements())),
             {{"tensor", tensor.name},
              {"field", field_name(field)},
              {"elements", tensor.elements()},
-             {"differing", gap.differing},
-             {"not_finite", gap.not_finite},
-             {"largest_difference", gap.largest}});
+             {"differing", difference.differing},
+             {"not_finite", difference.not_finite},
+             {"largest_difference", difference.largest}});
       }
     }
   }
@@ -186,7 +185,7 @@ class Comparison {
 
 Report compare(FileSystem& files, const Path& first_folder, const Path& second_folder,
                const Observer& observer) {
-  require_checkpoint(files, second_folder);  // Before the first takes minutes to verify.
+  require_checkpoint(files, second_folder);  // Fail now, because verifying the first may take minutes.
   const std::unique_ptr<SavedState> first = open_for_values(files, first_folder, observer);
   const std::unique_ptr<SavedState> second = open_for_values(files, second_folder, observer);
   return Comparison(*first, *second).run(observer);

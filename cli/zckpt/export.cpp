@@ -1,11 +1,8 @@
-#include "cli/zckpt/export.h"
-
 #include "checkpoint/deepspeed/deepspeed.h"
 #include "checkpoint/model_files.h"
 #include "checkpoint/staged_folder.h"
 #include "checkpoint/weight_digest.h"
-#include "cli/zckpt/contents.h"
-#include "cli/zckpt/opening.h"
+#include "cli/zckpt/tools.h"
 
 namespace zrun::tools {
 namespace {
@@ -50,8 +47,8 @@ class Exporter {
     SmallFiles small_files = gather_small_files(type);
     if (std::ranges::none_of(std::views::keys(small_files), is_config_file)) {
       observer_.notify(
-          warning("the checkpoint has no config.json, without which from_pretrained cannot load the export; "
-                  "copy the model's into it, or export with --model DIR"));
+          warning("the checkpoint has no config.json, so from_pretrained cannot load the export; copy the "
+                  "model's config.json into it, or export with --model DIR"));
     }
     if (const auto index = model.index_json()) small_files[std::string(weights_index_name)] = *index;
     begin(bytes_in(model), small_files);
@@ -80,7 +77,7 @@ class Exporter {
     state_.require_optimizer_state();
     if (is_adapter(contents_.tensors)) {
       throw InputError(
-          "{} is of a LoRA adapter, and DeepSpeed's format needs the whole model; export it with --format hf",
+          "{} holds a LoRA adapter, but DeepSpeed's format needs the whole model; export it with --format hf",
           state_.folder().string());
     }
     const proto::RunFacts& run = state_.manifest().run();
@@ -110,7 +107,8 @@ class Exporter {
     return bytes;
   }
 
-  // Nothing if the file is missing. One that zrun wrote and that has changed since is an error if `needed`.
+  // Returns nothing if the file is missing. If it is `needed` and has changed since zrun saved it, this
+  // throws.
   std::optional<std::string> read_small_file(std::string_view name, bool needed) {
     try {
       return state_.read_whole_file(name);
@@ -118,8 +116,8 @@ class Exporter {
       const auto is_it = [&](const proto::FileRecord& file) { return file.name() == name; };
       if (!needed || std::ranges::none_of(state_.manifest().files(), is_it)) return std::nullopt;
       throw InputError(
-          "{} is not as it was saved; copy it again, or give --model DIR to take config.json and the "
-          "tokenizer from DIR as they are",
+          "{} has changed since it was saved; copy it again, or use --model DIR to take config.json and the "
+          "tokenizer from DIR",
           (state_.folder() / name).string());
     }
   }

@@ -1,7 +1,4 @@
-#include "cli/zckpt/inspection.h"
-
-#include "cli/zckpt/contents.h"
-#include "cli/zckpt/opening.h"
+#include "cli/zckpt/tools.h"
 
 namespace zrun::tools {
 namespace {
@@ -63,7 +60,7 @@ std::string as_text(const SavedState& state, const Contents& contents) {
   line("step", format_count(progress.step()) + (skipped > 0 ? fmt::format(" ({} skipped)", skipped) : ""));
   if (progress.tokens_total() > 0) line("tokens", format_count(progress.tokens_total()));
   line("sharding", fmt::format("stage {}, {}", run.zero_stage(), format_count(run.ranks(), "rank")));
-  if (run.global_batch_size() > 0) line("global batch", format_count(run.global_batch_size(), "row"));
+  if (run.global_batch_size() > 0) line("global batch size", format_count(run.global_batch_size()));
   const auto frozen = std::ranges::count_if(manifest.tensors(), &proto::TensorRecord::frozen);
   line("parameters", fmt::format("{} in {}{}", format_count(contents.parameters),
                                  format_count(manifest.tensors_size(), "tensor"),

@@ -1,23 +1,21 @@
-#include "cli/zckpt/verification.h"
-
 #include <future>
 #include <set>
 
 #include "checkpoint/listed_file.h"
-#include "cli/zckpt/opening.h"
+#include "cli/zckpt/tools.h"
 
 namespace zrun::tools {
 namespace {
 
-// Each thread has a reader of its own, with a buffer, a manifest and an index of about the manifest's size.
+// Each thread needs its own reader: a buffer, the manifest, and an index of about the manifest's size.
 int choose_threads(const proto::Manifest& manifest, int cores) {
   constexpr int64_t budget_bytes = 256 * mebi;
-  constexpr int most_threads = 8;
+  constexpr int max_threads = 8;
   constexpr int64_t growth_when_parsed = 4;
   const int64_t manifest_bytes = growth_when_parsed * static_cast<int64_t>(manifest.ByteSizeLong());
   const int64_t reader_bytes = (16 * mebi) + (2 * manifest_bytes);
   return static_cast<int>(
-      std::clamp<int64_t>(budget_bytes / reader_bytes, 1, std::clamp(cores, 1, most_threads)));
+      std::clamp<int64_t>(budget_bytes / reader_bytes, 1, std::clamp(cores, 1, max_threads)));
 }
 
 std::vector<Damage> verify_in_shares(FileSystem& files, const Path& folder, SavedState& state, int shares,
@@ -46,19 +44,18 @@ std::vector<Damage> verify_in_shares(FileSystem& files, const Path& folder, Save
   return damages;
 }
 
-ListedFile::Fault first_fault(FileSystem& files, const Path& folder, const proto::FileRecord& record,
+ListedFile::Fault first_error(FileSystem& files, const Path& folder, const proto::FileRecord& record,
                               const std::function<void(int64_t bytes)>& advance) {
   const ListedFile file(files, folder, record);
   std::vector<std::byte> bytes;
   for (const proto::Extent& extent : record.extents()) {
-    if (ListedFile::Fault fault = file.read(extent, bytes)) return fault;
+    if (ListedFile::Fault error = file.read(extent, bytes)) return error;
     advance(extent.size());
   }
   return file.fault();
 }
 
-// A reader does not open once one shard is missing or cut, but whoever repairs the folder needs the whole
-// list.
+// A reader refuses to open at the first missing or truncated shard, but a repair needs the full list.
 std::vector<std::string> check_listed_files(FileSystem& files, const Path& folder,
                                             const proto::Manifest& manifest, const Observer& observer) {
   int64_t total_bytes = 0;
@@ -67,53 +64,53 @@ std::vector<std::string> check_listed_files(FileSystem& files, const Path& folde
   const auto advance = [&](int64_t bytes) {
     observer.progress("verifying", done_bytes += bytes, total_bytes);
   };
-  std::vector<std::string> faults;
+  std::vector<std::string> errors;
   for (const proto::FileRecord& record : manifest.files()) {
     try {
-      if (const ListedFile::Fault fault = first_fault(files, folder, record, advance)) {
-        faults.push_back(fmt::format("{} {}", (folder / record.name()).string(), *fault));
+      if (const ListedFile::Fault error = first_error(files, folder, record, advance)) {
+        errors.push_back(fmt::format("{} {}", (folder / record.name()).string(), *error));
       }
     } catch (const InputError& error) {
-      faults.emplace_back(error.what());
+      errors.emplace_back(error.what());
     }
   }
-  return faults;
+  return errors;
 }
 
 struct Findings {
-  std::vector<std::string> faults;
+  std::vector<std::string> errors;
   bool all_checked = true;
 };
 
-Findings find_faults(FileSystem& files, const Path& folder, int cores, const Observer& observer) {
-  std::vector<std::string> faults;
+Findings find_errors(FileSystem& files, const Path& folder, int cores, const Observer& observer) {
+  std::vector<std::string> errors;
   std::unique_ptr<SavedState> state;
   try {
     state = open_checkpoint(files, folder);
   } catch (const InputError& refusal) {
     try {
-      faults = check_listed_files(files, folder, read_manifest(files, folder), observer);
+      errors = check_listed_files(files, folder, read_manifest(files, folder), observer);
     } catch (const InputError&) {
-      return {.faults = {refusal.what()}, .all_checked = false};
+      return {.errors = {refusal.what()}, .all_checked = false};
     }
-    if (faults.empty()) faults.emplace_back(refusal.what());
-    return {faults};
+    if (errors.empty()) errors.emplace_back(refusal.what());
+    return {errors};
   }
   for (Damage& damage :
        verify_in_shares(files, folder, *state, choose_threads(state->manifest(), cores), observer)) {
-    faults.push_back(std::move(damage.message));
+    errors.push_back(std::move(damage.message));
   }
-  return {faults};
+  return {errors};
 }
 
-// The path in a fault's message, from the checkpoint's folder on. No file of a checkpoint has a space in its
-// name.
-std::string file_in(std::string_view fault, const Path& folder) {
+// Finds the file that an error message names, relative to the checkpoint. Checkpoint file names have no
+// spaces.
+std::string file_in(std::string_view error, const Path& folder) {
   const std::string prefix = (folder / "").string();
-  const size_t start = fault.find(prefix);
+  const size_t start = error.find(prefix);
   if (start == std::string_view::npos) return "";
-  fault.remove_prefix(start + prefix.size());
-  return std::string(fault.substr(0, fault.find_first_of(" :;,")));
+  error.remove_prefix(start + prefix.size());
+  return std::string(error.substr(0, error.find_first_of(" :;,")));
 }
 
 }  // namespace
@@ -123,19 +120,19 @@ Report verify(FileSystem& files, const Path& folder, int cores, const Observer& 
   Report report;
   OrderedJson damaged = OrderedJson::array();
   std::set<std::string> named;
-  const auto [faults, all_checked] = find_faults(files, folder, cores, observer);
-  for (const std::string& fault : faults) {
-    const std::string file = file_in(fault, folder);
+  const auto [errors, all_checked] = find_errors(files, folder, cores, observer);
+  for (const std::string& error : errors) {
+    const std::string file = file_in(error, folder);
     if (!file.empty() && !named.insert(file).second) continue;  // Two threads may share a file.
-    damaged.push_back({{"file", file}, {"message", fault}});
-    report.text += printable_line(fault) + "\n";
+    damaged.push_back({{"file", file}, {"message", error}});
+    report.text += printable_line(error) + "\n";
   }
   report.passed = damaged.empty();
   std::string verdict = "is intact";
   if (!all_checked) {
-    verdict = "does not open, so its other files were not checked; verify it again once that is mended";
+    verdict = "cannot be opened, so its other files were not checked; fix that, then verify it again";
   } else if (!report.passed) {
-    verdict = fmt::format("has {}; copy from the original again, or use another checkpoint",
+    verdict = fmt::format("has {}; copy the damaged files from the original again, or use another checkpoint",
                           format_count(std::ssize(damaged), "damaged file"));
   }
   report.text += fmt::format("{} {}\n", printable_line(folder.string()), verdict);
