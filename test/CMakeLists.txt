@@ -59,6 +59,12 @@ target_link_libraries(render_template PRIVATE zrun_data)
 target_precompile_headers(render_template REUSE_FROM zrun_common_headers)
 zrun_set_compile_options(render_template)
 
+add_executable(key_tables drivers/key_tables.cpp)
+target_link_libraries(key_tables PRIVATE zrun_config)
+target_compile_options(key_tables PRIVATE -O0)
+zrun_set_compile_options(key_tables)
+add_custom_target(update_key_tables COMMAND key_tables ${PROJECT_SOURCE_DIR}/docs/configuration.md)
+
 zrun_add_test_objects(use_model_main drivers/use_model.cpp)
 add_executable(use_model)
 target_link_libraries(use_model PRIVATE use_model_main)
@@ -110,7 +116,7 @@ endif()
 if(ZRUN_TEST_PYTHON)
   foreach(name golden same_bits resume bad_input bf16_state output memory survival dead_ranks zckpt deepspeed_config
                plan probe less_memory metrics lora merge slurm_script manual turns
-               identity own_files divergence stopping shared_mounts)
+               identity own_files divergence stopping shared_mounts command_line key_table)
     zrun_add_program_test(${name} train)
   endforeach()
   zrun_add_program_test(transformers peers peft nemotron templates tokenizer gspo)

@@ -170,7 +170,7 @@ def test_ranks_that_do_not_share_their_files(job, tmp_path_factory):
 
 def test_wrong_usage(job):
     assert_refused(run([ZRUN], job.folder), "no config file")
-    assert_refused(run([*job.command(RANKS), "--max_steps", "3"], job.folder), "--key=value")
+    assert_refused(run([*job.command(RANKS), "--max_steps"], job.folder), "needs a value")
     assert_refused(job.launch(RANKS, max_step=3), "--max_step", "did you mean 'max_steps'")
 
 

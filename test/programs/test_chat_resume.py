@@ -41,7 +41,7 @@ def test_a_run_whose_masks_have_changed_resumes_by_itself(tmp_path):
 def test_a_run_whose_ids_have_changed_resumes_once_its_checkpoint_is_named(tmp_path):
     chat, _ = released_run(tmp_path, "calls")
     refusal = chat.refusal()
-    assert "may have made other rows of the same files" in refusal
+    assert "may have read the same files differently" in refusal
     assert "add --resume_from_checkpoint=out/checkpoint-2" in refusal
     assert steps_of(chat.launch(resume_from_checkpoint="out/checkpoint-2")) == ["3", "4"]
     assert steps_of(chat.launch(max_steps=5)) == ["5"]

@@ -78,7 +78,7 @@ def test_an_automatic_resume_refuses_another_run_and_both_ways_out_work(job, key
     before = contents(job.train(**keys))
     keys = keys | change | {"max_steps": 4}
     said = refusal(job.launch(**keys))
-    assert f"out/checkpoint-2 is of another run, which differs in {difference};" in said
+    assert f"out/checkpoint-2 belongs to another run, which differs in {difference};" in said
     assert "choose another output_dir" in said
     assert "--resume_from_checkpoint=out/checkpoint-2" in said
     assert contents(job.folder / "out") == before

@@ -12,7 +12,7 @@ from hub_harness import PROGRAMS, REPO, digests
 BUILD = PROGRAMS.parent
 VERSION = re.search(r"project\(zrun VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text())[1]
 COMMANDS = {
-    "zrun": ["plan", "probe", "preview", "merge", "doctor"],
+    "zrun": ["train", "plan", "probe", "preview", "merge", "doctor"],
     "zupload": [],
     "zckpt": ["inspect", "verify", "diff", "export", "pull"],
 }
@@ -115,7 +115,7 @@ def test_the_headers_include_only_each_other_and_the_standard_library(prefix):
 @pytest.mark.parametrize("program", COMMANDS)
 def test_every_command_has_a_version_and_help_with_examples(prefix, program):
     overview = output_of(prefix / "bin" / program, "--help")
-    listed = re.findall(r"^  (\w+) ", overview.partition("SUBCOMMANDS:")[2].partition("Examples:")[0], re.M)
+    listed = re.findall(r"^  (\w+) ", overview.partition("Commands:")[2].partition("Examples:")[0], re.M)
     assert listed == COMMANDS[program]
     for words in [[], *([command] for command in listed)]:
         assert output_of(prefix / "bin" / program, *words, "--version") == f"{program} {VERSION}\n"

@@ -163,7 +163,7 @@ def test_save_only_model_leaves_checkpoints_that_load_but_do_not_resume(tmp_path
         ({"lora_target_modules": "[lm_head]"}, 'cannot adapt "lm_head"'),
         ({"lora_target_linear": False}, "needs lora_target_linear"),
         ({"adapter": "qlora"}, "'qlora' is not supported"),
-        ({"reinit_weights": True}, "of no use without its model"),
+        ({"reinit_weights": True}, "cannot be combined with reinit_weights"),
         (
             {
                 "lora_model_dir": MODELS / "llama-lora",

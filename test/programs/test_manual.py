@@ -18,7 +18,7 @@ SOURCE_FOLDERS = sorted(
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 SUBCOMMANDS = {
-    "zrun": ["plan", "probe", "preview", "merge", "doctor"],
+    "zrun": ["train", "plan", "probe", "preview", "merge", "doctor"],
     "zckpt": ["inspect", "verify", "diff", "export", "pull"],
     "zupload": [],
 }
@@ -70,10 +70,9 @@ def sources():
 
 
 @cache
-def supported_keys(kind):
-    pattern = re.compile(rf"std::to_array<Key<{kind}>>\(\{{(.*?)^\}}\);", re.MULTILINE | re.DOTALL)
-    tables = (pattern.findall(text) for file, text in sources().items() if file.suffix == ".cpp")
-    return set(re.findall(r'^    \{"(\w+)",', "".join(map("".join, tables)), re.MULTILINE))
+def config_keys():
+    """test_key_table.py checks that the page is current."""
+    return set(code_spans(column((DOCS / "configuration.md").read_text(), "Key")))
 
 
 @cache
@@ -113,7 +112,8 @@ class TestEachPage:
                 words = [word for word in rest.split()[:1] if word in SUBCOMMANDS[program]]
                 known = options_of(program, *words) | {"--help", "--version"}
                 if program == "zrun":
-                    known |= {f"--{key}" for key in supported_keys("Config") | {"key"}}
+                    keys = {f"--{no}{key}" for key in config_keys() | {"key"} for no in ("", "no-")}
+                    known |= keys | {key.replace("_", "-") for key in keys}
                 unknown += [f"{flag} in {command}" for flag in FLAG.findall(rest) if flag not in known]
         assert unknown == []
 
@@ -127,13 +127,6 @@ def test_the_pages_that_the_code_names_exist():
     named = {name for text in sources().values() for name in re.findall(r"\bdocs/([\w-]+\.md)", text)}
     assert "configuration.md" in named
     assert named <= {page.name for page in PAGES}
-
-
-@pytest.mark.parametrize(("heading", "kind"), [("Key", "Config"), ("Dataset key", "DatasetEntry")])
-def test_the_tables_of_keys_are_those_of_the_code(heading, kind):
-    listed = code_spans(column((DOCS / "configuration.md").read_text(), heading))
-    assert listed
-    assert sorted(listed) == sorted(supported_keys(kind))
 
 
 @pytest.mark.parametrize(
@@ -157,7 +150,7 @@ def test_a_commands_section_names_exactly_its_options(command, page, heading):
 
 @pytest.mark.parametrize("program", ["zrun", "zckpt"])
 def test_every_subcommand_is_shown(program):
-    listed = re.findall(r"^  (\w+)  ", help_of(program).partition("SUBCOMMANDS:")[2].split("\n\n")[0], re.M)
+    listed = re.findall(r"^  (\w+)  ", help_of(program).partition("Commands:")[2].split("\n\n")[0], re.M)
     assert sorted(listed) == sorted(SUBCOMMANDS[program])
     shown = "\n".join(command for page in PAGES for command in commands(page))
     assert [word for word in listed if f"{program} {word}" not in shown] == []

@@ -85,7 +85,7 @@ def test_the_merged_model_is_pefts_and_has_its_loss(job, ranks):
 
 def test_a_rerun_keeps_the_result_and_another_adapter_replaces_it_only_if_asked(job):
     merged = merge(job)
-    assert "merged already" in job.launch(1, "merge").stderr
+    assert "already merged" in job.launch(1, "merge").stderr
     edit_adapter(job, lora_alpha=24)
     assert "--overwrite_output_dir=true" in job.launch(1, "merge").stderr
     assert_equals_pefts_merge(merged)

@@ -132,7 +132,7 @@ def test_auto_takes_the_plans_choice_and_a_resume_keeps_it(job):
             ["plan", "--ranks=1048576", "--gradient_accumulation_steps=1048576", "--micro_batch_size=999"],
             "2^48",
         ),
-        (["--ranks=4"], "unexpected argument"),
+        (["--ranks=4"], "there is no option '--ranks'"),
     ],
 )
 def test_a_wrong_option_is_named(job, words, said):

@@ -36,7 +36,7 @@ def test_sizes_grow_until_a_step_has_no_more_rows(job):
     probe, capacity = reports(job, result)
     assert [size["micro_batch_size"] for size in probe["sizes"]] == [1, 2, 4, 6]
     assert probe["largest_is_only_the_largest_tried"]
-    assert "largest that fits: 6, which is only the largest tried" in result.stdout
+    assert "largest micro-batch size that fits: 6, which is only the largest tried" in result.stdout
     assert (
         probe["fastest"]
         == max(probe["sizes"], key=lambda size: size["samples_per_second"])["micro_batch_size"]
@@ -87,7 +87,7 @@ def test_a_size_that_the_plan_rules_out_ends_the_probe(job):
     result = job.launch(1, "probe", sequence_len=1024, memory=memory)
     probe, _ = reports(job, result)
     assert [size["fits"] for size in probe["sizes"]] == [True, True, True, False]
-    assert "largest that fits: 4\n" in result.stdout
+    assert "largest micro-batch size that fits: 4\n" in result.stdout
 
 
 def test_it_survives_a_failed_allocation(job):

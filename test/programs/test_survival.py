@@ -183,7 +183,7 @@ def test_auto_resume_does_not_start_again_unasked_when_nothing_verifies(job):
 def test_a_changed_dataset_or_model_is_named_and_never_skipped_over(job):
     output = job.train()
     write_rows(job.folder / "rows.jsonl", random_rows(50, 300, 12, seed=1))
-    assert "is of another run, which differs in datasets" in job.launch().stderr
+    assert "belongs to another run, which differs in datasets" in job.launch().stderr
     result = job.launch(base_model=write_model_config(job.folder / "other", vocab_size=300))
     assert result.returncode == 2
     assert "another model" in result.stderr

@@ -286,7 +286,7 @@ def test_a_changed_tokenizer_is_exported_only_on_request(tmp_path, checkpoint):
     copy = copy_of(checkpoint, tmp_path)
     (copy / "tokenizer_config.json").write_text("{}")
     export = ["export", copy, tmp_path / "out", "--format", "hf"]
-    assert "tokenizer_config.json is not as it was saved" in zckpt(*export, status=2).stderr
+    assert "tokenizer_config.json has changed since it was saved" in zckpt(*export, status=2).stderr
     zckpt(*export, "--model", copy)
     assert (tmp_path / "out" / "tokenizer_config.json").read_text() == "{}"
 
