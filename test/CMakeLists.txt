@@ -65,6 +65,12 @@ target_link_libraries(render_template PRIVATE zrun_data)
 target_precompile_headers(render_template REUSE_FROM zrun_common_headers)
 zrun_set_compile_options(render_template)
 
+add_executable(key_tables drivers/key_tables.cpp)
+target_link_libraries(key_tables PRIVATE zrun_config)
+target_compile_options(key_tables PRIVATE -O0)
+zrun_set_compile_options(key_tables)
+add_custom_target(update_key_tables COMMAND key_tables ${PROJECT_SOURCE_DIR}/docs/configuration.md)
+
 zrun_add_test_objects(use_model_main drivers/use_model.cpp)
 add_executable(use_model)
 target_link_libraries(use_model PRIVATE use_model_main)
