@@ -30,7 +30,7 @@ std::string find_adapter_weights(FileSystem& files, const Path& folder) {
 
 std::string module_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
 
-// Takes a level such as "base_layer" out of a tensor's name, and returns whether it was there.
+// Removes a component such as "base_layer" from a tensor's name, and returns whether it was there.
 bool remove_level(std::string& name, std::string_view level) {
   const size_t at = name.find(fmt::format(".{}.", level));
   if (at != std::string::npos) name.erase(at, level.size() + 1);
@@ -57,20 +57,20 @@ std::string sampled_base_record(const WeightFiles& model) {
 
 void require_trained_on(FileSystem& files, const Path& adapter_folder, const WeightFiles& base,
                         const std::function<std::string()>& digest) {
-  constexpr std::string_view way_out = "or if this model is meant, add --allow_other_base=true";
+  constexpr std::string_view way_out = "or to use this model anyway, add --allow_other_base=true";
   const Path path = adapter_folder / base_fingerprint_name;
   if (!files.exists(path)) return;
   const std::string text = read_text_file(path, kibi);
   const std::string_view saved = trim(text);
   if (!saved.starts_with("1 ") && !saved.starts_with("2 ")) {
     throw InputError(
-        "{} is damaged or of a later zrun, so the adapter's model is not known; upgrade zrun, {}",
+        "{} is damaged or from a later zrun, so the adapter's base model is not known; upgrade zrun, {}",
         path.string(), way_out);
   }
   if (saved == trim(saved.starts_with("1 ") ? sampled_base_record(base) : base_record(digest()))) return;
   throw InputError(
-      "the adapter in {} was trained on other weights than base_model has, which may be merged already; set "
-      "base_model to the adapter's model, {}",
+      "the adapter in {} was trained on other weights than those of base_model (is the adapter already "
+      "merged into it?); set base_model to the adapter's base model, {}",
       adapter_folder.string(), way_out);
 }
 
@@ -109,8 +109,8 @@ AdapterFiles::AdapterFiles(FileSystem& files, Path adapter_folder)
   }
 }
 
-void AdapterFiles::refuse(const std::string& name, std::string_view fault) const {
-  throw InputError("{} in {} {}", in_quotes(name), weights_path.string(), fault);
+void AdapterFiles::refuse(const std::string& name, std::string_view problem) const {
+  throw InputError("{} in {} {}", in_quotes(name), weights_path.string(), problem);
 }
 
 bool AdapterFiles::is_adapted(const std::string& module) const {
@@ -250,7 +250,7 @@ void AdapterFiles::check_against(const std::map<std::string, Shape>& model_tenso
     const bool is_matrix = tensor.ends_with(".weight") && shape.size() == 2;
     if (!is_matrix || loras.contains(module) || !peft.targets(module)) continue;
     idle_targets.push_back(module);
-    // Without the model, this module was not known to be linear, and so its tensors were sorted wrongly.
+    // Without the model, this module was not known to be linear, so its tensors were classified wrongly.
     if (peft.targets_all_linear && has_tensors_in(module)) {
       refuse(module,
              "has tensors but no LoRA matrices, although target_modules is all-linear; list the modules that "

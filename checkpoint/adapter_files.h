@@ -13,11 +13,12 @@ constexpr std::string_view merged_folder_name = "merged";
 // The text of a zrun-base.txt, from the model_digest() of the adapter's base.
 inline std::string base_record(std::string_view digest) { return fmt::format("2 {}\n", digest); }
 
-// The text of one of version 1, whose digest is only of the start of each tensor.
+// The text of a version 1 zrun-base.txt, which hashes only the start of each tensor. Used to check old
+// adapters.
 std::string sampled_base_record(const WeightFiles& model);
 
-// Throws an InputError if zrun trained the adapter in this folder on another model. `digest` gives the
-// model_digest() of `base`, and is called only if the adapter records one.
+// Throws an InputError if zrun trained this adapter on another base model. `digest` must return the
+// model_digest() of `base`. It reads all weights, so it is only called if the adapter records a digest.
 void require_trained_on(FileSystem& files, const Path& adapter_folder, const WeightFiles& base,
                         const std::function<std::string()>& digest);
 
@@ -38,7 +39,7 @@ struct TokenRows {
   std::vector<int64_t> rows;
 };
 
-// An adapter's tensors, sorted by what PEFT does with them.
+// An adapter's tensors, classified by what PEFT does with them.
 class AdapterFiles {
  public:
   // Throws an InputError unless zrun can apply all that PEFT would.
@@ -58,14 +59,14 @@ class AdapterFiles {
   Path weights_path;
   std::map<std::string, LoraModule> loras;  // By module.
   std::vector<std::string> modules;         // The keys of `loras`.
-  // These are by the name of the model's tensor. A replacement overwrites that tensor, and so any that is
-  // tied to it. A copy, from modules_to_save, takes its place in one module only.
+  // Keyed by the name of the base model's tensor. A replacement overwrites that tensor and any that is tied
+  // to it. A copy, from modules_to_save, replaces it in one module only.
   std::map<std::string, std::string> replacements;
   std::map<std::string, std::string> copies;
   std::map<std::string, TokenRows> token_rows;
 
  private:
-  [[noreturn]] void refuse(const std::string& name, std::string_view fault) const;
+  [[noreturn]] void refuse(const std::string& name, std::string_view problem) const;
   bool is_adapted(const std::string& module) const;
   bool has_tensors_in(const std::string& module) const;
   LoraModule read_lora(const std::string& module) const;

@@ -47,9 +47,9 @@ CheckpointReader::CheckpointReader(FileSystem& files, Path folder)
   for (const proto::FileRecord& file : manifest_.files()) index_file(file);
 }
 
-void CheckpointReader::reject(const Path& path, std::string_view fault) const {
+void CheckpointReader::reject(const Path& path, std::string_view problem) const {
   throw InputError("{} {}; copy it again, or resume from another checkpoint", (folder_ / path).string(),
-                   fault);
+                   problem);
 }
 
 void CheckpointReader::index_file(const proto::FileRecord& file) {
@@ -66,19 +66,19 @@ void CheckpointReader::index_file(const proto::FileRecord& file) {
   }
   if (!holds_state) return;
   const ListedFile listed(files_, folder_, file);
-  if (const ListedFile::Fault& fault = listed.fault()) reject(file.name(), *fault);
+  if (const ListedFile::Problem& problem = listed.problem()) reject(file.name(), *problem);
 }
 
 std::optional<std::string> CheckpointReader::try_to_load(Located place) {
   loaded_extent_ = nullptr;
-  ListedFile::Fault fault = ListedFile(files_, folder_, *place.file).read(*place.extent, loaded_bytes_);
-  if (!fault) loaded_extent_ = place.extent;
-  return fault;
+  ListedFile::Problem problem = ListedFile(files_, folder_, *place.file).read(*place.extent, loaded_bytes_);
+  if (!problem) loaded_extent_ = place.extent;
+  return problem;
 }
 
 std::span<const std::byte> CheckpointReader::load(Located place) {
   if (loaded_extent_ == place.extent) return loaded_bytes_;
-  if (const std::optional<std::string> fault = try_to_load(place)) reject(place.file->name(), *fault);
+  if (const std::optional<std::string> problem = try_to_load(place)) reject(place.file->name(), *problem);
   return loaded_bytes_;
 }
 
@@ -103,8 +103,8 @@ std::vector<Damage> CheckpointReader::verify(const Verification& how) {
     const auto known = worst.find(name);
     if (known == worst.end() || kind < known->second.place) {
       try {
-        if (const std::optional<std::string> fault = try_to_load(place)) {
-          worst[name] = {kind, fmt::format("{} {}", (folder_ / name).string(), *fault)};
+        if (const std::optional<std::string> problem = try_to_load(place)) {
+          worst[name] = {kind, fmt::format("{} {}", (folder_ / name).string(), *problem)};
         }
       } catch (const InputError& error) {
         worst[name] = {kind, error.what()};

@@ -7,7 +7,7 @@
 
 namespace zrun {
 
-// A checkpoint of zrun. Every byte that it hands out has been checked against the manifest.
+// Reads a checkpoint that zrun wrote. Every byte that it returns has been checked against the manifest.
 class CheckpointReader final : public SavedState {
  public:
   CheckpointReader(FileSystem& files, Path folder);
@@ -28,10 +28,10 @@ class CheckpointReader final : public SavedState {
   };
 
   void index_file(const proto::FileRecord& file);
-  // Returns what is wrong, if anything is.
+  // Returns a description of the damage if the extent cannot be loaded.
   std::optional<std::string> try_to_load(Located place);
   std::span<const std::byte> load(Located place);
-  [[noreturn]] void reject(const Path& path, std::string_view fault) const;
+  [[noreturn]] void reject(const Path& path, std::string_view problem) const;
 
   FileSystem& files_;
   Path folder_;

@@ -97,9 +97,10 @@ void FolderWriter::write_shard(const ModelFiles& model, const RankState& state) 
           {fmt::format("{}.{}", field_name(field), model.tensors[tensor].name), {elements.size()}});
     }
   }
-  const SafetensorsLayout layout = lay_out_safetensors(
-      entries, state.state_type,
-      {{"format", "pt"}, {"zrun_format_version", std::to_string(format_version_for(state.state_type))}});
+  // Tells other programs how the tensors are encoded: 1 is plain values, and 2 is int8 blocks.
+  const char* encoding = state.state_type == DType::int8 ? "2" : "1";
+  const SafetensorsLayout layout =
+      lay_out_safetensors(entries, state.state_type, {{"format", "pt"}, {"zrun_format_version", encoding}});
 
   Target target = open(shard_name(state.state_type, state.rank), OpenMode::create, layout.file_bytes);
   Sha256 whole;
@@ -110,6 +111,29 @@ void FolderWriter::write_shard(const ModelFiles& model, const RankState& state) 
                 state.state_type);
   }
   if (target.whole != nullptr) target.record->set_sha256(whole.finish());
+}
+
+StateCopy::StateCopy(const RankState& shape) {
+  std::vector<StateField> fields = shape.shard_fields();
+  fields.push_back(proto::TensorPart::WEIGHTS);
+  for (size_t slice = 0; slice < shape.slices.size(); ++slice) {
+    for (const StateField field : fields) {
+      parts_[{slice, field}].resize(stored_bytes(shape.type_of(field), shape.slices[slice].elements.size()));
+    }
+  }
+}
+
+RankState StateCopy::take(const RankState& live) {
+  for (auto& [place, bytes] : parts_) {
+    live.copy(place.first, place.second, {0, live.slices[place.first].elements.size()}, bytes);
+  }
+  RankState copied = live;
+  copied.copy = [this, types = RankState{.state_type = live.state_type, .weight_type = live.weight_type}](
+                    size_t slice, StateField field, Range part, std::span<std::byte> bytes) {
+    const int64_t offset = stored_bytes(types.type_of(field), part.begin);
+    std::copy_n(parts_.at({slice, field}).data() + offset, bytes.size(), bytes.data());
+  };
+  return copied;
 }
 
 }  // namespace zrun

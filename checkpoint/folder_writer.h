@@ -14,7 +14,7 @@ struct TensorSlice {
   Range elements;
 };
 
-// The state that one rank answers for, wherever it lives.
+// The part of the training state that one rank saves, in host or device memory.
 struct RankState {
   int rank = 0;
   DType state_type = DType::f32;
@@ -32,10 +32,10 @@ struct RankState {
 
 std::string shard_name(DType state_type, int rank);
 
-// Whether a shard is also hashed as a whole, as an upload needs it. That doubles the work.
+// Whether to also compute each shard's whole-file SHA-256, which an upload needs. It doubles the hashing.
 enum class WholeHashes { no, yes };
 
-// One rank's writing into a model or checkpoint folder. Nothing is safe until sync() has returned.
+// Writes one rank's part of a model or checkpoint folder. Nothing is durable until sync() has returned.
 class FolderWriter {
  public:
   FolderWriter(FileSystem& files, Path folder, WholeHashes whole_hashes = WholeHashes::no)
@@ -61,7 +61,7 @@ class FolderWriter {
     File* file;
     proto::FileRecord* record;
     bool is_shared;           // Other ranks write into it too.
-    Sha256* whole = nullptr;  // For a file that is written in order.
+    Sha256* whole = nullptr;  // The whole-file hash, if the file is written sequentially.
   };
 
   void write_headers(const ModelFiles& model);
@@ -76,6 +76,19 @@ class FolderWriter {
   std::vector<std::unique_ptr<File>> unsynced_;
   proto::Manifest record_;
   std::vector<std::byte> buffer_;
+};
+
+// A host-memory copy of a rank's state, so that training can continue while the copy is written to disk.
+class StateCopy {
+ public:
+  // Allocates and touches all its memory, so that a shortage shows up at start-up and not at the first save.
+  explicit StateCopy(const RankState& shape);
+
+  // Returns a view of the copy, which is valid until the next call.
+  RankState take(const RankState& live);
+
+ private:
+  std::map<std::pair<size_t, StateField>, std::vector<std::byte>> parts_;  // By slice and field.
 };
 
 }  // namespace zrun

@@ -8,18 +8,18 @@ namespace zrun {
 ListedFile::ListedFile(FileSystem& files, const Path& folder, const proto::FileRecord& record) {
   const Path path = folder / record.name();
   if (!files.exists(path)) {
-    fault_ = "is missing";
+    problem_ = "is missing";
     return;
   }
   file_ = files.open(path, OpenMode::read);
   if (const int64_t size = file_->size(); size != record.size()) {
-    fault_ = fmt::format("is {}: it has {} bytes, not {}", size < record.size() ? "truncated" : "too long",
-                         format_count(size), format_count(record.size()));
+    problem_ = fmt::format("is {}: it has {} bytes, not {}", size < record.size() ? "truncated" : "too long",
+                           format_count(size), format_count(record.size()));
   }
 }
 
-ListedFile::Fault ListedFile::read(const proto::Extent& extent, std::vector<std::byte>& bytes) const {
-  if (fault_) return fault_;
+ListedFile::Problem ListedFile::read(const proto::Extent& extent, std::vector<std::byte>& bytes) const {
+  if (problem_) return problem_;
   bytes.resize(extent.size());
   file_->read_at(extent.offset(), bytes);
   if (sha256(bytes) == extent.sha256()) return std::nullopt;
@@ -27,8 +27,8 @@ ListedFile::Fault ListedFile::read(const proto::Extent& extent, std::vector<std:
                      format_count(extent.offset() + extent.size()));
 }
 
-ListedFile::Fault ListedFile::check_edges(const proto::Extent& extent) const {
-  if (fault_) return fault_;
+ListedFile::Problem ListedFile::check_edges(const proto::Extent& extent) const {
+  if (problem_) return problem_;
   std::string found(extent.edges().size(), '\0');
   const std::span bytes = std::as_writable_bytes(std::span(found));
   const size_t half = bytes.size() / 2;

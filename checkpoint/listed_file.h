@@ -9,28 +9,29 @@
 
 namespace zrun {
 
-// A file of a checkpoint, held against the manifest's record of it. A fault is worded to follow its name.
+// Checks one file of a checkpoint against its record in the manifest. A Problem is a phrase that follows the
+// file's name in a message, such as "is missing".
 class ListedFile {
  public:
-  using Fault = std::optional<std::string>;
+  using Problem = std::optional<std::string>;
 
   ListedFile(FileSystem& files, const Path& folder, const proto::FileRecord& record);
 
-  // Whether it is missing or of another size.
-  const Fault& fault() const { return fault_; }
+  // Set if the file is missing or has the wrong size.
+  const Problem& problem() const { return problem_; }
 
-  // `bytes` are the extent's only if there is no fault.
-  Fault read(const proto::Extent& extent, std::vector<std::byte>& bytes) const;
+  // Reads and verifies an extent. `bytes` is valid only if no problem is returned.
+  Problem read(const proto::Extent& extent, std::vector<std::byte>& bytes) const;
 
   // Reads only the extent's first and last bytes, and compares them with Extent::edges.
-  Fault check_edges(const proto::Extent& extent) const;
+  Problem check_edges(const proto::Extent& extent) const;
 
  private:
   std::unique_ptr<File> file_;
-  Fault fault_;
+  Problem problem_;
 };
 
-// For Extent::edges.
+// Returns the first and last bytes of an extent, for Extent::edges.
 std::string edges_of(std::span<const std::byte> extent);
 
 }  // namespace zrun

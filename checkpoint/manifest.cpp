@@ -14,17 +14,6 @@ constexpr std::array<std::pair<DType, proto::TensorPart::Type>, 3> part_types{
      {DType::bf16, proto::TensorPart::BF16},
      {DType::int8, proto::TensorPart::INT8}}};
 
-uint32_t version_needed(const proto::Manifest& manifest) {
-  if (std::ranges::any_of(manifest.tensors(), &proto::TensorRecord::missed_updates)) return 3;
-  uint32_t version = 1;
-  for (const proto::FileRecord& file : manifest.files()) {
-    for (const proto::Extent& extent : file.extents()) {
-      version = std::max(version, format_version_for(type_of(extent.part()).value_or(DType::f32)));
-    }
-  }
-  return version;
-}
-
 // Far beyond any model, and small enough that sums of sizes cannot overflow.
 constexpr double max_total = 0x1p53;
 
@@ -33,7 +22,7 @@ bool is_file_name(std::string_view name) {
          name.find_first_of(std::string_view("/\0", 2)) == std::string_view::npos;
 }
 
-// A resume counts on from these, and an export multiplies the step by the batch size.
+// Bounds the counters, because a resume adds to them and an export multiplies the step by the batch size.
 bool has_plausible_counts(const proto::Manifest& manifest) {
   const proto::Progress& progress = manifest.progress();
   const int64_t batch_size = manifest.run().global_batch_size();
@@ -130,7 +119,7 @@ bool is_covered(const proto::FileRecord& file) {
 
 std::string encode_manifest(const proto::Manifest& manifest) {
   proto::ManifestEnvelope envelope;
-  envelope.set_format_version(version_needed(manifest));
+  envelope.set_format_version(checkpoint_format_version);
   envelope.set_manifest(manifest.SerializeAsString());
   envelope.set_manifest_sha256(sha256(envelope.manifest()));
   return envelope.SerializeAsString();
@@ -147,11 +136,9 @@ proto::Manifest decode_manifest(std::string bytes, const Path& path) {
         "it is damaged: copy it again",
         path.string(), envelope.format_version(), checkpoint_format_version);
   }
-  // Every writer gives the oldest version that can hold the checkpoint, so any other is damage.
   proto::Manifest manifest;
   if (!parsed || sha256(envelope.manifest()) != envelope.manifest_sha256() ||
-      !manifest.ParseFromString(envelope.manifest()) ||
-      envelope.format_version() != version_needed(manifest)) {
+      !manifest.ParseFromString(envelope.manifest()) || envelope.format_version() == 0) {
     throw InputError("{} is damaged; copy it again, or resume from another checkpoint", path.string());
   }
   if (!is_plausible(manifest)) {

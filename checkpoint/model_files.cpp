@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t max_companion_bytes = 256 * mebi;
 
-// The module and those that it imports from its folder, and no other script that lies there.
+// Adds a Python module and, recursively, its relative imports. Other scripts in the folder are not copied.
 void add_remote_code(const Path& folder, const std::string& module, SmallFiles& files) {
   constexpr std::string_view relative_import = "from .";
   const std::string name = module + ".py";
@@ -23,7 +23,7 @@ void add_remote_code(const Path& folder, const std::string& module, SmallFiles& 
 }  // namespace
 
 std::string config_with_type(Json config, std::string_view origin, DType type) {
-  if (!config.is_object()) throw InputError("{}: expected a JSON object, not {}", origin, describe(config));
+  require_json_object(config, origin);
   const std::string_view name = type == DType::bf16 ? "bfloat16" : "float32";
   if (config.contains("torch_dtype")) config["torch_dtype"] = name;
   if (config.contains("dtype") || !config.contains("torch_dtype")) config["dtype"] = name;
@@ -41,7 +41,7 @@ SmallFiles read_companions(const Path& folder, DType type) {
   }
   for (const std::string_view name : companion_names) {
     if (!local_files().exists(folder / name)) continue;
-    // Text loses its byte order mark here, on which transformers would fail.
+    // read_text_file drops a byte order mark, which transformers cannot parse.
     files[std::string(name)] = name.ends_with(".json")
                                    ? read_text_file(folder / name, max_companion_bytes)
                                    : read_file(local_files(), folder / name, max_companion_bytes);

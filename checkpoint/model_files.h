@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/file_names.h"
 #include "core/json.h"
 #include "core/safetensors.h"
 
@@ -20,16 +21,12 @@ constexpr std::string_view base_fingerprint_name = "zrun-base.txt";
 constexpr std::string_view generation_config_name = "generation_config.json";
 constexpr int64_t max_model_config_bytes = 16 * mebi;
 constexpr std::string_view trainer_state_name = "trainer_state.json";
-// transformers prefers these to the tokenizer files that zrun saves, so none may be left beside them.
-constexpr std::string_view named_templates_folder_name = "additional_chat_templates";
-constexpr std::string_view processor_template_name = "chat_template.json";
-constexpr std::string_view tekken_name = "tekken.json";
 // Copied from the base model, where it has them.
 constexpr auto companion_names = std::to_array<std::string_view>(
     {generation_config_name, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-     "added_tokens.json", "chat_template.jinja", "vocab.json", "merges.txt", "tokenizer.model"});
+     "added_tokens.json", chat_template_name, "vocab.json", "merges.txt", "tokenizer.model"});
 
-// Contents by name.
+// Maps file names to their contents.
 using SmallFiles = std::map<std::string, std::string>;
 
 // The text of a config.json for weights of `type`. `origin` starts any error message.
@@ -53,8 +50,7 @@ bool is_adapter(std::span<const TensorInfo> tensors);
 // Whether a saved model or adapter can have a file of this name.
 bool is_model_file(std::string_view name);
 
-// Where each tensor lies in the files that from_pretrained loads, or for an adapter PEFT. Every rank computes
-// the same.
+// The layout of the weight files that from_pretrained or PEFT loads. Every rank computes the same layout.
 struct ModelFiles {
   struct WeightsFile {
     std::string name;
@@ -69,7 +65,7 @@ struct ModelFiles {
   ModelFiles(std::vector<TensorInfo> model_tensors, DType weight_type,
              int64_t max_file_bytes = default_file_bytes);
 
-  // Nothing if there is only one file.
+  // Returns nullopt if there is only one file.
   std::optional<std::string> index_json() const;
 
   std::vector<TensorInfo> tensors;

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "core/file_operations.h"
 #include "core/text.h"
 
 namespace zrun {
@@ -36,7 +37,7 @@ bool has_weights(FileSystem& files, const Path& folder) {
 }
 
 std::set<std::string> read_weights_index(FileSystem& files, const Path& path) {
-  refuse_lfs_pointer(*files.open(path, OpenMode::read), path);
+  refuse_lfs_pointer(read_head(*files.open(path, OpenMode::read), kibi), path);
   const Json index = read_json_object(path, 64 * mebi);
   const JsonFields weight_map = JsonFields(index, path.string()).object("weight_map");
   std::set<std::string> names;

@@ -6,7 +6,7 @@
 // Finds the weights in a Hugging Face model folder as from_pretrained does.
 namespace zrun {
 
-// A model's weights are those of the first of these that it has.
+// The files from which a model's weights are loaded, in order of preference.
 constexpr auto weights_entry_names = std::to_array<std::string_view>(
     {single_weights_name, weights_index_name, "pytorch_model.bin", "pytorch_model.bin.index.json"});
 
@@ -25,11 +25,11 @@ bool has_weights(FileSystem& files, const Path& folder);
 // The files that an index names.
 std::set<std::string> read_weights_index(FileSystem& files, const Path& path);
 
-// With the names that the files give the tensors.
+// Opens the weights without renaming any tensor.
 WeightFiles open_stored_weights(FileSystem& files, const Path& folder);
 
-// Gives a decoder's tensors the names that they have in transformers' ForCausalLM classes, which load them
-// with one `model.` more or less too. A tied matrix that is stored only as the head becomes the embedding.
+// Renames a decoder's tensors as transformers' ForCausalLM classes do, which tolerate an extra or missing
+// `model.` prefix. A tied matrix that is stored only as the LM head becomes the embedding.
 void standardize_names(WeightFiles& weights, bool config_ties_head);
 
 // transformers unties a head that is stored with other values than the embedding, whatever the config says.

@@ -4,7 +4,8 @@
 #include <random>
 
 #include "checkpoint/listed_file.h"
-#include "core/folder_notes.h"
+#include "core/file_names.h"
+#include "core/file_operations.h"
 
 namespace zrun {
 namespace {
@@ -14,11 +15,11 @@ constexpr std::string_view checkpoint_prefix = "checkpoint-";
 constexpr std::string_view staging_prefix = ".zrun-incomplete";
 constexpr std::string_view doomed_prefix = ".zrun-removing";
 
-// Reading all weights would make pruning as slow as saving. The manifest is written last, so a large file
-// that is no newer has not been touched.
+// Whether a file is unchanged since the save. Hashing all weights would make pruning as slow as saving, so a
+// large file counts as unchanged if it is no newer than the manifest, which is written last.
 bool is_as_written(FileSystem& files, const Path& checkpoint, const proto::FileRecord& record) {
   const ListedFile file(files, checkpoint, record);
-  if (file.fault()) return false;
+  if (file.problem()) return false;
   const auto changed_at = [&](std::string_view name) {
     std::error_code unreadable;
     return std::filesystem::last_write_time(checkpoint / name, unreadable);
@@ -38,7 +39,7 @@ void remove_own_files(FileSystem& files, const Path& checkpoint) {
       if (is_as_written(files, checkpoint, record)) files.remove_all(checkpoint / record.name());
     }
   } catch (const InputError&) {
-    return;  // Nothing tells which files are zrun's.
+    return;  // Without a manifest, zrun's files cannot be told from the user's.
   }
   files.remove_all(checkpoint / rolling_mark_name);
   files.sync_folder(checkpoint);
@@ -130,14 +131,7 @@ void OutputFolder::discard_staging() {
 
 void OutputFolder::publish_checkpoint(const Path& staged, int64_t step) {
   require_claim();
-  files_.sync_folder(staged);
-  files_.rename(staged, checkpoint(step));
-  try {
-    files_.sync_folder(folder_);
-  } catch (const Error&) {
-    files_.rename(checkpoint(step), staged);  // It might not survive, so it must not count.
-    throw;
-  }
+  publish_folder(files_, staged, checkpoint(step));
 }
 
 Path OutputFolder::unused_subfolder() const {
@@ -151,8 +145,7 @@ Path OutputFolder::set_aside(const std::vector<std::string>& names) {
   require_claim();
   Path subfolder = unused_subfolder();
   files_.make_folders(subfolder);
-  for (const std::string& name : names) files_.rename(folder_ / name, subfolder / name);
-  files_.sync_folder(subfolder);
+  move_entries(files_, folder_, subfolder, names);
   files_.sync_folder(folder_);
   return subfolder;
 }
@@ -165,9 +158,7 @@ Path OutputFolder::set_aside(std::span<const int64_t> steps) {
 
 void OutputFolder::make_way_for(const std::string& name, std::string_view start) {
   if (!files_.exists(folder_ / name)) return;
-  const std::unique_ptr<File> file = files_.open(folder_ / name, OpenMode::read);
-  std::string found(std::min(file->size(), std::ssize(start)), '\0');
-  file->read_at(0, std::as_writable_bytes(std::span(found)));
+  const std::string found = read_head(*files_.open(folder_ / name, OpenMode::read), std::ssize(start));
   if (found != start) set_aside({name});
 }
 
@@ -190,7 +181,7 @@ std::optional<Path> OutputFolder::remove_checkpoint(const Path& checkpoint_folde
 std::optional<Path> OutputFolder::empty_doomed(const std::string& name) {
   const Path doomed = folder_ / name;
   std::error_code unreadable;
-  // What a link leads to lies outside the folder, and stays.
+  // A symbolic link's target lies outside output_dir, so only the link is removed.
   if (!std::filesystem::is_symlink(doomed, unreadable)) {
     remove_own_files(files_, doomed);
     if (!files_.list(doomed).empty()) {

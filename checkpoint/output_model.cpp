@@ -1,10 +1,11 @@
-// How OutputFolder puts a model at its top, in place of an earlier one.
+// The methods of OutputFolder that replace the model at the top level of the folder.
 
 #include <set>
 
 #include "checkpoint/model_weights.h"
 #include "checkpoint/output_folder.h"
-#include "core/folder_notes.h"
+#include "core/file_names.h"
+#include "core/file_operations.h"
 
 namespace zrun {
 namespace {
@@ -13,10 +14,12 @@ constexpr int model_record_version = 1;
 constexpr std::string_view model_written_name = ".zrun-model-written";
 constexpr std::string_view model_moving_name = ".zrun-model-moving";
 constexpr std::string_view outdated_mark_name = ".zrun-training";
-// In the staged model: which earlier files are deleted, and where the others go. A recovery needs that too.
+// A file in the staged model that lists the earlier files to delete and the subfolder for the others, so that
+// recovery after a crash makes the same choices.
 constexpr std::string_view replacement_name = ".zrun-replacing";
 
-// Nothing if the file is missing or damaged, or of a later release. What it was about then stays.
+// Returns nullopt if the note is missing, damaged or from a later release. The files that it lists are then
+// kept.
 template <class Read>
 auto read_note(FileSystem& files, const Path& path, const Read& read)
     -> std::optional<decltype(read(Json()))> {
@@ -122,7 +125,8 @@ std::optional<Path> OutputFolder::clear_the_way(const Path& staged) {
   return subfolder;
 }
 
-// A model is several files, so it moves in by steps that can be taken again. Its config comes last.
+// A model is several files, so it cannot be renamed atomically. Each step here can be repeated after a crash,
+// and the config moves last because the folder does not load without it.
 std::optional<Path> OutputFolder::move_model_in() {
   require_claim();
   const Path written = folder_ / model_written_name;
@@ -134,15 +138,13 @@ std::optional<Path> OutputFolder::move_model_in() {
     files_.rename(written, moving);
   }
   if (!files_.exists(moving)) return set_aside_in;
-  for (const std::string& name : files_.list(moving)) {
-    if (!is_config_file(name) && name != replacement_name) files_.rename(moving / name, folder_ / name);
-  }
+  std::vector<std::string> names = files_.list(moving);
+  std::erase(names, replacement_name);
+  const auto configs = std::ranges::stable_partition(names, std::not_fn(is_config_file));
+  move_entries(files_, moving, folder_, {names.begin(), configs.begin()});
   files_.remove_all(folder_ / outdated_mark_name);
   files_.sync_folder(folder_);
-  for (const std::string& name : files_.list(moving)) {
-    if (is_config_file(name)) files_.rename(moving / name, folder_ / name);
-  }
-  files_.sync_folder(folder_);
+  move_entries(files_, moving, folder_, configs);
   files_.remove_all(moving);
   return set_aside_in;
 }

@@ -41,7 +41,7 @@ class NamePattern {
     if (!code_) fields.reject(key, "made of valid regular expressions");
   }
 
-  // The first group, or an empty text if there is none.
+  // On a match, returns the first capture group, or an empty string if the pattern has none.
   std::optional<std::string> match(const std::string& name) const {
     const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> data(
         pcre2_match_data_create_from_pattern(code_.get(), nullptr), pcre2_match_data_free);
@@ -58,34 +58,13 @@ class NamePattern {
   std::shared_ptr<pcre2_code> code_;
 };
 
-// A list, or one value that stands for a list of one.
-Json as_list(const Json& value) { return value.is_array() || value.is_null() ? value : Json::array({value}); }
-
-std::vector<std::string> texts_in(const JsonFields& fields, std::string_view key) {
-  std::vector<std::string> texts;
-  for (const Json& entry : as_list(fields.optional(key))) {
-    if (!entry.is_string()) fields.reject(key, "a list of names");
-    texts.push_back(entry);
-  }
-  return texts;
-}
-
-std::vector<int64_t> indices_in(const JsonFields& fields, std::string_view key) {
-  std::vector<int64_t> indices;
-  for (const Json& entry : as_list(fields.optional(key))) {
-    if (!entry.is_number_unsigned() || entry > gibi) fields.reject(key, "a list of indices");
-    indices.push_back(entry);
-  }
-  return indices;
-}
-
-// A text is a regular expression for the whole name. A list has names, or their last parts.
+// As in PEFT, a string is a regular expression for the whole module name, and a list holds names or suffixes.
 struct ModuleNames {
   ModuleNames(const JsonFields& fields, std::string_view key) {
     if (fields.optional(key).is_string()) {
       pattern.emplace(fields.text(key), fields, key, PCRE2_ENDANCHORED);
     } else {
-      for (const std::string& name : texts_in(fields, key)) names.insert(name);
+      for (const std::string& name : fields.texts(key)) names.insert(name);
     }
   }
 
@@ -124,7 +103,7 @@ double value_for(const PatternValues& values, const std::string& module, double 
 }
 
 void refuse_other_kinds_of_lora(const Json& json, const JsonFields& fields) {
-  if (fields.text("peft_type") != "LORA") fields.refuse_unsupported("peft_type", "zrun has LORA only");
+  if (fields.text("peft_type") != "LORA") fields.refuse_unsupported("peft_type", "zrun supports only LORA");
   if (fields.has("alora_invocation_tokens")) {
     fields.refuse_unsupported("alora_invocation_tokens",
                               "an activated LoRA cannot be merged, so load it with PEFT");
@@ -142,12 +121,8 @@ void refuse_other_kinds_of_lora(const Json& json, const JsonFields& fields) {
 }
 
 AdapterConfig read_default_settings(const JsonFields& fields) {
-  const Json& dropout = fields.optional("lora_dropout");
-  if (!dropout.is_null() && (!dropout.is_number() || dropout < 0 || dropout >= 1)) {
-    fields.reject("lora_dropout", "a number from 0 to below 1");
-  }
-  return {fields.has("r") ? fields.integer("r", 1, mebi) : peft_default_rank,
-          fields.positive_or("lora_alpha", peft_default_alpha), dropout.is_null() ? 0 : dropout.get<double>(),
+  return {fields.integer_or("r", 1, mebi, peft_default_rank),
+          fields.positive_or("lora_alpha", peft_default_alpha), fields.probability_or("lora_dropout", 0),
           fields.flag_or("use_rslora", false)};
 }
 
@@ -179,14 +154,14 @@ struct PeftConfig::Rules {
   Rules(const JsonFields& fields, const OrderedJson& in_order)
       : targets(fields, "target_modules"),
         excluded(fields, "exclude_modules"),
-        saved(texts_in(fields, "modules_to_save")),
-        layers(indices_in(fields, "layers_to_transform")),
+        saved(fields.texts("modules_to_save")),
+        layers(fields.indices("layers_to_transform", gibi)),
         ranks(read_pattern_values(fields, in_order, "rank_pattern", true)),
         alphas(read_pattern_values(fields, in_order, "alpha_pattern", false)) {
     for (const std::string& name : saved) {
       never_adapted.emplace_back(fmt::format(R"((^|.*\.){}($|\..*))", name), fields, "modules_to_save");
     }
-    std::vector<std::string> lists = texts_in(fields, "layers_pattern");
+    std::vector<std::string> lists = fields.texts("layers_pattern");
     if (lists.empty() || (lists.size() == 1 && lists.front().empty())) lists = {"[^.]*"};
     for (const std::string& list : lists) {
       layer_finders.emplace_back(fmt::format(R"(.*\.{}\.(\d+)\.)", list), fields, "layers_pattern");
@@ -199,18 +174,18 @@ struct PeftConfig::Rules {
     constexpr std::string_view key = "trainable_token_indices";
     if (fields.optional(key).is_object()) {
       for (const auto& entry : fields.optional(key).items()) {
-        tokens[entry.key()] = indices_in(fields.object(key), entry.key());
+        tokens[entry.key()] = fields.object(key).indices(entry.key(), gibi);
       }
     } else if (fields.has(key)) {
-      tokens[""] = indices_in(fields, key);
+      tokens[""] = fields.indices(key, gibi);
     }
   }
 
-  // A full name escapes layers_to_transform, but PEFT may first shorten the names of a long list.
+  // A full module name bypasses layers_to_transform, but PEFT may first shorten the names in a long list.
   void refuse_unclear_layers(const JsonFields& fields) const {
     constexpr size_t shortened_from = 20;
     if (targets.pattern && fields.has("layers_to_transform")) {
-      fields.reject("layers_to_transform", "null beside a target_modules that is a text");
+      fields.reject("layers_to_transform", "null when target_modules is a string");
     }
     const auto escapes = [&](const std::string& name) { return layer_of(name) && !is_in_layers(name); };
     if (targets.names.size() >= shortened_from && std::ranges::any_of(targets.names, escapes)) {
@@ -255,7 +230,7 @@ PeftConfig::PeftConfig(const Path& path) : text(read_text_file(path, max_model_c
       target_modules.is_string() && to_lower_ascii(fields.text("target_modules")) == "all-linear";
   uses_dora = fields.flag_or("use_dora", false);
   has_lora_bias = fields.flag_or("lora_bias", false);
-  if (uses_dora && has_lora_bias) fields.reject("lora_bias", "false beside use_dora");
+  if (uses_dora && has_lora_bias) fields.reject("lora_bias", "false when use_dora is true");
   starts_at_zero = fields.optional("init_lora_weights") != false && !uses_dora;
   constexpr int64_t most_patterns = 64 * kibi;
   rules_ = std::make_shared<const Rules>(fields, parse_ordered_json(text, path.string(), most_patterns));
@@ -274,7 +249,7 @@ bool PeftConfig::targets(const std::string& module) const {
          (rules_->targets.contain(module) && rules_->is_in_layers(module));
 }
 
-// Any ending counts here, so "norm" also saves each "input_layernorm".
+// PEFT matches any suffix here, so "norm" also saves every "input_layernorm".
 bool PeftConfig::saves_whole(std::string_view module) const {
   const auto ends_it = [&](const std::string& name) { return module.ends_with(name); };
   while (std::ranges::none_of(rules_->saved, ends_it)) {

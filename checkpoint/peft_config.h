@@ -29,9 +29,9 @@ class PeftConfig {
   bool targets(const std::string& module) const;
   // Whether the module is, or lies in, one of modules_to_save.
   bool saves_whole(std::string_view module) const;
-  // After rank_pattern and alpha_pattern.
+  // The module's settings after rank_pattern and alpha_pattern have been applied.
   AdapterConfig settings_of(const std::string& module) const;
-  // The rows that trainable_token_indices gives a module that has a tensor for them; none if it has no say.
+  // The token ids that trainable_token_indices selects for this module. Empty if it does not apply.
   std::vector<int64_t> trained_tokens(std::string_view module) const;
 
   std::string text;
@@ -39,8 +39,8 @@ class PeftConfig {
   bool targets_all_linear = false;
   bool uses_dora = false;
   bool has_lora_bias = false;
-  bool starts_at_zero = true;    // So a target without tensors changes nothing.
-  bool ties_saved_head = false;  // To the copy of the embedding that modules_to_save makes.
+  bool starts_at_zero = true;    // If true, a target without tensors changes nothing.
+  bool ties_saved_head = false;  // The LM head is tied to the embedding's copy in modules_to_save.
   bool trains_tokens = false;
 
  private:

@@ -13,8 +13,8 @@ namespace zrun {
 void SavedState::require_optimizer_state() const {
   if (!manifest().weights_only()) return;
   throw InputError(
-      "{} was saved with save_only_model, and has no optimizer state; to train on from its weights, name it "
-      "as base_model, or if it is an adapter as lora_model_dir",
+      "{} was saved with save_only_model, and has no optimizer state; to start a new run from its weights, "
+      "set it as base_model, or as lora_model_dir if it is an adapter",
       folder().string());
 }
 
@@ -43,7 +43,8 @@ void SavedState::require(std::span<const TensorInfo> tensors) const {
         folder().string(), difference);
   }
   throw InputError(
-      "{} is of another model than base_model: {}; set base_model to the one that it was trained from",
+      "{} was saved from another model than base_model: {}; set base_model to the one that it was "
+      "trained from",
       folder().string(), difference);
 }
 

@@ -11,11 +11,12 @@ namespace zrun {
 
 // A file that is not as it was written.
 struct Damage {
-  // From the most harmful: a run needs the first, other programs also the second, and users edit the third.
+  // Ordered by severity. A resume needs the state, other programs also need the header, and users often edit
+  // the companion files.
   enum class Place { state, header, companion };
 
   Place place = Place::state;
-  std::string message;  // The file's path and its fault, without advice.
+  std::string message;  // The file's path and what is wrong with it, without advice.
 };
 
 struct Verification {
@@ -28,15 +29,15 @@ struct Verification {
   std::function<void(int64_t done_bytes, int64_t total_bytes)> progress = [](int64_t, int64_t) {};
 };
 
-// The weights and optimizer state of one step, whatever program, ranks, stage or types wrote them. Values are
-// known to be undamaged once all shares of a verification of either scope have passed.
+// The weights and optimizer state of one step, whichever program, world size, ZeRO stage or dtypes wrote
+// them. The values are known to be intact once every share of a verification, of either scope, has passed.
 class SavedState {
  public:
   virtual ~SavedState() = default;
 
   virtual const Path& folder() const = 0;
 
-  // For another program's checkpoint, what can be told from its files, with no extents.
+  // For a DeepSpeed checkpoint, the manifest is inferred from its files and has no extents.
   virtual const proto::Manifest& manifest() const = 0;
 
   // MASTER gives the most precise weights that were saved. A frozen tensor's moments are zero.
@@ -46,17 +47,17 @@ class SavedState {
   // A small file, such as config.json. Throws an InputError if it is missing or damaged.
   virtual std::string read_whole_file(std::string_view name) = 0;
 
-  // At most one damage for each file.
+  // Returns at most one entry for each damaged file.
   virtual std::vector<Damage> verify(const Verification& how) = 0;
 
   void require_optimizer_state() const;
-  // Empty if the checkpoint holds exactly these tensors.
+  // Describes the first mismatch with these tensors. Empty if there is none.
   std::string difference_from(std::span<const TensorInfo> tensors) const;
   // Throws unless the checkpoint holds exactly these tensors, and their state.
   void require(std::span<const TensorInfo> tensors) const;
 };
 
-// Opens a checkpoint of zrun or of DeepSpeed. Throws an InputError that names the file at fault.
+// Opens a zrun or DeepSpeed checkpoint. An InputError names the file that caused it.
 std::unique_ptr<SavedState> open_checkpoint(FileSystem& files, const Path& folder);
 
 }  // namespace zrun

@@ -1,7 +1,11 @@
 #include "checkpoint/staged_folder.h"
 
+#include <algorithm>
+#include <map>
+
 #include "checkpoint/model_files.h"
 #include "core/error.h"
+#include "core/file_operations.h"
 #include "core/text.h"
 
 namespace zrun::tools {
@@ -68,27 +72,16 @@ StagedFolder::~StagedFolder() {
 }
 
 void StagedFolder::require_space(int64_t needed_bytes) const {
-  const std::optional<int64_t> free_bytes = files_.free_bytes(staging_);
-  if (!free_bytes || *free_bytes >= needed_bytes) return;
-  throw SystemError("the export needs {}, but the disk of {} has {} free; free {} or export to another disk",
-                    format_bytes(needed_bytes), printable_line(target_.string()), format_bytes(*free_bytes),
-                    format_bytes(needed_bytes - *free_bytes));
+  zrun::require_space(files_, target_, needed_bytes, "the export", "export to another disk");
 }
 
 void StagedFolder::publish() {
+  if (!is_inside_) return publish_folder(files_, staging_, target_);
   files_.sync_folder(staging_);
-  if (is_inside_) {
-    require_empty(files_, target_);
-    std::vector<std::string> names = files_.list(staging_);
-    std::ranges::stable_sort(names, {}, arrival_order);
-    for (const std::string& name : names) {
-      if (arrival_order(name) > 0) files_.sync_folder(target_);
-      files_.rename(staging_ / name, target_ / name);
-    }
-  } else {
-    files_.rename(staging_, target_);  // Fails if someone has filled the target meanwhile.
-  }
-  files_.sync_folder(staging_.parent_path());
+  require_empty(files_, target_);
+  std::map<int, std::vector<std::string>> by_arrival;
+  for (const std::string& name : files_.list(staging_)) by_arrival[arrival_order(name)].push_back(name);
+  for (const auto& [order, names] : by_arrival) move_entries(files_, staging_, target_, names);
 }
 
 }  // namespace zrun::tools

@@ -4,8 +4,9 @@
 
 namespace zrun::tools {
 
-// A hidden folder whose contents become `target` once they are whole. It lies beside a new target, and inside
-// an empty one, which may be a mount point or someone's working folder and so cannot be replaced.
+// A hidden staging folder whose contents become `target` once they are complete. It is created beside a new
+// target but inside an existing empty one, which may be a mount point or a working directory and so cannot be
+// replaced.
 class StagedFolder {
  public:
   // Refuses a target that holds anything, and removes what a killed export to it left.

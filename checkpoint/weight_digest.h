@@ -7,7 +7,7 @@ namespace zrun {
 
 struct TensorDigest {
   std::string exact;    // The SHA-256 of its bytes.
-  std::string rounded;  // That of its values in bf16, which a bf16 copy shares.
+  std::string rounded;  // The SHA-256 of its values rounded to bf16, so a bf16 copy has the same one.
   bool is_finite = true;
 };
 

@@ -4,24 +4,16 @@
 
 #include "checkpoint/torch/torch_reader.h"
 #include "checkpoint/torch/zip_reader.h"
+#include "core/file_operations.h"
 #include "core/text.h"
 
 namespace zrun {
-
-void refuse_lfs_pointer(const File& file, const Path& path) {
-  constexpr std::string_view pointer = "version https://";
-  std::string start(std::min(file.size(), std::ssize(pointer)), '\0');
-  file.read_at(0, std::as_writable_bytes(std::span(start)));
-  if (start != pointer) return;
-  throw InputError("{} is a Git LFS pointer, not the weights; run 'git lfs pull' in its folder",
-                   path.string());
-}
 
 WeightFiles::WeightFiles(FileSystem& files, Path folder, std::set<std::string> file_names)
     : folder_(std::move(folder)), file_names_(std::move(file_names)) {
   for (const std::string& file_name : file_names_) {
     const std::shared_ptr<File> file = files.open(folder_ / file_name, OpenMode::read);
-    refuse_lfs_pointer(*file, folder_ / file_name);
+    refuse_lfs_pointer(read_head(*file, kibi), folder_ / file_name);
     if (!is_safetensors(file_name)) {
       add_state_dict(file, file_name);
       continue;
@@ -40,9 +32,9 @@ void WeightFiles::add(const std::string& name, Entry entry) {
 
 void WeightFiles::add_state_dict(const std::shared_ptr<File>& file, const std::string& file_name) {
   const TorchReader reader(*file, folder_ / file_name, Crcs::optional);
-  const auto refuse = [&](std::string_view fault) {
+  const auto refuse = [&](std::string_view problem) {
     throw InputError("{} {}; load it with PyTorch, and save the model with save_pretrained",
-                     printable_line(reader.path().string()), fault);
+                     printable_line(reader.path().string()), problem);
   };
   if (reader.root().kind != PickleValue::Kind::dict && reader.root().entries().empty()) {
     refuse("holds no state dict, and zrun runs no code from a pickle");

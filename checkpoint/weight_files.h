@@ -14,9 +14,6 @@ namespace zrun {
 // As in transformers, every other weight file is one that torch.save wrote.
 inline bool is_safetensors(std::string_view file_name) { return file_name.ends_with(".safetensors"); }
 
-// Throws an InputError if a clone without Git LFS left a pointer in place of the file.
-void refuse_lfs_pointer(const File& file, const Path& path);
-
 // The tensors in some files of a folder. Only what is asked for is read.
 class WeightFiles {
  public:
@@ -32,11 +29,11 @@ class WeightFiles {
   // Throws an InputError if the new name is taken.
   void rename(const std::string& name, const std::string& new_name);
 
-  // Any thread may call these four.
+  // The next four methods are thread-safe.
   void read(const std::string& name, int64_t first_element, std::span<float> values) const;
   // Whole elements in their stored type and in row-major order, from this byte of the tensor on.
   void read_bytes(const std::string& name, int64_t first_byte, std::span<std::byte> bytes) const;
-  // Of two tensors in float types.
+  // Compares the values of two floating-point tensors.
   bool are_equal(const std::string& one, const std::string& other) const;
   // Throws an InputError if a CRC fails. Of the tensors that share a storage, one checks it for all.
   void check_crc(const std::string& name) const;
@@ -49,8 +46,8 @@ class WeightFiles {
     std::shared_ptr<File> file;
     std::string file_name;
     StoredTensor stored;
-    std::optional<StridedLayout> strided;  // If it is not stored row by row.
-    std::optional<ZipEntry> storage;       // If this tensor answers for its CRC.
+    std::optional<StridedLayout> strided;  // Set if the tensor is not contiguous.
+    std::optional<ZipEntry> storage;       // Set on the one tensor that checks a shared storage's CRC.
   };
 
   void add(const std::string& name, Entry entry);

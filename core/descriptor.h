@@ -10,8 +10,8 @@ namespace zrun {
 // Owns a POSIX file descriptor, or none if it is negative.
 class Descriptor {
  public:
-  // As ::open, but never under a standard descriptor's number. If the program was started with one of those
-  // closed, whatever it printed would land in the file.
+  // Like ::open, but never returns descriptor 0, 1 or 2. If the program was started with one of those closed,
+  // its output would otherwise land in the file.
   static Descriptor open(const char* path, int flags, mode_t permissions = 0666) {
     Descriptor opened(::open(path, flags | O_CLOEXEC, permissions));
     if (!opened || opened.get() > STDERR_FILENO) return opened;

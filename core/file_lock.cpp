@@ -18,7 +18,7 @@ bool is_still_at(const Descriptor& descriptor, const Path& path) {
          held.st_ino == named.st_ino;
 }
 
-// No descriptor if the lock is taken and `operation` does not wait.
+// Returns an invalid descriptor if the lock is taken and `operation` is non-blocking.
 Descriptor acquire(const Path& path, int operation, mode_t permissions) {
   // The last holder removes the file, so the one that was locked may be gone. The tries are bounded because
   // some FUSE file systems have no stable inode numbers.
@@ -50,7 +50,7 @@ std::string FileLock::identity() const {
   return fmt::format("{}:{}", held.st_dev, held.st_ino);
 }
 
-// If its folder has been moved, the file of that name is someone else's.
+// If the folder has been moved, a file at this path belongs to another process and must stay.
 FileLock::~FileLock() {
   if (descriptor_ && is_still_at(descriptor_, path_)) ::unlink(path_.c_str());
 }

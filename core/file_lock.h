@@ -12,11 +12,11 @@ namespace zrun {
 class FileLock {
  public:
   static FileLock wait_for(const Path& path);
-  // Nothing if another process holds the lock.
+  // Returns nullopt if another process holds the lock.
   static std::optional<FileLock> try_for(const Path& path, mode_t permissions = 0666);
 
-  // Two processes of one machine whose locks have the same identity cannot both be alive. Empty if the file
-  // system has no locks.
+  // Identifies the locked file on this host, so an earlier holder with the same identity must have exited.
+  // Empty if the file system has no locks.
   std::string identity() const;
 
   FileLock(FileLock&&) = default;

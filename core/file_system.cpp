@@ -78,14 +78,13 @@ class LocalFile final : public File {
   }
 
   void begin_sync(Range bytes) override {
-    // Whole pages only: writing to a page on its way to the disk may have to wait for it.
+    // Flush whole pages only, because a write to a page that is being flushed may block.
     constexpr int64_t page_bytes = 4 * kibi;
     const Range pages{round_up(bytes.begin, page_bytes), bytes.end / page_bytes * page_bytes};
     if (pages.end > pages.begin) {
       ::sync_file_range(descriptor_.get(), pages.begin, pages.size(), SYNC_FILE_RANGE_WRITE);
     }
-    // Pages that have reached the disk serve again, which is far cheaper than filling the cache with new
-    // ones.
+    // Drop flushed pages from the page cache. Reusing them is far cheaper than growing the cache.
     constexpr int64_t stride_bytes = 16 * mebi;
     if (bytes.end < recycled_at_ + stride_bytes) return;
     const int64_t begin = std::max<int64_t>(recycled_at_ - (8 * stride_bytes), 0);
@@ -191,7 +190,8 @@ FileSystem& local_files() {
   return files;
 }
 
-// Python's Path drops one of the two slashes. The rest of a URL may hold a password, so it is not shown.
+// Matches "scheme:/", because Python's Path drops the second slash. The rest of a URL may hold a password, so
+// the error does not show it.
 void refuse_url(const Path& path, std::string_view subject) {
   const std::string& text = path.native();
   const size_t end =

@@ -56,7 +56,7 @@ std::string describe_lock(const FileLock& lock) {
 bool has_live_holder(const Path& path, const std::string& own_lock, const ClaimOptions& options) {
   const std::optional<ClaimRecord> first = read_claim(path);
   if (!first || (own_lock != "-" && first->lock == own_lock)) return false;
-  // Far more than the hosts' clocks differ by.
+  // A heartbeat that is an hour old is stale whatever the clock skew between hosts.
   if (first->milliseconds > 0 && unix_milliseconds() - first->milliseconds > 1h / 1ms) return false;
   const auto start = std::chrono::steady_clock::now();
   Notify notify = options.notify;
@@ -125,7 +125,7 @@ class FolderClaim::Lease {
   bool is_held() const { return read_claim(path_).value_or(ClaimRecord{}).token == token_; }
 
  private:
-  // Always of the same length, so that it needs no new space, and a size that a host has cached stays right.
+  // The line has a fixed length, so a heartbeat needs no new disk space and a cached file size stays valid.
   bool beat() const {
     const std::string line = fmt::format("1 {} {} {:015}\n", token_, lock_description_, unix_milliseconds());
     return ::pwrite(file_.get(), line.data(), line.size(), 0) == std::ssize(line) &&
@@ -172,15 +172,15 @@ bool FolderClaim::renew() {
   return lease_ != nullptr;
 }
 
-// Files in the folder go wherever it goes. So on this host its name is locked too, as one byte of its parent.
-// A mount point cannot be moved, and its name may stand for another folder in each container.
+// Lock files move with the folder, so this host also locks the folder's name, as one byte of its parent.
+// Mount points are exempt: they cannot move, and the same name may be a different folder in each container.
 bool FolderClaim::reserve_name() {
   std::error_code missing;
   const Path place = std::filesystem::canonical(folder_, missing);
   if (is_mount_point(place)) return true;
   parent_ = Descriptor::open(place.parent_path().c_str(), O_RDONLY | O_DIRECTORY);
   const size_t byte = std::hash<std::string>()(place.filename() / options_.stem) >> 2;
-  // A folder can only be locked for reading, so this then asks whether anyone else has that lock.
+  // A directory only supports read locks, so take one and then ask whether another process also has one.
   struct flock range{
       .l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = static_cast<off_t>(byte), .l_len = 1};
   if (!parent_ || ::fcntl(parent_.get(), F_OFD_SETLK, &range) != 0) return true;

@@ -10,22 +10,21 @@
 namespace zrun {
 
 struct ClaimOptions {
-  std::string stem = ".zrun";  // Of the files STEM-lock and STEM-claim.
-  Notify notify;               // Optional; told of a wait.
+  std::string stem = ".zrun";  // Names the files STEM-lock and STEM-claim.
+  Notify notify;               // Optional. Receives a message if claiming has to wait.
   std::chrono::milliseconds heartbeat = std::chrono::seconds(2);
   std::chrono::milliseconds lease = std::chrono::seconds(20);
 };
 
-// One process's sole right to write into a folder. It ends with this object or its process.
-//
-// flock is missing on some shared file systems, and reaches only one host on others. So the holder also keeps
-// rewriting a file of its own, and another process takes over only once that has stood still for a lease.
-// A holder that was suspended for as long has lost its claim, and learns so from is_held().
+// Exclusive write access to a folder, held until this object is destroyed or its process exits. Some shared
+// file systems lack flock or enforce it on one host only, so the holder also writes a heartbeat file. Another
+// process takes over once the heartbeat has stopped for `lease`. A holder that was suspended for that long
+// has lost its claim, which is_held() reports.
 class FolderClaim {
  public:
-  // Null if another process has the folder, which must exist.
+  // Returns null if another process has claimed the folder. The folder must exist.
   static std::unique_ptr<FolderClaim> try_for(const Path& folder, const ClaimOptions& options = {});
-  // Whether another process has it. A folder that shows no sign of a claim is left untouched.
+  // Whether another process has claimed the folder. Writes nothing unless a claim file is there.
   static bool is_taken(const Path& folder, const ClaimOptions& options = {});
   static bool is_own_file(std::string_view name, std::string_view stem);
 
@@ -33,7 +32,7 @@ class FolderClaim {
 
   // False once the folder has been moved, deleted or taken over. Any thread may ask.
   bool is_held() const;
-  // Claims the folder that has the name now. False if another process has it.
+  // Claims whichever folder is at the path now. Returns false if another process has claimed it.
   bool renew();
 
  private:

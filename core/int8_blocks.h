@@ -4,16 +4,15 @@
 
 #include "core/numbers.h"
 
-// Numbers in one byte each, written once for every back end. Checkpoints hold this format.
-//
-// A value is an fp32 number cut to three bits of mantissa, so it lies on a ladder with eight rungs for each
-// doubling. A block keeps the rung of its largest magnitude, and each element's level below that; level 0 is
-// zero. Any block's values lie on the one ladder, so decoding and encoding them again changes none.
+// The 8-bit block format of optimizer state, shared by all back ends and stored in checkpoints. A value is an
+// fp32 number rounded to three mantissa bits, which gives a fixed logarithmic grid with eight points
+// ("rungs") per power of two. A block stores the rung of its largest magnitude, and each element's level
+// below that; level 0 is zero. All blocks share the grid, so decoding and encoding again is lossless.
 namespace zrun {
 
 struct Int8Block {
-  // The fp32 bits of the top level. If its sign is set, so is a negative code's top bit, which leaves 127
-  // levels.
+  // The fp32 bits of the top level. A set sign bit marks a signed block, where each code's top bit is its
+  // sign and 127 levels remain.
   uint32_t scale;
   std::array<uint8_t, int8_block_elements> codes;
 };
@@ -23,9 +22,9 @@ namespace int8 {
 
 constexpr uint32_t sign_bit = 0x80000000U;
 constexpr uint32_t rung_shift = 20;
-constexpr uint32_t nearest = 0x8000;  // As noise, it rounds to the nearest level.
+constexpr uint32_t nearest = 0x8000;  // Pass this as `noise` to round to the nearest level.
 
-// Ordered as the magnitudes are. NaN is the largest, and stays NaN when it is rounded up.
+// Returns bits that sort like absolute values. NaN sorts last, and stays NaN when it is rounded up.
 constexpr uint32_t magnitude(float value) {
   return std::min(std::bit_cast<uint32_t>(value) & ~sign_bit, 0x7fc00000U);
 }

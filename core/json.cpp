@@ -8,14 +8,11 @@ namespace {
 
 // The parser takes any depth, but copying and printing a value recurse.
 void require_modest_structure(std::string_view text, std::string_view origin, int64_t most_keys) {
-  std::vector<int64_t> keys;  // Of each open object or array.
-  bool in_string = false;
+  std::vector<int64_t> keys;  // The key count of each open object or array.
   for (size_t i = 0; i < text.size(); ++i) {
     const char letter = text[i];
     if (letter == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      i += letter == '\\' ? 1 : 0;
+      i = closing_quote(text, i);
     } else if (letter == '[' || letter == '{') {
       keys.push_back(0);
       if (std::ssize(keys) <= max_json_depth) continue;
@@ -28,7 +25,7 @@ void require_modest_structure(std::string_view text, std::string_view origin, in
   }
 }
 
-// The library's message, less its error code and its copy of the input, which may be huge.
+// Returns the parser's message without its error code and its copy of the input, which may be huge.
 std::string_view reason_of(const Json::exception& error) {
   constexpr size_t longest_bytes = 200;
   std::string_view reason = error.what();
@@ -57,6 +54,19 @@ Value parse_as(std::string_view text, std::string_view origin, int64_t most_keys
   }
 }
 
+// Iterating over a scalar yields the scalar and over null nothing, but over an object its values.
+template <class Item, class IsItem>
+std::vector<Item> list_of(const JsonFields& fields, std::string_view key, std::string_view wanted,
+                          const IsItem& is_item) {
+  std::vector<Item> items;
+  if (fields.optional(key).is_object()) fields.reject(key, wanted);
+  for (const Json& entry : fields.optional(key)) {
+    if (!is_item(entry)) fields.reject(key, wanted);
+    items.push_back(entry.get<Item>());
+  }
+  return items;
+}
+
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view origin) { return parse_as<Json>(text, origin, gibi); }
@@ -67,10 +77,18 @@ OrderedJson parse_ordered_json(std::string_view text, std::string_view origin, i
 
 Json read_json_object(const Path& path, int64_t limit_bytes) {
   Json value = parse_json(read_text_file(path, limit_bytes), path.string());
-  if (!value.is_object()) {
-    throw InputError("{}: expected a JSON object, not {}", path.string(), describe(value));
-  }
+  require_json_object(value, path.string());
   return value;
+}
+
+void require_json_object(const Json& value, std::string_view origin) {
+  if (!value.is_object()) throw InputError("{}: expected a JSON object, not {}", origin, describe(value));
+}
+
+size_t closing_quote(std::string_view text, size_t opening) {
+  size_t at = opening + 1;
+  while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
+  return at;
 }
 
 std::string describe(const Json& value) {
@@ -81,7 +99,7 @@ std::string describe(const Json& value) {
 
 JsonFields::JsonFields(const Json& object, std::string origin)
     : object_(&object), origin_(std::move(origin)) {
-  if (!object.is_object()) throw InputError("{}: expected a JSON object, not {}", origin_, describe(object));
+  require_json_object(object, origin_);
 }
 
 const Json& JsonFields::optional(std::string_view key) const {
@@ -136,6 +154,28 @@ int64_t JsonFields::integer(std::string_view key, int64_t least, int64_t most) c
     reject(key, fmt::format("a whole number from {} to {}", least, most));
   }
   return value.get<int64_t>();
+}
+
+int64_t JsonFields::integer_or(std::string_view key, int64_t least, int64_t most, int64_t fallback) const {
+  return has(key) ? integer(key, least, most) : fallback;
+}
+
+double JsonFields::probability_or(std::string_view key, double fallback) const {
+  if (!has(key)) return fallback;
+  const Json& value = required(key);
+  if (!value.is_number() || value < 0 || value >= 1) reject(key, "a number from 0 to below 1");
+  return value.get<double>();
+}
+
+std::vector<std::string> JsonFields::texts(std::string_view key) const {
+  return list_of<std::string>(*this, key, "a list of names", std::mem_fn(&Json::is_string));
+}
+
+std::vector<int64_t> JsonFields::indices(std::string_view key, int64_t most) const {
+  return list_of<int64_t>(
+      *this, key, fmt::format("a list of whole numbers from 0 to {}", most), [&](const Json& entry) {
+        return entry.is_number_unsigned() && std::cmp_less_equal(entry.get<uint64_t>(), most);
+      });
 }
 
 void JsonFields::reject(std::string_view key, std::string_view wanted) const {

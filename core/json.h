@@ -21,8 +21,13 @@ Json parse_json(std::string_view text, std::string_view origin);
 OrderedJson parse_ordered_json(std::string_view text, std::string_view origin, int64_t most_keys = gibi);
 
 Json read_json_object(const Path& path, int64_t limit_bytes);
+void require_json_object(const Json& value, std::string_view origin);
 
-// A value for a message, shortened.
+// For scanning JSON without parsing it: the offset of the quote that closes the string that opens at
+// `opening`. It is at least text.size() if the string never ends.
+size_t closing_quote(std::string_view text, size_t opening);
+
+// Formats a value for an error message, and shortens it if it is long.
 std::string describe(const Json& value);
 
 // Typed access to an object's members, with errors that name the file and the key. Null counts as absent.
@@ -44,6 +49,13 @@ class JsonFields {
   double positive(std::string_view key) const;
   double positive_or(std::string_view key, double fallback) const;
   int64_t integer(std::string_view key, int64_t least, int64_t most) const;
+  int64_t integer_or(std::string_view key, int64_t least, int64_t most, int64_t fallback) const;
+  // A dropout probability: at least 0 and below 1.
+  double probability_or(std::string_view key, double fallback) const;
+  // These two read a list. As in Hugging Face's configs, one value stands for a list of one, and an absent
+  // key for an empty list.
+  std::vector<std::string> texts(std::string_view key) const;
+  std::vector<int64_t> indices(std::string_view key, int64_t most) const;
 
   [[noreturn]] void reject(std::string_view key, std::string_view wanted) const;
   [[noreturn]] void refuse_unsupported(std::string_view key, std::string_view supported) const;

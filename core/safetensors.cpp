@@ -68,10 +68,10 @@ std::string read_header_text(const File& file, const Path& path) {
   return text;
 }
 
-// Otherwise one tensor would silently get another's values.
+// With overlapping tensors, one would silently get another's values.
 void require_back_to_back(const std::map<std::string, StoredTensor>& tensors, Range data, const Path& path) {
-  const auto refuse = [&](std::string_view fault) {
-    throw InputError("{} is damaged: {}; copy or download it again", path.string(), fault);
+  const auto refuse = [&](std::string_view problem) {
+    throw InputError("{} is damaged: {}; copy or download it again", path.string(), problem);
   };
   std::multimap<std::pair<int64_t, int64_t>, std::string_view> in_order;
   for (const auto& [name, tensor] : tensors) {

@@ -12,8 +12,8 @@
 namespace zrun {
 
 struct StoredTensor {
-  std::string stored_type;    // As the file spells it.
-  std::optional<DType> type;  // Nothing for a type that zrun does not know.
+  std::string stored_type;    // The dtype string in the file.
+  std::optional<DType> type;  // Empty for a dtype that zrun does not support.
   Shape shape;
   Range bytes;  // From the start of the file.
 };
@@ -23,14 +23,13 @@ std::map<std::string, StoredTensor> read_safetensors_header(const File& file, co
 
 using NamedTensor = std::pair<std::string, StoredTensor>;
 
-// Everything before the data, for tensors that follow it back to back. Of their `bytes`, only the size
-// counts.
+// Returns the header of a file that stores these tensors back to back. Only the size of `bytes` is used.
 std::string make_safetensors_header(std::span<const NamedTensor> tensors,
                                     const std::map<std::string, std::string>& metadata);
 
 struct SafetensorsLayout {
   std::string header;            // Everything before the data.
-  std::vector<int64_t> offsets;  // Of each tensor, from the start of the file.
+  std::vector<int64_t> offsets;  // Where each tensor starts in the file.
   int64_t file_bytes = 0;
 };
 

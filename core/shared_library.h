@@ -1,12 +1,14 @@
 #pragma once
 
+#include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace zrun {
 
-// A library that is loaded on first use and stays loaded, so that a machine which does not need it can lack
-// it. One that the process already holds, as PyTorch holds its NCCL, is preferred to a second copy.
+// A shared library that is loaded on first use, so machines that do not need it need not have it. If the
+// process has already loaded it, as PyTorch does with NCCL, that copy is used.
 class SharedLibrary {
  public:
   // `symbol` is any function of the library. `files` are tried in order. Throws a SystemError.
@@ -23,6 +25,15 @@ class SharedLibrary {
   std::string name_;
   void* handle_ = nullptr;
 };
+
+// Finds a file of this installation, even a relocated one. It looks beside the program, library or Python
+// module that contains this code, and then in ../lib.
+std::optional<std::filesystem::path> find_installed(const std::filesystem::path& name);
+
+// Returns the installed copy of a loadable module, or else its path in the build tree.
+inline std::filesystem::path find_module(const std::filesystem::path& as_built) {
+  return find_installed(as_built.filename()).value_or(as_built);
+}
 
 }  // namespace zrun
 

@@ -8,6 +8,8 @@
 
 #include "core/numbers.h"
 
+#include <algorithm>
+
 #include "core/message.h"
 
 namespace zrun {
@@ -29,16 +31,16 @@ std::optional<size_t> find_invalid_utf8(std::string_view text);
 // Escapes what a terminal would act on or hide, apart from line feeds.
 std::string printable(std::string_view text);
 
-// The same, with line feeds escaped too.
+// Like printable(), but also escapes line feeds.
 std::string printable_line(std::string_view text);
 
 // The terminal columns that printable text takes.
 int64_t display_width(std::string_view text);
 
-// Printable text in at most `columns`, without its middle if need be: names differ at either end.
+// Shortens printable text to `columns` by cutting out its middle, because names tend to differ at the ends.
 std::string shorten_to(std::string_view text, int64_t columns);
 
-// A user's value for a message: printable, on one line, shortened, in quotes.
+// Quotes a user's value for a message, after escaping and shortening it.
 std::string in_quotes(std::string_view text);
 
 // The candidate that `word` is probably a misspelling of.
@@ -57,5 +59,17 @@ std::string format_bytes(int64_t bytes);                         // 1.5 GiB
 std::string format_count(int64_t count);                         // 1,234,567
 std::string format_count(int64_t count, std::string_view noun);  // 1 rank, 5 ranks
 std::string format_duration(double seconds);                     // 4:05, 2:04:05
+
+// Quotes an argument for a shell command that the user will copy.
+inline std::string shell_word(const std::string& word) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view("/._-").find(static_cast<char>(letter)) != std::string_view::npos;
+  };
+  if (std::ranges::all_of(word, is_plain)) return word;
+  std::string quoted = "'";
+  for (const char letter : word) quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
+  return quoted + "'";
+}
 
 }  // namespace zrun

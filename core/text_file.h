@@ -13,9 +13,9 @@ namespace zrun {
 class ByteStream {
  public:
   virtual ~ByteStream() = default;
-  // Gives fewer bytes only at the end.
+  // Returns fewer bytes than requested only at the end of the file.
   virtual std::string read(int64_t bytes) = 0;
-  // Both count the bytes as they are stored.
+  // Both count bytes on disk, before decompression.
   virtual int64_t size() const = 0;
   virtual int64_t bytes_read() const = 0;
 };
@@ -24,8 +24,8 @@ std::unique_ptr<ByteStream> open_byte_stream(const Path& path);
 
 enum class LineEnds { to_line_feeds, as_written };
 
-// The one reader of files that people save. It drops a UTF-8 byte order mark, turns CRLF and CR into LF,
-// and refuses other encodings, naming the line. Memory does not grow with the file.
+// Reads a text file in constant memory. It drops a UTF-8 byte order mark, converts CRLF and CR to LF, and
+// rejects other encodings with an error that names the line.
 class TextFile {
  public:
   explicit TextFile(const Path& path) : TextFile(path, open_byte_stream(path)) {}
@@ -40,7 +40,7 @@ class TextFile {
   const Path& path() const { return path_; }
   int64_t size() const { return bytes_->size(); }
   int64_t bytes_read() const { return bytes_->bytes_read(); }
-  int64_t line_number() const { return line_number_; }  // Of the line last returned, from 1.
+  int64_t line_number() const { return line_number_; }  // The last line returned, counted from 1.
 
  private:
   void check_encoding(std::string_view block) const;

@@ -11,13 +11,13 @@ namespace zrun {
 
 enum class Lane { host, compute, communication, to_device, to_host, saving };
 
-// When a rank did what. Any thread may add to it.
+// A timeline of one rank's work, for the profiler. Thread-safe.
 class Trace {
  public:
   struct Label {
     Lane lane;
-    const char* name;  // A literal.
-    int64_t number;    // Of the step, unit or layer.
+    const char* name;  // Must be a string literal.
+    int64_t number;    // The step, unit or layer.
   };
   struct Span {
     Label label;
@@ -27,7 +27,7 @@ class Trace {
 
   double now_s() const { return clock_.seconds(); }
 
-  // The streams' spans are many, so only a run's first ones are taken.
+  // Streams produce many spans, so only the first ones of a run are recorded.
   bool admits_stream_span() { return ++stream_spans_ <= most_stream_spans; }
   bool has_dropped_spans() const { return stream_spans_ > most_stream_spans; }
 
@@ -50,7 +50,7 @@ class Trace {
   std::vector<Span> spans_;
 };
 
-// Its own lifetime, in a trace that may be null.
+// Records its own lifetime as a span. The trace may be null.
 class TracedScope {
  public:
   TracedScope(Trace* trace, Trace::Label label)

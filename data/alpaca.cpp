@@ -1,4 +1,3 @@
-#include "data/alpaca.h"
 
 #include <fmt/ranges.h>
 
@@ -97,7 +96,7 @@ class AlpacaRow {
     return fmt::to_string(fmt::join(inputs, "\n\n"));
   }
 
-  // Names and texts, with the standard name first.
+  // The name and text of each matching column, with the standard name first.
   std::map<AlpacaColumn, std::list<std::pair<std::string, std::string>>> texts_;
 };
 

@@ -6,16 +6,16 @@
 #include "core/text.h"
 #include "data/source.h"
 
-// The names under which rows keep their parts.
+// The column names that zrun recognizes in a data file.
 namespace zrun {
 
-// Of a chat, in the order in which they are tried where the config names none.
+// The columns of a chat row, in the order in which they are tried if the config names none.
 constexpr std::array<std::string_view, 3> message_columns{"messages", "conversations", "conversation"};
 constexpr std::array<std::string_view, 2> tool_columns{"tools", "functions"};
 constexpr std::array<std::string_view, 2> system_columns{"system", "system_prompt"};
 constexpr std::string_view template_variables_column = "chat_template_kwargs";
 
-// Of a message, or of an instruction's row.
+// The keys that hold reasoning, in a chat message or an Alpaca row.
 constexpr std::array<std::string_view, 4> reasoning_keys{"reasoning_content", "reasoning", "thinking",
                                                          "thought"};
 

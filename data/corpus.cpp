@@ -5,7 +5,7 @@
 
 #include "core/file_lock.h"
 #include "core/text.h"
-#include "data/dataset_verdict.h"
+#include "data/dataset_report.h"
 #include "data/readers.h"
 
 namespace zrun {
@@ -19,7 +19,8 @@ class CacheFinder {
 
   TokenCache find(const DatasetSource& source) {
     const std::vector<Path> files = find_files(source);
-    // The name leaves the files' state out, so that an edited dataset replaces its old cache.
+    // The cache's name does not depend on the files' sizes and dates, so an edited dataset replaces its old
+    // cache.
     const std::string settings = describe_settings(source);
     const Path path = options_.cache_folder / (to_hex(sha256(settings)).substr(0, 32) + ".tokens");
     const std::string stamp = sha256(settings + describe_state(files));
@@ -66,8 +67,8 @@ class CacheFinder {
                        source.type == RowType::chat ? source.chat.describe() + chat_model().describe() : "");
   }
 
-  // Hashing a large corpus would delay every start. The change time also moves when a copy keeps the old
-  // dates.
+  // Uses file metadata, because hashing a large corpus would delay every start. That includes ctime, which
+  // changes even when a copy preserves mtime.
   static std::string describe_state(const std::vector<Path>& files) {
     std::string state;
     for (const Path& file : files) {
@@ -116,26 +117,26 @@ Corpus::Corpus(const CorpusOptions& options, const ReadProgress& progress) {
   CacheFinder finder(options, progress);
   for (const DatasetSource& source : options.sources) {
     const TokenCache& cache = caches_.emplace_back(finder.find(source));
-    require_acceptable_losses(source, cache.report());
+    require_enough_kept(source, cache.report());
     summaries_.push_back(summarize(source, cache.report()));
-    if (missing_terminator_.empty()) missing_terminator_ = explain_missing_stop(source, cache.report());
-    ends_.push_back((ends_.empty() ? 0 : ends_.back()) + cache.header().rows);
+    if (missing_stop_token_.empty()) missing_stop_token_ = explain_missing_stop(source, cache.report());
+    ends_.push_back((ends_.empty() ? 0 : ends_.back()) + cache.header().samples);
   }
 }
 
-std::pair<const TokenCache&, int64_t> Corpus::locate(int64_t row) const {
-  const auto part = std::ranges::upper_bound(ends_, row) - ends_.begin();
-  return {caches_.at(part), row - (part == 0 ? 0 : ends_[part - 1])};
+std::pair<const TokenCache&, int64_t> Corpus::locate(int64_t index) const {
+  const auto part = std::ranges::upper_bound(ends_, index) - ends_.begin();
+  return {caches_.at(part), index - (part == 0 ? 0 : ends_[part - 1])};
 }
 
-CachedSample Corpus::sample(int64_t row) const {
-  const auto [cache, own_row] = locate(row);
-  return cache.sample(own_row);
+CachedSample Corpus::sample(int64_t index) const {
+  const auto [cache, index_in_cache] = locate(index);
+  return cache.sample(index_in_cache);
 }
 
-TokenCounts Corpus::counts(int64_t row) const {
-  const auto [cache, own_row] = locate(row);
-  return cache.counts(own_row);
+TokenCounts Corpus::counts(int64_t index) const {
+  const auto [cache, index_in_cache] = locate(index);
+  return cache.counts(index_in_cache);
 }
 
 std::string Corpus::sha256() const {

@@ -8,7 +8,7 @@
 
 namespace zrun {
 
-// Raise this when the same files and options would give other samples than before.
+// Increment this whenever the same files and options would produce different samples than before.
 constexpr int data_rules = 2;
 
 struct CorpusOptions {
@@ -17,38 +17,39 @@ struct CorpusOptions {
   Path model_folder;
   Path cache_folder;
   int threads = 1;
-  std::string end_token;  // If it is not the tokenizer's own.
+  std::string end_token;  // Overrides the tokenizer's EOS token, if set.
 };
 
 // The samples of all datasets, in file order.
 class Corpus {
  public:
-  // Is told the share of a dataset that has been read.
+  // Receives the fraction of a dataset that has been read.
   using ReadProgress = std::function<void(double)>;
 
-  // Opens each dataset's cache, making it first if need be. Of several processes that need one, only one
-  // makes it. Throws an InputError if a dataset loses more than its config allows.
+  // Opens each dataset's token cache, and builds it first if necessary. If several processes need a cache,
+  // only one builds it. Throws an InputError if more data would be dropped than the config allows.
   Corpus(const CorpusOptions& options, const ReadProgress& progress);
 
   int64_t size() const { return ends_.back(); }
-  CachedSample sample(int64_t row) const;
-  // Reads an index alone.
-  TokenCounts counts(int64_t row) const;
+  CachedSample sample(int64_t index) const;
+  // Reads only the cache's index, not the tokens.
+  TokenCounts counts(int64_t index) const;
   std::string sha256() const;
 
   // A line for each dataset: what was kept and what was dropped.
   const std::vector<std::string>& summaries() const { return summaries_; }
 
-  // Why a model that is trained on this would not learn to stop. Empty if it would.
-  const std::string& missing_terminator() const { return missing_terminator_; }
+  // Explains why no EOS or end-of-turn token would be trained, so that the model would never stop. Empty if
+  // one is.
+  const std::string& missing_stop_token() const { return missing_stop_token_; }
 
  private:
-  std::pair<const TokenCache&, int64_t> locate(int64_t row) const;
+  std::pair<const TokenCache&, int64_t> locate(int64_t index) const;
 
   std::vector<TokenCache> caches_;
   std::vector<int64_t> ends_;
   std::vector<std::string> summaries_;
-  std::string missing_terminator_;
+  std::string missing_stop_token_;
 };
 
 }  // namespace zrun

@@ -22,7 +22,7 @@ std::string DatasetReport::serialize() const {
 }
 
 void DatasetReport::add(Findings row_findings, const std::string& origin) {
-  // Names come from the rows, and a dataset may have another in each.
+  // Finding names come from the data and could differ in every row, so their number is capped.
   constexpr int64_t most_names = 32;
   constexpr size_t longest_name_bytes = 256;
   std::ranges::sort(row_findings);
@@ -46,7 +46,7 @@ int64_t DatasetReport::count(Finding::Kind kind) const {
 }
 
 bool drops_row(const Finding& finding, const DatasetSource& source) {
-  return finding.is_loss() && !source.allow_dropped.contains(finding.name);
+  return finding.is_omission() && !source.allow_dropped.contains(finding.name);
 }
 
 }  // namespace zrun

@@ -1,4 +1,4 @@
-#include "data/dataset_verdict.h"
+#include "data/dataset_report.h"
 
 #include <fmt/ranges.h>
 
@@ -11,7 +11,7 @@ namespace {
 using Kind = Finding::Kind;
 using Tally = DatasetReport::Tally;
 
-// Fewer rows than this share are taken for strays, and do not stop a run.
+// A problem in fewer than 0.1% of the rows is reported, but does not stop the run.
 bool is_stray(int64_t rows, const DatasetReport& report) { return rows * 1000 < report.rows_read; }
 
 std::string yaml_text(const std::string& text) {
@@ -22,9 +22,9 @@ std::string yaml_text(const std::string& text) {
   return printable_line(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
-std::string describe_loss(const Finding& loss, const Tally& tally) {
-  const std::string name = in_quotes(loss.name);
-  switch (loss.kind) {
+std::string describe_omission(const Finding& omission, const Tally& tally) {
+  const std::string name = in_quotes(omission.name);
+  switch (omission.kind) {
     case Kind::lost_turn:
       return fmt::format("the chat template leaves out {} with the role {}",
                          format_count(tally.count, "turn"), name);
@@ -33,7 +33,7 @@ std::string describe_loss(const Finding& loss, const Tally& tally) {
                          format_count(tally.count, "turn"));
     case Kind::invalid_row: return format_count(tally.rows, "row") + " dropped as invalid";
     case Kind::lost_key:
-      return fmt::format("nothing reads the key {} of {} without content", name,
+      return fmt::format("the key {} is not used, and appears in {} without content", name,
                          format_count(tally.count, "turn"));
     case Kind::lost_media:
       return fmt::format("zrun trains on text, and cannot use {} of the type {}",
@@ -48,31 +48,31 @@ std::string describe_loss(const Finding& loss, const Tally& tally) {
   }
 }
 
-std::string remedy_for(const Finding& loss) {
-  switch (loss.kind) {
+std::string remedy_for(const Finding& omission) {
+  switch (omission.kind) {
     case Kind::lost_turn:
-      if (loss.name == "system") {
+      if (omission.name == "system") {
         return "merge that text into another message, or choose another chat_template";
       }
-      if (loss.name == "user" || loss.name == "assistant") break;
+      if (omission.name == "user" || omission.name == "assistant") break;
       return fmt::format(
           "map the role to one that the template knows, as in 'roles: {{user: [{}]}}', or choose another "
           "chat_template",
-          yaml_text(loss.name));
+          yaml_text(omission.name));
     case Kind::lost_key:
       return fmt::format("if that is their text, set 'message_property_mappings: {{content: {}}}'",
-                         yaml_text(loss.name));
+                         yaml_text(omission.name));
     case Kind::lost_media: return "remove those rows from the data";
     case Kind::lost_weight: return "set the weights to 0 or 1";
     case Kind::lost_column:
-      return loss.name.starts_with("system") ? "give each row one system message, not a column as well"
-                                             : "move its text into the output";
+      return omission.name.starts_with("system") ? "give each row one system message, not a column as well"
+                                                 : "move its text into the output";
     default: break;
   }
   return "set chat_template_jinja to a template that renders it";
 }
 
-// Nothing if there are none, or the config allows them.
+// Returns null if no row is invalid, or if the config allows invalid rows.
 const Tally* find_invalid_rows(const DatasetSource& source, const DatasetReport& report) {
   const Finding invalid{Kind::invalid_row, std::string(invalid_rows_name)};
   const auto found = report.tallies().find(invalid);
@@ -88,20 +88,21 @@ const Tally* find_invalid_rows(const DatasetSource& source, const DatasetReport&
       invalid_rows_name);
 }
 
-void require_few_losses(const DatasetSource& source, const DatasetReport& report) {
-  const int64_t rows = report.count(Kind::dropped_for_loss);
+void require_few_omissions(const DatasetSource& source, const DatasetReport& report) {
+  const int64_t rows = report.count(Kind::dropped_for_omission);
   if (rows == 0 || is_stray(rows, report)) return;
   std::vector<std::string> lines;
   std::set<std::string> names;
   for (const std::string& name : source.allow_dropped) names.insert(yaml_text(name));
   for (const auto& [finding, tally] : report.tallies()) {
     if (!drops_row(finding, source) || finding.kind == Kind::invalid_row) continue;
-    lines.push_back(fmt::format("  {}, first at {}; {}", describe_loss(finding, tally), tally.first_row,
+    lines.push_back(fmt::format("  {}, first at {}; {}", describe_omission(finding, tally), tally.first_row,
                                 remedy_for(finding)));
     names.insert(yaml_text(finding.name));
   }
   throw InputError(
-      "{}: {} of {} would lose something:\n{}\nTo train on what is left, add 'allow_dropped: [{}]' to the "
+      "{}: {} of {} would lose part of their content:\n{}\nTo train on what is left, add 'allow_dropped: "
+      "[{}]' to the "
       "dataset",
       source.label(), format_count(rows), format_count(report.rows_read, "row"), fmt::join(lines, "\n"),
       fmt::join(names, ", "));
@@ -138,11 +139,11 @@ void require_most_rows(const DatasetSource& source, const DatasetReport& report)
     throw InputError("{}; nothing is left to train on, so {}", summarize(source, report),
                      advice_for_dropped_rows(source, report, too_long));
   }
-  // A text is cut into rows, so only empty ones are dropped.
+  // Long texts are split into samples, so only empty ones are dropped.
   if (source.type == RowType::completion || source.allow_dropped.contains("rows")) return;
   const int64_t unchosen_long = source.drops_long_rows ? 0 : too_long;
   const int64_t unchosen =
-      unchosen_long + report.count(Kind::without_target) + report.count(Kind::dropped_for_loss);
+      unchosen_long + report.count(Kind::without_target) + report.count(Kind::dropped_for_omission);
   if (unchosen * 2 <= report.rows_read) return;
   throw InputError("{}. That drops more than half of its {}: {}. To train on the rest, {}",
                    summarize(source, report), format_count(report.rows_read, "row"),
@@ -155,8 +156,8 @@ std::string describe_finding(const Finding& finding, const Tally& tally) {
   const std::string rows = format_count(tally.rows, "row");
   const std::string turns = format_count(tally.count, "turn");
   const std::string name = in_quotes(finding.name);
-  if (finding.is_loss()) {
-    return fmt::format("{} (first at {})", describe_loss(finding, tally), tally.first_row);
+  if (finding.is_omission()) {
+    return fmt::format("{} (first at {})", describe_omission(finding, tally), tally.first_row);
   }
   switch (finding.kind) {
     case Kind::stripped_part:
@@ -198,7 +199,7 @@ std::string summarize(const DatasetSource& source, const DatasetReport& report) 
   mention(report.count(Kind::too_long), "row", "dropped as longer than sequence_len");
   mention(report.count(Kind::truncated), "row", "cut to sequence_len");
   mention(report.count(Kind::without_target), "row", "dropped for having no target");
-  mention(report.count(Kind::dropped_for_loss), "row", "dropped for a part that would be lost");
+  mention(report.count(Kind::dropped_for_omission), "row", "dropped for a part that would be lost");
   for (const auto& [finding, tally] : report.tallies()) {
     if (std::string clause = describe_finding(finding, tally); !clause.empty()) {
       clauses.push_back(std::move(clause));
@@ -224,12 +225,12 @@ void refuse_many_invalid_rows(const DatasetSource& source, const DatasetReport& 
   if (invalid != nullptr && invalid->rows * 2 > report.rows_read) refuse_invalid_rows(*invalid, report);
 }
 
-void require_acceptable_losses(const DatasetSource& source, const DatasetReport& report) {
+void require_enough_kept(const DatasetSource& source, const DatasetReport& report) {
   if (const Tally* invalid = find_invalid_rows(source, report);
       invalid != nullptr && !is_stray(invalid->rows, report)) {
     refuse_invalid_rows(*invalid, report);
   }
-  require_few_losses(source, report);
+  require_few_omissions(source, report);
   require_most_rows(source, report);
 }
 
@@ -237,7 +238,7 @@ std::string explain_missing_stop(const DatasetSource& source, const DatasetRepor
   const bool none_ends = report.count(Kind::ended_turn) == 0;
   const auto explain = [&](const std::string& cause) {
     return fmt::format(
-        "{}: the model would not learn to stop, because {}. If you mean that, set train_on_eos: none",
+        "{}: the model would not learn to stop, because {}. If that is intended, set train_on_eos: none",
         source.label(), cause);
   };
   for (const auto& [finding, tally] : report.tallies()) {
@@ -251,7 +252,7 @@ std::string explain_missing_stop(const DatasetSource& source, const DatasetRepor
     if (finding.kind == Kind::spelled_out_stop) {
       return explain(
           ending +
-          ", but the tokenizer spells that out instead of giving its token; declare it in "
+          ", but the tokenizer splits that into ordinary tokens; declare it in "
           "added_tokens_decoder of tokenizer_config.json, with 'normalized' and 'single_word' false");
     }
   }

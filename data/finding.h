@@ -5,19 +5,20 @@
 
 namespace zrun {
 
-// Something about a row that the user must hear of, or that decides whether a run may start.
+// A fact about a row that is reported to the user, or that decides whether the run may start.
 struct Finding {
   enum class Kind : uint8_t {
-    // Losses. A row that has one is dropped, unless allow_dropped lists the name.
-    lost_turn,    // Named by its role.
-    lost_part,    // Of a trained turn: its content, reasoning or tool_calls.
-    lost_media,   // A content part that is not text, named by its type.
+    // Omissions: text of the row that would not reach the model. The row is dropped, unless allow_dropped
+    // lists the finding's name.
+    lost_turn,    // The name is the turn's role.
+    lost_part,    // The name is "content", "reasoning" or "tool_calls", in a trained turn.
+    lost_media,   // A content part that is not text. The name is its type.
     invalid_row,  // Its messages cannot be read, or the template refuses them. It is dropped even if allowed.
-    lost_key,     // Nothing reads it, and its turn has no other text.
-    lost_weight,  // A weight other than 0 and 1, named by its key.
-    lost_column,  // Text that has no place in the prompt, named by its column.
-    // What is only reported.
-    stripped_part,   // The template renders it in the last turn alone.
+    lost_key,     // An unknown key in a turn that has no other text.
+    lost_weight,  // A weight other than 0 or 1. The name is its key.
+    lost_column,  // Text that the prompt cannot hold. The name is its column.
+    // These are only reported.
+    stripped_part,   // The template renders this part only in the last turn.
     untrained_part,  // Left out of a turn that is not trained.
     ignored_key,
     ignored_tools,
@@ -27,22 +28,22 @@ struct Finding {
     unmarked_answer,
     // How trained turns end.
     ended_turn,
-    open_turn,         // Named by the text that follows it.
-    endless_turn,      // It ends in a token at which generate() would not stop, which names it.
-    spelled_out_stop,  // The text has a stop token there, which names it, but the ids do not.
+    open_turn,         // No stop token ends the turn. The name is the text that follows it.
+    endless_turn,      // generate() would not stop at the turn's last token, which is the name.
+    spelled_out_stop,  // The turn ends in the named stop token, but that is tokenized as plain text.
     cut_turn,
-    // What became of the row.
+    // What happened to the row.
     too_long,
     truncated,
     without_target,
-    dropped_for_loss,
+    dropped_for_omission,
     has_flag,
   };
 
   Kind kind;
   std::string name = {};
 
-  bool is_loss() const { return kind <= Kind::lost_column; }
+  bool is_omission() const { return kind <= Kind::lost_column; }
   auto operator<=>(const Finding&) const = default;
 };
 

@@ -4,7 +4,7 @@
 
 namespace zrun {
 
-// A tree over the packs holds the most room below each node, so finding the first with room takes log n.
+// Each node of a tree over the packs holds the largest free space below it, so first fit takes O(log n).
 std::vector<Pack> pack_first_fit(std::span<const int64_t> lengths, int64_t capacity, int64_t most_samples) {
   const size_t leaves = std::bit_ceil(lengths.size());
   std::vector<int64_t> room(2 * leaves, capacity);

@@ -9,17 +9,17 @@
 namespace zrun {
 
 struct PackingOptions {
-  int64_t most_samples = 200;       // In a pack.
-  int64_t group_samples = 100'000;  // That are packed together.
+  int64_t most_samples = 200;       // The most samples in one pack.
+  int64_t group_samples = 100'000;  // How many consecutive samples are packed at a time.
 };
 
-// Positions in an order of samples.
+// The positions of a pack's samples in the epoch's order.
 using Pack = std::vector<int64_t>;
 
-// Puts each sample whole into the first pack with room.
+// First-fit bin packing. No sample is split.
 std::vector<Pack> pack_first_fit(std::span<const int64_t> lengths, int64_t capacity, int64_t most_samples);
 
-// The packs of one epoch. It holds one group of them at a time.
+// The packs of one epoch. Only one group of packs is in memory at a time.
 class EpochPacks {
  public:
   using LengthAt = std::function<int64_t(int64_t position)>;

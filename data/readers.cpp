@@ -1,8 +1,7 @@
 #include "data/readers.h"
 
 #include "core/text.h"
-#include "data/alpaca.h"
-#include "data/dataset_verdict.h"
+#include "data/dataset_report.h"
 #include "data/files/contents.h"
 #include "data/plain_rows.h"
 #include "data/text_stream.h"
@@ -136,7 +135,7 @@ bool SampleReader::admit(EncodedRow& row, const std::string& origin) const {
   const auto drops = [&](const Finding& finding) { return drops_row(finding, source_); };
   if (std::ranges::any_of(row.findings, drops)) {
     std::erase_if(row.findings, std::not_fn(drops));
-    row.findings.push_back({Kind::dropped_for_loss});
+    row.findings.push_back({Kind::dropped_for_omission});
     return false;
   }
   if (is_too_long) row.findings.push_back({Kind::truncated});
@@ -152,7 +151,7 @@ void SampleReader::require_known(std::span<const int32_t> ids, std::string_view 
       origin, *unknown, in_quotes(tokenizers_->front().spelling(*unknown)), limits_.vocabulary - 1);
 }
 
-// A document is cut into consecutive rows, so none of it is lost to sequence_len.
+// A document is split into consecutive samples, so sequence_len drops none of it.
 void SampleReader::extend_document(std::span<const int32_t> ids) {
   while (!ids.empty()) {
     if (std::ssize(document_tail_) == limits_.longest_row) end_document();

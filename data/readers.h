@@ -12,7 +12,7 @@ namespace zrun {
 // Turns a dataset's files into checked samples, each with at least one target.
 class SampleReader {
  public:
-  // The sink also learns what share of the files has been read.
+  // Receives each sample, and the fraction of the files that has been read.
   using Sink = std::function<void(Sample, double)>;
 
   // Pre-tokenized rows need no `tokenizers`, and only chats need `chat_model`. `source` must outlive the
@@ -42,10 +42,10 @@ class SampleReader {
   DatasetReport report_;
   int64_t rows_seen_ = 0;
   std::function<double()> share_of_file_;
-  Range file_bytes_;  // Among those of all files.
+  Range file_bytes_;  // The current file's range within the bytes of all files.
   int64_t all_bytes_ = 1;
   std::optional<bool> rows_have_labels_;
-  std::vector<int32_t> document_tail_;  // The tokens since the document's last full row.
+  std::vector<int32_t> document_tail_;  // The document's tokens that do not fill a sample yet.
 };
 
 }  // namespace zrun

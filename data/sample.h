@@ -13,7 +13,7 @@ constexpr int32_t ignored_label = -100;
 struct TokenCounts {
   int64_t total = 0;
   int64_t trainable = 0;  // Labels other than -100.
-  int64_t targets = 0;    // Those of them that are predicted, which a row's first is not.
+  int64_t targets = 0;    // Trainable labels that are predicted, which excludes a sample's first.
 
   void operator+=(const TokenCounts& other) {
     total += other.total;
@@ -34,12 +34,12 @@ struct Sample {
   }
 };
 
-// What one row of a dataset gives, before sequence_len is applied.
+// One tokenized row of a dataset, before sequence_len is applied.
 struct EncodedRow {
   std::vector<int32_t> tokens;
-  std::vector<int32_t> labels;  // None if every token is trained.
+  std::vector<int32_t> labels;  // Empty if every token is trained.
   Findings findings;
-  std::string error = {};  // Why the row cannot be used, after its file and place.
+  std::string error = {};  // If the row is invalid, its location and the reason.
 };
 
 }  // namespace zrun

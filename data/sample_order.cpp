@@ -24,24 +24,26 @@ int64_t permute(int64_t index, int64_t size, uint64_t key) {
   return static_cast<int64_t>(value);
 }
 
-SampleOrder::SampleOrder(int64_t rows, double validation_size, uint64_t seed, bool shuffle)
-    : rows_(rows),
-      validation_rows_(ceil_share(validation_size, validation_size < 1 ? rows : 1)),
+SampleOrder::SampleOrder(int64_t samples, double validation_size, uint64_t seed, bool shuffle)
+    : samples_(samples),
+      validation_samples_(ceil_share(validation_size, validation_size < 1 ? samples : 1)),
       seed_(seed),
       shuffle_(shuffle) {
-  if (training_rows() <= 0) {
-    throw InputError("val_set_size {} leaves nothing of the {} to train on; lower it", validation_size,
-                     format_count(rows, "row"));
+  if (training_samples() <= 0) {
+    throw InputError("val_set_size {} leaves none of the {} to train on; lower it", validation_size,
+                     format_count(samples, "sample"));
   }
 }
 
-int64_t SampleOrder::split_row(int64_t position) const {
-  return shuffle_ ? permute(position, rows_, random_key(seed_, RandomPurpose::validation_split)) : position;
+int64_t SampleOrder::split_sample(int64_t position) const {
+  return shuffle_ ? permute(position, samples_, random_key(seed_, RandomPurpose::validation_split))
+                  : position;
 }
 
-int64_t SampleOrder::training_row(int64_t epoch, int64_t position) const {
+int64_t SampleOrder::training_sample(int64_t epoch, int64_t position) const {
   if (!shuffle_) return position;
-  return split_row(permute(position, training_rows(), random_key(seed_, RandomPurpose::shuffle, epoch)));
+  return split_sample(
+      permute(position, training_samples(), random_key(seed_, RandomPurpose::shuffle, epoch)));
 }
 
 }  // namespace zrun

@@ -7,23 +7,23 @@ namespace zrun {
 // Where `index` goes under a random permutation of [0, size), without storing the permutation.
 int64_t permute(int64_t index, int64_t size, uint64_t key);
 
-// Which rows of a corpus validate, and the order of the others in each epoch.
+// Splits a corpus into training and validation samples, and orders the training samples in each epoch.
 class SampleOrder {
  public:
-  // `validation_size` is a share of the rows if it is below 1, and otherwise a number of rows.
-  SampleOrder(int64_t rows, double validation_size, uint64_t seed, bool shuffle);
+  // `validation_size` is a fraction of the samples if it is below 1, and otherwise a number of samples.
+  SampleOrder(int64_t samples, double validation_size, uint64_t seed, bool shuffle);
 
-  int64_t training_rows() const { return rows_ - validation_rows_; }
-  int64_t validation_rows() const { return validation_rows_; }
+  int64_t training_samples() const { return samples_ - validation_samples_; }
+  int64_t validation_samples() const { return validation_samples_; }
 
-  int64_t training_row(int64_t epoch, int64_t position) const;
-  int64_t validation_row(int64_t position) const { return split_row(training_rows() + position); }
+  int64_t training_sample(int64_t epoch, int64_t position) const;
+  int64_t validation_sample(int64_t position) const { return split_sample(training_samples() + position); }
 
  private:
-  int64_t split_row(int64_t position) const;
+  int64_t split_sample(int64_t position) const;
 
-  int64_t rows_;
-  int64_t validation_rows_;
+  int64_t samples_;
+  int64_t validation_samples_;
   uint64_t seed_;
   bool shuffle_;
 };

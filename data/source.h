@@ -22,14 +22,14 @@ struct DatasetSource {
   std::string text_field = "text";
   std::optional<FileFormat> format;  // By default, from each file's name.
   Split split;
-  std::string subset;  // Empty for the default one.
+  std::string subset;  // Empty for the default subset.
   std::string revision = "main";
   std::vector<std::string> data_files;
   bool train_on_inputs = false;
   std::set<std::string> allow_dropped;  // Roles, fields and types of content that may be lost, and "rows".
-  bool drops_long_rows = false;         // Whether the config chose that, however many there are.
+  bool drops_long_rows = false;         // The config asks to drop long rows, however many there are.
   ChatOptions chat;
-  std::vector<Path> files;  // Once they have been chosen from a folder or a repository.
+  std::vector<Path> files;  // Set once the files of a folder or repository have been chosen.
 
   std::string label() const;  // For messages.
 };
@@ -43,11 +43,11 @@ struct RowLimits {
 // The files that a pattern matches, sorted by their bytes so that every host and locale agrees.
 std::vector<Path> expand_pattern(const std::string& pattern);
 
-// At least one.
+// Returns the dataset's files. Throws an InputError if there are none.
 std::vector<Path> find_files(const DatasetSource& source);
 
-// By `ds_type` or else by the file's name. Throws an InputError for a file that the dataset cannot use, and
-// for plain text whose first bytes show that it is something else.
+// Returns the format from `ds_type`, or else from the file's name. Throws an InputError if the dataset cannot
+// use the file, or if a supposed text file starts like another format.
 FileFormat format_of(const DatasetSource& source, const Path& file);
 
 }  // namespace zrun

@@ -78,7 +78,8 @@ bool matches_path_pattern(const std::string& path, const std::string& pattern) {
           ::fnmatch(std::string(pattern).erase(across, 3).c_str(), path.c_str(), FNM_PATHNAME) == 0);
 }
 
-// Only those that share the pattern's literal start are tried, so that a long list of files is no square.
+// Only paths that start with the pattern's literal prefix are tried, which avoids quadratic time on long
+// lists.
 std::vector<std::string> paths_matching(const std::vector<std::string>& sorted_paths,
                                         const std::string& pattern) {
   const std::string start = pattern.substr(0, pattern.find_first_of("*?[\\"));

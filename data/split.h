@@ -12,7 +12,7 @@ namespace zrun {
 
 struct Split {
   struct Bound {
-    int64_t value = 0;  // A negative one counts from the end.
+    int64_t value = 0;  // A negative value counts from the end.
     bool is_percent = false;
   };
 
@@ -22,11 +22,11 @@ struct Split {
   std::optional<Bound> to;
 
   bool is_sliced() const { return from || to; }
-  // The rows that it keeps. It asks how many there are only if that matters.
+  // Returns the range of rows that the slice keeps. Calls `count_rows` only if the result depends on it.
   Range rows(const std::function<int64_t()>& count_rows) const;
 };
 
-// The terms of, say, "train[:10%] + test[-50:]". Nothing if that is not its form.
+// Parses a split such as "train[:10%] + test[-50:]" into its terms. Returns nullopt if it is malformed.
 std::optional<std::vector<Split>> parse_splits(std::string_view text);
 
 // Whether all of a path matches, with the wildcards of paths_matching.

@@ -20,7 +20,7 @@ bool is_word_end(std::string_view text, size_t offset) {
   return is_letter_or_digit(category_at(character_start(text, offset - 1))) && next >= UTF8PROC_CATEGORY_PC;
 }
 
-// A late place, after `searched`, where the text can be cut without changing its ids.
+// Finds an offset near the end, after `searched`, where splitting the text does not change its tokens.
 std::optional<size_t> find_cut(Tokenizer& tokenizer, std::string_view text, size_t searched) {
   constexpr int most_tries = 256;
   const size_t context_bytes = tokenizer.cut_context_bytes();
@@ -41,13 +41,13 @@ void encode_text_file(TextFile& file, TokenizerPool& pool,
                       const std::function<void(std::span<const int32_t>)>& sink) {
   const size_t batch_bytes = std::min<size_t>(pool.size() * mebi, max_text_bytes);
   std::string pending;
-  std::vector<size_t> cuts{0};  // In `pending`. The parts between them wait for a full batch.
+  std::vector<size_t> cuts{0};  // Offsets in `pending`. The parts are tokenized once they fill a batch.
   bool at_start = true;
   const auto flush = [&] {
     std::vector<std::vector<int32_t>> parts(cuts.size() - 1);
     pool.for_each(parts.size(), [&](Tokenizer& tokenizer, size_t index) {
       const auto text = std::string_view(pending).substr(cuts[index], cuts[index + 1] - cuts[index]);
-      std::vector<int32_t> ids;  // Not in place, where threads would share a cache line.
+      std::vector<int32_t> ids;  // A local vector, because threads would share a cache line in the output.
       if (at_start && index == 0) {
         tokenizer.encode(text, ids);
       } else {

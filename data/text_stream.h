@@ -11,7 +11,7 @@ namespace zrun {
 // The longest line of JSON, and the longest stretch of plain text without a break between words.
 constexpr int64_t max_text_bytes = 64 * mebi;
 
-// Gives the ids of the file as one text, a few blocks at a time, so that memory does not grow with the file.
+// Tokenizes a file as one document, a few blocks at a time, so that memory does not grow with the file.
 void encode_text_file(TextFile& file, TokenizerPool& pool,
                       const std::function<void(std::span<const int32_t>)>& sink);
 

@@ -52,9 +52,9 @@ std::optional<TokenCache> TokenCache::open(const Path& path, std::string_view st
 
   const int64_t size = cache.file_->size();
   const TokenCacheHeader& header = cache.header_;
-  const bool whole = header.rows >= 0 && header.rows < size && header.tokens >= 0 && header.tokens < size &&
-                     header.report_bytes >= 0 &&
-                     index_offset(header) + (header.rows * entry_bytes) == size - header.report_bytes;
+  const bool whole = header.samples >= 0 && header.samples < size && header.tokens >= 0 &&
+                     header.tokens < size && header.report_bytes >= 0 &&
+                     index_offset(header) + (header.samples * entry_bytes) == size - header.report_bytes;
   if (header.format != TokenCacheHeader::current_format || !std::ranges::equal(header.stamp, stamp) ||
       !whole) {
     return std::nullopt;
@@ -67,7 +67,7 @@ std::optional<TokenCache> TokenCache::open(const Path& path, std::string_view st
 }
 
 void TokenCache::report_damage() const {
-  throw SystemError("the token cache {} is damaged; delete it, and the next run makes it again",
+  throw SystemError("the token cache {} is damaged; delete it, and the next run will rebuild it",
                     path_.string());
 }
 
@@ -76,16 +76,15 @@ void TokenCache::read(int64_t offset, std::span<std::byte> bytes) const {
     file_->read_at(offset, bytes);
   } catch (const InputError&) {
     throw SystemError(
-        "the token cache {} has been truncated or can no longer be read; start the run again, which makes it "
-        "anew",
+        "the token cache {} has been truncated or can no longer be read; restart the run to rebuild it",
         path_.string());
   }
 }
 
-TokenCache::IndexEntry TokenCache::entry_of(int64_t row) const {
-  expect(row >= 0 && row < header_.rows, "a row inside its dataset");
+TokenCache::IndexEntry TokenCache::entry_of(int64_t index) const {
+  expect(index >= 0 && index < header_.samples, "a sample inside its dataset");
   IndexEntry entry{};
-  read(index_offset(header_) + (row * entry_bytes), std::as_writable_bytes(std::span(&entry, 1)));
+  read(index_offset(header_) + (index * entry_bytes), std::as_writable_bytes(std::span(&entry, 1)));
   if (entry.own_checksum != own_checksum(entry) || entry.first_token < 0 || entry.tokens <= 0 ||
       entry.first_token > header_.tokens - entry.tokens) {
     report_damage();
@@ -93,18 +92,18 @@ TokenCache::IndexEntry TokenCache::entry_of(int64_t row) const {
   return entry;
 }
 
-CachedSample TokenCache::sample(int64_t row) const {
-  const IndexEntry entry = entry_of(row);
+CachedSample TokenCache::sample(int64_t index) const {
+  const IndexEntry entry = entry_of(index);
   std::vector<int32_t> words(entry.tokens * words_for_each_token(header_));
   read(header_bytes + stored_bytes(DType::i32, entry.first_token * words_for_each_token(header_)),
        std::as_writable_bytes(std::span(words)));
   CachedSample sample(std::move(words), entry.tokens);
-  if (checksum(sample.view()) != entry.row_checksum) report_damage();
+  if (checksum(sample.view()) != entry.sample_checksum) report_damage();
   return sample;
 }
 
-TokenCounts TokenCache::counts(int64_t row) const {
-  const IndexEntry entry = entry_of(row);
+TokenCounts TokenCache::counts(int64_t index) const {
+  const IndexEntry entry = entry_of(index);
   const int64_t targets = entry.targets;
   return {.total = entry.tokens, .trainable = targets + entry.has_first_label, .targets = targets};
 }
@@ -125,16 +124,16 @@ void TokenCacheWriter::Spool::flush() {
 TokenCacheWriter::TokenCacheWriter(Path path, std::string_view stamp, bool has_labels)
     : path_(std::move(path)),
       header_{.has_labels = has_labels ? 1 : 0},
-      rows_(path_.string() + ".rows"),
+      samples_(path_.string() + ".rows"),
       index_(path_.string() + ".index") {
   expect(stamp.size() == header_.stamp.size(), "a SHA-256 stamp");
   std::ranges::copy(stamp, header_.stamp.begin());
-  rows_.written = header_bytes;
+  samples_.written = header_bytes;
 }
 
 TokenCacheWriter::~TokenCacheWriter() {
   std::error_code already_gone;
-  std::filesystem::remove(rows_.path, already_gone);
+  std::filesystem::remove(samples_.path, already_gone);
   std::filesystem::remove(index_.path, already_gone);
 }
 
@@ -143,15 +142,15 @@ void TokenCacheWriter::add(Sample sample) {
                                .tokens = static_cast<int32_t>(sample.tokens.size()),
                                .targets = static_cast<uint32_t>(sample.targets()),
                                .has_first_label = sample.labels[0] >= 0 ? 1U : 0U,
-                               .row_checksum = checksum(sample)};
+                               .sample_checksum = checksum(sample)};
   entry.own_checksum = own_checksum(entry);
   index_.append(record_bytes(entry));
-  rows_.append(std::as_bytes(sample.tokens));
-  if (header_.has_labels != 0) rows_.append(std::as_bytes(sample.labels));
+  samples_.append(std::as_bytes(sample.tokens));
+  if (header_.has_labels != 0) samples_.append(std::as_bytes(sample.labels));
   content_.update(record_bytes(entry.tokens));
   content_.update(std::as_bytes(sample.tokens));
   content_.update(std::as_bytes(sample.labels));
-  ++header_.rows;
+  ++header_.samples;
   header_.tokens += entry.tokens;
 }
 
@@ -160,17 +159,17 @@ void TokenCacheWriter::finish(const DatasetReport& report) {
   for_each_chunk({0, index_.written}, mebi, [&](Range part) {
     std::vector<std::byte> entries(part.size());
     index_.file->read_at(part.begin, entries);
-    rows_.append(entries);
+    samples_.append(entries);
   });
   const std::string serialized = report.serialize();
-  rows_.append(std::as_bytes(std::span(serialized)));
-  rows_.flush();
+  samples_.append(std::as_bytes(std::span(serialized)));
+  samples_.flush();
   header_.report_bytes = std::ssize(serialized);
   std::ranges::copy(sha256(serialized), header_.report_sha256.begin());
   std::ranges::copy(content_.finish(), header_.content_sha256.begin());
-  rows_.file->write_at(0, record_bytes(header_));
-  rows_.file->sync();
-  local_files().rename(rows_.path, path_);
+  samples_.file->write_at(0, record_bytes(header_));
+  samples_.file->sync();
+  local_files().rename(samples_.path, path_);
 }
 
 }  // namespace zrun

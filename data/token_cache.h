@@ -11,8 +11,8 @@
 
 namespace zrun {
 
-// A dataset's samples in one file: a header, each row's tokens (and labels), an index of the rows, a report.
-// A cache that is stale, damaged or of another version is made again, so the format is no promise.
+// A dataset's samples in one file: a header, each sample's tokens and any labels, an index, and the report. A
+// cache that is stale, damaged or of another version is rebuilt, so the format may change freely.
 struct TokenCacheHeader {
   static constexpr uint64_t current_format = 0x04'4b'4f'54'4e'55'52'5a;  // "ZRUNTOK", version 4
 
@@ -20,18 +20,18 @@ struct TokenCacheHeader {
   std::array<char, 32> stamp{};  // A digest of everything that the samples were made from.
   std::array<char, 32> content_sha256{};
   int64_t has_labels = 0;
-  int64_t rows = 0;
+  int64_t samples = 0;
   int64_t tokens = 0;
   int64_t report_bytes = 0;
   std::array<char, 32> report_sha256{};
 };
 
-// A row as it was read from a cache.
+// A sample that has been read from a cache, and owns its tokens.
 class CachedSample {
  public:
   CachedSample(std::vector<int32_t> words, size_t tokens) : words_(std::move(words)), tokens_(tokens) {}
 
-  // Without labels of its own, a row trains all its tokens.
+  // If the cache stores no labels, the tokens are the labels.
   Sample view() const& { return {std::span(words_).first(tokens_), std::span(words_).last(tokens_)}; }
   Sample view() && = delete;
 
@@ -40,30 +40,30 @@ class CachedSample {
   size_t tokens_;
 };
 
-// Rows are read when they are needed, so memory does not grow with the corpus. The file is not mapped,
-// because a mapped file that is truncated ends the process with SIGBUS.
+// Reads samples on demand, so memory does not grow with the corpus. The file is not memory-mapped, because
+// truncating a mapped file would kill the process with SIGBUS.
 class TokenCache {
  public:
-  // Nothing if the file is missing, has another stamp, or is not whole.
+  // Returns nullopt if the file is missing, incomplete or has another stamp.
   static std::optional<TokenCache> open(const Path& path, std::string_view stamp);
 
   const TokenCacheHeader& header() const { return header_; }
   const DatasetReport& report() const { return report_; }
   // These throw if what they read has been damaged since it was written.
-  CachedSample sample(int64_t row) const;
-  TokenCounts counts(int64_t row) const;  // Reads the index alone.
+  CachedSample sample(int64_t index) const;
+  TokenCounts counts(int64_t index) const;  // Reads only the index.
 
   struct IndexEntry {
     int64_t first_token;
     int32_t tokens;
     uint32_t targets : 31;
     uint32_t has_first_label : 1;
-    uint32_t row_checksum;
-    uint32_t own_checksum;  // A rank also relies on the entries of rows that it never reads.
+    uint32_t sample_checksum;
+    uint32_t own_checksum;  // Ranks also use the entries of samples that they never read.
   };
 
  private:
-  IndexEntry entry_of(int64_t row) const;
+  IndexEntry entry_of(int64_t index) const;
   void read(int64_t offset, std::span<std::byte> bytes) const;
   [[noreturn]] void report_damage() const;
 
@@ -75,7 +75,7 @@ class TokenCache {
 
 class TokenCacheWriter {
  public:
-  // The caller holds the lock for `path`. The cache appears whole or not at all.
+  // The caller must hold the lock for `path`. The cache file appears atomically.
   TokenCacheWriter(Path path, std::string_view stamp, bool has_labels);
   ~TokenCacheWriter();
   TokenCacheWriter(const TokenCacheWriter&) = delete;
@@ -100,7 +100,7 @@ class TokenCacheWriter {
   Path path_;
   TokenCacheHeader header_;
   Sha256 content_;
-  Spool rows_;
+  Spool samples_;
   Spool index_;
 };
 

@@ -15,7 +15,7 @@ struct ExportOptions {
   // DeepSpeed loads only the groups of its own optimizer. Hugging Face's Trainer makes two, the tensors with
   // weight decay and the rest, unless ds_config.json has an `optimizer` block: that makes one.
   bool single_group = false;
-  // In stage 3 it must be that of ds_config.json.
+  // In stage 3, this must match sub_group_size in ds_config.json.
   int64_t sub_group_size = 1'000'000'000;
   std::function<void(int64_t done_bytes, int64_t total_bytes)> progress = [](int64_t, int64_t) {};
 };

@@ -68,7 +68,8 @@ void check(const ExportOptions& options) {
                      format_count(max_ranks));
   }
   if (options.sub_group_size < 0) {
-    throw InputError("sub_group_size is {}; give that of ds_config.json, 0 or more", options.sub_group_size);
+    throw InputError("sub_group_size is {}; use the value in ds_config.json, which is 0 or more",
+                     options.sub_group_size);
   }
 }
 

@@ -15,7 +15,8 @@ struct ParameterGroup {
   std::vector<int64_t> flat_groups;  // One, or in stage 3 its sub-groups.
 };
 
-// The tensors as DeepSpeed would arrange them for the transformers model. It loads by place, not by name.
+// The tensors as DeepSpeed would arrange them for the transformers model. DeepSpeed loads them by position,
+// not by name.
 struct ExportLayout {
   std::vector<TensorInfo> tensors;  // In the order of named_parameters().
   std::vector<TensorInfo> frozen;

@@ -19,8 +19,8 @@ double number_setting(const proto::Manifest& manifest, std::string_view name) {
   const std::string_view value = setting_of(manifest, name);
   double number = 0;
   if (std::from_chars(value.data(), value.data() + value.size(), number).ec != std::errc{}) {
-    throw InputError("the checkpoint does not say its {}, which DeepSpeed needs; export it in another format",
-                     name);
+    throw InputError(
+        "the checkpoint does not record its {}, which DeepSpeed needs; export it in another format", name);
   }
   return number;
 }

@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "checkpoint/deepspeed/faults.h"
 #include "checkpoint/deepspeed/partition.h"
+#include "checkpoint/deepspeed/step_folder.h"
 
 namespace zrun::deepspeed {
 namespace {
@@ -36,13 +36,14 @@ void require_plain_data_parallelism(const TorchReader& file) {
   const PickleValue& degrees = root["checkpoint_parallel_dimensions"];
   if (root["mp_world_size"].integer > 1 || degrees["tp_degree"].integer > 1 ||
       degrees["pp_degree"].integer > 1) {
-    refuse_kind(file.path(), "is of a run with tensor or pipeline parallelism");
+    refuse_kind(file.path(), "is from a run with tensor or pipeline parallelism");
   }
-  if (root["num_experts"].kind != Kind::none) refuse_kind(file.path(), "is of a run with expert parallelism");
+  if (root["num_experts"].kind != Kind::none)
+    refuse_kind(file.path(), "is from a run with expert parallelism");
   // LAMB keeps the same moments as Adam, so only its name tells.
   const std::string optimizer = to_lower_ascii(root["ds_config"]["optimizer"]["type"].text);
   if (!optimizer.empty() && optimizer.find("adam") == std::string::npos) {
-    refuse_kind(file.path(), fmt::format("is of a run with the optimizer {}", in_quotes(optimizer)));
+    refuse_kind(file.path(), fmt::format("is from a run with the optimizer {}", in_quotes(optimizer)));
   }
 }
 

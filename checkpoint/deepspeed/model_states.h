@@ -15,7 +15,7 @@ struct Parameter {
   bool operator==(const Parameter& other) const { return info == other.info && group == other.group; }
 };
 
-// What a *_model_states.pt file says.
+// The contents of a *_model_states.pt file.
 struct ModelStates {
   int64_t step = 0;
   int64_t skipped_steps = 0;

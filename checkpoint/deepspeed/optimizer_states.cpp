@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "checkpoint/deepspeed/faults.h"
 #include "checkpoint/deepspeed/step_folder.h"
 
 namespace zrun::deepspeed {
@@ -31,7 +30,7 @@ int read_ranks(const TorchReader& file, const PickleValue& counts) {
   const int64_t ranks = (counts.kind == Kind::sequence ? counts.at(0) : counts).integer;
   if (ranks < 1 || ranks > max_ranks) file.reject_value("partition_count");
   if (std::ranges::any_of(counts.items, [&](const PickleValue* count) { return count->integer != ranks; })) {
-    refuse_kind(file.path(), "is of a run with expert parallelism");
+    refuse_kind(file.path(), "is from a run with expert parallelism");
   }
   return static_cast<int>(ranks);
 }

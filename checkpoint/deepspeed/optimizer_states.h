@@ -9,7 +9,8 @@ struct OptimizerFacts {
   int stage = 0;
   int ranks = 0;
   int64_t updates = 0;
-  // Of the first parameter group, but the largest weight decay: norms and biases often have none.
+  // These come from the first parameter group, except that weight decay is the largest of all groups, because
+  // norms and biases often have none.
   double learning_rate = 0;
   double beta1 = 0;
   double beta2 = 0;
@@ -24,7 +25,7 @@ struct FlatTensor {
   int64_t elements = 0;
 };
 
-// What an *_optim_states.pt file says.
+// The contents of an *_optim_states.pt file.
 struct OptimizerStates {
   OptimizerFacts facts;
   // For each flat group, in the order of shard_fields. Before the first update there are only weights.

@@ -1,12 +1,12 @@
 #include "checkpoint/deepspeed/state_index.h"
 
-#include "checkpoint/deepspeed/faults.h"
 #include "checkpoint/deepspeed/partition.h"
+#include "checkpoint/deepspeed/step_folder.h"
 
 namespace zrun::deepspeed {
 namespace {
 
-constexpr int64_t max_shares = 8 * mebi;  // Of all arrays together, at 16 bytes each.
+constexpr int64_t max_shares = 8 * mebi;  // The limit for all arrays together, at 16 bytes each.
 
 class Indexer {
  public:
@@ -48,14 +48,15 @@ class Indexer {
 
   [[noreturn]] void reject_mixture(const std::string& name, const std::string& first_name,
                                    std::string_view difference) const {
-    throw InputError("{} and {} are not of one checkpoint: {}; copy the whole folder again, or use another",
-                     printable_line((folder_.path / name).string()), first_name, difference);
+    throw InputError(
+        "{} and {} are not from the same checkpoint: {}; copy the whole folder again, or use another",
+        printable_line((folder_.path / name).string()), first_name, difference);
   }
 
   void list_files() {
     if (folder_.last_rank >= ranks()) {
       reject_mixture(shard_name(folder_.bf16, folder_.last_rank), shard_name(folder_.bf16, 0),
-                     fmt::format("the second is of a run with {}", format_count(ranks(), "rank")));
+                     fmt::format("the second is from a run with {}", format_count(ranks(), "rank")));
     }
     const auto add = [&](const std::string& name) {
       index_.files.push_back(folder_.path / name);

@@ -15,7 +15,7 @@ struct SpreadArray {
 // Element i of a tensor is at place p = start + i, counted across files of `share` elements each:
 // in file p / share, at `offset` + p % share of that file's part of the array.
 struct Placement {
-  size_t array = 0;  // Of the weights. A trained tensor's moments are in the two arrays that follow.
+  size_t array = 0;  // The weights' array. A trained tensor's moments are in the next two arrays.
   bool frozen = false;
   int64_t elements = 0;
   int64_t start = 0;

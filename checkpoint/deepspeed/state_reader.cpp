@@ -1,8 +1,8 @@
 #include <cmath>
 
 #include "checkpoint/deepspeed/deepspeed.h"
-#include "checkpoint/deepspeed/faults.h"
 #include "checkpoint/deepspeed/state_index.h"
+#include "checkpoint/deepspeed/step_folder.h"
 #include "checkpoint/torch/zip_reader.h"
 
 namespace zrun::deepspeed {

@@ -21,7 +21,7 @@ int64_t model_file_elements(const ExportLayout& layout, const ExportOptions& opt
   return elements;
 }
 
-// Of all tensors in all files.
+// The bytes of all tensors in all files.
 int64_t payload_bytes(const ExportLayout& layout, const ExportOptions& options, DType module) {
   int64_t bytes = model_file_elements(layout, options) * element_bytes(module);
   for (const FlatGroup& group : layout.flat_groups) {

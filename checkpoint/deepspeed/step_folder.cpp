@@ -3,7 +3,6 @@
 #include <charconv>
 
 #include "checkpoint/deepspeed/deepspeed.h"
-#include "checkpoint/deepspeed/faults.h"
 
 namespace zrun::deepspeed {
 namespace {
@@ -49,10 +48,10 @@ void refuse_other_kinds(const Path& folder, std::string_view name) {
   if (name == "offloaded_tensors") refuse_kind(folder, "has its optimizer state in NVMe swap files");
   if (!is_state_file(name)) return;
   const auto has = [&](std::string_view part) { return name.find(part) != std::string_view::npos; };
-  if (has("expert_") || has("expp_rank_")) refuse_kind(folder, "is of a run with expert parallelism");
-  if (name.starts_with("layer_")) refuse_kind(folder, "is of a run with pipeline parallelism");
+  if (has("expert_") || has("expp_rank_")) refuse_kind(folder, "is from a run with expert parallelism");
+  if (name.starts_with("layer_")) refuse_kind(folder, "is from a run with pipeline parallelism");
   if (has("mp_rank_") && !has("mp_rank_00_")) {
-    refuse_kind(folder, "is of a run with tensor or pipeline parallelism");
+    refuse_kind(folder, "is from a run with tensor or pipeline parallelism");
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/torch/damage.h"
 #include "core/file_system.h"
 
 namespace zrun::deepspeed {
@@ -19,10 +20,18 @@ struct StepFolder {
   Path path;
   Path parent;  // Where trainers put config.json and their own state.
   bool bf16 = false;
-  int last_rank = 0;  // Of the shards that are there.
+  int last_rank = 0;  // The highest rank among the shards in the folder.
 };
 
 // `folder` is that folder or its parent. Refuses the kinds of checkpoint that the files' names give away.
 StepFolder find_step_folder(FileSystem& files, const Path& folder);
+
+// Throws for an intact checkpoint whose optimizer state zrun cannot use.
+[[noreturn]] inline void refuse_kind(const Path& path, std::string_view kind) {
+  throw InputError(
+      "{} {}, and zrun reads only data-parallel ZeRO checkpoints of Adam; save the model in Hugging Face's "
+      "format, and start from it as base_model",
+      printable_line(path.string()), kind);
+}
 
 }  // namespace zrun::deepspeed

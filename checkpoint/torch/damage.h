@@ -6,9 +6,9 @@
 
 namespace zrun {
 
-// `fault` continues a sentence that starts with the path.
-[[noreturn]] inline void reject(const Path& path, std::string_view fault) {
-  throw InputError("{} {}; copy it again, or use another checkpoint", printable_line(path.string()), fault);
+// `problem` continues a sentence that starts with the path.
+[[noreturn]] inline void reject(const Path& path, std::string_view problem) {
+  throw InputError("{} {}; copy it again, or use another checkpoint", printable_line(path.string()), problem);
 }
 
 }  // namespace zrun

@@ -129,8 +129,8 @@ class Machine {
     require(false, "an unknown opcode");
   }
 
-  void require(bool holds, std::string_view fault) const {
-    if (!holds) reject(path_, fmt::format("is damaged: its pickle has {} at byte {}", fault, position_));
+  void require(bool holds, std::string_view problem) const {
+    if (!holds) reject(path_, fmt::format("is damaged: its pickle has {} at byte {}", problem, position_));
   }
 
   void require_within(int64_t count, int64_t limit, std::string_view things) const {

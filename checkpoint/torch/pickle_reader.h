@@ -22,7 +22,7 @@ struct PickleValue {
     sequence,    // A tuple, list or set.
     dict,        // `items` are keys and values in turn.
     global,      // `items` are its module and name. Nothing is imported.
-    call,        // Of `callee` on `arguments`, never made. `items` are what the result was then filled with.
+    call,        // A recorded call of `callee`, never executed. `items` were then added to its result.
     persistent,  // `arguments` is the id.
     opaque,      // Bytes, an integer beyond 64 bits, and whatever else a checkpoint's state never is.
   };
@@ -39,11 +39,11 @@ struct PickleValue {
   bool is_global(std::string_view module, std::string_view name) const;
   std::optional<double> number() const;
 
-  // Of a sequence.
+  // The length of a sequence, or 0 for any other value.
   int64_t size() const { return kind == Kind::sequence ? std::ssize(items) : 0; }
   const PickleValue& at(int64_t index) const;
 
-  // Of a dict, or of a call that was filled like one, as an OrderedDict is.
+  // The key-value pairs of a dict, or of a call whose result was filled like one, such as an OrderedDict.
   auto entries() const {
     const size_t count = kind == Kind::dict || kind == Kind::call ? items.size() / 2 : 0;
     return std::views::iota(size_t{0}, count) | std::views::transform([this](size_t index) {

@@ -7,7 +7,7 @@ namespace zrun {
 
 // A tensor in a file, in any order of its elements.
 struct StridedLayout {
-  int64_t offset = 0;  // Of its first element, in bytes.
+  int64_t offset = 0;  // The byte offset of the first element.
   int64_t element_bytes = 0;
   Shape shape;
   Shape strides;  // In elements.

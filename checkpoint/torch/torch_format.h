@@ -13,7 +13,7 @@ struct StorageClass {
   std::string_view name;
   std::string_view safetensors_type;
   int64_t element_bytes = 0;
-  std::optional<DType> float_type;  // If zrun computes with it.
+  std::optional<DType> float_type;  // Set for the floating-point types that zrun supports.
 };
 
 inline constexpr auto storage_classes =

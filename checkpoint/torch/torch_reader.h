@@ -31,7 +31,7 @@ struct TorchView {
   const ZipEntry* storage = nullptr;
 };
 
-// The legacy format has none, and an archive may be saved without them.
+// Whether a file must have CRCs. The legacy format has none, and torch.save can be told to omit them.
 enum class Crcs { required, optional };
 
 // A file that torch.save wrote. Whatever is wrong with it is an InputError that names its path.
@@ -47,10 +47,10 @@ class TorchReader {
 
   bool has_crcs() const { return has_crcs_; }
 
-  // Nothing unless `value` is a dense tensor of one of the storage_classes.
+  // Returns nullopt unless `value` is a dense tensor of one of the storage_classes.
   std::optional<TorchView> view(const PickleValue& value) const;
 
-  // Nothing unless `value` is a tensor of fp32, bf16 or fp16. Throws if it is not stored row by row.
+  // Returns nullopt unless `value` is an fp32, bf16 or fp16 tensor. Throws if it is not contiguous.
   std::optional<TorchTensor> tensor(const PickleValue& value) const;
 
   // A Python number, or a tensor of one element, whose CRC is checked.

@@ -38,7 +38,7 @@ class Fields {
   const Path& path_;
 };
 
-// What the local and the central header both say.
+// The fields that the local and the central header share.
 struct Header {
   uint64_t flags = 0;
   uint64_t method = 0;
@@ -100,8 +100,8 @@ class DirectoryReader {
   }
 
  private:
-  void require(bool holds, std::string_view fault) const {
-    if (!holds) reject(path_, fmt::format("is damaged: {}", fault));
+  void require(bool holds, std::string_view problem) const {
+    if (!holds) reject(path_, fmt::format("is damaged: {}", problem));
   }
 
   void require_inside(uint64_t offset, uint64_t count) const {

@@ -28,7 +28,7 @@ std::string record(std::initializer_list<Field> fields) {
   return bytes;
 }
 
-// What the local and the central header both say.
+// The fields that the local and the central header share.
 std::string header(const ZipEntry& entry, int64_t extra_bytes) {
   return record({{2, zip64_version}, {2, utf8_flag}, {2, 0}, {2, 0}, {2, first_date}}) +
          record({{4, entry.crc}, {4, zip::in_zip64}, {4, zip::in_zip64}}) +

@@ -11,7 +11,7 @@ class ZipWriter {
  public:
   explicit ZipWriter(File& file) : file_(file) {}
 
-  // Ends the entry before.
+  // Ends the previous entry and starts a new one.
   void begin(std::string name);
   void append(std::span<const std::byte> bytes);
   void finish();

@@ -1,3 +1,3 @@
 target_sources(zrun_data PRIVATE
-  chat_json.cpp chat_model.cpp chat_template.cpp content_parts.cpp conversation.cpp encoder.cpp losses.cpp message.cpp
-  message_fitting.cpp rendered_chat.cpp templates.cpp token_offsets.cpp tool_calls.cpp turn_finder.cpp turn_labels.cpp)
+  chat_json.cpp chat_template.cpp content_parts.cpp conversation.cpp encoder.cpp message.cpp
+  message_fitting.cpp omissions.cpp rendered_chat.cpp templates.cpp token_offsets.cpp tool_calls.cpp turn_finder.cpp turn_labels.cpp)

@@ -6,13 +6,14 @@
 
 namespace zrun {
 
-// Keeping the order of keys takes time that grows with the square of their number, so that is limited.
+// Preserving key order takes quadratic time in an object's size, so the number of keys is limited.
 OrderedJson parse_chat_json(std::string_view text, const std::string& origin);
 
-// Datasets often keep what varies in shape as a string of JSON.
+// Parses a string value as JSON. Datasets often store values of varying shape that way.
 void parse_if_text(OrderedJson& value, const std::string& origin);
 
-// Tables give each object the keys of all, as nulls, and a template would take those for values.
+// Columnar formats pad each object with null for the keys that it lacks, and a template would treat them as
+// set.
 void drop_null_members(OrderedJson& object);
 
 // Does nothing if the object lacks `from`, or has `to` already.
@@ -25,7 +26,7 @@ inline bool is_empty_text(const OrderedJson& value) {
 
 void append_text(OrderedJson& fields, const char* key, const std::string& text);
 
-// Takes an element such as <think>...</think> off the start of trimmed text, and returns what is inside.
+// Removes an element such as <think>...</think> from the start of trimmed text, and returns its contents.
 std::optional<std::string> take_tagged(std::string_view& text, std::string_view tag);
 
 }  // namespace zrun

@@ -39,7 +39,7 @@ class Prober {
             {"content", found_.needs_content_parts ? OrderedJson::array({part}) : OrderedJson(text)}};
   }
 
-  // After a question. Empty if the template refuses.
+  // Renders a user's question followed by `later`. Returns an empty string if the template raises an error.
   std::string render(const std::vector<OrderedJson>& later,
                      const OrderedJson& variables = OrderedJson::object()) const {
     OrderedJson all = template_.variables();
@@ -77,7 +77,7 @@ class Prober {
     return calling;
   }
 
-  // 0 if the call is missing, and more for each part of it that comes out right.
+  // Scores how well the template renders a call in this format. 0 means that the call is missing.
   int score(const CallForm& form) const {
     const std::string text = render({calling_message(form)});
     if (!holds(text, "zq_call")) return 0;
@@ -187,7 +187,8 @@ size_t shared_start(std::string_view expected, std::string_view text) {
   constexpr std::string_view spaces = " \t\n";
   const size_t shared = std::ranges::mismatch(expected, text).in1 - expected.begin();
   if (shared == expected.size()) return shared;
-  // A prompt that opens the reasoning does so with its line feed. Without that, the tag is the turn's own.
+  // A generation prompt that opens the reasoning has a line feed after the tag. A bare tag belongs to the
+  // answer.
   constexpr std::string_view reasoning_tag = "<think>";
   if (spaces.find(expected[shared]) != std::string_view::npos) {
     return shared - (expected.substr(0, shared).ends_with(reasoning_tag) ? reasoning_tag.size() : 0);

@@ -11,8 +11,8 @@ namespace zrun {
 // The ways to write a message that calls a tool and has no text.
 enum class NoContent { empty, null, absent };
 
-// The forms of messages that a template understands. Templates do not declare them, so they are found by
-// rendering small chats.
+// The message formats that a template understands. Templates do not declare them, so zrun finds them by
+// rendering small test chats.
 struct Conventions {
   bool needs_content_parts = false;
   bool knows_assistant = true;
@@ -31,11 +31,11 @@ struct Conventions {
   bool needs_nested_tools = false;
 
   std::string generation_prompt;
-  std::string between_calls;  // A token in it cannot be the one that ends a turn.
+  std::string between_calls;  // The text between two tool calls. No token in it can be the end-of-turn token.
   std::string closing;        // What follows the last answer of a chat.
 };
 
-// A chat template with the variables of a dataset. For any number of threads.
+// A chat template together with a dataset's template variables. Thread-safe.
 class ChatTemplate {
  public:
   ChatTemplate(const TemplateText& text, OrderedJson variables);
@@ -55,7 +55,7 @@ class ChatTemplate {
   Conventions conventions_;
 };
 
-// The length of the start that the texts share, without a word or tag that differs further on.
+// The length of the common prefix of two texts, without a word or tag that matches only in part.
 size_t shared_start(std::string_view expected, std::string_view text);
 
 }  // namespace zrun

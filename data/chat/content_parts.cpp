@@ -1,4 +1,4 @@
-#include "data/chat/content_parts.h"
+#include "data/chat/message.h"
 
 #include "core/text.h"
 #include "data/chat/tool_calls.h"

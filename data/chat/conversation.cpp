@@ -1,7 +1,7 @@
 #include "data/chat/conversation.h"
 
 #include "core/text.h"
-#include "data/chat/message_fitting.h"
+#include "data/chat/message.h"
 #include "data/chat/tool_calls.h"
 #include "data/columns.h"
 
@@ -12,7 +12,7 @@ class ChatRow {
  public:
   ChatRow(OrderedJson columns, const std::string& origin) : columns_(std::move(columns)), origin_(origin) {}
 
-  // The first column that has something, of `usual` unless one is `configured`. Null if there is none.
+  // Takes the `configured` column, or else the first non-empty one of `usual`. Returns null if there is none.
   OrderedJson take(const std::string& configured, std::span<const std::string_view> usual) {
     const std::array only{std::string_view(configured)};
     for (const std::string_view name : configured.empty() ? usual : only) {
@@ -52,10 +52,10 @@ class ChatRow {
  private:
   OrderedJson columns_;
   const std::string& origin_;
-  std::string last_name_;  // Of the column that was taken last.
+  std::string last_name_;  // The name of the column that was taken last.
 };
 
-// Calls that follow each other, or an answer's text, are one turn of the model.
+// Tool calls that follow another call or an answer's text are merged into that assistant turn.
 void append_message(std::vector<ChatMessage>& messages, ChatMessage next) {
   const bool continues = !messages.empty() && messages.back().role() == "assistant" && next.is_bare_call &&
                          next.has_calls() && !next.has_reasoning() && next.flag == messages.back().flag &&

@@ -16,12 +16,12 @@ struct Turn {
 // A row of chat data in the form that its template expects.
 struct Conversation {
   const ChatTemplate* chat_template = nullptr;
-  OrderedJson variables;    // The template's, with the row's messages and tools.
+  OrderedJson variables;    // The template's variables, including the row's messages and tools.
   std::vector<Turn> turns;  // One for each message.
   Findings findings;
 };
 
-// A row with tools takes `for_tools`. Throws an InputError that starts with `origin`.
+// A row with tools uses the template `for_tools`. Throws an InputError that starts with `origin`.
 Conversation read_conversation(OrderedJson columns, const std::string& origin, const DatasetSource& source,
                                const ChatTemplate& plain, const ChatTemplate& for_tools);
 

@@ -1,7 +1,7 @@
 #include "data/chat/encoder.h"
 
 #include "data/chat/chat_json.h"
-#include "data/chat/losses.h"
+#include "data/chat/omissions.h"
 
 namespace zrun {
 namespace {
@@ -62,7 +62,7 @@ EncodedRow ChatEncoder::encode(Conversation& conversation, Tokenizer& tokenizer)
   tokenizer.encode(rendered.text(), row.tokens);
   row.labels.assign(row.tokens.size(), ignored_label);
   if (std::ssize(row.tokens) <= limits_.longest_row || limits_.excess_length == ExcessLength::truncate) {
-    find_losses(conversation, rendered);
+    find_omissions(conversation, rendered);
     label_turns(conversation, rendered, stops_, limits_.longest_row, tokenizer, row);
   }
   std::ranges::move(conversation.findings, std::back_inserter(row.findings));

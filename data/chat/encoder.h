@@ -1,11 +1,11 @@
 #pragma once
 
-#include "data/chat/chat_model.h"
+#include "data/chat/templates.h"
 #include "data/chat/turn_labels.h"
 
 namespace zrun {
 
-// Renders and tokenizes a dataset's conversations, and finds the tokens to train. For any number of threads.
+// Renders and tokenizes a dataset's conversations, and finds the tokens to train. Thread-safe.
 class ChatEncoder {
  public:
   // `source` must outlive it.

@@ -1,7 +1,6 @@
 #include "data/chat/message.h"
 
 #include "core/text.h"
-#include "data/chat/content_parts.h"
 #include "data/chat/tool_calls.h"
 #include "data/columns.h"
 
@@ -66,7 +65,8 @@ std::optional<bool> MessageReader::take_flag(ChatMessage& message, const Ordered
     throw InputError("{}: {} must be true, false, 1 or 0, not {}", origin, in_quotes(key),
                      in_quotes(given[key].dump()));
   }
-  // These only ever leave an answer out: datasets also give weights to the turns that no tool trains.
+  // These keys can only exclude an answer from training, because datasets also put weights on untrained
+  // turns.
   for (const char* key : {"weight", "loss_weight", "train", "training", "loss"}) {
     if (!message.is_answer || !message.fields.contains(key)) continue;
     const std::optional<bool> flag = read_flag(message.fields[key]);

@@ -1,4 +1,4 @@
-#include "data/chat/message_fitting.h"
+#include "data/chat/message.h"
 
 #include <deque>
 

@@ -7,7 +7,7 @@
 
 namespace zrun {
 
-// Which turns' terminators are trained.
+// In which turns the EOS or end-of-turn token is trained.
 enum class TrainedEnds { turn, last, all, none };
 
 struct TemplateText {
@@ -17,22 +17,22 @@ struct TemplateText {
 
 // The keys of a dataset of `type: chat_template`, and the top-level ones that bear on it.
 struct ChatOptions {
-  std::optional<TemplateText> own_template;  // Else the tokenizer's.
+  std::optional<TemplateText> own_template;  // Overrides the tokenizer's template.
   std::string template_variables = "{}";     // JSON
-  // These are empty where the usual names are tried.
+  // Column names. If one is empty, the usual names are tried.
   std::string messages_field;
   std::string tools_field;
   std::string training_field;
-  // For a key that a template reads, the key that the rows' messages have.
+  // Maps a key that templates read to the key that the dataset's messages use.
   std::map<std::string, std::string> message_keys;
-  std::map<std::string, std::string> roles;  // For a role of the rows, that of the template.
+  std::map<std::string, std::string> roles;  // Maps the dataset's roles to the template's.
   std::vector<std::string> roles_to_train{"assistant"};
   TrainedEnds train_on_eos = TrainedEnds::turn;
   std::optional<TrainedEnds> train_on_eot;
   std::vector<std::string> eot_tokens;
   bool drops_system_message = false;
 
-  std::string describe() const;  // All of it.
+  std::string describe() const;  // Every member as text, for the token cache's stamp.
 };
 
 }  // namespace zrun

@@ -51,7 +51,7 @@ void RenderedChat::add_message(const OrderedJson& message, size_t index) {
   }
 }
 
-// False if it was known.
+// Returns false if the part was already recorded.
 bool RenderedChat::note_as_rendered(std::string_view part) {
   const auto after = rendered_.upper_bound(part.begin());
   if (after == rendered_.begin() || std::less{}(std::prev(after)->second, part.begin())) {

@@ -6,23 +6,23 @@
 
 namespace zrun {
 
-// A chat as its template writes it, with the place of each message's text.
+// A rendered chat, with the position of each message's text in it.
 class RenderedChat {
  public:
-  // A string of a message.
+  // One string value in a message.
   struct Source {
     std::string_view text;
     size_t message;
     std::string_view part;  // "content", "reasoning", "tool_calls", or another key.
-    bool is_turn_text;      // Other keys go into headers, if anywhere.
+    bool is_turn_text;      // False for keys that are rendered in a header or not at all.
   };
 
-  // A stretch of one message's text, in which only the template's own words come between.
+  // A range of the rendered text that comes from one message, interrupted only by the template's own text.
   struct Segment {
     size_t message;
     Range bytes;
-    Range room;  // From the text before it to the text after it.
-    // Where its end came from, which is the same in a rendering of the chat's start.
+    Range room;  // From the end of the previous segment to the start of the next.
+    // The source of the segment's end. It is the same when only a prefix of the chat is rendered.
     size_t last_source;
     size_t last_source_end;
   };
@@ -32,12 +32,12 @@ class RenderedChat {
 
   const std::string& text() const { return rendering_.text; }
   const std::vector<jinja::Piece>& marked() const { return rendering_.marked; }
-  // In the order of the text. What a template repeats counts where it comes first.
+  // In the order of the rendered text. If the template repeats a text, its first occurrence counts.
   const std::vector<Segment>& segments() const { return segments_; }
   const std::vector<size_t>& segments_of(size_t message) const { return segments_by_message_[message]; }
   std::span<const Source> sources_of(size_t message) const;
 
-  // The stretches of a source that are nowhere in the text.
+  // The parts of a source that the template did not render.
   std::vector<std::string_view> missing_from(const Source& source) const;
 
  private:
@@ -48,7 +48,7 @@ class RenderedChat {
 
   std::vector<Source> sources_;  // By message.
   jinja::Rendering rendering_;
-  std::map<const char*, const char*> rendered_;  // The ends of stretches of sources, by their starts.
+  std::map<const char*, const char*> rendered_;  // The rendered parts of the sources, from start to end.
   std::vector<Segment> segments_;
   std::vector<std::vector<size_t>> segments_by_message_;
 };

@@ -4,6 +4,7 @@
 
 #include "core/text_file.h"
 #include "data/tokenizer/tokenizer_config.h"
+#include "data/tokenizer/tokenizer_folder.h"
 
 namespace zrun {
 namespace {
@@ -47,7 +48,7 @@ std::map<std::string, TemplateText> read_template_files(const Path& model_folder
   if (local_files().exists(model_folder / chat_template_name)) {
     read("default", model_folder / chat_template_name);
   }
-  const Path others = model_folder / "additional_chat_templates";
+  const Path others = model_folder / named_templates_folder_name;
   if (!local_files().exists(others)) return found;
   for (const Path name : local_files().list(others)) {
     if (name.extension() == ".jinja" && !name.string().starts_with('.')) read(name.stem(), others / name);
@@ -68,7 +69,7 @@ TemplateText built_in_template(std::string_view name) {
 // without a default, the other places still give one.
 std::map<std::string, TemplateText> read_named_templates(const Path& model_folder) {
   std::map<std::string, TemplateText> found = read_template_files(model_folder);
-  for (const std::string_view name : {tokenizer_config_name, std::string_view("chat_template.json")}) {
+  for (const std::string_view name : {tokenizer_config_name, processor_template_name}) {
     if (!found.contains("default")) found.merge(read_template_key({model_folder}, name));
   }
   return found;
@@ -100,5 +101,11 @@ std::string ChatOptions::describe() const {
                      roles_to_train, static_cast<int>(train_on_eos),
                      static_cast<int>(train_on_eot.value_or(train_on_eos)), eot_tokens, drops_system_message);
 }
+
+ChatModel ChatModel::read(const Path& model_folder) {
+  return {TokenizerTemplates::read(model_folder), stop_token_ids({model_folder})};
+}
+
+std::string ChatModel::describe() const { return fmt::format("{} {}", templates.describe(), stop_ids); }
 
 }  // namespace zrun

@@ -1,11 +1,11 @@
 #pragma once
 
+#include "core/file_names.h"
 #include "core/json.h"
 #include "data/chat/options.h"
 
 namespace zrun {
 
-constexpr std::string_view chat_template_name = "chat_template.jinja";
 constexpr int64_t max_template_file_bytes = 1 * mebi;
 
 // "chatml" or "llama3".
@@ -14,14 +14,23 @@ TemplateText built_in_template(std::string_view name);
 // All chat templates of a folder's tokenizer, by name. Among them may be "default" and "tool_use".
 std::map<std::string, TemplateText> read_named_templates(const Path& model_folder);
 
-// What a model folder's tokenizer brings to a chat.
+// The chat templates and special tokens of a model's tokenizer.
 struct TokenizerTemplates {
   static TokenizerTemplates read(const Path& model_folder);
-  std::string describe() const;  // All of it.
+  std::string describe() const;  // Every member as text, for the token cache's stamp.
 
   std::optional<TemplateText> plain;
   std::optional<TemplateText> for_tools;
   std::map<std::string, std::string> special_tokens;  // By the names that templates know, such as bos_token.
+};
+
+// A model's chat templates and stop tokens.
+struct ChatModel {
+  static ChatModel read(const Path& model_folder);
+  std::string describe() const;  // Every member as text, for the token cache's stamp.
+
+  TokenizerTemplates templates;
+  std::vector<int32_t> stop_ids;  // The tokens at which generate() stops.
 };
 
 }  // namespace zrun

@@ -16,7 +16,7 @@ class TokenOffsets {
   int64_t token_at(int64_t offset);
   // The count of tokens that start before it.
   int64_t tokens_before(int64_t offset);
-  // Those that have any of the bytes, as in transformers' assistant mask.
+  // The tokens that overlap the bytes, as in transformers' assistant mask.
   Range tokens_of(Range bytes);
 
  private:
@@ -25,8 +25,7 @@ class TokenOffsets {
 
   std::string_view text_;
   Tokenizer& tokenizer_;
-  // A tokenizer may add spaces, drop them or normalize letters. These count in the text that the tokens
-  // spell.
+  // A tokenizer may add spaces, drop them or normalize letters, so these are offsets in the decoded text.
   std::vector<int64_t> token_ends_;
   bool is_spelled_verbatim_ = true;
   std::map<int64_t, int64_t> known_offsets_{{0, 0}};

@@ -5,7 +5,7 @@
 // Tool calls and their results, in the forms that datasets give them.
 namespace zrun {
 
-// For roles and types of content parts, in lower case.
+// These take a role or the type of a content part, in lower case.
 bool is_call_name(std::string_view name);
 bool is_result_name(std::string_view name);
 

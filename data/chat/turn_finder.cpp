@@ -25,7 +25,7 @@ std::vector<TurnFinder::Segment> TurnFinder::segments_of(size_t message) {
   return {empty};
 }
 
-// Empty messages lie in the same room, so they count too.
+// Empty messages fall into the same gap between segments, so their roles count too.
 std::string TurnFinder::roles_before(const Segment& segment) const {
   std::string roles;
   for (size_t earlier = segment.message; earlier-- > 0;) {
@@ -51,7 +51,7 @@ int64_t TurnFinder::prompt_end(const Segment& segment) {
   return std::min(end ? *end : search_generation_prompt(segment), segment.room.end);
 }
 
-// Nothing if the template refuses to end before this answer, or leaves out the message before it.
+// Returns nullopt if the template cannot render the chat up to this answer, or omits the message before it.
 std::optional<int64_t> TurnFinder::compare_with_prompt(const Segment& segment) {
   const ChatTemplate& chat_template = *conversation_.chat_template;
   OrderedJson variables = start_of_chat(conversation_.variables, segment.message);

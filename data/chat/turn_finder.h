@@ -13,7 +13,7 @@ class TurnFinder {
   // Both must outlive it.
   TurnFinder(const Conversation& conversation, const RenderedChat& rendered);
 
-  // The message's own. An empty answer gets an empty one, where its text would be.
+  // The segments of a message. An empty answer gets an empty segment where its text would be.
   std::vector<Segment> segments_of(size_t message);
 
   // The end of the generation prompt before an answer's first segment.

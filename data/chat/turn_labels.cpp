@@ -55,7 +55,7 @@ class TurnLabeller {
 
   bool is_space(int64_t at) const { return trim(tokenizer_.spelling(row_.tokens[at])).empty(); }
 
-  // Turns without text share their room with their neighbours.
+  // A turn without text has no segment, and shares the gap between its neighbours.
   bool is_empty_turn(size_t message) const { return rendered_.segments_of(message).empty(); }
 
   int64_t start_of_answer(const Segment& segment) {
@@ -103,7 +103,7 @@ class TurnLabeller {
     for (int64_t at = after.begin; at < after.end; ++at) {
       if (stops_.trained_ends(row_.tokens[at])) return at;
     }
-    // The data may spell the token itself.
+    // The message's own text may end in the stop token.
     if (!segment.bytes.empty() && after.begin > 0 && stops_.trained_ends(row_.tokens[after.begin - 1])) {
       return after.begin - 1;
     }
@@ -177,7 +177,7 @@ class TurnLabeller {
     return has_own_closer ? end - 1 : end;
   }
 
-  // Some templates end earlier turns with another token than the last. The others teach no stop.
+  // Some templates write a stop token only after the last turn, and end earlier turns with another token.
   void label_answer_without_stop(const Segment& segment, int64_t first, Range after) {
     const std::string closing = finder_.closing_when_last(segment);
     int64_t closer = end_of_answer(segment, closing, after);
@@ -209,7 +209,7 @@ class TurnLabeller {
             between_calls.find(tokenizer_.spelling(token)) == std::string::npos);
   }
 
-  // Empty if the text has none.
+  // Returns the stop token that appears in the text, or an empty string.
   std::string_view stop_spelled_in(std::string_view text) const {
     std::vector<int32_t> stops = stops_.end_of_turn;
     stops.push_back(stops_.eos);

@@ -12,7 +12,7 @@ struct StopTokens {
   StopTokens(const DatasetSource& source, std::span<const int32_t> model_stop_ids,
              const Tokenizer& tokenizer);
 
-  // Nothing for a token that is no stop token.
+  // Returns nullopt if the token is not a stop token.
   std::optional<TrainedEnds> trained_ends(int32_t token) const;
 
   int32_t eos;

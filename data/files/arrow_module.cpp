@@ -1,7 +1,6 @@
 #include "data/files/arrow_module.h"
 
 #include "core/error.h"
-#include "core/installation.h"
 #include "core/shared_library.h"
 
 namespace zrun {

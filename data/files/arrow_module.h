@@ -9,7 +9,7 @@ namespace zrun {
 enum class Codec { gzip, zstd, bzip2, lz4 };
 
 struct ColumnOptions {
-  std::function<bool(std::string_view)> is_used;  // Asked while the file is opened.
+  std::function<bool(std::string_view)> is_used;  // Only called while the file is being opened.
   int64_t max_row_bytes = 0;
 };
 
@@ -25,8 +25,8 @@ struct CsvRecord {
   size_t bytes = 0;         // With the line end.
 };
 
-// What Apache Arrow does for zrun. Arrow brings some forty libraries, so it lives in a module that only a run
-// with such a file loads. A file that cannot be read is an InputError.
+// zrun's interface to Apache Arrow. Arrow loads some forty libraries, so it lives in a module that is loaded
+// only when a file needs it. A file that cannot be read causes an InputError.
 class ArrowModule {
  public:
   virtual ~ArrowModule() = default;
@@ -38,7 +38,7 @@ class ArrowModule {
   virtual CsvRecord parse_csv_record(std::string_view text, char separator) const = 0;
 };
 
-// In a build without Arrow, this refuses `file`, which is one of `kind`.
+// Loads the module. A build without Arrow throws an InputError that names `file` and its `kind` instead.
 const ArrowModule& arrow_module(const Path& file, std::string_view kind);
 
 }  // namespace zrun

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "core/file_operations.h"
 #include "core/text.h"
 #include "data/columns.h"
 #include "data/files/arrow_module.h"
@@ -56,8 +57,6 @@ constexpr std::string_view download_advice = "download the file again, from the 
 
 // The first that matches counts.
 constexpr auto unusable_kinds = std::to_array<UnusableKind>({
-    {"version https://git-lfs.github.com/spec/", "a Git LFS pointer, not the data",
-     "run 'git lfs pull' in its repository, or download the file itself"},
     {"# xet version ", "a Xet pointer, not the data", "download the file itself, as with 'hf download'"},
     {"PK\x03\x04", "a zip archive", unpack_advice},
     {"7z\xbc\xaf\x27\x1c", "a 7z archive", unpack_advice},
@@ -232,6 +231,7 @@ void require_contents(const DatasetSource& source, const Path& file, FileFormat 
   const std::optional<Compression> compression = compression_of(open_byte_stream(file)->read(head_bytes));
   const std::string bytes = open_decompressed(file)->read(head_bytes);
   const std::string_view head = std::string_view(bytes).substr(bytes.starts_with("\xef\xbb\xbf") ? 3 : 0);
+  refuse_lfs_pointer(head, file);
   if (const std::optional<UnusableKind> kind = unusable_kind_of(head)) {
     throw InputError("{} is {}; {}", file.string(), kind->description, kind->advice);
   }

@@ -9,7 +9,8 @@ namespace zrun {
 // Throws an InputError that says what the file is, if it is plainly not of `format`.
 void require_contents(const DatasetSource& source, const Path& file, FileFormat format);
 
-// git-annex leaves such a link for a file that it has not fetched.
+// Throws an InputError for a dangling symbolic link, such as git-annex leaves for a file that it has not
+// fetched.
 void refuse_broken_link(const Path& file);
 
 // Decompresses the file if need be.

@@ -16,8 +16,8 @@ class CsvRecords {
   // Throws an InputError if the quotes of the record that peek() gave are not those of CSV.
   void require_valid(const CsvRecord& record) const;
 
-  std::string_view first_line();  // Of the next record, and at most its first kilobytes.
-  std::string origin() const;     // Of the next record.
+  std::string_view first_line();  // The next record's first line, cut to a few kilobytes.
+  std::string origin() const;     // The next record's file and line.
   const TextFile& file() const { return file_; }
 
  private:

@@ -1,4 +1,4 @@
-#include "data/files/csv_rows.h"
+#include "data/files/row_stream.h"
 
 #include <set>
 
@@ -83,8 +83,8 @@ class CsvRows final : public RowStream {
     return trimmed;
   }
 
-  // It is the one that splits the header into the most columns, with a used one among them. Excel also takes
-  // it from a first line "sep=;".
+  // Chooses the separator that splits the header into the most columns, at least one of which the dataset
+  // uses. As in Excel, a first line such as "sep=;" can also set it.
   void choose_separator(std::string_view candidates) {
     separator_ = candidates.front();
     const auto is_empty = [&](std::string_view line) {

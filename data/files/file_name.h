@@ -17,7 +17,8 @@ struct FileName {
   std::string compression;  // .gz, in lower case
 };
 
-// By `ds_type` or else by the name alone. Throws an InputError for a format that zrun does not read.
+// Returns the format from `ds_type`, or else from the name. Throws an InputError if zrun cannot read the
+// format.
 FileFormat declared_format(const DatasetSource& source, const Path& file);
 
 }  // namespace zrun

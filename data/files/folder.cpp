@@ -80,7 +80,7 @@ bool is_other_document(const std::string& path) {
                                              ".pdf", ".doc", ".docx", ".rtf", ".epub"});
 }
 
-// Whether the file is about the data, so that leaving it out loses no rows.
+// Whether the file only describes the data, so that leaving it out loses no rows.
 bool is_note(const std::string& path, const DatasetSource& source) {
   const FileName name(path);
   const std::string stem = to_lower_ascii(name.stem.filename().string());
@@ -155,7 +155,8 @@ void refuse_lost(const PathList& lost, std::string_view reason, const DatasetSou
       in_quotes(lost.front()), reason);
 }
 
-// Notes have no vote. As in the library, one that is named like the data, as README.txt among texts, is read.
+// Files that only describe the data do not count towards the commonest format. As in `datasets`, one that has
+// the data's extension, such as README.txt among text files, is still read.
 PathList of_commonest_format(const PathList& paths, const DatasetSource& source) {
   PathList voters = paths_where(paths, [&](const std::string& path) { return !is_note(path, source); });
   if (voters.empty()) voters = paths;
@@ -205,7 +206,8 @@ void require_all_shards(const PathList& paths, const DatasetSource& source) {
   for (const auto& [set, files] : sets) {
     if (std::ssize(files) >= set.second) continue;
     throw InputError(
-        "the dataset {} has {} of the {} files that the name {} counts; get the others, or list the files to "
+        "the dataset {} has {} of the {} files that the name {} implies; download the others, or list the "
+        "files to "
         "train "
         "on in the dataset's data_files",
         source.path, files.size(), set.second, in_quotes(files.front()));

@@ -6,8 +6,8 @@
 // Which files of a folder or a repository make up a split. Paths start inside it, and are sorted.
 namespace zrun {
 
-// By their names, as the `datasets` library finds them. Throws an InputError if there are none, or if rows
-// would be left out that belong to no other split.
+// Chooses a split's files by name, as the `datasets` library does. Throws an InputError if there are none, or
+// if a data file would be left out that belongs to no other split.
 std::vector<std::string> files_named_for(const DatasetSource& source, const std::vector<std::string>& paths,
                                          const Notify& notify);
 

@@ -1,4 +1,4 @@
-#include "data/files/json_rows.h"
+#include "data/files/row_stream.h"
 
 #include "core/json.h"
 #include "core/text.h"

@@ -9,8 +9,8 @@ namespace zrun {
 
 // A local folder or a repository.
 struct DatasetFolder {
-  std::vector<std::string> paths;                 // Sorted, from the folder on.
-  std::function<Path(const std::string&)> fetch;  // Where one of them can be read.
+  std::vector<std::string> paths;                 // Sorted, and relative to the folder.
+  std::function<Path(const std::string&)> fetch;  // Returns a local path for one of `paths`.
   Notify notify;
 
   bool has(const std::string& path) const { return std::ranges::binary_search(paths, path); }

@@ -167,7 +167,7 @@ Value function_raise_exception(const Call& call) {
 
 // SOURCE_DATE_EPOCH is read in UTC, so that it gives the same text on every machine.
 std::tm template_time() {
-  constexpr std::time_t last_second = 253'402'300'799;  // Of the year 9999.
+  constexpr std::time_t last_second = 253'402'300'799;  // The end of the year 9999.
   std::tm parts{};
   std::time_t seconds = std::time(nullptr);
   const char* const variable = std::getenv("SOURCE_DATE_EPOCH");

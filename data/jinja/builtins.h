@@ -15,7 +15,7 @@ struct Arguments {
 
 struct Call {
   Workspace& work;
-  Value subject;  // What is filtered, tested or called upon.
+  Value subject;  // The value that is filtered or tested, or whose method is called.
   const Arguments& arguments;
   std::array<const Value*, 4> bound{};  // In the order of the parameters.
 

@@ -80,7 +80,7 @@ Value filter_tojson(const Call& call) {
   return out.keep();
 }
 
-// Nothing if Python would not take the text for a number.
+// Returns nullopt if Python would not parse the text as a number.
 std::optional<Value> read_number(Workspace& work, std::string_view text, bool prefers_integer) {
   work.spend(text.size());
   const auto refuse_text = [&] { refuse_lacking("reading " + in_quotes(text) + " as a number"); };

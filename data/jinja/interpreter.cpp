@@ -10,8 +10,8 @@ struct Loop {
   const Statement& statement;
   Value source;  // A list or a range.
   size_t index = 0;
-  size_t tried = 0;           // Of the source's items, if there is a condition.
-  std::vector<Value> sieved;  // Those that met it.
+  size_t tried = 0;           // How many of the source's items have been tested, if the loop has a condition.
+  std::vector<Value> sieved;  // The items that met the condition.
 };
 
 namespace {

@@ -80,7 +80,7 @@ class Lexer {
   void advance_to(std::string_view tail) { advance(rest_.size() - tail.size()); }
   void skip_spaces() { advance_to(strip_spaces(rest_, Ends::left)); }
 
-  // A tag or the end follows these bytes.
+  // Reads the literal text that comes before the next tag or the end of the template.
   void read_text(size_t bytes) {
     std::string_view text = rest_.substr(0, bytes);
     if (peek(bytes + 2) == '-') {

@@ -83,7 +83,7 @@ Value repeat_sequence(Workspace& work, const Value& sequence, int64_t times) {
   return items_value(sequence.kind, items);
 }
 
-// Negative, zero or positive.
+// A three-way comparison: returns a negative number, zero or a positive number.
 int order_numbers(const Value& left, const Value& right) {
   if (left.is_integral() && right.is_integral()) {
     return left.integer < right.integer ? -1 : left.integer > right.integer;
@@ -123,7 +123,7 @@ bool have_equal_members(Workspace& work, const Value& left, const Value& right) 
   return true;
 }
 
-// The count of the values if none is equal.
+// Returns values.size() if none is equal.
 size_t index_among(Workspace& work, Values values, const Value& wanted) {
   size_t index = 0;
   while (index < values.size() && !are_equal(work, values[index], wanted)) ++index;

@@ -24,10 +24,10 @@ enum class Operator {
   not_in
 };
 
-// From add to join, which is ~.
+// Applies an arithmetic operator, from Operator::add to Operator::join (~).
 Value calculate(Workspace& work, Operator operation, const Value& left, const Value& right);
 
-// From equal to not_in.
+// Applies a comparison, from Operator::equal to Operator::not_in.
 bool relation_holds(Workspace& work, Operator relation, const Value& left, const Value& right);
 
 Value apply_sign(const Value& number, bool negates);
@@ -39,16 +39,16 @@ std::vector<size_t> sorted_order(Workspace& work, Values keys, bool descending);
 bool is_iterable(const Value& value);
 size_t length_of(Workspace& work, const Value& value);
 
-// What iteration gives. It uses a generator up.
+// The values that iterating yields. This exhausts a generator.
 Values elements_of(Workspace& work, const Value& value);
 
-// Of a list, a tuple or a range.
+// `sequence` must be a list, a tuple or a range.
 Value element_at(const Value& sequence, size_t index);
 
 void require_hashable(Workspace& work, const Value& key);
 const Value* find_entry(Workspace& work, const Value& dict, const Value& key);
 
-// From keys and values in turn. A repeated key keeps its first place and its last value.
+// `entries` alternates keys and values. A repeated key keeps its first position and its last value.
 Value make_dict(Workspace& work, Values entries);
 
 // A (key, value) tuple for each entry.

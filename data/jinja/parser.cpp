@@ -18,7 +18,7 @@ struct Infix {
 constexpr int comparison_precedence = 0;
 constexpr int highest_precedence = 4;
 
-// All group to the left, even **.
+// In Jinja, all of these are left-associative, even **.
 constexpr auto infixes = std::to_array<Infix>({
     {"==", 0, Operator::equal},
     {"!=", 0, Operator::unequal},

@@ -40,7 +40,7 @@ struct Expression {
   Value constant;
   std::vector<Expression> operands;
   std::vector<Operator> operators;    // One between each two operands.
-  std::vector<std::string> keywords;  // Of the last arguments.
+  std::vector<std::string> keywords;  // The names of the keyword arguments, which come last.
   std::vector<Value> constant_items;  // The keywords as values, or the items of a constant list or tuple.
   bool unpacks = false;               // The last argument of a call follows **.
   const Builtin* builtin = nullptr;
@@ -81,7 +81,7 @@ struct Statement {
   int line = 0;
   std::vector<Expression> expressions;
   std::vector<Block> blocks;
-  size_t parameters = 0;  // Of a macro.
+  size_t parameters = 0;  // A macro's number of parameters.
   size_t first_slot = 0;  // A loop's `loop`, or the start of the slots of a macro.
   size_t end_slot = 0;
 };
@@ -105,7 +105,7 @@ Block parse_template(std::string_view source);
 // Gives each name its slot and each filter its code. The tree must not move afterwards.
 void resolve_names(Program& program);
 
-// Jinja keeps some for itself.
+// Rejects the keyword arguments that Jinja reserves.
 inline void require_plain_keyword(std::string_view keyword, int line) {
   if (keyword == "_loop_vars" || keyword == "_block_vars" || keyword.find("__") != std::string_view::npos) {
     refuse_lacking("the keyword " + in_quotes(keyword), line);

@@ -77,7 +77,7 @@ size_t character_offset(Workspace& work, std::string_view text, size_t index) {
   return offset;
 }
 
-// Each try is paid for, since a search can take the product of the two lengths.
+// Each comparison is charged to the budget, because a search can take quadratic time.
 size_t find_text(Workspace& work, std::string_view text, std::string_view part, size_t from) {
   if (part.empty()) return from;
   for (;;) {

@@ -12,7 +12,7 @@ bool is_python_space(int32_t code_point);
 bool is_python_printable(int32_t code_point);
 std::string encode_utf8(int32_t code_point);
 
-// Of text that is not empty.
+// `text` must not be empty.
 std::string_view first_character(std::string_view text);
 std::string_view last_character(std::string_view text);
 

@@ -24,13 +24,13 @@ template <class... Args>
   throw Refusal(0, fmt::format(format, std::forward<Args>(args)...));
 }
 
-// For what Jinja may well accept.
+// Throws for a feature that Jinja may support but zrun does not.
 [[noreturn]] inline void refuse_lacking(std::string_view feature, int line = 0) {
   refuse_at(line, "zrun does not support {}; write the template without it, or use a pre-tokenized dataset",
             feature);
 }
 
-// For what Jinja refuses too.
+// Throws for a syntax error that Jinja also rejects.
 [[noreturn]] inline void refuse_syntax(int line, std::string_view cause) {
   refuse_at(line, "{}; correct the template", cause);
 }

@@ -32,7 +32,7 @@ enum class Kind : uint8_t {
   name_space,
   macro,
   function,
-  method,  // One that was named but not called.
+  method,  // A method that has been looked up but not called.
   loop,
 };
 
@@ -120,7 +120,7 @@ class Workspace {
   Value keep(Kind kind, Values items);
   Value keep_generator(Values items);
 
-  // Of two strings, lists or tuples. Adding to a result again and again takes linear time and memory.
+  // Joins two strings, lists or tuples. Appending to a result repeatedly takes linear time and memory.
   Value concatenate(const Value& left, const Value& right);
 
   // `text` must be a string of the variables.
@@ -150,7 +150,7 @@ class Workspace {
   PieceIndex marked_;
 };
 
-// Text that is paid for as it grows.
+// Builds text, and charges it to the render's budget as it grows.
 class Writer {
  public:
   explicit Writer(Workspace& work) : work_(work) {}

@@ -18,7 +18,8 @@ struct AddedToken {
   bool single_word = false;
   bool strips_left = false;
   bool strips_right = false;
-  bool stays_text = false;  // It still hides the tokens that overlap it.
+  // The token is tokenized as ordinary text, but still hides the added tokens that overlap it.
+  bool stays_text = false;
 };
 
 // Tokens that are found in the text before it is cut into words: the leftmost first, and there the longest.

@@ -55,7 +55,7 @@ struct alignas(64) BytePairEncoder::Workspace::Buffers {
 
   TokenChain tokens;
   MergeQueue candidates;
-  // A run's hash gives it one place, which it takes from any other.
+  // A direct-mapped cache: a run evicts any other run with the same slot.
   std::vector<RememberedRun> remembered = std::vector<RememberedRun>(most_remembered);
 };
 
@@ -72,7 +72,7 @@ BytePairEncoder::BytePairEncoder(const JsonFields& model, Letters letters)
     : letters_(letters),
       fuses_unknown_(model.flag_or("fuse_unk", false)),
       joined_pairs_(size_t{1} << letter_pair_hash_bits) {
-  constexpr std::string_view way_out = "zrun has plain BPE; use a pre-tokenized dataset";
+  constexpr std::string_view way_out = "zrun supports only plain BPE; use a pre-tokenized dataset";
   if (model.text_or("type", "BPE") != "BPE") model.refuse_unsupported("type", way_out);
   if (model.has("dropout") && model.required("dropout") != 0) model.refuse_unsupported("dropout", way_out);
   for (const std::string_view affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
@@ -120,7 +120,7 @@ void BytePairEncoder::read_fallbacks(const JsonFields& model) {
     } else if (letter_ids_.find(byte) == nullptr) {
       if (falls_back) {
         model.refuse_unsupported("byte_fallback",
-                                 "zrun has it only without ByteLevel; use a pre-tokenized dataset");
+                                 "zrun supports it only without ByteLevel; use a pre-tokenized dataset");
       }
       any_letter_can_end_a_run_ = false;
     }

@@ -25,7 +25,7 @@ class BytePairEncoder {
  public:
   enum class Letters { bytes, characters };
 
-  // One thread's buffers and remembered runs. A copy starts empty.
+  // One thread's buffers and its cache of merged runs. A copy starts empty.
   class Workspace {
    public:
     Workspace();

@@ -46,7 +46,7 @@ class MergeQueue {
     root_[place] = rank;
   }
 
-  // Of those with the least rank, the leftmost.
+  // Returns the leftmost merge among those with the lowest rank.
   std::optional<Merge> first() const {
     uint64_t least = pair_key(no_merge, 0);
     for (int32_t entry = 0; entry < root_entries_; ++entry) {

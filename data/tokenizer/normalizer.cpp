@@ -40,7 +40,7 @@ void append_normal_form(std::string_view text, utf8proc_option_t options, std::v
     first = last;
   }
 
-  characters.push_back(0);  // The UTF-8 is written in place, with a terminator.
+  characters.push_back(0);  // The UTF-8 is written in place, and ends with a NUL.
   const auto bytes = utf8proc_reencode(characters.data(), std::ssize(characters) - 1, options);
   expect(bytes >= 0, "characters that can be encoded");
   result.append(reinterpret_cast<const char*>(characters.data()), bytes);
@@ -95,7 +95,7 @@ Normalizer::Step Normalizer::parse_step(const JsonFields& fields) {
   }
   if (type != "NFC" && type != "NFD" && type != "NFKC" && type != "NFKD") {
     fields.refuse_unsupported(
-        "type", "zrun has NFC, NFD, NFKC, NFKD, Prepend and Replace; use a pre-tokenized dataset");
+        "type", "zrun supports NFC, NFD, NFKC, NFKD, Prepend and Replace; use a pre-tokenized dataset");
   }
   return UnicodeForm{UTF8PROC_STABLE | (type.ends_with('C') ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
                      (type[2] == 'K' ? UTF8PROC_COMPAT : 0)};

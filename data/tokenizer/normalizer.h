@@ -18,7 +18,7 @@ class Normalizer {
 
  private:
   struct UnicodeForm {
-    int options;  // Those of utf8proc.
+    int options;  // utf8proc's options.
   };
   struct Prepend {
     std::string text;

@@ -42,8 +42,8 @@ PreTokenizer::Split PreTokenizer::parse_split(const JsonFields& fields) {
             .matches = fields.flag_or("individual_digits", false) ? Matches::isolated : Matches::contiguous};
   }
   if (type != "Split") {
-    fields.refuse_unsupported("type",
-                              "zrun has ByteLevel, Metaspace, Split and Digits; use a pre-tokenized dataset");
+    fields.refuse_unsupported(
+        "type", "zrun supports ByteLevel, Metaspace, Split and Digits; use a pre-tokenized dataset");
   }
   const JsonFields pattern = fields.object("pattern");
   Split split{.regex = pattern.has("Regex")
@@ -56,7 +56,7 @@ PreTokenizer::Split PreTokenizer::parse_split(const JsonFields& fields) {
     split.matches = Matches::contiguous;
   } else if (behavior != "Isolated") {
     fields.refuse_unsupported("behavior",
-                              "zrun has Isolated, Removed and Contiguous; use a pre-tokenized dataset");
+                              "zrun supports Isolated, Removed and Contiguous; use a pre-tokenized dataset");
   }
   return split;
 }
@@ -72,7 +72,7 @@ PreTokenizer::Metaspace PreTokenizer::parse_metaspace(const JsonFields& fields, 
     // Which piece counts as first then depends on how the library maps normalized text back to the original.
     if (follows_normalizer) {
       fields.refuse_unsupported("prepend_scheme",
-                                "zrun has it only without a normalizer; use a pre-tokenized dataset");
+                                "zrun supports it only without a normalizer; use a pre-tokenized dataset");
     }
     metaspace.prepends = Prepends::first;
   } else if (scheme == "never") {

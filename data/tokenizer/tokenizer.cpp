@@ -132,8 +132,8 @@ void Tokenizer::Tables::read_post_processor(const JsonFields& fields) {
   for (const JsonFields& step : steps_of(fields, "post_processor", "processors")) {
     if (step.text("type") == "ByteLevel") continue;
     if (step.text("type") != "TemplateProcessing" || std::exchange(has_template, true)) {
-      step.refuse_unsupported("type",
-                              "zrun has ByteLevel and one TemplateProcessing; use a pre-tokenized dataset");
+      step.refuse_unsupported(
+          "type", "zrun supports ByteLevel and one TemplateProcessing; use a pre-tokenized dataset");
     }
     read_template(step);
   }

@@ -11,16 +11,16 @@ namespace zrun {
 
 struct TokenizerDefinition;
 
-// What a model folder says about its tokenizer, not yet parsed, because a cached dataset does not need that.
+// A model's tokenizer files. They are not parsed yet, because a cached dataset does not need that.
 struct TokenizerFiles {
   static TokenizerFiles read(const Path& model_folder);
   static TokenizerFiles of(const TokenizerDefinition& definition);
-  std::string sha256() const;  // Of all that decides the ids.
+  std::string sha256() const;  // A digest of everything that affects the token ids.
 
   Path path;
   std::string json;                    // With the tokens that only the folder's other files declare.
-  Json end_token;                      // Its text or its id; null if the folder names none.
-  bool splits_special_tokens = false;  // If so, they are not looked for in a text.
+  Json end_token;                      // The EOS token's text or id. Null if the folder names none.
+  bool splits_special_tokens = false;  // If true, special tokens in a text are tokenized as ordinary text.
 };
 
 // Gives the ids that the `tokenizers` library gives, for BPE on bytes or in the manner of SentencePiece.
@@ -33,7 +33,7 @@ class Tokenizer {
   // Appends the ids of valid UTF-8, without prefix() and suffix().
   void encode(std::string_view text, std::vector<int32_t>& ids);
 
-  // The same for the rest of a text after a cut, which gets no space put before it.
+  // Like encode(), for text that continues after a cut. No prefix space is added.
   void encode_after_cut(std::string_view text, std::vector<int32_t>& ids);
 
   // Whether a cut between characters at byte `offset` leaves the ids as they are. It is judged from

@@ -14,7 +14,7 @@ constexpr size_t most_named_tokens = 1024;
 
 TokenizerClass class_of(const Json& fields, const Json& model) {
   const Json model_type = model.value("model_type", Json());
-  // For these, transformers does not believe the files.
+  // For these model types, transformers ignores the class that the files name.
   if (model_type == "qwen2") return TokenizerClass::qwen2;
   if (model_type == "mistral" || model_type == "olmo2") return TokenizerClass::generic;
 
@@ -123,7 +123,7 @@ TokenizerConfig TokenizerConfig::read(const TokenizerFolder& folder, const Token
 
   Json declared = config.fields;
   if (!config.has_decoder()) declared.update(map);
-  // Any end token is better than none.
+  // Fall back to special_tokens_map.json, rather than have no EOS token.
   if (content_of(declared, "eos_token").is_null() && map.contains("eos_token")) {
     declared["eos_token"] = map["eos_token"];
   }

@@ -21,13 +21,13 @@ struct TokenizerConfig {
   std::optional<std::string> named_token(std::string_view name) const;
   void name_token(std::string_view name, const DeclaredToken& token);
   bool is_set(std::string_view key) const { return fields.value(key, Json()) == true; }
-  // If so, added_tokens.json and special_tokens_map.json do not count.
+  // If true, added_tokens.json and special_tokens_map.json are ignored.
   bool has_decoder() const { return fields.contains("added_tokens_decoder"); }
 
-  Json fields;  // Of tokenizer_config.json.
-  Json model;   // Of config.json.
+  Json fields;  // The contents of tokenizer_config.json.
+  Json model;   // The contents of config.json.
   TokenizerClass tokenizer_class = TokenizerClass::generic;
-  std::map<int64_t, DeclaredToken> numbered_tokens;  // By the id that is declared, which may not hold.
+  std::map<int64_t, DeclaredToken> numbered_tokens;  // By declared id, which may differ from the final one.
   std::vector<std::pair<std::string, DeclaredToken>> named_tokens;
   std::vector<DeclaredToken> extra_tokens;
   bool may_have_default_tokens = false;

@@ -12,8 +12,8 @@ struct TokenizerDefinition {
   // Whether `token` can become a named token without a change in the ids of any text.
   bool can_name(const std::string& token) const;
 
-  // By name, the files from which transformers 4 and 5 load this very tokenizer. They hold no chat template
-  // but the one that tokenizer_config.json had.
+  // Returns the files, by name, from which transformers 4 and 5 load exactly this tokenizer. The only chat
+  // template in them is the one that tokenizer_config.json already had.
   std::map<std::string, std::string> files_to_save() const;
 
   TokenizerJson json;

@@ -20,9 +20,7 @@ std::optional<std::string> TokenizerFolder::text(std::string_view name) const {
 
 Json TokenizerFolder::object(std::string_view name) const {
   Json value = parse_json(text(name).value_or("{}"), origin(name));
-  if (!value.is_object()) {
-    throw InputError("{}: expected a JSON object, not {}", origin(name), describe(value));
-  }
+  require_json_object(value, origin(name));
   return value;
 }
 

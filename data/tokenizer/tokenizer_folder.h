@@ -23,7 +23,7 @@ struct TokenizerFolder {
   const std::map<std::string, std::string>* texts = nullptr;  // By name. If set, the disk is not read.
 };
 
-// The size in a model's config, or the largest if it has none.
+// Returns the vocabulary size in a model's config, or the largest allowed size if it has none.
 int64_t vocabulary_of(const Json& config);
 
 // The ids at which generate() stops: those of generation_config.json, or without any there, of config.json.

@@ -11,13 +11,8 @@ namespace {
 constexpr auto small_parts =
     std::to_array<std::string_view>({"truncation", "padding", "added_tokens", "normalizer", "pre_tokenizer"});
 
-size_t closing_quote(std::string_view text, size_t opening) {
-  size_t at = opening + 1;
-  while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
-  return at;
-}
-
-// The texts of some members of a JSON object. It reads no further than the last of them, and checks nothing.
+// Returns the raw text of some members of a JSON object. It stops after the last of them, and validates
+// nothing.
 std::map<std::string_view, std::string_view> skim_members(std::string_view object,
                                                           std::span<const std::string_view> names) {
   std::map<std::string_view, std::string_view> members;
@@ -131,7 +126,7 @@ const Json& TokenizerJson::vocabulary() {
     const Json file = parse_json(text_, origin_);
     JsonFields(file, origin_)
         .object("model")
-        .refuse_unsupported("type", "zrun has plain BPE; use a pre-tokenized dataset");
+        .refuse_unsupported("type", "zrun supports only plain BPE; use a pre-tokenized dataset");
   }
   return *vocabulary_;
 }

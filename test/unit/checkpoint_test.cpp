@@ -112,9 +112,9 @@ TEST_CASE("no flipped bit reaches the state, and the message names its file", "[
 TEST_CASE("a manifest with a valid hash is refused if no save could have written it", "[checkpoint]") {
   proto::Manifest manifest = read_manifest(local_files(), source_path("test/fixtures/checkpoint-v1/bf16"));
   proto::FileRecord& file = *manifest.mutable_files(0);
-  const int fault = GENERATE(range(0, 11));
-  CAPTURE(fault);
-  switch (fault) {
+  const int defect = GENERATE(range(0, 11));
+  CAPTURE(defect);
+  switch (defect) {
     case 0: file.mutable_extents()->RemoveLast(); break;
     case 1: file.clear_extents(); break;
     case 2: *file.add_extents() = file.extents(0); break;
@@ -131,6 +131,30 @@ TEST_CASE("a manifest with a valid hash is refused if no save could have written
   }
   CHECK_THAT(refusal_of([&] { decode_manifest(encode_manifest(manifest), "m"); }),
              ContainsSubstring("impossible"));
+}
+
+TEST_CASE("a manifest of any released version is read, and is written in the current one", "[checkpoint]") {
+  const auto [sample, version] = GENERATE(table<std::string, uint32_t>(
+      {{"checkpoint-v1/bf16", 1}, {"checkpoint-v2/int8", 2}, {"checkpoint-v3-torch/checkpoint-3", 3}}));
+  const Path folder = source_path("test/fixtures") / sample;
+  proto::ManifestEnvelope envelope;
+  REQUIRE(envelope.ParseFromString(read_file(local_files(), folder / manifest_name, mebi)));
+  CHECK(envelope.format_version() == version);
+  CHECK(CheckpointReader(local_files(), folder).verify({}).empty());
+  REQUIRE(envelope.ParseFromString(encode_manifest(read_manifest(local_files(), folder))));
+  CHECK(envelope.format_version() == checkpoint_format_version);
+}
+
+TEST_CASE("every flipped bit of a new manifest is noticed, also in the unhashed version", "[checkpoint]") {
+  proto::Manifest manifest;
+  manifest.mutable_progress()->set_step(7);
+  const std::string intact = encode_manifest(manifest);
+  for (size_t bit = 0; bit < 8 * intact.size(); ++bit) {
+    CAPTURE(bit);
+    std::string damaged = intact;
+    damaged[bit / 8] = static_cast<char>(damaged[bit / 8] ^ (1 << (bit % 8)));
+    CHECK_THROWS_AS(decode_manifest(damaged, "m"), InputError);
+  }
 }
 
 TEST_CASE("a manifest from a later release asks for an upgrade", "[checkpoint]") {

@@ -1,5 +1,6 @@
 #include <random>
 
+#include "core/file_operations.h"
 #include "core/hash.h"
 #include "core/json.h"
 #include "core/progress_display.h"
@@ -7,10 +8,59 @@
 #include "core/text.h"
 #include "core/text_file.h"
 #include "test/support/checks.h"
+#include "test/support/failing_files.h"
 #include "test/support/scratch_folder.h"
+#include "test/support/volatile_files.h"
 
 namespace zrun::test {
 namespace {
+
+TEST_CASE("power loss leaves a published folder missing or complete", "[core]") {
+  const ScratchFolder root;
+  VolatileFiles files(root.path());
+  files.make_folders(root.path() / "staged");
+  for (const char* name : {"a", "b"}) write_file(files, root.path() / "staged" / name, name);
+  publish_folder(files, root.path() / "staged", root.path() / "result");
+  const VolatileFiles::Image complete{{"result/a", "a"}, {"result/b", "b"}};
+  const std::vector<VolatileFiles::Image> history = files.history();
+  for (const VolatileFiles::Image& image : history) {
+    CHECK((image == complete || (!image.contains("result/a") && !image.contains("result/b"))));
+  }
+  for (const VolatileFiles::Image& image : std::span(history).last(3)) CHECK(image == complete);
+}
+
+TEST_CASE("a folder that fails to be published stays where it was staged", "[core]") {
+  const ScratchFolder root;
+  local_files().make_folders(root.path() / "staged");
+  const int64_t operation = GENERATE(0, 1, 2);
+  FailingFiles files({operation, operation + 1});
+  CHECK_THROWS_AS(publish_folder(files, root.path() / "staged", root.path() / "result"), SystemError);
+  CHECK(files.list(root.path()) == std::vector<std::string>{"staged"});
+}
+
+TEST_CASE("a lack of disk space is refused with the numbers and a way out", "[core]") {
+  FailingFiles files;
+  files.claimed_free_bytes = 100;
+  CHECK_NOTHROW(require_space(files, "new/out", 100, "the export"));
+  CHECK_THROWS_WITH(require_space(files, "new/out", 101, "the export", "use another disk"),
+                    "the export needs 101 B, but the disk of new/out has 100 B free (1 B short); free "
+                    "some space, or use another disk");
+}
+
+TEST_CASE("a JSON list setting may be one value or absent, but nothing else", "[core]") {
+  const Json json = parse_json(R"({"one": 3, "two": [0, 9], "names": "q", "null": null, "object": {"a": 1},
+                                   "negative": [-1], "huge": [18446744073709551615], "nested": [[1]]})",
+                               "f");
+  const JsonFields fields(json, "f");
+  CHECK(fields.indices("one", 9) == std::vector<int64_t>{3});
+  CHECK(fields.indices("two", 9) == std::vector<int64_t>{0, 9});
+  CHECK(fields.texts("names") == std::vector<std::string>{"q"});
+  CHECK(fields.texts("null").empty());
+  CHECK(fields.indices("absent", 9).empty());
+  for (const char* key : {"two", "names", "object", "negative", "huge", "nested"}) {
+    CHECK_THAT(refusal_of([&] { fields.indices(key, 8); }), ContainsSubstring(in_quotes(key)));
+  }
+}
 
 TEST_CASE("bf16 rounds to nearest, ties to even, and keeps NaN", "[core]") {
   CHECK(widen(round_to_bf16(1 + 0x1p-8F)) == 1);

@@ -37,13 +37,13 @@ struct DataFixture {
 TEST_CASE("every epoch takes each training row once, in a new order, and never a validation row", "[data]") {
   const int64_t rows = GENERATE(2, 3, 16, 255, 256, 257, 5000);
   const SampleOrder order(rows, 0.1, 42, true);
-  CHECK(order.validation_rows() == ceil_div(rows, 10));
+  CHECK(order.validation_samples() == ceil_div(rows, 10));
   std::set<std::vector<int64_t>> distinct_orders;
   for (int64_t epoch = 0; epoch < 3; ++epoch) {
     std::vector<int64_t> taken(rows);
     for (int64_t i = 0; i < rows; ++i) {
-      taken[i] = i < order.training_rows() ? order.training_row(epoch, i)
-                                           : order.validation_row(i - order.training_rows());
+      taken[i] = i < order.training_samples() ? order.training_sample(epoch, i)
+                                              : order.validation_sample(i - order.training_samples());
     }
     distinct_orders.insert(taken);
     std::ranges::sort(taken);
@@ -54,7 +54,8 @@ TEST_CASE("every epoch takes each training row once, in a new order, and never a
 
 TEST_CASE("a shuffle puts each row first equally often", "[data]") {
   std::vector<int> firsts(7);
-  for (int64_t epoch = 0; epoch < 7000; ++epoch) ++firsts[SampleOrder(7, 0, 1, true).training_row(epoch, 0)];
+  for (int64_t epoch = 0; epoch < 7000; ++epoch)
+    ++firsts[SampleOrder(7, 0, 1, true).training_sample(epoch, 0)];
   for (const int count : firsts) CHECK_THAT(count, WithinAbs(1000, 120));
 }
 

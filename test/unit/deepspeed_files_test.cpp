@@ -195,7 +195,7 @@ void check_flips(FilesInMemory& files, const std::string& name, const std::vecto
     CAPTURE(name, bit);
     flip(files.contents[name], bit);
     std::string summary;
-    const std::string fault = refusal_of([&] {
+    const std::string defect = refusal_of([&] {
       const auto state = open_checkpoint(files, "run");
       const int shares = 1 + static_cast<int>(bit % 3);
       for (int share = 0; share < shares; ++share) {
@@ -206,7 +206,7 @@ void check_flips(FilesInMemory& files, const std::string& name, const std::vecto
       }
       summary = summary_of(*state);
     });
-    REQUIRE((fault.starts_with(name) || summary == sound));
+    REQUIRE((defect.starts_with(name) || summary == sound));
     flip(files.contents[name], bit);
   }
 }
@@ -340,7 +340,7 @@ TEST_CASE("an incomplete or mixed folder is refused, and the file named", "[deep
                ContainsSubstring("truncated"));
     CHECK_THAT(refusal_with(name, sound.at("later/global_step8/" + name)), ContainsSubstring(" at step"));
     CHECK_THAT(refusal_with(name, sound.at("larger/global_step7/" + name)),
-               ContainsSubstring("not of one checkpoint"));
+               ContainsSubstring("not from the same checkpoint"));
   }
   CHECK_THAT(refusal_with(shard_name(true, 3), sound.at("wider/global_step7/" + shard_name(true, 3))),
              ContainsSubstring("with 3 ranks"));

@@ -8,7 +8,7 @@
 namespace zrun::test {
 namespace {
 
-TEST_CASE("the saves that go up leave room for the model, and are spread over the run", "[saving]") {
+TEST_CASE("the uploaded saves leave room for the model, and are spread over the run", "[saving]") {
   constexpr int64_t checkpoint_bytes = 30;
   constexpr int64_t model_bytes = 10;
   std::mt19937 random(GENERATE(range(0, 200)));

@@ -95,7 +95,7 @@ TEST_CASE("cycles, deep nesting and shared values cost a pickle nothing", "[torc
   CHECK(&shared.root().at(0) == &shared.root().at(1));
 }
 
-TEST_CASE("a bad or enormous pickle is refused with its fault", "[torch_files]") {
+TEST_CASE("a bad or enormous pickle is refused with its defect", "[torch_files]") {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"", "early end"},
       {"X\xff\xff\xff\xffz", "early end"},
@@ -110,8 +110,8 @@ TEST_CASE("a bad or enormous pickle is refused with its fault", "[torch_files]")
       {"Nr\xff\xff\xff\x7f.", "memo index"},
       {std::string(max_pickle_values + 1, 'N'), "2,097,152 values"},
       {"N" + std::string(max_pickle_operations, '2'), "4,194,304 operations"}};
-  for (const auto& [bytes, fault] : cases) {
-    CHECK_THAT(refusal_to_parse(bytes), ContainsSubstring("x.pt") && ContainsSubstring(fault));
+  for (const auto& [bytes, defect] : cases) {
+    CHECK_THAT(refusal_to_parse(bytes), ContainsSubstring("x.pt") && ContainsSubstring(defect));
   }
 }
 

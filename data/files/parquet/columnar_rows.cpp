@@ -44,7 +44,7 @@ class BatchRows : public RowStream {
   // Null at the end.
   virtual std::shared_ptr<arrow::RecordBatch> next_batch() = 0;
 
-  // Returns the indices of the used ones.
+  // Returns the indices of the columns that the dataset uses.
   const std::vector<int>& choose_columns(const arrow::Schema& schema, const ColumnOptions& options) {
     for (const std::string& name : schema.field_names()) {
       if (options.is_used(name)) {
@@ -199,7 +199,7 @@ class ArrowRows final : public BatchRows {
 
   std::shared_ptr<arrow::io::MemoryMappedFile> file_;
   int64_t size_;
-  std::shared_ptr<arrow::Buffer> start_;  // Of the mapping.
+  std::shared_ptr<arrow::Buffer> start_;  // The start of the memory mapping.
   std::shared_ptr<arrow::RecordBatchReader> stream_;
   std::shared_ptr<arrow::ipc::RecordBatchFileReader> indexed_;
   int next_index_ = 0;

@@ -18,7 +18,7 @@ Value value_of(arrow::Result<Value> result) {
   return std::move(result).ValueUnsafe();
 }
 
-// Calls `read`, and blames the file for what Arrow finds wrong.
+// Calls `read`, and turns Arrow's errors into an InputError that names the file.
 template <class Read>
 auto reading(const Path& file, std::string_view format, const Read& read) {
   try {

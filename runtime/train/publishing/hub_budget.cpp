@@ -11,14 +11,14 @@ std::optional<int64_t> room_on_hub(const Config& config, const hub::Storage& sto
   return std::max<int64_t>(*limit - storage.used_bytes, 0);
 }
 
-// The Hub stores equal files once, so the model at the top costs nothing beside its checkpoint.
+// The Hub deduplicates files, so a model that is also inside a checkpoint takes no extra storage.
 StorageBudget::StorageBudget(const Config& config, int64_t checkpoint_bytes, int64_t model_bytes)
     : save_name_(config.publishes_checkpoints() ? "checkpoint" : "unfinished model"),
       save_bytes_(config.publishes_checkpoints() ? checkpoint_bytes : model_bytes),
       model_bytes_(model_bytes),
       most_kept_(config.publishing.hub_total_limit) {}
 
-// A save is freed only once its successor has arrived.
+// An old save is freed only after the next one has been uploaded, so one extra must fit.
 int64_t StorageBudget::needed_bytes(int64_t saves) const {
   if (most_kept_ && saves > *most_kept_) saves = *most_kept_ + 1;
   return (std::min(saves, (int64_t{1} << 62) / save_bytes_) * save_bytes_) + model_bytes_;
@@ -45,12 +45,12 @@ std::string StorageBudget::forecast(std::optional<int64_t> saves, std::optional<
     text = fmt::format("{} and the model take up to {}", format_count(*saves, save_name_),
                        format_bytes(needed_bytes(*saves)));
   }
-  if (!room_bytes) return text + "; the account's limit is not known, and hub_storage_limit sets it";
+  if (!room_bytes) return text + "; the account's storage limit is not known (set it with hub_storage_limit)";
   text += fmt::format("; the account has {} left", format_bytes(*room_bytes));
   if (*room_bytes < model_bytes_) return text + ", which is too little for the model";
   if (saves && needed_bytes(*saves) <= *room_bytes) return text;
   const int64_t affordable = affordable_saves(*room_bytes);
-  return text + fmt::format(", so at most {} will go up{}", format_count(affordable, save_name_),
+  return text + fmt::format(", so at most {} will be uploaded{}", format_count(affordable, save_name_),
                             affordable > 1 && !most_kept_ ? ", unless hub_total_limit frees older ones" : "");
 }
 

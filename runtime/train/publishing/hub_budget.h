@@ -15,21 +15,23 @@ class StorageBudget {
 
   int64_t save_bytes() const { return save_bytes_; }
   int64_t model_bytes() const { return model_bytes_; }
-  // The most at any time, with the model.
+  // The peak storage for this many saves and the final model.
   int64_t needed_bytes(int64_t saves) const;
   int64_t affordable_saves(int64_t room_bytes) const;
 
   struct Moment {
     int64_t step = 0;
-    int64_t sent_step = 0;  // Of the newest save on the Hub.
+    int64_t sent_step = 0;  // The step of the newest save on the Hub.
     int64_t total_steps = 0;
-    int64_t saves_left = 0;  // This one included.
-    int64_t saves_held = 0;  // On the Hub.
+    int64_t saves_left = 0;  // Including this save.
+    int64_t saves_held = 0;  // Saves that are on the Hub now.
   };
-  // If not all saves fit, those that do are spread over the rest of the run.
+  // Whether to upload this save. If not all saves fit, the uploads are spread evenly over the rest of the
+  // run.
   bool admits(const Moment& moment, int64_t room_bytes) const;
 
-  // One sentence. The number of saves may depend on data that has not been read.
+  // A sentence for the user about storage. `saves` is nullopt if it depends on data that has not been read
+  // yet.
   std::string forecast(std::optional<int64_t> saves, std::optional<int64_t> room_bytes) const;
 
  private:

@@ -73,7 +73,8 @@ std::string choose_latest(const hub::Snapshot& snapshot, const std::string& repo
     throw refuse(fmt::format("its {} is damaged, or from a later zrun", latest_pointer_name));
   }
 
-  // What the pointer does not know came after it, as when zupload finishes what a run could not.
+  // A checkpoint that the pointer does not list was uploaded later, for example by zupload after a failed
+  // upload.
   std::optional<std::pair<int64_t, std::string>> highest_later;
   for (const auto& [folder, manifest] : checkpoints) {
     if ((has_pointer && folder == named) || came_before(pointer, folder, manifest)) continue;

@@ -22,7 +22,7 @@ constexpr double not_finite = std::numeric_limits<double>::quiet_NaN();
 
 bool is_finite(const LossPoint& point) { return std::isfinite(point.loss); }
 
-// Means of consecutive entries. One is only a gap if none of its entries is finite.
+// Downsamples a series by averaging consecutive entries. A group without a finite entry becomes a gap.
 LossSeries thin(const LossSeries& series) {
   LossSeries means;
   const int64_t group = std::max<int64_t>(ceil_div(std::ssize(series), most_points), 1);
@@ -167,7 +167,7 @@ std::string draw_loss_curve(const LossSeries& training, const LossSeries& evalua
   Axis losses(least, most, std::max(std::abs(most), 1e-6) * 1e-4);
   losses.widen_to_ticks();
 
-  // The white ground keeps it readable on a dark page.
+  // The white background keeps the picture readable on a dark page.
   std::string svg = opening_tags();
   svg += draw_grid(steps, losses);
   double legend_x = left;

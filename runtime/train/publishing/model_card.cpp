@@ -94,7 +94,7 @@ bool holds_foreign_curve(FileSystem& files, const Path& folder) {
          !is_loss_curve(read_file(files, folder / loss_curve_name, 16 * mebi));
 }
 
-// It holds numbers and names of repositories, but no path and no other text of the user's.
+// The card is published, so it holds only numbers and repository names: no paths or other text from the user.
 ModelCard make_model_card(const Config& config, const Json& trainer_state) {
   const Json& history = hub::member(trainer_state, "log_history");
   const LossSeries training = read_losses(history, "loss");
@@ -111,7 +111,7 @@ ModelCard make_model_card(const Config& config, const Json& trainer_state) {
   return card;
 }
 
-// False, with nothing written, if the folder has any other README.md.
+// Writes nothing and returns false if the folder has a README.md that the user wrote or edited.
 bool save_model_card(FileSystem& files, const Path& folder, const ModelCard& card) {
   const Path readme = folder / readme_name;
   if (files.exists(readme) && !holds_unedited_card(files, folder)) return false;
@@ -138,7 +138,7 @@ std::optional<ModelCard> write_model_card(const Config& config, Feedback& feedba
   try {
     card = make_model_card(config, read_json_object(config.saving.output_dir / trainer_state_name, gibi));
     if (!save_model_card(local_files(), config.saving.output_dir, *card)) {
-      feedback.notify(note("{} stays, since it is not zrun's or has been edited{}",
+      feedback.notify(note("kept {}, because zrun did not write it or it has been edited{}",
                            printable_line((config.saving.output_dir / readme_name).string()),
                            config.publishing.hub_model_id.empty() ? "" : "; it is not uploaded"));
     }

@@ -19,11 +19,11 @@ bool is_unedited_card(std::string_view readme);
 // Makes and saves the card of the result in output_dir. A failure is only a warning: the result is safe.
 std::optional<ModelCard> write_model_card(const Config& config, Feedback& feedback);
 
-// For the model that `zrun merge` has written into `folder`.
+// Writes the card of the model that `zrun merge` has saved in `folder`.
 void write_merged_model_card(const Config& config, const Path& folder, Feedback& feedback);
 
-// As write_model_card, but only in place of an earlier run's unedited card, which would describe another
-// model. A curve whose card has been deleted is removed.
+// Like write_model_card, but only replaces an earlier run's unedited card, which would describe the wrong
+// model. A loss curve whose card has been deleted is removed.
 void refresh_model_card(const Config& config, Feedback& feedback);
 
 }  // namespace zrun

@@ -30,7 +30,7 @@ bool erase_local_paths(OrderedJson& fields, int depth) {
   return has_changed;
 }
 
-// Nothing if it holds none.
+// Returns nullopt if the JSON holds no local path.
 std::optional<std::string> without_local_paths(const std::string& text) {
   OrderedJson fields = OrderedJson::parse(text, nullptr, false);
   if (!erase_local_paths(fields, 0)) return std::nullopt;
@@ -43,7 +43,7 @@ void remove_local_paths(PublishedFiles& files) {
     if (!name.ends_with("config.json") || !local_files().exists(path)) continue;
     const std::string text = read_file(local_files(), path, gibi);
     const auto known = files.digests.find(name);
-    // The upload finds a damaged one, unless it is edited here.
+    // Leave a damaged file as it is, because editing it would hide the damage from the upload's check.
     if (known != files.digests.end() && known->second.sha256 != sha256(text)) continue;
     if (std::optional<std::string> edited = without_local_paths(text)) {
       files.edited[name] = std::move(*edited);
@@ -59,7 +59,7 @@ PublishedFiles listed_in_manifest(const Path& checkpoint) {
   return files;
 }
 
-// So that the copy on the Hub verifies.
+// Records the edited files in the manifest, so that the copy on the Hub passes verification.
 void update_manifest(PublishedFiles& files) {
   proto::Manifest manifest = read_manifest(local_files(), files.folder);
   for (proto::FileRecord& file : *manifest.mutable_files()) {
@@ -115,12 +115,14 @@ void PublishedFiles::add_to(hub::UploadRequest& request, const std::string& fold
 }
 
 bool is_result_file(std::string_view name) {
-  static const hub::Patterns foreign(
-      {"pytorch_model*.bin", "pytorch_model.bin.index.json", "adapter_model.bin", "consolidated*.safetensors",
-       "tf_model*.h5", "flax_model*.msgpack", "chat_template.json", "training_args.bin", "modeling_*.py",
-       "configuration_*.py", "tokenization_*.py", "tekken.json"});
-  // transformers would prefer such a template to the one that was trained with.
-  if (name.starts_with("additional_chat_templates/") && name.ends_with(".jinja")) return true;
+  static const hub::Patterns foreign({"pytorch_model*.bin", "pytorch_model.bin.index.json",
+                                      "adapter_model.bin", "consolidated*.safetensors", "tf_model*.h5",
+                                      "flax_model*.msgpack", "training_args.bin", "modeling_*.py",
+                                      "configuration_*.py", "tokenization_*.py"});
+  // transformers would prefer these to the tokenizer and the template that the run trained with.
+  if (name == processor_template_name || name == tekken_name) return true;
+  if (name.starts_with(fmt::format("{}/", named_templates_folder_name)) && name.ends_with(".jinja"))
+    return true;
   return name.find('/') == std::string_view::npos &&
          (is_model_file(name) || is_shard(name) || name == manifest_name || foreign.match(std::string(name)));
 }

@@ -10,12 +10,12 @@ struct PublishedFiles {
   static PublishedFiles of_model_in_checkpoint(const Path& checkpoint);
   static PublishedFiles of_model(const Path& output_dir);
 
-  // Makes them the files of an upload into `folder_in_repo`, which is empty for the top.
+  // Adds the files to a request that uploads into `folder_in_repo`, which is empty for the top level.
   void add_to(hub::UploadRequest& request, const std::string& folder_in_repo) const;
 
   Path folder;
   std::set<std::string> names;
-  // These two are by name.
+  // Both maps are keyed by file name. `edited` holds contents that are uploaded instead of the local file.
   std::map<std::string, std::string> edited;
   std::map<std::string, hub::KnownDigests> digests;
 };

@@ -2,7 +2,7 @@
 
 #include "checkpoint/model_files.h"
 #include "checkpoint/output_folder.h"
-#include "core/folder_notes.h"
+#include "core/file_names.h"
 #include "hub_upload/down/downloads.h"
 #include "runtime/train/publishing/hub_checkpoint.h"
 #include "runtime/train/publishing/latest_pointer.h"
@@ -19,7 +19,8 @@ bool holds_model(const hub::Listing& files) {
   });
 }
 
-// Runs that differ in anything log other losses.
+// Two logs are from the same run if their losses agree at all common steps, since any difference changes the
+// loss.
 bool are_of_one_run(const Json& one_state, const Json& other_state) {
   std::map<double, double> losses;
   for (const LossPoint& point : read_losses(hub::member(one_state, "log_history"), "loss")) {
@@ -35,15 +36,16 @@ bool are_of_one_run(const Json& one_state, const Json& other_state) {
   return has_common_step;
 }
 
-// In a commit of its own: the model may take hours, in which someone can write a README.md.
+// The card gets its own commit, because someone may edit README.md during the hours that the model's upload
+// takes.
 void upload_card(const RunRepository::Access& access, const ModelCard& card) {
   const std::string readme(readme_name);
   hub::UploadRequest request = access.target;
   const hub::Snapshot now =
       hub::take_snapshot(access.settings, request.repo(), request.revision, {readme_name}, access.observer);
   if (now.files.contains(readme) && !is_unedited_card(now.text(readme))) {
-    return access.observer.notify(
-        note("{} keeps its {}, which is not zrun's or has been edited", request.repo_name, readme));
+    return access.observer.notify(note("{} keeps its {}, because zrun did not write it or it has been edited",
+                                       request.repo_name, readme));
   }
   request.commit_message = "Upload the model card";
   request.texts[readme] = card.readme;
@@ -56,13 +58,14 @@ void upload_card(const RunRepository::Access& access, const ModelCard& card) {
 RunRepository::RunRepository(const Config& config, PublishedRun run)
     : config_(config), run_(std::move(run)), budget_(config, run_.checkpoint_bytes, run_.model_bytes) {}
 
-void RunRepository::require_overwrite(std::string_view obstacle, std::string_view other_way) const {
+void RunRepository::require_overwrite(std::string_view contents, std::string_view advice) const {
   if (config_.publishing.hub_overwrite) return;
   throw InputError("{} holds {}; {}choose another hub_model_id, or replace that with --hub_overwrite=true",
-                   config_.publishing.hub_model_id, obstacle, other_way);
+                   config_.publishing.hub_model_id, contents, advice);
 }
 
-// zupload and earlier releases leave no record, so the logs have to tell.
+// A repository that zupload or an earlier release filled has no run record, so compare the training logs
+// instead.
 bool RunRepository::continues_unrecorded_run(const Access& access, const hub::Snapshot& now) const {
   if (run_.resumed_log.empty()) return false;
   for (const auto& [folder, manifest] : list_checkpoints(now.files)) {
@@ -87,7 +90,7 @@ void RunRepository::remove_checkpoint(Draft& draft, const std::string& folder, b
   }
 }
 
-// `checkpoint_step` is that of a checkpoint which is to become the newest.
+// `checkpoint_step` is set if the commit adds a checkpoint, which will then be the newest.
 RunRepository::Draft RunRepository::begin_commit(const Access& access,
                                                  std::optional<int64_t> checkpoint_step) const {
   const hub::UploadRequest& target = access.target;
@@ -109,18 +112,19 @@ RunRepository::Draft RunRepository::begin_commit(const Access& access,
       last_kept_step = -1;
       draft.removed.emplace(latest_pointer_name);
     }
-    // Only now does the run take over a model at the top. What others put there later stays.
+    // A run takes over the top-level model files only at this point. Files that others add later are kept.
     const bool holds_model_at_top = holds_model(draft.now.files);
     if (!holds_model_at_top) record.model_files.clear();
     for (const auto& [path, file] : draft.now.files) {
       if (is_result_file(path) && (last_kept_step < 0 || holds_model_at_top)) record.model_files.insert(path);
     }
   }
-  const std::string_view going_on =
-      config_.resumes_from_hub() ? "" : "continue from there with --auto_resume_from_checkpoints=true, ";
+  const std::string_view resume_advice =
+      config_.resumes_from_hub() ? "" : "resume from there with --auto_resume_from_checkpoints=true, ";
   if (last_kept_step >= 0 && checkpoint_step && *checkpoint_step < reached) {
     require_overwrite(
-        fmt::format("this run up to step {}, which is beyond step {}", reached, *checkpoint_step), going_on);
+        fmt::format("this run up to step {}, which is beyond step {}", reached, *checkpoint_step),
+        resume_advice);
     last_kept_step = *checkpoint_step;
     record.model_step = 0;
   }
@@ -157,7 +161,7 @@ void RunRepository::commit_checkpoint(const Access& access, Draft draft, const P
   hub::UploadRequest request = access.target;
   request.commit_message = "Upload " + folder;
   PublishedFiles::of_checkpoint(checkpoint).add_to(request, folder);
-  remove_checkpoint(draft, folder, false);  // One of this step may be there, from more ranks.
+  remove_checkpoint(draft, folder, false);  // A run with more ranks may have saved this step.
 
   const bool keeps_all =
       config_.publishing.hub_strategy.value_or(HubStrategy::all_checkpoints) == HubStrategy::all_checkpoints;
@@ -188,7 +192,7 @@ void RunRepository::commit_model(const Access& access, Draft draft, const Publis
     const bool is_listed = record.model_files.contains(path);
     if (!joins_base && is_listed) draft.removed.insert(path);
     if (!joins_base && !is_listed && is_result_file(path) && !files.names.contains(path)) {
-      access.observer.notify(note("{} keeps {}, which is not of this run but may be loaded with its model",
+      access.observer.notify(note("{} keeps {}, which is not from this run but may be loaded with its model",
                                   config_.publishing.hub_model_id, printable_line(path)));
     }
     if (frees && is_listed && !file.sha256.empty()) record.superseded.insert(file.sha256);
@@ -198,7 +202,7 @@ void RunRepository::commit_model(const Access& access, Draft draft, const Publis
   commit(access, draft, std::move(request));
 }
 
-// The record lists them, so that after a kill the next commit is followed by another try.
+// The run record lists the superseded files, so if the job is killed here, the next commit tries again.
 void RunRepository::free_superseded(const Access& access) {
   if (!config_.publishing.hub_total_limit || to_free_.empty()) return;
   try {
@@ -232,7 +236,7 @@ std::string RunRepository::check(const Access& access) {
       begin_commit(access, config_.publishes_checkpoints() ? std::optional(run_.first_step) : std::nullopt);
   const std::optional<int64_t> room = ask_for_room(access);
   if (draft.record.model_step == run_.total_steps) return "the model is there already";
-  // Later on, what is in use may be this run's own model, from an upload that was not finished.
+  // After a resume, the storage in use may include this run's own partly uploaded model.
   if (run_.first_step == 0 && room && *room < budget_.model_bytes()) {
     throw InputError("{}; free some storage, or set the account's true limit with hub_storage_limit",
                      budget_.forecast(0, room));
@@ -242,7 +246,7 @@ std::string RunRepository::check(const Access& access) {
 
 bool RunRepository::admits(const Access& access, const Draft& draft, int64_t step, int64_t saves_left) {
   if (saves_left > 1 && !commits_.allows(hub::now_s())) {
-    access.observer.notify(note("some saves stay off the Hub, because of its limit on commits"));
+    access.observer.notify(note("some saves are not uploaded, to stay under the Hub's limit on commits"));
     return false;
   }
   const std::optional<int64_t> room = ask_for_room(access);
@@ -254,7 +258,8 @@ bool RunRepository::admits(const Access& access, const Draft& draft, int64_t ste
       .saves_left = saves_left,
       .saves_held = std::max<int64_t>(std::ssize(held), draft.record.model_step > 0 ? 1 : 0)};
   if (!room || budget_.admits(moment, *room)) return true;
-  access.observer.notify(note("some saves stay off the Hub, so that its storage has room for the model"));
+  access.observer.notify(
+      note("some saves are not uploaded, to leave storage on the Hub for the final model"));
   return false;
 }
 
@@ -266,7 +271,7 @@ std::string RunRepository::send_save(const Access& access, const Path& checkpoin
                            step > draft.record.model_step && step < run_.total_steps;
   if (!is_whole && !sends_model) return "";
   const bool is_new = !is_whole || !draft.record.checkpoint_steps.contains(step);
-  // For all that is known, a rolling checkpoint may follow every step.
+  // In the worst case, a rolling checkpoint follows every step.
   const bool is_rolling = local_files().exists(checkpoint / rolling_mark_name);
   const int64_t saves_left = 1 + (is_rolling ? run_.total_steps - step : saves_after(step));
   if (is_new && !admits(access, draft, step, is_last ? 1 : saves_left)) return "";

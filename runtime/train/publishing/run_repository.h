@@ -9,11 +9,11 @@
 
 namespace zrun {
 
-// The repository of hub_model_id, which holds the results of one run. Each call looks at it anew, and throws
-// an InputError if it holds what this run may not replace. One thread at a time may call it.
+// The hub_model_id repository, which holds the results of one run. Every call reads its current state, and
+// throws an InputError if it holds files that this run may not replace. Not thread-safe.
 class RunRepository {
  public:
-  // Of one attempt.
+  // What one upload attempt needs to reach the repository.
   struct Access {
     hub::HubSettings settings;
     hub::UploadRequest target;
@@ -22,16 +22,17 @@ class RunRepository {
 
   RunRepository(const Config& config, PublishedRun run);
 
-  // Before step 1. Returns the forecast of its storage.
+  // Checks the repository before step 1, and returns a sentence about the storage that the run will need.
   std::string check(const Access& access);
   bool knows_limit() const { return storage_ && room_on_hub(config_, *storage_); }
 
-  // These return the address of the result. The first returns nothing if the Hub's limits leave the save out.
+  // Both return the address of the upload. send_save returns an empty string if it skips the save because of
+  // the Hub's limits on storage or commits.
   std::string send_save(const Access& access, const Path& checkpoint, bool is_last);
   std::string send_model(const Access& access, const std::optional<ModelCard>& card);
 
  private:
-  // The repository now, and the changes that the next commit makes beside adding a result.
+  // The repository's current state, and the changes that the next commit makes besides adding files.
   struct Draft {
     hub::Snapshot now;
     RunRecord record;
@@ -40,7 +41,7 @@ class RunRepository {
 
   Draft begin_commit(const Access& access, std::optional<int64_t> checkpoint_step) const;
   bool continues_unrecorded_run(const Access& access, const hub::Snapshot& now) const;
-  void require_overwrite(std::string_view obstacle, std::string_view other_way) const;
+  void require_overwrite(std::string_view contents, std::string_view advice) const;
   void remove_checkpoint(Draft& draft, const std::string& folder, bool frees) const;
   void commit(const Access& access, const Draft& draft, hub::UploadRequest request);
   void commit_checkpoint(const Access& access, Draft draft, const Path& checkpoint, int64_t step);

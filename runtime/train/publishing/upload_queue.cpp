@@ -49,26 +49,26 @@ UploadQueue::UploadQueue(Priority priority)
         work(stop);
       }) {}
 
-void UploadQueue::offer(Parcel parcel) {
+void UploadQueue::offer(UploadJob job) {
   const Lock lock(mutex_);
-  if (waiting_ && waiting_->name != parcel.name) {
-    news_.push_back(fmt::format("skipped the upload of {}, since {} is newer", waiting_->name, parcel.name));
+  if (waiting_ && waiting_->name != job.name) {
+    messages_.push_back(fmt::format("skipped the upload of {}, since {} is newer", waiting_->name, job.name));
   }
-  waiting_ = std::move(parcel);
+  waiting_ = std::move(job);
   changed_.notify_all();
 }
 
 bool UploadQueue::holds(const Path& folder) const {
   const Lock lock(mutex_);
-  return (turn_ && is_same_path(turn_->parcel.folder, folder)) ||
+  return (active_ && is_same_path(active_->job.folder, folder)) ||
          (waiting_ && is_same_path(waiting_->folder, folder));
 }
 
-// The others are about single files and retries, and would crowd the training log.
+// Other messages are about single files and retries, and would crowd the training log.
 void UploadQueue::pass_on(const Message& message) {
   if (message.level == Level::info) return;
   const Lock lock(mutex_);
-  if (said_.insert(message.text).second) news_.push_back(message);
+  if (shown_.insert(message.text).second) messages_.push_back(message);
 }
 
 void UploadQueue::report_failure(std::string_view what) {
@@ -78,12 +78,12 @@ void UploadQueue::report_failure(std::string_view what) {
 
 void UploadQueue::announce_failure(std::string_view what) {
   if (std::exchange(is_failing_, true)) return;
-  news_.push_back(warning("uploads are failing, and will be tried again: {}", printable_line(what)));
+  messages_.push_back(warning("uploads are failing, and will be tried again: {}", printable_line(what)));
 }
 
-std::vector<Message> UploadQueue::take_news() {
+std::vector<Message> UploadQueue::take_messages() {
   const Lock lock(mutex_);
-  return std::exchange(news_, {});
+  return std::exchange(messages_, {});
 }
 
 void UploadQueue::work(const hub::Stop& stop) {
@@ -91,32 +91,32 @@ void UploadQueue::work(const hub::Stop& stop) {
   while (changed_.wait(lock, stop, [&] { return waiting_.has_value(); }) && !stop.stop_requested()) {
     damage_.reset();
     const double now_s = hub::now_s();
-    Turn& turn = turn_.emplace(Turn{
-        .parcel = std::exchange(waiting_, {}).value_or(Parcel{}), .started_s = now_s, .advanced_s = now_s});
-    take_turn(turn, lock, stop);
-    turn_.reset();
+    ActiveUpload& upload = active_.emplace(ActiveUpload{
+        .job = std::exchange(waiting_, {}).value_or(UploadJob{}), .started_s = now_s, .advanced_s = now_s});
+    run_upload(upload, lock, stop);
+    active_.reset();
     changed_.notify_all();
   }
 }
 
-void UploadQueue::take_turn(Turn& turn, Lock& lock, const hub::Stop& stop) {
+void UploadQueue::run_upload(ActiveUpload& upload, Lock& lock, const hub::Stop& stop) {
   for (;;) {
-    while (hub::now_s() < next_attempt_s_ && !gives_way(turn) && !stop.stop_requested()) {
+    while (hub::now_s() < next_attempt_s_ && !should_abandon(upload) && !stop.stop_requested()) {
       changed_.wait_for(lock, 100ms);
     }
     if (stop.stop_requested()) return;
-    if (gives_way(turn)) break;
+    if (should_abandon(upload)) break;
     lock.unlock();
-    const bool is_over = attempt(turn, stop);
+    const bool is_over = attempt(upload, stop);
     lock.lock();
     if (is_over) return;
   }
-  news_.push_back(fmt::format("skipped the upload of {}, since it is failing and a newer one is there",
-                              turn.parcel.name));
+  messages_.push_back(fmt::format(
+      "skipped the upload of {}, since it keeps failing and a newer checkpoint exists", upload.job.name));
 }
 
-// Whether the parcel has arrived, or never will.
-bool UploadQueue::attempt(Turn& turn, const hub::Stop& stop) {
+// Returns true if the job is finished: it was uploaded, or it is damaged and can never be.
+bool UploadQueue::attempt(ActiveUpload& upload, const hub::Stop& stop) {
   std::stop_source abandon;
   const std::stop_callback link(stop, [&] { abandon.request_stop(); });
   const hub::Observer observer{.notify = [&](const Message& message) { pass_on(message); },
@@ -124,87 +124,88 @@ bool UploadQueue::attempt(Turn& turn, const hub::Stop& stop) {
                                    [&](const TransferProgress& progress) {
                                      const Lock lock(mutex_);
                                      if (abandon.stop_requested()) return;
-                                     note_progress(turn, progress);
-                                     if (gives_way(turn)) abandon.request_stop();
+                                     note_progress(upload, progress);
+                                     if (should_abandon(upload)) abandon.request_stop();
                                    },
                                .stop = abandon.get_token()};
   try {
-    const std::string url = turn.parcel.send(observer);
+    const std::string url = upload.job.send(observer);
     const Lock lock(mutex_);
-    if (std::exchange(is_failing_, false)) news_.emplace_back("uploads work again");
+    if (std::exchange(is_failing_, false)) messages_.emplace_back("uploads work again");
     if (!url.empty()) {
-      news_.push_back(fmt::format("uploaded {} to {}", turn.parcel.name, printable_line(url)));
+      messages_.push_back(fmt::format("uploaded {} to {}", upload.job.name, printable_line(url)));
     }
     pause_s_ = 0;
     return true;
   } catch (const hub::DamagedFile& damage) {
     const Lock lock(mutex_);
-    damage_ = SystemError("{} was not uploaded, because {}; check the disk", turn.parcel.name, damage.what());
-    news_.push_back(warning("{}", printable_line(damage_->what())));
+    damage_ = SystemError("{} was not uploaded, because {}; check the disk", upload.job.name, damage.what());
+    messages_.push_back(warning("{}", printable_line(damage_->what())));
     return true;
   } catch (const std::exception& exception) {
     const Lock lock(mutex_);
-    if (!abandon.stop_requested()) note_failure(turn, as_error(exception));
+    if (!abandon.stop_requested()) note_failure(upload, as_error(exception));
     pause_s_ = std::clamp(2 * pause_s_, first_pause_s, longest_pause_s);
     next_attempt_s_ = hub::now_s() + pause_s_;
     return false;
   }
 }
 
-void UploadQueue::note_progress(Turn& turn, const TransferProgress& progress) {
-  turn.progress = progress;
-  if (progress.total.done_bytes > turn.most_done_bytes) {
-    turn.most_done_bytes = progress.total.done_bytes;
-    turn.advanced_s = hub::now_s();
-    turn.stuck_since_s.reset();
+void UploadQueue::note_progress(ActiveUpload& upload, const TransferProgress& progress) {
+  upload.progress = progress;
+  if (progress.total.done_bytes > upload.most_done_bytes) {
+    upload.most_done_bytes = progress.total.done_bytes;
+    upload.advanced_s = hub::now_s();
+    upload.stuck_since_s.reset();
   }
-  turn.failure.reset();
-  if (!progress.trouble.empty()) note_failure(turn, Error(ExitStatus::try_again, progress.trouble));
+  upload.failure.reset();
+  if (!progress.trouble.empty()) note_failure(upload, Error(ExitStatus::try_again, progress.trouble));
 }
 
-void UploadQueue::note_failure(Turn& turn, const Error& error) {
-  turn.failure = error;
-  turn.stuck_since_s = turn.stuck_since_s.value_or(hub::now_s());
+void UploadQueue::note_failure(ActiveUpload& upload, const Error& error) {
+  upload.failure = error;
+  upload.stuck_since_s = upload.stuck_since_s.value_or(hub::now_s());
   announce_failure(error.what());
 }
 
-// A failure may last as long as the work that it would waste, or one hiccup could undo hours on a slow link.
-bool UploadQueue::gives_way(const Turn& turn) const {
+// Whether to abandon a failing upload for a newer one. It may fail for as long as it had been making
+// progress, up to a limit, so that a brief outage does not discard hours of work on a slow link.
+bool UploadQueue::should_abandon(const ActiveUpload& upload) const {
   if (!waiting_) return false;
-  if (!turn.stuck_since_s) return turn.progress.total.phase.empty() && is_failing_;  // It has not begun.
-  const double grace_s = std::min(turn.advanced_s - turn.started_s, longest_grace_s);
-  return turn.failure && hub::now_s() - *turn.stuck_since_s >= grace_s;
+  if (!upload.stuck_since_s) return upload.progress.total.phase.empty() && is_failing_;  // It has not begun.
+  const double grace_s = std::min(upload.advanced_s - upload.started_s, longest_grace_s);
+  return upload.failure && hub::now_s() - *upload.stuck_since_s >= grace_s;
 }
 
 std::optional<Error> UploadQueue::drain(Feedback& feedback, const std::function<bool()>& cancelled,
-                                        double patience_s) {
+                                        double timeout_s) {
   const hub::Observer shown = hub::display_observer(feedback);
   const double started_s = hub::now_s();
-  std::optional<Error> obstacle;
+  std::optional<Error> error;
   Lock lock(mutex_);
-  // Only an attempt from now on is a reason to give up.
+  // Retry at once. Earlier failures are no reason to give up.
   pause_s_ = next_attempt_s_ = 0;
-  if (turn_ && !waiting_) turn_->failure.reset();
-  while (!obstacle && (turn_ || waiting_)) {
-    const TransferProgress progress = turn_ ? turn_->progress : TransferProgress{};
+  if (active_ && !waiting_) active_->failure.reset();
+  while (!error && (active_ || waiting_)) {
+    const TransferProgress progress = active_ ? active_->progress : TransferProgress{};
     lock.unlock();
-    for (const Message& message : take_news()) feedback.notify(message);
+    for (const Message& message : take_messages()) feedback.notify(message);
     if (!progress.total.phase.empty()) shown.progress(progress);
-    if (cancelled()) obstacle = Error(ExitStatus::try_again, "the upload was interrupted");
+    if (cancelled()) error = Error(ExitStatus::try_again, "the upload was interrupted");
     lock.lock();
-    if (!obstacle && turn_ && turn_->failure) {
-      const double stuck_s = hub::now_s() - std::max(turn_->stuck_since_s.value_or(0), started_s);
-      const bool is_refused = turn_->failure->status() != ExitStatus::try_again && !waiting_;
-      if (is_refused || (stuck_s >= patience_s && !gives_way(*turn_))) obstacle = turn_->failure;
+    if (!error && active_ && active_->failure) {
+      const double stuck_s = hub::now_s() - std::max(active_->stuck_since_s.value_or(0), started_s);
+      const bool is_refused = active_->failure->status() != ExitStatus::try_again && !waiting_;
+      if (is_refused || (stuck_s >= timeout_s && !should_abandon(*active_))) error = active_->failure;
     }
-    if (!obstacle) changed_.wait_for(lock, 100ms);
+    if (!error) changed_.wait_for(lock, 100ms);
   }
-  if (!turn_ && !waiting_) obstacle = damage_;
+  if (!active_ && !waiting_) error = damage_;
   lock.unlock();
-  if (obstacle) thread_ = {};
-  for (const Message& message : take_news()) feedback.notify(message);
+  if (error) thread_ = {};
+  for (const Message& message : take_messages()) feedback.notify(message);
   feedback.progress.clear();
-  return obstacle;
+  return error;
 }
 
 }  // namespace zrun

@@ -9,66 +9,66 @@
 
 namespace zrun {
 
-struct Parcel {
+struct UploadJob {
   Path folder;
   std::string name;  // For messages.
-  // One attempt, which goes on from the last. Returns the address of the result, or nothing if it has chosen
-  // to send nothing.
+  // Makes one attempt, resuming any earlier one. Returns the address of the upload, or an empty string if it
+  // chose to upload nothing.
   std::function<std::string(const hub::Observer&)> send;
 };
 
-// Sends one parcel at a time on a thread of its own, again and again if need be. A newer parcel replaces one
-// that is waiting or failing. Any thread may call it.
+// Runs one upload at a time on a background thread, and retries it until it succeeds. A newer job replaces
+// one that is waiting or keeps failing. Thread-safe.
 class UploadQueue {
  public:
   enum class Priority { low, normal };
 
   explicit UploadQueue(Priority priority);
 
-  void offer(Parcel parcel);
+  void offer(UploadJob job);
   bool holds(const Path& folder) const;
 
-  // Makes news of an upload's message, if it is a warning or a note, and new.
+  // Queues an upload's note or warning for the user, unless it has been shown before.
   void pass_on(const Message& message);
-  // Says so, unless uploads are known to be failing already.
+  // Queues a warning that uploads are failing, once for each outage.
   void report_failure(std::string_view what);
-  std::vector<Message> take_news();
+  std::vector<Message> take_messages();
 
-  // Waits for the newest parcel, and returns what kept it from arriving: a refusal, `cancelled`, or failures
-  // for `patience_s` on end. After that, the queue sends nothing more.
-  std::optional<Error> drain(Feedback& feedback, const std::function<bool()>& cancelled, double patience_s);
+  // Waits until the newest job is uploaded, or returns the error that prevented it: a refusal by the Hub, a
+  // cancellation, or continuous failures for `timeout_s`. After an error, the queue uploads nothing more.
+  std::optional<Error> drain(Feedback& feedback, const std::function<bool()>& cancelled, double timeout_s);
 
  private:
-  struct Turn {
-    Parcel parcel;
+  struct ActiveUpload {
+    UploadJob job;
     double started_s = 0;
-    double advanced_s = 0;  // When it last got further than ever before.
+    double advanced_s = 0;  // When the upload last made progress.
     int64_t most_done_bytes = 0;
-    std::optional<double> stuck_since_s;  // The first failure since then.
-    std::optional<Error> failure;         // Absent while it works.
+    std::optional<double> stuck_since_s;  // The time of the first failure after that.
+    std::optional<Error> failure;         // Empty while the upload is working.
     TransferProgress progress;
   };
   using Lock = std::unique_lock<std::mutex>;
 
   void work(const hub::Stop& stop);
-  void take_turn(Turn& turn, Lock& lock, const hub::Stop& stop);
-  bool attempt(Turn& turn, const hub::Stop& stop);
-  void note_progress(Turn& turn, const TransferProgress& progress);
-  void note_failure(Turn& turn, const Error& error);
+  void run_upload(ActiveUpload& upload, Lock& lock, const hub::Stop& stop);
+  bool attempt(ActiveUpload& upload, const hub::Stop& stop);
+  void note_progress(ActiveUpload& upload, const TransferProgress& progress);
+  void note_failure(ActiveUpload& upload, const Error& error);
   void announce_failure(std::string_view what);
-  bool gives_way(const Turn& turn) const;
+  bool should_abandon(const ActiveUpload& upload) const;
 
   mutable std::mutex mutex_;
   std::condition_variable_any changed_;
-  std::optional<Turn> turn_;
-  std::optional<Parcel> waiting_;
-  std::optional<Error> damage_;  // Of the parcel whose turn was last.
+  std::optional<ActiveUpload> active_;
+  std::optional<UploadJob> waiting_;
+  std::optional<Error> damage_;  // Set if the last job had a damaged file.
   bool is_failing_ = false;
-  // They outlast a turn, so that frequent checkpoints do not hammer a Hub that is down.
+  // The backoff carries over between jobs, so that frequent checkpoints do not hammer a Hub that is down.
   double pause_s_ = 0;
   double next_attempt_s_ = 0;
-  std::vector<Message> news_;
-  std::set<std::string> said_;
+  std::vector<Message> messages_;
+  std::set<std::string> shown_;
   std::jthread thread_;  // Last, so that it ends first.
 };
 

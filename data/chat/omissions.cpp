@@ -1,4 +1,4 @@
-#include "data/chat/losses.h"
+#include "data/chat/omissions.h"
 
 #include "core/text.h"
 #include "data/jinja/python_text.h"
@@ -52,9 +52,9 @@ Parts lost_parts(const RenderedChat& rendered, size_t message, const ChatTemplat
   return lost;
 }
 
-class LossFinder {
+class OmissionFinder {
  public:
-  LossFinder(Conversation& conversation, const RenderedChat& rendered)
+  OmissionFinder(Conversation& conversation, const RenderedChat& rendered)
       : conversation_(conversation), rendered_(rendered) {}
 
   void check(size_t message) {
@@ -92,7 +92,7 @@ class LossFinder {
     return metadata_keys_->contains(key);
   }
 
-  // Returns whether one of them is a loss.
+  // Returns whether any of the keys holds text that would be omitted.
   bool check_other_keys(size_t message, bool is_empty) {
     std::map<std::string_view, bool> is_used;
     for (const RenderedChat::Source& source : rendered_.sources_of(message)) {
@@ -103,9 +103,9 @@ class LossFinder {
     bool has_loss = false;
     for (const auto& [key, used] : is_used) {
       if (used) continue;
-      const bool is_loss = is_empty && !is_metadata(key);
-      report(is_loss ? Finding::Kind::lost_key : Finding::Kind::ignored_key, key);
-      has_loss |= is_loss;
+      const bool is_omission = is_empty && !is_metadata(key);
+      report(is_omission ? Finding::Kind::lost_key : Finding::Kind::ignored_key, key);
+      has_loss |= is_omission;
     }
     return has_loss;
   }
@@ -119,7 +119,7 @@ class LossFinder {
                                                                     : Finding::Kind::untrained_part;
   }
 
-  // Each render takes time in line with the chat, so one turn of each sort answers for the others.
+  // Rendering takes time proportional to the chat's length, so only one turn of each kind is tested.
   bool keeps_when_last(size_t message, std::string_view part) {
     if (message + 1 == conversation_.turns.size()) return false;
     const bool has_calls = conversation_.variables["messages"][message].contains("tool_calls");
@@ -143,8 +143,8 @@ class LossFinder {
 
 }  // namespace
 
-void find_losses(Conversation& conversation, const RenderedChat& rendered) {
-  LossFinder finder(conversation, rendered);
+void find_omissions(Conversation& conversation, const RenderedChat& rendered) {
+  OmissionFinder finder(conversation, rendered);
   for (size_t message = 0; message < conversation.turns.size(); ++message) finder.check(message);
 }
 
