@@ -90,7 +90,7 @@ function(zrun_install)
   endif()
 endfunction()
 
-# Declares libzrun_NAME.so, which is loaded on need; core/installation.h finds it.
+# Declares libzrun_NAME.so, which is loaded on need; core/shared_library.h finds it.
 function(zrun_add_module name)
   add_library(zrun_${name} MODULE ${ARGN})
   target_include_directories(zrun_${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)

@@ -6,7 +6,6 @@
 #include <cstdlib>
 
 #include "comm/mpi_module.h"
-#include "core/installation.h"
 #include "core/shared_library.h"
 
 namespace zrun {

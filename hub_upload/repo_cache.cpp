@@ -4,7 +4,6 @@
 
 #include "core/file_lock.h"
 #include "core/file_operations.h"
-#include "core/folder_tree.h"
 #include "hub_upload/down/downloads.h"
 #include "hub_upload/tree_cache.h"
 

@@ -119,7 +119,7 @@ std::string_view rope_type_key(const JsonFields& rope) {
 }
 
 int64_t positions_of(const JsonFields& config, int64_t fallback) {
-  return config.has(positions_key) ? config.integer(positions_key, 1, gibi * kibi) : fallback;
+  return config.integer_or(positions_key, 1, gibi * kibi, fallback);
 }
 
 // transformers prefers the key at the top of the config, and without either takes the model's positions.

@@ -4,10 +4,9 @@
 #include "checkpoint/output_folder.h"
 #include "cli/merge/merged_weights.h"
 #include "comm/single_rank.h"
+#include "core/file_names.h"
 #include "core/file_operations.h"
-#include "core/folder_notes.h"
 #include "core/hash.h"
-#include "core/shell_word.h"
 #include "core/text.h"
 #include "runtime/session/hardware/host_cores.h"
 #include "runtime/session/inputs/model_origin.h"
@@ -156,13 +155,9 @@ class Merger {
     int64_t needed = 4 * block_bytes;
     for (const auto& [name, size] : files_left()) needed += round_up(size, block_bytes);
     for (const auto& [name, text] : small_files_) needed += round_up(std::ssize(text), block_bytes);
-    const std::optional<int64_t> available = free_bytes_for(files_, request_.target);
-    if (!available || *available >= needed) return;
-    throw SystemError(
-        "the merge needs {}, but the disk of {} has {} free; free {}, or merge onto another disk with "
-        "--lora_model_dir={} --output_dir=FOLDER",
-        format_bytes(needed), request_.target.string(), format_bytes(*available),
-        format_bytes(needed - *available), adapter_.folder.string());
+    zrun::require_space(files_, request_.target, needed, "the merge",
+                        fmt::format("merge onto another disk with --lora_model_dir={} --output_dir=FOLDER",
+                                    adapter_.folder.string()));
   }
 
   void write_all() {

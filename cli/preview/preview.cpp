@@ -42,8 +42,8 @@ void preview(const Config& config, PreviewFormat format, const Console& console,
   DatasetCommits commits;
   const Corpus corpus = load_corpus(config, model, commits, feedback);
   for (const std::string& summary : corpus.summaries()) feedback.notify(summary);
-  if (!corpus.missing_terminator().empty()) {
-    feedback.notify(warning("a run would stop at {}", corpus.missing_terminator()));
+  if (!corpus.missing_stop_token().empty()) {
+    feedback.notify(warning("a run would stop at {}", corpus.missing_stop_token()));
   }
 
   std::optional<Tokenizer> tokenizer;

@@ -46,15 +46,15 @@ std::vector<Damage> verify_in_shares(FileSystem& files, const Path& folder, Save
   return damages;
 }
 
-ListedFile::Fault first_fault(FileSystem& files, const Path& folder, const proto::FileRecord& record,
-                              const std::function<void(int64_t bytes)>& advance) {
+ListedFile::Problem first_fault(FileSystem& files, const Path& folder, const proto::FileRecord& record,
+                                const std::function<void(int64_t bytes)>& advance) {
   const ListedFile file(files, folder, record);
   std::vector<std::byte> bytes;
   for (const proto::Extent& extent : record.extents()) {
-    if (ListedFile::Fault fault = file.read(extent, bytes)) return fault;
+    if (ListedFile::Problem fault = file.read(extent, bytes)) return fault;
     advance(extent.size());
   }
-  return file.fault();
+  return file.problem();
 }
 
 // A reader does not open once one shard is missing or cut, but whoever repairs the folder needs the whole
@@ -70,7 +70,7 @@ std::vector<std::string> check_listed_files(FileSystem& files, const Path& folde
   std::vector<std::string> faults;
   for (const proto::FileRecord& record : manifest.files()) {
     try {
-      if (const ListedFile::Fault fault = first_fault(files, folder, record, advance)) {
+      if (const ListedFile::Problem fault = first_fault(files, folder, record, advance)) {
         faults.push_back(fmt::format("{} {}", (folder / record.name()).string(), *fault));
       }
     } catch (const InputError& error) {

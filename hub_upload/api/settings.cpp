@@ -5,7 +5,7 @@
 
 #include <cstdlib>
 
-#include "core/installation.h"
+#include "core/shared_library.h"
 #include "core/text.h"
 #include "core/text_file.h"
 #include "hub_upload/api/replies.h"

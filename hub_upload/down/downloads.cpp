@@ -1,16 +1,8 @@
 #include "hub_upload/down/downloads.h"
 
+#include "core/file_operations.h"
+
 namespace zrun::hub {
-namespace {
-
-void require_space(const Path& folder, int64_t bytes, std::string_view way_out) {
-  const int64_t free_bytes = local_files().free_bytes(folder).value_or(bytes);
-  if (bytes <= free_bytes) return;
-  throw SystemError("the download needs {}, but {} has {} free; free some space, or {}", format_bytes(bytes),
-                    folder.string(), format_bytes(free_bytes), way_out);
-}
-
-}  // namespace
 
 HubSettings for_reading(HubSettings settings) {
   if (!settings.send_token_to_read) {
@@ -59,7 +51,7 @@ void fetch_all(ProgressBoard& board, std::span<const Download> downloads, const 
     total_bytes += download.remote.size;
     needed_bytes += missing_bytes(download);
   }
-  require_space(folder, needed_bytes, way_to_more_room);
+  require_space(local_files(), folder, needed_bytes, "the download", way_to_more_room);
   board.set_phase("fetching");
   board.expect_files(std::ssize(downloads), total_bytes);
   for_each_in_parallel(downloads.size(), downloads_at_once, stop, [&](size_t index, const Stop& file_stop) {

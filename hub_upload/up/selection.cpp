@@ -1,6 +1,6 @@
 #include "hub_upload/up/selection.h"
 
-#include "core/folder_notes.h"
+#include "core/file_names.h"
 #include "core/text_file.h"
 #include "hub_upload/choice/checkpoint_digests.h"
 #include "hub_upload/down/downloads.h"

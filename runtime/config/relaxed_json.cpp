@@ -17,12 +17,6 @@ size_t comment_bytes(std::string_view text) {
   return end == std::string_view::npos ? 0 : end + 2;
 }
 
-size_t closing_quote(std::string_view text, size_t opening) {
-  size_t at = opening + 1;
-  while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
-  return at;
-}
-
 // Spaces take their place, so that the parser's lines and columns stay right.
 void blank_comments_and_trailing_commas(std::string& text) {
   char* last_token = nullptr;
@@ -61,9 +55,7 @@ Json read_relaxed_json(const Path& path, std::vector<std::string>& faults) {
   std::string text = read_text_file(path, max_file_bytes);
   blank_comments_and_trailing_commas(text);
   Json root = parse_json(text, path.string());
-  if (!root.is_object()) {
-    throw InputError("{}: expected a JSON object, not {}", path.string(), describe(root));
-  }
+  require_json_object(root, path.string());
   for (const std::string& key : repeated_keys(text)) {
     faults.push_back(fmt::format("{}: {} is set twice; keep one", path.string(), in_quotes(key)));
   }

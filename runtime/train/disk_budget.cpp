@@ -2,6 +2,7 @@
 
 #include "checkpoint/model_files.h"
 #include "checkpoint/output_folder.h"
+#include "core/file_operations.h"
 
 namespace zrun {
 
@@ -51,12 +52,8 @@ int64_t DiskBudget::places_left(int64_t step) const {
 }
 
 std::optional<std::string> DiskBudget::shortfall(int64_t needed_bytes, std::string_view purpose) const {
-  const Path& folder = setup_.config.saving.output_dir;
-  const std::optional<int64_t> available = files_.free_bytes(folder);
-  if (!available || *available >= needed_bytes) return std::nullopt;
-  return fmt::format("the disk of {} is {} short: it has {} free, and {} would take {}", folder.string(),
-                     format_bytes(needed_bytes - *available), format_bytes(*available), purpose,
-                     format_bytes(needed_bytes));
+  return space_shortage(files_, setup_.config.saving.output_dir, needed_bytes,
+                        fmt::format("saving {}", purpose));
 }
 
 void DiskBudget::check_run(int64_t steps_done, const Notify& notify) const {

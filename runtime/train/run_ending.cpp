@@ -84,13 +84,13 @@ void RunEnding::publish(bool with_model, const std::function<bool()>& cancelled)
     if (publisher == nullptr) return parts_.saver.tidy_up();
     std::exception_ptr failure;
     try {
-      relay_news(publisher, parts_.feedback);
+      relay_messages(publisher, parts_.feedback);
       publisher->finish_checkpoints(parts_.feedback, cancelled);
       if (with_model) publisher->send_model(parts_.feedback, cancelled);
     } catch (const Error&) {
       failure = std::current_exception();
     }
-    relay_news(publisher, parts_.feedback);
+    relay_messages(publisher, parts_.feedback);
     parts_.saver.tidy_up();
     if (failure) std::rethrow_exception(failure);
   });

@@ -42,7 +42,7 @@ class Trainer {
 
   int run() {
     start();
-    const bool validates = setup_.order.validation_rows() > 0;
+    const bool validates = setup_.order.validation_samples() > 0;
     if (validates && log_.progress().step() == 0) evaluate();
     stop_if_diverged();
     stop_.begin_listening();
@@ -53,7 +53,7 @@ class Trainer {
       stop_if_diverged();
       if (validates && setup_.plan.evaluates_after(step)) evaluate();
       saver_->step_done();
-      relay_news(publisher_.get(), feedback_);
+      relay_messages(publisher_.get(), feedback_);
       // The ranks' clocks differ, so they agree on this too. One exchange carries both, and a signal wins.
       const bool is_overdue = saver_->is_overdue(watch.seconds());
       const int64_t wanted = largest_of_all_ranks(communicator_, (2 * stop_.signal()) + (is_overdue ? 1 : 0));
@@ -111,7 +111,7 @@ class Trainer {
     claim_.make_way(log_.progress().step() < setup_.plan.total_steps());
     saver_->offer_to_hub();  // The run that wrote it may have ended before it could send it.
     replica_->engine.publish_weights();
-    relay_news(publisher_.get(), feedback_);
+    relay_messages(publisher_.get(), feedback_);
   }
 
   void begin_publishing() {
@@ -171,7 +171,7 @@ class Trainer {
   void evaluate() {
     const TracedScope traced(trace(), {Lane::host, "evaluation at step", log_.progress().step()});
     const Stopwatch watch;
-    const int64_t rows = setup_.order.validation_rows();
+    const int64_t rows = setup_.order.validation_samples();
     const int64_t micro_batch_size = setup_.config.batch.micro_batch_size;
     const Decoder& decoder = replica_->decoder;
     double loss_sum = 0;

@@ -309,7 +309,7 @@ def test_a_loss_stops_the_run_until_it_is_allowed(tmp_path, name):
     chat = Chat(tmp_path, [PLAIN, row, PLAIN], chat_template_jinja=template)
     for _ in ("made", "cached"):
         refusal = chat.refusal()
-        assert "1 of 3 rows would lose something" in refusal
+        assert "1 of 3 rows would lose part of their content" in refusal
         assert words in refusal
         assert "rows.jsonl:2;" in refusal
         assert f"'allow_dropped: [{name}]'" in refusal

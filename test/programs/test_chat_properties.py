@@ -199,7 +199,7 @@ def test_ids_masks_and_losses(tmp_path, name, kind):
     if any(lossy):
         refusal = family.job(rows).launch(1, "preview")
         assert refusal.returncode == 2
-        assert f"{sum(lossy)} of {len(rows)} rows would lose something" in refusal.stderr
+        assert f"{sum(lossy)} of {len(rows)} rows would lose part of their content" in refusal.stderr
         assert f"first at {tmp_path}/rows.jsonl:{lossy.index(True) + 1};" in refusal.stderr
 
     samples = family.job(rows, allow_dropped=LOSSES if any(lossy) else []).samples()

@@ -435,7 +435,7 @@ def test_a_readme_of_someone_else_is_never_replaced(site, trainer):
     site.hub.put_files(REPO, {"README.md": edited})
     errors = trainer.train(**keys, seed=8)
     assert "keeps its README.md" in errors
-    assert "README.md stays" in errors
+    assert "README.md, because zrun did not write it" in errors
     assert readme.read_bytes() == edited
     assert remote(site) == top_of(trainer.out)
 
@@ -448,7 +448,7 @@ def test_a_run_without_the_hub_renews_only_an_unedited_card(trainer):
     trainer.train(**keys, seed=7)
     assert "| `seed` | 7 |" in readme.read_text()
     readme.write_text("mine")
-    assert "README.md stays" in trainer.train(**keys)
+    assert "README.md, because zrun did not write it" in trainer.train(**keys)
     assert readme.read_text() == "mine"
     readme.unlink()
     trainer.train(**keys)

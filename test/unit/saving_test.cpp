@@ -225,7 +225,7 @@ TEST_CASE_METHOD(SavingFixture, "a disk without room for a rolling checkpoint ge
   FailingFiles files;
   files.claimed_free_bytes = 150 * kibi;
   CHECK(run(config, files).empty());
-  CHECK_THAT(log, ContainsSubstring("minutes of training may be unsaved, because the disk"));
+  CHECK_THAT(log, ContainsSubstring("minutes of training may be unsaved, because saving"));
   CHECK_THAT(log, !ContainsSubstring("checkpoint-1 (") && ContainsSubstring("checkpoint-3 ("));
 }
 
@@ -296,7 +296,7 @@ TEST_CASE_METHOD(SavingFixture, "a checkpoint that does not fit names the shortf
   CHECK(run(config, files).empty());
   CHECK_THAT(log, ContainsSubstring("checkpoint of step 4 failed") &&
                       ContainsSubstring("checkpoint of step 5 failed") &&
-                      ContainsSubstring("short: it has 100 B free"));
+                      ContainsSubstring("has 100 B free"));
   CHECK(OutputFolder(files, config.saving.output_dir).checkpoint_steps() == std::vector<int64_t>{7, 8, 12});
 }
 

@@ -2,7 +2,7 @@
 
 #include "checkpoint/listed_file.h"
 #include "comm/every_rank.h"
-#include "core/folder_notes.h"
+#include "core/file_names.h"
 
 namespace zrun {
 namespace {
@@ -109,7 +109,7 @@ bool FolderSave::await_receipts(std::future<bool>& all_written) const {
 // A receipt shows that its rank wrote into this very folder. But a host can still undo another's writes to a
 // file that they share, by replacing it or its pages whole. Any such loss reaches an end of an extent.
 proto::Manifest FolderSave::prove_parts() const {
-  const auto require = [&](const proto::FileRecord& file, const ListedFile::Fault& fault) {
+  const auto require = [&](const proto::FileRecord& file, const ListedFile::Problem& fault) {
     if (!fault) return;
     throw SystemError("{} {}, although all ranks have written it; check the file system of output_dir",
                       (staging_ / file.name()).string(), *fault);
@@ -122,7 +122,7 @@ proto::Manifest FolderSave::prove_parts() const {
   for (proto::FileRecord& file : *whole.mutable_files()) {
     if (!is_covered(file)) require(file, "has bytes that are in no rank's receipt");
     const ListedFile found(files_, staging_, file);
-    require(file, found.fault());
+    require(file, found.problem());
     for (proto::Extent& extent : *file.mutable_extents()) {
       if (communicator_.ranks() > 1) require(file, found.check_edges(extent));
       extent.clear_edges();

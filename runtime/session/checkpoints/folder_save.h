@@ -4,8 +4,8 @@
 #include <future>
 #include <map>
 
+#include "checkpoint/folder_writer.h"
 #include "checkpoint/output_folder.h"
-#include "checkpoint/state_copy.h"
 #include "comm/communicator.h"
 #include "core/trace.h"
 

@@ -183,14 +183,12 @@ class Fetch {
   void move_in(const std::string& folder, int64_t step) {
     const Path target = output_.checkpoint(step);
     files_.remove_all(staged(folder) / ".cache");
-    files_.sync_folder(staged(folder));
     if (files_.exists(target)) {
       const Path aside = output_.set_aside(std::span(&step, 1));
       feedback_.notify(note("moved {}, which differs from the Hub's, into {}",
                             printable_line(target.string()), printable_line(aside.string())));
     }
-    files_.rename(staged(folder), target);
-    files_.sync_folder(output_.path());
+    output_.publish_checkpoint(staged(folder), step);
   }
 
   FileSystem& files_ = local_files();

@@ -1,7 +1,7 @@
 #include "runtime/train/publishing/publisher.h"
 
 #include "checkpoint/output_folder.h"
-#include "core/shell_word.h"
+#include "core/text.h"
 #include "runtime/session/inputs/model_origin.h"
 #include "runtime/train/publishing/run_repository.h"
 #include "runtime/train/publishing/upload_queue.h"
@@ -71,7 +71,7 @@ class HubPublisher final : public Publisher {
 
   bool needs(const Path& checkpoint) const override { return checkpoints_.holds(checkpoint); }
 
-  std::vector<Message> take_news() override { return checkpoints_.take_news(); }
+  std::vector<Message> take_messages() override { return checkpoints_.take_messages(); }
 
   void finish_checkpoints(Feedback& feedback, const std::function<bool()>& cancelled) override {
     std::optional<Error> obstacle = checkpoints_.drain(feedback, cancelled, patience_s());
@@ -143,7 +143,7 @@ class HubPublisher final : public Publisher {
   }
 
   // To the next attempt, a repository that the Hub made public would look like one that its owner did.
-  Parcel parcel(const Path& folder, std::string name, const Send& send) {
+  UploadJob parcel(const Path& folder, std::string name, const Send& send) {
     return {folder, std::move(name), [this, send](const hub::Observer& observer) {
               hub::UploadRequest options = target_;
               options.insists_on_private = options.insists_on_private || was_made_public_;

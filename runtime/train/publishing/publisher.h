@@ -39,7 +39,7 @@ class Publisher {
   virtual bool needs(const Path& checkpoint) const = 0;
 
   // What it has had to say since the last call.
-  virtual std::vector<Message> take_news() = 0;
+  virtual std::vector<Message> take_messages() = 0;
 
   // These wait, and show progress. They give up once `cancelled`, or after a limited time of failures, with
   // an Error that gives the command to finish the job. A last checkpoint that is damaged or refused is only
@@ -48,9 +48,9 @@ class Publisher {
   virtual void send_model(Feedback& feedback, const std::function<bool()>& cancelled) = 0;
 };
 
-inline void relay_news(Publisher* publisher, Feedback& feedback) {
+inline void relay_messages(Publisher* publisher, Feedback& feedback) {
   if (publisher == nullptr) return;
-  for (const Message& news : publisher->take_news()) feedback.notify(news);
+  for (const Message& news : publisher->take_messages()) feedback.notify(news);
 }
 
 bool publishes_to_base(const Config& config);

@@ -38,8 +38,8 @@ void Reporter::describe_run(const Device& device, const Sharding& sharding, cons
   for (const std::string& summary : setup_.corpus.summaries()) feedback_.notify("data     " + summary);
   feedback_.notify(fmt::format(
       "steps    {} of {}; {} to train, {} to validate", format_count(setup_.plan.total_steps()),
-      format_count(setup_.plan.positions(1).size(), "row"), format_count(setup_.order.training_rows(), "row"),
-      format_count(setup_.order.validation_rows())));
+      format_count(setup_.plan.positions(1).size(), "row"),
+      format_count(setup_.order.training_samples(), "row"), format_count(setup_.order.validation_samples())));
   if (config.data.sample_packing) {
     feedback_.notify(
         fmt::format("packing  {} of up to {} in the first epoch",

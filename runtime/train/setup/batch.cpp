@@ -40,15 +40,16 @@ Batches::Batches(const Config& config, int ranks, const Corpus& corpus, const Sa
                 ? StepPlan(
                       config, [this](int64_t epoch) { return packs_of(epoch).size() * micro_batch_size_; },
                       config.samples_in_step(ranks))
-                : StepPlan(config, order.training_rows(), config.samples_in_step(ranks))) {}
+                : StepPlan(config, order.training_samples(), config.samples_in_step(ranks))) {}
 
 EpochPacks& Batches::packs_of(int64_t epoch) const {
   if (packed_epoch_ == epoch) return *packs_;
   const auto length_at = [this, epoch](int64_t position) {
-    return std::min(corpus_.counts(order_.training_row(epoch, position)).total, sequence_len_);
+    return std::min(corpus_.counts(order_.training_sample(epoch, position)).total, sequence_len_);
   };
-  packs_ = std::make_unique<EpochPacks>(order_.training_rows(), length_at, micro_batch_size_ * sequence_len_,
-                                        packing_.value_or(PackingOptions{}));
+  packs_ =
+      std::make_unique<EpochPacks>(order_.training_samples(), length_at, micro_batch_size_ * sequence_len_,
+                                   packing_.value_or(PackingOptions{}));
   packed_epoch_ = epoch;
   return *packs_;
 }
@@ -65,7 +66,7 @@ Batch Batches::unpacked(Range positions, const std::function<int64_t(int64_t)>& 
 Batch Batches::for_step(int64_t step) const {
   const int64_t epoch = plan_.epoch_index(step);
   const Range positions = plan_.positions(step);
-  const auto row_at = [&](int64_t position) { return order_.training_row(epoch, position); };
+  const auto row_at = [&](int64_t position) { return order_.training_sample(epoch, position); };
   if (!packing_) return unpacked(positions, row_at);
   Batch batch{corpus_};
   for (int64_t pack = positions.begin / micro_batch_size_; pack < positions.end / micro_batch_size_; ++pack) {
@@ -75,7 +76,7 @@ Batch Batches::for_step(int64_t step) const {
 }
 
 Batch Batches::for_validation(Range positions) const {
-  return unpacked(positions, [&](int64_t position) { return order_.validation_row(position); });
+  return unpacked(positions, [&](int64_t position) { return order_.validation_sample(position); });
 }
 
 }  // namespace zrun

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "core/folder_tree.h"
+#include "core/file_operations.h"
 #include "core/text_file.h"
 #include "data/files/file_name.h"
 #include "data/files/folder.h"

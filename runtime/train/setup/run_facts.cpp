@@ -70,7 +70,7 @@ Settings training_settings(const RunSetup& setup) {
   const Schedule& schedule = setup.plan.schedule();
   Settings settings{
       {"datasets", to_hex(setup.corpus.sha256())},
-      {"val_set_size", text(setup.order.validation_rows())},
+      {"val_set_size", text(setup.order.validation_samples())},
       {"shuffle_merged_datasets", text(config.data.shuffle_merged_datasets)},
       {"sample_packing", config.data.sample_packing ? fmt::format("{} {} {}", config.data.sequence_len,
                                                                   config.data.packing.most_samples,

@@ -34,9 +34,9 @@ Corpus load_shared_corpus(const Config& config, const BaseModel& model, Communic
   DatasetCommits commits;
   commits = Json::parse(text_from_first_rank(communicator, [&] {
     loaded = load_corpus(config, model, commits, feedback);
-    if (!loaded->missing_terminator().empty()) {
+    if (!loaded->missing_stop_token().empty()) {
       for (const std::string& summary : loaded->summaries()) feedback.notify("data     " + summary);
-      throw InputError("{}", loaded->missing_terminator());
+      throw InputError("{}", loaded->missing_stop_token());
     }
     return Json(commits).dump(-1, ' ', false, Json::error_handler_t::replace);
   }));
