@@ -102,7 +102,7 @@ function(zrun_install kind name)
   endif()
 endfunction()
 
-# Declares libzrun_NAME.so, which is loaded on demand; core/installation.h finds it.
+# Declares libzrun_NAME.so, which is loaded on demand; core/shared_library.h finds it.
 function(zrun_add_module name)
   add_library(zrun_${name} MODULE ${ARGN})
   target_include_directories(zrun_${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)

@@ -42,8 +42,8 @@ void preview(const Config& config, PreviewFormat format, std::optional<int64_t> 
   DatasetCommits commits;
   const Corpus corpus = load_corpus(config.data, model, commits, feedback);
   for (const std::string& summary : corpus.summaries()) feedback.notify(summary);
-  if (!corpus.missing_terminator().empty()) {
-    feedback.notify(warning("training would stop with this error: {}", corpus.missing_terminator()));
+  if (!corpus.missing_stop_token().empty()) {
+    feedback.notify(warning("training would stop with this error: {}", corpus.missing_stop_token()));
   }
 
   std::optional<Tokenizer> tokenizer;

@@ -44,15 +44,15 @@ std::vector<Damage> verify_in_shares(FileSystem& files, const Path& folder, Save
   return damages;
 }
 
-ListedFile::Fault first_error(FileSystem& files, const Path& folder, const proto::FileRecord& record,
-                              const std::function<void(int64_t bytes)>& advance) {
+ListedFile::Problem first_error(FileSystem& files, const Path& folder, const proto::FileRecord& record,
+                                const std::function<void(int64_t bytes)>& advance) {
   const ListedFile file(files, folder, record);
   std::vector<std::byte> bytes;
   for (const proto::Extent& extent : record.extents()) {
-    if (ListedFile::Fault error = file.read(extent, bytes)) return error;
+    if (ListedFile::Problem error = file.read(extent, bytes)) return error;
     advance(extent.size());
   }
-  return file.fault();
+  return file.problem();
 }
 
 // A reader refuses to open at the first missing or truncated shard, but a repair needs the full list.
@@ -67,7 +67,7 @@ std::vector<std::string> check_listed_files(FileSystem& files, const Path& folde
   std::vector<std::string> errors;
   for (const proto::FileRecord& record : manifest.files()) {
     try {
-      if (const ListedFile::Fault error = first_error(files, folder, record, advance)) {
+      if (const ListedFile::Problem error = first_error(files, folder, record, advance)) {
         errors.push_back(fmt::format("{} {}", (folder / record.name()).string(), *error));
       }
     } catch (const InputError& error) {

@@ -1,6 +1,7 @@
 #include "runtime/api/library_checkpoints.h"
 
 #include "comm/every_rank.h"
+#include "core/file_operations.h"
 #include "runtime/session/checkpoints/verified_checkpoint.h"
 
 namespace zrun {
@@ -90,9 +91,7 @@ void LibraryCheckpoints::begin_save(SmallFiles files) {
   checked_folder_ = folder;
   on_first_rank(job_, [&] {
     const int64_t bytes = result_sizes(session_.engine().sharding(), files, false).checkpoint_bytes;
-    if (const std::optional<std::string> shortfall = store_->space_shortfall(bytes, "a checkpoint")) {
-      throw SystemError("{}; free some space, or save to another folder", *shortfall);
-    }
+    require_space(local_files(), folder, bytes, "the checkpoint", "save to another folder");
   });
   CheckpointRequest request{.small_files = std::move(files), .may_have_edits = true};
   *request.facts.mutable_run() = describe_run();

@@ -1,6 +1,12 @@
 #include "runtime/train/disk_budget.h"
 
+#include "core/file_operations.h"
+
 namespace zrun {
+
+std::optional<std::string> DiskBudget::shortage(int64_t needed_bytes, std::string_view what) const {
+  return space_shortage(store_.files(), saving_.output_dir, needed_bytes, fmt::format("saving {}", what));
+}
 
 int64_t DiskBudget::log_bytes(int64_t step) const {
   constexpr int64_t entry_bytes = 700;
@@ -28,7 +34,7 @@ void DiskBudget::check_run(int64_t steps_done, const Notify& notify) const {
     throw InputError("{}{}", error.what(), planned > 0 ? ", or set save_strategy: no" : "");
   }
   const ResultSizes with_logs{sizes_.model_bytes, sizes_.checkpoint_bytes + log_bytes(total / 2)};
-  if (const auto lack = store_.space_shortfall(with_logs.most_bytes(planned, places), "this run's results")) {
+  if (const auto lack = shortage(with_logs.most_bytes(planned, places), "this run's results")) {
     notify(warning("{}; later checkpoints will fail unless you free some space or {} save_total_limit", *lack,
                    saving_.save_total_limit ? "lower" : "set"));
   }
@@ -36,10 +42,10 @@ void DiskBudget::check_run(int64_t steps_done, const Notify& notify) const {
 
 void DiskBudget::check_checkpoint(int64_t step, ModelFollows model_follows) const {
   const int64_t own_bytes = sizes_.checkpoint_bytes + log_bytes(step);
-  const auto lack = model_follows == ModelFollows::yes && places_left(step) > 0
-                        ? store_.space_shortfall(own_bytes + sizes_.model_bytes + log_bytes(step),
-                                                 "a checkpoint and the final model")
-                        : store_.space_shortfall(own_bytes, "a checkpoint");
+  const auto lack =
+      model_follows == ModelFollows::yes && places_left(step) > 0
+          ? shortage(own_bytes + sizes_.model_bytes + log_bytes(step), "a checkpoint and the final model")
+          : shortage(own_bytes, "a checkpoint");
   if (lack) throw SystemError("{}; free some space", *lack);
 }
 
@@ -48,15 +54,14 @@ void DiskBudget::check_rolling_checkpoint(int64_t step) const {
   const bool replaces_one = std::ranges::any_of(folder.own_checkpoint_steps(),
                                                 [&](int64_t saved) { return folder.is_rolling(saved); });
   const int64_t own_bytes = sizes_.checkpoint_bytes + log_bytes(step);
-  const auto lack = replaces_one
-                        ? store_.space_shortfall(own_bytes, "a checkpoint")
-                        : store_.space_shortfall((2 * own_bytes) + sizes_.model_bytes + log_bytes(step),
-                                                 "a rolling checkpoint, the next one and the final model");
+  const auto lack = replaces_one ? shortage(own_bytes, "a checkpoint")
+                                 : shortage((2 * own_bytes) + sizes_.model_bytes + log_bytes(step),
+                                            "a rolling checkpoint, the next one and the final model");
   if (lack) throw SystemError("{}; free some space, or set max_unsaved_minutes: 0", *lack);
 }
 
 void DiskBudget::check_model(int64_t step) const {
-  if (const auto lack = store_.space_shortfall(sizes_.model_bytes + log_bytes(step), "the model")) {
+  if (const auto lack = shortage(sizes_.model_bytes + log_bytes(step), "the model")) {
     throw SystemError("{}; free some space", *lack);
   }
 }

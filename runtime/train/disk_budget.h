@@ -26,6 +26,7 @@ class DiskBudget {
   void check_model(int64_t step) const;
 
  private:
+  std::optional<std::string> shortage(int64_t needed_bytes, std::string_view what) const;
   int64_t log_bytes(int64_t step) const;
   // How many more checkpoints save_total_limit keeps, beside those up to `step`.
   int64_t places_left(int64_t step) const;

@@ -97,13 +97,13 @@ void RunEnding::publish(bool with_model, const std::function<bool()>& cancelled)
     if (publisher == nullptr) return saver.prune_after_uploads();
     std::exception_ptr failure;
     try {
-      relay_news(publisher, feedback);
+      relay_messages(publisher, feedback);
       publisher->finish_checkpoints(feedback, cancelled);
       if (with_model) publisher->send_model(feedback, cancelled);
     } catch (const Error&) {
       failure = std::current_exception();
     }
-    relay_news(publisher, feedback);
+    relay_messages(publisher, feedback);
     saver.prune_after_uploads();
     if (failure) std::rethrow_exception(failure);
   });

@@ -35,7 +35,7 @@ class Trainer {
   int run(const StopRequest& stop, std::optional<int> gpu) {
     open_session(gpu);
     begin_saving();
-    const bool validates = setup_.order.validation_rows() > 0;
+    const bool validates = setup_.order.validation_samples() > 0;
     if (validates && session_->steps() == 0) evaluate();
     stop_if_diverged();
     stop.begin_listening();
@@ -46,7 +46,7 @@ class Trainer {
       stop_if_diverged();
       if (validates && plan_.evaluates_after(step)) evaluate();
       saver_->step_done();
-      relay_news(publisher_, feedback_);
+      relay_messages(publisher_, feedback_);
       // The ranks' clocks differ, so they agree on this too. One exchange carries both, and a signal wins.
       const bool is_overdue = saver_->is_overdue(watch.seconds());
       const int64_t wanted = largest_of_all_ranks(job_, (2 * stop.signal()) + (is_overdue ? 1 : 0));
@@ -102,7 +102,7 @@ class Trainer {
     claim_.make_way(session_->steps() < plan_.total_steps());
     // The run that wrote the resumed checkpoint may have ended before it could upload it.
     store_.offer(session_->steps(), false);
-    relay_news(publisher_, feedback_);
+    relay_messages(publisher_, feedback_);
   }
 
   void begin_publishing() {
@@ -168,7 +168,7 @@ class Trainer {
   void evaluate() {
     const TracedScope traced(trace(), {Lane::host, "evaluation at step", session_->steps()});
     const Stopwatch watch;
-    const int64_t samples = setup_.order.validation_rows();
+    const int64_t samples = setup_.order.validation_samples();
     double loss_sum = 0;
     int64_t targets = 0;
     for_each_chunk({0, samples}, session_->pass_capacity() * plan_.micro_batch_size(), [&](Range positions) {

@@ -96,15 +96,6 @@ std::unique_ptr<SavedState> CheckpointStore::open_newest(
   return nullptr;
 }
 
-std::optional<std::string> CheckpointStore::space_shortfall(int64_t needed_bytes,
-                                                            std::string_view purpose) const {
-  const std::optional<int64_t> available = files_.free_bytes(folder_.path());
-  if (!available || *available >= needed_bytes) return std::nullopt;
-  return fmt::format("the disk of {} is {} short: it has {} free, and {} would take {}",
-                     folder_.path().string(), format_bytes(needed_bytes - *available),
-                     format_bytes(*available), purpose, format_bytes(needed_bytes));
-}
-
 SaveOrder CheckpointStore::make_order(Session& session, SmallFiles small_files) {
   expect(!save_, "one save at a time");
   return {.step = session.steps(),

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/state_copy.h"
+#include "checkpoint/folder_writer.h"
 #include "core/feedback.h"
 #include "runtime/session/checkpoints/folder_save.h"
 #include "runtime/session/checkpoints/pruner.h"
@@ -60,9 +60,6 @@ class CheckpointStore {
   // The newest of these checkpoints that verifies, and that `accept` does not refuse as bad input; or null.
   std::unique_ptr<SavedState> open_newest(const std::vector<int64_t>& steps, Feedback& feedback,
                                           const std::function<void(SavedState&)>& accept) const;
-
-  // Says how much is missing, if the disk has less than this free. Not collective.
-  std::optional<std::string> space_shortfall(int64_t needed_bytes, std::string_view purpose) const;
 
   // Allocates host memory for a copy of the state, so that training never waits for the disk. Not collective.
   void save_from_copy(Session& session) { copy_.emplace(session.state_view()); }

@@ -48,10 +48,11 @@ void Reporter::describe_run(const Device& device, const Sharding& sharding, cons
                                  setup_.source.model ? ", from lora_model_dir" : ""));
   }
   for (const std::string& summary : setup_.corpus.summaries()) feedback_.notify("data     " + summary);
-  feedback_.notify(fmt::format(
-      "steps    {}, global batch size {}; {} to train on, {} to validate on",
-      format_count(setup_.plan().total_steps()), format_count(setup_.plan().positions(1).size()),
-      format_count(setup_.order.training_rows(), "sample"), format_count(setup_.order.validation_rows())));
+  feedback_.notify(fmt::format("steps    {}, global batch size {}; {} to train on, {} to validate on",
+                               format_count(setup_.plan().total_steps()),
+                               format_count(setup_.plan().positions(1).size()),
+                               format_count(setup_.order.training_samples(), "sample"),
+                               format_count(setup_.order.validation_samples())));
   if (config.data.sample_packing) {
     feedback_.notify(fmt::format(
         "packing  {} of up to {} in the first epoch",

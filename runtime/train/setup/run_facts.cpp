@@ -88,7 +88,7 @@ Settings training_settings(const RunSetup& setup) {
   const Schedule& schedule = setup.plan().schedule();
   // These depend on more than the config. The digest of the samples covers all keys that change them.
   Settings settings{{"datasets", to_hex(setup.corpus.sha256())},
-                    {"val_set_size", fmt::to_string(setup.order.validation_rows())},
+                    {"val_set_size", fmt::to_string(setup.order.validation_samples())},
                     {"pad_token_id", fmt::to_string(setup.model.spec.padding_token)},
                     {"warmup_steps", fmt::to_string(schedule.warmup_steps)},
                     {warmup_setting, configured_warmup(config)},

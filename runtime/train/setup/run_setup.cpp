@@ -33,9 +33,9 @@ Corpus load_shared_corpus(const DataSection& data, const BaseModel& model, Commu
   DatasetCommits commits;
   commits = Json::parse(text_from_first_rank(communicator, [&] {
     loaded = load_corpus(data, model, commits, feedback);
-    if (!loaded->missing_terminator().empty()) {
+    if (!loaded->missing_stop_token().empty()) {
       for (const std::string& summary : loaded->summaries()) feedback.notify("data     " + summary);
-      throw InputError("{}", loaded->missing_terminator());
+      throw InputError("{}", loaded->missing_stop_token());
     }
     return Json(commits).dump(-1, ' ', false, Json::error_handler_t::replace);
   }));
