@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -8,30 +9,36 @@
 
 namespace zrun::hub {
 
-// What a file's writer knows of its bytes. Digests are raw SHA-256.
+// The digests that were recorded when a file was written, as raw SHA-256.
 struct KnownDigests {
   struct Piece {
     int64_t end = 0;
     std::string sha256;
   };
 
-  // They follow each other from byte 0 to the end of the file. Each part of an upload also reads the rest of
-  // the pieces at its two ends, so a piece should be smaller than a part.
+  // The pieces cover the file without gaps. Each uploaded part also reads the rest of the pieces at its two
+  // ends, so a piece should be smaller than a part.
   std::vector<Piece> pieces;
-  // Of the whole file, or empty. It spares LFS a pass over the file.
+  // The digest of the whole file, or empty. It saves LFS a pass over the file.
   std::string sha256;
 
   static KnownDigests of(std::string_view content);
 
   int64_t size() const { return pieces.empty() ? 0 : pieces.back().end; }
-  // Differs between any two contents.
+  // A hash that identifies the content.
   std::string fingerprint() const;
 };
 
-// A file that is not what its digests describe. Trying again cannot help.
+// A file does not match its digests. Retrying cannot help.
 class DamagedFile : public SystemError {
  public:
-  DamagedFile(const Path& path, std::string_view fault) : SystemError("{} {}", path.string(), fault) {}
+  DamagedFile(const Path& path, std::string_view problem) : SystemError("{} {}", path.string(), problem) {}
 };
+
+constexpr std::string_view checkpoint_manifest_name = "manifest.pb";
+
+// Returns the digests of the manifest in `checkpoint` and of each file that it lists, by file name. Throws
+// DamagedFile if the manifest is missing or damaged.
+std::map<std::string, KnownDigests> read_checkpoint_digests(const Path& checkpoint);
 
 }  // namespace zrun::hub

@@ -13,16 +13,15 @@ void require_between(const char* option, double value, double least, double most
 
 hub::HubSettings settings_for(const UploadOptions& options) {
   require_between("connections", options.connections, 1, hub::connections_limit);
-  require_between("timeout", options.timeout.count(), hub::shortest_timeout_s, hub::longest_wait_s);
-  require_between("retry_for", options.retry_for.count(), 0, hub::longest_wait_s);
+  require_between("timeout", options.timeout.count(), hub::min_timeout_s, hub::max_wait_s);
+  require_between("retry_for", options.retry_for.count(), 0, hub::max_wait_s);
   if (options.limit_bytes_per_s != 0) {
-    require_between("limit_bytes_per_s", options.limit_bytes_per_s, hub::lowest_rate_limit,
-                    hub::highest_rate_limit);
+    require_between("limit_bytes_per_s", options.limit_bytes_per_s, hub::min_rate_limit, hub::max_rate_limit);
   }
   hub::HubSettings settings = hub::HubSettings::from_environment(options.endpoint, options.token);
-  settings.most_connections = options.connections;
+  settings.max_connections = options.connections;
   settings.retry_for_s = options.retry_for.count();
-  settings.network.silence_limit_s = options.timeout.count();
+  settings.network.idle_timeout_s = options.timeout.count();
   settings.network.send_limit_bytes_per_s = options.limit_bytes_per_s;
   return settings;
 }

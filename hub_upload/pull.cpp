@@ -1,23 +1,69 @@
 #include "hub_upload/pull.h"
 
+#include <map>
+#include <string>
+
 #include "core/file_lock.h"
+#include "core/file_operations.h"
+#include "core/file_system.h"
 #include "core/folder_claim.h"
 #include "core/hash.h"
+#include "core/json.h"
 #include "hub_upload/api/digests.h"
 #include "hub_upload/down/downloads.h"
-#include "hub_upload/down/pulled_files.h"
 
 namespace zrun::hub {
 namespace {
 
-// Where the official client keeps its own notes too, so that no upload takes them along.
+// Records which files are unchanged since a pull wrote them. Only those may be replaced without --overwrite.
+class PulledFiles {
+ public:
+  // A record that is missing or damaged lists nothing.
+  PulledFiles(Path folder, Path record);
+
+  bool is_unchanged(const std::string& path_in_repo) const;
+  void add(const std::string& path_in_repo);
+  void save() const;
+
+ private:
+  Path folder_;
+  Path record_;
+  std::map<std::string, std::string> stamps_;
+};
+
+PulledFiles::PulledFiles(Path folder, Path record) : folder_(std::move(folder)), record_(std::move(record)) {
+  try {
+    const Json saved = read_json_object(record_, gibi);
+    if (saved.at("format_version") == 1) saved.at("files").get_to(stamps_);
+  } catch (const InputError&) {
+    stamps_.clear();
+  } catch (const Json::exception&) {
+    stamps_.clear();
+  }
+}
+
+bool PulledFiles::is_unchanged(const std::string& path_in_repo) const {
+  const auto known = stamps_.find(path_in_repo);
+  return known != stamps_.end() && known->second == file_stamp(folder_ / path_in_repo);
+}
+
+void PulledFiles::add(const std::string& path_in_repo) {
+  stamps_[path_in_repo] = file_stamp(folder_ / path_in_repo);
+}
+
+void PulledFiles::save() const {
+  const Json record{{"format_version", 1}, {"files", stamps_}};
+  replace_file(local_files(), record_, record.dump() + "\n", record_.string() + ".draft");
+}
+
+// The official client keeps its metadata here too, so uploads already ignore this folder.
 Path work_folder(const Path& folder) { return folder / ".cache/huggingface/zrun"; }
 
 std::string partial_name(const std::string& path, const RemoteFile& remote) {
   return to_hex(sha256(path)) + "-" + content_id(remote);
 }
 
-// Those of another version of the file would take up the disk for ever.
+// Partial downloads of another version of a file would otherwise stay on disk for ever.
 void remove_outdated_partials(const Path& folder, const std::vector<Download>& downloads) {
   const auto path_part = [](const std::string& name) { return name.substr(0, name.find('-')); };
   std::map<std::string, std::string> wanted;
@@ -50,20 +96,21 @@ std::vector<Download> plan_downloads(const Repo& repo, const PullOptions& option
         {commit, path, remote, work_folder(options.folder) / partial_name(path, remote), target});
   }
   if (downloads.empty()) {
-    throw InputError("{} has no file that --include and --exclude let through", repo.id().name);
+    throw InputError("{} has no file that matches --include and --exclude", repo.id().name);
   }
   return downloads;
 }
 
-// The files that are not there yet, or with other content.
-std::vector<Download> still_needed(ProgressBoard& board, const std::vector<Download>& downloads,
+// Returns the files that are missing or have different content.
+std::vector<Download> still_needed(ProgressTracker& tracker, const std::vector<Download>& downloads,
                                    PulledFiles& pulled, const Stop& stop) {
   std::vector<char> is_there(downloads.size());
-  for_each_in_parallel(downloads.size(), downloads_at_once, stop, [&](size_t index, const Stop& file_stop) {
+  parallel_for(downloads.size(), downloads_at_once, stop, [&](size_t index, const Stop& file_stop) {
     const Download& download = downloads[index];
     if (!local_files().exists(download.target)) return;
-    ProgressBoard::Line line(board, download.path_in_repo, download.remote.size);
-    if (has_content(*local_files().open(download.target, OpenMode::read), download.remote, line, file_stop)) {
+    ProgressTracker::Entry progress(tracker, download.path_in_repo, download.remote.size);
+    if (has_content(*local_files().open(download.target, OpenMode::read), download.remote, progress,
+                    file_stop)) {
       is_there[index] = 1;
     }
   });
@@ -78,8 +125,8 @@ std::vector<Download> still_needed(ProgressBoard& board, const std::vector<Downl
   return needed;
 }
 
-void check_replacements(ProgressBoard& board, const std::vector<Download>& needed, const PulledFiles& pulled,
-                        const PullOptions& options) {
+void check_replacements(ProgressTracker& tracker, const std::vector<Download>& needed,
+                        const PulledFiles& pulled, const PullOptions& options) {
   std::vector<Path> replaced;
   std::vector<Path> foreign;
   for (const Download& download : needed) {
@@ -89,22 +136,22 @@ void check_replacements(ProgressBoard& board, const std::vector<Download>& neede
   }
   if (!foreign.empty() && !options.overwrite && !options.is_into_own_folder) {
     throw InputError(
-        "{} differs from the Hub's, and is not as a pull left it{}; pull into another folder, leave it out "
-        "with "
-        "--exclude, or replace it with --overwrite",
+        "{} differs from the Hub's copy, and has local changes{}; pull into another folder, leave it out "
+        "with --exclude, or replace it with --overwrite",
         printable_line(foreign.front().string()),
-        foreign.size() > 1 ? fmt::format(" (nor {})", format_count(std::ssize(foreign) - 1, "other file"))
+        foreign.size() > 1 ? fmt::format(" (like {})", format_count(std::ssize(foreign) - 1, "other file"))
                            : "");
   }
   for (const Path& path : replaced) {
-    board.say(fmt::format("{} differs from the Hub's, which will replace it", printable_line(path.string())));
+    tracker.notify(
+        fmt::format("{} differs from the Hub's copy, which will replace it", printable_line(path.string())));
   }
 }
 
 // A job's output_dir may be the folder itself, lie above it, or be one of those that the pull writes into.
 std::unique_ptr<FolderClaim> claim_folder(const Path& folder, const std::vector<Download>& downloads,
-                                          ProgressBoard& board) {
-  const ClaimOptions options{.notify = [&](const Message& message) { board.say(message); }};
+                                          ProgressTracker& tracker) {
+  const ClaimOptions options{.notify = [&](const Message& message) { tracker.notify(message); }};
   const auto refuse = [](const Path& taken) {
     throw InputError("a job is writing to {}; wait for it, or pull into another folder", taken.string());
   };
@@ -122,8 +169,8 @@ std::unique_ptr<FolderClaim> claim_folder(const Path& folder, const std::vector<
   return claim;
 }
 
-PullResult pull_files(Link& link, const PullOptions& options, const Stop& stop) {
-  const Repo repo(link, options.repo);
+PullResult pull_files(HubSession& session, const PullOptions& options, const Stop& stop) {
+  const Repo repo(session, options.repo);
   const std::string commit = repo.revision(options.revision, stop).commit;
   const std::vector<Download> all = plan_downloads(repo, options, commit, stop);
 
@@ -135,17 +182,17 @@ PullResult pull_files(Link& link, const PullOptions& options, const Stop& stop) 
         fmt::format("another download into {} is running; wait for it, or end it", options.folder.string()));
   }
   const std::unique_ptr<FolderClaim> claim =
-      options.is_into_own_folder ? nullptr : claim_folder(options.folder, all, link.board());
+      options.is_into_own_folder ? nullptr : claim_folder(options.folder, all, session.tracker());
   remove_outdated_partials(options.folder, all);
-  link.board().set_phase("checking");
+  session.tracker().set_phase("checking");
   PulledFiles pulled(options.folder, work_folder(options.folder) / "pulled.json");
-  const std::vector<Download> needed = still_needed(link.board(), all, pulled, stop);
-  check_replacements(link.board(), needed, pulled, options);
+  const std::vector<Download> needed = still_needed(session.tracker(), all, pulled, stop);
+  check_replacements(session.tracker(), needed, pulled, options);
   std::mutex recording;
   try {
-    fetch_all(link.board(), needed, options.folder, options.way_to_more_room, stop,
-              [&](const Download& download, ProgressBoard::Line& line, const Stop& file_stop) {
-                download_file(repo, download, line, file_stop);
+    fetch_all(session.tracker(), needed, options.folder, options.disk_space_advice, stop,
+              [&](const Download& download, ProgressTracker::Entry& progress, const Stop& file_stop) {
+                download_file(repo, download, progress, file_stop);
                 const std::scoped_lock one_at_a_time(recording);
                 pulled.add(download.path_in_repo);
               });
@@ -157,7 +204,7 @@ PullResult pull_files(Link& link, const PullOptions& options, const Stop& stop) 
     throw;
   }
   pulled.save();
-  return {commit, std::ssize(needed), std::ssize(all) - std::ssize(needed), link.moved_bytes()};
+  return {commit, std::ssize(needed), std::ssize(all) - std::ssize(needed), session.moved_bytes()};
 }
 
 }  // namespace
@@ -165,13 +212,28 @@ PullResult pull_files(Link& link, const PullOptions& options, const Stop& stop) 
 PullResult pull(const HubSettings& settings, const PullOptions& options, const Observer& observer) {
   require_valid(options.repo, options.revision);
   refuse_url(options.folder, "the folder to download into");
-  ProgressBoard board;
   PullResult result;
-  board.relay(observer, [&](const Stop& stop) {
-    Link link(for_reading(settings), board);
-    result = pull_files(link, options, stop);
-  });
+  run_session(for_reading(settings), observer,
+              [&](HubSession& session, const Stop& stop) { result = pull_files(session, options, stop); });
   return result;
+}
+
+Snapshot take_snapshot(const HubSettings& settings, const RepoId& repo_id, const std::string& revision,
+                       const std::vector<std::string_view>& text_paths, const Observer& observer) {
+  constexpr int64_t max_text_bytes = 4 * mebi;
+  require_valid(repo_id, revision);
+  Snapshot snapshot;
+  run_session(settings, observer, [&](HubSession& session, const Stop& stop) {
+    const Repo repo(session, repo_id);
+    snapshot.commit = repo.revision(revision, stop).commit;
+    snapshot.files = list_for_download(repo, snapshot.commit, stop);
+    for (const std::string_view path : text_paths) {
+      const auto file = snapshot.files.find(std::string(path));
+      if (file == snapshot.files.end() || file->second.size > max_text_bytes) continue;
+      snapshot.texts[file->first] = repo.read_small_file(snapshot.commit, file->first, stop);
+    }
+  });
+  return snapshot;
 }
 
 }  // namespace zrun::hub

@@ -2,7 +2,8 @@
 
 #include "hub_upload/api/names.h"
 #include "hub_upload/api/patterns.h"
-#include "hub_upload/api/progress_board.h"
+#include "hub_upload/api/progress_tracker.h"
+#include "hub_upload/api/repo.h"
 #include "hub_upload/api/settings.h"
 
 namespace zrun::hub {
@@ -13,10 +14,10 @@ struct PullOptions {
   Path folder;
   PathFilter filter;
   bool overwrite = false;  // Also replace files that no pull has written.
-  // For a folder of the caller's alone, inside one that it has claimed.
+  // Set this for a private subfolder of a folder that the caller has already claimed.
   bool is_into_own_folder = false;
-  // For the message about a disk that is too small.
-  std::string way_to_more_room = "use --include";
+  // The advice in the error about a full disk.
+  std::string disk_space_advice = "use --include";
 };
 
 struct PullResult {
@@ -26,9 +27,24 @@ struct PullResult {
   int64_t received_bytes = 0;
 };
 
-// Makes the folder hold the files of one commit, each checked against its digest. Other files there stay.
-// It refuses a folder that a job is writing to. Whatever ends it early, calling it again goes on from where
-// it was.
+// Downloads the files of one commit into the folder, and checks each against its digest. Other files stay. It
+// refuses a folder that a job is writing to. After any interruption, calling it again resumes the download.
 PullResult pull(const HubSettings& settings, const PullOptions& options, const Observer& observer);
+
+// The files of a repository at one commit.
+struct Snapshot {
+  std::string commit;
+  Listing files;
+  // The contents of the requested files, except those that are missing or too large.
+  std::map<std::string, std::string> texts;
+
+  std::string text(std::string_view path) const {
+    const auto found = texts.find(std::string(path));
+    return found == texts.end() ? "" : found->second;
+  }
+};
+
+Snapshot take_snapshot(const HubSettings& settings, const RepoId& repo_id, const std::string& revision,
+                       const std::vector<std::string_view>& text_paths, const Observer& observer);
 
 }  // namespace zrun::hub

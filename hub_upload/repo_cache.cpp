@@ -5,16 +5,44 @@
 #include "core/file_lock.h"
 #include "core/file_operations.h"
 #include "core/folder_tree.h"
+#include "hub_upload/api/replies.h"
 #include "hub_upload/down/downloads.h"
-#include "hub_upload/tree_cache.h"
 
 namespace zrun::hub {
 namespace {
 
+constexpr int64_t tree_format_version = 1;
+constexpr int64_t max_tree_bytes = 256 * mebi;
+
+// The official client keeps a commit's listing in trees/COMMIT.json. Offline, only that listing tells a
+// complete copy from a partial one. Returns nothing if the file is missing, damaged or of another version.
+std::optional<std::set<std::string>> paths_in_cached_tree(const Path& file) {
+  Json tree;
+  try {
+    tree = read_json_object(file, max_tree_bytes);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+  const Json& files = member(tree, "files");
+  if (member(tree, "format_version") != tree_format_version || !files.is_object()) return std::nullopt;
+  std::set<std::string> paths;
+  for (const auto& entry : files.items()) paths.insert(entry.key());
+  return paths;
+}
+
+std::string cached_tree_text(const Listing& listing) {
+  Json files = Json::object();
+  for (const auto& [path, file] : listing) {
+    Json& entry = files[path] = {{"size", file.size}, {"blob_id", file.blob_id}};
+    if (!file.sha256.empty()) entry.update({{"lfs_sha256", file.sha256}, {"lfs_size", file.size}});
+  }
+  return Json{{"format_version", tree_format_version}, {"files", files}}.dump();
+}
+
 namespace fs = std::filesystem;
 
-// A run that has a copy should not wait long for a newer one.
-constexpr double patience_with_copy_s = 10;
+// A run that has a cached copy should not wait long for a newer one.
+constexpr double timeout_with_cached_copy_s = 10;
 
 FileLock wait_for_lock(const Path& path, const Stop& stop) {
   for (;; sleep_for(0.1, stop)) {
@@ -38,12 +66,12 @@ std::vector<std::string> CachedRepo::paths() const {
   return {all.begin(), all.end()};
 }
 
-void CachedRepo::require_if_in_repo(const std::string& path, std::string_view other_way_out) const {
+void CachedRepo::require_if_in_repo(const std::string& path, std::string_view other_advice) const {
   if (has(path) || (uncached_ && !uncached_->contains(path))) return;
   throw InputError(
       "the cached copy of {} in {} lacks {}; to fetch it, {}{}", name(), folder().string(), in_quotes(path),
       settings_.offline ? "unset HF_HUB_OFFLINE" : "run again when the Hub serves the repository",
-      other_way_out);
+      other_advice);
 }
 
 bool CachedRepo::take_cached_commit() {
@@ -69,17 +97,16 @@ CachedRepo CachedRepo::resolve(const HubSettings& settings, const RepoId& repo_i
     cached.find_uncached_files();
     return cached;
   }
-  Observer impatient = observer;
-  impatient.progress = [&, deadline_s = now_s() + patience_with_copy_s](const TransferProgress& progress) {
+  Observer with_timeout = observer;
+  with_timeout.progress = [&, deadline_s =
+                                  now_s() + timeout_with_cached_copy_s](const TransferProgress& progress) {
     if (has_copy && now_s() > deadline_s) throw SystemError("the Hub has not answered");
     observer.progress(progress);
   };
   try {
     CachedRepo newest(settings, repo_id, revision);
-    ProgressBoard board;
-    board.relay(impatient, [&](const Stop& stop) {
-      Link link(newest.settings_, board);
-      const Repo repo(link, repo_id);
+    run_session(newest.settings_, with_timeout, [&](HubSession& session, const Stop& stop) {
+      const Repo repo(session, repo_id);
       newest.commit_ = repo.revision(revision, stop).commit;
       newest.listing_ = list_for_download(repo, newest.commit_, stop);
     });
@@ -117,23 +144,23 @@ void CachedRepo::fetch(const std::vector<std::string>& paths, const Observer& ob
   const auto is_missing = [&](const std::string& path) {
     return has(path) && !local_files().exists(folder() / path);
   };
-  if (std::ranges::none_of(paths, is_missing)) return;  // Such a cache may be read-only.
-  ProgressBoard board;
-  board.relay(observer, [&](const Stop& stop) {
+  if (std::ranges::none_of(paths, is_missing)) return;  // A complete cache may be read-only.
+  ProgressTracker tracker;
+  tracker.run(observer, [&](const Stop& stop) {
     const Path locks = settings_.cache_folder / ".locks" / folder_name();
     local_files().make_folders(locks);
-    board.set_phase("waiting");
-    const FileLock turn = wait_for_lock(locks / "zrun.lock", stop);
+    tracker.set_phase(waiting_phase);
+    const FileLock repo_lock = wait_for_lock(locks / "zrun.lock", stop);
     std::vector<std::string> missing;
     std::ranges::copy_if(paths, std::back_inserter(missing), is_missing);
-    if (!missing.empty()) fetch_missing(missing, board, stop);
+    if (!missing.empty()) fetch_missing(missing, tracker, stop);
   });
 }
 
-void CachedRepo::fetch_missing(const std::vector<std::string>& paths, ProgressBoard& board,
+void CachedRepo::fetch_missing(const std::vector<std::string>& paths, ProgressTracker& tracker,
                                const Stop& stop) const {
-  Link link(settings_, board);
-  const Repo repo(link, repo_);
+  HubSession session(settings_, tracker);
+  const Repo repo(session, repo_);
   std::vector<Download> downloads;
   std::set<Path> blobs;
   for (const std::string& path : paths) {
@@ -149,25 +176,25 @@ void CachedRepo::fetch_missing(const std::vector<std::string>& paths, ProgressBo
       downloads.push_back({commit_, path, remote, blob, blob});
     }
   }
-  fetch_all(board, downloads, settings_.cache_folder, "set HF_HOME to a folder on a larger disk", stop,
-            [&](const Download& download, ProgressBoard::Line& line, const Stop& file_stop) {
+  fetch_all(tracker, downloads, settings_.cache_folder, "set HF_HOME to a folder on a larger disk", stop,
+            [&](const Download& download, ProgressTracker::Entry& progress, const Stop& file_stop) {
               // The lock that the official client takes.
               const Path lock =
                   settings_.cache_folder / ".locks" / folder_name() / (content_id(download.remote) + ".lock");
-              const FileLock turn = wait_for_lock(lock, file_stop);
-              if (!local_files().exists(download.target)) download_file(repo, download, line, file_stop);
+              const FileLock blob_lock = wait_for_lock(lock, file_stop);
+              if (!local_files().exists(download.target)) download_file(repo, download, progress, file_stop);
             });
   for (const std::string& path : paths) link_into_snapshot(path);
 
-  // Not for a model: given a listing, the official client refuses offline a copy without the files that no
-  // run needs.
+  // Models get no listing, because with one the official client rejects, offline, a copy that lacks the files
+  // which training does not need.
   if (repo_.type == "dataset" && !local_files().exists(tree_file()) &&
       std::ranges::all_of(std::views::values(listing_), has_digest)) {
     publish(tree_file(), cached_tree_text(listing_));
   }
 
-  // An offline run takes the commit that this names, so an older one stays until the new one has weights or
-  // rows.
+  // An offline run uses the commit that this file names, so it keeps naming the older commit until the new
+  // one has weights or data.
   const Path reference = root() / "refs" / revision_;
   const auto is_content = [&](const std::string& path) {
     return repo_.type == "dataset" ? path != "README.md" : path.ends_with(".safetensors");
@@ -178,7 +205,7 @@ void CachedRepo::fetch_missing(const std::vector<std::string>& paths, ProgressBo
   publish(reference, commit_);
 }
 
-// The draft lies outside refs/, where the official client takes every file for a branch.
+// The temporary file is outside refs/, where the official client treats every file as a branch.
 void CachedRepo::publish(const Path& file, std::string_view text) const {
   local_files().make_folders(file.parent_path());
   replace_file(local_files(), file, text, root() / ".zrun-main");
@@ -189,7 +216,7 @@ void CachedRepo::link_into_snapshot(const std::string& path) const {
   const Path pointer = folder() / path;
   local_files().make_folders(pointer.parent_path());
   std::error_code error;
-  fs::remove(pointer, error);  // One whose blob was deleted.
+  fs::remove(pointer, error);  // It may be a link whose blob was deleted.
   fs::create_symlink(blob.lexically_relative(pointer.parent_path()), pointer, error);
   // On a file system without links, the snapshot holds the file itself.
   if (error && !local_files().exists(pointer)) local_files().rename(blob, pointer);

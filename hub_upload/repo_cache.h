@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "hub_upload/api/progress_board.h"
+#include "hub_upload/api/progress_tracker.h"
 #include "hub_upload/api/repo.h"
 #include "hub_upload/api/settings.h"
 
@@ -19,7 +19,7 @@ class CachedRepo {
   static CachedRepo resolve(const HubSettings& settings, const RepoId& repo, const std::string& revision,
                             const Observer& observer);
 
-  // So that all ranks of a job use one commit, and only one asks for it.
+  // One rank resolves the commit and sends it to the others, so that all ranks use the same commit.
   std::string serialize() const;
   static CachedRepo parse(const HubSettings& settings, std::string_view serialized);
 
@@ -28,17 +28,17 @@ class CachedRepo {
   Path folder() const { return root() / "snapshots" / commit_; }
   bool has(const std::string& path) const { return listing_.contains(path); }
 
-  // With those that a cached copy is known to lack.
+  // Includes the files that a cached copy is known to lack.
   std::vector<std::string> paths() const;
 
-  // The Hub gave no listing and the cache has none, so the repository may have more than paths().
+  // True if neither the Hub nor the cache gave a listing, so the repository may have more than paths().
   bool may_be_partial() const { return !uncached_; }
 
   // Throws if the repository has `path`, or may have it, but only a cached copy without it is at hand.
-  void require_if_in_repo(const std::string& path, std::string_view other_way_out = {}) const;
+  void require_if_in_repo(const std::string& path, std::string_view other_advice = {}) const;
 
-  // Gets those of `paths` that the repository has and the cache lacks. Processes that share a cache take
-  // turns, so each file is fetched once.
+  // Downloads those of `paths` that the repository has and the cache lacks. Processes that share a cache take
+  // a lock, so each file is downloaded once.
   void fetch(const std::vector<std::string>& paths, const Observer& observer) const;
 
  private:
@@ -49,7 +49,7 @@ class CachedRepo {
   Path tree_file() const { return root() / "trees" / (commit_ + ".json"); }
   bool take_cached_commit();
   void find_uncached_files();
-  void fetch_missing(const std::vector<std::string>& paths, ProgressBoard& board, const Stop& stop) const;
+  void fetch_missing(const std::vector<std::string>& paths, ProgressTracker& tracker, const Stop& stop) const;
   void link_into_snapshot(const std::string& path) const;
   void publish(const Path& file, std::string_view text) const;
 

@@ -18,11 +18,11 @@ bool has_free_plan(const Json& user, std::string_view owner) {
 }
 
 Storage find_storage(const Repo& repo, bool is_private, Json user, const Stop& stop) {
-  Link& link = repo.link();
+  HubSession& session = repo.session();
   const std::string action = "ask for the storage of " + repo.id().name;
-  const std::string api = link.settings().endpoint + "/api";
+  const std::string api = session.settings().endpoint + "/api";
   const auto ask = [&](const std::string& url) {
-    const HttpResponse response = link.call_with_token(action, {.url = url}, stop);
+    const HttpResponse response = session.call_with_token(action, {.url = url}, stop);
     return response.ok() ? json_or_null(response.body) : Json();
   };
   const std::string_view owner = path_parts(repo.id().name).front();
@@ -37,8 +37,8 @@ Storage find_storage(const Repo& repo, bool is_private, Json user, const Stop& s
       if ((text_member(other, "visibility") == "public") == is_private) return;
       all_bytes += std::clamp<int64_t>(integer_member(other, "storage", 0), 0, gibi * mebi);
     });
-  } catch (const Refusal& refusal) {
-    if (refusal.status() == ExitStatus::try_again) throw;
+  } catch (const RequestError& error) {
+    if (error.status() == ExitStatus::try_again) throw;
   }
   return {std::max(all_bytes, integer_member(own, "usedStorage", 0)),
           is_private && has_free_plan(user, owner) ? std::optional(free_private_bytes) : std::nullopt, user};
@@ -46,9 +46,9 @@ Storage find_storage(const Repo& repo, bool is_private, Json user, const Stop& s
 
 std::set<std::string> commits_of_all_refs(const Repo& repo, const Stop& stop) {
   const std::string action = "list the branches of " + repo.id().name;
-  const Json refs =
-      json_of(action, repo.link().call_with_token(action, {.url = repo.api_url("refs?include_prs=1")}, stop));
-  if (member(refs, "branches").empty()) reject_reply(action, "names none");
+  const Json refs = json_of(
+      action, repo.session().call_with_token(action, {.url = repo.api_url("refs?include_prs=1")}, stop));
+  if (member(refs, "branches").empty()) throw_bad_reply(action, "names none");
   std::set<std::string> commits;
   for (const char* kind : {"branches", "converts", "tags", "pullRequests"}) {
     for (const Json& ref : member(refs, kind)) commits.insert(text_member(ref, "targetCommit"));
@@ -82,39 +82,32 @@ FreedStorage free_unused(const Repo& repo, const std::set<std::string>& digests,
     }
     // Rewriting the history would change the id of every commit, which users may have pinned.
     const Json body{{"deletions", {{"sha", named}, {"rewriteHistory", false}}}};
-    require_ok(action, repo.link().call_with_token(
+    require_ok(action, repo.session().call_with_token(
                            action, json_request(repo.api_url("lfs-files/batch"), body), stop));
   });
   return freed;
-}
-
-template <class Result>
-Result ask_of_repo(const HubSettings& settings, const RepoId& repo_id, const Observer& observer,
-                   const std::function<Result(const Repo&, const Stop&)>& ask) {
-  require_valid(repo_id, "main");
-  ProgressBoard board;
-  Result result{};
-  board.relay(observer, [&](const Stop& stop) {
-    Link link(settings, board);
-    result = ask(Repo(link, repo_id), stop);
-  });
-  return result;
 }
 
 }  // namespace
 
 Storage ask_for_storage(const HubSettings& settings, const RepoId& repo_id, bool would_be_private,
                         const Observer& observer, const Json& user) {
-  return ask_of_repo<Storage>(settings, repo_id, observer, [&](const Repo& repo, const Stop& stop) {
-    return find_storage(repo, would_be_private, user, stop);
+  require_valid(repo_id, "main");
+  Storage storage;
+  run_session(settings, observer, [&](HubSession& session, const Stop& stop) {
+    storage = find_storage(Repo(session, repo_id), would_be_private, user, stop);
   });
+  return storage;
 }
 
 FreedStorage free_large_files(const HubSettings& settings, const RepoId& repo_id,
                               const std::set<std::string>& digests, const Observer& observer) {
-  return ask_of_repo<FreedStorage>(settings, repo_id, observer, [&](const Repo& repo, const Stop& stop) {
-    return free_unused(repo, digests, stop);
+  require_valid(repo_id, "main");
+  FreedStorage freed;
+  run_session(settings, observer, [&](HubSession& session, const Stop& stop) {
+    freed = free_unused(Repo(session, repo_id), digests, stop);
   });
+  return freed;
 }
 
 }  // namespace zrun::hub

@@ -4,22 +4,22 @@
 
 #include "hub_upload/api/repo.h"
 
-// What an account's large files take on the Hub, and how to give some of that back.
+// Measures and frees the storage that an account's large files use on the Hub.
 namespace zrun::hub {
 
 constexpr int64_t free_private_bytes = 100'000'000'000;
 
 struct Storage {
-  // By the repositories of the same owner and visibility, or by this one alone if the token may not list
-  // them.
+  // The total of the owner's repositories of the same visibility, or of this repository alone if the token
+  // may not list them.
   int64_t used_bytes = 0;
-  // Only that of a free account's private repositories is known.
+  // The limit is known only for a free account's private repositories.
   std::optional<int64_t> limit_bytes;
-  Json user;  // What the Hub says of the token's account.
+  Json user;  // The Hub's description of the token's account.
 };
 
-// `would_be_private` is for a repository that does not exist yet. The Hub seldom allows asking about the
-// account, so pass `user` on from an earlier answer.
+// `would_be_private` applies to a repository that does not exist yet. The Hub strictly limits the rate of
+// account queries, so pass the `user` of an earlier result.
 Storage ask_for_storage(const HubSettings& settings, const RepoId& repo_id, bool would_be_private,
                         const Observer& observer, const Json& user = {});
 

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "core/feedback.h"
-#include "hub_upload/api/progress_board.h"
+#include "hub_upload/api/progress_tracker.h"
 
 namespace zrun::hub {
 
@@ -15,7 +15,7 @@ class TransferLines {
   std::vector<Progress> render(const TransferProgress& progress, int columns, double time_s);
 
  private:
-  // Over the last seconds of one phase.
+  // The rate over the last few seconds of one phase.
   class RateMeter {
    public:
     std::optional<double> update(const FileProgress& progress, double time_s);
@@ -27,7 +27,7 @@ class TransferLines {
 
   struct ShownFile {
     RateMeter meter;
-    size_t telling_offset = 0;
+    size_t distinguishing_offset = 0;
   };
 
   std::map<std::string, ShownFile> shown_;
@@ -35,7 +35,7 @@ class TransferLines {
   int64_t longest_name_ = 0;
 };
 
-// Shows a transfer on `display`, which must outlive it.
+// Shows a transfer through `feedback`, which must outlive the result.
 Observer display_observer(Feedback& feedback);
 
 }  // namespace zrun::hub

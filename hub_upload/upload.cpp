@@ -4,25 +4,24 @@
 
 #include "core/file_lock.h"
 #include "core/hash.h"
-#include "hub_upload/api/login.h"
-#include "hub_upload/up/access.h"
-#include "hub_upload/up/checked_reader.h"
+#include "hub_upload/api/hub_session.h"
 #include "hub_upload/up/commit.h"
-#include "hub_upload/up/dry_run.h"
 #include "hub_upload/up/large_files.h"
+#include "hub_upload/up/preupload.h"
+#include "hub_upload/up/source_file.h"
 
 namespace zrun::hub {
 namespace {
 
 constexpr size_t files_at_once = 8;
-// Rounds in which files may change, before the upload gives up on them.
-constexpr int most_rounds = 4;
-// A writer that is only pausing must get the chance to show itself before its file is committed.
+// How many times the upload restarts for changed files before it fails.
+constexpr int max_rounds = 4;
+// Files must stay unchanged this long before the commit, in case a writer is only pausing.
 constexpr double quiet_before_commit_s = 0.5;
 constexpr double quiet_after_change_s = 1;
-constexpr double longest_wait_for_quiet_s = 3;
+constexpr double max_wait_for_quiet_s = 3;
 
-// The same upload twice at once would only wait for itself, file by file.
+// Two identical uploads at once would only wait for each other, file by file.
 std::optional<FileLock> claim(const HubSettings& settings, const UploadRequest& options) {
   std::error_code unreachable;
   const std::string command = fmt::format("{:?} {:?} {:?} {:?} {:?} {:?} {} {}", settings.endpoint,
@@ -36,7 +35,7 @@ std::optional<FileLock> claim(const HubSettings& settings, const UploadRequest& 
         FileLock::try_for(settings.journal_folder / (to_hex(sha256(command)) + ".lock"), 0600);
     if (lock) return lock;
   } catch (const SystemError&) {
-    return std::nullopt;  // The journals warn of this disk.
+    return std::nullopt;  // The journals will warn about this disk.
   }
   throw Error(ExitStatus::try_again,
               fmt::format("another zupload is already sending {} to {}; wait for it, or end it",
@@ -45,19 +44,19 @@ std::optional<FileLock> claim(const HubSettings& settings, const UploadRequest& 
 
 class Uploader {
  public:
-  Uploader(Link& link, const UploadRequest& options, const Selection& selection, Stop stop)
-      : board_(link.board()),
+  Uploader(HubSession& session, const UploadRequest& options, const Selection& selection, Stop stop)
+      : tracker_(session.tracker()),
         options_(options),
         selection_(selection),
         stop_(std::move(stop)),
-        destination_{Repo(link, options.repo()), options.revision, options.create_pull_request},
+        destination_{Repo(session, options.repo()), options.revision, options.create_pull_request},
         large_files_(destination_, options.transport),
         committer_(destination_, selection, options) {
     for (const SourceFile& file : selection.files()) items_.push_back({file});
   }
 
   UploadResult run() {
-    warn_of_expiring_login(destination_.repo.link(), login_renewal_margin_s);
+    warn_of_expiring_login(destination_.repo.session(), login_renewal_margin_s);
     const std::optional<Revision> head =
         open_for_writing(destination_, options_, selection_.total_bytes(), stop_);
     start_ = head.value_or(Revision());
@@ -66,14 +65,14 @@ class Uploader {
       try {
         return attempt();
       } catch (const FileChanged& change) {
-        if (round == most_rounds) {
+        if (round == max_rounds) {
           throw Error(ExitStatus::try_again,
                       fmt::format("{}, {} times over, so {} was committed; wait until it is finished, "
                                   "or leave it out with --exclude",
-                                  change.what(), most_rounds,
+                                  change.what(), max_rounds,
                                   committer_.has_committed_parts() ? "only a part" : "nothing"));
         }
-        board_.say(fmt::format("{}; it will be read again once it is quiet", change.what()));
+        tracker_.notify(fmt::format("{}; it will be read again once it stops changing", change.what()));
         take_new_versions();
       }
     }
@@ -92,48 +91,48 @@ class Uploader {
     const std::vector<Item*> pending = pending_items();
     int64_t bytes = 0;
     for (const Item* item : pending) bytes += item->source.stamp.size;
-    board_.expect_files(std::ssize(pending), bytes);
+    tracker_.expect_files(std::ssize(pending), bytes);
   }
 
   void classify_pending() {
-    constexpr int most_named = 10;
+    constexpr int max_named = 10;
     const std::vector<Item*> pending = pending_items();
     classify(destination_, items_, pending, stop_);
     int ignored = 0;
     for (const Item* item : pending) {
-      if (item->kind != Item::Kind::ignored || ++ignored > most_named) continue;
+      if (item->kind != Item::Kind::ignored || ++ignored > max_named) continue;
       if (options_.needs_every_file) {
         throw InputError("the .gitignore of {} excludes {}, so nothing was sent; remove that rule on the Hub",
                          options_.repo_name, printable_line(item->source.path_in_repo));
       }
-      board_.say(warning("NOT uploading {}, because the repository's .gitignore excludes it",
-                         printable_line(item->source.path_in_repo)));
+      tracker_.notify(warning("NOT uploading {}, because the repository's .gitignore excludes it",
+                              printable_line(item->source.path_in_repo)));
     }
-    if (ignored > most_named) {
-      board_.say(warning("and {} more like those", ignored - most_named));
+    if (ignored > max_named) {
+      tracker_.notify(warning("and {} more like those", ignored - max_named));
     }
   }
 
   UploadResult dry_run(const std::optional<std::string>& head) {
     const Repo& repo = destination_.repo;
-    const bool may_ask =
-        head && !repo.link().settings().token.empty() && repo.ask_for_revision(options_.revision, stop_).ok();
+    const bool may_ask = head && !repo.session().settings().token.empty() &&
+                         repo.request_revision(options_.revision, stop_).ok();
     if (may_ask) classify_pending();
     require_within_limits(items_, start_.paths, selection_, options_.needs_every_file);
-    board_.set_phase("comparing");
-    board_.expect_files(std::ssize(items_), selection_.total_bytes());
-    return {.url = repo.web_url(), .files = foresee(destination_, head, selection_, items_, stop_)};
+    tracker_.set_phase("comparing");
+    tracker_.expect_files(std::ssize(items_), selection_.total_bytes());
+    return {.url = repo.web_url(), .files = preview_changes(destination_, head, selection_, items_, stop_)};
   }
 
   UploadResult attempt() {
     classify_pending();
     require_within_limits(items_, start_.paths, selection_, options_.needs_every_file);
     expect_pending();
-    board_.set_phase("sending");
-    large_files_.store_small_ones_together(pending_items(), stop_);
+    tracker_.set_phase("sending");
+    large_files_.store_small_files_in_batches(pending_items(), stop_);
     prepare(pending_items());
 
-    board_.set_phase("committing");
+    tracker_.set_phase("committing");
     sleep_for(time_until_all_quiet_s(quiet_before_commit_s), stop_);
     for (const Item& item : items_) {
       if (item.kind != Item::Kind::ignored) item.source.require_unchanged();
@@ -146,19 +145,22 @@ class Uploader {
     return result;
   }
 
-  // Gives each its id. One file's failure lets the others finish, so that the next run need not send them.
+  // Gives each item its id. If one file fails, the others still finish, so that the next run need not send
+  // them.
   void prepare(const std::vector<Item*>& pending) {
     std::vector<std::exception_ptr> failures(pending.size());
     std::vector<std::exception_ptr> changes(pending.size());
-    for_each_in_parallel(pending.size(), files_at_once, stop_, [&](size_t index, const Stop& stop) {
+    parallel_for(pending.size(), files_at_once, stop_, [&](size_t index, const Stop& stop) {
       try {
         prepare_one(*pending[index], static_cast<int64_t>(index), stop);
       } catch (const FileChanged&) {
         changes[index] = std::current_exception();
       } catch (const Error& error) {
-        if (stop.stop_requested() || concerns_all_files(error)) throw;
+        if (stop.stop_requested() || should_abort_upload(error)) throw;
         failures[index] = std::current_exception();
-        if (pending.size() > 1) board_.say(fmt::format("going on without one file: {}", error.what()));
+        if (pending.size() > 1) {
+          tracker_.notify(fmt::format("continuing with the other files: {}", error.what()));
+        }
       }
     });
     std::erase(failures, nullptr);
@@ -167,27 +169,27 @@ class Uploader {
     if (!changes.empty()) std::rethrow_exception(changes.front());
   }
 
-  static bool concerns_all_files(const Error& error) {
-    const auto* refusal = dynamic_cast<const Refusal*>(&error);
+  static bool should_abort_upload(const Error& error) {
+    const auto* failed_request = dynamic_cast<const RequestError*>(&error);
     return dynamic_cast<const WrongTransport*>(&error) != nullptr ||
            dynamic_cast<const DamagedFile*>(&error) != nullptr ||
-           (refusal != nullptr && refusal->is_general());
+           (failed_request != nullptr && failed_request->affects_all_files());
   }
 
-  void prepare_one(Item& item, int64_t place_in_queue, const Stop& stop) {
+  void prepare_one(Item& item, int64_t priority, const Stop& stop) {
     const SourceFile& source = item.source;
-    ProgressBoard::Line line(board_, source.path_in_repo, source.stamp.size);
+    ProgressTracker::Entry progress(tracker_, source.path_in_repo, source.stamp.size);
     if (item.kind == Item::Kind::large) {
-      large_files_.store(item, place_in_queue, line, stop);
+      large_files_.store(item, priority, progress, stop);
     } else {
-      line.begin_reading("hashing");
+      progress.begin_reading("hashing");
       const std::unique_ptr<File> file = source.open(stop);
       std::string id =
-          git_blob_id(CheckedReader(source, *file, {0, source.stamp.size}), start_.commit, line, stop);
+          git_blob_id(CheckedReader(source, *file, {0, source.stamp.size}), start_.commit, progress, stop);
       source.require_unchanged();
       item.id = std::move(id);
     }
-    line.finish();
+    progress.finish();
   }
 
   double time_until_all_quiet_s(double quiet_s) const {
@@ -201,8 +203,8 @@ class Uploader {
   }
 
   void take_new_versions() {
-    board_.set_phase("waiting");
-    const double deadline_s = now_s() + longest_wait_for_quiet_s;
+    tracker_.set_phase(waiting_phase);
+    const double deadline_s = now_s() + max_wait_for_quiet_s;
     for (bool settled = false; !settled;) {
       sleep_for(time_until_all_quiet_s(quiet_after_change_s), stop_);
       settled = true;
@@ -215,7 +217,7 @@ class Uploader {
     }
   }
 
-  ProgressBoard& board_;
+  ProgressTracker& tracker_;
   const UploadRequest& options_;
   const Selection& selection_;
   Stop stop_;
@@ -229,7 +231,7 @@ class Uploader {
 void require_valid(const HubSettings& settings, const UploadRequest& options) {
   require_valid(options.repo(), options.revision);
   if (is_commit_id(options.revision)) {
-    throw InputError("--revision must be a branch; a commit cannot be added to");
+    throw InputError("--revision must be a branch; files cannot be added to a commit");
   }
   if (options.make_public && options.insists_on_private) {
     throw InputError("--public and --private contradict each other; give only one");
@@ -248,28 +250,27 @@ void require_valid(const HubSettings& settings, const UploadRequest& options) {
 
 void prepare_repository(const HubSettings& settings, const UploadRequest& options, const Observer& observer) {
   require_valid(settings, options);
-  ProgressBoard board;
-  board.relay(observer, [&](const Stop& stop) {
-    Link link(settings, board);
-    // Nothing tells how long the run will take.
-    warn_of_expiring_login(link, std::numeric_limits<int32_t>::max());
-    open_for_writing({Repo(link, options.repo()), options.revision, options.create_pull_request}, options, 0,
-                     stop);
+  run_session(settings, observer, [&](HubSession& session, const Stop& stop) {
+    // The run's duration is unknown, so warn of any expiry.
+    warn_of_expiring_login(session, std::numeric_limits<int32_t>::max());
+    open_for_writing({Repo(session, options.repo()), options.revision, options.create_pull_request}, options,
+                     0, stop);
   });
 }
 
 UploadResult upload(const HubSettings& settings, const UploadRequest& options, const Observer& observer) {
-  ProgressBoard board;
+  ProgressTracker tracker;
   UploadResult result;
-  board.relay(observer, [&](const Stop& stop) {
-    const Selection selection(options, settings.token, [&](const Message& message) { board.say(message); });
+  tracker.run(observer, [&](const Stop& stop) {
+    const Selection selection(options, settings.token,
+                              [&](const Message& message) { tracker.notify(message); });
     require_valid(settings, options);
-    Link link(settings, board);
+    HubSession session(settings, tracker);
     const std::optional<FileLock> lock = options.dry_run ? std::nullopt : claim(settings, options);
-    result = Uploader(link, options, selection, stop).run();
+    result = Uploader(session, options, selection, stop).run();
     result.files.insert(result.files.end(), selection.ignored().begin(), selection.ignored().end());
-    result.sent_bytes = link.moved_bytes();
-    result.retries = link.retries();
+    result.sent_bytes = session.moved_bytes();
+    result.retries = session.retries();
   });
   return result;
 }

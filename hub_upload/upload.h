@@ -8,30 +8,30 @@
 
 #include "hub_upload/api/names.h"
 #include "hub_upload/api/patterns.h"
-#include "hub_upload/api/progress_board.h"
+#include "hub_upload/api/progress_tracker.h"
 #include "hub_upload/api/settings.h"
 #include "hub_upload/known_digests.h"
 
 namespace zrun::hub {
 
-// An upload with what only zrun's own publishing needs. The network's options and the callbacks are not read
-// from here: they come as HubSettings and Observer, which serve the other calls to the Hub too.
+// The public options, plus those that only zrun's own publishing needs. Network options and callbacks are not
+// read from here. They are passed as HubSettings and Observer, which other Hub calls use too.
 struct UploadRequest : UploadOptions {
   RepoId repo() const { return {repo_name, repo_type}; }
 
   Path source;  // A folder or a file; empty if there are only `texts`.
   std::string repo_name;
-  // By path below a `source` folder. Each of these files must be there, and all of it that is sent is checked
-  // on its way; DamagedFile ends the upload before the commit.
+  // Keyed by path relative to the `source` folder. Each of these files must exist, and its bytes are checked
+  // as they are sent. DamagedFile ends the upload before the commit.
   std::map<std::string, KnownDigests> digests;
-  // More files for the same commit, by their whole path in the repository.
+  // Additional files for the same commit, keyed by their full path in the repository.
   std::map<std::string, std::string> texts;
   // For messages: how the user sets `make_public`.
   std::string public_switch = "--public";
   // The caller has chosen each file. The folder's .gitignore and manifests are not read, and a file that the
   // repository's .gitignore excludes is an error. It is always one commit.
   bool needs_every_file = false;
-  // More files for the same commit to remove, by their whole path in the repository.
+  // Files that the same commit deletes, by their full path in the repository.
   std::set<std::string> removed;
   // The content ids of the files that some of `texts` were derived from, or empty for a missing one. If the
   // commit's parent has others, the upload fails with ExitStatus::try_again.
@@ -44,11 +44,11 @@ class NotPrivate : public SystemError {
   using SystemError::SystemError;
 };
 
-// Only the start of an upload: creates the repository if it is missing, and checks that the token may write.
+// Runs only the first phase of an upload: creates a missing repository, and checks that the token may write.
 void prepare_repository(const HubSettings& settings, const UploadRequest& options, const Observer& observer);
 
-// Makes one commit, several for a very large folder, or none if the repository already holds the files.
-// Whatever ends it early, calling it again goes on from where it was.
+// Makes one commit, several for a very large folder, or none if the repository already holds the files. After
+// any interruption, calling it again resumes the upload.
 UploadResult upload(const HubSettings& settings, const UploadRequest& options, const Observer& observer);
 
 // The public upload(), for a caller that wants each message with its level.

@@ -1,6 +1,6 @@
 #include "hub_upload/api/digests.h"
 
-// Only the older interface lets the state of a hash out. It runs the same assembly as the newer one.
+// Only OpenSSL's deprecated interface exposes a hash's state. It runs the same assembly as the new one.
 #define OPENSSL_SUPPRESS_DEPRECATED
 #include <openssl/evp.h>
 #include <openssl/sha.h>
@@ -50,20 +50,20 @@ std::string ResumableSha256::finish() {
   return digest;
 }
 
-void read_in_blocks(const File& file, Range range, ProgressBoard::Line& line, const Stop& stop,
+void read_in_blocks(const File& file, Range range, ProgressTracker::Entry& progress, const Stop& stop,
                     const std::function<void(std::span<const std::byte>)>& visit) {
-  constexpr int64_t block_bytes = 256 * kibi;  // It stays in the processor's cache.
+  constexpr int64_t block_bytes = 256 * kibi;  // Small enough to stay in the CPU cache.
   std::vector<std::byte> buffer(std::min(range.size(), block_bytes));
   for_each_chunk(range, block_bytes, [&](Range block) {
     throw_if_stopped(stop);
     const std::span bytes = std::span(buffer).first(block.size());
     file.read_at(block.begin, bytes);
     visit(bytes);
-    line.advance(block.size());
+    progress.advance(block.size());
   });
 }
 
-std::string git_blob_id(const File& file, std::string_view other_id, ProgressBoard::Line& line,
+std::string git_blob_id(const File& file, std::string_view other_id, ProgressTracker::Entry& progress,
                         const Stop& stop) {
   const int64_t size = file.size();
   const EVP_MD* algorithm = is_hex(other_id, 64) ? EVP_sha256() : EVP_sha1();
@@ -73,7 +73,7 @@ std::string git_blob_id(const File& file, std::string_view other_id, ProgressBoa
   }
   const std::string header = fmt::format("blob {}", size);
   EVP_DigestUpdate(context.get(), header.c_str(), header.size() + 1);
-  read_in_blocks(file, {0, size}, line, stop, [&](std::span<const std::byte> bytes) {
+  read_in_blocks(file, {0, size}, progress, stop, [&](std::span<const std::byte> bytes) {
     EVP_DigestUpdate(context.get(), bytes.data(), bytes.size());
   });
   std::string digest(EVP_MD_get_size(algorithm), '\0');
@@ -81,12 +81,13 @@ std::string git_blob_id(const File& file, std::string_view other_id, ProgressBoa
   return to_hex(digest);
 }
 
-bool has_content(const File& file, const RemoteFile& remote, ProgressBoard::Line& line, const Stop& stop) {
+bool has_content(const File& file, const RemoteFile& remote, ProgressTracker::Entry& progress,
+                 const Stop& stop) {
   if (file.size() != remote.size) return false;
-  line.begin_reading("checking");
-  if (remote.sha256.empty()) return git_blob_id(file, remote.blob_id, line, stop) == remote.blob_id;
+  progress.begin_reading("checking");
+  if (remote.sha256.empty()) return git_blob_id(file, remote.blob_id, progress, stop) == remote.blob_id;
   Sha256 hash;
-  read_in_blocks(file, {0, remote.size}, line, stop,
+  read_in_blocks(file, {0, remote.size}, progress, stop,
                  [&](std::span<const std::byte> bytes) { hash.update(bytes); });
   return to_hex(hash.finish()) == remote.sha256;
 }

@@ -10,11 +10,11 @@
 
 namespace zrun::hub {
 
-// A SHA-256 that can be put down and taken up by another process, so that a restart need not read again.
+// A SHA-256 whose state can be saved and restored, so that a resumed upload need not read the file again.
 class ResumableSha256 {
  public:
   ResumableSha256();
-  // From the state() of a hash that had taken `hashed_bytes`.
+  // Restores the state() of a hash that had consumed `hashed_bytes`.
   ResumableSha256(std::string_view state, int64_t hashed_bytes);
 
   ~ResumableSha256();
@@ -22,7 +22,7 @@ class ResumableSha256 {
   void update(std::span<const std::byte> bytes);
   // The eight chaining words, little-endian, and then the bytes that do not fill a block yet.
   std::string state() const;
-  // 32 raw bytes.
+  // Returns the digest as 32 raw bytes.
   std::string finish();
 
  private:
@@ -30,19 +30,20 @@ class ResumableSha256 {
   std::unique_ptr<Context> context_;
 };
 
-// Calls `visit` on consecutive blocks of `range`, and advances `line` by them.
-void read_in_blocks(const File& file, Range range, ProgressBoard::Line& line, const Stop& stop,
+// Calls `visit` on consecutive blocks of `range`, and advances `progress` by their sizes.
+void read_in_blocks(const File& file, Range range, ProgressTracker::Entry& progress, const Stop& stop,
                     const std::function<void(std::span<const std::byte>)>& visit);
 
-// In hex. The Hub names a small file by this, and a large one by its SHA-256. `other_id` is any commit or
-// blob id of the repository, and shows which hash that uses.
-std::string git_blob_id(const File& file, std::string_view other_id, ProgressBoard::Line& line,
+// Returns the id in hex. The Hub identifies a small file by this, and a large one by its SHA-256. `other_id`
+// is any commit or blob id of the repository, and shows whether it uses SHA-1 or SHA-256.
+std::string git_blob_id(const File& file, std::string_view other_id, ProgressTracker::Entry& progress,
                         const Stop& stop);
 
-bool has_content(const File& file, const RemoteFile& remote, ProgressBoard::Line& line, const Stop& stop);
+bool has_content(const File& file, const RemoteFile& remote, ProgressTracker::Entry& progress,
+                 const Stop& stop);
 
 std::string to_base64(std::string_view bytes);
-// Of the alphabet for URLs, without padding. Empty if the text is not that.
+// Decodes unpadded base64url. Returns an empty string if the text is invalid.
 std::string from_base64_url(std::string text);
 
 }  // namespace zrun::hub

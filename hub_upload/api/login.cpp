@@ -1,4 +1,4 @@
-#include "hub_upload/api/login.h"
+#include "hub_upload/api/hub_session.h"
 
 #include <fcntl.h>
 #include <fmt/chrono.h>
@@ -23,7 +23,7 @@ constexpr std::string_view lasting_token_advice =
 
 Path logins_path(const Path& token_file) { return token_file.parent_path() / "stored_tokens"; }
 
-// A file that cannot be read holds no login, which leaves the token as it is.
+// An unreadable file counts as having no logins, so the token stays as it is.
 Ini read_logins(const Path& token_file) {
   Ini logins;
   try {
@@ -48,7 +48,7 @@ std::optional<int64_t> expiry_of(const Ini* login) {
   return login == nullptr ? std::nullopt : parse_count(login->get("expires_at", ""));
 }
 
-// An OAuth token is a JSON web token, whose middle part holds its end.
+// An OAuth token is a JSON web token, whose middle part holds its expiry time.
 std::optional<int64_t> expiry_inside(const std::string& token) {
   const size_t start = token.find('.') + 1;
   if (!token.starts_with("hf_oauth_") || start == 0) return std::nullopt;
@@ -57,7 +57,7 @@ std::optional<int64_t> expiry_inside(const std::string& token) {
   return expiry < 0 ? std::nullopt : std::optional(expiry);
 }
 
-// Renewing may void the old refresh token, so it is not tried where the new one could not be saved.
+// Renewing may invalidate the old refresh token, so it is attempted only if the new one can be saved.
 bool is_renewable(const Ini* login, const Path& token_file) {
   return expiry_of(login) && !login->get("refresh_token", "").empty() &&
          ::access(std::filesystem::absolute(token_file).parent_path().c_str(), W_OK) == 0;
@@ -80,25 +80,25 @@ void replace_secret(const Path& path, std::string_view text) {
   local_files().rename(draft, target);
 }
 
-// The reply is never quoted, because it may repeat the refresh token. A stop does not end the wait for it,
-// because the old refresh token may be void already.
-std::string exchange_refresh_token(Link& link, Ini& login) {
-  const HubSettings& settings = link.settings();
+// The reply is never quoted, because it may repeat the refresh token. The request cannot be stopped, because
+// the old refresh token may already be invalid.
+std::string exchange_refresh_token(HubSession& session, Ini& login) {
+  const HubSettings& settings = session.settings();
   const HttpResponse response =
-      link.send({.method = "POST",
-                 .url = settings.endpoint + "/oauth/token",
-                 .headers = {{"content-type", "application/x-www-form-urlencoded"}},
-                 .body = text_body(fmt::format("grant_type=refresh_token&refresh_token={}&client_id={}",
-                                               percent_encode(login.get("refresh_token", "")),
-                                               percent_encode(settings.oauth_client_id))),
-                 .stays_on_origin = true,
-                 .idempotent = false},
-                {});
-  if (response.mishap != Mishap::none) throw SystemError("{}", explain(response));
+      session.send({.method = "POST",
+                    .url = settings.endpoint + "/oauth/token",
+                    .headers = {{"content-type", "application/x-www-form-urlencoded"}},
+                    .body = text_body(fmt::format("grant_type=refresh_token&refresh_token={}&client_id={}",
+                                                  percent_encode(login.get("refresh_token", "")),
+                                                  percent_encode(settings.oauth_client_id))),
+                    .stays_on_origin = true,
+                    .idempotent = false},
+                   {});
+  if (response.network_error != NetworkError::none) throw SystemError("{}", explain(response));
   const Json reply = json_or_null(response.body);
   const auto is_word = [](const std::string& text) {
     return !text.empty() &&
-           std::ranges::all_of(text, [](char letter) { return letter > ' ' && letter <= '~'; });
+           std::ranges::all_of(text, [](char character) { return character > ' ' && character <= '~'; });
   };
   std::string token = text_member(reply, "access_token");
   if (!response.ok() || !is_word(token)) {
@@ -115,11 +115,11 @@ std::string exchange_refresh_token(Link& link, Ini& login) {
   return token;
 }
 
-// The official client takes the same lock, since two renewals at once would void each other.
+// The official client takes the same lock, because two concurrent renewals would invalidate each other.
 FileLock lock_logins(const Path& token_file, const Stop& stop) {
-  constexpr double patience_s = 30;
+  constexpr double timeout_s = 30;
   const Path path = logins_path(token_file).string() + ".lock";
-  for (const double deadline_s = now_s() + patience_s; now_s() < deadline_s; sleep_for(0.1, stop)) {
+  for (const double deadline_s = now_s() + timeout_s; now_s() < deadline_s; sleep_for(0.1, stop)) {
     if (std::optional<FileLock> lock = FileLock::try_for(path)) return std::move(*lock);
   }
   throw SystemError("another program holds {}", path.string());
@@ -127,8 +127,8 @@ FileLock lock_logins(const Path& token_file, const Stop& stop) {
 
 }  // namespace
 
-std::string renewed_login(Link& link, const std::string& token, const Stop& stop) {
-  const Path file = link.settings().token_file.value_or("");
+std::string renewed_login(HubSession& session, const std::string& token, const Stop& stop) {
+  const Path file = session.settings().token_file.value_or("");
   if (file.empty() || token.empty()) return token;
   Ini logins = read_logins(file);
   if (!is_due(login_with(logins, token), file)) return token;
@@ -137,24 +137,25 @@ std::string renewed_login(Link& link, const std::string& token, const Stop& stop
     const FileLock lock = lock_logins(file, stop);
     logins = read_logins(file);
     Ini* const login = login_with(logins, token);
-    if (!is_due(login, file)) return read_token_file(file);  // Another process was first.
-    renewed = exchange_refresh_token(link, *login);
+    if (!is_due(login, file)) return read_token_file(file);  // Another process has renewed it.
+    renewed = exchange_refresh_token(session, *login);
     std::ostringstream text;
     boost::property_tree::write_ini(text, logins);
     replace_secret(logins_path(file), text.str());
     // The user may have switched accounts.
     if (read_token_file(file) == token) replace_secret(file, renewed);
-    link.say_once(note("renewed the login in {}", file.string()));
+    session.notify_once(note("renewed the login in {}", file.string()));
   } catch (const Error& error) {
     throw_if_stopped(stop);
-    link.say_once(warning("the login in {} is in its last day or past it, and cannot be renewed: {}; {}",
-                          file.string(), error.what(), lasting_token_advice));
+    session.notify_once(
+        warning("the login in {} has expired or expires within a day, and cannot be renewed: {}; {}",
+                file.string(), error.what(), lasting_token_advice));
   }
   return renewed;
 }
 
-void warn_of_expiring_login(Link& link, int64_t horizon_s) {
-  const HubSettings& settings = link.settings();
+void warn_of_expiring_login(HubSession& session, int64_t horizon_s) {
+  const HubSettings& settings = session.settings();
   std::optional<int64_t> expiry = expiry_inside(settings.token);
   if (settings.token_file) {
     const std::string token = read_token_file(*settings.token_file);
@@ -164,8 +165,8 @@ void warn_of_expiring_login(Link& link, int64_t horizon_s) {
     expiry = expiry_of(login) ? expiry_of(login) : expiry_inside(token);
   }
   if (!expiry || *expiry - std::time(nullptr) > horizon_s) return;
-  link.say_once(warning("the login in {} ends at {:%F %R} UTC and cannot be renewed from here; {}",
-                        settings.token_origin, fmt::gmtime(*expiry), lasting_token_advice));
+  session.notify_once(warning("the login in {} ends at {:%F %R} UTC and cannot be renewed from here; {}",
+                              settings.token_origin, fmt::gmtime(*expiry), lasting_token_advice));
 }
 
 }  // namespace zrun::hub

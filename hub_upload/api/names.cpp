@@ -6,16 +6,18 @@
 namespace zrun::hub {
 namespace {
 
-bool is_word_letter(char letter) {
-  return (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') ||
-         (letter >= '0' && letter <= '9') || letter == '_';
+bool is_word_character(char character) {
+  return (character >= 'a' && character <= 'z') || (character >= 'A' && character <= 'Z') ||
+         (character >= '0' && character <= '9') || character == '_';
 }
 
 bool is_name_part(std::string_view part) {
   constexpr size_t longest = 96;
-  const auto allowed = [](char letter) { return is_word_letter(letter) || letter == '-' || letter == '.'; };
-  return !part.empty() && part.size() <= longest && is_word_letter(part.front()) &&
-         is_word_letter(part.back()) && std::ranges::all_of(part, allowed);
+  const auto allowed = [](char character) {
+    return is_word_character(character) || character == '-' || character == '.';
+  };
+  return !part.empty() && part.size() <= longest && is_word_character(part.front()) &&
+         is_word_character(part.back()) && std::ranges::all_of(part, allowed);
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ struct RepoId {
   std::string type = "model";  // Or "dataset" or "space".
 };
 
-// The Hub adds to this file by itself.
+// The Hub appends its own lines to this file.
 constexpr std::string_view attributes_name = ".gitattributes";
 
 bool is_repo_name(std::string_view text);
@@ -25,7 +25,7 @@ bool is_git_id(std::string_view text);
 inline bool is_commit_id(std::string_view text) { return is_git_id(text); }
 bool is_hex(std::string_view text, size_t digits);
 
-// The parts of a path between its slashes, empty ones included.
+// Splits a path at its slashes, and keeps empty parts.
 std::vector<std::string_view> path_parts(std::string_view path);
 
 }  // namespace zrun::hub

@@ -9,8 +9,8 @@
 namespace zrun::hub {
 namespace {
 
-bool fits_wildcard(const std::string& path, const std::string& wildcard) {
-  // For this thread only, so that "?" is one character of any script whatever the program's locale.
+bool matches_wildcard(const std::string& path, const std::string& wildcard) {
+  // Use UTF-8 on this thread, so that "?" matches one character whatever the program's locale.
   static const locale_t utf8 = ::newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
   const locale_t before = ::uselocale(utf8);
   const bool fits = ::fnmatch(wildcard.c_str(), path.c_str(), FNM_NOESCAPE) == 0;
@@ -34,21 +34,21 @@ Patterns::Patterns(const std::vector<std::string>& patterns) {
 
 bool Patterns::match(const std::string& path) const {
   return names_.contains(path) || std::ranges::any_of(wildcards_, [&](const std::string& wildcard) {
-           return fits_wildcard(path, wildcard);
+           return matches_wildcard(path, wildcard);
          });
 }
 
 bool Patterns::match_all_in(const std::string& folder) const {
   return std::ranges::any_of(wildcards_, [&](const std::string& wildcard) {
-    return wildcard.ends_with('*') && fits_wildcard(folder + "/", wildcard);
+    return wildcard.ends_with('*') && matches_wildcard(folder + "/", wildcard);
   });
 }
 
 std::string literal_pattern(std::string_view path) {
   std::string pattern;
-  for (const char letter : path) {
-    const bool is_special = letter == '*' || letter == '?' || letter == '[';
-    pattern += is_special ? fmt::format("[{}]", letter) : std::string(1, letter);
+  for (const char character : path) {
+    const bool is_special = character == '*' || character == '?' || character == '[';
+    pattern += is_special ? fmt::format("[{}]", character) : std::string(1, character);
   }
   return pattern;
 }

@@ -7,18 +7,20 @@
 
 namespace zrun::hub {
 
-// As the official client reads them: "*" also matches "/", and "folder/" means all that is in it.
+// Glob patterns with the official client's rules: "*" also matches "/", and "folder/" matches everything
+// inside.
 class Patterns {
  public:
   explicit Patterns(const std::vector<std::string>& patterns);
 
   bool empty() const { return names_.empty() && wildcards_.empty(); }
   bool match(const std::string& path) const;
-  // Whether one of them takes all that `folder` could hold.
+  // Whether one of the patterns matches every possible path in `folder`.
   bool match_all_in(const std::string& folder) const;
 
  private:
-  std::set<std::string> names_;  // Apart, because a checkpoint is chosen by naming each of its files.
+  // Literal names are looked up in a set, because a checkpoint lists each of its files.
+  std::set<std::string> names_;
   std::vector<std::string> wildcards_;
 };
 
@@ -26,7 +28,7 @@ class Patterns {
 std::string literal_pattern(std::string_view path);
 
 struct PathFilter {
-  std::vector<std::string> include;  // None means all.
+  std::vector<std::string> include;  // Empty means all files.
   std::vector<std::string> exclude;
 };
 

@@ -19,21 +19,21 @@ std::string_view between(std::string_view text, std::string_view opening, std::s
   return text.substr(0, text.find_first_of(closers));
 }
 
-std::string servers_words(const HttpResponse& response) {
+std::string server_message(const HttpResponse& response) {
   const Json body = json_or_null(response.body);
-  std::string words = text_member(body, "error");
+  std::string message = text_member(body, "error");
   const auto add_each_of = [&](const Json& errors) {
     if (!errors.is_array()) return;
     for (const Json& error : errors) {
-      words += words.empty() ? "" : "; ";
-      words += error.is_string() ? error.get<std::string>() : text_member(error, "message");
+      message += message.empty() ? "" : "; ";
+      message += error.is_string() ? error.get<std::string>() : text_member(error, "message");
     }
   };
   add_each_of(member(body, "error"));
-  if (words.empty()) words = text_member(body, "message");
+  if (message.empty()) message = text_member(body, "message");
   add_each_of(member(body, "errors"));
-  if (words.empty()) words = response.header("x-error-message");
-  if (!words.empty()) return words;
+  if (message.empty()) message = response.header("x-error-message");
+  if (!message.empty()) return message;
   if (const std::string_view code = between(response.body, "<Code>", "<"); !code.empty()) {
     return fmt::format("{}: {}", code, between(response.body, "<Message>", "<"));
   }
@@ -41,7 +41,7 @@ std::string servers_words(const HttpResponse& response) {
   return std::string(text.starts_with('<') ? between(text, "<title>", "<") : text);
 }
 
-// A server may quote the address that it was called at.
+// A server may quote the request's URL, whose query can hold a signature.
 std::string without_queries(std::string text) {
   for (size_t start = text.find("://"); start != std::string::npos; start = text.find("://", start + 1)) {
     const size_t end = std::min(text.find_first_of(" \n\"'", start), text.size());
@@ -50,13 +50,13 @@ std::string without_queries(std::string text) {
   return text;
 }
 
-// The limit on commits is not in the headers. Only the text tells, as in "retry this action in about 1 hour".
-std::optional<double> wait_in_words_s(const HttpResponse& response) {
+// The commit rate limit is not in the headers, only in the message: "retry this action in about 1 hour".
+std::optional<double> wait_from_message_s(const HttpResponse& response) {
   constexpr double wait_for_hourly_limit_s = 300;
   if (response.status != 429) return std::nullopt;
-  const std::string words = to_lower_ascii(servers_words(response));
+  const std::string message = to_lower_ascii(server_message(response));
   std::istringstream rest(
-      words.substr(std::min({words.find("retry"), words.find("try again"), words.size()})));
+      message.substr(std::min({message.find("retry"), message.find("try again"), message.size()})));
   std::string before;
   for (std::string word; rest >> word; before = word) {
     const std::optional<int64_t> count = before == "a" || before == "an" ? 1 : parse_count(before);
@@ -64,7 +64,8 @@ std::optional<double> wait_in_words_s(const HttpResponse& response) {
       if (count && word.starts_with(unit)) return static_cast<double>(*count) * seconds;
     }
   }
-  return words.find("per hour") == std::string::npos ? std::nullopt : std::optional(wait_for_hourly_limit_s);
+  return message.find("per hour") == std::string::npos ? std::nullopt
+                                                       : std::optional(wait_for_hourly_limit_s);
 }
 
 ExitStatus status_for(const HttpResponse& response) {
@@ -83,15 +84,19 @@ Json json_or_null(std::string_view text) {
 }
 
 bool is_transient(const HttpResponse& response) {
-  if (response.mishap != Mishap::none) return response.mishap != Mishap::untrusted;
-  const auto says = [&](std::string_view words) { return response.body.find(words) != std::string::npos; };
+  if (response.network_error != NetworkError::none) {
+    return response.network_error != NetworkError::bad_certificate;
+  }
+  const auto says = [&](std::string_view message) {
+    return response.body.find(message) != std::string::npos;
+  };
   switch (response.status) {
     case 400: return says("<Code>RequestTimeout<");
     case 409: return says("another conflicting operation is in progress");
     case 408:
     case 429: return true;
     case 501:  // Not implemented.
-    case 507:  // No room.
+    case 507:  // Insufficient storage.
       return false;
     default: return response.status >= 500;
   }
@@ -114,47 +119,48 @@ std::optional<double> requested_wait_s(const HttpResponse& response) {
   const std::string retry_after = response.header("retry-after");
   if (const std::optional<int64_t> seconds = parse_count(retry_after)) return static_cast<double>(*seconds);
   const time_t date = curl_getdate(retry_after.c_str(), nullptr);
-  return date < 0 ? wait_in_words_s(response)
+  return date < 0 ? wait_from_message_s(response)
                   : std::optional(std::max(std::difftime(date, std::time(nullptr)), 0.0));
 }
 
 bool mentions_any(const HttpResponse& response, std::initializer_list<std::string_view> phrases) {
-  const std::string words = to_lower_ascii(servers_words(response));
+  const std::string message = to_lower_ascii(server_message(response));
   return std::ranges::any_of(
-      phrases, [&](std::string_view phrase) { return words.find(phrase) != std::string::npos; });
+      phrases, [&](std::string_view phrase) { return message.find(phrase) != std::string::npos; });
 }
 
 std::string quote(const HttpResponse& response) {
-  constexpr size_t longest_bytes = 600;
-  std::string words = servers_words(response);
-  words.resize(character_start(words, std::min(words.size(), longest_bytes)));
-  std::string text = words.empty() ? "" : fmt::format(": \"{}\"", without_queries(words));
+  constexpr size_t max_bytes = 600;
+  std::string message = server_message(response);
+  message.resize(character_start(message, std::min(message.size(), max_bytes)));
+  std::string text = message.empty() ? "" : fmt::format(": \"{}\"", without_queries(message));
   if (const std::string id = response.header("x-request-id"); !id.empty()) text += " (request " + id + ")";
   return printable_line(text);
 }
 
 std::string explain(const HttpResponse& response) {
-  if (response.mishap != Mishap::none) {
-    return fmt::format("the connection to {} failed: {}", host_of(response.url), response.mishap_text);
+  if (response.network_error != NetworkError::none) {
+    return fmt::format("the connection to {} failed: {}", host_of(response.url), response.network_error_text);
   }
   const std::string code = printable_line(response.header("x-error-code"));
   return fmt::format("{} answered {}{}{}{}", host_of(response.url), response.status, code.empty() ? "" : " ",
                      code, quote(response));
 }
 
-Refusal::Refusal(std::string_view action, const HttpResponse& response, std::string_view advice)
+RequestError::RequestError(std::string_view action, const HttpResponse& response, std::string_view advice)
     : Error(status_for(response),
             fmt::format("cannot {}: {}{}{}", action, explain(response), advice.empty() ? "" : "; ", advice)),
-      is_general_(response.mishap != Mishap::none || (response.status >= 401 && response.status <= 403)) {}
+      affects_all_files_(response.network_error != NetworkError::none ||
+                         (response.status >= 401 && response.status <= 403)) {}
 
 void require_ok(std::string_view action, const HttpResponse& response) {
-  if (!response.ok()) throw Refusal(action, response);
+  if (!response.ok()) throw RequestError(action, response);
 }
 
 Json json_of(std::string_view action, const HttpResponse& response) {
   require_ok(action, response);
   Json body = json_or_null(response.body);
-  if (body.is_null()) reject_reply(action, "is not JSON");
+  if (body.is_null()) throw_bad_reply(action, "is not JSON");
   return body;
 }
 
@@ -174,8 +180,8 @@ int64_t integer_member(const Json& object, std::string_view key, int64_t fallbac
   return value.is_number_integer() ? value.get<int64_t>() : fallback;
 }
 
-void reject_reply(std::string_view action, std::string_view flaw) {
-  throw SystemError("cannot {}: the server's reply {}; check HF_ENDPOINT and any proxy", action, flaw);
+void throw_bad_reply(std::string_view action, std::string_view problem) {
+  throw SystemError("cannot {}: the server's reply {}; check HF_ENDPOINT and any proxy", action, problem);
 }
 
 }  // namespace zrun::hub

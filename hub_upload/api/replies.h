@@ -6,35 +6,35 @@
 #include "core/json.h"
 #include "hub_upload/net/http.h"
 
-// What a server's reply means.
+// Interprets a server's replies.
 namespace zrun::hub {
 
 // Whether the same request may succeed later.
 bool is_transient(const HttpResponse& response);
 
-// The wait that the rate-limit headers ask for, or else the text of a 429.
+// The wait that the rate-limit headers request or, failing that, the message of a 429 reply.
 std::optional<double> requested_wait_s(const HttpResponse& response);
 
-// Whether the server's words, in lower case, hold one of these.
+// Whether the server's error message contains one of these lower-case phrases.
 bool mentions_any(const HttpResponse& response, std::initializer_list<std::string_view> phrases);
 
-// A colon, the server's words in quotes and the id of the request, as far as there are any.
+// Formats a colon, the server's message in quotes and the request id, omitting whatever is missing.
 std::string quote(const HttpResponse& response);
 
-// What went wrong, in the server's words, on one line.
+// Describes the failure on one line, and quotes the server.
 std::string explain(const HttpResponse& response);
 
-// A final answer that is not success.
-class Refusal : public Error {
+// A request has failed and will not be retried.
+class RequestError : public Error {
  public:
-  // `action` goes after "cannot". `advice` says the way out.
-  Refusal(std::string_view action, const HttpResponse& response, std::string_view advice = "");
+  // The message is "cannot ACTION: CAUSE; ADVICE".
+  RequestError(std::string_view action, const HttpResponse& response, std::string_view advice = "");
 
-  // It is about the account or the network, so no other file would fare better.
-  bool is_general() const { return is_general_; }
+  // True for an error of the account or the network, which every other file would get too.
+  bool affects_all_files() const { return affects_all_files_; }
 
  private:
-  bool is_general_;
+  bool affects_all_files_;
 };
 
 void require_ok(std::string_view action, const HttpResponse& response);
@@ -44,15 +44,15 @@ Json json_of(std::string_view action, const HttpResponse& response);
 
 Json json_or_null(std::string_view text);
 
-// Null if there is no such member; a default if it has another type. A server's JSON is not ours to rely on.
+// These tolerate malformed replies: a missing member, or one of another type, gives null or a default.
 const Json& member(const Json& object, std::string_view key);
 std::string text_member(const Json& object, std::string_view key);
 int64_t integer_member(const Json& object, std::string_view key, int64_t fallback);
 
-// The whole of `text` as a number that is not negative.
+// Parses all of `text` as a non-negative integer.
 std::optional<int64_t> parse_count(std::string_view text);
 
-// Not a user's mistake, whatever the reply was.
-[[noreturn]] void reject_reply(std::string_view action, std::string_view flaw);
+// Throws a SystemError, because a malformed reply is never an error in the user's input.
+[[noreturn]] void throw_bad_reply(std::string_view action, std::string_view problem);
 
 }  // namespace zrun::hub

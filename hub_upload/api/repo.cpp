@@ -7,7 +7,7 @@ namespace {
 
 Json entries_of(const std::string& action, const HttpResponse& response) {
   Json entries = json_of(action, response);
-  if (!entries.is_array()) reject_reply(action, "is not a list");
+  if (!entries.is_array()) throw_bad_reply(action, "is not a list");
   return entries;
 }
 
@@ -36,14 +36,14 @@ HttpRequest json_request(std::string url, const Json& body) {
           .body = text_body(body.dump(-1, ' ', false, Json::error_handler_t::replace))};
 }
 
-Repo::Repo(Link& link, RepoId id)
-    : link_(link),
+Repo::Repo(HubSession& session, RepoId id)
+    : session_(session),
       id_(std::move(id)),
-      web_url_(fmt::format("{}/{}{}", link.settings().endpoint, id_.type == "model" ? "" : id_.type + "s/",
+      web_url_(fmt::format("{}/{}{}", session.settings().endpoint, id_.type == "model" ? "" : id_.type + "s/",
                            id_.name)) {}
 
 std::string Repo::api_url(std::string_view call) const {
-  return fmt::format("{}/api/{}s/{}/{}", link_.settings().endpoint, id_.type, id_.name, call);
+  return fmt::format("{}/api/{}s/{}/{}", session_.settings().endpoint, id_.type, id_.name, call);
 }
 
 std::string Repo::api_url(std::string_view call, std::string_view revision) const {
@@ -54,22 +54,22 @@ std::string Repo::file_url(std::string_view revision, std::string_view path) con
   return fmt::format("{}/resolve/{}/{}", web_url_, percent_encode(revision), percent_encode_path(path));
 }
 
-HttpResponse Repo::ask_for_revision(const std::string& revision, const Stop& stop) const {
-  return link_.call_with_token("open " + id_.name, {.url = api_url("revision", revision)}, stop);
+HttpResponse Repo::request_revision(const std::string& revision, const Stop& stop) const {
+  return session_.call_with_token("open " + id_.name, {.url = api_url("revision", revision)}, stop);
 }
 
 Revision Repo::revision_in(const HttpResponse& response) const {
   const std::string action = "open " + id_.name;
   if (response.header("x-error-code") == "RevisionNotFound") {
-    throw Refusal(action, response, "check the revision");
+    throw RequestError(action, response, "check the revision");
   }
   if (response.status == 401 || response.status == 403 || response.status == 404) {
-    throw Refusal(action, response,
-                  "check its name and type; if it is private or gated, " + token_advice("read it"));
+    throw RequestError(action, response,
+                       "check its name and type; if it is private or gated, " + token_advice("read it"));
   }
   const Json body = json_of(action, response);
   Revision found{.commit = text_member(body, "sha"), .is_private = member(body, "private") == true};
-  if (!is_commit_id(found.commit)) reject_reply(action, "names no commit");
+  if (!is_commit_id(found.commit)) throw_bad_reply(action, "names no commit");
   for (const Json& file : member(body, "siblings")) found.paths.push_back(text_member(file, "rfilename"));
   return found;
 }
@@ -78,8 +78,8 @@ void Repo::for_each_entry(const std::string& action, const std::string& first_ur
                           const std::function<void(const Json&)>& take) const {
   std::set<std::string> visited;
   for (std::optional<std::string> url = first_url; url;) {
-    if (!visited.insert(*url).second) reject_reply(action, "leads back to an earlier page");
-    const HttpResponse response = link_.call_with_token(action, {.url = *url}, stop);
+    if (!visited.insert(*url).second) throw_bad_reply(action, "leads back to an earlier page");
+    const HttpResponse response = session_.call_with_token(action, {.url = *url}, stop);
     for (const Json& entry : entries_of(action, response)) take(entry);
     url = next_page(response);
   }
@@ -104,7 +104,7 @@ Listing Repo::look_up(const std::string& revision, const std::vector<std::string
                               .url = api_url("paths-info", revision),
                               .headers = {{"content-type", "application/x-www-form-urlencoded"}},
                               .body = text_body(std::move(form))};
-    for (const Json& entry : entries_of(action, link_.call_with_token(action, request, stop))) {
+    for (const Json& entry : entries_of(action, session_.call_with_token(action, request, stop))) {
       add_file(entry, listing);
     }
   });
@@ -114,13 +114,13 @@ Listing Repo::look_up(const std::string& revision, const std::vector<std::string
 std::string Repo::read_small_file(const std::string& revision, const std::string& path,
                                   const Stop& stop) const {
   const std::string action = "read " + in_quotes(path);
-  HttpResponse response = link_.call_with_token(action, {.url = file_url(revision, path)}, stop);
+  HttpResponse response = session_.call_with_token(action, {.url = file_url(revision, path)}, stop);
   require_ok(action, response);
   return std::move(response.body);
 }
 
 std::string Repo::token_advice(std::string_view needed_right) const {
-  const HubSettings& settings = link_.settings();
+  const HubSettings& settings = session_.settings();
   if (settings.token.empty()) {
     return fmt::format("set HF_TOKEN to a token that may {}, or run 'hf auth login'", needed_right);
   }

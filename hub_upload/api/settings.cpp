@@ -30,19 +30,19 @@ Path home_folder() {
   return user == nullptr ? "/" : user->pw_dir;
 }
 
-// A container's settings pass through no shell, so they can still hold a "~".
+// No shell expands a container's environment variables, so they can still contain "~".
 Path path_variable(const char* name, const Path& fallback) {
   const std::string value = variable(name);
   if (value == "~" || value.starts_with("~/")) return home_folder().string() + value.substr(1);
   return value.empty() ? fallback : Path(value);
 }
 
-// The message never quotes the text, which may be nearly a token.
+// The error never quotes the text, which may be almost a valid token.
 std::string clean_token(std::string text, const std::string& origin) {
-  std::erase_if(text, [](char letter) { return letter == '\r' || letter == '\n'; });
+  std::erase_if(text, [](char character) { return character == '\r' || character == '\n'; });
   const std::string_view token = trim(text);
-  if (std::ranges::any_of(token, [](char letter) { return letter <= ' ' || letter > '~'; })) {
-    throw InputError("the token in {} has a blank or a character outside ASCII in it; copy it again", origin);
+  if (std::ranges::any_of(token, [](char character) { return character <= ' ' || character > '~'; })) {
+    throw InputError("the token in {} contains a space or a non-ASCII character; copy it again", origin);
   }
   return std::string(token);
 }
@@ -74,9 +74,9 @@ std::string find_ca_file() {
   for (const char* name : {"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}) {
     if (std::string file = variable(name); !file.empty()) return file;
   }
-  // A packaged libcurl has a list of its own, without the authorities that were added to this machine.
+  // A packaged libcurl has its own CA bundle, which lacks the authorities added to this machine.
   if (const std::optional<Path> file = system_ca_file("/")) return *file;
-  // The libcurl of the archive and the wheel would look for its list where it was installed first.
+  // The libcurl in the archive and the wheel would look for its bundle at its original install path.
   return find_installed("cacert.pem").value_or("");
 }
 
@@ -126,7 +126,7 @@ HubSettings HubSettings::from_environment(const std::string& endpoint, const std
       path_variable("HF_HUB_CACHE", path_variable("HUGGINGFACE_HUB_CACHE", hf_home / "hub"));
   settings.journal_folder = path_variable("XDG_STATE_HOME", home_folder() / ".local/state") / "zrun/uploads";
   if (const int64_t seconds = parse_count(variable("HF_HUB_DOWNLOAD_TIMEOUT")).value_or(0); seconds > 0) {
-    settings.download_silence_limit_s = static_cast<double>(seconds);
+    settings.download_idle_timeout_s = static_cast<double>(seconds);
   }
   settings.network.ca_file = find_ca_file();
   settings.network.ca_folder = variable("SSL_CERT_DIR");

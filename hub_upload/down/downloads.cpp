@@ -3,11 +3,11 @@
 namespace zrun::hub {
 namespace {
 
-void require_space(const Path& folder, int64_t bytes, std::string_view way_out) {
+void require_space(const Path& folder, int64_t bytes, std::string_view advice) {
   const int64_t free_bytes = local_files().free_bytes(folder).value_or(bytes);
   if (bytes <= free_bytes) return;
   throw SystemError("the download needs {}, but {} has {} free; free some space, or {}", format_bytes(bytes),
-                    folder.string(), format_bytes(free_bytes), way_out);
+                    folder.string(), format_bytes(free_bytes), advice);
 }
 
 }  // namespace
@@ -17,13 +17,13 @@ HubSettings for_reading(HubSettings settings) {
     settings.token.clear();
     settings.token_file.reset();
   }
-  settings.network.silence_limit_s =
-      settings.download_silence_limit_s.value_or(settings.network.silence_limit_s);
+  settings.network.idle_timeout_s =
+      settings.download_idle_timeout_s.value_or(settings.network.idle_timeout_s);
   return settings;
 }
 
 Listing list_for_download(const Repo& repo, const std::string& commit, const Stop& stop) {
-  constexpr int64_t largest_file_bytes = 4096 * gibi;
+  constexpr int64_t max_download_bytes = 4096 * gibi;
   const auto is_unsafe = [](std::string_view part) {
     return part.empty() || part == "." || part == ".." || to_lower_ascii(part) == ".git" ||
            part.find('\0') != std::string_view::npos;
@@ -31,10 +31,10 @@ Listing list_for_download(const Repo& repo, const std::string& commit, const Sto
   Listing listing = repo.list(commit, stop);
   for (const auto& [path, file] : listing) {
     if (std::ranges::any_of(path_parts(path), is_unsafe)) {
-      reject_reply("list " + repo.id().name, "has the unsafe path " + in_quotes(path));
+      throw_bad_reply("list " + repo.id().name, "has the unsafe path " + in_quotes(path));
     }
-    if (file.size < 0 || file.size > largest_file_bytes) {
-      reject_reply("list " + repo.id().name, "has no usable size for " + in_quotes(path));
+    if (file.size < 0 || file.size > max_download_bytes) {
+      throw_bad_reply("list " + repo.id().name, "has no usable size for " + in_quotes(path));
     }
   }
   return listing;
@@ -50,22 +50,22 @@ void require_digest(const Repo& repo, const std::string& path, const RemoteFile&
                    in_quotes(path), repo.id().name, repo.web_url(), repo.token_advice("read it"));
 }
 
-void fetch_all(ProgressBoard& board, std::span<const Download> downloads, const Path& folder,
-               std::string_view way_to_more_room, const Stop& stop,
-               const std::function<void(const Download&, ProgressBoard::Line&, const Stop&)>& fetch) {
+void fetch_all(ProgressTracker& tracker, std::span<const Download> downloads, const Path& folder,
+               std::string_view disk_space_advice, const Stop& stop,
+               const std::function<void(const Download&, ProgressTracker::Entry&, const Stop&)>& fetch) {
   int64_t total_bytes = 0;
   int64_t needed_bytes = 0;
   for (const Download& download : downloads) {
     total_bytes += download.remote.size;
     needed_bytes += missing_bytes(download);
   }
-  require_space(folder, needed_bytes, way_to_more_room);
-  board.set_phase("fetching");
-  board.expect_files(std::ssize(downloads), total_bytes);
-  for_each_in_parallel(downloads.size(), downloads_at_once, stop, [&](size_t index, const Stop& file_stop) {
-    ProgressBoard::Line line(board, downloads[index].path_in_repo, downloads[index].remote.size);
-    fetch(downloads[index], line, file_stop);
-    line.finish();
+  require_space(folder, needed_bytes, disk_space_advice);
+  tracker.set_phase("fetching");
+  tracker.expect_files(std::ssize(downloads), total_bytes);
+  parallel_for(downloads.size(), downloads_at_once, stop, [&](size_t index, const Stop& file_stop) {
+    ProgressTracker::Entry progress(tracker, downloads[index].path_in_repo, downloads[index].remote.size);
+    fetch(downloads[index], progress, file_stop);
+    progress.finish();
   });
 }
 

@@ -1,7 +1,7 @@
-#include "hub_upload/down/file_download.h"
+#include "hub_upload/down/downloads.h"
 
 #include "hub_upload/api/digests.h"
-#include "hub_upload/api/retry.h"
+#include "hub_upload/api/hub_session.h"
 
 namespace zrun::hub {
 namespace {
@@ -9,7 +9,8 @@ namespace {
 constexpr int64_t part_bytes = 8 * mebi;
 constexpr char arrived = '#';
 
-// The version is in the names. The map has a byte for each part, and is only a hint: the digest decides.
+// The format version is in the file names. The map has one byte for each part. It is only a hint, because the
+// digest is checked at the end.
 Path data_path(const Download& download) { return download.partial_stem.string() + ".zrun-v1-data"; }
 Path map_path(const Download& download) { return download.partial_stem.string() + ".zrun-v1-parts"; }
 
@@ -25,37 +26,38 @@ Range range_of(int64_t part, int64_t size) {
   return Range{part * part_bytes, (part + 1) * part_bytes}.overlap({0, size});
 }
 
-// The server sends the whole file, whatever it is asked for.
+// Thrown when the server ignores the Range header and sends the whole file.
 struct RangesIgnored {};
 
-class Fetcher {
+class FileDownloader {
  public:
-  Fetcher(const Repo& repo, const Download& download, ProgressBoard::Line& line)
-      : link_(repo.link()),
+  FileDownloader(const Repo& repo, const Download& download, ProgressTracker::Entry& progress)
+      : session_(repo.session()),
         download_(download),
-        line_(line),
+        progress_(progress),
         action_("download " + printable_line(download.path_in_repo)),
         advice_(repo.token_advice("read it") + "; a gated model also needs its terms accepted at " +
                 repo.web_url()),
         hub_url_(repo.file_url(download.commit, download.path_in_repo)) {}
 
-  // Whether what arrived is the right file.
+  // Returns whether the downloaded file has the expected digest.
   bool fetch(const Stop& stop) {
     const std::string map = read_map(download_);
     const int64_t kept_bytes = size() - missing_bytes(download_);
     const OpenMode mode = kept_bytes > 0 ? OpenMode::update : OpenMode::create;
-    // One part has nothing to go on from, and among thousands of small files the maps slow the file system.
+    // A single part cannot be resumed, and maps for thousands of small files would slow the file system.
     if (map.size() > 1) map_ = local_files().open(map_path(download_), mode);
     data_ = local_files().open(data_path(download_), mode);
     if (kept_bytes > 0) {
-      say(fmt::format("kept {} of {} from an earlier run", format_bytes(kept_bytes), format_bytes(size())));
+      notify(
+          fmt::format("kept {} of {} from an earlier run", format_bytes(kept_bytes), format_bytes(size())));
     }
-    line_.begin_transfer("fetching", kept_bytes);
+    progress_.begin_transfer("fetching", kept_bytes);
     try {
       TaskGroup::run(stop, [&](TaskGroup& group) {
         for (int64_t part = 0; part < std::ssize(map); ++part) {
           if (map[part] == arrived) continue;
-          Gate::Pass connection = link_.pool().acquire(range_of(part, size()).size(), group.stop());
+          Semaphore::Permit connection = session_.pool().acquire(range_of(part, size()).size(), group.stop());
           group.start([&, part, held = std::move(connection)] {
             fetch_range(range_of(part, size()), group.stop());
             if (map_) map_->write_at(part, std::as_bytes(std::span(&arrived, 1)));
@@ -63,57 +65,59 @@ class Fetcher {
         }
       });
     } catch (const RangesIgnored&) {
-      link_.say_once(note("the server sends files only whole, so an interrupted one starts again"));
-      line_.begin_transfer("fetching");
-      const Gate::Pass connection = link_.pool().acquire(size(), stop);
+      session_.notify_once(
+          note("the server does not support range requests, so an interrupted download starts again"));
+      progress_.begin_transfer("fetching");
+      const Semaphore::Permit connection = session_.pool().acquire(size(), stop);
       fetch_range({0, size()}, stop);
     }
-    if (!has_content(*data_, download_.remote, line_, stop)) return false;
+    if (!has_content(*data_, download_.remote, progress_, stop)) return false;
     data_->sync();
     return true;
   }
 
-  void say(std::string_view news) const {
-    link_.board().say(fmt::format("{}: {}", printable_line(download_.path_in_repo), news));
+  void notify(std::string_view message) const {
+    session_.tracker().notify(fmt::format("{}: {}", printable_line(download_.path_in_repo), message));
   }
 
  private:
   int64_t size() const { return download_.remote.size; }
 
   void fetch_range(Range range, const Stop& stop) {
-    constexpr int most_dead_addresses = 3;
-    ProgressBoard::Share share(line_, range.size());
-    Retry retry(link_, action_, stop);
-    int dead_addresses = 0;
-    std::string dead_url;
+    constexpr int max_expired_urls = 3;
+    ProgressTracker::Part part_progress(progress_, range.size());
+    Retry retry(session_, action_, stop);
+    int expired_urls = 0;
+    std::string expired_url;
     for (int64_t next = range.begin; next < range.end;) {
       const int64_t before = next;
       HttpRequest request = request_for({next, range.end}, next);
-      request.url = size() > part_bytes ? address(std::exchange(dead_url, ""), stop) : hub_url_;
-      request.on_progress = [&](int64_t /*moved*/) { share.show(next - range.begin, range.size()); };
-      const HttpResponse response = link_.send_with_token(retry.adjusted(request), stop);
+      request.url = size() > part_bytes ? address(std::exchange(expired_url, ""), stop) : hub_url_;
+      request.on_progress = [&](int64_t /*moved*/) { part_progress.show(next - range.begin, range.size()); };
+      const HttpResponse response = session_.send_with_token(retry.adjusted(request), stop);
       if (next < range.end && !takes_ranges_) next = range.begin;
-      if (next > before) link_.note_progress();
+      if (next > before) session_.note_progress();
       if (next == range.end) break;
       if (response.ok()) {
-        retry.wait_after(
-            {.url = response.url, .mishap = Mishap::broken, .mishap_text = "the reply was too short"});
+        retry.wait_after({.url = response.url,
+                          .network_error = NetworkError::broken,
+                          .network_error_text = "the reply was too short"});
       } else if (Retry::is_needed_after(response)) {
         retry.wait_after(response);
-      } else if (!link_.is_hub_address(response.url) && ++dead_addresses <= most_dead_addresses) {
-        dead_url = request.url;  // Its signature has expired.
+      } else if (!session_.is_hub_address(response.url) && ++expired_urls <= max_expired_urls) {
+        expired_url = request.url;  // Its signature has expired.
       } else {
         refuse(response);
       }
     }
-    share.complete();
+    part_progress.complete();
   }
 
   [[noreturn]] void refuse(const HttpResponse& response) const {
-    throw Refusal(action_, response, response.status == 401 || response.status == 403 ? advice_ : "");
+    throw RequestError(action_, response, response.status == 401 || response.status == 403 ? advice_ : "");
   }
 
-  // `next` follows what has been written.
+  // `next` is advanced as bytes are written.
   HttpRequest request_for(Range range, int64_t& next) {
     const bool is_whole = range.size() == size();
     HttpRequest request{.headers = {{"accept-encoding", "identity"}}, .payload_bytes = range.size()};
@@ -128,7 +132,7 @@ class Fetcher {
           is_whole || next > range.begin ||
           head.header("content-range").starts_with(fmt::format("bytes {}-", range.begin));
       if (!starts_right || std::ssize(bytes) > range.end - next) {
-        reject_reply(action_, "is not the part that was asked for");
+        throw_bad_reply(action_, "is not the part that was asked for");
       }
       data_->write_at(next, bytes);
       next += std::ssize(bytes);
@@ -136,29 +140,29 @@ class Fetcher {
     return request;
   }
 
-  // Parts go straight to storage, since the Hub limits how often it may be asked. It is asked without a
-  // range, or it may sign the address for that range alone.
-  std::string address(const std::string& dead_url, const Stop& stop) {
-    const Gate::Pass alone = asking_.enter(stop);
-    if (url_.empty() || url_ == dead_url) {
+  // Parts are fetched directly from storage, because the Hub limits the request rate. The URL is requested
+  // without a range, because the Hub might otherwise sign it for that range only.
+  std::string address(const std::string& expired_url, const Stop& stop) {
+    const Semaphore::Permit exclusive = url_lock_.acquire(stop);
+    if (url_.empty() || url_ == expired_url) {
       const HttpRequest request{.method = "HEAD",
                                 .url = hub_url_,
                                 .headers = {{"accept-encoding", "identity"}},
                                 .stays_on_origin = true};
-      const HttpResponse response = link_.call_with_token(action_, request, stop);
+      const HttpResponse response = session_.call_with_token(action_, request, stop);
       if (!response.ok()) refuse(response);
       url_ = response.url;
     }
     return url_;
   }
 
-  Link& link_;
+  HubSession& session_;
   const Download& download_;
-  ProgressBoard::Line& line_;
+  ProgressTracker::Entry& progress_;
   std::string action_;
   std::string advice_;
   std::string hub_url_;
-  Gate asking_{1};
+  Semaphore url_lock_{1};
   std::string url_;
   std::atomic<bool> takes_ranges_ = true;
   std::unique_ptr<File> data_;
@@ -176,21 +180,22 @@ int64_t missing_bytes(const Download& download) {
   return bytes;
 }
 
-void download_file(const Repo& repo, const Download& download, ProgressBoard::Line& line, const Stop& stop) {
-  constexpr int most_fetches = 3;
+void download_file(const Repo& repo, const Download& download, ProgressTracker::Entry& progress,
+                   const Stop& stop) {
+  constexpr int max_fetches = 3;
   FileSystem& files = local_files();
   files.make_folders(download.partial_stem.parent_path());
   files.make_folders(download.target.parent_path());
-  Fetcher fetcher(repo, download, line);
-  for (int fetches = 1; !fetcher.fetch(stop); ++fetches) {
+  FileDownloader downloader(repo, download, progress);
+  for (int fetches = 1; !downloader.fetch(stop); ++fetches) {
     files.remove_all(map_path(download));
     files.remove_all(data_path(download));
-    if (fetches == most_fetches) {
+    if (fetches == max_fetches) {
       throw SystemError(
-          "{} arrived {} times with another digest than the Hub lists; check any mirror or proxy",
+          "{} arrived {} times with a digest that differs from the Hub's; check any mirror or proxy",
           download.path_in_repo, fetches);
     }
-    fetcher.say("fetching it again, because its digest is wrong");
+    downloader.notify("fetching it again, because its digest is wrong");
   }
   files.rename(data_path(download), download.target);
   files.remove_all(map_path(download));

@@ -7,17 +7,17 @@
 
 namespace zrun::hub {
 
-// Looks for the fewest connections that fill the link: more only add to what a kill loses, and to the queue
-// in front of other traffic. It tries a step, and keeps it if the rate bears it out.
+// Finds the fewest connections that saturate the network. More would only increase what a kill loses, and
+// delay other traffic. It tries a change, and keeps it if the measured rate confirms it.
 class ConnectionTuner {
  public:
   explicit ConnectionTuner(int most) : most_(most), connections_(most) {}
 
   int connections() const { return connections_; }
 
-  // Takes the total rate of one period at the present count.
+  // Takes the total rate of one period with the current number of connections.
   void observe(double bytes_per_s);
-  // The server has refused much of the work of this period.
+  // Call this when the server has throttled many requests in a period.
   void back_off();
 
  private:
@@ -26,36 +26,36 @@ class ConnectionTuner {
   int most_;
   int connections_;
   bool stepping_up_ = false;
-  int before_step_ = 0;  // 0 unless a step is on trial.
+  int before_step_ = 0;  // 0 unless a change is being tried.
   double rate_before_step_ = 0;
-  int periods_to_rest_ = 0;
+  int cooldown_left_ = 0;
 };
 
-// The right to move one part of any file.
+// Limits how many parts, of all files, are transferred at once.
 class ConnectionPool {
  public:
-  // What a kill can lose, with a margin below 256 MB for requests that are not parts.
+  // Bounds what a kill can lose. It leaves a margin below 256 MB for other requests.
   static constexpr int64_t max_bytes_in_flight = 240'000'000;
 
-  ConnectionPool(int most_connections, std::function<int64_t()> moved_bytes);
+  ConnectionPool(int max_connections, std::function<int64_t()> moved_bytes);
 
-  Gate::Pass acquire(int64_t bytes, const Stop& stop, int64_t rank = 0);
+  Semaphore::Permit acquire(int64_t bytes, const Stop& stop, int64_t priority = 0);
 
-  bool has_queue() const { return gate_.load().has_queue; }
+  bool has_queue() const { return semaphore_.load().has_queue; }
 
-  void count_outcome(bool pushed_back);
+  void count_outcome(bool throttled);
 
  private:
   struct Period {
     double started_s;
     int64_t moved_before;
     int parts = 0;
-    int pushed_back = 0;
+    int throttled = 0;
     bool had_queue = false;
   };
 
   std::function<int64_t()> moved_bytes_;
-  Gate gate_;
+  Semaphore semaphore_;
   std::mutex mutex_;
   ConnectionTuner tuner_;
   Period period_;

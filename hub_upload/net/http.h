@@ -14,25 +14,25 @@ namespace zrun::hub {
 // Names are in lower case.
 using Headers = std::map<std::string, std::string>;
 
-// Why an exchange ended without a whole reply.
-enum class Mishap { none, broken, silent, slow, untrusted };
+// Why a request ended without a complete reply.
+enum class NetworkError { none, broken, timed_out, slow, bad_certificate };
 
 struct HttpResponse {
   int status = 0;
   Headers headers;
   std::string body;
-  std::string url;  // Of the request that it answers. It can hold a signature, so never show it.
-  Mishap mishap = Mishap::none;
-  std::string mishap_text;
+  std::string url;  // The request's URL. It can hold a signature, so never show it.
+  NetworkError network_error = NetworkError::none;
+  std::string network_error_text;
 
-  bool ok() const { return mishap == Mishap::none && status >= 200 && status < 300; }
+  bool ok() const { return network_error == NetworkError::none && status >= 200 && status < 300; }
   std::string header(const std::string& name) const {
     const auto found = headers.find(name);
     return found == headers.end() ? "" : found->second;
   }
 };
 
-// Read as it is sent, and again from any offset if a request is repeated.
+// It is read while it is sent, and may be read again from any offset if the request is repeated.
 struct HttpBody {
   int64_t size = 0;
   std::function<void(int64_t offset, std::span<std::byte> bytes)> read;
@@ -53,7 +53,7 @@ inline HttpBody text_body(std::string text) {
           }};
 }
 
-// Its callbacks run on the network thread. What they throw ends the exchange and reaches the caller.
+// The callbacks run on the network thread. An exception in one ends the request and reaches the caller.
 struct HttpRequest {
   std::string method = "GET";
   std::string url;
@@ -62,17 +62,18 @@ struct HttpRequest {
   // If set, takes the body of a 2xx reply as it arrives.
   std::function<void(const HttpResponse& head, std::span<const std::byte> bytes)> receive;
 
-  // The file data that this request moves, either way. Such requests are compared to find slow connections.
+  // The file bytes that this request uploads or downloads. Such requests are compared to find slow
+  // connections.
   int64_t payload_bytes = 0;
   std::function<void(int64_t moved_bytes)> on_progress;
   bool replace_if_slow = true;
 
-  // Multiples of the client's silence limit: at any time, and on top of that while the reply is awaited.
-  double patience = 1;
-  double reply_patience = 1;
-  // A redirect to another origin is then answered with an empty 200 that has its address.
+  // These multiply the client's idle timeout. The second applies in addition while the reply is awaited.
+  double timeout_factor = 1;
+  double reply_timeout_factor = 1;
+  // If true, a redirect to another origin is not followed, and gives an empty 200 with the target's URL.
   bool stays_on_origin = false;
-  // libcurl silently repeats a request when a reused connection dies. False takes a new connection.
+  // libcurl silently repeats a request if a reused connection dies. False forces a new connection.
   bool idempotent = true;
 };
 

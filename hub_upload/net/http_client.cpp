@@ -9,7 +9,7 @@
 #include <deque>
 #include <thread>
 
-#include "hub_upload/net/exchange.h"
+#include "hub_upload/net/curl_request.h"
 
 namespace zrun::hub {
 namespace {
@@ -18,12 +18,12 @@ namespace asio = boost::asio;
 using namespace std::chrono_literals;
 
 constexpr auto inspection_interval = 50ms;
-constexpr long most_idle_connections = 64;
+constexpr long max_idle_connections = 64;
 // Smaller requests measure the server's latency, not the connection's speed.
-constexpr int64_t least_measured_bytes = mebi;
+constexpr int64_t min_measured_bytes = mebi;
 constexpr size_t remembered_rates = 8;
 
-// A socket of libcurl's, which also closes it.
+// A socket that libcurl owns and closes.
 struct WatchedSocket {
   asio::posix::stream_descriptor descriptor;
   int wanted_events = 0;
@@ -43,13 +43,13 @@ class HttpClient::Loop {
  public:
   Loop(NetworkOptions options, std::function<bool()> has_queue)
       : options_(std::move(options)), has_queue_(std::move(has_queue)) {
-    curl_multi_setopt(multi_, CURLMOPT_MAXCONNECTS, most_idle_connections);
+    curl_multi_setopt(multi_, CURLMOPT_MAXCONNECTS, max_idle_connections);
     curl_multi_setopt(multi_, CURLMOPT_SOCKETDATA, this);
     curl_multi_setopt(multi_, CURLMOPT_TIMERDATA, this);
     curl_multi_setopt(multi_, CURLMOPT_SOCKETFUNCTION, &Loop::on_socket_change);
     curl_multi_setopt(multi_, CURLMOPT_TIMERFUNCTION, &Loop::on_timer_change);
     thread_ = std::thread([this] {
-      keep_write_signals_away();
+      block_write_signals();
       const auto keep_running = asio::make_work_guard(events_);
       events_.run();
       curl_multi_cleanup(multi_);
@@ -64,10 +64,10 @@ class HttpClient::Loop {
 
   HttpResponse perform(const HttpRequest& request, const Stop& stop) {
     throw_if_stopped(stop);
-    auto exchange = std::make_shared<Exchange>(request, options_);
-    std::future<HttpResponse> outcome = exchange->outcome();
-    const std::weak_ptr<Exchange> running = exchange;
-    asio::post(events_, [this, owned = std::move(exchange)] { add(owned); });
+    auto curl_request = std::make_shared<CurlRequest>(request, options_);
+    std::future<HttpResponse> outcome = curl_request->outcome();
+    const std::weak_ptr<CurlRequest> running = curl_request;
+    asio::post(events_, [this, owned = std::move(curl_request)] { add(owned); });
     const std::stop_callback on_stop(stop, [&] {
       asio::post(events_, [this, running] {
         if (const auto stopped = running.lock()) remove(stopped->handle())->cancel();
@@ -102,7 +102,7 @@ class HttpClient::Loop {
       sockets_.erase(number);
       return true;
     }
-    if (const auto user = exchanges_.find(handle); user != exchanges_.end()) user->second->use_socket(number);
+    if (const auto user = requests_.find(handle); user != requests_.end()) user->second->use_socket(number);
     boost::system::error_code error;
     if (!socket->descriptor.is_open()) error = socket->descriptor.assign(number, error);
     socket->wanted_events = events;
@@ -132,76 +132,78 @@ class HttpClient::Loop {
     while (const CURLMsg* ended = curl_multi_info_read(multi_, &count)) {
       const CURLcode result = ended->data.result;
       CURL* handle = ended->easy_handle;
-      moved_bytes_ += exchanges_.at(handle)->observe(now_s());
-      const std::shared_ptr<Exchange> exchange = remove(handle);
-      const bool measured = exchange->request().payload_bytes >= least_measured_bytes;
-      if (!exchange->finish(result) || !measured) continue;
-      recent_rates_.push_back(exchange->pace().average_rate(now_s()));
+      moved_bytes_ += requests_.at(handle)->observe(now_s());
+      const std::shared_ptr<CurlRequest> curl_request = remove(handle);
+      const bool measured = curl_request->request().payload_bytes >= min_measured_bytes;
+      if (!curl_request->finish(result) || !measured) continue;
+      recent_rates_.push_back(curl_request->straggler_detector().average_rate(now_s()));
       if (recent_rates_.size() > remembered_rates) recent_rates_.pop_front();
     }
   }
 
-  void add(const std::shared_ptr<Exchange>& exchange) {
-    exchanges_[exchange->handle()] = exchange;
-    if (const CURLMcode result = curl_multi_add_handle(multi_, exchange->handle()); result != CURLM_OK) {
-      remove(exchange->handle())->give_up(Mishap::broken, curl_multi_strerror(result));
+  void add(const std::shared_ptr<CurlRequest>& curl_request) {
+    requests_[curl_request->handle()] = curl_request;
+    if (const CURLMcode result = curl_multi_add_handle(multi_, curl_request->handle()); result != CURLM_OK) {
+      remove(curl_request->handle())->give_up(NetworkError::broken, curl_multi_strerror(result));
     } else if (!inspecting_) {
       inspected_s_ = now_s();
       schedule_inspection();
     }
   }
 
-  // Closes the connection, if the exchange has not ended.
-  std::shared_ptr<Exchange> remove(CURL* handle) {
+  // Closes the connection if the request has not finished.
+  std::shared_ptr<CurlRequest> remove(CURL* handle) {
     curl_multi_remove_handle(multi_, handle);
-    return std::move(exchanges_.extract(handle).mapped());
+    return std::move(requests_.extract(handle).mapped());
   }
 
   void schedule_inspection() {
-    inspecting_ = !exchanges_.empty();
+    inspecting_ = !requests_.empty();
     if (!inspecting_) return;
     inspection_timer_.expires_after(inspection_interval);
     inspection_timer_.async_wait([this](boost::system::error_code /*never cancelled*/) {
       const double time_s = now_s();
-      for (const auto& [handle, exchange] : exchanges_) moved_bytes_ += exchange->observe(time_s);
+      for (const auto& [handle, curl_request] : requests_) moved_bytes_ += curl_request->observe(time_s);
       drop_bad_connections(time_s);
-      if (options_.send_limit_bytes_per_s > 0) share_out(options_.send_limit_bytes_per_s, time_s);
+      if (options_.send_limit_bytes_per_s > 0) divide_rate_limit(options_.send_limit_bytes_per_s, time_s);
       inspected_s_ = time_s;
       schedule_inspection();
     });
   }
 
   void drop_bad_connections(double time_s) {
-    for (auto next = exchanges_.begin(); next != exchanges_.end();) {
-      Exchange& exchange = *(next++)->second;
-      if (const std::optional<double> limit_s = exchange.exceeded_silence_s(time_s)) {
-        remove(exchange.handle())->give_up(Mishap::silent, fmt::format("silent for {:g} s", *limit_s));
-      } else if (is_too_slow(exchange)) {
-        remove(exchange.handle())->give_up(Mishap::slow, "much slower than the other connections");
+    for (auto next = requests_.begin(); next != requests_.end();) {
+      CurlRequest& curl_request = *(next++)->second;
+      if (const std::optional<double> limit_s = curl_request.exceeded_timeout_s(time_s)) {
+        remove(curl_request.handle())
+            ->give_up(NetworkError::timed_out, fmt::format("silent for {:g} s", *limit_s));
+      } else if (is_too_slow(curl_request)) {
+        remove(curl_request.handle())->give_up(NetworkError::slow, "much slower than the other connections");
       }
     }
   }
 
-  bool is_too_slow(Exchange& exchange) const {
-    const HttpRequest& request = exchange.request();
-    if (request.payload_bytes < least_measured_bytes || !request.replace_if_slow) return false;
+  bool is_too_slow(CurlRequest& curl_request) const {
+    const HttpRequest& request = curl_request.request();
+    if (request.payload_bytes < min_measured_bytes || !request.replace_if_slow) return false;
     if (options_.send_limit_bytes_per_s > 0) return false;
-    if (exchange.pace().has_moved_all() && has_queue_()) return false;
+    if (curl_request.straggler_detector().has_moved_all() && has_queue_()) return false;
     std::vector<double> rates(recent_rates_.begin(), recent_rates_.end());
-    for (const auto& [handle, other] : exchanges_) {
-      const std::optional<double> rate = other->pace().present_rate();
-      if (rate && other.get() != &exchange) rates.push_back(*rate);
+    for (const auto& [handle, other] : requests_) {
+      const std::optional<double> rate = other->straggler_detector().present_rate();
+      if (rate && other.get() != &curl_request) rates.push_back(*rate);
     }
-    return exchange.pace().should_be_replaced(typical_rate(std::move(rates)), exchange.round_trip_s());
+    return curl_request.straggler_detector().should_be_replaced(typical_rate(std::move(rates)),
+                                                                curl_request.round_trip_s());
   }
 
-  void share_out(double bytes_per_s, double time_s) {
-    std::vector<Exchange*> senders;
-    for (const auto& [handle, exchange] : exchanges_) {
-      if (exchange->has_more_to_send()) senders.push_back(exchange.get());
+  void divide_rate_limit(double bytes_per_s, double time_s) {
+    std::vector<CurlRequest*> senders;
+    for (const auto& [handle, curl_request] : requests_) {
+      if (curl_request->has_more_to_send()) senders.push_back(curl_request.get());
     }
     const double bytes = bytes_per_s * std::min(time_s - inspected_s_, 1.0);
-    for (Exchange* sender : senders) sender->allow_sending(bytes / static_cast<double>(senders.size()));
+    for (CurlRequest* sender : senders) sender->allow_sending(bytes / static_cast<double>(senders.size()));
   }
 
   NetworkOptions options_;
@@ -211,7 +213,7 @@ class HttpClient::Loop {
   asio::steady_timer inspection_timer_{events_};
   CURLM* multi_ = new_multi_handle();
   std::map<int, std::shared_ptr<WatchedSocket>> sockets_;
-  std::map<CURL*, std::shared_ptr<Exchange>> exchanges_;
+  std::map<CURL*, std::shared_ptr<CurlRequest>> requests_;
   std::deque<double> recent_rates_;
   bool inspecting_ = false;
   double inspected_s_ = 0;

@@ -11,11 +11,11 @@
 namespace zrun::hub {
 
 struct NetworkOptions {
-  // A connection on which nothing moves for this long is given up.
-  double silence_limit_s = UploadOptions().timeout.count();
-  // For all request bodies together; 0 is no limit.
+  // A connection is dropped after this long without traffic.
+  double idle_timeout_s = UploadOptions().timeout.count();
+  // The limit for all request bodies together; 0 means no limit.
   double send_limit_bytes_per_s = 0;
-  // Certificate authorities; libcurl's own where empty.
+  // Certificate authorities. If these are empty, libcurl uses its defaults.
   std::string ca_file;
   std::string ca_folder;
 };
@@ -24,13 +24,14 @@ struct NetworkOptions {
 // It makes one attempt at each and follows no redirect.
 class HttpClient {
  public:
-  // While `has_queue`, a request that only waits for its reply holds nothing up, and is not sent again.
+  // While `has_queue` returns true, a request that is only waiting for its reply delays nothing, and is not
+  // resent.
   HttpClient(NetworkOptions options, std::function<bool()> has_queue);
   ~HttpClient();
 
   HttpResponse perform(const HttpRequest& request, const Stop& stop);
 
-  // All payload so far, including that of attempts that failed.
+  // All payload bytes so far, including those of failed attempts.
   int64_t moved_bytes() const;
 
  private:

@@ -1,13 +1,8 @@
 #include "hub_upload/net/tasks.h"
 
-#include <atomic>
 #include <csignal>
 
 namespace zrun::hub {
-
-void throw_if_stopped(const Stop& stop) {
-  if (stop.stop_requested()) throw Cancelled();
-}
 
 void sleep_for(double seconds, const Stop& stop) {
   std::mutex mutex;
@@ -17,7 +12,7 @@ void sleep_for(double seconds, const Stop& stop) {
   throw_if_stopped(stop);
 }
 
-void keep_write_signals_away() {
+void block_write_signals() {
   sigset_t signals;
   sigemptyset(&signals);
   for (const int signal : {SIGPIPE, SIGXFSZ}) sigaddset(&signals, signal);
@@ -46,51 +41,36 @@ void TaskGroup::guard(const std::function<void()>& work) {
   }
 }
 
-void for_each_in_parallel(size_t count, size_t threads, const Stop& stop,
-                          const std::function<void(size_t, const Stop&)>& visit) {
-  std::atomic<size_t> next = 0;
-  TaskGroup::run(stop, [&](TaskGroup& group) {
-    for (size_t thread = 0; thread < std::min(threads, count); ++thread) {
-      group.start([&] {
-        for (size_t index = next++; index < count; index = next++) {
-          throw_if_stopped(group.stop());
-          visit(index, group.stop());
-        }
-      });
-    }
-  });
-}
-
-Gate::Pass Gate::enter(const Stop& stop, int64_t weight, int64_t rank) {
-  expect(weight <= most_weight_, "a weight that the gate can admit");
+Semaphore::Permit Semaphore::acquire(const Stop& stop, int64_t weight, int64_t priority) {
+  expect(weight <= max_weight_, "a weight within the semaphore's limit");
   std::unique_lock lock(mutex_);
-  const auto place = queue_.emplace(rank, tickets_++).first;
+  const auto place = queue_.emplace(priority, tickets_++).first;
   changed_.wait(lock, stop, [&] {
-    return place == queue_.begin() && inside_ < places_ && weight_inside_ + weight <= most_weight_;
+    return place == queue_.begin() && holders_ < permits_ && held_weight_ + weight <= max_weight_;
   });
   queue_.erase(place);
   changed_.notify_all();
   throw_if_stopped(stop);
-  ++inside_;
-  weight_inside_ += weight;
+  ++holders_;
+  held_weight_ += weight;
   lock.unlock();
-  return Pass(this, [this, weight](void* /*gate*/) {
+  return Permit(this, [this, weight](void* /*semaphore*/) {
     const std::scoped_lock leaving(mutex_);
-    --inside_;
-    weight_inside_ -= weight;
+    --holders_;
+    held_weight_ -= weight;
     changed_.notify_all();
   });
 }
 
-void Gate::set_places(int places) {
+void Semaphore::set_permits(int permits) {
   const std::scoped_lock lock(mutex_);
-  places_ = places;
+  permits_ = permits;
   changed_.notify_all();
 }
 
-Gate::Load Gate::load() const {
+Semaphore::Load Semaphore::load() const {
   const std::scoped_lock lock(mutex_);
-  return {inside_, !queue_.empty()};
+  return {holders_, !queue_.empty()};
 }
 
 }  // namespace zrun::hub

@@ -11,30 +11,24 @@
 #include <set>
 #include <stop_token>
 
-#include "core/error.h"
 #include "core/numbers.h"
+#include "core/parallel.h"
 
 // Transfers are written as blocking code on plain threads. Every wait in them ends when a stop is requested.
 namespace zrun::hub {
 
 using Stop = std::stop_token;
 
-class Cancelled : public Error {
- public:
-  Cancelled() : Error(ExitStatus::try_again, "stopped") {}
-};
-
-void throw_if_stopped(const Stop& stop);
 void sleep_for(double seconds, const Stop& stop);
 
-// For this thread and those that it starts. A write to a closed connection, or past the limit on a file's
-// size, then only fails, and cannot end a host program that leaves SIGPIPE and SIGXFSZ alone.
-void keep_write_signals_away();
+// Blocks SIGPIPE and SIGXFSZ in this thread and in those that it starts. A write to a closed connection, or
+// past the file size limit, then returns an error and cannot kill the host program.
+void block_write_signals();
 
-// Seconds on a clock that never jumps.
+// Seconds on a monotonic clock.
 double now_s();
 
-// Threads that end together. The first failure stops the others, and is the one that is thrown.
+// A group of threads that are joined together. The first error stops the other threads, and is rethrown.
 class TaskGroup {
  public:
   // Returns once `spawn` and all that it started have ended.
@@ -62,22 +56,19 @@ class TaskGroup {
   std::list<std::future<void>> tasks_;
 };
 
-// Calls visit(index, stop) for each index below `count`, started in order, on at most `threads` threads.
-void for_each_in_parallel(size_t count, size_t threads, const Stop& stop,
-                          const std::function<void(size_t, const Stop&)>& visit);
-
-// Bounds how many threads hold a pass, and their total weight. Lower ranks enter first, equal ones in turn.
-class Gate {
+// Limits the number of permits that are held, and their total weight. Waiters with a lower `priority` value
+// are served first, and equal ones in order of arrival.
+class Semaphore {
  public:
-  using Pass = std::shared_ptr<void>;
+  using Permit = std::shared_ptr<void>;
 
-  explicit Gate(int places, int64_t most_weight = 0) : places_(places), most_weight_(most_weight) {}
+  explicit Semaphore(int permits, int64_t max_weight = 0) : permits_(permits), max_weight_(max_weight) {}
 
-  Pass enter(const Stop& stop, int64_t weight = 0, int64_t rank = 0);
-  void set_places(int places);
+  Permit acquire(const Stop& stop, int64_t weight = 0, int64_t priority = 0);
+  void set_permits(int permits);
 
   struct Load {
-    int inside;
+    int holders;
     bool has_queue;
   };
   Load load() const;
@@ -85,12 +76,12 @@ class Gate {
  private:
   mutable std::mutex mutex_;
   std::condition_variable_any changed_;
-  int places_;
-  int64_t most_weight_;
-  int inside_ = 0;
-  int64_t weight_inside_ = 0;
+  int permits_;
+  int64_t max_weight_;
+  int holders_ = 0;
+  int64_t held_weight_ = 0;
   int64_t tickets_ = 0;
-  std::set<std::pair<int64_t, int64_t>> queue_;  // Rank and ticket.
+  std::set<std::pair<int64_t, int64_t>> queue_;  // Priority and ticket.
 };
 
 }  // namespace zrun::hub

@@ -12,7 +12,7 @@ namespace {
 
 class ParsedUrl {
  public:
-  // A second call moves on from the first.
+  // A second call is resolved relative to the first.
   bool set(const std::string& url) {
     return url.find('\0') == std::string::npos &&
            curl_url_set(handle_.get(), CURLUPART_URL, url.c_str(), 0) == CURLUE_OK;
@@ -31,10 +31,12 @@ class ParsedUrl {
 
 std::string encode_all_but(std::string_view kept_marks, std::string_view text) {
   std::string encoded;
-  for (const char letter : text) {
-    const bool kept = (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') ||
-                      (letter >= '0' && letter <= '9') || kept_marks.find(letter) != std::string_view::npos;
-    encoded += kept ? std::string(1, letter) : fmt::format("%{:02X}", static_cast<unsigned char>(letter));
+  for (const char character : text) {
+    const bool kept = (character >= 'a' && character <= 'z') || (character >= 'A' && character <= 'Z') ||
+                      (character >= '0' && character <= '9') ||
+                      kept_marks.find(character) != std::string_view::npos;
+    encoded +=
+        kept ? std::string(1, character) : fmt::format("%{:02X}", static_cast<unsigned char>(character));
   }
   return encoded;
 }
@@ -62,7 +64,7 @@ std::string host_of(const std::string& url) {
 }
 
 std::optional<std::string> resolve_url(const std::string& base, const std::string& reference) {
-  if (origin_of(reference)) return reference;  // Untouched, since a signature covers its spelling.
+  if (origin_of(reference)) return reference;  // Unchanged, because a signature covers its exact text.
   ParsedUrl parsed;
   if (!parsed.set(base) || !parsed.set(reference)) return std::nullopt;
   std::string url = parsed.get(CURLUPART_URL);

@@ -1,14 +1,15 @@
 #include "hub_upload/self_test/self_test.h"
 
+#include <openssl/rand.h>
+
 #include <cstdlib>
 
 #include "core/hash.h"
 #include "hub_upload/pull.h"
-#include "hub_upload/self_test/lfs_checks.h"
-#include "hub_upload/self_test/xet_checks.h"
+#include "hub_upload/self_test/checks.h"
 #include "hub_upload/storage.h"
-#include "hub_upload/up/access.h"
 #include "hub_upload/up/commit_body.h"
+#include "hub_upload/up/preupload.h"
 
 namespace zrun::hub {
 namespace {
@@ -43,21 +44,21 @@ class RoundTrips {
  public:
   RoundTrips(const Repo& repo, Path scratch, Findings& findings, Stop stop)
       : repo_(repo),
-        settings_(repo.link().settings()),
+        settings_(repo.session().settings()),
         scratch_(std::move(scratch)),
         findings_(findings),
         stop_(std::move(stop)) {}
 
   void check_xet() {
-    std::string content = fresh_noise(sample_file_bytes);
+    std::string content = random_bytes(sample_file_bytes);
     const bool has_arrived = findings_.check("upload by Xet", [&] {
-      send({{"xet.bin", content}, {"one.bin", fresh_noise(1000)}, {"two.bin", fresh_noise(2000)}},
+      send({{"xet.bin", content}, {"one.bin", random_bytes(1000)}, {"two.bin", random_bytes(2000)}},
            Transport::xet);
       return "a large file and two that share a xorb came back unchanged";
     });
     if (!has_arrived) return;
     findings_.attempt("edited file", [&] {
-      content.replace(mebi, kibi, fresh_noise(kibi));
+      content.replace(mebi, kibi, random_bytes(kibi));
       const int64_t sent_bytes = send({{"xet.bin", content}}, Transport::xet).sent_bytes;
       findings_.answer(
           "edited file", sent_bytes < sample_file_bytes,
@@ -67,11 +68,11 @@ class RoundTrips {
   }
 
   void check_lfs_and_storage() {
-    const std::string content = fresh_noise(sample_file_bytes);
+    const std::string content = random_bytes(sample_file_bytes);
     const bool has_arrived = findings_.check("upload by LFS", [&] {
       send({{"lfs.bin", content},
-            {"three.bin", fresh_noise(1000)},
-            {"four.bin", fresh_noise(2000)},
+            {"three.bin", random_bytes(1000)},
+            {"four.bin", random_bytes(2000)},
             {"note.txt", "zupload\n"}},
            Transport::lfs);
       return "three large files and a text came back unchanged";
@@ -148,11 +149,11 @@ class RoundTrips {
   int uploads_ = 0;
 };
 
-// It is what keeps a commit whose reply was lost from being made twice.
+// This refusal is what prevents a duplicate commit after a lost reply.
 std::string try_stale_parent(const Destination& destination, const std::string& parent, const Stop& stop) {
   const std::string text = "never committed\n";
   const Item item{.source = {"stale.txt", "stale.txt", {.size = std::ssize(text)}, nullptr, &text}};
-  const HttpResponse response = destination.repo.link().call_with_token(
+  const HttpResponse response = destination.repo.session().call_with_token(
       "commit",
       {.method = "POST",
        .url = destination.write_url("commit"),
@@ -184,17 +185,17 @@ void run_checks(const Repo& repo, const Path& scratch, Findings& findings, const
   });
 }
 
-// A stop does not end it, or the repository would stay behind.
+// It cannot be stopped, because the repository would be left behind.
 Finding remove_repo(const Repo& repo) {
   const std::vector<std::string_view> parts = path_parts(repo.id().name);
   const std::string action = "remove " + repo.id().name;
   HttpRequest request =
-      json_request(repo.link().settings().endpoint + "/api/repos/delete",
+      json_request(repo.session().settings().endpoint + "/api/repos/delete",
                    {{"organization", parts[0]}, {"name", parts[1]}, {"type", repo.id().type}});
   request.method = "DELETE";
   try {
-    const HttpResponse response = repo.link().call_with_token(action, request, {});
-    // It is missing after a lost reply.
+    const HttpResponse response = repo.session().call_with_token(action, request, {});
+    // After a lost reply, the retry finds the repository already gone.
     if (response.header("x-error-code") != "RepoNotFound") require_ok(action, response);
     return {"removal", Finding::Verdict::ok, "removed " + repo.id().name};
   } catch (const Error& error) {
@@ -205,8 +206,37 @@ Finding remove_repo(const Repo& repo) {
 
 }  // namespace
 
+void Findings::answer(std::string name, bool is_best, std::string if_so, std::string if_not) {
+  add({std::move(name), is_best ? Finding::Verdict::ok : Finding::Verdict::note,
+       is_best ? std::move(if_so) : std::move(if_not)});
+}
+
+bool Findings::attempt(const std::string& name, const std::function<void()>& work) {
+  tracker_.notify("checking: " + name);
+  try {
+    work();
+    return true;
+  } catch (const Error& error) {
+    throw_if_stopped(stop_);
+    add({name, Finding::Verdict::failed, error.what()});
+    return false;
+  }
+}
+
+bool Findings::check(const std::string& name, const std::function<std::string()>& work) {
+  return attempt(name, [&] { add({name, Finding::Verdict::ok, work()}); });
+}
+
+std::string random_bytes(int64_t size) {
+  std::string bytes(size, '\0');
+  if (RAND_bytes(reinterpret_cast<unsigned char*>(bytes.data()), static_cast<int>(size)) != 1) {
+    throw SystemError("OpenSSL gives no random bytes");
+  }
+  return bytes;
+}
+
 std::vector<Finding> self_test(const HubSettings& settings, const RepoId& repo_id, const Observer& observer) {
-  constexpr double most_retry_s = 20;
+  constexpr double max_retry_s = 20;
   require_valid(repo_id, "main");
   if (settings.token.empty()) {
     throw InputError(
@@ -216,15 +246,14 @@ std::vector<Finding> self_test(const HubSettings& settings, const RepoId& repo_i
   const ScratchFolder scratch;
   HubSettings own = settings;
   own.journal_folder = scratch.path() / "journals";
-  own.retry_for_s = std::min(own.retry_for_s, most_retry_s);
+  own.retry_for_s = std::min(own.retry_for_s, max_retry_s);
   own.send_token_to_read = true;
-  ProgressBoard board;
   std::vector<Finding> all;
-  board.relay(observer, [&](const Stop& stop) {
-    Link link(own, board);
-    const Repo repo(link, repo_id);
-    // Only the Hub's word that it has just created the repository allows removing it.
-    if (repo.ask_for_revision("main", stop).ok()) {
+  run_session(own, observer, [&](HubSession& session, const Stop& stop) {
+    ProgressTracker& tracker = session.tracker();
+    const Repo repo(session, repo_id);
+    // The repository may be removed later only if the Hub confirms that this call has created it.
+    if (repo.request_revision("main", stop).ok()) {
       throw InputError("{} exists, and the self-test removes its repository; name a new one", repo_id.name);
     }
     if (!create_repo(repo, false, stop)) {
@@ -232,12 +261,13 @@ std::vector<Finding> self_test(const HubSettings& settings, const RepoId& repo_i
           "{} exists, perhaps from this test if a reply was lost; look at {}/settings, and name a new one",
           repo_id.name, repo.web_url());
     }
-    board.say(fmt::format("created {}; if the test is interrupted, check that it is gone", repo_id.name));
-    Findings findings(board, stop);
+    tracker.notify(
+        fmt::format("created {}; if the test is interrupted, check that it is gone", repo_id.name));
+    Findings findings(tracker, stop);
     try {
       run_checks(repo, scratch.path(), findings, stop);
     } catch (...) {
-      board.say(remove_repo(repo).text);
+      tracker.notify(remove_repo(repo).text);
       throw;
     }
     findings.add(remove_repo(repo));

@@ -1,4 +1,4 @@
-#include "hub_upload/up/access.h"
+#include "hub_upload/up/preupload.h"
 
 #include <fcntl.h>
 
@@ -14,7 +14,7 @@ bool lacks_revision(const HttpResponse& response) {
   return response.header("x-error-code") == "RevisionNotFound";
 }
 
-// The Hub does not tell a missing repository from one that is hidden from this token.
+// The Hub does not distinguish a missing repository from one that is hidden from this token.
 bool lacks_repo(const HttpResponse& response) {
   return (response.status == 401 || response.status == 404) && !lacks_revision(response);
 }
@@ -25,20 +25,21 @@ void require_permitted(const Repo& repo, const std::string& action, const HttpRe
         repo.id().type == "space" ? "the account's plan does not include this; a static Space is free, and "
                                     "can be created on the Hub first"
                                   : "the account's plan does not include this; check its billing on the Hub";
-    throw InputError("{}", Refusal(action, response, advice).what());
+    throw InputError("{}", RequestError(action, response, advice).what());
   }
   if (is_denial(response)) {
-    throw InputError("{}", Refusal(action, response, repo.token_advice("write there")).what());
+    throw InputError("{}", RequestError(action, response, repo.token_advice("write there")).what());
   }
   require_ok(action, response);
 }
 
-// An empty file, which is there from before we ask for a private repository until we have seen that it is
-// one. Without it, a rerun could not tell a repository that came out public from one that its owner made so.
+// A marker file that exists from the request for a private repository until the repository is seen to be
+// private. Without it, a rerun could not tell a repository that was created public by mistake from one that
+// its owner made public.
 class PrivacyRequest {
  public:
   explicit PrivacyRequest(const Repo& repo)
-      : path_(repo.link().settings().journal_folder /
+      : path_(repo.session().settings().journal_folder /
               (to_hex(sha256(to_lower_ascii(repo.web_url()))) + ".private")) {}
 
   bool is_open() const {
@@ -46,7 +47,7 @@ class PrivacyRequest {
     return std::filesystem::exists(path_, unreadable);
   }
 
-  // A disk that takes no file must not stop an upload; the journals warn of it.
+  // An unwritable disk must not stop an upload. The journals will warn about it.
   void open() const {
     try {
       make_private_folder(path_.parent_path());
@@ -71,7 +72,7 @@ void create_as_asked(const Repo& repo, bool is_public, const Stop& stop) {
   try {
     create_repo(repo, is_public, stop);
   } catch (const InputError&) {
-    request.close();  // It was refused, so whatever gets that name later is not ours.
+    request.close();  // Creation was refused, so a later repository of that name is not ours.
     throw;
   }
 }
@@ -79,7 +80,7 @@ void create_as_asked(const Repo& repo, bool is_public, const Stop& stop) {
 void require_write_access(const Repo& repo, const Stop& stop) {
   const std::string action = "write to " + repo.id().name;
   const HttpResponse response =
-      repo.link().call_with_token(action, {.url = repo.api_url("auth-check/write")}, stop);
+      repo.session().call_with_token(action, {.url = repo.api_url("auth-check/write")}, stop);
   // Servers that imitate the Hub may lack this call.
   if (is_denial(response)) require_permitted(repo, action, response);
 }
@@ -88,36 +89,36 @@ void create_branch(const Destination& destination, const Stop& stop) {
   const Repo& repo = destination.repo;
   const std::string action = "create the branch " + in_quotes(destination.revision);
   const HttpRequest request = json_request(repo.api_url("branch", destination.revision), Json::object());
-  const HttpResponse response = repo.link().call_with_token(action, request, stop);
+  const HttpResponse response = repo.session().call_with_token(action, request, stop);
   if (response.status != 409) require_permitted(repo, action, response);
 }
 
-void warn_of_quota(ProgressBoard& board, int64_t total_bytes) {
+void warn_of_quota(ProgressTracker& tracker, int64_t total_bytes) {
   if (total_bytes <= free_private_bytes) return;
-  board.say(
+  tracker.notify(
       warning("these files have {:.1f} GB, and a free account may keep {} GB in private "
               "repositories; without a paid plan, upload fewer or use a public repository",
               static_cast<double>(total_bytes) / 1e9, free_private_bytes / 1'000'000'000));
 }
 
 void require_valid_token(const Repo& repo, const Stop& stop) {
-  Link& link = repo.link();
+  HubSession& session = repo.session();
   const std::string action = "sign in";
   const HttpResponse response =
-      link.call_with_token(action, {.url = link.settings().endpoint + "/api/whoami-v2"}, stop);
+      session.call_with_token(action, {.url = session.settings().endpoint + "/api/whoami-v2"}, stop);
   if (is_denial(response)) require_permitted(repo, action, response);
 }
 
 std::string_view visibility(bool is_public) { return is_public ? "public" : "private"; }
 
-void foresee_new_repo(const Repo& repo, bool is_public, const Stop& stop) {
-  ProgressBoard& board = repo.link().board();
-  if (repo.link().settings().token.empty()) {
-    board.say(warning("there is no token, so a private repository counts as missing"));
+void preview_new_repo(const Repo& repo, bool is_public, const Stop& stop) {
+  ProgressTracker& tracker = repo.session().tracker();
+  if (repo.session().settings().token.empty()) {
+    tracker.notify(warning("there is no token, so a private repository counts as missing"));
   } else {
     require_valid_token(repo, stop);
   }
-  board.say(fmt::format("would create the {} repository {}", visibility(is_public), repo.id().name));
+  tracker.notify(fmt::format("would create the {} repository {}", visibility(is_public), repo.id().name));
 }
 
 void check_visibility(const Repo& repo, const Revision& head, const UploadRequest& options, bool is_new) {
@@ -125,14 +126,14 @@ void check_visibility(const Repo& repo, const Revision& head, const UploadReques
   if (!options.dry_run && (head.is_private || options.make_public)) request.close();
   if (head.is_private != options.make_public) return;
   const std::string& name = repo.id().name;
-  if (head.is_private) return repo.link().board().say(note("{} stays private", name));
+  if (head.is_private) return repo.session().tracker().notify(note("{} stays private", name));
   const bool came_out_public = is_new || request.is_open();
   if (came_out_public || options.insists_on_private) {
     throw NotPrivate(
         "{} was to be private, but {} public, so nothing was sent; make it private at {}/settings, or use {}",
         name, came_out_public ? "the Hub made it" : "it is", repo.web_url(), options.public_switch);
   }
-  repo.link().board().say(
+  repo.session().tracker().notify(
       warning("{} is public, so anyone can read these files; {} silences this", name, options.public_switch));
 }
 
@@ -144,11 +145,11 @@ bool create_repo(const Repo& repo, bool is_public, const Stop& stop) {
             {"name", parts[1]},
             {"type", repo.id().type},
             {"visibility", visibility(is_public)}};
-  if (repo.id().type == "space") body["sdk"] = "gradio";  // It needs one; its README.md can change it.
+  if (repo.id().type == "space") body["sdk"] = "gradio";  // Required. The Space's README.md can change it.
   const std::string action = "open or create " + repo.id().name;
-  Link& link = repo.link();
-  const HttpResponse response =
-      link.call_with_token(action, json_request(link.settings().endpoint + "/api/repos/create", body), stop);
+  HubSession& session = repo.session();
+  const HttpResponse response = session.call_with_token(
+      action, json_request(session.settings().endpoint + "/api/repos/create", body), stop);
   if (response.status != 409) require_permitted(repo, action, response);
   return response.ok();
 }
@@ -156,36 +157,36 @@ bool create_repo(const Repo& repo, bool is_public, const Stop& stop) {
 std::optional<Revision> open_for_writing(const Destination& destination, const UploadRequest& options,
                                          int64_t total_bytes, const Stop& stop) {
   const Repo& repo = destination.repo;
-  ProgressBoard& board = repo.link().board();
-  HttpResponse answer = repo.ask_for_revision(destination.revision, stop);
+  ProgressTracker& tracker = repo.session().tracker();
+  HttpResponse answer = repo.request_revision(destination.revision, stop);
   const bool is_to_pull_request = destination.revision.starts_with("refs/pr/");
   const bool is_new = lacks_repo(answer) && !is_to_pull_request;
   if (is_new) {
-    if (!options.make_public) warn_of_quota(board, total_bytes);
+    if (!options.make_public) warn_of_quota(tracker, total_bytes);
     if (options.dry_run) {
-      foresee_new_repo(repo, options.make_public, stop);
+      preview_new_repo(repo, options.make_public, stop);
       return std::nullopt;
     }
     create_as_asked(repo, options.make_public, stop);
-    answer = repo.ask_for_revision(destination.revision, stop);
+    answer = repo.request_revision(destination.revision, stop);
     if (lacks_repo(answer)) repo.revision_in(answer);  // It exists, but not for this token.
-    board.say(note("created the {} repository {}", visibility(options.make_public), repo.id().name));
+    tracker.notify(note("created the {} repository {}", visibility(options.make_public), repo.id().name));
   }
   // The author of a pull request may add to it without the right to write to the repository.
-  if (!destination.pull_request && !is_to_pull_request && !repo.link().settings().token.empty()) {
+  if (!destination.pull_request && !is_to_pull_request && !repo.session().settings().token.empty()) {
     require_write_access(repo, stop);
   }
 
   const bool needs_branch =
       lacks_revision(answer) && !destination.pull_request && !destination.revision.starts_with("refs/");
-  // A branch is a write too, so it waits for the check of the visibility.
+  // Creating a branch is a write, so it comes after the visibility check.
   Revision head = needs_branch ? repo.revision("main", stop) : repo.revision_in(answer);
-  if (!is_new && head.is_private) warn_of_quota(board, total_bytes);
+  if (!is_new && head.is_private) warn_of_quota(tracker, total_bytes);
   check_visibility(repo, head, options, is_new);
   if (needs_branch) {
     if (!options.dry_run) create_branch(destination, stop);
-    board.say(fmt::format("{} the branch {}", options.dry_run ? "would create" : "created",
-                          in_quotes(destination.revision)));
+    tracker.notify(fmt::format("{} the branch {}", options.dry_run ? "would create" : "created",
+                               in_quotes(destination.revision)));
   }
   return head;
 }

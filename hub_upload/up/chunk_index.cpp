@@ -71,14 +71,14 @@ std::optional<Term> ChunkIndex::known_start_of(std::span<const xet::Chunk> chunk
 }
 
 Packing ChunkIndex::pack(std::span<const xet::Chunk> chunks) const {
-  // Each term costs every download a request, so a shorter run is sent again. One at an end of the stretch is
-  // mostly the rest of a long one.
-  constexpr size_t least_chunks = 4;
+  // Each term costs every download a request, so a shorter run of known chunks is sent again. A run at either
+  // end of the range is kept, because it is usually the tail of a longer run.
+  constexpr size_t min_chunks = 4;
   Packing packing;
   for (size_t at = 0; at < chunks.size();) {
     const std::optional<Term> known = known_start_of(chunks.subspan(at));
     const size_t count = known ? known->chunks.size() : 1;
-    if (known && (count >= least_chunks || at == 0 || at + count == chunks.size())) {
+    if (known && (count >= min_chunks || at == 0 || at + count == chunks.size())) {
       packing.terms.push_back(*known);
     } else {
       if (packing.terms.empty() || !packing.terms.back().is_new) {

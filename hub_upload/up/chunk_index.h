@@ -10,7 +10,8 @@ namespace zrun::hub {
 constexpr uint32_t chunk_index_format_version = 1;
 constexpr std::string_view chunk_index_extension = ".chunks";
 
-// Named after the content, so the Hub's own digest of a path finds the index of a version that it still has.
+// The index is named after the content, so the digest that the Hub reports for a path finds the index of the
+// version that the Hub has.
 Path chunk_index_path(const Path& folder, const std::string& repo_url, const std::string& sha256_in_hex);
 
 // Consecutive chunks of a file that are also consecutive in a xorb.
@@ -21,7 +22,7 @@ struct Term {
   bool is_new = false;
 };
 
-// How a stretch of a file is stored: in terms, of which the new ones make up one new xorb.
+// How a range of a file is stored: as terms, of which the new ones form one new xorb.
 struct Packing {
   std::vector<Term> terms;
   std::vector<xet::Chunk> new_chunks;
@@ -31,11 +32,11 @@ struct Packing {
 // Where the Hub keeps the chunks of one version of a file.
 class ChunkIndex {
  public:
-  // An index only spares work. What is missing, damaged, in use or of a later release is left out.
+  // An index only saves work, so one that is missing, damaged, locked or of a later version is skipped.
   static ChunkIndex read(const Path& path);
   static void append(RecordLog& log, const Term& term);
 
-  // The terms refer to `chunks`. Without a known chunk, the new xorb is the whole stretch.
+  // The terms point into `chunks`. If no chunk is known, the new xorb holds them all.
   Packing pack(std::span<const xet::Chunk> chunks) const;
 
  private:

@@ -5,9 +5,9 @@
 namespace zrun::hub {
 namespace {
 
-// The Hub can apply a commit long after its reply was given up. A parent guards a branch against a second
-// one, but nothing does so for a new pull request. In multiples of the silence limit.
-constexpr double pull_request_patience = 2;
+// The Hub can apply a commit long after its request has timed out. The parent commit protects a branch from a
+// duplicate, but nothing protects a new pull request. So wait for this multiple of the idle timeout.
+constexpr double pull_request_timeout_factor = 2;
 
 // A line of the kind that the Hub adds: for one file, not for a pattern.
 bool is_added_by_hub(std::string_view line) {
@@ -15,8 +15,8 @@ bool is_added_by_hub(std::string_view line) {
          (line.ends_with(" filter=lfs diff=lfs merge=lfs -text") && line.find('*') == std::string_view::npos);
 }
 
-bool leaves_outcome_open(const HttpResponse& reply) {
-  return reply.mishap != Mishap::none || reply.status >= 500 || reply.status == 408;
+bool has_unknown_outcome(const HttpResponse& reply) {
+  return reply.network_error != NetworkError::none || reply.status >= 500 || reply.status == 408;
 }
 
 std::vector<FileOutcome> outcomes(std::span<const Item> items, const Listing& before,
@@ -48,7 +48,7 @@ bool holds_attributes(const Repo& repo, const std::string& commit, const SourceF
                              [](auto line) { return is_added_by_hub(trim({line.begin(), line.end()})); });
 }
 
-Listing Committer::look_at(const std::string& commit, const Stop& stop) const {
+Listing Committer::list_relevant_files(const std::string& commit, const Stop& stop) const {
   return selection_.may_delete() ? repo_.list(commit, stop)
                                  : repo_.look_up(commit, selection_.paths_in_repo(), stop);
 }
@@ -98,24 +98,24 @@ void Committer::continue_in_pull_request(int64_t number) {
   pull_request_url_ = fmt::format("{}/discussions/{}", repo_.web_url(), number);
 }
 
-// An open one with this title that has the wanted state, or the first parts of it, is from an attempt that
-// seemed to fail. It becomes the destination.
+// Looks for an open pull request with this title that holds the wanted state, or its first parts. Such a pull
+// request comes from an attempt that only seemed to fail, and becomes the destination.
 bool Committer::find_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop) {
   const std::string action = "list the pull requests of " + repo_.id().name;
   for (int64_t page = 0, seen = 0;; ++page) {
     const std::string url =
         repo_.api_url(fmt::format("discussions?type=pull_request&status=open&p={}", page));
-    const Json reply = json_of(action, repo_.link().call_with_token(action, {.url = url}, stop));
+    const Json reply = json_of(action, repo_.session().call_with_token(action, {.url = url}, stop));
     const Json& discussions = member(reply, "discussions");
     for (const Json& discussion : discussions) {
       const std::string title = text_member(discussion, "title");
       const bool has_parts = title == summary_of(message_of_part(1));
       if (!has_parts && title != summary_of(message_)) continue;
       const int64_t number = integer_member(discussion, "num", 0);
-      const HttpResponse answer = repo_.ask_for_revision(fmt::format("refs/pr/{}", number), stop);
+      const HttpResponse answer = repo_.request_revision(fmt::format("refs/pr/{}", number), stop);
       if (!answer.ok()) continue;
       const std::string commit = repo_.revision_in(answer).commit;
-      const bool is_whole = compare(items, commit, look_at(commit, stop), stop).empty();
+      const bool is_whole = compare(items, commit, list_relevant_files(commit, stop), stop).empty();
       if (!is_whole && !(has_parts && is_start_of_upload(items, commit, stop))) continue;
       if (is_whole && !may_have_committed_) result.files = outcomes(items, {}, {});
       continue_in_pull_request(number);
@@ -127,25 +127,26 @@ bool Committer::find_pull_request(std::span<const Item> items, UploadResult& res
 }
 
 void Committer::await_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop) {
-  constexpr int looks = 10;
-  const double patience_s = pull_request_patience * repo_.link().settings().network.silence_limit_s;
-  for (int look = 0; look < looks && !find_pull_request(items, result, stop); ++look) {
-    sleep_for(patience_s / looks, stop);
+  constexpr int attempts = 10;
+  const double timeout_s = pull_request_timeout_factor * repo_.session().settings().network.idle_timeout_s;
+  for (int attempt = 0; attempt < attempts && !find_pull_request(items, result, stop); ++attempt) {
+    sleep_for(timeout_s / attempts, stop);
   }
 }
 
 // Not every server of the Hub may know the new commit yet.
-Listing Committer::look_at_new(const std::string& commit, const Changes& changes, const Stop& stop) const {
-  constexpr int most_looks = 3;
-  for (int looks = 1;; ++looks) {
+Listing Committer::list_changed_files(const std::string& commit, const Changes& changes,
+                                      const Stop& stop) const {
+  constexpr int max_attempts = 3;
+  for (int attempts = 1;; ++attempts) {
     try {
       return repo_.look_up(commit, changes.paths(), stop);
-    } catch (const Refusal& refusal) {
-      if (looks == most_looks || refusal.status() == ExitStatus::try_again) {
+    } catch (const RequestError& error) {
+      if (attempts == max_attempts || error.status() == ExitStatus::try_again) {
         throw Error(ExitStatus::try_again,
-                    fmt::format("commit {} was made, but not checked: {}", commit, refusal.what()));
+                    fmt::format("commit {} was made, but not checked: {}", commit, error.what()));
       }
-      sleep_for(looks, stop);
+      sleep_for(attempts, stop);
     }
   }
 }
@@ -155,14 +156,14 @@ void Committer::read_back(const Changes& changes, UploadResult& result, const Ht
   const std::string action = "check the commit to " + repo_.id().name;
   const Json body = json_of(action, reply);
   result.commit = text_member(body, "commitOid");
-  if (!is_commit_id(result.commit)) reject_reply(action, "names no commit");
+  if (!is_commit_id(result.commit)) throw_bad_reply(action, "names no commit");
   result.url = fmt::format("{}/commit/{}", repo_.web_url(), result.commit);
   if (const std::string url = text_member(body, "pullRequestUrl"); !url.empty()) result.url = url;
 
-  const Listing after = look_at_new(result.commit, changes, stop);
-  const auto fail = [&](const std::string& path, std::string_view flaw) {
+  const Listing after = list_changed_files(result.commit, changes, stop);
+  const auto fail = [&](const std::string& path, std::string_view problem) {
     throw SystemError("the Hub made commit {}, but in it {} {}; keep your files, and run this again",
-                      result.commit, in_quotes(path), flaw);
+                      result.commit, in_quotes(path), problem);
   };
   for (const Item* item : changes.writes) {
     const std::string& path = item->source.path_in_repo;
@@ -191,30 +192,32 @@ std::string Committer::message_of_part(int number) const {
                      message_.substr(std::min(message_.find('\n'), message_.size())));
 }
 
-// Throws unless another attempt may fare better.
-void Committer::recover(const HttpResponse& reply, const Changes& part, bool is_divisible, Retry& retry) {
-  may_have_committed_ |= leaves_outcome_open(reply);
+// Throws unless another attempt could succeed.
+void Committer::handle_failed_commit(const HttpResponse& reply, const Changes& part, bool is_divisible,
+                                     Retry& retry) {
+  may_have_committed_ |= has_unknown_outcome(reply);
   if (is_divisible && (reply.status == 504 || reply.status == 413)) {
-    most_files_ = part.size() / 2;
-    repo_.link().board().say(note("a commit of {} was too much for the Hub, so they go in parts",
-                                  format_count(part.size(), "file")));
+    max_files_ = part.size() / 2;
+    repo_.session().tracker().notify(
+        note("a commit of {} was too large for the Hub, so it is split into several commits",
+             format_count(part.size(), "file")));
     return retry.pause_after(reply);
   }
   const bool branch_moved = reply.status == 412;
-  if (!branch_moved && !leaves_outcome_open(reply) && !is_transient(reply)) {
-    throw Refusal("commit to " + repo_.id().name, reply);
+  if (!branch_moved && !has_unknown_outcome(reply) && !is_transient(reply)) {
+    throw RequestError("commit to " + repo_.id().name, reply);
   }
   retry.wait_after(reply);
 }
 
-// False if the repository must be looked at again.
+// Returns false if the repository must be listed again.
 bool Committer::commit_parts(std::span<const Item> items, const Changes& changes, const Listing& before,
                              UploadResult& result, Retry& retry, const Stop& stop) {
-  Link& link = repo_.link();
+  HubSession& session = repo_.session();
   std::deque<Changes> sets = options_.needs_every_file ? std::deque{changes} : divide(changes, items, before);
   for (;;) {
     const size_t sets_before = sets.size();
-    const Changes part = take_part(sets, most_files_);
+    const Changes part = take_part(sets, max_files_);
     is_in_parts_ |= !sets.empty();
     selection_.require_expected(before);
     // The waits before this can be long.
@@ -224,23 +227,24 @@ bool Committer::commit_parts(std::span<const Item> items, const Changes& changes
                               .url = destination_.write_url("commit"),
                               .headers = {{"content-type", "application/x-ndjson"}},
                               .body = commit_body(part, message, result.commit, stop),
-                              .reply_patience = slow_reply_patience,
+                              .reply_timeout_factor = slow_reply_timeout_factor,
                               .idempotent = false};
-    const HttpResponse reply = link.send_with_token(retry.adjusted(request), stop);
+    const HttpResponse reply = session.send_with_token(retry.adjusted(request), stop);
     if (!reply.ok()) {
-      recover(reply, part, sets_before - sets.size() > 1, retry);
-      if (leaves_outcome_open(reply) && destination_.pull_request) await_pull_request(items, result, stop);
+      handle_failed_commit(reply, part, sets_before - sets.size() > 1, retry);
+      if (has_unknown_outcome(reply) && destination_.pull_request) await_pull_request(items, result, stop);
       return false;
     }
     may_have_committed_ = true;
     ++parts_made_;
-    link.note_progress();
+    session.note_progress();
     read_back(part, result, reply, stop);
     if (sets.empty()) return true;
-    link.board().say(fmt::format("committed part {}, of {}", parts_made_, format_count(part.size(), "file")));
+    session.tracker().notify(
+        fmt::format("committed part {}, of {}", parts_made_, format_count(part.size(), "file")));
     if (destination_.pull_request) {
       const std::optional<int64_t> number = parse_count(result.url.substr(result.url.rfind('/') + 1));
-      if (!number) reject_reply("commit to " + repo_.id().name, "names no pull request");
+      if (!number) throw_bad_reply("commit to " + repo_.id().name, "names no pull request");
       continue_in_pull_request(*number);
     }
     if (options_.insists_on_private && head_commit(stop) != result.commit) return false;
@@ -248,14 +252,14 @@ bool Committer::commit_parts(std::span<const Item> items, const Changes& changes
 }
 
 UploadResult Committer::commit(std::span<const Item> items, const Stop& stop) {
-  Retry retry(repo_.link(), "commit to " + repo_.id().name, stop);
+  Retry retry(repo_.session(), "commit to " + repo_.id().name, stop);
   UploadResult result;
   bool is_done = false;
   for (bool first = true; !is_done; first = false) {
     result.commit = head_commit(stop);
-    const Listing before = look_at(result.commit, stop);
+    const Listing before = list_relevant_files(result.commit, stop);
     const Changes changes = compare(items, result.commit, before, stop);
-    // What our own parts have changed must not count as unchanged.
+    // Files that our earlier parts have committed must not count as unchanged.
     if (first || (!changes.empty() && !is_in_parts_)) result.files = outcomes(items, before, changes);
     if (changes.empty()) {
       result.url = repo_.web_url() + (may_have_committed_ ? "/commit/" + result.commit : "");
@@ -267,6 +271,33 @@ UploadResult Committer::commit(std::span<const Item> items, const Stop& stop) {
   result.committed = may_have_committed_;
   if (!pull_request_url_.empty()) result.url = pull_request_url_;
   return result;
+}
+
+std::vector<FileOutcome> preview_changes(const Destination& destination,
+                                         const std::optional<std::string>& commit, const Selection& selection,
+                                         std::span<const Item> items, const Stop& stop) {
+  const Repo& repo = destination.repo;
+  const Listing listing = commit ? repo.list(*commit, stop) : Listing();
+  std::vector<FileOutcome> files;
+  for (const Item& item : items) {
+    const SourceFile& file = item.source;
+    ProgressTracker::Entry progress(repo.session().tracker(), file.path_in_repo, file.stamp.size);
+    const auto remote = listing.find(file.path_in_repo);
+    FileAction action = FileAction::added;
+    if (item.kind == Item::Kind::ignored) {
+      action = FileAction::ignored;
+    } else if (commit && remote != listing.end()) {
+      const bool same = has_content(*file.open(stop), remote->second, progress, stop) ||
+                        (remote->first == attributes_name && holds_attributes(repo, *commit, file, stop));
+      action = same ? FileAction::unchanged : FileAction::updated;
+    }
+    files.push_back({file.path_in_repo, file.stamp.size, action});
+    progress.finish();
+  }
+  for (const auto& [path, remote] : listing) {
+    if (selection.deletes(path)) files.push_back({path, remote.size, FileAction::deleted});
+  }
+  return files;
 }
 
 }  // namespace zrun::hub

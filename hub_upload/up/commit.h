@@ -1,13 +1,15 @@
 #pragma once
 
-#include "hub_upload/api/retry.h"
+#include "hub_upload/api/hub_session.h"
 #include "hub_upload/up/commit_limits.h"
+#include "hub_upload/up/preupload.h"
+#include "hub_upload/up/selection.h"
 
 namespace zrun::hub {
 
 // Brings the branch, or a pull request, to the wanted state. The Hub may apply a commit and lose the reply,
-// so each attempt starts by looking at what is there and names that as its parent.
-// What is too much for one commit goes in parts.
+// so each attempt first lists the current state and names it as the parent commit. Changes that are too large
+// for one commit are split into parts.
 class Committer {
  public:
   Committer(const Destination& destination, const Selection& selection, const UploadRequest& options)
@@ -24,14 +26,14 @@ class Committer {
 
  private:
   std::string head_commit(const Stop& stop) const;
-  Listing look_at(const std::string& commit, const Stop& stop) const;
-  Listing look_at_new(const std::string& commit, const Changes& changes, const Stop& stop) const;
+  Listing list_relevant_files(const std::string& commit, const Stop& stop) const;
+  Listing list_changed_files(const std::string& commit, const Changes& changes, const Stop& stop) const;
   Changes compare(std::span<const Item> items, const std::string& commit, const Listing& listing,
                   const Stop& stop) const;
   std::string message_of_part(int number) const;
   bool commit_parts(std::span<const Item> items, const Changes& changes, const Listing& before,
                     UploadResult& result, Retry& retry, const Stop& stop);
-  void recover(const HttpResponse& reply, const Changes& part, bool is_divisible, Retry& retry);
+  void handle_failed_commit(const HttpResponse& reply, const Changes& part, bool is_divisible, Retry& retry);
   bool is_start_of_upload(std::span<const Item> items, const std::string& commit, const Stop& stop) const;
   bool find_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop);
   void await_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop);
@@ -39,13 +41,13 @@ class Committer {
   void read_back(const Changes& changes, UploadResult& result, const HttpResponse& reply,
                  const Stop& stop) const;
 
-  Destination destination_;  // It turns into a pull request's own ref once that exists.
+  Destination destination_;  // It becomes the pull request's own ref once that exists.
   const Repo& repo_;
   const Selection& selection_;
   const UploadRequest& options_;
   std::string message_;
   std::string pull_request_url_;
-  int64_t most_files_ = usual_files_per_commit;
+  int64_t max_files_ = usual_files_per_commit;
   int parts_made_ = 0;
   bool is_in_parts_ = false;
   bool may_have_committed_ = false;
@@ -53,5 +55,11 @@ class Committer {
 
 // Whether the repository's .gitattributes is `local` and the lines that the Hub adds for large files.
 bool holds_attributes(const Repo& repo, const std::string& commit, const SourceFile& local, const Stop& stop);
+
+// Returns what an upload would change in `commit`, or in a new repository. It reads a file only if the remote
+// file has the same size.
+std::vector<FileOutcome> preview_changes(const Destination& destination,
+                                         const std::optional<std::string>& commit, const Selection& selection,
+                                         std::span<const Item> items, const Stop& stop);
 
 }  // namespace zrun::hub

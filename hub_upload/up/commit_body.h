@@ -6,7 +6,7 @@
 
 namespace zrun::hub {
 
-// What a commit has to do to one state of the repository.
+// The changes that a commit must make to one state of the repository.
 struct Changes {
   std::vector<const Item*> writes;
   std::vector<std::string> deletions;
@@ -19,8 +19,8 @@ struct Changes {
 // The first line of a commit message, which is also the title of a pull request.
 std::string summary_of(std::string_view message);
 
-// The lines of a commit request. Small files are read as their turn comes, one at a time, and one that has
-// changed ends the request with FileChanged before it is whole.
+// The NDJSON body of a commit request. Small files are read one at a time as they are sent. If one has
+// changed, FileChanged ends the request before the body is complete.
 HttpBody commit_body(const Changes& changes, const std::string& message, const std::string& parent,
                      const Stop& stop);
 

@@ -2,17 +2,17 @@
 
 #include <ranges>
 
-#include "hub_upload/choice/checkpoint_digests.h"
+#include "hub_upload/known_digests.h"
 
 namespace zrun::hub {
 namespace {
 
 // From the Hub's documentation of its storage limits.
-constexpr int64_t most_entries_per_folder = 10'000;
-constexpr int64_t most_large_files_per_commit = 25'000;
-constexpr int64_t most_inline_bytes_per_commit = 1'000'000'000;
+constexpr int64_t max_entries_per_folder = 10'000;
+constexpr int64_t max_large_files_per_commit = 25'000;
+constexpr int64_t max_inline_bytes_per_commit = 1'000'000'000;
 
-// With its slash, so that the top is the empty text. `path` may be such a folder itself.
+// The result keeps its trailing slash, so the top folder is the empty string. `path` may be such a folder.
 std::string_view folder_of(std::string_view path) {
   if (path.ends_with('/')) path.remove_suffix(1);
   return path.substr(0, path.rfind('/') + 1);
@@ -31,7 +31,7 @@ class FolderSizes {
   std::optional<std::pair<std::string_view, int64_t>> overfull_above(std::string_view path) const {
     for (; !path.empty(); path = folder_of(path)) {
       const auto found = sizes_.find(folder_of(path));
-      if (found != sizes_.end() && found->second > most_entries_per_folder) return *found;
+      if (found != sizes_.end() && found->second > max_entries_per_folder) return *found;
     }
     return std::nullopt;
   }
@@ -62,7 +62,7 @@ class CheckpointFolders {
   std::set<std::string_view> folders_;
 };
 
-// A model with some of these from an earlier one would load without complaint.
+// These files are committed together, because a mix from two models would load without an error.
 bool is_part_of_model(std::string_view path) {
   static const Patterns names(
       {"*model*.safetensors", "*model*.bin", "*.index.json", "*config.json", "tokenizer*"});
@@ -79,7 +79,7 @@ int64_t inline_bytes(const Changes& changes) {
 
 void require_one_commit_holds(const Changes& changes, std::string_view folder) {
   const int64_t large_files = std::ranges::count(changes.writes, Item::Kind::large, &Item::kind);
-  if (large_files <= most_large_files_per_commit && inline_bytes(changes) <= most_inline_bytes_per_commit) {
+  if (large_files <= max_large_files_per_commit && inline_bytes(changes) <= max_inline_bytes_per_commit) {
     return;
   }
   throw InputError(
@@ -87,7 +87,7 @@ void require_one_commit_holds(const Changes& changes, std::string_view folder) {
       "was sent. Put small files in archives, or leave some out with --exclude",
       folder.empty() ? "this upload" : "the checkpoint " + in_quotes(folder),
       format_count(large_files, "large file"), format_bytes(inline_bytes(changes)),
-      format_count(most_large_files_per_commit));
+      format_count(max_large_files_per_commit));
 }
 
 // Whether a file that is written takes the place of `path`'s folder, or a folder takes the place of `path`.
@@ -121,7 +121,7 @@ void require_within_limits(std::span<const Item> items, const std::vector<std::s
           "over "
           "subfolders, or put them in archives",
           overfull->first.empty() ? "the top of the repository" : in_quotes(overfull->first),
-          format_count(overfull->second), format_count(most_entries_per_folder));
+          format_count(overfull->second), format_count(max_entries_per_folder));
     }
     const std::optional<std::string_view> folder =
         is_indivisible ? "" : checkpoints.around(item->source.path_in_repo);
@@ -170,12 +170,12 @@ std::deque<Changes> divide(const Changes& changes, std::span<const Item> items, 
   return sets;
 }
 
-Changes take_part(std::deque<Changes>& sets, int64_t most_files) {
+Changes take_part(std::deque<Changes>& sets, int64_t max_files) {
   Changes part;
   for (int64_t bytes = 0; !sets.empty(); sets.pop_front()) {
     const Changes& next = sets.front();
     bytes += inline_bytes(next);
-    if (!part.empty() && (part.size() + next.size() > most_files || bytes > usual_bytes_per_commit)) break;
+    if (!part.empty() && (part.size() + next.size() > max_files || bytes > usual_bytes_per_commit)) break;
     part.writes.insert(part.writes.end(), next.writes.begin(), next.writes.end());
     part.deletions.insert(part.deletions.end(), next.deletions.begin(), next.deletions.end());
   }

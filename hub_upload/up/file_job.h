@@ -11,29 +11,31 @@ struct Destination {
   std::string revision;
   bool pull_request = false;
 
-  // With the query that lets someone who may not write to the branch prepare a pull request.
+  // For a pull request, the URL has a query that lets users without write access prepare it.
   std::string write_url(std::string_view call) const {
     return repo.api_url(call, revision) + (pull_request ? "?create_pr=1" : "");
   }
 };
 
-// One large file on its way to the Hub's storage, as either transport sees it.
+// The upload of one large file to the Hub's storage, by either transport.
 struct FileJob {
-  Link& link;
+  HubSession& session;
   const SourceFile& source;
   const File& file;
   Journal& journal;
-  ProgressBoard::Line& line;
-  int64_t place_in_queue;
+  ProgressTracker::Entry& progress;
+  int64_t priority;
   // Bytes that did not have to be sent, because an earlier run had.
   std::atomic<int64_t> kept_bytes = 0;
 
   int64_t size() const { return source.stamp.size; }
   std::string name() const { return printable_line(source.path_in_repo); }
   std::string action() const { return "send " + name(); }
-  void say(std::string_view news) const { link.board().say(fmt::format("{}: {}", name(), news)); }
+  void notify(std::string_view message) const {
+    session.tracker().notify(fmt::format("{}: {}", name(), message));
+  }
 
-  // For a file whose bytes differ from what was read before, although its stamp is the same.
+  // Call this when a file's bytes differ from an earlier read although its stamp is the same.
   [[noreturn]] void start_over() const {
     journal.record_source();
     throw FileChanged(source.path);
@@ -41,10 +43,10 @@ struct FileJob {
 
   void begin_sending(int64_t journalled_bytes) {
     kept_bytes = journalled_bytes;
-    line.begin_transfer("sending", journalled_bytes);
+    progress.begin_transfer("sending", journalled_bytes);
     if (journalled_bytes > 0) {
-      say(fmt::format("kept {} of {} from an earlier run", format_bytes(journalled_bytes),
-                      format_bytes(size())));
+      notify(fmt::format("kept {} of {} from an earlier run", format_bytes(journalled_bytes),
+                         format_bytes(size())));
     }
   }
 };

@@ -14,9 +14,10 @@ using Record = proto::JournalRecord;
 
 constexpr std::string_view journal_extension = ".journal";
 constexpr size_t digest_bytes = 32;
-// The store collects xorbs that no shard names. The official client trusts its own notes for this long.
+// The store garbage-collects xorbs that no shard references. The official client trusts its records this
+// long.
 constexpr int64_t xorb_note_lifetime_s = int64_t{21} * 24 * 3600;
-constexpr int64_t max_file_bytes = int64_t{1} << 53;  // Sums of sizes below this cannot overflow.
+constexpr int64_t max_valid_size = int64_t{1} << 53;  // Sums of sizes below this cannot overflow.
 
 std::string raw(const xet::Hash& hash) { return {reinterpret_cast<const char*>(hash.data()), hash.size()}; }
 
@@ -27,7 +28,7 @@ xet::Hash hash_at(std::string_view bytes, size_t index = 0) {
   return hash;
 }
 
-// One that does not parse has no kind, and is skipped like one of a later release.
+// A record that does not parse has no kind, and is skipped like a record of a later version.
 Record parsed(const std::string& bytes) {
   Record entry;
   return entry.ParseFromString(bytes) ? entry : Record();
@@ -45,14 +46,14 @@ bool is_prefix_of(const proto::HashedPrefix& prefix, int64_t file_bytes) {
 }
 
 bool is_xorb_at(const proto::XorbCut& cut, int64_t start) {
-  constexpr int64_t most_chunks = (xet::max_xorb_bytes / xet::min_chunk_bytes) + 1;
+  constexpr int64_t max_chunks = (xet::max_xorb_bytes / xet::min_chunk_bytes) + 1;
   int64_t bytes = 0;
   for (const uint32_t size : cut.chunk_sizes()) {
     if (size == 0 || size > xet::max_chunk_bytes) return false;
     bytes += size;
   }
   return bytes > 0 && bytes <= xet::max_xorb_bytes && cut.prefix().size() == start + bytes &&
-         cut.chunk_sizes_size() <= most_chunks &&
+         cut.chunk_sizes_size() <= max_chunks &&
          cut.chunk_hashes().size() == cut.chunk_sizes_size() * sizeof(xet::Hash);
 }
 
@@ -83,7 +84,7 @@ void prune_journals(const Path& folder) {
 
 Journal::Journal(RecordLog& log, std::string repo_url, const SourceFile& source)
     : log_(log), repo_url_(std::move(repo_url)), source_(source) {
-  bool is_sound = true;
+  bool is_valid = true;
   log_.for_each([&](const std::string& bytes) {
     const Record entry = parsed(bytes);
     if (entry.header().format_version() > journal_format_version) {
@@ -92,11 +93,11 @@ Journal::Journal(RecordLog& log, std::string repo_url, const SourceFile& source)
           "to send {} from its start",
           path().string(), entry.header().format_version(), journal_format_version, source.path_in_repo);
     }
-    is_sound = is_sound && can_follow(entry);
-    if (is_sound) apply(entry);
+    is_valid = is_valid && is_valid_next(entry);
+    if (is_valid) apply(entry);
   });
-  // A journal only spares work, so one that cannot be true is dropped instead of failing every run.
-  if (!is_sound) clear();
+  // A journal only saves work, so an inconsistent one is dropped instead of failing every run.
+  if (!is_valid) clear();
   if (records_ == 0) {
     begin();
   } else if (stamp_ != source.stamp) {
@@ -105,10 +106,10 @@ Journal::Journal(RecordLog& log, std::string repo_url, const SourceFile& source)
 }
 
 // A checksum shows that a record is as it was written, not that zrun wrote it.
-bool Journal::can_follow(const Record& entry) const {
+bool Journal::is_valid_next(const Record& entry) const {
   const int64_t file_bytes = stamp_ ? stamp_->size : -1;
   switch (entry.kind_case()) {
-    case Record::kSource: return entry.source().size() >= 0 && entry.source().size() <= max_file_bytes;
+    case Record::kSource: return entry.source().size() >= 0 && entry.source().size() <= max_valid_size;
     case Record::kHashedPrefix: return is_prefix_of(entry.hashed_prefix(), file_bytes);
     case Record::kSha256: return entry.sha256().empty() || entry.sha256().size() == digest_bytes;
     case Record::kXorbCut:

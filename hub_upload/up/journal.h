@@ -5,7 +5,7 @@
 #include <set>
 
 #include "hub_upload/api/digests.h"
-#include "hub_upload/api/progress_board.h"
+#include "hub_upload/api/progress_tracker.h"
 #include "hub_upload/up/record_log.h"
 #include "hub_upload/up/source_file.h"
 #include "hub_upload/xet/hashes.h"
@@ -23,11 +23,10 @@ Path journal_path(const Path& folder, const std::string& repo_url, const std::st
 // Removes the journals and chunk indexes that nothing has opened for 30 days.
 void prune_journals(const Path& folder);
 
-// What has been done towards putting one file on the Hub. Threads may share it.
+// The progress of one file's upload, kept on disk so that it can resume. Thread-safe.
 class Journal {
  public:
-  // Facts about another version of the file than `source` are dropped, and all facts if a record is
-  // impossible.
+  // Drops the facts about any other version of the file than `source`, and all facts if a record is invalid.
   Journal(RecordLog& log, std::string repo_url, const SourceFile& source);
 
   struct Facts {
@@ -43,13 +42,14 @@ class Journal {
   Facts facts() const;
   const Path& path() const { return log_.path(); }
   bool is_stored(const xet::Hash& xorb) const;
-  // It was stored, but so long ago that the store may be about to collect it. It does not count as stored.
+  // Whether the xorb was stored so long ago that it may be garbage-collected. It then does not count as
+  // stored.
   bool is_stale(const xet::Hash& xorb) const;
 
   // Visits the cuts made so far, in order, with the bytes of the file that each covers.
   void for_each_cut(const std::function<void(Range, const std::vector<xet::Chunk>&)>& visit);
 
-  // Voids all facts about the local file.
+  // Invalidates all facts about the local file.
   void record_source();
   void record_hashed_prefix(int64_t size, const ResumableSha256& hash);
   void record_sha256(const std::string& digest);
@@ -61,11 +61,11 @@ class Journal {
   void record_basic_started();
   void record_lfs_finished(const std::string& digest);
 
-  // Keeps only the SHA-256, which spares reading the file to learn that it has not changed.
+  // Keeps only the SHA-256, so that a later run need not read the file to learn that it is unchanged.
   void reduce_to_digest();
 
  private:
-  bool can_follow(const proto::JournalRecord& entry) const;
+  bool is_valid_next(const proto::JournalRecord& entry) const;
   void clear();
   void begin();
   void record(const proto::JournalRecord& entry);

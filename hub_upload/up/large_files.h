@@ -1,6 +1,6 @@
 #pragma once
 
-#include "hub_upload/up/lfs_batch.h"
+#include "hub_upload/up/lfs.h"
 #include "hub_upload/up/preupload.h"
 #include "hub_upload/up/xet_transport.h"
 #include "hub_upload/upload.h"
@@ -13,17 +13,17 @@ class WrongTransport : public InputError {
       : InputError("{}; leave out --transport to use LFS", reason) {}
 };
 
-// Gets large files into the Hub's storage, by whichever transport suits each. Threads may share it.
+// Uploads large files to the Hub's storage, and chooses the transport for each. Thread-safe.
 class LargeFiles {
  public:
   LargeFiles(const Destination& destination, Transport wanted);
 
   // Gives `item` its id, once the Hub has its content.
-  void store(Item& item, int64_t place_in_queue, ProgressBoard::Line& line, const Stop& stop);
+  void store(Item& item, int64_t priority, ProgressTracker::Entry& progress, const Stop& stop);
 
-  // Stores the smaller of the large files among `items` with shared requests, and gives them their ids. One
-  // that meets trouble of its own is left for store(), which reports it.
-  void store_small_ones_together(std::span<Item* const> items, const Stop& stop);
+  // Stores the smaller of the large files among `items` in shared requests, and gives them their ids. A file
+  // that fails is left for store(), which reports the error.
+  void store_small_files_in_batches(std::span<Item* const> items, const Stop& stop);
 
   // After the commit, only the digest is worth keeping.
   void shrink_journal(const Item& item);
@@ -36,25 +36,25 @@ class LargeFiles {
   Path journal_path_of(const SourceFile& source) const;
   void wait_for_log(RecordLog& log, const SourceFile& source, const Stop& stop);
   void with_journal(const SourceFile& source, const Stop& stop, const std::function<void(Journal&)>& work);
-  void with_job(const SourceFile& source, int64_t place_in_queue, ProgressBoard::Line& line, const Stop& stop,
-                const std::function<void(FileJob&)>& work);
+  void with_job(const SourceFile& source, int64_t priority, ProgressTracker::Entry& progress,
+                const Stop& stop, const std::function<void(FileJob&)>& work);
   void compute_sha256(FileJob& job, const Stop& stop);
   std::string sha256_of(const Item& item, const Stop& stop);
   void store_batch(std::vector<Item*> batch, const Stop& stop);
   void send_batch_by_xet(std::span<Item* const> batch, const Stop& stop);
   void send_batch_by_lfs(std::span<Item* const> batch, const Stop& stop);
   bool try_xet(const std::function<void()>& send, const Stop& stop);
-  bool goes_by_xet(const Journal::Facts& facts, const Stop& stop);
+  bool should_use_xet(const Journal::Facts& facts, const Stop& stop);
   XetState find_xet_state(const Stop& stop);
 
   const Destination& destination_;
-  Link& link_;
+  HubSession& session_;
   Transport wanted_;
   XetStore xet_store_;
   XetTransport xet_;
-  Gate choosing_{1};
+  Semaphore transport_lock_{1};
   XetState xet_state_ = XetState::unknown;
-  Gate hashing_;
+  Semaphore hashing_;
   std::atomic<int64_t> kept_bytes_ = 0;
   std::atomic<bool> warned_of_disk_ = false;
 };

@@ -1,4 +1,4 @@
-#include "hub_upload/up/lfs_batch.h"
+#include "hub_upload/up/lfs.h"
 
 #include "core/hash.h"
 
@@ -32,22 +32,21 @@ proto::MultipartUpload read_multipart(const proto::LfsAction& upload, const Json
   const bool covers_file = result.part_size() > 0 &&
                            std::ssize(urls) == (file_bytes - 1) / result.part_size() + 1 &&
                            urls.begin()->first == 1 && urls.rbegin()->first == std::ssize(urls);
-  if (!covers_file) reject_reply(action, "offers parts that do not add up to the file");
+  if (!covers_file) throw_bad_reply(action, "offers parts that do not add up to the file");
   for (const auto& [number, url] : urls) result.add_part_urls(url);
   return result;
 }
 
 HttpResponse call_batch(const Destination& destination, const std::string& action,
                         std::span<const LfsObject> objects, const Stop& stop) {
-  Json question{
+  Json query{
       {"operation", "upload"}, {"transfers", Json::array({"basic", "multipart"})}, {"hash_algo", "sha256"}};
   for (const LfsObject& object : objects) {
-    question["objects"].push_back({{"oid", to_hex(object.sha256)}, {"size", object.size}});
+    query["objects"].push_back({{"oid", to_hex(object.sha256)}, {"size", object.size}});
   }
-  if (!destination.pull_request) question["ref"] = {{"name", destination.revision}};
-  const HttpRequest request =
-      lfs_request(destination.repo.web_url() + ".git/info/lfs/objects/batch", question);
-  return destination.repo.link().call_with_token(action, request, stop);
+  if (!destination.pull_request) query["ref"] = {{"name", destination.revision}};
+  const HttpRequest request = lfs_request(destination.repo.web_url() + ".git/info/lfs/objects/batch", query);
+  return destination.repo.session().call_with_token(action, request, stop);
 }
 
 LfsOffer read_offer(const Json& answer, const LfsObject& object, const std::string& action,
@@ -71,7 +70,7 @@ LfsOffer read_offer(const Json& answer, const LfsObject& object, const std::stri
 
 }  // namespace
 
-std::map<std::string, LfsOffer> ask_for_lfs_uploads(const Destination& destination,
+std::map<std::string, LfsOffer> request_lfs_uploads(const Destination& destination,
                                                     std::span<const LfsObject> objects, const Stop& stop) {
   const std::string action = "send " + format_count(std::ssize(objects), "file");
   const Json reply = json_of(action, call_batch(destination, action, objects, stop));
@@ -81,8 +80,8 @@ std::map<std::string, LfsOffer> ask_for_lfs_uploads(const Destination& destinati
   for (const LfsObject& object : objects) {
     const auto answer = answers.find(to_hex(object.sha256));
     if (answer == answers.end() || !member(*answer->second, "error").is_null()) continue;
-    offers.emplace(object.sha256,
-                   read_offer(*answer->second, object, action, destination.repo.link().settings().endpoint));
+    offers.emplace(object.sha256, read_offer(*answer->second, object, action,
+                                             destination.repo.session().settings().endpoint));
   }
   return offers;
 }
@@ -103,20 +102,20 @@ HttpRequest lfs_request(std::string url, const Json& body) {
   return request;
 }
 
-LfsOffer ask_for_lfs_upload(const Destination& destination, const FileJob& job, const std::string& sha256,
+LfsOffer request_lfs_upload(const Destination& destination, const FileJob& job, const std::string& sha256,
                             const Stop& stop) {
   const LfsObject object{sha256, job.size()};
   HttpResponse response = call_batch(destination, job.action(), {&object, 1}, stop);
   const Json reply = json_of(job.action(), response);
   const Json& objects = member(reply, "objects");
-  if (!objects.is_array() || objects.size() != 1) reject_reply(job.action(), "does not mention the file");
+  if (!objects.is_array() || objects.size() != 1) throw_bad_reply(job.action(), "does not mention the file");
 
   if (const Json& error = member(objects[0], "error"); !error.is_null()) {
     response.status = static_cast<int>(integer_member(error, "code", 422));
     response.body = error.dump();
-    throw Refusal(job.action(), response);
+    throw RequestError(job.action(), response);
   }
-  return read_offer(objects[0], object, job.action(), job.link.settings().endpoint);
+  return read_offer(objects[0], object, job.action(), job.session.settings().endpoint);
 }
 
 }  // namespace zrun::hub

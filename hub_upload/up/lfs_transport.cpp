@@ -1,22 +1,22 @@
-#include "hub_upload/up/lfs_transport.h"
+#include "hub_upload/up/lfs.h"
 
 #include "core/hash.h"
-#include "hub_upload/api/retry.h"
+#include "hub_upload/api/hub_session.h"
 
 namespace zrun::hub {
 namespace {
 
-constexpr int most_restarts = 3;
+constexpr int max_restarts = 3;
 constexpr int64_t usual_part_bytes = 16'000'000;
 
-// The server no longer takes what belongs to this upload. Only a new one can go on.
+// The server has expired or dropped this upload, so a new one must be started.
 class UploadLost : public SystemError {
  public:
   explicit UploadLost(const std::string& reason) : SystemError("{}", reason) {}
 };
 
-// Any other refusal, such as of a full quota or by a proxy, must not cost the parts that have arrived.
-bool is_dead_address(const HttpResponse& response) {
+// Other errors, such as a full quota or a proxy's refusal, must not discard the parts already uploaded.
+bool is_expired_url(const HttpResponse& response) {
   const bool is_refused = response.status == 400 || response.status == 401 || response.status == 403;
   return response.status == 404 || response.status == 410 ||
          (is_refused && mentions_any(response, {"expired", "signature", "accessdenied"}));
@@ -50,11 +50,11 @@ class LfsSender {
         if (restarts == 0 && resumed) {
           send_parts(*resumed);
         } else {
-          start_afresh();
+          start_new_upload();
         }
         return job_.journal.record_lfs_finished(sha256_);
       } catch (const UploadLost& lost) {
-        if (restarts == most_restarts) {
+        if (restarts == max_restarts) {
           throw SystemError("cannot {}: it was started {} times, and {}", job_.action(), restarts + 1,
                             lost.what());
         }
@@ -64,61 +64,64 @@ class LfsSender {
   }
 
  private:
-  void require_alive(const HttpResponse& response) const {
-    if (is_dead_address(response)) throw UploadLost(explain(response));
+  void require_upload_open(const HttpResponse& response) const {
+    if (is_expired_url(response)) throw UploadLost(explain(response));
     if (response.ok()) return;
     const bool has_parts = !job_.journal.facts().etags.empty();
-    throw Refusal(job_.action(), response,
-                  has_parts
-                      ? "if that stays so, removing " + job_.journal.path().string() + " starts the file anew"
-                      : "");
+    throw RequestError(job_.action(), response,
+                       has_parts ? "if this persists, removing " + job_.journal.path().string() +
+                                       " restarts the file's upload"
+                                 : "");
   }
 
-  // Earlier files go first, and a file asks for its addresses only when its turn has come. On a slow link,
-  // files that shared it evenly would all expire unfinished.
-  Gate::Pass wait_for_turn(int64_t bytes, const Stop& stop) {
-    return job_.link.pool().acquire(bytes, stop, job_.place_in_queue);
+  // Earlier files have priority, and a file requests its URLs only once it has a connection. If files shared
+  // a slow network evenly, all of their URLs would expire before they finished.
+  Semaphore::Permit acquire_connection(int64_t bytes, const Stop& stop) {
+    return job_.session.pool().acquire(bytes, stop, job_.priority);
   }
 
-  void start_afresh() {
-    Retry retry(job_.link, job_.action(), stop_);
+  void start_new_upload() {
+    Retry retry(job_.session, job_.action(), stop_);
     for (int64_t reserved_bytes = std::min(job_.size(), usual_part_bytes);; reserved_bytes = job_.size()) {
-      job_.line.begin_transfer("waiting");
-      Gate::Pass turn = wait_for_turn(reserved_bytes, stop_);
+      job_.progress.begin_transfer(waiting_phase);
+      Semaphore::Permit permit = acquire_connection(reserved_bytes, stop_);
       const LfsOffer offer =
-          first_offer_ ? *first_offer_ : ask_for_lfs_upload(destination_, job_, sha256_, stop_);
+          first_offer_ ? *first_offer_ : request_lfs_upload(destination_, job_, sha256_, stop_);
       first_offer_.reset();
       if (std::holds_alternative<AlreadyStored>(offer)) {
         if (!has_sent_) job_.kept_bytes = job_.size();
         return;
       }
-      if (!restart_reason_.empty()) job_.say("starting again, because " + std::exchange(restart_reason_, ""));
+      if (!restart_reason_.empty()) {
+        job_.notify("starting again, because " + std::exchange(restart_reason_, ""));
+      }
       if (const auto* multipart = std::get_if<proto::MultipartUpload>(&offer)) {
         job_.journal.record_multipart(*multipart);
-        turn.reset();
+        permit.reset();
         return send_parts(*multipart);
       }
       if (reserved_bytes == job_.size() && put_whole(std::get<BasicUpload>(offer), retry)) return;
     }
   }
 
-  HttpRequest put_request(const std::string& url, Range range, ProgressBoard::Share& share) {
+  HttpRequest put_request(const std::string& url, Range range, ProgressTracker::Part& part_progress) {
     has_sent_ = true;
-    return {.method = "PUT",
-            .url = url,
-            .body = job_.source.body(job_.file, range),
-            .payload_bytes = range.size(),
-            .on_progress = [&share, range](int64_t moved) { share.show(moved, range.size()); }};
+    return {
+        .method = "PUT",
+        .url = url,
+        .body = job_.source.body(job_.file, range),
+        .payload_bytes = range.size(),
+        .on_progress = [&part_progress, range](int64_t moved) { part_progress.show(moved, range.size()); }};
   }
 
-  // False if it must be tried again, with a new address: these live for minutes only.
+  // Returns false if it must be retried with a new URL. These URLs are valid for only minutes.
   bool put_whole(const BasicUpload& upload, Retry& retry) {
     job_.journal.record_basic_started();
     job_.begin_sending(0);
-    ProgressBoard::Share share(job_.line, job_.size());
-    HttpRequest request = put_request(upload.put.url(), {0, job_.size()}, share);
+    ProgressTracker::Part part_progress(job_.progress, job_.size());
+    HttpRequest request = put_request(upload.put.url(), {0, job_.size()}, part_progress);
     add_headers(upload.put, request);
-    const HttpResponse response = job_.link.send(retry.adjusted(request), stop_);
+    const HttpResponse response = job_.session.send(retry.adjusted(request), stop_);
     if (Retry::is_needed_after(response)) {
       retry.wait_after(response);
       if (job_.size() > usual_part_bytes) {
@@ -126,9 +129,9 @@ class LfsSender {
       }
       return false;
     }
-    require_alive(response);
-    share.complete();
-    job_.link.note_progress();
+    require_upload_open(response);
+    part_progress.complete();
+    job_.session.note_progress();
     if (upload.verify) verify(*upload.verify);
     return true;
   }
@@ -144,31 +147,31 @@ class LfsSender {
     TaskGroup::run(stop_, [&](TaskGroup& group) {
       for (int number = 1; number <= upload.part_urls_size(); ++number) {
         if (etags.contains(number)) continue;
-        Gate::Pass turn = wait_for_turn(range_of(number).size(), group.stop());
-        group.start([&, number, held = std::move(turn)] {
+        Semaphore::Permit permit = acquire_connection(range_of(number).size(), group.stop());
+        group.start([&, number, held = std::move(permit)] {
           put_part(number, upload.part_urls(number - 1), range_of(number), group.stop());
         });
       }
     });
-    job_.line.set_phase("finishing");
+    job_.progress.set_phase("finishing");
     complete(upload);
     if (upload.has_verify()) verify(upload.verify());
   }
 
   void put_part(int number, const std::string& url, Range range, const Stop& stop) {
-    ProgressBoard::Share share(job_.line, range.size());
-    const HttpRequest request = put_request(url, range, share);
-    HttpResponse response = job_.link.call(job_.action(), request, stop);
-    // Storage answers so to a body that was damaged on the way.
-    if (response.status == 400 && !is_dead_address(response)) {
-      response = job_.link.call(job_.action(), request, stop);
+    ProgressTracker::Part part_progress(job_.progress, range.size());
+    const HttpRequest request = put_request(url, range, part_progress);
+    HttpResponse response = job_.session.call(job_.action(), request, stop);
+    // Storage answers 400 to a body that was corrupted in transit.
+    if (response.status == 400 && !is_expired_url(response)) {
+      response = job_.session.call(job_.action(), request, stop);
     }
-    require_alive(response);
+    require_upload_open(response);
     const std::string etag = response.header("etag");
-    if (etag.empty() || find_invalid_utf8(etag)) reject_reply(job_.action(), "to a part has no ETag");
+    if (etag.empty() || find_invalid_utf8(etag)) throw_bad_reply(job_.action(), "to a part has no ETag");
     job_.journal.record_part(number, etag);
-    share.complete();
-    job_.link.note_progress();
+    part_progress.complete();
+    job_.session.note_progress();
   }
 
   void complete(const proto::MultipartUpload& upload) {
@@ -177,30 +180,30 @@ class LfsSender {
       parts.push_back({{"partNumber", number}, {"etag", etag}});
     }
     HttpRequest request = lfs_request(upload.completion_url(), {{"oid", to_hex(sha256_)}, {"parts", parts}});
-    request.reply_patience = slow_reply_patience;
+    request.reply_timeout_factor = slow_reply_timeout_factor;
     const auto attempt = [&](HttpRequest next) {
-      return with_failure_as_status(job_.link.send(std::move(next), stop_));
+      return with_failure_as_status(job_.session.send(std::move(next), stop_));
     };
     HttpResponse response;
     try {
-      response = Retry(job_.link, job_.action(), stop_).run(request, attempt);
-    } catch (const Refusal&) {
-      // One attempt may have worked, and the others fail for that reason. Asking could end an upload that is
-      // still open, so it comes last.
-      const LfsOffer offer = ask_for_lfs_upload(destination_, job_, sha256_, stop_);
+      response = Retry(job_.session, job_.action(), stop_).run(request, attempt);
+    } catch (const RequestError&) {
+      // One attempt may have succeeded, which makes the retries fail. Asking the server could end an upload
+      // that is still open, so it is the last resort.
+      const LfsOffer offer = request_lfs_upload(destination_, job_, sha256_, stop_);
       if (std::holds_alternative<AlreadyStored>(offer)) return;
       throw;
     }
-    require_alive(response);
+    require_upload_open(response);
   }
 
   void verify(const proto::LfsAction& action) {
     HttpRequest request = lfs_request(action.url(), {{"oid", to_hex(sha256_)}, {"size", job_.size()}});
     add_headers(action, request);
     const HttpResponse response = request.headers.contains("authorization")
-                                      ? job_.link.call(job_.action(), request, stop_)
-                                      : job_.link.call_with_token(job_.action(), request, stop_);
-    require_alive(response);
+                                      ? job_.session.call(job_.action(), request, stop_)
+                                      : job_.session.call_with_token(job_.action(), request, stop_);
+    require_upload_open(response);
   }
 
   const Destination& destination_;
@@ -208,7 +211,7 @@ class LfsSender {
   std::optional<LfsOffer> first_offer_;
   Stop stop_;
   std::string sha256_;
-  // Said only once it is clear that the file must be sent again.
+  // It is reported only once the file really has to be sent again.
   std::string restart_reason_;
   std::atomic<bool> has_sent_ = false;
 };

@@ -20,20 +20,20 @@ Json rules_in(std::span<const Item> items, const Stop& stop) {
   return rules;
 }
 
-// The commit would be refused for it, after everything has been sent.
+// An invalid model card would make the commit fail after everything has been sent.
 void require_valid_card(const Repo& repo, const SourceFile& card, const Stop& stop) {
-  Link& link = repo.link();
+  HubSession& session = repo.session();
   const std::string action = "upload " + card.path.string();
   const Json body{{"content", card.read_start(max_text_bytes, stop)}, {"repoType", repo.id().type}};
-  const HttpResponse response =
-      link.call_with_token(action, json_request(link.settings().endpoint + "/api/validate-yaml", body), stop);
+  const HttpResponse response = session.call_with_token(
+      action, json_request(session.settings().endpoint + "/api/validate-yaml", body), stop);
   if (response.status == 400) {
     throw InputError(
-        "{}", Refusal(action, response, "mend the YAML at its top, or pass --exclude README.md").what());
+        "{}", RequestError(action, response, "fix the YAML at its top, or pass --exclude README.md").what());
   }
 }
 
-void apply_verdict(const Json& verdict, Item& item) {
+void apply_upload_mode(const Json& verdict, Item& item) {
   item.remote_id = text_member(verdict, "oid");
   if (member(verdict, "shouldIgnore") == true) {
     item.kind = Item::Kind::ignored;
@@ -51,26 +51,26 @@ void classify(const Destination& destination, std::span<const Item> all, std::sp
               const Stop& stop) {
   const Repo& repo = destination.repo;
   const std::string action = "write to " + repo.id().name;
-  Json question = rules_in(all, stop);
+  Json query = rules_in(all, stop);
   for_each_chunk({0, std::ssize(pending)}, files_per_call, [&](Range range) {
     const std::span batch = pending.subspan(range.begin, range.size());
-    question["files"] = Json::array();
+    query["files"] = Json::array();
     for (const Item* item : batch) {
-      question["files"].push_back({{"path", item->source.path_in_repo},
-                                   {"size", item->source.stamp.size},
-                                   {"sample", to_base64(item->source.read_start(sample_bytes, stop))}});
+      query["files"].push_back({{"path", item->source.path_in_repo},
+                                {"size", item->source.stamp.size},
+                                {"sample", to_base64(item->source.read_start(sample_bytes, stop))}});
     }
     const Json reply =
-        json_of(action, repo.link().call_with_token(
-                            action, json_request(destination.write_url("preupload"), question), stop));
+        json_of(action, repo.session().call_with_token(
+                            action, json_request(destination.write_url("preupload"), query), stop));
     std::map<std::string, const Json*> verdicts;
     for (const Json& verdict : member(reply, "files")) verdicts[text_member(verdict, "path")] = &verdict;
     for (Item* item : batch) {
       const auto verdict = verdicts.find(item->source.path_in_repo);
       if (verdict == verdicts.end()) {
-        reject_reply(action, "leaves out " + in_quotes(item->source.path_in_repo));
+        throw_bad_reply(action, "leaves out " + in_quotes(item->source.path_in_repo));
       }
-      apply_verdict(*verdict->second, *item);
+      apply_upload_mode(*verdict->second, *item);
       if (item->source.path_in_repo == "README.md" && item->kind == Item::Kind::small) {
         require_valid_card(repo, item->source, stop);
       }

@@ -43,7 +43,7 @@ bool RecordLog::try_open(const Path& path, Notify warn) {
     return true;
   }
   if (::flock(file_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return false;
-  ::fchmod(file_.get(), 0600);       // A copy from another machine may be wider.
+  ::fchmod(file_.get(), 0600);       // A journal copied from elsewhere may have looser permissions.
   ::futimens(file_.get(), nullptr);  // Journals in use are not pruned.
   writable_ = true;
   const int64_t file_bytes = ::lseek(file_.get(), 0, SEEK_END);
@@ -99,7 +99,7 @@ void RecordLog::append(const std::string& record) {
 }
 
 bool RecordLog::write_frame(const std::string& frame) {
-  // Whole records may lie behind a damaged one, and must not come back to life after the new ones.
+  // Valid records may follow a damaged one, and must not reappear after the new records.
   if (!std::exchange(tail_dropped_, true) && ::ftruncate(file_.get(), end_) != 0) return false;
   for (size_t written = 0; written < frame.size();) {
     const ssize_t count = ::pwrite(file_.get(), frame.data() + written, frame.size() - written,

@@ -12,14 +12,15 @@
 
 namespace zrun::hub {
 
-// Makes the folder if need be, for its owner alone.
+// Creates the folder if it is missing, accessible only to its owner.
 void make_private_folder(const Path& folder);
 
-// A file that only grows, of records that are each whole or ignored. One process has it at a time, and its
-// threads may share it. Where the disk fails, records stay in memory: a full disk is when people upload.
+// An append-only file of records, each of which is read whole or ignored. One process holds it at a time, and
+// it is thread-safe. If the disk fails, records stay in memory, because people often upload when a disk is
+// full.
 class RecordLog {
  public:
-  // False if another holder has it. `warn` learns of trouble with the disk.
+  // Returns false if another process holds the file. `warn` receives disk errors.
   bool try_open(const Path& path, Notify warn);
 
   const Path& path() const { return path_; }

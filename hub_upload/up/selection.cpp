@@ -2,22 +2,22 @@
 
 #include "core/folder_notes.h"
 #include "core/text_file.h"
-#include "hub_upload/choice/checkpoint_digests.h"
 #include "hub_upload/down/downloads.h"
+#include "hub_upload/known_digests.h"
 
 namespace zrun::hub {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t most_files = 100'000;
+constexpr int64_t max_files = 100'000;
 constexpr int64_t max_file_bytes = 500'000'000'000;
 constexpr int64_t max_gitignore_bytes = 64 * kibi;
-constexpr int64_t most_named_as_ignored = 10;
+constexpr int64_t max_named_as_ignored = 10;
 
 bool is_forbidden(std::string_view name) { return name == ".git" || name == ".cache"; }
 
-// Without "." parts and spare slashes, and then with one after each part.
+// Drops "." parts and repeated slashes, and ends each part with a slash.
 std::string as_prefix(const std::string& path_in_repo) {
   std::string prefix;
   for (const std::string_view part : path_parts(path_in_repo)) {
@@ -35,17 +35,17 @@ bool is_checkpoint(const std::vector<std::string>& names) {
          std::ranges::any_of(names, [](const std::string& name) { return name.ends_with(".safetensors"); });
 }
 
-bool is_set_aside(const Path& folder) {
+bool is_superseded(const Path& folder) {
   return folder.filename().native().starts_with("superseded-") &&
          local_files().exists(folder.parent_path() / model_record_name);
 }
 
-// Any hop may have the telling name. The folders that lie above the link too do not count.
+// Checks every link in the chain for a credential's name. Folders above the link itself do not count.
 bool leads_to_credentials(const Path& link) {
-  constexpr int most_hops = 40;
+  constexpr int max_hops = 40;
   std::error_code unreadable;
   Path hop = link;
-  for (int hops = 0; hops < most_hops && fs::is_symlink(hop, unreadable); ++hops) {
+  for (int hops = 0; hops < max_hops && fs::is_symlink(hop, unreadable); ++hops) {
     const Path here = fs::canonical(link.parent_path(), unreadable);
     const Path folder = fs::canonical(hop.parent_path(), unreadable);
     hop = folder / fs::read_symlink(hop, unreadable);
@@ -73,7 +73,7 @@ Selection::Selection(const UploadRequest& options, std::string_view token, Notif
     const bool filtered = !options.include.empty() || !options.exclude.empty();
     throw InputError(
         "{} has no file to upload{}", options.source.string(),
-        filtered ? " that --include and --exclude let through; their patterns start below it" : "");
+        filtered ? " that matches --include and --exclude; their patterns are relative to that folder" : "");
   }
   std::ranges::sort(files_, {}, &SourceFile::path_in_repo);
   attach_given_digests();
@@ -88,8 +88,8 @@ void Selection::add_source(std::string_view token) {
       gitignore_ = GitIgnore(read_text_file(rules, max_gitignore_bytes));
     }
     add_folder(options_.source, "", token);
-    if (ignored_entries_ > most_named_as_ignored) {
-      notify_(warning("and {} more like those", ignored_entries_ - most_named_as_ignored));
+    if (ignored_entries_ > max_named_as_ignored) {
+      notify_(warning("and {} more like those", ignored_entries_ - max_named_as_ignored));
     }
     if (source_is_empty_ && !deleted_.empty()) {
       throw InputError(
@@ -123,7 +123,7 @@ void Selection::attach_given_digests() {
   }
 }
 
-// Without its manifest, what goes up is only a model, whose small files people edit.
+// Without its manifest, a checkpoint is uploaded as a plain model, whose small files people may edit.
 void Selection::attach_checkpoint_digests(const std::string& relative_prefix) {
   const bool has_manifest = find(relative_prefix + std::string(checkpoint_manifest_name)) != nullptr;
   std::map<std::string, KnownDigests> listed;
@@ -171,7 +171,7 @@ void Selection::add_entry(const Path& path, const std::string& relative, std::st
     leave_out(relative, "the Hub allows no such name");
   } else if (name.starts_with(".zrun-")) {
     leave_out(relative, "zrun has not finished writing it");
-  } else if (is_folder && is_set_aside(path)) {
+  } else if (is_folder && is_superseded(path)) {
     leave_out(relative, "it holds what an earlier run left; to send it, name it as the source");
   } else if (gitignore_.ignores(relative, is_folder)) {
     note_ignored(path, relative, is_folder);
@@ -198,11 +198,11 @@ void Selection::note_ignored(const Path& path, const std::string& relative, bool
     const int64_t size = fs::is_regular_file(path, dangling) ? stamp_of(path).size : 0;
     ignored_.push_back({prefix_ + relative, size, FileAction::ignored});
   }
-  if (++ignored_entries_ > most_named_as_ignored) return;
+  if (++ignored_entries_ > max_named_as_ignored) return;
   notify_(warning("NOT uploading {}, because the folder's .gitignore excludes it", printable_line(relative)));
 }
 
-// "*" and "*.json" name nothing. A pattern must spell the telling name out.
+// A pattern must contain the credential's name. "*" and "*.json" do not count.
 bool Selection::is_named(const std::string& relative, const std::string& name) const {
   return std::ranges::any_of(options_.include, [&](const std::string& pattern) {
     return (pattern == literal_pattern(relative) || pattern.find(name) != std::string::npos) &&
@@ -211,16 +211,16 @@ bool Selection::is_named(const std::string& relative, const std::string& name) c
 }
 
 void Selection::add_unless_secret(const Path& path, const std::string& relative, std::string_view token) {
-  constexpr std::string_view way_out = "; to send it, name it with --include";
+  constexpr std::string_view advice = "; to send it, name it with --include";
   std::optional<std::string> name = credential_name_in(relative);
   if (!name && leads_to_credentials(path)) name = path.filename();
   if (name && !is_named(relative, *name)) {
-    return leave_out(relative, fmt::format("it may hold credentials{}", way_out));
+    return leave_out(relative, fmt::format("it may hold credentials{}", advice));
   }
   if (add_file(path, prefix_ + relative, token).has_private_key && !name &&
       !is_named(relative, path.filename())) {
     files_.pop_back();
-    leave_out(relative, fmt::format("it holds a private key{}", way_out));
+    leave_out(relative, fmt::format("it holds a private key{}", advice));
   }
 }
 
@@ -230,9 +230,9 @@ Secrets Selection::add_file(const Path& path, std::string path_in_repo, std::str
         "the name {} is not UTF-8, which the Hub needs; rename it, or leave it out with --exclude",
         in_quotes(path_in_repo));
   }
-  if (std::ssize(files_) == most_files) {
+  if (std::ssize(files_) == max_files) {
     throw InputError("{} has more than {}, the most for one upload; use --include, or put them in archives",
-                     options_.source.string(), format_count(most_files, "file"));
+                     options_.source.string(), format_count(max_files, "file"));
   }
   std::unique_ptr<File> opened;
   try {
@@ -240,8 +240,8 @@ Secrets Selection::add_file(const Path& path, std::string path_in_repo, std::str
   } catch (const InputError& error) {
     std::error_code unreadable;
     const bool dangles = fs::is_symlink(path, unreadable) && !fs::exists(path, unreadable);
-    throw InputError("{}; mend it, or leave it out with --exclude",
-                     dangles ? path.string() + " is a link that leads nowhere" : error.what());
+    throw InputError("{}; fix it, or leave it out with --exclude",
+                     dangles ? path.string() + " is a broken symbolic link" : error.what());
   }
   files_.push_back({path, std::move(path_in_repo), stamp_of(path)});
   if (files_.back().stamp.size > max_file_bytes) {
@@ -270,7 +270,7 @@ std::vector<std::string> Selection::paths_in_repo() const {
   return paths;
 }
 
-// Itself, or a folder above it.
+// Whether the path, or a folder above it, was left out.
 bool Selection::is_left_out(const std::string& path_in_repo) const {
   for (size_t end = path_in_repo.find('/'); end != std::string::npos; end = path_in_repo.find('/', end + 1)) {
     if (left_out_.contains(path_in_repo.substr(0, end))) return true;
@@ -287,7 +287,7 @@ bool Selection::deletes(const std::string& remote_path) const {
   }
   const std::string relative = remote_path.substr(prefix_.size());
   if (!deleted_.match(relative)) return false;
-  // One that is there was only filtered out.
+  // A file that exists locally was only filtered out, so it is not deleted.
   std::error_code unreadable;
   const fs::file_type local = fs::symlink_status(options_.source / relative, unreadable).type();
   return local == fs::file_type::not_found || local == fs::file_type::directory;

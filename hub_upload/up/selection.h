@@ -6,8 +6,8 @@
 
 #include "hub_upload/api/patterns.h"
 #include "hub_upload/api/repo.h"
-#include "hub_upload/choice/credentials.h"
-#include "hub_upload/choice/gitignore.h"
+#include "hub_upload/filters/credentials.h"
+#include "hub_upload/filters/gitignore.h"
 #include "hub_upload/up/source_file.h"
 #include "hub_upload/upload.h"
 
@@ -52,7 +52,7 @@ class Selection {
   PathMatcher wanted_;
   Patterns deleted_;
   GitIgnore gitignore_;
-  std::string prefix_;  // Empty, or with a slash at its end.
+  std::string prefix_;  // Empty, or ends with a slash.
   std::vector<SourceFile> files_;
   std::vector<FileOutcome> ignored_;
   int64_t ignored_entries_ = 0;

@@ -1,7 +1,7 @@
-#include "hub_upload/up/shared_xorbs.h"
+#include "hub_upload/up/xet_transport.h"
 
 #include "core/hash.h"
-#include "hub_upload/up/checked_reader.h"
+#include "hub_upload/up/source_file.h"
 #include "hub_upload/xet/shard.h"
 #include "hub_upload/xet/xorb.h"
 
@@ -13,25 +13,25 @@ class XorbPacker {
   XorbPacker(XetTransport& transport, Journal& journal, std::string name, int64_t bytes,
              XorbWriter::Trust trust)
       : transport_(transport),
-        link_(transport.store().link()),
+        session_(transport.store().session()),
         journal_(journal),
         action_("send " + name),
-        line_(link_.board(), std::move(name), bytes),
+        progress_(session_.tracker(), std::move(name), bytes),
         trust_(trust) {
-    line_.begin_transfer("sending");
+    progress_.begin_transfer("sending");
   }
   XorbPacker(const XorbPacker&) = delete;
   XorbPacker& operator=(const XorbPacker&) = delete;
-  // Each file is counted on a line of its own once it is registered.
-  ~XorbPacker() { line_.begin_transfer("finishing"); }
+  // Each file gets its own progress entry once it is registered.
+  ~XorbPacker() { progress_.begin_transfer("finishing"); }
 
   // Returns the file's SHA-256, or nothing if it must be left out.
   std::string add(const SourceFile& source, TaskGroup& group) {
     // The headroom has space for the headers of this many chunks.
-    constexpr int64_t most_chunks = xet::max_xorb_bytes / xet::min_chunk_bytes;
+    constexpr int64_t max_chunks = xet::max_xorb_bytes / xet::min_chunk_bytes;
     const int64_t size = source.stamp.size;
     if (filled_bytes_ + size > xet::max_xorb_bytes ||
-        std::ssize(chunks_) + ceil_div(size, xet::min_chunk_bytes) > most_chunks) {
+        std::ssize(chunks_) + ceil_div(size, xet::min_chunk_bytes) > max_chunks) {
       close_xorb(group);
     }
     if (!buffer_) buffer_ = transport_.borrow_buffer(group.stop());
@@ -66,7 +66,7 @@ class XorbPacker {
       shard_.end_file(file.sha256);
     }
     const int64_t bytes = std::exchange(filled_bytes_, 0);
-    Gate::Pass connection = link_.pool().acquire(bytes, group.stop());
+    Semaphore::Permit connection = session_.pool().acquire(bytes, group.stop());
     group.start([this, hash, bytes, stop = group.stop(), chunks = std::exchange(chunks_, {}),
                  owned = std::move(buffer), held = std::move(connection)] {
       store(hash, chunks, {owned.get(), static_cast<size_t>(xet::xorb_headroom_bytes + bytes)}, stop);
@@ -75,9 +75,9 @@ class XorbPacker {
 
   bool register_files(const Stop& stop) {
     if (digests_.empty()) return true;
-    line_.set_phase("finishing");
+    progress_.set_phase("finishing");
     const std::string body = shard_.take_shard();
-    const Gate::Pass connection = link_.pool().acquire(std::ssize(body), stop);
+    const Semaphore::Permit connection = session_.pool().acquire(std::ssize(body), stop);
     return !transport_.store().post_shard(action_, body, stop);
   }
 
@@ -93,24 +93,24 @@ class XorbPacker {
   void store(const xet::Hash& hash, std::span<const xet::Chunk> chunks, std::span<std::byte> memory,
              const Stop& stop) {
     const int64_t bytes = std::ssize(memory) - xet::xorb_headroom_bytes;
-    ProgressBoard::Share share(line_, bytes);
+    ProgressTracker::Part part_progress(progress_, bytes);
     bool was_sent = false;
     if (!journal_.is_stored(hash)) {
       const auto make_body = [&] { return memory.first(xet::encode_xorb_in_place(memory, chunks)); };
       const bool is_old = trust_ == XorbWriter::Trust::any && journal_.is_stale(hash);
       was_sent = transport_.writer().write(
-          {action_, hash, make_body, is_old ? XorbWriter::Trust::grants : trust_}, share, stop);
+          {action_, hash, make_body, is_old ? XorbWriter::Trust::grants : trust_}, part_progress, stop);
       journal_.record_stored(hash);
     }
     if (!was_sent) kept_bytes_ += bytes;
-    share.complete();
+    part_progress.complete();
   }
 
   XetTransport& transport_;
-  Link& link_;
+  HubSession& session_;
   Journal& journal_;
   std::string action_;
-  ProgressBoard::Line line_;
+  ProgressTracker::Entry progress_;
   XorbWriter::Trust trust_;
   xet::ShardBuilder shard_;
   std::set<std::string> digests_;

@@ -8,7 +8,6 @@
 
 #include "core/descriptor.h"
 #include "core/text.h"
-#include "hub_upload/up/checked_reader.h"
 
 namespace zrun::hub {
 namespace {
@@ -20,11 +19,11 @@ int64_t in_ns(const timespec& time) { return time.tv_sec * ns_per_s + time.tv_ns
 // A write in the same tick of the file system's clock would leave the stamp as it is.
 double clock_tick_s(const Stamp& stamp) { return stamp.changed_ns % ns_per_s == 0 ? 2 : 0.02; }
 
-// Writing through a memory map alters the stamp only when it dirties a clean page, so the pages are cleaned.
-// That waits for the disk, and is skipped where a lease shows that nobody has the file open for writing.
-void make_mapped_writes_show(const Path& path) {
+// A write through a memory map changes the stamp only if it dirties a clean page, so this flushes the pages.
+// Flushing waits for the disk, so it is skipped if a lease shows that nobody has the file open for writing.
+void flush_mapped_writes(const Path& path) {
   const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  // A writer that comes during the lease causes a signal; this one does nothing by default.
+  // A writer that opens the file during the lease raises a signal. SIGURG is ignored by default.
   const bool has_no_writer =
       ::fcntl(file.get(), F_SETSIG, SIGURG) == 0 && ::fcntl(file.get(), F_SETLEASE, F_RDLCK) == 0;
   if (!has_no_writer) ::fdatasync(file.get());
@@ -75,6 +74,60 @@ class TextInMemory final : public File {
 
 }  // namespace
 
+void CheckedReader::read_at(int64_t offset, std::span<std::byte> bytes) const {
+  opened_.read_at(offset, bytes);
+  if (!source_.digests || bytes.empty()) return;
+  const std::vector<KnownDigests::Piece>& pieces = source_.digests->pieces;
+  if (offset == range_.begin) {
+    const auto first = static_cast<size_t>(
+        std::ranges::upper_bound(pieces, offset, {}, &KnownDigests::Piece::end) - pieces.begin());
+    cursor_ = Cursor{.piece = first, .offset = start_of(first)};
+    hash_from_disk(*cursor_, offset);
+  }
+  if (!cursor_ || cursor_->offset != offset) return expect(false, "a range to be read from front to back");
+  Cursor& cursor = *cursor_;
+  take(cursor, bytes);
+  if (cursor.offset == range_.end && cursor.offset > start_of(cursor.piece)) {
+    hash_from_disk(cursor, pieces[cursor.piece].end);
+  }
+}
+
+void CheckedReader::write_at(int64_t /*offset*/, std::span<const std::byte> /*bytes*/) {
+  expect(false, "an upload to leave its files alone");
+}
+
+int64_t CheckedReader::start_of(size_t piece) const {
+  return piece == 0 ? 0 : source_.digests->pieces[piece - 1].end;
+}
+
+void CheckedReader::take(Cursor& cursor, std::span<const std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const KnownDigests::Piece& piece = source_.digests->pieces.at(cursor.piece);
+    const int64_t count = std::min(std::ssize(bytes), piece.end - cursor.offset);
+    cursor.hash.update(bytes.first(count));
+    cursor.offset += count;
+    bytes = bytes.subspan(count);
+    if (cursor.offset < piece.end) return;
+    if (std::exchange(cursor.hash, {}).finish() != piece.sha256) {
+      throw DamagedFile(source_.path,
+                        fmt::format("is damaged between bytes {} and {}",
+                                    format_count(start_of(cursor.piece)), format_count(piece.end)));
+    }
+    ++cursor.piece;
+  }
+}
+
+// Hashes the bytes that share a piece with the range but lie outside it.
+void CheckedReader::hash_from_disk(Cursor& cursor, int64_t end) const {
+  constexpr int64_t block_bytes = 256 * kibi;
+  std::vector<std::byte> buffer(std::min(end - cursor.offset, block_bytes));
+  for_each_chunk({cursor.offset, end}, block_bytes, [&](Range block) {
+    const std::span bytes = std::span(buffer).first(block.size());
+    opened_.read_at(block.begin, bytes);
+    take(cursor, bytes);
+  });
+}
+
 Stamp stamp_of(const Path& path) {
   struct stat status{};
   if (::stat(path.c_str(), &status) != 0) {
@@ -103,12 +156,12 @@ std::unique_ptr<File> SourceFile::open(const Stop& stop) const {
                                         format_count(digests->size())));
   }
   sleep_for(time_until_quiet_s(stamp, clock_tick_s(stamp)), stop);
-  make_mapped_writes_show(path);
+  flush_mapped_writes(path);
   return std::make_unique<StampedFile>(*this);
 }
 
-std::string SourceFile::read_start(int64_t most_bytes, const Stop& stop) const {
-  std::string bytes(std::min(stamp.size, most_bytes), '\0');
+std::string SourceFile::read_start(int64_t max_bytes, const Stop& stop) const {
+  std::string bytes(std::min(stamp.size, max_bytes), '\0');
   const std::unique_ptr<File> file = open(stop);
   CheckedReader(*this, *file, {0, std::ssize(bytes)}).read_at(0, std::as_writable_bytes(std::span(bytes)));
   require_unchanged();

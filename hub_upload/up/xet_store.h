@@ -6,7 +6,7 @@
 
 namespace zrun::hub {
 
-// The store lacks a call that Xet cannot do without, so only LFS is left.
+// The store lacks an endpoint that Xet needs, so the upload must use LFS.
 class XetUnavailable : public SystemError {
  public:
   explicit XetUnavailable(const HttpResponse& response)
@@ -15,33 +15,34 @@ class XetUnavailable : public SystemError {
 
 bool is_unknown_call(const HttpResponse& response);
 
-// The calls to Xet's content store, under a token that is renewed as needed. Threads may share it.
+// The API of Xet's content store. It renews its token as needed. Thread-safe.
 class XetStore {
  public:
   explicit XetStore(const Destination& destination)
-      : destination_(destination), link_(destination.repo.link()) {}
+      : destination_(destination), session_(destination.repo.session()) {}
 
-  // Each gives the reason why not, if there is one.
+  // Each returns the reason, or nothing if Xet is available.
   std::optional<std::string> why_not_offered(const Stop& stop);
   std::optional<std::string> why_not_reachable(const Stop& stop);
 
-  // False also where the store does not tell.
+  // Also false if the store does not answer the query.
   bool has_xorb(const xet::Hash& hash, const Stop& stop);
 
-  Link& link() const { return link_; }
+  HubSession& session() const { return session_; }
   const Repo& repo() const { return destination_.repo; }
 
-  // Again and again, until the answer is final. The request's address is relative to the store's.
+  // Retries transient failures. The request's URL is relative to the store's.
   HttpResponse call(const std::string& action, const HttpRequest& request, const Stop& stop);
 
   // Whether data may go to `url` without losing the encryption that the store itself has.
   bool may_send_to(const std::string& url, const Stop& stop);
 
-  struct Objection {
+  struct ShardRejection {
     std::string text;
-    bool misses_xorbs;  // Its words say so. The store may hide the cause, so false proves nothing.
+    bool misses_xorbs;  // True if the message says so. The store may hide the cause, so false proves nothing.
   };
-  std::optional<Objection> post_shard(const std::string& action, std::string_view body, const Stop& stop);
+  std::optional<ShardRejection> post_shard(const std::string& action, std::string_view body,
+                                           const Stop& stop);
 
  private:
   struct Access {
@@ -50,17 +51,17 @@ class XetStore {
     double renew_at_s = 0;
   };
 
-  HttpResponse ask_for_access(const Stop& stop);
+  HttpResponse request_access(const Stop& stop);
   Access access(const Stop& stop, const std::string& refused_token = "");
-  // One attempt. The request's address is relative to the store's.
+  // Makes one attempt. The request's URL is relative to the store's.
   HttpResponse send(const HttpRequest& request, const Stop& stop);
-  HttpResponse ask_for(const xet::Hash& xorb, const Stop& stop, double patience = 1);
+  HttpResponse head_xorb(const xet::Hash& xorb, const Stop& stop, double timeout_factor = 1);
 
   const Destination& destination_;
-  Link& link_;
-  Gate renewal_{1};
+  HubSession& session_;
+  Semaphore access_lock_{1};
   Access access_;
-  std::atomic<int> unanswered_questions_ = 0;
+  std::atomic<int> unanswered_heads_ = 0;
   std::atomic<bool> takes_v2_shards_ = true;
 };
 

@@ -1,8 +1,10 @@
 #include "hub_upload/up/xet_transport.h"
 
+#include <sys/mman.h>
+
 #include "core/hash.h"
-#include "hub_upload/up/checked_reader.h"
 #include "hub_upload/up/chunk_index.h"
+#include "hub_upload/up/source_file.h"
 #include "hub_upload/xet/shard.h"
 #include "hub_upload/xet/xorb.h"
 
@@ -14,7 +16,7 @@ constexpr int64_t window_bytes = xet::max_xorb_bytes + xet::max_chunk_bytes;
 constexpr int64_t buffer_bytes = xet::xorb_headroom_bytes + window_bytes;
 // So that the next xorbs are ready when a connection becomes free.
 constexpr int buffers_ahead = 2;
-constexpr int most_buffers = 24;
+constexpr int max_buffers = 24;
 // Enough for a file of about 32 GB in one shard.
 constexpr int64_t max_listed_bytes = 24 * mebi;
 
@@ -33,6 +35,31 @@ std::vector<xet::Chunk> cut_xorb(std::span<const std::byte> window, ResumableSha
 
 }  // namespace
 
+BufferPool::~BufferPool() {
+  for (std::byte* buffer : spare_) ::munmap(buffer, bytes_each_);
+}
+
+BufferPool::Buffer BufferPool::borrow(const Stop& stop) {
+  Semaphore::Permit permit = lent_.acquire(stop);
+  return {take_spare_or_new(), [this, held = std::move(permit)](std::byte* returned) {
+            const std::scoped_lock lock(mutex_);
+            spare_.push_back(returned);
+          }};
+}
+
+std::byte* BufferPool::take_spare_or_new() {
+  const std::scoped_lock lock(mutex_);
+  if (!spare_.empty()) {
+    std::byte* buffer = spare_.back();
+    spare_.pop_back();
+    return buffer;
+  }
+  void* memory = ::mmap(nullptr, bytes_each_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw std::bad_alloc();
+  ::madvise(memory, bytes_each_, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(memory);
+}
+
 class XetTransport::Sender {
  public:
   Sender(XetTransport& transport, FileJob& job, const std::string& remote_id)
@@ -43,32 +70,32 @@ class XetTransport::Sender {
   // The shard is sent in every run, since nothing else tells whether this repository still knows the file.
   void send(const Stop& stop) {
     send_xorbs(stop);
-    std::optional<Objection> objection = register_file(stop);
-    if (objection && !objection->misses_xorbs) {
+    std::optional<ShardRejection> rejection = register_file(stop);
+    if (rejection && !rejection->misses_xorbs) {
       sleep_for(1, stop);
-      objection = register_file(stop);
+      rejection = register_file(stop);
     }
-    // The store may hide why it refuses, so any refusal can mean a lost xorb. First ask what is missing. If
-    // that does not help, the answers were wrong.
+    // The store may hide why it rejects a shard, so any rejection can mean a lost xorb. First resend the
+    // xorbs that it reports missing. If that does not help, resend without asking.
     for (const Trust trust : {Trust::any, Trust::none}) {
-      if (!objection) break;
-      if (!doubt_xorbs(*objection, trust, stop)) continue;
-      job_.say("sending again what the Hub has dropped, since " + objection->text);
+      if (!rejection) break;
+      if (!forget_suspect_xorbs(*rejection, trust, stop)) continue;
+      job_.notify("sending again what the Hub has dropped, since " + rejection->text);
       send_xorbs(stop);
-      objection = register_file(stop);
+      rejection = register_file(stop);
     }
-    if (objection) {
-      throw SystemError("cannot {}: {}; if that stays so, pass --transport lfs", job_.action(),
-                        objection->text);
+    if (rejection) {
+      throw SystemError("cannot {}: {}; if this persists, pass --transport lfs", job_.action(),
+                        rejection->text);
     }
     save_index();
   }
 
  private:
-  using Objection = XetStore::Objection;
+  using ShardRejection = XetStore::ShardRejection;
   using Trust = XorbWriter::Trust;
 
-  // A stretch of the file, whose new chunks make one xorb.
+  // A range of the file, whose new chunks form one xorb.
   struct Xorb {
     Range range;
     std::vector<xet::Chunk> chunks;
@@ -81,7 +108,7 @@ class XetTransport::Sender {
   };
 
   Path index_path(const std::string& sha256_in_hex) const {
-    return chunk_index_path(job_.link.settings().journal_folder, store_.repo().web_url(), sha256_in_hex);
+    return chunk_index_path(job_.session.settings().journal_folder, store_.repo().web_url(), sha256_in_hex);
   }
 
   void for_each_packing(const std::function<void(Range, const Packing&)>& visit) {
@@ -89,18 +116,18 @@ class XetTransport::Sender {
         [&](Range range, const std::vector<xet::Chunk>& chunks) { visit(range, previous_.pack(chunks)); });
   }
 
-  // Takes the xorbs that may be lost out of the journal. False if there are none. What this run has written
-  // is doubted only if the store blames a xorb, or asking is cheap.
-  bool doubt_xorbs(const Objection& objection, Trust trust, const Stop& stop) {
+  // Removes the xorbs that may be lost from the journal, and returns false if there are none. Xorbs from this
+  // run are suspected only if the store blames a xorb, or if checking them is cheap.
+  bool forget_suspect_xorbs(const ShardRejection& rejection, Trust trust, const Stop& stop) {
     previous_ = {};
     trust_ = trust;
     std::set<xet::Hash> all;
     xet::Hash newest{};  // The last that the store would drop.
     for_each_packing([&](Range /*range*/, const Packing& packing) { all.insert(newest = packing.new_xorb); });
-    const bool doubts_all =
-        objection.misses_xorbs ||
+    const bool suspects_all =
+        rejection.misses_xorbs ||
         (trust == Trust::any && (transport_.writer_.has_used_grants() || store_.has_xorb(newest, stop)));
-    if (doubts_all) written_.clear();
+    if (suspects_all) written_.clear();
     if (std::ranges::includes(written_, all)) return false;
     job_.journal.forget_xorbs();
     for (const xet::Hash& hash : written_) job_.journal.record_stored(hash);
@@ -125,7 +152,7 @@ class XetTransport::Sender {
       cut_the_rest(group);
     });
     if (const int64_t found_bytes = job_.kept_bytes - journalled_bytes; found_bytes > 0) {
-      job_.say(fmt::format("kept {} that the Hub already had", format_bytes(found_bytes)));
+      job_.notify(fmt::format("kept {} that the Hub already had", format_bytes(found_bytes)));
     }
   }
 
@@ -155,22 +182,22 @@ class XetTransport::Sender {
 
   void start(TaskGroup& group, Xorb xorb) {
     const Packing packing = previous_.pack(xorb.chunks);
-    if (started_.contains(packing.new_xorb)) return job_.line.advance(xorb.range.size());
+    if (started_.contains(packing.new_xorb)) return job_.progress.advance(xorb.range.size());
     if (packing.new_chunks.empty() || job_.journal.is_stored(packing.new_xorb)) {
       job_.kept_bytes += xorb.range.size();
-      return job_.line.advance(xorb.range.size());
+      return job_.progress.advance(xorb.range.size());
     }
     started_.insert(packing.new_xorb);
     const bool is_read = xorb.buffer != nullptr;
     if (!is_read) xorb.buffer = transport_.buffers_.borrow(group.stop());
-    Gate::Pass connection = job_.link.pool().acquire(xorb.range.size(), group.stop());
+    Semaphore::Permit connection = job_.session.pool().acquire(xorb.range.size(), group.stop());
     group.start([this, is_read, stop = group.stop(), owned = std::move(xorb), held = std::move(connection)] {
       store(owned, is_read, stop);
     });
   }
 
   void store(const Xorb& xorb, bool is_read, const Stop& stop) {
-    ProgressBoard::Share share(job_.line, xorb.range.size());
+    ProgressTracker::Part part_progress(job_.progress, xorb.range.size());
     const Packing packing = previous_.pack(xorb.chunks);
     int64_t new_bytes = 0;
     const auto make_body = [&] {
@@ -180,15 +207,15 @@ class XetTransport::Sender {
     };
     const bool is_old = trust_ == Trust::any && job_.journal.is_stale(packing.new_xorb);
     const bool was_sent = transport_.writer_.write(
-        {job_.action(), packing.new_xorb, make_body, is_old ? Trust::grants : trust_}, share, stop);
+        {job_.action(), packing.new_xorb, make_body, is_old ? Trust::grants : trust_}, part_progress, stop);
     job_.kept_bytes += xorb.range.size() - (was_sent ? new_bytes : 0);
     job_.journal.record_stored(packing.new_xorb);
-    share.complete();
+    part_progress.complete();
     const std::scoped_lock lock(mutex_);
     if (was_sent) written_.insert(packing.new_xorb);
   }
 
-  // Moves them together at the start of the room, and returns their size.
+  // Moves the new chunks to the start of the buffer, and returns their total size.
   static int64_t keep_new_chunks(const Xorb& xorb, const Packing& packing) {
     std::byte* const room = xorb.room_for(xorb.range.size()).data();
     int64_t from = 0;
@@ -213,27 +240,27 @@ class XetTransport::Sender {
     }
   }
 
-  std::optional<Objection> register_file(const Stop& stop) {
-    job_.line.set_phase("finishing");
+  std::optional<ShardRejection> register_file(const Stop& stop) {
+    job_.progress.set_phase("finishing");
     // A shard takes a thousandth of its file's size, and a few times that while it is built.
-    const Gate::Pass alone = job_.size() > gibi ? transport_.large_shard_.enter(stop) : nullptr;
+    const Semaphore::Permit exclusive = job_.size() > gibi ? transport_.large_shard_.acquire(stop) : nullptr;
     const auto post = [&](std::string_view body) {
-      const Gate::Pass connection = job_.link.pool().acquire(std::ssize(body), stop);
+      const Semaphore::Permit connection = job_.session.pool().acquire(std::ssize(body), stop);
       return store_.post_shard(job_.action(), body, stop);
     };
     xet::ShardBuilder builder;
-    std::optional<Objection> objection;
+    std::optional<ShardRejection> rejection;
     for_each_packing([&](Range /*range*/, const Packing& packing) {
-      if (objection) return;
+      if (rejection) return;
       if (!packing.new_chunks.empty()) builder.list_xorb(packing.new_chunks);
       for (const Term& term : packing.terms) builder.add_term(term.xorb, term.first_chunk, term.chunks);
-      if (builder.listed_bytes() > max_listed_bytes) objection = post(builder.take_shard());
+      if (builder.listed_bytes() > max_listed_bytes) rejection = post(builder.take_shard());
     });
-    if (objection) return objection;
+    if (rejection) return rejection;
     return post(builder.finish(job_.journal.facts().sha256).body);
   }
 
-  // For the upload of the next version.
+  // The index lets the upload of the file's next version skip unchanged chunks.
   void save_index() {
     RecordLog log;
     const Path path = index_path(to_hex(job_.journal.facts().sha256));
@@ -250,14 +277,14 @@ class XetTransport::Sender {
   ChunkIndex previous_;
   Trust trust_ = Trust::any;
   std::mutex mutex_;
-  std::set<xet::Hash> written_;  // By this run.
+  std::set<xet::Hash> written_;  // Written by this run.
   std::set<xet::Hash> started_;
 };
 
-XetTransport::XetTransport(XetStore& store, int most_connections)
+XetTransport::XetTransport(XetStore& store, int max_connections)
     : store_(store),
       writer_(store),
-      buffers_(std::min(most_connections + buffers_ahead, most_buffers), buffer_bytes) {}
+      buffers_(std::min(max_connections + buffers_ahead, max_buffers), buffer_bytes) {}
 
 void XetTransport::send(FileJob& job, const std::string& remote_id, const Stop& stop) {
   Sender(*this, job, remote_id).send(stop);

@@ -1,17 +1,42 @@
 #pragma once
 
-#include "hub_upload/up/buffer_pool.h"
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "hub_upload/net/tasks.h"
+#include "hub_upload/up/preupload.h"
 #include "hub_upload/up/xorb_writer.h"
 
 namespace zrun::hub {
 
+// Lends at most `count` buffers of one size, which bounds memory. Buffers are reused, because the kernel
+// would have to zero each new one.
+class BufferPool {
+ public:
+  using Buffer = std::shared_ptr<std::byte>;
+
+  BufferPool(int count, int64_t bytes_each) : lent_(count), bytes_each_(bytes_each) {}
+  ~BufferPool();
+
+  Buffer borrow(const Stop& stop);
+
+ private:
+  std::byte* take_spare_or_new();
+
+  Semaphore lent_;
+  int64_t bytes_each_;
+  std::mutex mutex_;
+  std::vector<std::byte*> spare_;
+};
+
 // Sends files as xorbs, reading each once. Threads may send several files at a time.
 class XetTransport {
  public:
-  XetTransport(XetStore& store, int most_connections);
+  XetTransport(XetStore& store, int max_connections);
 
-  // Returns once the store has registered the file, and its SHA-256 is in the journal. Chunks that the
-  // version with the SHA-256 `remote_id` has are not sent, if this machine has sent that version.
+  // Returns once the store has registered the file and its SHA-256 is in the journal. If this machine
+  // uploaded the previous version, whose SHA-256 is `remote_id`, that version's chunks are not sent again.
   void send(FileJob& job, const std::string& remote_id, const Stop& stop);
 
   XetStore& store() { return store_; }
@@ -25,7 +50,16 @@ class XetTransport {
   XetStore& store_;
   XorbWriter writer_;
   BufferPool buffers_;
-  Gate large_shard_{1};
+  Semaphore large_shard_{1};
 };
+
+// Packs files that are much smaller than a xorb into shared xorbs, with one shard for all. The same files
+// give the same xorbs, so a rerun finds them in `journal` or in the store.
+//
+// Returns each file's raw SHA-256. That is empty for a file that has changed or could not be read, and for
+// all if the store refuses the shard.
+std::vector<std::string> send_in_shared_xorbs(XetTransport& transport, std::span<Item* const> items,
+                                              Journal& journal, std::atomic<int64_t>& kept_bytes,
+                                              const Stop& stop);
 
 }  // namespace zrun::hub

@@ -1,16 +1,16 @@
 #include "hub_upload/up/xorb_writer.h"
 
-#include "hub_upload/api/retry.h"
+#include "hub_upload/api/hub_session.h"
 #include "hub_upload/net/url.h"
 #include "hub_upload/xet/crc64.h"
 
 namespace zrun::hub {
 namespace {
 
-constexpr int most_grants_per_xorb = 3;
-constexpr int most_failed_xorbs = 3;
+constexpr int max_grants_per_xorb = 3;
+constexpr int max_failed_xorbs = 3;
 
-// An expired address, a body that stalled, or an earlier attempt that is still being stored.
+// True after an expired URL, a stalled body, or an earlier attempt that is still being stored.
 bool new_grant_may_help(const HttpResponse& response) {
   return is_transient(response) || response.status == 400 || response.status == 403 || response.status == 409;
 }
@@ -25,13 +25,13 @@ HttpRequest direct_xorb_post(const xet::Hash& hash, std::span<const std::byte> b
           .payload_bytes = std::ssize(body)};
 }
 
-// A firewall may admit the store but not its storage. An outage must not end the use of grants that have
-// worked.
+// A firewall may allow the store but not its storage. Once grants have worked, an outage does not disable
+// them.
 bool XorbWriter::asks_for_grants() const {
-  return is_offered_ && (has_used_grants_ || failed_xorbs_ < most_failed_xorbs);
+  return is_offered_ && (has_used_grants_ || failed_xorbs_ < max_failed_xorbs);
 }
 
-// It has the grant's headers and no others. Its address is empty if the grant is of no use.
+// The result has only the grant's headers. Its URL is empty if the grant is unusable.
 HttpRequest XorbWriter::as_granted(const Json& grant, HttpRequest upload, const Stop& stop) {
   upload.method = text_member(grant, "method");
   upload.url = text_member(grant, "url");
@@ -51,21 +51,21 @@ XorbWriter::Outcome XorbWriter::write_through_grant(const Xorb& xorb, const Http
                                                     uint64_t checksum, HttpResponse& failure,
                                                     const Stop& stop) {
   const std::string name = "default/" + xet::to_text(xorb.hash);
-  const HttpRequest question =
+  const HttpRequest query =
       json_request("/v1/xorb-grants/" + name,
                    {{"length", upload.body.size},
                     {"checksum", {{"algo", "crc64nvme"}, {"value", std::to_string(checksum)}}}});
-  Retry retry(link_, xorb.action, stop);
-  for (int grants = 0; grants < most_grants_per_xorb; ++grants) {
-    const HttpResponse answer = store_.call(xorb.action, question, stop);
+  Retry retry(session_, xorb.action, stop);
+  for (int grants = 0; grants < max_grants_per_xorb; ++grants) {
+    const HttpResponse answer = store_.call(xorb.action, query, stop);
     if (is_unknown_call(answer)) return Outcome::not_offered;
     if (answer.status == 200) return Outcome::found;
     const Json grant = json_of(xorb.action, answer);
     const HttpRequest request = as_granted(grant, upload, stop);
     if (request.url.empty()) return Outcome::failed;
 
-    failure = link_.send(retry.adjusted(request), stop);
-    if (failure.ok() || failure.status == 412) {  // The second means that an earlier attempt has arrived.
+    failure = session_.send(retry.adjusted(request), stop);
+    if (failure.ok() || failure.status == 412) {  // 412: an earlier attempt has arrived.
       const std::string path =
           fmt::format("/v1/xorb-commits/{}/grant/{}", name, percent_encode(text_member(grant, "id")));
       failure = store_.call(xorb.action, {.method = "POST", .url = path, .body = text_body("")}, stop);
@@ -73,26 +73,26 @@ XorbWriter::Outcome XorbWriter::write_through_grant(const Xorb& xorb, const Http
       require_ok(xorb.action, failure);
       return Outcome::sent;
     }
-    if (failure.mishap == Mishap::slow) {
+    if (failure.network_error == NetworkError::slow) {
       retry.wait_after(failure);
       continue;
     }
     if (!new_grant_may_help(failure)) break;
     retry.pause_after(failure);
-    if (failure.mishap != Mishap::none && !has_used_grants_) break;
+    if (failure.network_error != NetworkError::none && !has_used_grants_) break;
   }
   return Outcome::failed;
 }
 
-bool XorbWriter::write(const Xorb& xorb, ProgressBoard::Share& share, const Stop& stop) {
+bool XorbWriter::write(const Xorb& xorb, ProgressTracker::Part& part_progress, const Stop& stop) {
   std::span<const std::byte> body;
   const auto upload = [&] {
     if (body.empty()) body = xorb.make_body();
     HttpRequest request = direct_xorb_post(xorb.hash, body);
-    request.on_progress = [&](int64_t moved) { share.show(moved, std::ssize(body)); };
+    request.on_progress = [&](int64_t moved) { part_progress.show(moved, std::ssize(body)); };
     return request;
   };
-  Retry retry(link_, xorb.action, stop);
+  Retry retry(session_, xorb.action, stop);
   for (bool tries_grant = xorb.trust != Trust::none && asks_for_grants();; tries_grant = true) {
     HttpResponse failure;
     if (tries_grant) {
@@ -100,7 +100,7 @@ bool XorbWriter::write(const Xorb& xorb, ProgressBoard::Share& share, const Stop
       const Outcome outcome = write_through_grant(xorb, request, xet::crc64_nvme(body), failure, stop);
       if (outcome == Outcome::sent) has_used_grants_ = true;
       if (outcome == Outcome::sent || outcome == Outcome::found) {
-        link_.note_progress();
+        session_.note_progress();
         return outcome == Outcome::sent;
       }
       if (outcome == Outcome::not_offered) is_offered_ = false;
@@ -110,10 +110,10 @@ bool XorbWriter::write(const Xorb& xorb, ProgressBoard::Share& share, const Stop
     const HttpResponse response = store_.call(xorb.action, upload(), stop);
     if (!is_unknown_call(response)) {
       require_ok(xorb.action, response);
-      link_.note_progress();
+      session_.note_progress();
       return true;
     }
-    // Without the direct POST, grants are all that is left of Xet.
+    // Without the direct POST, grants are the only way to use Xet.
     if (!is_offered_ || (tries_grant && !(has_used_grants_ && is_transient(failure)))) {
       throw XetUnavailable(response);
     }

@@ -7,16 +7,15 @@ namespace zrun::hub {
 // For XetStore::call. `body` must outlive it.
 HttpRequest direct_xorb_post(const xet::Hash& hash, std::span<const std::byte> body);
 
-// Gets xorbs into the store: through a grant of an address in its storage, or else by a direct POST. Threads
-// may share it.
+// Uploads xorbs through a grant, which is a signed storage URL, or else by a direct POST. Thread-safe.
 class XorbWriter {
  public:
-  explicit XorbWriter(XetStore& store) : store_(store), link_(store.link()) {}
+  explicit XorbWriter(XetStore& store) : store_(store), session_(store.session()) {}
 
-  // Which claim of the store that it has the xorb already is believed.
+  // Which of the store's claims to have a xorb already are believed.
   enum class Trust {
     any,
-    grants,  // For an old xorb, which only a write saves from the collector, however HEAD answers.
+    grants,  // For an old xorb: whatever HEAD answers, only a write saves it from garbage collection.
     none,
   };
 
@@ -28,8 +27,8 @@ class XorbWriter {
     Trust trust = Trust::any;
   };
 
-  // False if the store had it already. Throws XetUnavailable if it takes xorbs in neither way.
-  bool write(const Xorb& xorb, ProgressBoard::Share& share, const Stop& stop);
+  // Returns false if the store already had the xorb. Throws XetUnavailable if neither method is supported.
+  bool write(const Xorb& xorb, ProgressTracker::Part& part_progress, const Stop& stop);
 
   bool has_used_grants() const { return has_used_grants_; }
 
@@ -42,7 +41,7 @@ class XorbWriter {
   HttpRequest as_granted(const Json& grant, HttpRequest upload, const Stop& stop);
 
   XetStore& store_;
-  Link& link_;
+  HubSession& session_;
   std::atomic<bool> is_offered_ = true;
   std::atomic<bool> has_used_grants_ = false;
   std::atomic<int> failed_xorbs_ = 0;

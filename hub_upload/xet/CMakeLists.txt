@@ -1,5 +1,5 @@
 zrun_add_folder(xet
-  SOURCES blake3.cpp byte_groups.cpp chunker.cpp crc64.cpp hashes.cpp lz4_frame.cpp shard.cpp xorb.cpp
+  SOURCES blake3.cpp byte_groups.cpp chunker.cpp crc64.cpp hashes.cpp shard.cpp xorb.cpp
   USES core
   PRIVATE Boost::headers hwy::hwy PkgConfig::lz4)
 target_compile_definitions(zrun_xet PRIVATE ${zrun_simd_definitions})

@@ -17,7 +17,7 @@ bool ends_chunk(uint64_t hash) { return hash < uint64_t{1} << 48; }
 
 }  // namespace
 
-// The two loads a byte set the pace, so searching several stretches at once, even in vector lanes, is no
+// The two loads per byte are the bottleneck, so searching several ranges at once, even in vector lanes, is no
 // faster on Zen 3.
 int64_t first_chunk_size(std::span<const std::byte> bytes) {
   const int64_t limit = std::min<int64_t>(std::ssize(bytes), max_chunk_bytes);

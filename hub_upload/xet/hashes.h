@@ -11,7 +11,7 @@ namespace zrun::xet {
 
 using Hash = std::array<std::byte, 32>;
 
-// The spelling of URLs and JSON: four little-endian 64-bit words in hex.
+// The text form in URLs and JSON: four little-endian 64-bit words in hex.
 std::string to_text(const Hash& hash);
 
 // A chunk, or a node of the tree above chunks.

@@ -15,7 +15,7 @@ constexpr uint32_t shard_version = 2;
 constexpr uint32_t has_verifications_flag = 1U << 31;
 constexpr uint32_t has_sha256_flag = 1U << 30;
 
-// A shard consists of these alone.
+// A shard is a sequence of these records.
 struct Record {
   Hash hash;
   std::array<uint32_t, 4> fields;

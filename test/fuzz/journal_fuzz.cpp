@@ -63,7 +63,7 @@ void check_cuts(hub::Journal& journal) {
     expect(range.size() <= xet::max_xorb_bytes && 8 * std::ssize(chunks) <= xet::xorb_headroom_bytes,
            "a cut that fits a xorb's buffer");
   });
-  expect(end == journal.facts().cut.size(), "cuts up to where cutting goes on");
+  expect(end == journal.facts().cut.size(), "cuts up to where cutting resumes");
 }
 
 void check_parts(const hub::Journal::Facts& facts) {

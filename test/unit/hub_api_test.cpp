@@ -4,7 +4,7 @@
 #include "hub_upload/api/digests.h"
 #include "hub_upload/api/patterns.h"
 #include "hub_upload/transfer_display.h"
-#include "hub_upload/up/checked_reader.h"
+#include "hub_upload/up/source_file.h"
 #include "test/support/checks.h"
 #include "test/support/scratch_folder.h"
 
@@ -49,7 +49,7 @@ TEST_CASE("a checked read of any range fails exactly if a piece that it touches 
   }
 }
 
-TEST_CASE("a SHA-256 that is put down and taken up gives the same digest", "[hub_api]") {
+TEST_CASE("a SHA-256 that is saved and restored gives the same digest", "[hub_api]") {
   std::mt19937 random(1);
   std::string bytes(1000, '\0');
   for (char& byte : bytes) byte = static_cast<char>(random());
@@ -83,8 +83,8 @@ TEST_CASE("the wait that a server asks for is read from either header", "[hub_ap
 }
 
 TEST_CASE("without a header, the wait is read from the words of a 429", "[hub_api]") {
-  const auto wait_s = [](int status, std::string words) {
-    return requested_wait_s({.status = status, .body = std::move(words)});
+  const auto wait_s = [](int status, std::string message) {
+    return requested_wait_s({.status = status, .body = std::move(message)});
   };
   CHECK(wait_s(429, "At most 5 hours of work (128 per hour). You can retry this action in 25 minutes.") ==
         1500);
@@ -111,7 +111,7 @@ TEST_CASE("replies are sorted into transient and final", "[hub_api]") {
   }
   CHECK(is_transient({.status = 400, .body = "<Error><Code>RequestTimeout</Code></Error>"}));
   CHECK(is_transient({.status = 409, .body = "another conflicting operation is in progress"}));
-  CHECK_FALSE(is_transient({.mishap = Mishap::untrusted}));
+  CHECK_FALSE(is_transient({.network_error = NetworkError::bad_certificate}));
 }
 
 TEST_CASE("patterns and repository names follow the official client", "[hub_api]") {

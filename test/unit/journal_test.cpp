@@ -189,9 +189,9 @@ TEST_CASE("a journal with an impossible record starts afresh", "[journal]") {
     entry.mutable_xorb_cut()->mutable_prefix()->set_sha256_state(std::string(32 + (end % 64), 's'));
   };
   Record entry;
-  const int fault = GENERATE(range(0, 13));
-  CAPTURE(fault);
-  switch (fault) {
+  const int problem = GENERATE(range(0, 13));
+  CAPTURE(problem);
+  switch (problem) {
     case 0: entry.set_xorb_stored("short"); break;
     case 1: entry.set_sha256("short"); break;
     case 2: entry.mutable_source()->set_size(-1); break;

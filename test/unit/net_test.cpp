@@ -1,8 +1,9 @@
 #include <atomic>
+#include <latch>
 #include <thread>
 
 #include "hub_upload/net/connection_pool.h"
-#include "hub_upload/net/pace.h"
+#include "hub_upload/net/straggler_detector.h"
 #include "hub_upload/net/url.h"
 #include "test/support/checks.h"
 
@@ -13,13 +14,13 @@ namespace {
 std::optional<double> replaced_at_s(int64_t size, double typical,
                                     const std::function<double(double)>& rate_at) {
   constexpr double tick_s = 0.05;
-  Pace pace(size, 0);
+  StragglerDetector straggler_detector(size, 0);
   double moved = 0;
   for (int tick = 1; moved < static_cast<double>(size); ++tick) {
     const double time_s = tick * tick_s;
     moved += rate_at(time_s) * tick_s;
-    pace.observe(std::min(static_cast<int64_t>(moved), size), time_s);
-    if (pace.should_be_replaced(typical, 0)) return time_s;
+    straggler_detector.observe(std::min(static_cast<int64_t>(moved), size), time_s);
+    if (straggler_detector.should_be_replaced(typical, 0)) return time_s;
   }
   return std::nullopt;
 }
@@ -59,34 +60,70 @@ TEST_CASE("the pool settles on the connections that the link needs", "[net]") {
   CHECK(tuner.connections() == 16);
 }
 
-TEST_CASE("a gate never admits more than its places or its weight", "[net]") {
-  Gate gate(3, 10);
-  std::atomic<int> inside = 0;
-  std::atomic<int> weight_inside = 0;
+TEST_CASE("a semaphore never exceeds its permits or its weight", "[net]") {
+  Semaphore semaphore(3, 10);
+  std::atomic<int> holders = 0;
+  std::atomic<int> held_weight = 0;
   std::atomic<int> breaches = 0;
-  for_each_in_parallel(400, 8, {}, [&](size_t index, const Stop& stop) {
+  parallel_for(400, 8, {}, [&](size_t index, const Stop& stop) {
     const int weight = static_cast<int>(index * 7 % 11);
-    const Gate::Pass pass = gate.enter(stop, weight, static_cast<int64_t>(index % 3));
-    const bool too_many = ++inside > 3;
-    const bool too_heavy = (weight_inside += weight) > 10;
+    const Semaphore::Permit permit = semaphore.acquire(stop, weight, static_cast<int64_t>(index % 3));
+    const bool too_many = ++holders > 3;
+    const bool too_heavy = (held_weight += weight) > 10;
     if (too_many || too_heavy) ++breaches;
     std::this_thread::yield();
-    --inside;
-    weight_inside -= weight;
+    --holders;
+    held_weight -= weight;
   });
   CHECK(breaches == 0);
-  CHECK(gate.load().inside == 0);
+  CHECK(semaphore.load().holders == 0);
 }
 
 TEST_CASE("the first failure of a task ends the waits of the others", "[net]") {
-  Gate closed(0);
+  Semaphore closed(0);
   CHECK_THROWS_WITH(TaskGroup::run({},
                                    [&](TaskGroup& group) {
                                      group.start([&] { sleep_for(1e6, group.stop()); });
                                      group.start([] { throw SystemError("first"); });
-                                     closed.enter(group.stop());
+                                     closed.acquire(group.stop());
                                    }),
                     "first");
+}
+
+TEST_CASE("parallel_for visits each index once, and gives each thread its own number", "[net]") {
+  const size_t threads = GENERATE(0, 1, 4, 200);
+  std::vector<std::atomic<int>> visits(100);
+  std::vector<std::atomic<int>> users(std::max<size_t>(threads, 1));
+  std::atomic<bool> was_shared = false;
+  parallel_for(visits.size(), threads, [&](size_t index, size_t thread) {
+    if (++users.at(thread) > 1) was_shared = true;
+    ++visits[index];
+    std::this_thread::yield();
+    --users[thread];
+  });
+  CHECK(std::ranges::all_of(visits, [](const std::atomic<int>& count) { return count == 1; }));
+  CHECK_FALSE(was_shared);
+}
+
+TEST_CASE("parallel_for throws the error of the lowest index, even if it comes last", "[net]") {
+  std::latch later_index_failed(1);
+  const auto body = [&](size_t index, size_t /*thread*/) {
+    if (index == 0) later_index_failed.wait();
+    if (index == 1) later_index_failed.count_down();
+    throw SystemError("index {}", index);
+  };
+  CHECK_THROWS_WITH(parallel_for(100, 2, body), "index 0");
+}
+
+TEST_CASE("a stoppable parallel_for throws the error that stopped the other calls", "[net]") {
+  const auto body = [](size_t index, const Stop& stop) {
+    if (index == 2) throw SystemError("the cause");
+    sleep_for(1e6, stop);
+  };
+  CHECK_THROWS_WITH(parallel_for(100, 3, {}, body), "the cause");
+  const std::stop_source stopped;
+  stopped.request_stop();
+  CHECK_THROWS_AS(parallel_for(100, 3, stopped.get_token(), body), Cancelled);
 }
 
 TEST_CASE("an origin is a scheme, a host and a port", "[net]") {

@@ -43,10 +43,11 @@ std::string numbered_lines(int count) {
 }
 
 std::string random_words(size_t size) {
-  constexpr std::array words{"the ", "gradient ", "of ", "a ", "shard, ", "is ", "reduced.\n", "optimizer "};
+  constexpr std::array message{"the ",    "gradient ", "of ",        "a ",
+                               "shard, ", "is ",       "reduced.\n", "optimizer "};
   std::mt19937 random(1);
   std::string text;
-  while (text.size() < size) text += words[random() % words.size()];
+  while (text.size() < size) text += message[random() % message.size()];
   return text;
 }
 

@@ -7,22 +7,22 @@
 
 namespace zrun::hub {
 
-// Follows one request's speed, and says when another connection would do better. Rates are in bytes a second.
-class Pace {
+// Measures one request's rate, in bytes per second, and decides when a new connection would be faster.
+class StragglerDetector {
  public:
-  Pace(int64_t payload_bytes, double started_s)
+  StragglerDetector(int64_t payload_bytes, double started_s)
       : payload_bytes_(payload_bytes), started_s_(started_s), observed_s_(started_s) {}
 
   void observe(int64_t moved_bytes, double time_s);
 
   bool has_moved_all() const { return moved_bytes_ >= payload_bytes_; }
 
-  // Nothing before it has moved for long enough to tell, or after it has moved everything.
+  // Returns nothing until the request has run long enough to measure, and after it has finished.
   std::optional<double> present_rate() const;
   double average_rate(double time_s) const;
 
-  // True once it has lagged far behind `typical_rate` for as long as it would take to send its bytes again.
-  // That wastes at most as much time as the best choice in hindsight.
+  // True once the request has lagged far behind `typical_rate` for as long as resending its bytes would take.
+  // That rule wastes at most as much time as the best choice in hindsight would cost.
   bool should_be_replaced(double typical_rate, double round_trip_s);
 
  private:
@@ -35,7 +35,7 @@ class Pace {
   std::optional<double> lagging_since_s_;
 };
 
-// The lower median; 0 for none.
+// The lower median, or 0 if there are no rates.
 double typical_rate(std::vector<double> rates);
 
 }  // namespace zrun::hub

@@ -4,7 +4,7 @@
 
 namespace zrun::hub {
 
-// One thing that the self-test has learnt of a Hub.
+// The result of one check of the self-test.
 struct Finding {
   enum class Verdict {
     ok,
@@ -19,26 +19,32 @@ struct Finding {
 
 class Findings {
  public:
-  Findings(ProgressBoard& board, Stop stop) : board_(board), stop_(std::move(stop)) {}
+  Findings(ProgressTracker& tracker, Stop stop) : tracker_(tracker), stop_(std::move(stop)) {}
 
   void add(Finding finding) { all_.push_back(std::move(finding)); }
-  // For a question to which uploads survive either answer.
+  // Records a check for which uploads work with either answer.
   void answer(std::string name, bool is_best, std::string if_so, std::string if_not);
 
   // Runs `work`, and turns its error into a failed finding, so that the other checks still run.
   bool attempt(const std::string& name, const std::function<void()>& work);
-  // The same, with the text that `work` returns as the finding otherwise.
+  // Like attempt(), and on success records the text that `work` returns.
   bool check(const std::string& name, const std::function<std::string()>& work);
 
   const std::vector<Finding>& all() const { return all_; }
 
  private:
-  ProgressBoard& board_;
+  ProgressTracker& tracker_;
   Stop stop_;
   std::vector<Finding> all_;
 };
 
-// Bytes that no Hub has seen, so that its deduplication cannot answer for them.
-std::string fresh_noise(int64_t size);
+// Random content cannot be deduplicated, so the Hub has to receive all of it.
+std::string random_bytes(int64_t size);
+
+// Uploads one file by LFS multipart, and checks the server behaviour that resuming depends on.
+void check_multipart(const Destination& destination, Findings& findings, const Stop& stop);
+
+// Checks the Xet store's behaviour that resuming depends on. Returns false if uploads cannot use Xet.
+bool check_xet_store(const Destination& destination, Findings& findings, const Stop& stop);
 
 }  // namespace zrun::hub

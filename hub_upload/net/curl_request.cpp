@@ -1,4 +1,4 @@
-#include "hub_upload/net/exchange.h"
+#include "hub_upload/net/curl_request.h"
 
 #include <linux/sockios.h>
 #include <netinet/in.h>
@@ -14,32 +14,32 @@ namespace {
 constexpr int64_t max_reply_bytes = 64 * mebi;
 constexpr long transfer_buffer_bytes = 256 * kibi;
 
-bool is_about_trust(CURLcode result) {
+bool is_certificate_error(CURLcode result) {
   return result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE ||
          result == CURLE_SSL_ISSUER_ERROR;
 }
 
-Exchange& exchange_at(void* address) { return *static_cast<Exchange*>(address); }
+CurlRequest& request_at(void* address) { return *static_cast<CurlRequest*>(address); }
 
 }  // namespace
 
 template <class Value>
-void Exchange::set(CURLoption option, Value value) {
+void CurlRequest::set(CURLoption option, Value value) {
   const CURLcode result = curl_easy_setopt(handle(), option, value);
   if (result != CURLE_OK) throw SystemError("libcurl cannot make a request: {}", curl_easy_strerror(result));
 }
 
-Exchange::Exchange(const HttpRequest& request, const NetworkOptions& options)
+CurlRequest::CurlRequest(const HttpRequest& request, const NetworkOptions& options)
     : request_(request),
-      silence_limit_s_(options.silence_limit_s),
+      idle_timeout_s_(options.idle_timeout_s),
       last_activity_s_(now_s()),
-      pace_(request.payload_bytes, last_activity_s_) {
+      straggler_detector_(request.payload_bytes, last_activity_s_) {
   if (!origin_of(request.url)) throw SystemError("the Hub gave an address that is not HTTP or HTTPS");
   response_.url = request.url;
   if (options.send_limit_bytes_per_s > 0) allowance_bytes_ = 0;
   set(CURLOPT_URL, request.url.c_str());
   set(CURLOPT_PATH_AS_IS, 1L);
-  // HTTP/2 would put all parts on one TCP connection, and with that under one connection's limits.
+  // HTTP/2 would multiplex all parts on one TCP connection, which limits throughput.
   set<long>(CURLOPT_HTTP_VERSION, CURL_HTTP_VERSION_1_1);
   set(CURLOPT_NOSIGNAL, 1L);
   set(CURLOPT_TCP_KEEPALIVE, 1L);
@@ -69,7 +69,7 @@ Exchange::Exchange(const HttpRequest& request, const NetworkOptions& options)
   set_callbacks();
 }
 
-void Exchange::set_headers() {
+void CurlRequest::set_headers() {
   const auto add = [&](const std::string& line) {
     if (line.find_first_of(std::string_view("\r\n\0", 3)) != std::string::npos) {
       throw SystemError("the Hub asked for a request header that has a line break in it");
@@ -83,31 +83,31 @@ void Exchange::set_headers() {
   set(CURLOPT_HTTPHEADER, header_list_.get());
 }
 
-void Exchange::set_callbacks() {
+void CurlRequest::set_callbacks() {
   for (const CURLoption option :
        {CURLOPT_READDATA, CURLOPT_SEEKDATA, CURLOPT_HEADERDATA, CURLOPT_WRITEDATA}) {
     set(option, static_cast<void*>(this));
   }
   set(
       CURLOPT_READFUNCTION, +[](char* room, size_t /*one*/, size_t size, void* self) {
-        return exchange_at(self).read_body(std::as_writable_bytes(std::span(room, size)));
+        return request_at(self).read_body(std::as_writable_bytes(std::span(room, size)));
       });
   set(
       CURLOPT_SEEKFUNCTION, +[](void* self, curl_off_t offset, int /*from_start*/) {
-        exchange_at(self).body_offset_ = offset;
+        request_at(self).body_offset_ = offset;
         return CURL_SEEKFUNC_OK;
       });
   set(
       CURLOPT_HEADERFUNCTION, +[](char* line, size_t /*one*/, size_t size, void* self) {
-        return exchange_at(self).take_header({line, size});
+        return request_at(self).take_header({line, size});
       });
   set(
       CURLOPT_WRITEFUNCTION, +[](char* bytes, size_t /*one*/, size_t size, void* self) {
-        return exchange_at(self).take_body(std::as_bytes(std::span(bytes, size)));
+        return request_at(self).take_body(std::as_bytes(std::span(bytes, size)));
       });
 }
 
-size_t Exchange::read_body(std::span<std::byte> room) {
+size_t CurlRequest::read_body(std::span<std::byte> room) {
   int64_t count = std::min(std::ssize(room), request_.body.size - body_offset_);
   if (count == 0) return 0;
   if (allowance_bytes_) {
@@ -126,7 +126,7 @@ size_t Exchange::read_body(std::span<std::byte> room) {
   return count;
 }
 
-size_t Exchange::take_header(std::string_view line) {
+size_t CurlRequest::take_header(std::string_view line) {
   last_activity_s_ = now_s();
   if (line.starts_with("HTTP/")) {
     long status = 0;
@@ -140,7 +140,7 @@ size_t Exchange::take_header(std::string_view line) {
   return line.size();
 }
 
-size_t Exchange::take_body(std::span<const std::byte> bytes) {
+size_t CurlRequest::take_body(std::span<const std::byte> bytes) {
   try {
     received_bytes_ += std::ssize(bytes);
     if (request_.receive && response_.ok()) {
@@ -158,9 +158,9 @@ size_t Exchange::take_body(std::span<const std::byte> bytes) {
   }
 }
 
-// The kernel takes megabytes at once, so only what the peer has acknowledged counts. A success vouches for
-// all, and by then the socket may hold the next request's bytes.
-int64_t Exchange::delivered_bytes() const {
+// The kernel buffers megabytes at once, so only bytes that the peer has acknowledged count. A successful
+// reply confirms all bytes, and by then the socket may hold the next request's.
+int64_t CurlRequest::delivered_bytes() const {
   curl_off_t written = 0;
   curl_easy_getinfo(handle(), CURLINFO_SIZE_UPLOAD_T, &written);
   int unacknowledged = 0;
@@ -168,14 +168,14 @@ int64_t Exchange::delivered_bytes() const {
   return std::max<int64_t>(written - unacknowledged, 0);
 }
 
-double Exchange::round_trip_s() const {
+double CurlRequest::round_trip_s() const {
   tcp_info connection{};
   socklen_t size = sizeof(connection);
   ::getsockopt(socket_, IPPROTO_TCP, TCP_INFO, &connection, &size);
   return connection.tcpi_rtt * 1e-6;
 }
 
-int64_t Exchange::observe(double time_s) {
+int64_t CurlRequest::observe(double time_s) {
   const int64_t delivered = delivered_bytes();
   if (delivered + received_bytes_ != last_activity_) last_activity_s_ = time_s;
   last_activity_ = delivered + received_bytes_;
@@ -183,45 +183,47 @@ int64_t Exchange::observe(double time_s) {
   const int64_t moved = request_.receive ? received_bytes_ : delivered;
   const int64_t before = moved_bytes_;
   moved_bytes_ = std::clamp(moved, before, request_.payload_bytes);
-  pace_.observe(moved_bytes_, time_s);
+  straggler_detector_.observe(moved_bytes_, time_s);
   if (request_.on_progress) request_.on_progress(moved_bytes_);
   return moved_bytes_ - before;
 }
 
-std::optional<double> Exchange::exceeded_silence_s(double time_s) const {
+std::optional<double> CurlRequest::exceeded_timeout_s(double time_s) const {
   const bool awaits_reply = last_activity_ >= request_.body.size;
-  const double limit_s = silence_limit_s_ * request_.patience * (awaits_reply ? request_.reply_patience : 1);
+  const double limit_s =
+      idle_timeout_s_ * request_.timeout_factor * (awaits_reply ? request_.reply_timeout_factor : 1);
   return time_s - last_activity_s_ > limit_s ? std::optional(limit_s) : std::nullopt;
 }
 
-void Exchange::allow_sending(double bytes) {
-  // Little is saved up, or a connection that had stalled would come back in a burst.
+void CurlRequest::allow_sending(double bytes) {
+  // Little allowance is carried over, so that a stalled connection does not resume with a burst.
   allowance_bytes_ = std::min(allowance_bytes_.value_or(0), bytes + 1) + bytes;
   if (std::exchange(paused_, false)) curl_easy_pause(handle(), CURLPAUSE_CONT);
 }
 
-bool Exchange::finish(CURLcode result) {
+bool CurlRequest::finish(CURLcode result) {
   if (callback_failure_) {
     outcome_.set_exception(callback_failure_);
     return false;
   }
-  // A server may refuse a request and hang up before its body is sent.
+  // A server may reject a request and close the connection before the body is sent.
   if (result == CURLE_OK || (result == CURLE_SEND_ERROR && response_.status >= 400)) {
     const bool ok = response_.ok();
     outcome_.set_value(std::move(response_));
     return ok;
   }
-  // The long text about a proxy repeats its address, password included.
+  // libcurl's detailed proxy error repeats the proxy's URL, including its password.
   const bool brief = error_text_[0] == '\0' || result == CURLE_COULDNT_RESOLVE_PROXY;
-  give_up(is_about_trust(result) ? Mishap::untrusted : Mishap::broken,
+  give_up(is_certificate_error(result) ? NetworkError::bad_certificate : NetworkError::broken,
           brief ? curl_easy_strerror(result) : error_text_.data());
   return false;
 }
 
-void Exchange::give_up(Mishap mishap, std::string text) {
-  outcome_.set_value({.url = request_.url, .mishap = mishap, .mishap_text = std::move(text)});
+void CurlRequest::give_up(NetworkError network_error, std::string text) {
+  outcome_.set_value(
+      {.url = request_.url, .network_error = network_error, .network_error_text = std::move(text)});
 }
 
-void Exchange::cancel() { outcome_.set_exception(std::make_exception_ptr(Cancelled())); }
+void CurlRequest::cancel() { outcome_.set_exception(std::make_exception_ptr(Cancelled())); }
 
 }  // namespace zrun::hub

@@ -8,36 +8,37 @@
 #include <optional>
 
 #include "hub_upload/net/http_client.h"
-#include "hub_upload/net/pace.h"
+#include "hub_upload/net/straggler_detector.h"
 
 namespace zrun::hub {
 
-// One request and its reply on a libcurl handle. Once it is made, only the network thread touches it.
-class Exchange {
+// One request and its reply on a libcurl handle. After construction, only the network thread uses it.
+class CurlRequest {
  public:
-  Exchange(const HttpRequest& request, const NetworkOptions& options);
-  Exchange(const Exchange&) = delete;
-  Exchange& operator=(const Exchange&) = delete;
+  CurlRequest(const HttpRequest& request, const NetworkOptions& options);
+  CurlRequest(const CurlRequest&) = delete;
+  CurlRequest& operator=(const CurlRequest&) = delete;
 
   CURL* handle() const { return handle_.get(); }
   const HttpRequest& request() const { return request_; }
-  Pace& pace() { return pace_; }
+  StragglerDetector& straggler_detector() { return straggler_detector_; }
   std::future<HttpResponse> outcome() { return outcome_.get_future(); }
 
   void use_socket(int socket) { socket_ = socket; }
   double round_trip_s() const;
 
-  // Looks at what has moved, and returns the payload bytes that are new.
+  // Updates the progress, and returns the payload bytes transferred since the last call.
   int64_t observe(double time_s);
-  // The limit that it has been silent for, if it has.
-  std::optional<double> exceeded_silence_s(double time_s) const;
+  // Returns the idle timeout if it has been exceeded.
+  std::optional<double> exceeded_timeout_s(double time_s) const;
 
   bool has_more_to_send() const { return body_offset_ < request_.body.size; }
   void allow_sending(double bytes);
 
-  // Each hands the outcome to the caller, which may then destroy the request. `finish` is true for a 2xx.
+  // Each of these passes the outcome to the caller, which may then destroy the request. finish() returns true
+  // for a 2xx reply.
   bool finish(CURLcode result);
-  void give_up(Mishap mishap, std::string text);
+  void give_up(NetworkError network_error, std::string text);
   void cancel();
 
  private:
@@ -51,7 +52,7 @@ class Exchange {
   int64_t delivered_bytes() const;
 
   const HttpRequest& request_;
-  double silence_limit_s_;
+  double idle_timeout_s_;
   std::optional<double> allowance_bytes_;  // Only under a rate limit.
   bool paused_ = false;
   int socket_ = -1;
@@ -60,7 +61,7 @@ class Exchange {
   int64_t moved_bytes_ = 0;
   int64_t last_activity_ = 0;
   double last_activity_s_;
-  Pace pace_;
+  StragglerDetector straggler_detector_;
   HttpResponse response_;
   std::exception_ptr callback_failure_;
   std::promise<HttpResponse> outcome_;

@@ -1,4 +1,4 @@
-#include "hub_upload/choice/gitignore.h"
+#include "hub_upload/filters/gitignore.h"
 
 #include <fnmatch.h>
 
@@ -9,7 +9,7 @@
 namespace zrun::hub {
 namespace {
 
-// Keeps the set of places in the path that the parts so far can reach, so that many "**" cost no more than
+// Tracks every position in the path that the pattern can reach so far, so that many "**" cost no more than
 // one.
 bool parts_match(const std::vector<std::string>& parts, const std::vector<std::string>& names) {
   std::vector<bool> reached(names.size() + 1);
@@ -43,7 +43,7 @@ GitIgnore::GitIgnore(std::string_view text) {
     if (line.find('/') == std::string_view::npos) rule.parts.emplace_back("**");
     if (line.starts_with('/')) line.remove_prefix(1);
     for (const std::string_view part : path_parts(line)) rule.parts.emplace_back(part);
-    // At the end, "**" means all that is inside, but not the folder itself.
+    // A trailing "**" matches everything inside the folder, but not the folder itself.
     if (!rule.parts.empty() && rule.parts.back() == "**") rule.parts.emplace_back("*");
     rules_.push_back(std::move(rule));
   }

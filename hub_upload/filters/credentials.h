@@ -13,7 +13,7 @@ std::optional<std::string> credential_name_in(const Path& path);
 
 struct Secrets {
   bool has_private_key = false;
-  bool has_hub_token = false;  // `own_token`, or one of the Hub's form.
+  bool has_hub_token = false;  // It holds `own_token`, or text in the format of a Hub token.
 };
 
 // Only a small text file is searched.

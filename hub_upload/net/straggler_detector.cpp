@@ -1,4 +1,4 @@
-#include "hub_upload/net/pace.h"
+#include "hub_upload/net/straggler_detector.h"
 
 #include <cmath>
 
@@ -7,12 +7,12 @@ namespace {
 
 constexpr double smoothing_s = 0.25;
 constexpr double lag_factor = 3;
-constexpr double least_lag_s = 1;
+constexpr double min_lag_s = 1;
 constexpr double slow_start_round_trips = 12;
 
 }  // namespace
 
-void Pace::observe(int64_t moved_bytes, double time_s) {
+void StragglerDetector::observe(int64_t moved_bytes, double time_s) {
   const double elapsed_s = time_s - observed_s_;
   if (elapsed_s <= 0) return;
   const double latest = static_cast<double>(moved_bytes - moved_bytes_) / elapsed_s;
@@ -22,16 +22,16 @@ void Pace::observe(int64_t moved_bytes, double time_s) {
   observed_s_ = time_s;
 }
 
-std::optional<double> Pace::present_rate() const {
+std::optional<double> StragglerDetector::present_rate() const {
   if (moving_for_s_ < 2 * smoothing_s || has_moved_all()) return std::nullopt;
   return rate_;
 }
 
-double Pace::average_rate(double time_s) const {
+double StragglerDetector::average_rate(double time_s) const {
   return static_cast<double>(payload_bytes_) / std::max(time_s - started_s_, 1e-6);
 }
 
-bool Pace::should_be_replaced(double typical_rate, double round_trip_s) {
+bool StragglerDetector::should_be_replaced(double typical_rate, double round_trip_s) {
   if (moved_bytes_ == 0 || rate_ * lag_factor >= typical_rate) {
     lagging_since_s_.reset();
     return false;
@@ -39,10 +39,11 @@ bool Pace::should_be_replaced(double typical_rate, double round_trip_s) {
   if (!lagging_since_s_) lagging_since_s_ = observed_s_;
   const auto left_bytes = static_cast<double>(payload_bytes_ - moved_bytes_);
   const double whole_s = static_cast<double>(payload_bytes_) / typical_rate;
-  if (left_bytes > 0 && left_bytes < rate_ * whole_s) return false;  // It will end sooner than a new one.
+  // It will finish sooner than a new request.
+  if (left_bytes > 0 && left_bytes < rate_ * whole_s) return false;
   const double resend_s = static_cast<double>(moved_bytes_) / typical_rate;
   return observed_s_ - *lagging_since_s_ >
-         std::max({least_lag_s, resend_s, slow_start_round_trips * round_trip_s});
+         std::max({min_lag_s, resend_s, slow_start_round_trips * round_trip_s});
 }
 
 double typical_rate(std::vector<double> rates) {

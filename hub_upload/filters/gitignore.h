@@ -11,7 +11,7 @@ class GitIgnore {
  public:
   explicit GitIgnore(std::string_view text = "");
 
-  // `path` is below the file's folder. The caller does not ask about what lies in an ignored folder.
+  // `path` is relative to the .gitignore's folder. The caller must not pass paths inside an ignored folder.
   bool ignores(std::string_view path, bool is_folder) const;
 
  private:

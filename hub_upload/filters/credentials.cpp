@@ -1,4 +1,4 @@
-#include "hub_upload/choice/credentials.h"
+#include "hub_upload/filters/credentials.h"
 
 #include <array>
 
@@ -8,7 +8,7 @@
 namespace zrun::hub {
 namespace {
 
-constexpr int64_t most_searched_bytes = 1 * mebi;
+constexpr int64_t max_searched_bytes = 1 * mebi;
 
 bool is_credential_name(const std::string& name) {
   static const Patterns credentials({".env",
@@ -52,7 +52,7 @@ bool is_credential_name(const std::string& name) {
   return credentials.match(name) && !examples.match(name);
 }
 
-bool is_alphanumeric(char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0; }
+bool is_alphanumeric(char character) { return std::isalnum(static_cast<unsigned char>(character)) != 0; }
 
 // Calls `fits` with what follows each `start` that begins a word.
 template <class Fits>
@@ -67,7 +67,7 @@ bool has_match(std::string_view text, std::string_view start, const Fits& fits) 
   return false;
 }
 
-// Both cases must occur, so that a row of x's in a manual is no token.
+// A token has both upper and lower case, so a row of x's in a manual does not match.
 bool begins_with_token(std::string_view rest) {
   constexpr size_t token_letters = 34;
   rest = rest.substr(0, token_letters + 1);
@@ -76,16 +76,16 @@ bool begins_with_token(std::string_view rest) {
   return word.size() == token_letters && has(::isupper) && has(::islower);
 }
 
-// A PEM header, and then the key itself: code that only mentions the header has none.
+// Requires key data after the PEM header, so that code which only mentions the header does not match.
 bool begins_with_private_key(std::string_view rest) {
-  constexpr size_t most_bytes_to_first_line = 300;
-  constexpr int least_line_letters = 40;
-  rest = rest.substr(0, most_bytes_to_first_line);
+  constexpr size_t max_bytes_to_first_line = 300;
+  constexpr int min_line_letters = 40;
+  rest = rest.substr(0, max_bytes_to_first_line);
   if (rest.substr(0, rest.find('-')).find("PRIVATE KEY") == std::string_view::npos) return false;
   int letters = 0;
-  return std::ranges::any_of(rest, [&](char letter) {
-    letters = is_alphanumeric(letter) || letter == '+' || letter == '/' ? letters + 1 : 0;
-    return letters == least_line_letters;
+  return std::ranges::any_of(rest, [&](char character) {
+    letters = is_alphanumeric(character) || character == '+' || character == '/' ? letters + 1 : 0;
+    return letters == min_line_letters;
   });
 }
 
@@ -99,10 +99,9 @@ std::optional<std::string> credential_name_in(const Path& path) {
 }
 
 Secrets find_secrets(const File& file, std::string_view own_token) {
-  constexpr size_t least_token_letters =
-      16;  // A placeholder for a server without accounts could be any word.
+  constexpr size_t min_token_letters = 16;  // A shorter token is a placeholder, and could match any word.
   constexpr int64_t sample_bytes = 512;
-  if (file.size() > most_searched_bytes) return {};
+  if (file.size() > max_searched_bytes) return {};
   std::string text;
   for (const int64_t size : {std::min(file.size(), sample_bytes), file.size()}) {
     text.resize(size);
@@ -113,7 +112,7 @@ Secrets find_secrets(const File& file, std::string_view own_token) {
   const auto begins_with_web_token = [](std::string_view rest) { return rest.starts_with("eyJ"); };
   return {.has_private_key = has_match(text, "-----BEGIN ", begins_with_private_key),
           .has_hub_token =
-              (own_token.size() >= least_token_letters && text.find(own_token) != std::string::npos) ||
+              (own_token.size() >= min_token_letters && text.find(own_token) != std::string::npos) ||
               has_match(text, "hf_", begins_with_token) || has_match(text, "api_org_", begins_with_token) ||
               has_match(text, "hf_oauth_", begins_with_web_token)};
 }

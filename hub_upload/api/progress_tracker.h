@@ -13,33 +13,36 @@
 
 namespace zrun::hub {
 
-// The callbacks run on the thread that asked for the transfer.
+// The phase of a transfer that is queued, for which no rate is shown.
+constexpr std::string_view waiting_phase = "waiting";
+
+// The callbacks run on the thread that started the transfer.
 struct Observer {
   Notify notify = [](const Message& /*message*/) {};
   std::function<void(const TransferProgress&)> progress = [](const TransferProgress& /*progress*/) {};
   Stop stop;
 };
 
-// Where the threads of a transfer say how far they are.
-class ProgressBoard {
+// Collects the progress and the messages of all threads of a transfer.
+class ProgressTracker {
  public:
-  // Runs `work` on another thread, and tells `observer` what it posts here, ten times a second.
-  void relay(const Observer& observer, const std::function<void(const Stop&)>& work);
+  // Runs `work` on another thread, and reports to `observer` ten times a second until it ends.
+  void run(const Observer& observer, const std::function<void(const Stop&)>& work);
 
-  void say(Message message);
+  void notify(Message message);
   void set_phase(std::string_view phase);
   void set_trouble(std::string trouble);
   void expect_files(int64_t files, int64_t bytes);
 
-  // On the board while it lives.
-  class Line {
+  // The progress of one file. It is shown for as long as this object lives.
+  class Entry {
    public:
-    Line(ProgressBoard& board, std::string path, int64_t size_bytes);
-    Line(const Line&) = delete;
-    Line& operator=(const Line&) = delete;
-    ~Line();
+    Entry(ProgressTracker& tracker, std::string path, int64_t size_bytes);
+    Entry(const Entry&) = delete;
+    Entry& operator=(const Entry&) = delete;
+    ~Entry();
 
-    // Starts from nothing but `kept_bytes`. Only a transfer counts towards the total.
+    // Each restarts the count at `kept_bytes`. Only a transfer counts towards the total.
     void begin_reading(std::string_view phase, int64_t kept_bytes = 0) { begin(phase, kept_bytes, false); }
     void begin_transfer(std::string_view phase, int64_t kept_bytes = 0) { begin(phase, kept_bytes, true); }
     void set_phase(std::string_view phase);
@@ -47,29 +50,29 @@ class ProgressBoard {
     void finish();
 
    private:
-    friend ProgressBoard;
+    friend ProgressTracker;
     void begin(std::string_view phase, int64_t kept_bytes, bool is_transfer);
     void add_to(FileProgress& total) const;
 
-    ProgressBoard& board_;
+    ProgressTracker& tracker_;
     FileProgress shown_;
     FileProgress transferred_;
     bool is_transfer_ = false;
   };
 
-  // One part's share of a line, which is taken back unless the part arrives.
-  class Share {
+  // One request's contribution to an entry. It is subtracted again unless complete() is called.
+  class Part {
    public:
-    Share(Line& line, int64_t bytes) : line_(line), bytes_(bytes) {}
-    Share(const Share&) = delete;
-    Share& operator=(const Share&) = delete;
-    ~Share() { line_.advance(-shown_bytes_); }
+    Part(Entry& entry, int64_t bytes) : entry_(entry), bytes_(bytes) {}
+    Part(const Part&) = delete;
+    Part& operator=(const Part&) = delete;
+    ~Part() { entry_.advance(-shown_bytes_); }
 
     void show(int64_t moved, int64_t whole);
     void complete();
 
    private:
-    Line& line_;
+    Entry& entry_;
     int64_t bytes_;
     int64_t shown_bytes_ = 0;
   };
@@ -79,8 +82,8 @@ class ProgressBoard {
 
   std::mutex mutex_;
   std::vector<Message> messages_;
-  std::list<const Line*> lines_;
-  TransferProgress ended_{.total = {.phase = "starting"}};  // Without the lines that are on the board.
+  std::list<const Entry*> entries_;
+  TransferProgress ended_{.total = {.phase = "starting"}};  // Excludes the active entries.
 };
 
 }  // namespace zrun::hub
