@@ -1,6 +1,6 @@
 zrun_add_folder(comm
-  SOURCES alarm.cpp call_ledger.cpp every_rank.cpp control_hub.cpp control_member.cpp control_plane.cpp launcher.cpp
-    rendezvous.cpp single_rank.cpp switchboard.cpp thread_communicator.cpp watched_job.cpp
+  SOURCES call_ledger.cpp communicator.cpp control_coordinator.cpp control_member.cpp control_plane.cpp
+    every_rank.cpp frame_server.cpp launcher.cpp rendezvous.cpp thread_communicator.cpp watched_job.cpp
   USES core compute proto
   PRIVATE Boost::headers)
 
@@ -11,7 +11,7 @@ if(ZRUN_WITH_MPI)
     zrun_install(TARGETS zrun_mpi LIBRARY DESTINATION zrun COMPONENT python EXCLUDE_FROM_ALL)
   endif()
 
-  # The name under which a process holds this MPI.
+  # The soname of this MPI, by which the loader recognizes it in a process.
   set(mpi_library ${MPI_CXX_LIBRARIES})
   list(FILTER mpi_library INCLUDE REGEX "/libmpi[^/]*\\.so")
   if(mpi_library)

@@ -7,10 +7,10 @@ namespace zrun {
 std::string describe(const Call& call) {
   switch (call.kind) {
     case Call::Kind::all_reduce: return fmt::format("an all-reduce of {} bytes", call.bytes);
-    case Call::Kind::reduce_scatter: return fmt::format("a reduce-scatter of {} bytes a rank", call.bytes);
-    case Call::Kind::all_gather: return fmt::format("an all-gather of {} bytes a rank", call.bytes);
+    case Call::Kind::reduce_scatter: return fmt::format("a reduce-scatter of {} bytes per rank", call.bytes);
+    case Call::Kind::all_gather: return fmt::format("an all-gather of {} bytes per rank", call.bytes);
     case Call::Kind::all_to_all:
-      return fmt::format("an all-to-all of {} bytes a rank from {} of them", call.bytes, call.senders);
+      return fmt::format("an all-to-all of {} bytes per rank from {} senders", call.bytes, call.senders);
     case Call::Kind::exchange: return "an exchange of messages";
     case Call::Kind::end: return "the end of the job";
     default: return "none";

@@ -8,14 +8,20 @@
 
 namespace zrun {
 
-// A rank's call of a collective. The numbers of the kinds are part of the control protocol.
+constexpr const char* mismatch_advice =
+    "check that all ranks run the same command and build, and if they do, report this as a bug in zrun";
+
+// One rank's call of a collective. The values of Kind are part of the control protocol.
 struct Call {
   enum class Kind : uint32_t { none, all_reduce, reduce_scatter, all_gather, all_to_all, exchange, end };
 
+  static constexpr uint64_t whole_job = 0;
+
   Kind kind = Kind::none;
-  int64_t bytes = 0;    // Of one rank's part.
-  int64_t senders = 0;  // Of an all-to-all.
-  int64_t step = 0;     // Only for messages.
+  int64_t bytes = 0;           // The size of one rank's part.
+  int64_t senders = 0;         // The number of ranks that send in an all-to-all.
+  int64_t step = 0;            // Used only in error messages.
+  uint64_t group = whole_job;  // For a sub-group, a hash of its members.
 
   bool matches(const Call& other) const {
     return kind == other.kind && bytes == other.bytes && senders == other.senders;
@@ -25,7 +31,7 @@ struct Call {
 std::string describe(const Call& call);   // an all-reduce of 64 bytes
 std::string describe_step(int64_t step);  // in step 3
 
-// Compares the calls of all ranks, position by position. It keeps those that some rank has yet to make.
+// Compares the n-th call of every rank, for each n. It keeps only calls that some rank has yet to make.
 class CallLedger {
  public:
   struct Entry {
@@ -35,7 +41,7 @@ class CallLedger {
 
   explicit CallLedger(int ranks) : counts_(ranks) {}
 
-  // Returns what another rank called in this place, if that differs.
+  // Returns another rank's call at this position, if it differs.
   std::optional<Entry> add(int rank, const Call& call);
 
  private:

@@ -9,11 +9,11 @@ using namespace std::chrono_literals;
 using proto::ControlMessage;
 using std::chrono::milliseconds;
 
-// Any rank but 0. It talks to rank 0 alone.
+// Any rank other than 0. It communicates only with rank 0.
 class Member final : public Node {
  public:
-  Member(const Rendezvous& rendezvous, const ControlHooks& hooks, const MakeSwitchboard& make_board)
-      : Node(rendezvous, hooks, make_board) {
+  Member(const Rendezvous& rendezvous, const ControlHooks& hooks, const MakeFrameServer& make_server)
+      : Node(rendezvous, hooks, make_server) {
     for (const std::string& address : plan().addresses) {
       for (const uint16_t port : plan().ports) routes_.push_back({address, port});
     }
@@ -21,25 +21,25 @@ class Member final : public Node {
   ~Member() override { leave(); }
 
  private:
-  // A place where rank 0 may be.
+  // An address and port at which rank 0 may be listening.
   struct Route {
     std::string address;
     uint16_t port = 0;
-    std::optional<Line> line;
+    std::optional<ConnectionId> id;
     std::string nonce;  // Empty until challenged.
     std::string outcome = "no answer";
     bool was_answered = false;
   };
 
-  // Once it has been welcomed, rank 0 keeps the deadline, for it knows who is missing.
-  void go_on_joining(milliseconds uptime) override {
-    if (hub_) return;
-    if (uptime >= plan().patience) {
+  // Once this rank is admitted, rank 0 enforces the timeout, because it knows which ranks are missing.
+  void continue_joining(milliseconds uptime) override {
+    if (coordinator_) return;
+    if (uptime >= plan().join_timeout) {
       give_up();
     } else if (uptime >= next_try_) {
       next_try_ = uptime + std::min<milliseconds>(uptime / 8, 2s);
       for (Route& route : routes_) {
-        if (!route.line) route.line = board().dial(route.address, route.port);
+        if (!route.id) route.id = server().connect(route.address, route.port);
       }
     }
   }
@@ -52,117 +52,122 @@ class Member final : public Node {
     }
     const std::string message = fmt::format(
         "{} did not find rank 0 within {:g} s ({}); check that it started, set ZRUN_MASTER_ADDR and "
-        "ZRUN_MASTER_PORT to a way that is open, or raise ZRUN_JOIN_TIMEOUT",
-        name_of(rank(), host_name()), patience_seconds(), fmt::join(outcomes, "; "));
+        "ZRUN_MASTER_PORT to a reachable address, or raise ZRUN_JOIN_TIMEOUT",
+        name_of(rank(), host_name()), join_timeout_s(), fmt::join(outcomes, "; "));
     fail({ExitStatus::try_again, message}, rank());
   }
 
-  std::string whom_joining_awaits() const override {
-    return hub_ ? "" : fmt::format("rank 0 to admit {}", name_of(rank(), host_name()));
+  std::string describe_missing_ranks() const override {
+    return coordinator_ ? "" : fmt::format("rank 0 to admit {}", name_of(rank(), host_name()));
   }
 
-  void beat(const Progress& progress) override { tell_peers(heartbeat_frame(progress.step, progress.calls)); }
-
-  // The deputy comes first, because the launcher may kill it as soon as another rank has ended.
-  void look_for_silence() override {
-    const milliseconds limit = silence_limit() + (rank() == deputy_ ? 0ms : silence_limit() / 10);
-    if (const std::optional<Line> hub = hub_; !hub || board().silence(*hub) <= limit) return;
-    fail(rank_0_.loss(silent_for(silence_limit())), deputy_);
-    hub_.reset();
+  void send_heartbeat(const Progress& progress) override {
+    broadcast(heartbeat_frame(progress.step, progress.calls));
   }
 
-  void receive(Line line, const ControlMessage& message) override {
-    if (line != hub_) {
-      introduce(line, message);
+  // The backup reporter times out first, because the launcher may kill it as soon as another rank exits.
+  void check_heartbeats() override {
+    const milliseconds limit = silence_limit() + (rank() == backup_reporter_ ? 0ms : silence_limit() / 10);
+    if (const std::optional<ConnectionId> coordinator = coordinator_;
+        !coordinator || server().silence(*coordinator) <= limit) {
+      return;
+    }
+    fail(rank_0_.lost_error(silent_for(silence_limit())), backup_reporter_);
+    coordinator_.reset();
+  }
+
+  void receive(ConnectionId id, const ControlMessage& message) override {
+    if (id != coordinator_) {
+      handshake(id, message);
     } else if (message.has_heartbeat()) {
-      rank_0_.hear(progress_in(message.heartbeat()));
+      rank_0_.update(progress_in(message.heartbeat()));
     } else if (message.has_all_joined()) {
-      deputy_ = message.all_joined().deputy();
+      backup_reporter_ = message.all_joined().deputy();
       finish_joining();
     } else if (message.contributions().by_rank_size() == ranks()) {
       exchanging_ = false;
       finish_exchange({message.contributions().by_rank().begin(), message.contributions().by_rank().end()});
     } else {
-      board().hang_up(line);
-      hub_.reset();
+      server().close(id);
+      coordinator_.reset();
       if (message.has_failure()) {
         fail(message.failure());
       } else if (!message.has_leaving()) {
-        fail(rank_0_.loss(cut_off("it does not speak zrun's protocol")), rank());
+        fail(rank_0_.lost_error(disconnected("it does not speak zrun's protocol")), rank());
       } else if (exchanging_) {
-        fail(early_end_of(rank_0_.name), deputy_);
+        fail(exited_early(rank_0_.name), backup_reporter_);
       }
     }
   }
 
-  void introduce(Line line, const ControlMessage& message) {
-    const auto route = std::ranges::find(routes_, std::optional(line), &Route::line);
+  void handshake(ConnectionId id, const ControlMessage& message) {
+    const auto route = std::ranges::find(routes_, std::optional(id), &Route::id);
     if (route == routes_.end()) return;
     if (message.has_challenge() && route->nonce.empty()) {
       route->nonce = random_token();
-      board().send(line, make_frame([&](ControlMessage& out) {
-                     proto::Hello& hello = *out.mutable_hello();
-                     hello.set_protocol_version(protocol_version);
-                     hello.set_proof(proof("member", message.challenge().nonce()));
-                     hello.set_nonce(route->nonce);
-                     hello.set_rank(rank());
-                     hello.set_ranks(ranks());
-                     hello.set_host(host_name());
-                   }));
+      server().send(id, make_frame([&](ControlMessage& out) {
+                      proto::Hello& hello = *out.mutable_hello();
+                      hello.set_protocol_version(protocol_version);
+                      hello.set_proof(proof("member", message.challenge().nonce()));
+                      hello.set_nonce(route->nonce);
+                      hello.set_rank(rank());
+                      hello.set_ranks(ranks());
+                      hello.set_host(host_name());
+                    }));
     } else if (is_joining() && !route->nonce.empty() &&
                message.welcome().proof() == proof("hub", route->nonce)) {
-      hub_ = line;
+      coordinator_ = id;
       rank_0_.name = name_of(0, message.welcome().host());
-      board().trust(line);
+      server().trust(id);
       for (const Route& other : std::exchange(routes_, {})) {
-        if (other.line && other.line != hub_) board().hang_up(*other.line);
+        if (other.id && other.id != coordinator_) server().close(*other.id);
       }
     } else {
-      board().hang_up(line);
-      lose(line, message.has_refusal() ? message.refusal() : "another program answers");
+      server().close(id);
+      on_lost(id, message.has_refusal() ? message.refusal() : "another program answers on that port");
     }
   }
 
-  void lose(Line line, const std::string& cause) override {
-    if (line == hub_) {
-      hub_.reset();
-      fail(rank_0_.loss(cut_off(cause)), deputy_);
+  void on_lost(ConnectionId id, const std::string& cause) override {
+    if (id == coordinator_) {
+      coordinator_.reset();
+      fail(rank_0_.lost_error(disconnected(cause)), backup_reporter_);
     }
     for (Route& route : routes_) {
-      if (route.line != line) continue;
-      // A refusal says more than whatever happens once its sender has stopped listening.
+      if (route.id != id) continue;
+      // Keep a refusal: it explains more than the errors that follow once rank 0 stops listening.
       if (!route.nonce.empty() || !route.was_answered) route.outcome = cause;
       route.was_answered = route.was_answered || !route.nonce.empty();
-      route.line.reset();
+      route.id.reset();
       route.nonce.clear();
     }
   }
 
   void contribute(const std::string& message) override {
     exchanging_ = true;
-    if (!hub_) fail(early_end_of(rank_0_.name), deputy_);
-    tell_peers(make_frame([&](ControlMessage& out) { out.set_contribution(message); }));
+    if (!coordinator_) fail(exited_early(rank_0_.name), backup_reporter_);
+    broadcast(make_frame([&](ControlMessage& out) { out.set_contribution(message); }));
   }
 
-  void tell_peers(const Frame& frame) override {
-    if (const std::optional<Line> hub = hub_) board().send(*hub, frame);
+  void broadcast(const Frame& frame) override {
+    if (const std::optional<ConnectionId> coordinator = coordinator_) server().send(*coordinator, frame);
   }
 
-  bool has_peers() const override { return hub_.has_value(); }
+  bool has_peers() const override { return coordinator_.has_value(); }
 
   std::vector<Route> routes_;
   milliseconds next_try_{};
-  std::optional<Line> hub_;
+  std::optional<ConnectionId> coordinator_;
   Peer rank_0_;
-  int deputy_ = rank();
+  int backup_reporter_ = rank();
   bool exchanging_ = false;
 };
 
 }  // namespace
 
 std::unique_ptr<Node> make_member(const Rendezvous& rendezvous, const ControlHooks& hooks,
-                                  const MakeSwitchboard& make_board) {
-  return std::make_unique<Member>(rendezvous, hooks, make_board);
+                                  const MakeFrameServer& make_server) {
+  return std::make_unique<Member>(rendezvous, hooks, make_server);
 }
 
 }  // namespace zrun::control

@@ -4,36 +4,35 @@
 #include <mutex>
 #include <optional>
 
-#include "comm/control_peer.h"
+#include "comm/control_messages.h"
 #include "comm/control_plane.h"
-#include "comm/frame_reader.h"
-#include "comm/switchboard.h"
+#include "comm/frame_server.h"
 #include "core/hash.h"
 #include "core/host_name.h"
 
 namespace zrun::control {
 
-using MakeSwitchboard = std::function<std::unique_ptr<Switchboard>(Switchboard::Client&)>;
+using MakeFrameServer = std::function<std::unique_ptr<FrameServer>(FrameServer::Handler&)>;
 
-// What rank 0 and the others have in common. The virtual functions run on the switchboard's thread, with the
-// lock held.
-class Node : public ControlPlane, protected Switchboard::Client {
+// The part of the control plane that rank 0 and the other ranks share. The protected virtual functions run on
+// the frame server's thread, with the lock held.
+class Node : public JobControl, protected FrameServer::Handler {
  public:
-  Node(Rendezvous rendezvous, ControlHooks hooks, const MakeSwitchboard& make_board)
-      : plan_(std::move(rendezvous)), hooks_(std::move(hooks)), board_(make_board(*this)) {}
+  Node(Rendezvous rendezvous, ControlHooks hooks, const MakeFrameServer& make_server)
+      : plan_(std::move(rendezvous)), hooks_(std::move(hooks)), server_(make_server(*this)) {}
 
   int rank() const override { return plan_.rank; }
   int ranks() const override { return plan_.ranks; }
 
   void join() {
     if (rank() == 0) {
-      const uint16_t port = board().listen(plan_.loopback_only, plan_.ports);
+      const uint16_t port = server().listen(plan_.loopback_only, plan_.ports);
       if (hooks_.on_listening) hooks_.on_listening(port);
     }
-    board().start();
+    server().start();
     std::unique_lock lock(mutex_);
-    if (!changed_.wait_for(lock, quiet_joining, [&] { return !is_joining(); })) {
-      const std::string awaited = whom_joining_awaits();
+    if (!changed_.wait_for(lock, join_notice_delay, [&] { return !is_joining(); })) {
+      const std::string awaited = describe_missing_ranks();
       lock.unlock();
       if (hooks_.notify && !awaited.empty()) hooks_.notify("waiting for " + awaited);
       lock.lock();
@@ -42,11 +41,12 @@ class Node : public ControlPlane, protected Switchboard::Client {
   }
 
   std::vector<std::string> exchange(const std::string& message) override {
-    expect(std::ssize(message) < FrameReader::largest_frame / 2 / ranks(), "small messages between hosts");
+    expect(std::ssize(message) < FrameReader::max_frame_bytes / 2 / ranks(),
+           "exchanged messages to be small");
     std::unique_lock lock(mutex_);
     if (!failure_) {
       post([this, message] {
-        beat(take_progress());  // Calls that differ say more than an exchange that is left waiting.
+        send_heartbeat(take_progress());  // A mismatch of calls explains more than a stuck exchange.
         contribute(message);
       });
     }
@@ -55,13 +55,13 @@ class Node : public ControlPlane, protected Switchboard::Client {
   }
 
   void abort(int exit_status) override {
-    say_farewell([this, exit_status] {
+    disconnect_after([this, exit_status] {
       const std::string name = name_of(rank(), host_name());
       fail({failing_status(exit_status), name + " has failed; its own message says why"},
            JobFailure::already_reported);
     });
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, longest_farewell, [&] { return failure_.has_value(); });
+    changed_.wait_for(lock, shutdown_timeout, [&] { return failure_.has_value(); });
   }
 
   std::exception_ptr failure() const override {
@@ -69,9 +69,9 @@ class Node : public ControlPlane, protected Switchboard::Client {
     return failure_ ? std::make_exception_ptr(*failure_) : nullptr;
   }
 
-  void set_patience(const Patience& patience) override {
+  void set_timeouts(const Timeouts& timeouts) override {
     const std::scoped_lock lock(mutex_);
-    peer_timeout_ = patience.silence.value_or(default_peer_timeout);
+    peer_timeout_ = timeouts.peer.value_or(default_peer_timeout);
   }
 
   void begin_step(int64_t step) override {
@@ -79,31 +79,33 @@ class Node : public ControlPlane, protected Switchboard::Client {
     progress_.step = step;
   }
 
-  void note(const Call& call) override {
+  void record(const Call& call) override {
     const std::scoped_lock lock(progress_mutex_);
     progress_.calls.emplace_back(call).step = progress_.step;
   }
 
  protected:
-  virtual void receive(Line line, const proto::ControlMessage& message) = 0;
-  virtual void lose(Line line, const std::string& cause) = 0;
-  virtual void go_on_joining(std::chrono::milliseconds uptime) = 0;
-  virtual std::string whom_joining_awaits() const = 0;
-  virtual void beat(const Progress& progress) = 0;
-  virtual void look_for_silence() = 0;
+  virtual void receive(ConnectionId id, const proto::ControlMessage& message) = 0;
+  virtual void on_lost(ConnectionId id, const std::string& cause) = 0;
+  virtual void continue_joining(std::chrono::milliseconds uptime) = 0;
+  virtual std::string describe_missing_ranks() const = 0;
+  virtual void send_heartbeat(const Progress& progress) = 0;
+  virtual void check_heartbeats() = 0;
   virtual void contribute(const std::string& message) = 0;
-  virtual void tell_peers(const Frame& frame) = 0;
+  virtual void broadcast(const Frame& frame) = 0;
   virtual bool has_peers() const = 0;
 
   const Rendezvous& plan() const { return plan_; }
-  Switchboard& board() { return *board_; }
-  double patience_seconds() const { return std::chrono::duration<double>(plan_.patience).count(); }
+  FrameServer& server() { return *server_; }
+  double join_timeout_s() const { return std::chrono::duration<double>(plan_.join_timeout).count(); }
   bool is_joining() const { return !all_joined_ && !failure_; }
   void finish_joining() { all_joined_ = true; }
   void finish_exchange(std::vector<std::string> messages) { gathered_ = std::move(messages); }
 
-  // The rest of peer_timeout is for the ranks and their launcher to end in.
-  std::chrono::milliseconds silence_limit() const { return std::max(peer_timeout_ * 7 / 10, least_silence); }
+  // The remaining 30% of peer_timeout is time for the ranks and their launcher to exit.
+  std::chrono::milliseconds silence_limit() const {
+    return std::max(peer_timeout_ * 7 / 10, min_silence_limit);
+  }
 
   static ExitStatus failing_status(int status) {
     return status > 0 && status <= UINT8_MAX ? static_cast<ExitStatus>(status) : ExitStatus::failed;
@@ -112,7 +114,7 @@ class Node : public ControlPlane, protected Switchboard::Client {
   void fail(const Error& error, int reporter = 0) {
     if (failure_ || has_left_) return;
     const JobFailure& failure = failure_.emplace(error, reporter);
-    tell_peers(failure_frame(failure));
+    broadcast(failure_frame(failure));
     if (hooks_.on_failure) hooks_.on_failure(failure);
   }
 
@@ -120,25 +122,25 @@ class Node : public ControlPlane, protected Switchboard::Client {
     fail({failing_status(told.exit_status()), told.cause()}, told.reporter());
   }
 
-  // `role` keeps one side's proof from serving as the other's.
+  // `role` prevents one side's proof from being replayed as the other side's.
   std::string proof(const char* role, const std::string& nonce) const {
     return sha256(plan_.token + sha256(plan_.token + role + nonce));
   }
 
-  // For the destructor of the final class, whose members the switchboard's thread uses.
+  // The derived class's destructor must call this, because the server's thread uses that class's members.
   void leave() {
-    say_farewell([this] {
+    disconnect_after([this] {
       has_left_ = true;
-      tell_peers(leaving_frame());
+      broadcast(leaving_frame());
     });
-    board().stop();
+    server().stop();
   }
 
  private:
-  static constexpr std::chrono::milliseconds longest_farewell = std::chrono::seconds(5);
+  static constexpr std::chrono::milliseconds shutdown_timeout = std::chrono::seconds(5);
   static constexpr std::chrono::milliseconds default_peer_timeout = std::chrono::seconds(10);
   static constexpr std::chrono::milliseconds heartbeat_period{200};
-  static constexpr std::chrono::milliseconds least_silence = std::chrono::seconds(1);
+  static constexpr std::chrono::milliseconds min_silence_limit = std::chrono::seconds(1);
 
   Progress take_progress() {
     const std::scoped_lock lock(progress_mutex_);
@@ -153,42 +155,42 @@ class Node : public ControlPlane, protected Switchboard::Client {
   }
 
   void post(const std::function<void()>& work) {
-    board().post([this, work] { locked(work); });
+    server().post([this, work] { locked(work); });
   }
 
-  // What has been achieved stays so, even if a failure has followed it.
+  // An operation that has completed succeeds, even if a failure has followed it.
   template <class Done>
   void await(std::unique_lock<std::mutex>& lock, const Done& done) {
     changed_.wait(lock, [&] { return done() || failure_; });
     if (!done() && failure_) throw JobFailure(*failure_);
   }
 
-  // Rank 0's last word makes the others hang up, and that shows that all was heard.
-  void say_farewell(const std::function<void()>& say) {
+  // The other ranks disconnect on rank 0's last message, which shows that they have received everything.
+  void disconnect_after(const std::function<void()>& last_send) {
     std::unique_lock lock(mutex_);
-    if (std::exchange(has_said_farewell_, true)) return;
-    post(say);
-    changed_.wait_for(lock, longest_farewell, [&] { return !has_peers(); });
+    if (std::exchange(is_disconnecting_, true)) return;
+    post(last_send);
+    changed_.wait_for(lock, shutdown_timeout, [&] { return !has_peers(); });
   }
 
-  void on_frame(Line line, const std::string& frame) override {
+  void on_frame(ConnectionId id, const std::string& frame) override {
     proto::ControlMessage message;
     if (!message.ParseFromString(frame)) message.Clear();
-    locked([&] { receive(line, message); });
+    locked([&] { receive(id, message); });
   }
 
-  void on_ended(Line line, const std::string& cause) override {
-    locked([&] { lose(line, cause); });
+  void on_ended(ConnectionId id, const std::string& cause) override {
+    locked([&] { on_lost(id, cause); });
   }
 
   void on_tick(std::chrono::milliseconds uptime) override {
     locked([&] {
-      if (is_joining()) go_on_joining(uptime);
-      if (uptime >= next_beat_) {
-        next_beat_ = uptime + heartbeat_period;
-        beat(take_progress());
+      if (is_joining()) continue_joining(uptime);
+      if (uptime >= next_heartbeat_) {
+        next_heartbeat_ = uptime + heartbeat_period;
+        send_heartbeat(take_progress());
       }
-      look_for_silence();
+      check_heartbeats();
     });
   }
 
@@ -197,27 +199,23 @@ class Node : public ControlPlane, protected Switchboard::Client {
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   bool all_joined_ = false;
-  bool has_said_farewell_ = false;
-  bool has_left_ = false;  // Then lines that close are no loss.
+  bool is_disconnecting_ = false;
+  bool has_left_ = false;  // After that, a closed connection is not a lost rank.
   std::vector<std::string> gathered_;
   std::optional<JobFailure> failure_;
   std::chrono::milliseconds peer_timeout_ = default_peer_timeout;
-  std::chrono::milliseconds next_beat_{};
-  std::mutex progress_mutex_;  // Apart, so that a step never waits for this thread's work.
-  Progress progress_;          // Its calls are those since the last heartbeat.
-  std::unique_ptr<Switchboard> board_;
+  std::chrono::milliseconds next_heartbeat_{};
+  // A separate mutex, so that a training step never waits for the server's thread.
+  std::mutex progress_mutex_;
+  Progress progress_;  // Holds the calls since the last heartbeat.
+  std::unique_ptr<FrameServer> server_;
 };
 
-// Rank 0, and any other.
-std::unique_ptr<Node> make_hub(const Rendezvous& rendezvous, const ControlHooks& hooks,
-                               const MakeSwitchboard& make_board);
+// Rank 0 is the coordinator, and every other rank is a member. The nodes have not joined yet. Tests pass
+// their own frame server, which needs no sockets.
+std::unique_ptr<Node> make_coordinator(const Rendezvous& rendezvous, const ControlHooks& hooks,
+                                       const MakeFrameServer& make_server);
 std::unique_ptr<Node> make_member(const Rendezvous& rendezvous, const ControlHooks& hooks,
-                                  const MakeSwitchboard& make_board);
-
-// Not yet joined. With a switchboard of one's own, it needs no sockets.
-inline std::unique_ptr<Node> make_node(const Rendezvous& rendezvous, const ControlHooks& hooks,
-                                       const MakeSwitchboard& make_board) {
-  return (rendezvous.rank == 0 ? make_hub : make_member)(rendezvous, hooks, make_board);
-}
+                                  const MakeFrameServer& make_server);
 
 }  // namespace zrun::control

@@ -4,8 +4,9 @@
 
 namespace zrun {
 
-std::unique_ptr<ControlPlane> join_control_plane(const Rendezvous& rendezvous, const ControlHooks& hooks) {
-  std::unique_ptr<control::Node> node = control::make_node(rendezvous, hooks, make_switchboard);
+std::unique_ptr<JobControl> join_control_plane(const Rendezvous& rendezvous, const ControlHooks& hooks) {
+  const auto make_node = rendezvous.rank == 0 ? control::make_coordinator : control::make_member;
+  std::unique_ptr<control::Node> node = make_node(rendezvous, hooks, make_frame_server);
   node->join();
   return node;
 }

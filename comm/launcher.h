@@ -3,6 +3,7 @@
 #include <chrono>
 #include <memory>
 
+#include "comm/rendezvous.h"
 #include "comm/watched_job.h"
 
 namespace zrun {
@@ -13,21 +14,20 @@ int launcher_rank();
 // Whether ZRUN_TEST_SHARE_GPU=1 lets all ranks use their first GPU. That is slow, and only for testing.
 bool ranks_share_gpu();
 
-// Joins the job that the launcher started: over MPI if it can, and otherwise over the control plane alone,
-// which moves no tensors. Either way the control plane watches it. Without a launcher this is the only rank,
-// and neither is started.
-std::unique_ptr<Communicator> join_job(const WatchOptions& options = {});
+// Joins the job that the launcher started: over MPI if possible, and otherwise over the control plane alone.
+// The control plane watches the job in both cases. Without a launcher, the job has one rank and uses neither.
+std::unique_ptr<JobControl> join_job(const WatchOptions& options = {});
 
-// Throws an InputError unless `job` can move tensors of the CPU device.
-void require_cpu_collectives(const Communicator& job);
+// Collective. Connects a control plane that watches `job` and raises `latch`. If the ranks cannot connect,
+// rank 0 warns and the job continues without a control plane.
+std::unique_ptr<JobControl> watch_job(const std::shared_ptr<JobControl>& job,
+                                      const std::shared_ptr<FailureLatch>& latch, Rendezvous overrides = {});
 
-// Collective. `job`, watched by a control plane that raises `alarm`. If its ranks cannot connect one, they go
-// on without it, and rank 0 warns.
-std::unique_ptr<Communicator> watch_job(const std::shared_ptr<Communicator>& job,
-                                        const std::shared_ptr<Alarm>& alarm, Rendezvous overrides = {});
+// The job's collectives for CPU tensors. Throws an InputError if its ranks are not connected by MPI.
+Communicator& require_cpu_collectives(JobControl& job);
 
-// Collective. Collectives among the GPUs of the ranks of `job`, none of which lasts longer than `timeout`.
-// Its abort() also aborts `job`. Both arguments must outlive it.
-std::unique_ptr<Communicator> join_gpus(Communicator& job, Device& gpu, std::chrono::milliseconds timeout);
+// Collective. Connects the ranks' GPUs. No collective waits longer than `timeout`, and abort() also aborts
+// `job`. Both `job` and `gpu` must outlive the result.
+std::unique_ptr<Communicator> join_gpus(JobControl& job, Device& gpu, std::chrono::milliseconds timeout);
 
 }  // namespace zrun

@@ -3,15 +3,17 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <numeric>
 #include <thread>
 
-#include "comm/mpi_module.h"
+#include "comm/mpi_communicator.h"
 
 namespace zrun {
 namespace {
 
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
+using std::chrono::milliseconds;
 
 // MPI counts are ints, and its reductions allocate temporaries as large as their input.
 constexpr int64_t message_bytes = 1 * gibi;
@@ -25,101 +27,17 @@ void check(int code) {
   throw SystemError("MPI failed: {}", std::string_view(text.data(), length));
 }
 
-// MPI ends a process that calls it after its end.
+// MPI aborts a process that calls it after MPI_Finalize.
 bool mpi_has_ended() {
   int ended = 0;
   MPI_Finalized(&ended);
   return ended != 0;
 }
 
-// What ends a wait other than its success.
-struct WaitLimits {
-  const Communicator& job;
-  const char* action;
-  std::chrono::milliseconds timeout = std::chrono::milliseconds::max();
-};
-
-// Operations in flight.
-class Requests {
+// What all groups of one rank share: MPI's start and end, the job's failure and the timeout.
+class MpiRuntime {
  public:
-  // After a failure MPI must stand still: the buffers of the operations that were given up may be gone.
-  explicit Requests(const WaitLimits& limits) : limits_(limits) {
-    throw_if_failed();
-    if (mpi_has_ended()) throw InputError("MPI has been finalized; destroy the zrun::Job before that");
-  }
-
-  MPI_Request* add() { return &requests_.emplace_back(); }
-
-  void send(const Tensor& vector, int peer, MPI_Comm world) {
-    for_each_chunk({0, vector.bytes()}, message_bytes, [&](Range part) {
-      check(MPI_Isend(vector.data + part.begin, static_cast<int>(part.size()), MPI_BYTE, peer, 0, world,
-                      add()));
-    });
-  }
-
-  void receive(const Tensor& vector, int peer, MPI_Comm world) {
-    for_each_chunk({0, vector.bytes()}, message_bytes, [&](Range part) {
-      check(MPI_Irecv(vector.data + part.begin, static_cast<int>(part.size()), MPI_BYTE, peer, 0, world,
-                      add()));
-    });
-  }
-
-  // MPI's own wait spins, on a core that the compute threads need. This one spins only while data moves,
-  // which shows as a slow poll, and otherwise sleeps for a fraction of the time that it has been idle.
-  void finish() {
-    constexpr auto busy_poll = 5us;
-    constexpr auto spin_time = 50us;
-    constexpr auto longest_sleep = 500us;
-    Clock::time_point last_progress = Clock::now();
-    Clock::time_point last_poll = last_progress;
-    Clock::duration waited{};
-    while (true) {
-      throw_if_failed();
-      const Clock::time_point before = Clock::now();
-      // A longer gap is time in which the job was suspended.
-      waited += std::min<Clock::duration>(before - std::exchange(last_poll, before), 250ms);
-      check_deadline(waited);
-      int done = 0;
-      check(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done, MPI_STATUSES_IGNORE));
-      if (done != 0) return;
-      const Clock::time_point now = Clock::now();
-      if (now - before > busy_poll) last_progress = now;
-      const Clock::duration idle = now - last_progress;
-      if (idle > spin_time) std::this_thread::sleep_for(std::min<Clock::duration>(idle / 4, longest_sleep));
-    }
-  }
-
-  // A lost rank, or calls that differ, explain whatever MPI makes of them, and are known a moment later.
-  void check(int code) const {
-    constexpr auto pause = 10ms;
-    for (auto waited = 0ms; code != MPI_SUCCESS && waited < 3s; waited += pause) {
-      throw_if_failed();
-      std::this_thread::sleep_for(pause);
-    }
-    zrun::check(code);
-  }
-
- private:
-  void throw_if_failed() const {
-    if (const std::exception_ptr failure = limits_.job.failure()) std::rethrow_exception(failure);
-  }
-
-  void check_deadline(Clock::duration waited) const {
-    if (std::chrono::floor<std::chrono::milliseconds>(waited) <= limits_.timeout) return;
-    throw SystemError(
-        "MPI's {} did not end within {:g} s; if another rank is only slow, raise ddp_timeout (in seconds)",
-        limits_.action, std::chrono::duration<double>(limits_.timeout).count());
-  }
-
-  WaitLimits limits_;
-  std::vector<MPI_Request> requests_;
-};
-
-Tensor row_of(const Tensor& matrix, int row) { return matrix.row_range({row, row + 1}); }
-
-class MpiCommunicator final : public Communicator {
- public:
-  explicit MpiCommunicator(FailureSource failure) : failure_(std::move(failure)) {
+  explicit MpiRuntime(FailureSource failure) : failure_(std::move(failure)) {
     if (mpi_has_ended()) {
       throw InputError(
           "MPI has been finalized, and cannot start again; keep one zrun::Job, or start MPI before the "
@@ -131,27 +49,130 @@ class MpiCommunicator final : public Communicator {
     owns_mpi_ = started == 0;
     check(owns_mpi_ ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &thread_support)
                     : MPI_Query_thread(&thread_support));
-    if (thread_support < MPI_THREAD_MULTIPLE) {
-      if (!owns_mpi_) {
-        throw InputError("MPI was started without MPI_THREAD_MULTIPLE; ask MPI_Init_thread for it");
-      }
-      throw SystemError(
-          "this MPI does not grant MPI_THREAD_MULTIPLE; use a build of Open MPI or MPICH that does");
+    if (thread_support >= MPI_THREAD_MULTIPLE) return;
+    if (!owns_mpi_) {
+      throw InputError("MPI was started without MPI_THREAD_MULTIPLE; ask MPI_Init_thread for it");
     }
-    // The host and the stream each keep their own order of calls, so each has a communicator of its own.
-    for (MPI_Comm* world : {&host_world_, &stream_world_}) {
-      check(MPI_Comm_dup(MPI_COMM_WORLD, world));
-      check(MPI_Comm_set_errhandler(*world, MPI_ERRORS_RETURN));
-    }
-    check(MPI_Comm_rank(host_world_, &rank_));
-    check(MPI_Comm_size(host_world_, &ranks_));
+    throw SystemError(
+        "this MPI does not grant MPI_THREAD_MULTIPLE; use a build of Open MPI or MPICH that does");
+  }
+  MpiRuntime(const MpiRuntime&) = delete;
+  MpiRuntime& operator=(const MpiRuntime&) = delete;
+
+  ~MpiRuntime() {
+    if (failure() || mpi_has_ended()) return;
+    for (MPI_Comm& group : groups_) MPI_Comm_free(&group);
+    if (owns_mpi_) MPI_Finalize();
   }
 
-  ~MpiCommunicator() override {
-    if (failure() || mpi_has_ended()) return;
-    MPI_Comm_free(&stream_world_);
-    MPI_Comm_free(&host_world_);
-    if (owns_mpi_) MPI_Finalize();
+  // Collective over `parent`. The ranks that pass the same `color` form a group, which lasts as long as this.
+  MPI_Comm split(MPI_Comm parent, int color) {
+    MPI_Comm group = MPI_COMM_NULL;
+    check(MPI_Comm_split(parent, color, 0, &group));
+    check(MPI_Comm_set_errhandler(group, MPI_ERRORS_RETURN));
+    return groups_.emplace_back(group);
+  }
+
+  std::exception_ptr failure() const { return failure_ ? failure_() : nullptr; }
+  milliseconds timeout() const { return timeout_; }
+  void set_timeout(milliseconds timeout) { timeout_ = timeout > 0ms ? timeout : milliseconds::max(); }
+
+ private:
+  FailureSource failure_;
+  std::atomic<milliseconds> timeout_ = milliseconds::max();
+  bool owns_mpi_ = false;
+  std::vector<MPI_Comm> groups_;
+};
+
+// The non-blocking operations of one collective.
+class Requests {
+ public:
+  // MPI must not be called after a failure, because the buffers of abandoned operations may have been freed.
+  Requests(const MpiRuntime& mpi, const char* action, milliseconds timeout)
+      : mpi_(mpi), action_(action), timeout_(timeout) {
+    throw_if_failed();
+    if (mpi_has_ended()) throw InputError("MPI has been finalized; destroy the zrun::Job before that");
+  }
+
+  MPI_Request* add() { return &requests_.emplace_back(); }
+
+  void send(const Tensor& vector, int peer, MPI_Comm group) {
+    for_each_chunk({0, vector.bytes()}, message_bytes, [&](Range part) {
+      check(MPI_Isend(vector.data + part.begin, static_cast<int>(part.size()), MPI_BYTE, peer, 0, group,
+                      add()));
+    });
+  }
+
+  void receive(const Tensor& vector, int peer, MPI_Comm group) {
+    for_each_chunk({0, vector.bytes()}, message_bytes, [&](Range part) {
+      check(MPI_Irecv(vector.data + part.begin, static_cast<int>(part.size()), MPI_BYTE, peer, 0, group,
+                      add()));
+    });
+  }
+
+  // MPI_Wait spins on a core that the compute threads need. This wait spins only while data is moving, which
+  // shows as a slow poll. Otherwise it sleeps for a fraction of the time that it has been idle.
+  void finish() {
+    constexpr auto busy_poll = 5us;
+    constexpr auto spin_time = 50us;
+    constexpr auto max_sleep = 500us;
+    Clock::time_point last_progress = Clock::now();
+    Clock::time_point last_poll = last_progress;
+    Clock::duration waited{};
+    while (true) {
+      throw_if_failed();
+      const Clock::time_point before = Clock::now();
+      // A longer gap means that the job was suspended.
+      waited += std::min<Clock::duration>(before - std::exchange(last_poll, before), 250ms);
+      check_deadline(waited);
+      int done = 0;
+      check(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done, MPI_STATUSES_IGNORE));
+      if (done != 0) return;
+      const Clock::time_point now = Clock::now();
+      if (now - before > busy_poll) last_progress = now;
+      const Clock::duration idle = now - last_progress;
+      if (idle > spin_time) std::this_thread::sleep_for(std::min<Clock::duration>(idle / 4, max_sleep));
+    }
+  }
+
+  // A lost rank or a mismatch of calls is the real cause of many MPI errors, and is detected a moment later.
+  void check(int code) const {
+    constexpr auto pause = 10ms;
+    for (auto waited = 0ms; code != MPI_SUCCESS && waited < 3s; waited += pause) {
+      throw_if_failed();
+      std::this_thread::sleep_for(pause);
+    }
+    zrun::check(code);
+  }
+
+ private:
+  void throw_if_failed() const {
+    if (const std::exception_ptr failure = mpi_.failure()) std::rethrow_exception(failure);
+  }
+
+  void check_deadline(Clock::duration waited) const {
+    if (std::chrono::floor<milliseconds>(waited) <= timeout_) return;
+    throw SystemError(
+        "MPI's {} did not end within {:g} s; if another rank is only slow, raise ddp_timeout (in seconds)",
+        action_, std::chrono::duration<double>(timeout_).count());
+  }
+
+  const MpiRuntime& mpi_;
+  const char* action_;
+  milliseconds timeout_;
+  std::vector<MPI_Request> requests_;
+};
+
+Tensor row_of(const Tensor& matrix, int row) { return matrix.row_range({row, row + 1}); }
+
+// `Base` is Collectives for a sub-group, and Communicator for the whole job.
+template <class Base>
+class MpiCollectives : public Base {
+ public:
+  MpiCollectives(std::shared_ptr<MpiRuntime> mpi, MPI_Comm parent, int color)
+      : mpi_(std::move(mpi)), group_(mpi_->split(parent, color)) {
+    check(MPI_Comm_rank(group_, &rank_));
+    check(MPI_Comm_size(group_, &ranks_));
   }
 
   int rank() const override { return rank_; }
@@ -160,9 +181,9 @@ class MpiCommunicator final : public Communicator {
   void all_reduce(Stream& stream, const Tensor& values) override {
     stream.call([this, values] {
       for_each_chunk({0, values.elements()}, reduction_elements, [&](Range part) {
-        Requests requests({*this, "all-reduce", timeout_});
+        Requests requests(*mpi_, "all-reduce", mpi_->timeout());
         requests.check(MPI_Iallreduce(MPI_IN_PLACE, values.slice(part).data, static_cast<int>(part.size()),
-                                      MPI_FLOAT, MPI_SUM, stream_world_, requests.add()));
+                                      MPI_FLOAT, MPI_SUM, group_, requests.add()));
         requests.finish();
       });
     });
@@ -170,7 +191,7 @@ class MpiCommunicator final : public Communicator {
 
   void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& shard) override {
     stream.call([this, whole, shard] {
-      // Each call covers a stretch of the whole, of which most ranks own nothing.
+      // Each call covers one range of the whole vector, of which most ranks own nothing.
       for_each_chunk({0, shard.elements() * ranks_}, reduction_elements, [&](Range stretch) {
         const auto owned_by = [&](int owner) {
           return Range{0, shard.elements()}.shifted(shard.elements() * owner).overlap(stretch);
@@ -179,22 +200,22 @@ class MpiCommunicator final : public Communicator {
         for (int owner = 0; owner < ranks_; ++owner) counts[owner] = static_cast<int>(owned_by(owner).size());
         const Range own = owned_by(rank_);
         const Tensor result = own.empty() ? shard : shard.slice(own.shifted(-shard.elements() * rank_));
-        Requests requests({*this, "reduce-scatter", timeout_});
+        Requests requests(*mpi_, "reduce-scatter", mpi_->timeout());
         requests.check(MPI_Ireduce_scatter(whole.slice(stretch).data, result.data, counts.data(), MPI_FLOAT,
-                                           MPI_SUM, stream_world_, requests.add()));
+                                           MPI_SUM, group_, requests.add()));
         requests.finish();
       });
     });
   }
 
-  // This and all_to_all are sends and receives: MPI's collectives would pass through a temporary or copy a
-  // rank's own part, and count in ints.
+  // This and all_to_all use sends and receives. MPI's collectives would use a temporary or copy a rank's own
+  // part, and their counts are 32-bit.
   void all_gather(Stream& stream, const Tensor& shard, const Tensor& whole) override {
     stream.call([this, shard, parts = whole.shaped(ranks_, shard.elements())] {
-      Requests requests({*this, "all-gather", timeout_});
+      Requests requests(*mpi_, "all-gather", mpi_->timeout());
       for_each_peer([&](int sender, int receiver) {
-        requests.receive(row_of(parts, sender), sender, stream_world_);
-        requests.send(shard, receiver, stream_world_);
+        requests.receive(row_of(parts, sender), sender, group_);
+        requests.send(shard, receiver, group_);
       });
       auto* own = parts.row<std::byte>(rank_);
       if (own != shard.data) std::copy_n(shard.data, shard.bytes(), own);
@@ -204,53 +225,17 @@ class MpiCommunicator final : public Communicator {
 
   void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
     stream.call([this, outgoing, incoming] {
-      Requests requests({*this, "all-to-all", timeout_});
+      Requests requests(*mpi_, "all-to-all", mpi_->timeout());
       for_each_peer([&](int sender, int receiver) {
-        if (sender < incoming.rows) requests.receive(row_of(incoming, sender), sender, stream_world_);
-        if (rank_ < incoming.rows) requests.send(row_of(outgoing, receiver), receiver, stream_world_);
+        if (sender < incoming.rows) requests.receive(row_of(incoming, sender), sender, group_);
+        if (rank_ < incoming.rows) requests.send(row_of(outgoing, receiver), receiver, group_);
       });
       requests.finish();
     });
   }
 
-  std::vector<std::string> exchange(const std::string& message) override {
-    const int size = static_cast<int>(message.size());
-    std::vector<int> sizes(ranks_);
-    Requests size_request({*this, "exchange"});
-    size_request.check(
-        MPI_Iallgather(&size, 1, MPI_INT, sizes.data(), 1, MPI_INT, host_world_, size_request.add()));
-    size_request.finish();
-
-    const int64_t total = std::reduce(sizes.begin(), sizes.end(), int64_t{0});
-    expect(total <= message_bytes, "small messages between hosts");
-    std::vector<int> offsets(ranks_);
-    std::exclusive_scan(sizes.begin(), sizes.end(), offsets.begin(), 0);
-    std::string joined(total, '\0');
-    Requests text_request({*this, "exchange"});
-    text_request.check(MPI_Iallgatherv(message.data(), size, MPI_BYTE, joined.data(), sizes.data(),
-                                       offsets.data(), MPI_BYTE, host_world_, text_request.add()));
-    text_request.finish();
-
-    std::vector<std::string> messages(ranks_);
-    for (int sender = 0; sender < ranks_; ++sender) {
-      messages[sender] = joined.substr(offsets[sender], sizes[sender]);
-    }
-    return messages;
-  }
-
-  // A failure that is known here has been passed on, and releases the others without ending any process.
-  void abort(int exit_status) override {
-    if (!failure()) MPI_Abort(MPI_COMM_WORLD, exit_status);
-  }
-
-  std::exception_ptr failure() const override { return failure_ ? failure_() : nullptr; }
-
-  void set_patience(const Patience& patience) override {
-    timeout_ = patience.collective > 0ms ? patience.collective : std::chrono::milliseconds::max();
-  }
-
  private:
-  // Ranks start with different peers, so that no one rank is everyone's first.
+  // Ranks start with different peers, so that they do not all send to the same rank first.
   template <class Visit>
   void for_each_peer(const Visit& visit) const {
     for (int distance = 1; distance < ranks_; ++distance) {
@@ -258,18 +243,66 @@ class MpiCommunicator final : public Communicator {
     }
   }
 
-  FailureSource failure_;
-  std::atomic<std::chrono::milliseconds> timeout_ = std::chrono::milliseconds::max();
-  bool owns_mpi_ = false;
-  MPI_Comm host_world_ = MPI_COMM_NULL;
-  MPI_Comm stream_world_ = MPI_COMM_NULL;
+  std::shared_ptr<MpiRuntime> mpi_;
+  MPI_Comm group_;
   int rank_ = 0;
   int ranks_ = 1;
+};
+
+class MpiCommunicator final : public MpiCollectives<Communicator> {
+ public:
+  explicit MpiCommunicator(const std::shared_ptr<MpiRuntime>& mpi)
+      : MpiCollectives(mpi, MPI_COMM_WORLD, 0), mpi_(mpi), host_world_(mpi->split(MPI_COMM_WORLD, 0)) {}
+
+  std::vector<std::string> exchange(const std::string& message) override {
+    const int size = static_cast<int>(message.size());
+    std::vector<int> sizes(ranks());
+    Requests size_request(*mpi_, "exchange", milliseconds::max());
+    size_request.check(
+        MPI_Iallgather(&size, 1, MPI_INT, sizes.data(), 1, MPI_INT, host_world_, size_request.add()));
+    size_request.finish();
+
+    const int64_t total = std::reduce(sizes.begin(), sizes.end(), int64_t{0});
+    expect(total <= message_bytes, "exchanged messages to be small");
+    std::vector<int> offsets(ranks());
+    std::exclusive_scan(sizes.begin(), sizes.end(), offsets.begin(), 0);
+    std::string joined(total, '\0');
+    Requests text_request(*mpi_, "exchange", milliseconds::max());
+    text_request.check(MPI_Iallgatherv(message.data(), size, MPI_BYTE, joined.data(), sizes.data(),
+                                       offsets.data(), MPI_BYTE, host_world_, text_request.add()));
+    text_request.finish();
+
+    std::vector<std::string> messages(ranks());
+    for (int sender = 0; sender < ranks(); ++sender) {
+      messages[sender] = joined.substr(offsets[sender], sizes[sender]);
+    }
+    return messages;
+  }
+
+  // A known failure has already been sent to the other ranks, which releases them without MPI_Abort.
+  void abort(int exit_status) override {
+    if (!failure()) MPI_Abort(MPI_COMM_WORLD, exit_status);
+  }
+
+  std::exception_ptr failure() const override { return mpi_->failure(); }
+  void set_timeouts(const Timeouts& timeouts) override { mpi_->set_timeout(timeouts.collective); }
+
+  std::unique_ptr<Collectives> make_group(const std::vector<int>& members) override {
+    exchange("");  // MPI_Comm_split cannot be interrupted, so first wait for all ranks in a way that can be.
+    auto group = std::make_unique<MpiCollectives<Collectives>>(mpi_, host_world_, members.front());
+    expect(group->ranks() == std::ssize(members) && members[group->rank()] == rank(),
+           "ranks to agree on their group");
+    return group;
+  }
+
+ private:
+  std::shared_ptr<MpiRuntime> mpi_;
+  MPI_Comm host_world_;  // The host thread and the stream call MPI independently, so each needs its own.
 };
 
 }  // namespace
 }  // namespace zrun
 
 zrun::Communicator* zrun_make_mpi_communicator(const zrun::FailureSource& failure) {
-  return std::make_unique<zrun::MpiCommunicator>(failure).release();
+  return std::make_unique<zrun::MpiCommunicator>(std::make_shared<zrun::MpiRuntime>(failure)).release();
 }

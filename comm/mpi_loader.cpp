@@ -5,26 +5,26 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "comm/mpi_module.h"
+#include "comm/mpi_communicator.h"
 #include "core/installation.h"
 #include "core/shared_library.h"
 
 namespace zrun {
 namespace {
 
-// As the module names it, such as libmpi.so.40. Empty for a static MPI.
+// The soname that the module links, such as libmpi.so.40. Empty for a static MPI.
 constexpr std::string_view mpi_library_name = ZRUN_MPI_LIBRARY;
 
-// MPI and its transports take signals for themselves as they load or start. UCX takes SIGHUP, even from under
-// nohup. This gives the program its own handling back.
-class KeptSignals {
+// MPI and its transports install signal handlers when they load or start. UCX handles SIGHUP even under
+// nohup. This restores the program's own handlers.
+class SignalHandlerGuard {
  public:
-  KeptSignals() {
+  SignalHandlerGuard() {
     for (size_t i = 0; i < signals.size(); ++i) ::sigaction(signals.at(i), nullptr, &actions_.at(i));
   }
-  KeptSignals(const KeptSignals&) = delete;
-  KeptSignals& operator=(const KeptSignals&) = delete;
-  ~KeptSignals() {
+  SignalHandlerGuard(const SignalHandlerGuard&) = delete;
+  SignalHandlerGuard& operator=(const SignalHandlerGuard&) = delete;
+  ~SignalHandlerGuard() {
     for (size_t i = 0; i < signals.size(); ++i) ::sigaction(signals.at(i), &actions_.at(i), nullptr);
   }
 
@@ -45,8 +45,8 @@ std::vector<std::string> loaded_libraries() {
   return files;
 }
 
-// The MPI that `file` is or links, if `file` is loaded. Python loads its modules out of the program's sight,
-// so each library has to be asked.
+// The MPI library that `file` is or links, if `file` is loaded. Python loads its modules with RTLD_LOCAL, so
+// each library has to be searched separately.
 std::optional<std::string> mpi_within(const std::string& file) {
   void* handle = ::dlopen(file.empty() ? nullptr : file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   if (handle == nullptr) return std::nullopt;
@@ -56,7 +56,7 @@ std::optional<std::string> mpi_within(const std::string& file) {
   return has_it ? std::optional(symbol.dli_fname) : std::nullopt;
 }
 
-// Two MPIs have the same functions with other types, so the module would call one with the other's values.
+// Two MPIs export the same functions with different types, so the module would mix up their handles.
 void refuse_second_mpi() {
   for (const std::string& file : loaded_libraries()) {
     if (const std::optional<std::string> other = mpi_within(file)) {
@@ -67,7 +67,7 @@ void refuse_second_mpi() {
   }
 }
 
-// Open MPI's mpirun says where its library is. None suits it better, and the wheel brings none.
+// Open MPI's mpirun names the folder of its own library, which is the best match. The wheel ships no MPI.
 void load_launchers_mpi() {
   const char* folder = std::getenv("OMPI_LIBDIR_LOC");
   if (folder == nullptr) return;
@@ -75,7 +75,7 @@ void load_launchers_mpi() {
 }
 
 SharedLibrary load_mpi_module() {
-  const KeptSignals kept;
+  const SignalHandlerGuard guard;
   if (!mpi_library_name.empty() && !mpi_within(std::string(mpi_library_name))) {
     refuse_second_mpi();
     load_launchers_mpi();
@@ -90,7 +90,7 @@ const SharedLibrary& mpi_module() {
 
 }  // namespace
 
-std::optional<std::string> obstacle_to_mpi() {
+std::optional<std::string> why_mpi_is_unavailable() {
   try {
     mpi_module();
     return std::nullopt;
@@ -100,7 +100,7 @@ std::optional<std::string> obstacle_to_mpi() {
 }
 
 std::unique_ptr<Communicator> make_mpi_communicator(const FailureSource& failure) {
-  const KeptSignals kept;
+  const SignalHandlerGuard guard;
   return std::unique_ptr<Communicator>(ZRUN_FIND(mpi_module(), zrun_make_mpi_communicator)(failure));
 }
 

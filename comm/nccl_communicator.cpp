@@ -1,10 +1,11 @@
 #include "comm/nccl_communicator.h"
 
 #include <future>
+#include <numeric>
 #include <thread>
 
-#include "comm/nccl_backlog.h"
 #include "comm/nccl_handle.h"
+#include "comm/nccl_pending.h"
 
 namespace zrun {
 namespace cuda {
@@ -15,10 +16,10 @@ using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
 constexpr milliseconds inspection_period = 100ms;
-// For each step of ending a communicator: nothing is left that would be worth a longer wait.
-constexpr milliseconds longest_farewell = 20s;
+// For each phase of shutdown. No remaining work is worth a longer wait.
+constexpr milliseconds shutdown_timeout = 20s;
 // A dying process closes NCCL's sockets first, and ours only after its GPU's context is torn down.
-constexpr milliseconds longest_death = 5s;
+constexpr milliseconds peer_exit_grace = 5s;
 
 int version_code() {
   int code = 0;
@@ -46,19 +47,20 @@ ncclResult_t send_and_receive(const Tensor& outgoing, const Tensor& incoming, in
     if (peer >= incoming.rows || is_error(result)) continue;
     result = nccl().receive(incoming.row<std::byte>(peer), bytes, ncclInt8, peer, handle, stream);
   }
-  // Also after an error: an open group would swallow this thread's later calls.
+  // This runs after an error too, because an open group would capture this thread's later calls.
   const ncclResult_t end = nccl().group_end();
   return is_error(result) ? result : end;
 }
 
-// Rank 0's id. A rank that cannot load NCCL says so here, as the others would wait for it in vain.
-ncclUniqueId agree_on_id(Communicator& job) {
+// Collective. Returns the id that rank `leader` has made for its group. A rank that cannot load NCCL reports
+// that here, because the other ranks would otherwise wait for it until the timeout.
+ncclUniqueId agree_on_id(JobControl& job, int leader) {
   constexpr char ready = '+';
   ncclUniqueId id{};
   std::string report;
   try {
     const Nccl& loaded = nccl();
-    if (job.rank() == 0) check(loaded.get_unique_id(&id), "start");
+    if (job.rank() == leader) check(loaded.get_unique_id(&id), "start");
     report = ready + std::string(id.internal, sizeof(id));
   } catch (const Error& error) {
     report = fmt::format("rank {} cannot use NCCL: {}", job.rank(), error.what());
@@ -67,142 +69,133 @@ ncclUniqueId agree_on_id(Communicator& job) {
   for (const std::string& other : reports) {
     if (!other.starts_with(ready)) throw SystemError("{}", other);
   }
-  reports.front().copy(id.internal, sizeof(id), 1);
+  reports[leader].copy(id.internal, sizeof(id), 1);
   return id;
 }
 
-class NcclCommunicator final : public Communicator {
+// What all groups of one rank share: the timeouts, the watchdog and the first failure, which ends them all.
+class NcclRuntime {
  public:
-  NcclCommunicator(std::shared_ptr<Communicator> job, Device& gpu, milliseconds timeout, RanksAre kind)
-      : job_(std::move(job)), gpu_(gpu), timeout_(timeout), kind_(kind) {
-    const CurrentGpu current(gpu_index_);
-    const ncclUniqueId id = agree_on_id(*job_);
-    is_blocking_ = uses_blocking_mode();
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = is_blocking_ ? 1 : 0;
-    or_fail([&] {
-      complete("start", timeout_, [id, config, rank = rank(), ranks = ranks()](ncclComm_t& handle) mutable {
-        return nccl().init(&handle, ranks, id, rank, &config);
-      });
-      watchdog_ = std::thread([this, stop = stop_watchdog_.get_future()] { watch(stop); });
-    });
-  }
+  NcclRuntime(JobControl& job, Device& gpu, milliseconds timeout, RanksAre kind)
+      : job_(job), gpu_(gpu), timeout_(timeout), kind_(kind) {}
+  NcclRuntime(const NcclRuntime&) = delete;
+  NcclRuntime& operator=(const NcclRuntime&) = delete;
 
-  ~NcclCommunicator() override {
+  ~NcclRuntime() {
+    if (!watchdog_.joinable()) return;  // The first group never connected.
     stop_watchdog_.set_value();
     watchdog_.join();
     try {
-      // The others may never come to an orderly end, and the error should not wait for them.
-      if (std::uncaught_exceptions() > 0) throw SystemError("rank {} has failed", rank());
-      const milliseconds limit = std::min(timeout_, longest_farewell);
+      // The other ranks may never shut down cleanly, and the error should not wait for them.
+      if (std::uncaught_exceptions() > 0) throw SystemError("rank {} has failed", job_.rank());
+      const milliseconds limit = std::min(timeout_, shutdown_timeout);
       const CurrentGpu current(gpu_index_);
       poll("last collective", limit, [&] { return inspect() == nullptr; });
-      complete("shutdown", limit, nccl().finalize);
-      handle_->end(nccl().destroy, longest_farewell);
+      for (const auto& handle : handles()) complete(*handle, "shutdown", limit, nccl().finalize);
+      end_all(nccl().destroy);
     } catch (const std::exception&) {
       fail(std::current_exception());
     }
   }
 
-  int rank() const override { return job_->rank(); }
-  int ranks() const override { return job_->ranks(); }
+  JobControl& job() const { return job_; }
 
-  void all_reduce(Stream& stream, const Tensor& values) override {
-    expect(values.type == DType::f32 && values.contiguous(), "an fp32 vector to sum");
-    if (values.elements() == 0) return;
-    issue("all-reduce", stream, [=](ncclComm_t handle, cudaStream_t native) {
-      return nccl().all_reduce(values.data, values.data, values.elements(), ncclFloat32, ncclSum, handle,
-                               native);
+  // Collective over the job. The group's handle lasts as long as this object.
+  NcclHandle& connect(const std::vector<int>& members) {
+    if (kind_ == RanksAre::threads && std::ssize(members) < job_.ranks()) {
+      throw SystemError(
+          "GPU ranks that are threads of one process cannot form sub-groups; start a process for each GPU");
+    }
+    const int rank = rank_in_group(members, job_.rank());
+    const CurrentGpu current(gpu_index_);
+    const ncclUniqueId id = agree_on_id(job_, members.front());
+    is_blocking_ = uses_blocking_mode();
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = is_blocking_ ? 1 : 0;
+    std::unique_lock lock(mutex_);
+    NcclHandle& handle = *handles_.emplace_back(std::make_shared<NcclHandle>(gpu_index_));
+    lock.unlock();
+    or_fail([&] {
+      complete(handle, "start", timeout_,
+               [id, config, rank, ranks = static_cast<int>(members.size())](ncclComm_t& made) mutable {
+                 return nccl().init(&made, ranks, id, rank, &config);
+               });
+      if (!watchdog_.joinable()) {
+        watchdog_ = std::thread([this, stop = stop_watchdog_.get_future()] { watch(stop); });
+      }
     });
+    return handle;
   }
 
-  void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& shard) override {
-    expect(whole.type == DType::f32, "an fp32 vector to sum");
-    expect_parts(whole, shard);
-    if (shard.elements() == 0) return;
-    issue("reduce-scatter", stream, [=](ncclComm_t handle, cudaStream_t native) {
-      return nccl().reduce_scatter(whole.data, shard.data, shard.elements(), ncclFloat32, ncclSum, handle,
-                                   native);
-    });
-  }
-
-  void all_gather(Stream& stream, const Tensor& shard, const Tensor& whole) override {
-    expect_parts(whole, shard);
-    if (shard.elements() == 0) return;
-    issue("all-gather", stream, [=](ncclComm_t handle, cudaStream_t native) {
-      return nccl().all_gather(shard.data, whole.data, shard.bytes(), ncclInt8, handle, native);
-    });
-  }
-
-  // NCCL's own all-to-all knows neither strides nor ranks that only receive.
-  void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
-    if (ranks() == 1 || incoming.elements() == 0) return;
-    const bool sends = rank() < incoming.rows;
-    expect(
-        incoming.rows <= ranks() && (!sends || (outgoing.rows >= ranks() && outgoing.type == incoming.type &&
-                                                outgoing.columns == incoming.columns)),
-        "a row for each rank, as long as those that arrive");
-    issue("all-to-all", stream, [=, rank = rank(), ranks = ranks()](ncclComm_t handle, cudaStream_t native) {
-      return send_and_receive(outgoing, incoming, rank, ranks, handle, native);
-    });
-  }
-
-  std::vector<std::string> exchange(const std::string& message) override {
-    // The others may be inside a collective that this rank has given up, and would not come.
-    if (const std::exception_ptr cause = own_failure()) std::rethrow_exception(cause);
-    return job_->exchange(message);
-  }
-
-  void abort(int exit_status) override {
-    fail(std::make_exception_ptr(SystemError("rank {} has aborted the job", rank())));
-    job_->abort(exit_status);
-  }
-
-  std::exception_ptr failure() const override {
-    const std::exception_ptr cause = own_failure();
-    return cause ? cause : job_->failure();
-  }
-
-  void set_patience(const Patience& patience) override { job_->set_patience(patience); }
-  void begin_step(int64_t step) override { job_->begin_step(step); }
-
- private:
-  void expect_parts(const Tensor& whole, const Tensor& shard) const {
-    expect(whole.type == shard.type && whole.contiguous() && shard.contiguous() &&
-               whole.elements() >= shard.elements() * ranks(),
-           "a vector with a shard for each rank");
-  }
-
-  template <class Call>
-  void issue(const char* name, Stream& stream, const Call& call) {
+  template <class Launch>
+  void issue(NcclHandle& handle, const char* name, Stream& stream, const Launch& launch) {
     or_fail([&] {
       throw_if_failed();
       const CurrentGpu current(gpu_index_);
       cudaStream_t native = native_stream(stream);
       keep_threads_in_step();
-      backlog_.add(name, native, [&] {
-        complete(name, timeout_, [call, native](ncclComm_t handle) { return call(handle, native); });
+      pending_.add(name, native, [&] {
+        complete(handle, name, timeout_,
+                 [launch, native](ncclComm_t group) { return launch(group, native); });
       });
       keep_threads_in_step();
     });
   }
 
+  // The device fails first. An abort lets NCCL's kernels end as if they had succeeded, and the host must not
+  // mistake their output for a result.
+  void fail(const std::exception_ptr& cause) {
+    if (const std::scoped_lock lock(mutex_); !failure_) {
+      // A lost rank is the real cause of whatever NCCL reports about its absence.
+      const std::exception_ptr lost_rank = job_.failure();
+      failure_ = lost_rank ? lost_rank : cause;
+    }
+    fail_device(gpu_, own_failure());
+    end_all(nccl().abort);
+  }
+
+  std::exception_ptr own_failure() const {
+    const std::scoped_lock lock(mutex_);
+    return failure_;
+  }
+
+  std::exception_ptr failure() const {
+    const std::exception_ptr cause = own_failure();
+    return cause ? cause : job_.failure();
+  }
+
+ private:
+  std::vector<std::shared_ptr<NcclHandle>> handles() const {
+    const std::scoped_lock lock(mutex_);
+    return handles_;
+  }
+
+  // All are started before any is awaited, because one group's kernel can block another's on their stream.
+  void end_all(ncclResult_t (*how)(ncclComm_t)) {
+    std::vector<std::future<ncclResult_t>> endings;
+    for (const auto& handle : handles()) {
+      if (auto ending = handle->end(how)) endings.push_back(std::move(*ending));
+    }
+    const Clock::time_point deadline = Clock::now() + shutdown_timeout;
+    for (const auto& ending : endings) ending.wait_until(deadline);
+  }
+
   // Within a process, an allocation or a full launch queue can wait for another GPU. That is a deadlock if
   // that GPU is in a collective which this rank has yet to join.
   void keep_threads_in_step() {
-    if (kind_ == RanksAre::threads) job_->exchange("");
+    if (kind_ == RanksAre::threads) job_.exchange("");
   }
 
-  // Another thread carries the call out: NCCL's own, or in blocking mode one of ours, so that the wait has a
-  // deadline either way. Until it has, a collective is not in its stream, and later work would overtake it.
-  // This waits for that thread, not for the GPU.
-  void complete(const char* action, milliseconds limit, const NcclHandle::Call& call) {
+  // Another thread executes the call: NCCL's own, or in blocking mode one of ours. So the wait has a deadline
+  // in both modes. Until the call returns, the collective is not in its stream, and later work would overtake
+  // it. This waits for that thread, not for the GPU.
+  void complete(NcclHandle& handle, const char* action, milliseconds limit, const NcclHandle::Call& call) {
     throw_if_failed();
     const ncclResult_t result =
-        is_blocking_ ? await(action, limit, handle_->call_on_own_thread(call)) : handle_->call(call);
+        is_blocking_ ? await(action, limit, handle.call_on_own_thread(call)) : handle.call(call);
     throw_if_failed();
     check(result, action);
-    if (result == ncclInProgress) poll(action, limit, [&] { return state(action) == ncclSuccess; });
+    if (result == ncclInProgress) poll(action, limit, [&] { return state(handle, action) == ncclSuccess; });
   }
 
   ncclResult_t await(const char* action, milliseconds limit, std::future<ncclResult_t> result) const {
@@ -229,11 +222,11 @@ class NcclCommunicator final : public Communicator {
     }
   }
 
-  // Throws rather than returns an error. Another thread's call counts as work in progress.
-  ncclResult_t state(const char* action) {
+  // Throws if NCCL reports an error. Another thread's call counts as work in progress.
+  ncclResult_t state(NcclHandle& handle, const char* action) {
     ncclResult_t found = ncclInProgress;
     const std::optional<ncclResult_t> asked =
-        handle_->try_call([&](ncclComm_t handle) { return nccl().get_state(handle, &found); });
+        handle.try_call([&](ncclComm_t group) { return nccl().get_state(group, &found); });
     throw_if_failed();
     check(asked.value_or(ncclSuccess), action);
     check(found, action);
@@ -242,19 +235,19 @@ class NcclCommunicator final : public Communicator {
 
   const char* inspect() {
     throw_if_failed();
-    const char* unfinished = backlog_.inspect(timeout_);
-    state(unfinished != nullptr ? unfinished : "communication");
+    const char* unfinished = pending_.inspect(timeout_);
+    for (const auto& handle : handles()) state(*handle, unfinished != nullptr ? unfinished : "communication");
     return unfinished;
   }
 
-  // The host cannot watch for itself: behind a collective that hangs, it may be stuck in a kernel launch.
+  // The host thread cannot do this check, because behind a hung collective it may be stuck in a kernel
+  // launch.
   void watch(const std::future<void>& stop) {
     try {
       const CurrentGpu current(gpu_index_);
       while (stop.wait_for(inspection_period) == std::future_status::timeout) inspect();
-    } catch (const std::exception& error) {
-      wait_for_explanation(error);
-      fail(std::current_exception());
+    } catch (const std::exception&) {
+      fail_with_current_exception();
     }
   }
 
@@ -262,61 +255,150 @@ class NcclCommunicator final : public Communicator {
   void or_fail(const Work& work) {
     try {
       work();
-    } catch (const std::exception& error) {
-      wait_for_explanation(error);
-      fail(std::current_exception());
+    } catch (const std::exception&) {
+      fail_with_current_exception();
       throw_if_failed();
     }
   }
 
-  // If a rank has died, the job will soon say which, and a restart is then worth trying.
-  void wait_for_explanation(const std::exception& error) const {
-    if (dynamic_cast<const ConnectionError*>(&error) == nullptr) return;
-    const Clock::time_point deadline = Clock::now() + std::min(timeout_, longest_death);
-    while (!failure() && Clock::now() < deadline) std::this_thread::sleep_for(10ms);
-  }
-
-  // The device comes first. An abort lets NCCL's kernels end as if they had succeeded, and the host must not
-  // take what they leave for a result.
-  void fail(const std::exception_ptr& cause) {
-    if (const std::scoped_lock lock(failure_mutex_); !failure_) {
-      // A lost rank explains whatever NCCL makes of its absence.
-      const std::exception_ptr lost_rank = job_->failure();
-      failure_ = lost_rank ? lost_rank : cause;
+  void fail_with_current_exception() {
+    try {
+      throw;
+    } catch (const ConnectionError&) {
+      // If a rank has died, the job will soon name it, with an exit status that asks for a restart.
+      const Clock::time_point deadline = Clock::now() + std::min(timeout_, peer_exit_grace);
+      while (!failure() && Clock::now() < deadline) std::this_thread::sleep_for(10ms);
+      fail(std::current_exception());
+    } catch (const std::exception&) {
+      fail(std::current_exception());
     }
-    fail_device(gpu_, own_failure());
-    handle_->end(nccl().abort, longest_farewell);
-  }
-
-  std::exception_ptr own_failure() const {
-    const std::scoped_lock lock(failure_mutex_);
-    return failure_;
   }
 
   void throw_if_failed() const {
     if (const std::exception_ptr cause = failure()) std::rethrow_exception(cause);
   }
 
-  std::shared_ptr<Communicator> job_;
+  JobControl& job_;
   Device& gpu_;
   int gpu_index_ = gpu_index(gpu_);
   milliseconds timeout_;
   RanksAre kind_;
   bool is_blocking_ = false;
-  std::shared_ptr<NcclHandle> handle_ = std::make_shared<NcclHandle>(gpu_index_);
-  mutable std::mutex failure_mutex_;
+  mutable std::mutex mutex_;  // Guards handles_ and failure_.
+  std::vector<std::shared_ptr<NcclHandle>> handles_;
   std::exception_ptr failure_;
-  Backlog backlog_;
+  PendingCollectives pending_;
   std::promise<void> stop_watchdog_;
   std::thread watchdog_;
+};
+
+// `Base` is Collectives for a sub-group, and Communicator for the whole job.
+template <class Base>
+class NcclCollectives : public Base {
+ public:
+  NcclCollectives(std::shared_ptr<NcclRuntime> runtime, const std::vector<int>& members)
+      : runtime_(std::move(runtime)),
+        handle_(runtime_->connect(members)),
+        rank_(rank_in_group(members, runtime_->job().rank())),
+        ranks_(static_cast<int>(members.size())) {}
+
+  int rank() const override { return rank_; }
+  int ranks() const override { return ranks_; }
+
+  void all_reduce(Stream& stream, const Tensor& values) override {
+    expect(values.type == DType::f32 && values.contiguous(), "an fp32 vector to sum");
+    if (values.elements() == 0) return;
+    runtime_->issue(handle_, "all-reduce", stream, [=](ncclComm_t group, cudaStream_t native) {
+      return nccl().all_reduce(values.data, values.data, values.elements(), ncclFloat32, ncclSum, group,
+                               native);
+    });
+  }
+
+  void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& shard) override {
+    expect(whole.type == DType::f32, "an fp32 vector to sum");
+    expect_parts(whole, shard);
+    if (shard.elements() == 0) return;
+    runtime_->issue(handle_, "reduce-scatter", stream, [=](ncclComm_t group, cudaStream_t native) {
+      return nccl().reduce_scatter(whole.data, shard.data, shard.elements(), ncclFloat32, ncclSum, group,
+                                   native);
+    });
+  }
+
+  void all_gather(Stream& stream, const Tensor& shard, const Tensor& whole) override {
+    expect_parts(whole, shard);
+    if (shard.elements() == 0) return;
+    runtime_->issue(handle_, "all-gather", stream, [=](ncclComm_t group, cudaStream_t native) {
+      return nccl().all_gather(shard.data, whole.data, shard.bytes(), ncclInt8, group, native);
+    });
+  }
+
+  // NCCL's own all-to-all supports neither strides nor ranks that only receive.
+  void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
+    if (ranks_ == 1 || incoming.elements() == 0) return;
+    const bool sends = rank_ < incoming.rows;
+    expect(incoming.rows <= ranks_ && (!sends || (outgoing.rows >= ranks_ && outgoing.type == incoming.type &&
+                                                  outgoing.columns == incoming.columns)),
+           "an outgoing row for each rank, as long as the incoming rows");
+    runtime_->issue(
+        handle_, "all-to-all", stream,
+        [outgoing, incoming, rank = rank_, ranks = ranks_](ncclComm_t group, cudaStream_t native) {
+          return send_and_receive(outgoing, incoming, rank, ranks, group, native);
+        });
+  }
+
+ private:
+  void expect_parts(const Tensor& whole, const Tensor& shard) const {
+    expect(whole.type == shard.type && whole.contiguous() && shard.contiguous() &&
+               whole.elements() >= shard.elements() * ranks_,
+           "a vector with a shard for each rank");
+  }
+
+  std::shared_ptr<NcclRuntime> runtime_;
+  NcclHandle& handle_;
+  int rank_;
+  int ranks_;
+};
+
+class NcclCommunicator final : public NcclCollectives<Communicator> {
+ public:
+  NcclCommunicator(const std::shared_ptr<NcclRuntime>& runtime, const std::vector<int>& all_ranks)
+      : NcclCollectives(runtime, all_ranks), runtime_(runtime), job_(runtime->job()) {}
+
+  std::vector<std::string> exchange(const std::string& message) override {
+    // The other ranks may be stuck in a collective that this rank has abandoned, and would never answer.
+    if (const std::exception_ptr cause = runtime_->own_failure()) std::rethrow_exception(cause);
+    return job_.exchange(message);
+  }
+
+  void abort(int exit_status) override {
+    runtime_->fail(std::make_exception_ptr(SystemError("rank {} has aborted the job", rank())));
+    job_.abort(exit_status);
+  }
+
+  std::exception_ptr failure() const override { return runtime_->failure(); }
+  void set_timeouts(const Timeouts& timeouts) override { job_.set_timeouts(timeouts); }
+  void begin_step(int64_t step) override { job_.begin_step(step); }
+  void record(const Call& call) override { job_.record(call); }
+  Communicator* cpu_communicator() override { return job_.cpu_communicator(); }
+
+  std::unique_ptr<Collectives> make_group(const std::vector<int>& members) override {
+    return std::make_unique<NcclCollectives<Collectives>>(runtime_, members);
+  }
+
+ private:
+  std::shared_ptr<NcclRuntime> runtime_;
+  JobControl& job_;
 };
 
 }  // namespace
 }  // namespace cuda
 
-std::unique_ptr<Communicator> make_nccl_communicator(const std::shared_ptr<Communicator>& job, Device& gpu,
+std::unique_ptr<Communicator> make_nccl_communicator(JobControl& job, Device& gpu,
                                                      std::chrono::milliseconds timeout, RanksAre kind) {
-  return std::make_unique<cuda::NcclCommunicator>(job, gpu, timeout, kind);
+  std::vector<int> all_ranks(job.ranks());
+  std::iota(all_ranks.begin(), all_ranks.end(), 0);
+  return std::make_unique<cuda::NcclCommunicator>(
+      std::make_shared<cuda::NcclRuntime>(job, gpu, timeout, kind), all_ranks);
 }
 
 std::string nccl_version() {

@@ -1,19 +1,67 @@
 #pragma once
 
+#include <nccl.h>
+
 #include <atomic>
 #include <future>
+#include <optional>
 #include <thread>
 
-#include "comm/nccl_library.h"
 #include "compute/cuda/native.h"
+#include "core/error.h"
+#include "core/shared_library.h"
 
 namespace zrun::cuda {
 
-// An NCCL communicator, which allows one call at a time and none once its end has begun. Threads that are
-// stuck in a call share it, so that they can be left behind.
+struct Nccl {
+  SharedLibrary library{"NCCL", "ncclGetVersion", {ZRUN_NCCL_FILE, "libnccl.so.2"}};
+  decltype(&ncclGetVersion) get_version = ZRUN_FIND(library, ncclGetVersion);
+  decltype(&ncclGetErrorString) get_error_string = ZRUN_FIND(library, ncclGetErrorString);
+  decltype(&ncclGetLastError) get_last_error = ZRUN_FIND(library, ncclGetLastError);
+  decltype(&ncclGetUniqueId) get_unique_id = ZRUN_FIND(library, ncclGetUniqueId);
+  decltype(&ncclCommInitRankConfig) init = ZRUN_FIND(library, ncclCommInitRankConfig);
+  decltype(&ncclCommGetAsyncError) get_state = ZRUN_FIND(library, ncclCommGetAsyncError);
+  decltype(&ncclCommFinalize) finalize = ZRUN_FIND(library, ncclCommFinalize);
+  decltype(&ncclCommDestroy) destroy = ZRUN_FIND(library, ncclCommDestroy);
+  decltype(&ncclCommAbort) abort = ZRUN_FIND(library, ncclCommAbort);
+  decltype(&ncclAllReduce) all_reduce = ZRUN_FIND(library, ncclAllReduce);
+  decltype(&ncclReduceScatter) reduce_scatter = ZRUN_FIND(library, ncclReduceScatter);
+  decltype(&ncclAllGather) all_gather = ZRUN_FIND(library, ncclAllGather);
+  decltype(&ncclSend) send = ZRUN_FIND(library, ncclSend);
+  decltype(&ncclRecv) receive = ZRUN_FIND(library, ncclRecv);
+  decltype(&ncclGroupStart) group_start = ZRUN_FIND(library, ncclGroupStart);
+  decltype(&ncclGroupEnd) group_end = ZRUN_FIND(library, ncclGroupEnd);
+};
+
+inline const Nccl& nccl() {
+  static const Nccl functions;
+  return functions;
+}
+
+inline bool is_error(ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; }
+
+// What NCCL reports when a connection breaks, as it does when a rank dies.
+class ConnectionError : public SystemError {
+ public:
+  using SystemError::SystemError;
+};
+
+inline void check(ncclResult_t result, const char* action) {
+  if (!is_error(result)) return;
+  const char* detail = nccl().get_last_error(nullptr);
+  const std::string message =
+      fmt::format("NCCL's {} failed: {}{}; run again with NCCL_DEBUG=INFO to see what led to it", action,
+                  nccl().get_error_string(result),
+                  detail != nullptr && *detail != '\0' ? fmt::format(" (its last message: {})", detail) : "");
+  if (result == ncclRemoteError || result == ncclSystemError) throw ConnectionError("{}", message);
+  throw SystemError("{}", message);
+}
+
+// An NCCL communicator. It allows one call at a time, and none after end(). Threads that are stuck in a call
+// share ownership of it, so that they can be abandoned.
 class NcclHandle : public std::enable_shared_from_this<NcclHandle> {
  public:
-  // It may outlive its caller, and so must own all that it uses.
+  // A call may outlive its caller, so it must own everything that it uses.
   using Call = std::function<ncclResult_t(ncclComm_t&)>;
 
   explicit NcclHandle(int gpu) : gpu_(gpu) {}
@@ -23,14 +71,14 @@ class NcclHandle : public std::enable_shared_from_this<NcclHandle> {
     return is_ending_ ? ncclInvalidUsage : call(communicator_);
   }
 
-  // Nothing if another thread is in a call.
+  // Returns nothing if another thread is in a call, or if the communicator does not exist.
   std::optional<ncclResult_t> try_call(const Call& call) {
     const std::unique_lock lock(mutex_, std::try_to_lock);
-    if (!lock || is_ending_) return std::nullopt;
+    if (!lock || is_ending_ || communicator_ == nullptr) return std::nullopt;
     return call(communicator_);
   }
 
-  // For a call that blocks.
+  // Use this for a call that blocks.
   std::future<ncclResult_t> call_on_own_thread(Call blocking_call) {
     ++blocked_calls_;
     return on_own_thread([this, blocking_call = std::move(blocking_call)] {
@@ -40,15 +88,15 @@ class NcclHandle : public std::enable_shared_from_this<NcclHandle> {
     });
   }
 
-  // Destroys or aborts it, once. Both block even in non-blocking mode, so this waits only for `limit`, and
-  // not at all behind a call that is stuck.
-  void end(ncclResult_t (*how)(ncclComm_t), std::chrono::milliseconds limit) {
-    if (is_ending_.exchange(true)) return;
-    const std::future<ncclResult_t> ended = on_own_thread([this, how] {
+  // Starts to destroy or abort the communicator, once. Both block even in non-blocking mode, so they run on
+  // another thread. Returns nothing to wait for if that thread is behind a call that is stuck.
+  std::optional<std::future<ncclResult_t>> end(ncclResult_t (*how)(ncclComm_t)) {
+    if (is_ending_.exchange(true)) return std::nullopt;
+    std::future<ncclResult_t> ended = on_own_thread([this, how] {
       const std::scoped_lock lock(mutex_);
       return communicator_ != nullptr ? how(communicator_) : ncclSuccess;
     });
-    if (blocked_calls_ == 0) ended.wait_for(limit);
+    return blocked_calls_ == 0 ? std::optional(std::move(ended)) : std::nullopt;
   }
 
  private:

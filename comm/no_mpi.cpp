@@ -2,7 +2,7 @@
 
 namespace zrun {
 
-std::optional<std::string> obstacle_to_mpi() {
+std::optional<std::string> why_mpi_is_unavailable() {
   return "run zrun without a launcher, or build it with -DZRUN_WITH_MPI=ON";
 }
 

@@ -11,8 +11,8 @@ namespace {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_nccl_communicator(const std::shared_ptr<Communicator>& /*job*/,
-                                                     Device& /*gpu*/, std::chrono::milliseconds /*timeout*/,
+std::unique_ptr<Communicator> make_nccl_communicator(JobControl& /*job*/, Device& /*gpu*/,
+                                                     std::chrono::milliseconds /*timeout*/,
                                                      RanksAre /*kind*/) {
   refuse();
 }

@@ -26,7 +26,7 @@ struct Launcher {
   const char* rank_variable;
   const char* size_variable;
   const char* local_size_variable;
-  // Equal on all ranks of a job, and together different from those of any other.
+  // Their values are equal on all ranks of a job, and together identify the job.
   std::array<const char*, 2> identity_variables;
 };
 
@@ -53,7 +53,7 @@ std::optional<int> as_number(const std::string& text) {
   return number;
 }
 
-// The innermost: mpirun or torchrun may well run inside a Slurm step, and torchrun under mpirun.
+// Finds the innermost launcher: mpirun or torchrun may run inside a Slurm step, and torchrun under mpirun.
 const Launcher* find_launcher(const Environment& environment) {
   const auto has_started = [&](const Launcher& launcher) {
     return as_number(environment(launcher.rank_variable)) && as_number(environment(launcher.size_variable));
@@ -79,7 +79,7 @@ std::optional<int> read_setting(const Environment& environment, const char* vari
   return number;
 }
 
-// Of a list such as "rack[1-2]-gpu[08-11,14],spare", which stands for names that keep their leading zeros.
+// Takes a node list such as "rack[1-2]-gpu[08-11,14],spare". The names keep their leading zeros.
 std::string first_slurm_host(std::string_view list) {
   std::string host;
   bool in_brackets = false;
@@ -103,8 +103,8 @@ bool is_loopback(const std::string& address) {
   return address == "localhost" || address == "::1" || address.starts_with("127.");
 }
 
-// Spread by a hash, as two jobs on a host tend to have neighbouring numbers, and torchrun itself holds
-// MASTER_PORT. They lie below the ports that Linux and Kubernetes hand out.
+// The ports come from a hash, because two jobs on a host tend to have neighbouring ids, and torchrun itself
+// holds MASTER_PORT. They lie below the ports that Linux and Kubernetes assign.
 std::vector<uint16_t> ports_of(const std::string& identity) {
   constexpr int first_port = 20000;
   constexpr int port_count = 10000;
@@ -134,7 +134,7 @@ Placement find_placement(const Environment& environment) {
     }
   }
   if (launcher == nullptr) return {};
-  // What torchrun's children inherit of MPI belongs to torchrun.
+  // Any MPI variables that torchrun's children inherit describe torchrun, not them.
   return {.launcher = launcher->name,
           .rank = as_number(environment(launcher->rank_variable)).value_or(0),
           .ranks = as_number(environment(launcher->size_variable)).value_or(1),
@@ -167,7 +167,7 @@ Rendezvous read_overrides(const Environment& environment) {
     rendezvous.ports = {static_cast<uint16_t>(*port)};
   }
   if (const std::optional<int> seconds = read_setting(environment, "ZRUN_JOIN_TIMEOUT", INT_MAX)) {
-    rendezvous.patience = std::chrono::seconds(*seconds);
+    rendezvous.join_timeout = std::chrono::seconds(*seconds);
   }
   return rendezvous;
 }
@@ -176,9 +176,9 @@ Rendezvous plan_rendezvous(const Environment& environment) {
   const Launcher* launcher = find_launcher(environment);
   expect(launcher != nullptr, "a launcher");
   const Placement placement = find_placement(environment);
-  const auto refuse = [&](const std::string& way_out) {
+  const auto refuse = [&](const std::string& advice) {
     return InputError("{} started {} processes, but they cannot find each other; {}", placement.launcher,
-                      placement.ranks, way_out);
+                      placement.ranks, advice);
   };
   if (placement.rank < 0 || placement.rank >= placement.ranks) {
     throw refuse(fmt::format("{} must be from 0 to {}, not {}", launcher->rank_variable, placement.ranks - 1,
@@ -192,7 +192,7 @@ Rendezvous plan_rendezvous(const Environment& environment) {
   if (rendezvous.addresses.empty()) {
     rendezvous.addresses = {launcher == &srun ? first_slurm_host(environment("SLURM_STEP_NODELIST"))
                                               : environment("MASTER_ADDR")};
-    // Of several hosts, the first may well call itself localhost.
+    // In a job of several hosts, the first host may still call itself localhost.
     rendezvous.loopback_only = local_size.empty() && is_loopback(rendezvous.addresses.front());
   }
   rendezvous.loopback_only = rendezvous.loopback_only || as_number(local_size) == placement.ranks;
@@ -206,8 +206,8 @@ Rendezvous plan_rendezvous(const Environment& environment) {
   const auto [job, step] = launcher->identity_variables;
   const std::string identity = environment(job) + '\n' + environment(step);
   if (rendezvous.ports.empty()) {
-    // Two jobs without a name would mix their ranks.
-    if (identity == "\n") throw refuse("set ZRUN_MASTER_PORT to a free port, another for each job");
+    // Without an identity, two jobs would mix their ranks.
+    if (identity == "\n") throw refuse("set ZRUN_MASTER_PORT to a free port that no other job uses");
     rendezvous.ports = ports_of(identity);
   }
   rendezvous.token = sha256(identity + '\n' + environment("ZRUN_JOB_SECRET"));

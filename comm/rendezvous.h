@@ -21,12 +21,12 @@ struct Placement {
   int rank = 0;
   int ranks = 1;
   bool offers_mpi = false;
-  bool knows_ranks = true;  // If not, the launcher tells their number only to MPI.
+  bool knows_ranks = true;  // If false, the launcher tells the number of ranks only to MPI.
 };
 
 Placement find_placement(const Environment& environment);
 
-// What to say if a job of this many ranks leaves half of its Slurm allocation idle, or more.
+// Returns a warning if a job of this many ranks leaves at least half of its Slurm allocation idle.
 std::optional<std::string> describe_idle_allocation(const Environment& environment, int ranks);
 
 // How the ranks of a job find and recognise each other.
@@ -38,23 +38,22 @@ struct Rendezvous {
   std::vector<uint16_t> ports;
   bool loopback_only = false;
   std::string token;  // Never shown or sent.
-  // How long the ranks may take to join.
-  std::chrono::milliseconds patience = std::chrono::minutes(5);
+  std::chrono::milliseconds join_timeout = std::chrono::minutes(5);
 };
 
-// Only what the user has set: ZRUN_MASTER_ADDR, ZRUN_MASTER_PORT and ZRUN_JOIN_TIMEOUT.
+// Reads only the user's overrides: ZRUN_MASTER_ADDR, ZRUN_MASTER_PORT and ZRUN_JOIN_TIMEOUT.
 Rendezvous read_overrides(const Environment& environment);
 
-// For ranks that share nothing but their launcher's variables. Throws an InputError if those are too few.
+// Derives a rendezvous from the launcher's variables alone. Throws an InputError if they are insufficient.
 Rendezvous plan_rendezvous(const Environment& environment);
 
 // Equal for processes that reach each other over loopback. A host's name is not enough among containers.
 std::string network_identity();
 
-// Numeric, without loopback.
+// This host's numeric addresses, except loopback.
 std::vector<std::string> own_addresses();
 
-// Unpredictable, and made of hexadecimal digits.
+// Cryptographically random hexadecimal digits.
 std::string random_token();
 
 }  // namespace zrun

@@ -1,28 +1,31 @@
-#include "comm/thread_communicator.h"
-
 #include <condition_variable>
+#include <map>
 #include <mutex>
+#include <numeric>
+
+#include "comm/communicator.h"
 
 namespace zrun {
 namespace {
 
-// A place where each rank shows a value, and keeps it unchanged until all have looked.
+// A barrier at which each rank publishes a value, and keeps it unchanged until all ranks have read it.
 template <class Value>
-class Meeting {
+class ValueBarrier {
  public:
-  explicit Meeting(int ranks) : values_(ranks) {}
+  explicit ValueBarrier(int ranks) : values_(ranks) {}
 
-  // All ranks look or none does. None leaves while another looks, for it may then free what it has shown.
-  template <class Look>
-  void attend(int rank, const Value& value, const Look& look) {
-    show(rank, value);
+  // Either all ranks read or none does. No rank returns while another reads, because it may then free its
+  // value.
+  template <class Read>
+  void share(int rank, const Value& value, const Read& read) {
+    publish(rank, value);
     try {
-      look(values_);
+      read(values_);
     } catch (...) {
-      await_all_looks();
+      wait_for_readers();
       throw;
     }
-    await_all_looks();
+    wait_for_readers();
   }
 
   void cancel() {
@@ -39,7 +42,7 @@ class Meeting {
  private:
   static SystemError cancellation() { return SystemError("another rank failed"); }
 
-  void show(int rank, const Value& value) {
+  void publish(int rank, const Value& value) {
     std::unique_lock lock(mutex_);
     if (cancelled_) throw cancellation();
     values_[rank] = value;
@@ -48,13 +51,13 @@ class Meeting {
     if (arrivals_ < goal) throw cancellation();
   }
 
-  void await_all_looks() {
+  void wait_for_readers() {
     std::unique_lock lock(mutex_);
     const int64_t goal = arrive();
     changed_.wait(lock, [&] { return arrivals_ >= goal; });
   }
 
-  // Returns the count of arrivals at which everyone is here.
+  // Returns the arrival count at which all ranks have arrived.
   int64_t arrive() {
     const int64_t goal = round_up(++arrivals_, std::ssize(values_));
     if (arrivals_ == goal) changed_.notify_all();
@@ -68,10 +71,31 @@ class Meeting {
   bool cancelled_ = false;
 };
 
-struct Group {
-  explicit Group(int ranks) : tensors(ranks), messages(ranks) {}
-  Meeting<Tensor> tensors;
-  Meeting<std::string> messages;
+// The state that all ranks of a job share.
+class ThreadJob {
+ public:
+  explicit ThreadJob(int ranks) : messages_(ranks) {}
+
+  ValueBarrier<std::string>& messages() { return messages_; }
+
+  ValueBarrier<Tensor>& tensors(const std::vector<int>& members) {
+    const std::scoped_lock lock(mutex_);
+    ValueBarrier<Tensor>& barrier =
+        tensors_.try_emplace(members, static_cast<int>(members.size())).first->second;
+    if (messages_.failure()) barrier.cancel();
+    return barrier;
+  }
+
+  void cancel() {
+    const std::scoped_lock lock(mutex_);
+    for (auto& [members, barrier] : tensors_) barrier.cancel();
+    messages_.cancel();
+  }
+
+ private:
+  ValueBarrier<std::string> messages_;
+  std::mutex mutex_;
+  std::map<std::vector<int>, ValueBarrier<Tensor>> tensors_;  // By group.
 };
 
 void copy_bytes(const Tensor& from, const Tensor& to) {
@@ -91,17 +115,21 @@ void add_parts(const std::vector<Tensor>& wholes, Range part, const Tensor& sum)
   }
 }
 
-class ThreadCommunicator final : public Communicator {
+// `Base` is Collectives for a sub-group, and Communicator for the whole job.
+template <class Base>
+class ThreadCollectives : public Base {
  public:
-  ThreadCommunicator(std::shared_ptr<Group> group, int rank, int ranks)
-      : group_(std::move(group)), rank_(rank), ranks_(ranks) {}
+  ThreadCollectives(const std::shared_ptr<ThreadJob>& job, const std::vector<int>& members, int job_rank)
+      : barrier_(job, &job->tensors(members)),
+        rank_(rank_in_group(members, job_rank)),
+        ranks_(static_cast<int>(members.size())) {}
 
   int rank() const override { return rank_; }
   int ranks() const override { return ranks_; }
 
   void all_reduce(Stream& stream, const Tensor& values) override {
     const Range part{values.elements() * rank_ / ranks_, values.elements() * (rank_ + 1) / ranks_};
-    meet(stream, values, [=](const std::vector<Tensor>& all) {
+    share(stream, values, [=](const std::vector<Tensor>& all) {
       add_parts(all, part, values.slice(part));
       for (const Tensor& other : all) copy_bytes(values.slice(part), other.slice(part));
     });
@@ -109,12 +137,12 @@ class ThreadCommunicator final : public Communicator {
 
   void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& shard) override {
     const Range part = Range{0, shard.elements()}.shifted(shard.elements() * rank_);
-    meet(stream, whole, [=](const std::vector<Tensor>& all) { add_parts(all, part, shard); });
+    share(stream, whole, [=](const std::vector<Tensor>& all) { add_parts(all, part, shard); });
   }
 
   void all_gather(Stream& stream, const Tensor& shard, const Tensor& whole) override {
     const Tensor parts = whole.shaped(ranks_, shard.elements());
-    meet(stream, shard, [=](const std::vector<Tensor>& all) {
+    share(stream, shard, [=](const std::vector<Tensor>& all) {
       for (int64_t owner = 0; owner < parts.rows; ++owner) {
         copy_bytes(all[owner], parts.row_range({owner, owner + 1}));
       }
@@ -122,7 +150,7 @@ class ThreadCommunicator final : public Communicator {
   }
 
   void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
-    meet(stream, outgoing, [incoming, rank = rank_](const std::vector<Tensor>& all) {
+    share(stream, outgoing, [incoming, rank = rank_](const std::vector<Tensor>& all) {
       for (int64_t sender = 0; sender < incoming.rows; ++sender) {
         if (sender == rank) continue;
         copy_bytes(all[sender].row_range({rank, rank + 1}), incoming.row_range({sender, sender + 1}));
@@ -130,38 +158,49 @@ class ThreadCommunicator final : public Communicator {
     });
   }
 
+ private:
+  template <class Read>
+  void share(Stream& stream, const Tensor& own, const Read& read) {
+    stream.call([barrier = barrier_, rank = rank_, own, read] { barrier->share(rank, own, read); });
+  }
+
+  std::shared_ptr<ValueBarrier<Tensor>> barrier_;
+  int rank_;
+  int ranks_;
+};
+
+class ThreadCommunicator final : public ThreadCollectives<Communicator> {
+ public:
+  ThreadCommunicator(const std::shared_ptr<ThreadJob>& job, const std::vector<int>& all_ranks, int rank)
+      : ThreadCollectives(job, all_ranks, rank), job_(job) {}
+
   std::vector<std::string> exchange(const std::string& message) override {
     std::vector<std::string> messages;
-    group_->messages.attend(rank_, message, [&](const std::vector<std::string>& all) { messages = all; });
+    job_->messages().share(rank(), message, [&](const std::vector<std::string>& all) { messages = all; });
     return messages;
   }
 
-  void abort(int /*exit_status*/) override {
-    group_->tensors.cancel();
-    group_->messages.cancel();
-  }
+  void abort(int /*exit_status*/) override { job_->cancel(); }
+  std::exception_ptr failure() const override { return job_->messages().failure(); }
 
-  std::exception_ptr failure() const override { return group_->messages.failure(); }
+  std::unique_ptr<Collectives> make_group(const std::vector<int>& members) override {
+    return std::make_unique<ThreadCollectives<Collectives>>(job_, members, rank());
+  }
 
  private:
-  template <class Look>
-  void meet(Stream& stream, const Tensor& shown, const Look& look) {
-    stream.call([group = group_, rank = rank_, shown, look] { group->tensors.attend(rank, shown, look); });
-  }
-
-  std::shared_ptr<Group> group_;
-  int rank_;
-  int ranks_;
+  std::shared_ptr<ThreadJob> job_;
 };
 
 }  // namespace
 
 std::vector<std::unique_ptr<Communicator>> make_thread_communicators(int ranks) {
-  const auto group = std::make_shared<Group>(ranks);
+  const auto job = std::make_shared<ThreadJob>(ranks);
+  std::vector<int> all_ranks(ranks);
+  std::iota(all_ranks.begin(), all_ranks.end(), 0);
   std::vector<std::unique_ptr<Communicator>> communicators;
   communicators.reserve(ranks);
-  for (int rank = 0; rank < ranks; ++rank) {
-    communicators.push_back(std::make_unique<ThreadCommunicator>(group, rank, ranks));
+  for (const int rank : all_ranks) {
+    communicators.push_back(std::make_unique<ThreadCommunicator>(job, all_ranks, rank));
   }
   return communicators;
 }

@@ -1,172 +1,241 @@
 #include "comm/watched_job.h"
 
+#include <cstdio>
+#include <cstdlib>
+#include <map>
 #include <thread>
+
+#include "comm/call_ledger.h"
 
 namespace zrun {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto longest_wait_for_verdict = 5s;
+// After a failure, the process exits this soon even if its stack has not unwound.
+constexpr auto unwind_timeout = 1s;
+// A launcher kills ranks one by one. The delay keeps the last rank from reporting the first as lost.
+constexpr auto report_delay = 30ms;
+// Once one rank exits, mpirun soon kills the rest, so the other ranks give the reporter time to print.
+constexpr auto wait_for_reporter = 400ms;
+constexpr auto mismatch_details_timeout = 5s;
 
-// The calls that this rank has made, through any communicator of its job.
-class CallTrail {
+uint64_t add_to_digest(uint64_t digest, int64_t value) {
+  constexpr uint64_t fnv_prime = 0x100000001b3;
+  return (digest ^ static_cast<uint64_t>(value)) * fnv_prime;
+}
+
+// Reports each collective to `job`, and forwards it to `inner`. `Base` is Collectives or Communicator.
+template <class Base>
+class RecordedCollectives : public Base {
  public:
-  explicit CallTrail(std::shared_ptr<ControlPlane> plane) : plane_(std::move(plane)) {}
-
-  ControlPlane* plane() const { return plane_.get(); }
-  uint64_t digest() const { return digest_; }
-
-  void add(const Call& call) {
-    for (const int64_t field : {static_cast<int64_t>(call.kind), call.bytes, call.senders}) {
-      constexpr uint64_t fnv_prime = 0x100000001b3;
-      digest_ = (digest_ ^ static_cast<uint64_t>(field)) * fnv_prime;
-    }
-    if (plane_) plane_->note(call);
-  }
-
- private:
-  std::shared_ptr<ControlPlane> plane_;
-  uint64_t digest_ = 0;
-};
-
-// Adds the collectives of streams to a trail, and forwards everything.
-class Traced : public Communicator {
- public:
-  Traced(std::shared_ptr<CallTrail> trail, std::shared_ptr<Communicator> inner)
-      : trail_(std::move(trail)), inner_(std::move(inner)) {}
+  RecordedCollectives(JobControl& job, std::shared_ptr<Collectives> inner, uint64_t group)
+      : job_(job), inner_(std::move(inner)), group_(group) {}
 
   int rank() const override { return inner_->rank(); }
   int ranks() const override { return inner_->ranks(); }
 
   void all_reduce(Stream& stream, const Tensor& values) override {
-    trail_->add({Call::Kind::all_reduce, values.bytes()});
+    report(Call::Kind::all_reduce, values.bytes());
     inner_->all_reduce(stream, values);
   }
 
   void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& shard) override {
-    trail_->add({Call::Kind::reduce_scatter, shard.bytes()});
+    report(Call::Kind::reduce_scatter, shard.bytes());
     inner_->reduce_scatter(stream, whole, shard);
   }
 
   void all_gather(Stream& stream, const Tensor& shard, const Tensor& whole) override {
-    trail_->add({Call::Kind::all_gather, shard.bytes()});
+    report(Call::Kind::all_gather, shard.bytes());
     inner_->all_gather(stream, shard, whole);
   }
 
   void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
-    trail_->add({Call::Kind::all_to_all, incoming.columns * element_bytes(incoming.type), incoming.rows});
+    report(Call::Kind::all_to_all, incoming.columns * element_bytes(incoming.type), incoming.rows);
     inner_->all_to_all(stream, outgoing, incoming);
   }
 
-  std::vector<std::string> exchange(const std::string& message) override { return inner_->exchange(message); }
-  void abort(int exit_status) override { inner_->abort(exit_status); }
-  std::exception_ptr failure() const override { return inner_->failure(); }
-  void set_patience(const Patience& patience) override { inner_->set_patience(patience); }
-  void begin_step(int64_t step) override { inner_->begin_step(step); }
-
-  const std::shared_ptr<CallTrail>& trail() const { return trail_; }
-  Communicator& inner() const { return *inner_; }
-
  private:
-  std::shared_ptr<CallTrail> trail_;  // Ends last, so that the end of MPI is watched too.
-  std::shared_ptr<Communicator> inner_;
+  void report(Call::Kind kind, int64_t bytes, int64_t senders = 0) {
+    job_.record({.kind = kind, .bytes = bytes, .senders = senders, .group = group_});
+  }
+
+  JobControl& job_;
+  std::shared_ptr<Collectives> inner_;
+  uint64_t group_;
 };
 
-class WatchedJob final : public Traced {
+// Takes its job control from `job`, and its collectives from `inner`.
+class RecordedCommunicator final : public RecordedCollectives<Communicator> {
  public:
-  WatchedJob(std::shared_ptr<Communicator> job, std::shared_ptr<ControlPlane> plane,
-             std::shared_ptr<Alarm> alarm)
-      : Traced(std::make_shared<CallTrail>(std::move(plane)), std::move(job)), alarm_(std::move(alarm)) {}
+  RecordedCommunicator(JobControl& job, const std::shared_ptr<Communicator>& inner)
+      : RecordedCollectives(job, inner, Call::whole_job), job_(job), inner_(*inner) {}
 
-  // Launchers kill all ranks once one has failed, so none leaves before rank 0 has printed its last word.
-  ~WatchedJob() override {
-    try {
-      meet(Call::Kind::end, "");
-    } catch (const std::exception&) {
-      alarm_->exit_if_raised();
+  std::vector<std::string> exchange(const std::string& message) override { return job_.exchange(message); }
+  void abort(int exit_status) override { job_.abort(exit_status); }
+  std::exception_ptr failure() const override { return job_.failure(); }
+  void set_timeouts(const Timeouts& timeouts) override { job_.set_timeouts(timeouts); }
+  void begin_step(int64_t step) override { job_.begin_step(step); }
+  void record(const Call& call) override { job_.record(call); }
+  Communicator* cpu_communicator() override { return job_.cpu_communicator(); }
+
+  std::unique_ptr<Collectives> make_group(const std::vector<int>& members) override {
+    uint64_t group = UINT64_MAX;
+    for (const int member : members) group = add_to_digest(group, member);
+    job_.record({.group = group});  // So that a member which never uses the group is compared too.
+    return std::make_unique<RecordedCollectives<Collectives>>(job_, inner_.make_group(members), group);
+  }
+
+ private:
+  JobControl& job_;
+  Communicator& inner_;
+};
+
+class WatchedJob final : public JobControl {
+ public:
+  WatchedJob(std::shared_ptr<JobControl> job, std::shared_ptr<JobControl> plane,
+             std::shared_ptr<FailureLatch> latch)
+      : plane_(std::move(plane)), job_(std::move(job)), latch_(std::move(latch)) {
+    if (Communicator* cpu = job_->cpu_communicator()) {
+      cpu_.emplace(*this, std::shared_ptr<Communicator>(job_, cpu));
     }
   }
 
+  // Launchers kill all ranks once one has failed, so no rank exits before rank 0 has printed its error.
+  ~WatchedJob() override {
+    try {
+      checked_exchange(Call::Kind::end, "");
+    } catch (const std::exception&) {
+      latch_->exit_if_raised();
+    }
+  }
+
+  int rank() const override { return job_->rank(); }
+  int ranks() const override { return job_->ranks(); }
+  Communicator* cpu_communicator() override { return cpu_ ? &*cpu_ : nullptr; }
+
   std::vector<std::string> exchange(const std::string& message) override {
-    return meet(Call::Kind::exchange, message);
+    return checked_exchange(Call::Kind::exchange, message);
   }
 
   void abort(int exit_status) override {
-    if (plane() != nullptr) plane()->abort(exit_status);
-    alarm_->exit_if_raised();
-    // MPI would end this process, unless it finds that the job has failed already.
-    if (!alarm_->options().may_exit) {
-      alarm_->raise({SystemError("rank {} has aborted the job", rank()), JobFailure::already_reported});
+    if (plane_) plane_->abort(exit_status);
+    latch_->exit_if_raised();
+    // MPI's abort would end this process, unless it finds that the job has already failed.
+    if (!latch_->options().may_exit) {
+      latch_->raise({SystemError("rank {} has aborted the job", rank()), JobFailure::already_reported});
     }
-    inner().abort(exit_status);
+    job_->abort(exit_status);
   }
 
   std::exception_ptr failure() const override {
-    const std::exception_ptr raised = alarm_->failure();
-    return raised ? raised : inner().failure();
+    const std::exception_ptr raised = latch_->failure();
+    return raised ? raised : job_->failure();
   }
 
-  void set_patience(const Patience& patience) override {
-    if (plane() != nullptr) plane()->set_patience(patience);
-    inner().set_patience(patience);
+  void set_timeouts(const Timeouts& timeouts) override {
+    if (plane_) plane_->set_timeouts(timeouts);
+    job_->set_timeouts(timeouts);
   }
 
   void begin_step(int64_t step) override {
-    if (plane() != nullptr) plane()->begin_step(step);
-    inner().begin_step(step);
+    if (plane_) plane_->begin_step(step);
+    job_->begin_step(step);
+  }
+
+  void record(const Call& call) override {
+    uint64_t& digest = digests_[call.group];
+    for (const int64_t field : {static_cast<int64_t>(call.kind), call.bytes, call.senders}) {
+      digest = add_to_digest(digest, field);
+    }
+    // The control plane compares only the calls that all ranks make.
+    if (plane_ && call.group == Call::whole_job) plane_->record(call);
   }
 
  private:
-  ControlPlane* plane() const { return trail()->plane(); }
-
-  // The control plane compares calls a moment late. The digest keeps what they computed from being saved in
-  // that moment, because every save is confirmed by an exchange.
-  std::vector<std::string> meet(Call::Kind kind, const std::string& message) {
-    if (const std::exception_ptr raised = alarm_->failure()) std::rethrow_exception(raised);
-    trail()->add({kind});
-    const std::string digest = fmt::format("{:016x}", trail()->digest());
-    std::vector<std::string> messages = inner().exchange(digest + message);
-    const std::string first_digest = messages.front().substr(0, digest.size());
+  // The control plane compares calls with a short delay. Every save is confirmed by an exchange, so comparing
+  // digests here keeps a wrong result from being saved during that delay.
+  std::vector<std::string> checked_exchange(Call::Kind kind, const std::string& message) {
+    constexpr size_t digits = 16;
+    if (const std::exception_ptr raised = latch_->failure()) std::rethrow_exception(raised);
+    record({kind});
+    std::string header;
+    for (const auto& [group, digest] : digests_) header += fmt::format("{:016x}{:016x}", group, digest);
+    std::vector<std::string> messages = job_->exchange(header + '\n' + message);
+    std::map<std::string, std::pair<int, std::string>> first_member_and_digest;  // By group.
     for (int sender = 0; sender < ranks(); ++sender) {
-      if (!messages[sender].starts_with(first_digest)) throw_disagreement(sender);
-      messages[sender].erase(0, digest.size());
+      std::string& received = messages[sender];
+      const size_t header_size = std::min(received.find('\n'), received.size());
+      for (size_t at = 0; at + digits < header_size; at += 2 * digits) {
+        const std::string digest = received.substr(at + digits, digits);
+        const auto& first =
+            first_member_and_digest.try_emplace(received.substr(at, digits), sender, digest).first->second;
+        if (first.second != digest) throw_mismatch(first.first, sender, at == 0);
+      }
+      received.erase(0, header_size + 1);
     }
     return messages;
   }
 
-  // Only the control plane knows which calls differ.
-  [[noreturn]] void throw_disagreement(int other) {
-    const auto deadline = std::chrono::steady_clock::now() + longest_wait_for_verdict;
-    while (plane() != nullptr && !alarm_->failure() && std::chrono::steady_clock::now() < deadline) {
+  // For a call of the whole job, the control plane soon raises a better error, which names the two calls.
+  [[noreturn]] void throw_mismatch(int one, int other, bool is_whole_job) {
+    const auto deadline = std::chrono::steady_clock::now() + mismatch_details_timeout;
+    while (plane_ && is_whole_job && !latch_->failure() && std::chrono::steady_clock::now() < deadline) {
       std::this_thread::sleep_for(10ms);
     }
-    alarm_->raise(
-        {SystemError("ranks 0 and {} have called different collectives; {}", other, way_out_of_disagreement),
+    latch_->raise(
+        {SystemError("ranks {} and {} have called different collectives; {}", one, other, mismatch_advice),
          0});
-    std::rethrow_exception(alarm_->failure());
+    std::rethrow_exception(latch_->failure());
   }
 
-  std::shared_ptr<Alarm> alarm_;
+  std::shared_ptr<JobControl> plane_;  // Destroyed last, so that it also watches MPI's shutdown.
+  std::shared_ptr<JobControl> job_;
+  std::shared_ptr<FailureLatch> latch_;
+  std::map<uint64_t, uint64_t> digests_;  // Of this rank's calls so far, by group. The whole job sorts first.
+  std::optional<RecordedCommunicator> cpu_;
 };
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_watched_job(std::shared_ptr<Communicator> job,
-                                               std::shared_ptr<ControlPlane> plane,
-                                               std::shared_ptr<Alarm> alarm) {
-  return std::make_unique<WatchedJob>(std::move(job), std::move(plane), std::move(alarm));
+void FailureLatch::raise(const JobFailure& failure) {
+  const std::scoped_lock lock(raising_);
+  if (exit_status_ != 0) return;
+  const int status = static_cast<int>(failure.status());
+  // Set first, so that MPI calls stop: Open MPI ends a process in which it finds a broken TCP connection.
+  failure_ = std::make_exception_ptr(failure);
+  exit_status_ = status;
+  // Started before the report, which can block too.
+  if (options_.may_exit) {
+    std::thread([status] {
+      std::this_thread::sleep_for(unwind_timeout);
+      std::_Exit(status);
+    }).detach();
+  }
+  if (failure.reporter() == rank_ && options_.report) {
+    std::this_thread::sleep_for(report_delay);
+    options_.report(failure);
+  } else if (options_.may_exit && failure.reporter() != JobFailure::already_reported) {
+    std::this_thread::sleep_for(wait_for_reporter);
+  }
 }
 
-std::unique_ptr<Communicator> watch_with(Communicator& job, std::unique_ptr<Communicator> collectives) {
-  const auto* watched = dynamic_cast<const WatchedJob*>(&job);
-  if (watched == nullptr) return collectives;
-  return std::make_unique<Traced>(watched->trail(), std::move(collectives));
+void FailureLatch::exit_if_raised() const {
+  const std::scoped_lock lock(raising_);
+  if (!options_.may_exit || exit_status_ == 0) return;
+  std::fflush(stdout);
+  std::_Exit(exit_status_);
 }
 
-bool moves_tensors(const Communicator& job) {
-  const auto* watched = dynamic_cast<const WatchedJob*>(&job);
-  return dynamic_cast<const ControlPlane*>(watched != nullptr ? &watched->inner() : &job) == nullptr;
+std::unique_ptr<JobControl> make_watched_job(std::shared_ptr<JobControl> job,
+                                             std::shared_ptr<JobControl> plane,
+                                             std::shared_ptr<FailureLatch> latch) {
+  return std::make_unique<WatchedJob>(std::move(job), std::move(plane), std::move(latch));
+}
+
+std::unique_ptr<Communicator> record_calls(std::unique_ptr<Communicator> communicator) {
+  const std::shared_ptr<Communicator> shared = std::move(communicator);
+  return std::make_unique<RecordedCommunicator>(*shared, shared);
 }
 
 }  // namespace zrun

@@ -5,8 +5,8 @@
 namespace zrun::python {
 namespace {
 
-// A DLPack capsule of the tensor's bytes, which owns nothing.
-nb::object lend_bytes(const Tensor& tensor) {
+// A non-owning DLPack capsule of the tensor's bytes.
+nb::object as_dlpack(const Tensor& tensor) {
   return nb::ndarray<uint8_t, nb::device::cpu>(tensor.data, {static_cast<size_t>(tensor.bytes())})
       .cast(nb::rv_policy::reference);
 }
@@ -27,12 +27,12 @@ class HostedCommunicator final : public Communicator {
   int ranks() const override { return ranks_; }
 
   void all_reduce(Stream& stream, const Tensor& values) override {
-    give(stream, [this, values] { peers_.attr("all_reduce")(lend_bytes(values)); });
+    enqueue_python(stream, [this, values] { peers_.attr("all_reduce")(as_dlpack(values)); });
   }
 
   void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& shard) override {
-    give(stream, [this, parts = whole.shaped(ranks_, shard.elements()), shard] {
-      peers_.attr("reduce_scatter")(lend_bytes(parts), lend_bytes(shard));
+    enqueue_python(stream, [this, parts = whole.shaped(ranks_, shard.elements()), shard] {
+      peers_.attr("reduce_scatter")(as_dlpack(parts), as_dlpack(shard));
     });
   }
 
@@ -47,13 +47,13 @@ class HostedCommunicator final : public Communicator {
   }
 
   void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
-    give(stream, [this, outgoing, incoming] {
+    enqueue_python(stream, [this, outgoing, incoming] {
       const nb::dict sends;
       const nb::dict receives;
       for (int peer = 0; peer < ranks_; ++peer) {
         if (peer == rank_) continue;
-        if (rank_ < incoming.rows) sends[nb::int_(peer)] = lend_bytes(outgoing.row_range({peer, peer + 1}));
-        if (peer < incoming.rows) receives[nb::int_(peer)] = lend_bytes(incoming.row_range({peer, peer + 1}));
+        if (rank_ < incoming.rows) sends[nb::int_(peer)] = as_dlpack(outgoing.row_range({peer, peer + 1}));
+        if (peer < incoming.rows) receives[nb::int_(peer)] = as_dlpack(incoming.row_range({peer, peer + 1}));
       }
       peers_.attr("transfer")(sends, receives);
     });
@@ -61,7 +61,7 @@ class HostedCommunicator final : public Communicator {
 
   std::vector<std::string> exchange(const std::string& message) override {
     std::vector<std::string> messages;
-    in_python([&] {
+    with_gil([&] {
       for (const nb::handle other : peers_.attr("exchange")(as_python_bytes(message))) {
         messages.push_back(text_of(nb::borrow<nb::bytes>(other)));
       }
@@ -69,16 +69,21 @@ class HostedCommunicator final : public Communicator {
     return messages;
   }
 
-  // The other ranks learn of it when this process ends, and their launcher with them.
+  // The other ranks and the launcher learn of the failure when this process exits.
   void abort(int /*exit_status*/) override {}
 
+  std::unique_ptr<Collectives> make_group(const std::vector<int>& /*members*/) override {
+    throw InputError(
+        "ranks that communicate through torch.distributed cannot form sub-groups; start them with mpirun");
+  }
+
  private:
-  static void in_python(const std::function<void()>& work) {
+  static void with_gil(const std::function<void()>& work) {
     const nb::gil_scoped_acquire locked;
     try {
       work();
     } catch (const nb::python_error& error) {
-      // Ctrl-C and the package's own errors stay as they are.
+      // Ctrl-C and the package's own errors pass through unchanged.
       const nb::object own = nb::module_::import_("zrun._reporting").attr("Error");
       if (!error.matches(PyExc_Exception) || error.matches(own)) throw;
       throw SystemError("torch.distributed failed: {}; if another rank has failed, its own message says why",
@@ -86,8 +91,8 @@ class HostedCommunicator final : public Communicator {
     }
   }
 
-  static void give(Stream& stream, std::function<void()> work) {
-    stream.call([work = std::move(work)] { in_python(work); });
+  static void enqueue_python(Stream& stream, std::function<void()> work) {
+    stream.call([work = std::move(work)] { with_gil(work); });
   }
 
   nb::object peers_;

@@ -5,8 +5,8 @@
 
 namespace zrun::python {
 
-// Collectives of CPU tensors that a Python object carries out: a zrun._peers.TorchPeers. Its methods are
-// called on the stream's thread, but for `exchange`.
+// Collectives of CPU tensors, executed by a Python object, a zrun._peers.TorchPeers. Its methods are called
+// on the stream's thread, except `exchange`.
 std::unique_ptr<Communicator> make_hosted_communicator(nb::object peers);
 
 }  // namespace zrun::python

@@ -1,6 +1,6 @@
-// Rank 0 and two others, joined by lines in memory. The input is a script that lets them talk, adds bytes of
-// its own to any line, cuts lines, calls collectives and moves time on, so it reaches the reader of control
-// messages both as a stranger and as a rank that holds the secret.
+// Rank 0 and two other ranks, connected in memory. The input is a script that delivers their frames, injects
+// bytes, cuts connections, calls collectives and advances time. So it reaches the parser of control messages
+// both as an unauthenticated peer and as a rank that holds the secret.
 
 #include <fuzzer/FuzzedDataProvider.h>
 
@@ -16,9 +16,9 @@ using std::chrono::milliseconds;
 
 constexpr int ranks = 3;
 
-// Ends 2n and 2n + 1 belong together, and an end's number is its Line.
+// Ends 2n and 2n + 1 form one connection, and an end's index is its ConnectionId.
 struct End {
-  Switchboard::Client* client = nullptr;  // Null for a stranger's, and once it has ended.
+  FrameServer::Handler* handler = nullptr;  // Null for a stranger's, and once it has ended.
   FrameReader inbox;
   milliseconds last_heard{};
 };
@@ -26,40 +26,40 @@ struct End {
 class Network {
  public:
   milliseconds now() const { return now_; }
-  Line lines() const { return std::ssize(ends_); }
-  End& end(Line line) { return ends_[line]; }
-  void add(Switchboard::Client& client) { clients_.push_back(&client); }
+  ConnectionId connections() const { return std::ssize(ends_); }
+  End& end(ConnectionId id) { return ends_[id]; }
+  void add(FrameServer::Handler& handler) { handlers_.push_back(&handler); }
   void later(std::function<void()> work) { events_.push_back(std::move(work)); }
 
-  Line dial(Switchboard::Client* caller) {
-    const Line line = lines();
+  ConnectionId connect(FrameServer::Handler* caller) {
+    const ConnectionId id = connections();
     ends_.push_back({caller, {}, now_});
-    ends_.push_back({clients_.front(), {}, now_});
-    later([this, line] {
-      if (Switchboard::Client* hub = end(line + 1).client) hub->on_accepted(line + 1);
+    ends_.push_back({handlers_.front(), {}, now_});
+    later([this, id] {
+      if (FrameServer::Handler* coordinator = end(id + 1).handler) coordinator->on_accepted(id + 1);
     });
-    return line;
+    return id;
   }
 
-  void deliver(Line line, const std::string& bytes) {
-    End& to = end(line);
+  void deliver(ConnectionId id, const std::string& bytes) {
+    End& to = end(id);
     to.last_heard = now_;
     to.inbox.append(bytes);
-    while (to.client != nullptr) {
+    while (to.handler != nullptr) {
       const std::optional<std::string> frame = to.inbox.next();
       if (!frame) break;
-      to.client->on_frame(line, *frame);
+      to.handler->on_frame(id, *frame);
     }
-    if (to.inbox.is_refused()) cut(line);
+    if (to.inbox.is_refused()) cut(id);
   }
 
-  void cut(Line line) {
-    if (Switchboard::Client* client = std::exchange(end(line).client, nullptr)) client->on_ended(line, "cut");
+  void cut(ConnectionId id) {
+    if (FrameServer::Handler* handler = std::exchange(end(id).handler, nullptr)) handler->on_ended(id, "cut");
   }
 
   void tick(milliseconds passed) {
     now_ += passed;
-    for (Switchboard::Client* client : clients_) client->on_tick(now_);
+    for (FrameServer::Handler* handler : handlers_) handler->on_tick(now_);
   }
 
   void run(int most_events) {
@@ -71,7 +71,7 @@ class Network {
   }
 
  private:
-  std::vector<Switchboard::Client*> clients_;
+  std::vector<FrameServer::Handler*> handlers_;
   std::deque<End> ends_;
   std::deque<std::function<void()>> events_;
   milliseconds now_{};
@@ -82,25 +82,29 @@ std::string framed(const std::string& frame) {
   return std::string(reinterpret_cast<const char*>(&size), sizeof(size)) + frame;
 }
 
-class MemorySwitchboard final : public Switchboard {
+class MemoryFrameServer final : public FrameServer {
  public:
-  MemorySwitchboard(Network& network, Client& client) : network_(network), client_(client) {
-    network.add(client);
+  MemoryFrameServer(Network& network, Handler& handler) : network_(network), handler_(handler) {
+    network.add(handler);
   }
 
   uint16_t listen(bool /*loopback_only*/, std::span<const uint16_t> ports) override { return ports.front(); }
   void stop_listening() override {}
-  Line dial(const std::string& /*host*/, uint16_t /*port*/) override { return network_.dial(&client_); }
-  void trust(Line line) override { network_.end(line).inbox.trust(); }
-  milliseconds silence(Line line) const override { return network_.now() - network_.end(line).last_heard; }
-
-  void send(Line line, const std::shared_ptr<const std::string>& frame) override {
-    network_.later([this, line, frame] { network_.deliver(line ^ 1, framed(*frame)); });
+  ConnectionId connect(const std::string& /*host*/, uint16_t /*port*/) override {
+    return network_.connect(&handler_);
+  }
+  void trust(ConnectionId id) override { network_.end(id).inbox.trust(); }
+  milliseconds silence(ConnectionId id) const override {
+    return network_.now() - network_.end(id).last_heard;
   }
 
-  void hang_up(Line line) override {
-    network_.end(line).client = nullptr;
-    network_.later([this, line] { network_.cut(line ^ 1); });
+  void send(ConnectionId id, const std::shared_ptr<const std::string>& frame) override {
+    network_.later([this, id, frame] { network_.deliver(id ^ 1, framed(*frame)); });
+  }
+
+  void close(ConnectionId id) override {
+    network_.end(id).handler = nullptr;
+    network_.later([this, id] { network_.cut(id ^ 1); });
   }
 
   void post(std::function<void()> work) override { network_.later(std::move(work)); }
@@ -109,22 +113,22 @@ class MemorySwitchboard final : public Switchboard {
 
  private:
   Network& network_;
-  Client& client_;
+  Handler& handler_;
 };
 
 enum class Action { run, tick, call, stranger, bytes, frame, cut, count };
 
 void play(FuzzedDataProvider& script, Network& network, std::span<std::unique_ptr<control::Node>> nodes) {
-  const auto line = script.ConsumeIntegralInRange<Line>(0, network.lines() - 1);
+  const auto id = script.ConsumeIntegralInRange<ConnectionId>(0, network.connections() - 1);
   switch (static_cast<Action>(script.ConsumeIntegralInRange(0, static_cast<int>(Action::count) - 1))) {
     case Action::run: return network.run(script.ConsumeIntegral<uint8_t>());
     case Action::tick: return network.tick(script.ConsumeIntegral<uint8_t>() * 50ms);
     case Action::call:
-      return nodes[line % ranks]->note({Call::Kind::all_reduce, script.ConsumeIntegralInRange(0, 1)});
-    case Action::stranger: network.dial(nullptr); return;
-    case Action::bytes: return network.deliver(line, script.ConsumeRandomLengthString());
-    case Action::frame: return network.deliver(line, framed(script.ConsumeRandomLengthString()));
-    default: return network.cut(line);
+      return nodes[id % ranks]->record({Call::Kind::all_reduce, script.ConsumeIntegralInRange(0, 1)});
+    case Action::stranger: network.connect(nullptr); return;
+    case Action::bytes: return network.deliver(id, script.ConsumeRandomLengthString());
+    case Action::frame: return network.deliver(id, framed(script.ConsumeRandomLengthString()));
+    default: return network.cut(id);
   }
 }
 
@@ -143,14 +147,14 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       const int status = static_cast<int>(failure.status());
       expect(++failures[rank] == 1 && status > 0 && status < 256, "one failure, with a failure's status");
     };
-    nodes[rank] = control::make_node(
+    nodes[rank] = (rank == 0 ? control::make_coordinator : control::make_member)(
         {rank, ranks, {"hub"}, {1}, true, "secret", 30s}, {.on_failure = on_failure},
-        [&](Switchboard::Client& client) { return std::make_unique<MemorySwitchboard>(network, client); });
+        [&](FrameServer::Handler& handler) { return std::make_unique<MemoryFrameServer>(network, handler); });
   }
   network.tick(0ms);
   network.run(script.ConsumeIntegral<uint8_t>());
   while (script.remaining_bytes() > 0) play(script, network, nodes);
   // Or each would wait to hear the others leave.
-  for (Line line = 0; line < network.lines(); ++line) network.cut(line);
+  for (ConnectionId id = 0; id < network.connections(); ++id) network.cut(id);
   return 0;
 }

@@ -2,7 +2,7 @@
 
 #include <future>
 
-#include "comm/thread_communicator.h"
+#include "comm/communicator.h"
 
 namespace zrun::test {
 

@@ -7,21 +7,20 @@
 #include <fstream>
 #include <thread>
 
-#include "comm/frame_reader.h"
+#include "comm/call_ledger.h"
+#include "comm/communicator.h"
+#include "comm/frame_server.h"
 #include "comm/launcher.h"
-#include "comm/single_rank.h"
-#include "comm/switchboard.h"
 #include "core/descriptor.h"
 #include "core/host_name.h"
 #include "test/support/checks.h"
 #include "test/support/ranks.h"
-#include "test/support/workbench.h"
 
 namespace zrun::test {
 namespace {
 
 using namespace std::chrono_literals;
-using Planes = std::vector<std::unique_ptr<ControlPlane>>;
+using Planes = std::vector<std::unique_ptr<JobControl>>;
 using Texts = std::vector<std::string>;
 
 sockaddr_in loopback(uint16_t port) {
@@ -64,10 +63,11 @@ struct Listener {
 };
 
 // The network between one rank and rank 0.
-class Wire {
+class Proxy {
  public:
-  explicit Wire(uint16_t hub_port) : thread_([this, hub_port] { carry(hub_port); }) {}
-  ~Wire() { cut(); }
+  explicit Proxy(uint16_t coordinator_port)
+      : thread_([this, coordinator_port] { carry(coordinator_port); }) {}
+  ~Proxy() { cut(); }
 
   uint16_t port() const { return listener_.port; }
   void freeze() { frozen_ = true; }
@@ -80,9 +80,9 @@ class Wire {
   }
 
  private:
-  void carry(uint16_t hub_port) {
+  void carry(uint16_t coordinator_port) {
     const std::array ends{Descriptor(::accept(listener_.socket.get(), nullptr, nullptr)),
-                          connect_to(hub_port)};
+                          connect_to(coordinator_port)};
     while (!cut_) {
       for (const int from : {0, 1}) {
         pollfd readable{.fd = frozen_ ? -1 : ends[from].get(), .events = POLLIN};
@@ -105,8 +105,8 @@ class Wire {
 // Rank 0 starts at once, and the others when they are told to.
 class Launch {
  public:
-  explicit Launch(int ranks, std::chrono::milliseconds patience = 20s, std::vector<uint16_t> ports = {0})
-      : plan_{0, ranks, {"127.0.0.1"}, std::move(ports), true, "the job's token", patience} {
+  explicit Launch(int ranks, std::chrono::milliseconds join_timeout = 20s, std::vector<uint16_t> ports = {0})
+      : plan_{0, ranks, {"127.0.0.1"}, std::move(ports), true, "the job's token", join_timeout} {
     const auto listening = std::make_shared<std::promise<uint16_t>>();
     start(plan_, {.on_listening = [listening](uint16_t port) { listening->set_value(port); }});
     plan_.ports = {listening->get_future().get()};
@@ -125,23 +125,23 @@ class Launch {
     joining_.push_back(std::async(std::launch::async, [=] { return join_control_plane(plan, hooks); }));
   }
 
-  std::unique_ptr<ControlPlane> await(int rank) { return joining_.at(rank).get(); }
+  std::unique_ptr<JobControl> await(int rank) { return joining_.at(rank).get(); }
 
   // Starts those that are still missing.
   Planes finish(std::chrono::milliseconds peer_timeout = 60s) {
     while (std::ssize(joining_) < plan_.ranks) start(plan(static_cast<int>(joining_.size())));
     Planes planes;
     for (auto& future : joining_) planes.push_back(future.get());
-    for (const auto& plane : planes) plane->set_patience({peer_timeout});
+    for (const auto& plane : planes) plane->set_timeouts({peer_timeout});
     return planes;
   }
 
  private:
   Rendezvous plan_;
-  std::vector<std::future<std::unique_ptr<ControlPlane>>> joining_;
+  std::vector<std::future<std::unique_ptr<JobControl>>> joining_;
 };
 
-std::future<Texts> start_exchange(Communicator& plane, const std::string& message = "") {
+std::future<Texts> start_exchange(JobControl& plane, const std::string& message = "") {
   return std::async(std::launch::async, [&plane, message] { return plane.exchange(message); });
 }
 
@@ -196,13 +196,13 @@ TEST_CASE("an abort reaches every rank, with its origin and exit status", "[cont
 TEST_CASE("a rank that is cut off or frozen is named by all", "[control]") {
   const bool frozen = GENERATE(false, true);
   Launch launch(3);
-  Wire wire(launch.port());
-  launch.start(launch.plan(1, {wire.port()}));
+  Proxy proxy(launch.port());
+  launch.start(launch.plan(1, {proxy.port()}));
   const Planes planes = launch.finish(frozen ? 2s : 60s);
   if (frozen) {
-    wire.freeze();
+    proxy.freeze();
   } else {
-    CHECK_THAT(wire.cut(), ContainsSubstring(host_name()) && !ContainsSubstring(launch.plan(0).token));
+    CHECK_THAT(proxy.cut(), ContainsSubstring(host_name()) && !ContainsSubstring(launch.plan(0).token));
   }
   for (const auto& plane : planes) {
     const std::string message = failure_noticed_by(*plane).what();
@@ -213,26 +213,26 @@ TEST_CASE("a rank that is cut off or frozen is named by all", "[control]") {
   }
 }
 
-// Rank 0 sends a heartbeat and a failure, and then reports and exits without returning to its switchboard.
+// Rank 0 sends a heartbeat and a failure, and then reports and exits without returning to its frame server.
 TEST_CASE("frames leave while their sender is busy, and one that must wait for room arrives whole",
           "[control]") {
-  struct Sender final : Switchboard::Client {
-    void on_accepted(Line line) override {
-      board->trust(line);
-      for (const std::string& frame : frames) board->send(line, std::make_shared<const std::string>(frame));
+  struct Sender final : FrameServer::Handler {
+    void on_accepted(ConnectionId id) override {
+      server->trust(id);
+      for (const std::string& frame : frames) server->send(id, std::make_shared<const std::string>(frame));
       was_released = released.get_future().wait_for(20s) == std::future_status::ready;
     }
-    void on_frame(Line /*line*/, const std::string& /*frame*/) override {}
-    void on_ended(Line /*line*/, const std::string& /*cause*/) override {}
+    void on_frame(ConnectionId /*id*/, const std::string& /*frame*/) override {}
+    void on_ended(ConnectionId /*id*/, const std::string& /*cause*/) override {}
     void on_tick(std::chrono::milliseconds /*uptime*/) override {}
 
     Texts frames{"heartbeat", "failure", std::string(16 * mebi, 'a') + "z", ""};
     std::promise<void> released;
     std::atomic<bool> was_released = false;
-    std::unique_ptr<Switchboard> board = make_switchboard(*this);
+    std::unique_ptr<FrameServer> server = make_frame_server(*this);
   } sender;
-  const Descriptor socket = connect_to(sender.board->listen(true, std::array<uint16_t, 1>{}));
-  sender.board->start();
+  const Descriptor socket = connect_to(sender.server->listen(true, std::array<uint16_t, 1>{}));
+  sender.server->start();
 
   FrameReader reader;
   reader.trust();
@@ -247,16 +247,16 @@ TEST_CASE("frames leave while their sender is busy, and one that must wait for r
 
 TEST_CASE("a lost rank is named with its step and last collective", "[control]") {
   Launch launch(2);
-  Wire wire(launch.port());
-  launch.start(launch.plan(1, {wire.port()}));
+  Proxy proxy(launch.port());
+  launch.start(launch.plan(1, {proxy.port()}));
   const Planes planes = launch.finish();
   for (const auto& plane : planes) {
-    plane->note({Call::Kind::all_reduce, 8});
+    plane->record({Call::Kind::all_reduce, 8});
     plane->begin_step(40 + plane->rank());
-    plane->note({Call::Kind::all_gather, 64});
+    plane->record({Call::Kind::all_gather, 64});
   }
   REQUIRE(all_can_exchange(planes));
-  wire.cut();
+  proxy.cut();
   for (const int lost : {0, 1}) {
     CHECK_THAT(failure_noticed_by(*planes[1 - lost]).what(),
                ContainsSubstring(fmt::format("lost {} in step {} (last collective: an all-gather of 64 bytes",
@@ -270,15 +270,15 @@ TEST_CASE("calls that differ are named with both ranks, however far one has run 
                             Call{Call::Kind::all_to_all, 64, 2}, Call{Call::Kind::end});
   const Planes planes = Launch(3).finish();
   for (int64_t bytes = 0; bytes < 1000; ++bytes) {
-    for (const auto& plane : planes) plane->note({Call::Kind::all_reduce, bytes});
+    for (const auto& plane : planes) plane->record({Call::Kind::all_reduce, bytes});
   }
-  for (int i = 0; i < 5; ++i) planes[2]->note(usual);
+  for (int i = 0; i < 5; ++i) planes[2]->record(usual);
   REQUIRE(all_can_exchange(planes));
-  planes[1]->note(odd);
+  planes[1]->record(odd);
   for (const auto& plane : planes) {
     CHECK_THAT(failure_noticed_by(*plane).what(),
-               ContainsSubstring(name_of(1) + " has come to " + describe(odd)) &&
-                   ContainsSubstring(name_of(2) + " has come to " + describe(usual)));
+               ContainsSubstring(name_of(1) + " has reached " + describe(odd)) &&
+                   ContainsSubstring(name_of(2) + " has reached " + describe(usual)));
   }
 }
 
@@ -289,23 +289,16 @@ TEST_CASE("a wrong sum does not pass the next exchange, and one rank reports it"
   std::atomic<int> warnings = 0;
   const WatchOptions options{[&](const Message&) { ++warnings; }, [&](const Error&) { ++reports; }};
   const Texts errors = on_ranks(2, [&](Communicator& threads) -> std::string {
-    const auto alarm = std::make_shared<Alarm>(threads.rank(), options);
+    const auto latch = std::make_shared<FailureLatch>(threads.rank(), options);
     const auto job =
-        watch_job({&threads, [](Communicator*) {}}, alarm, {.ports = {has_plane ? uint16_t{0} : taken.port}});
-    Workbench bench(1);
-    const Tensor values = bench.constant(DType::f32, 1, 4, 1);
-    // Collectives that end without noticing anything, as those of a library may.
-    const auto collectives = watch_with(*job, make_single_rank_communicator());
-    if (job->rank() == 0) {
-      collectives->all_reduce(bench.stream(), values);
-    } else {
-      collectives->reduce_scatter(bench.stream(), values, values.slice({0, 2}));
-    }
+        watch_job({&threads, [](Communicator*) {}}, latch, {.ports = {has_plane ? uint16_t{0} : taken.port}});
+    // A back end may complete such calls without noticing that they differ.
+    job->record(job->rank() == 0 ? Call{Call::Kind::all_reduce, 16} : Call{Call::Kind::reduce_scatter, 8});
     try {
       job->exchange("");
     } catch (const Error&) {
       threads.abort(1);  // Threads, unlike MPI's ranks, do not look for the job's failure while they wait.
-      return failure_noticed_by(*alarm).what();
+      return failure_noticed_by(*latch).what();
     }
     return "(none)";
   });
@@ -350,7 +343,8 @@ TEST_CASE("strangers and the ranks of another job do not disturb a job", "[contr
   Launch launch(2);
   const Descriptor silent = connect_to(launch.port());
   connect_to(launch.port());
-  // A size beyond any limit, one beyond a stranger's, no message, and a message that only a rank may send.
+  // A size beyond any limit, one beyond the handshake limit, no message, and a message that only a rank may
+  // send.
   for (const std::string& text : {std::string("GET / HTTP/1.1\r\n\r\n"), std::string("\0\0\1\0", 4),
                                   std::string("\2\0\0\0\xff\xff", 6), std::string("\2\0\0\0\x2a\0", 6)}) {
     const Descriptor stranger = connect_to(launch.port());
@@ -360,7 +354,7 @@ TEST_CASE("strangers and the ranks of another job do not disturb a job", "[contr
   }
   Rendezvous other_job = launch.plan(1);
   other_job.token = "another token";
-  other_job.patience = 500ms;
+  other_job.join_timeout = 500ms;
   CHECK_THROWS_WITH(join_control_plane(other_job), ContainsSubstring("belongs to another job"));
   CHECK(all_can_exchange(launch.finish()));
 }
@@ -373,7 +367,7 @@ TEST_CASE("ranks find their own job among several ports", "[control]") {
   CHECK_THROWS_WITH(join_control_plane(plan), ContainsSubstring("cannot listen"));
 
   plan.ports.push_back(0);
-  std::future<std::unique_ptr<ControlPlane>> member;
+  std::future<std::unique_ptr<JobControl>> member;
   Planes planes;
   planes.push_back(
       join_control_plane(plan, {.on_listening = [&](uint16_t port) {
@@ -390,10 +384,10 @@ TEST_CASE("ranks find their own job among several ports", "[control]") {
 
 TEST_CASE("a rank that was started differently ends the job", "[control]") {
   Launch launch(2);
-  const Wire wire(launch.port());  // Its port stays taken while the rank goes on trying.
-  Rendezvous plan = launch.plan(1, {wire.port()});
+  const Proxy proxy(launch.port());  // Its port stays taken while the rank keeps trying.
+  Rendezvous plan = launch.plan(1, {proxy.port()});
   plan.ranks = 3;
-  plan.patience = 500ms;
+  plan.join_timeout = 500ms;
   launch.start(plan);
   CHECK_THROWS_WITH(launch.await(0), ContainsSubstring(name_of(1) + " differs from rank 0"));
   CHECK_THROWS_WITH(launch.await(1), ContainsSubstring("differs from rank 0"));
@@ -411,7 +405,7 @@ TEST_CASE("a job on one host listens on loopback alone", "[control]") {
 TEST_CASE("a control plane starts through another communicator, and aborts it too", "[control]") {
   const auto results = on_ranks(3, [](Communicator& job) {
     const auto plane =
-        watch_job({&job, [](Communicator*) {}}, std::make_shared<Alarm>(job.rank(), WatchOptions{}));
+        watch_job({&job, [](Communicator*) {}}, std::make_shared<FailureLatch>(job.rank(), WatchOptions{}));
     const Texts messages = plane->exchange(std::to_string(job.rank()));
     const std::string refusal = refusal_of([&] { require_cpu_collectives(*plane); });
     job.exchange("");

@@ -10,6 +10,7 @@
 #include "runtime/session/hardware/warm_up.h"
 #include "test/gpu_doubles/machine.h"
 #include "test/support/checks.h"
+#include "test/support/groups.h"
 #include "test/support/ranks.h"
 #include "test/support/setting.h"
 #include "test/support/workbench.h"
@@ -27,8 +28,8 @@ std::unique_ptr<Device> gpu_of(const Communicator& job) {
   return make_cuda_device({.index = job.rank(), .timeout = 20s});
 }
 
-std::unique_ptr<Communicator> watched(Communicator& job) {
-  return watch_job({&job, [](Communicator*) {}}, std::make_shared<Alarm>(job.rank(), WatchOptions{}));
+std::unique_ptr<JobControl> watched(Communicator& job) {
+  return watch_job({&job, [](Communicator*) {}}, std::make_shared<FailureLatch>(job.rank(), WatchOptions{}));
 }
 
 template <class Work>
@@ -72,6 +73,41 @@ TEST_CASE("collectives over NCCL", "[nccl]") {
     }
   });
   CHECK(errors == Texts(ranks));
+}
+
+TEST_CASE("collectives within a host and across hosts, over NCCL", "[nccl]") {
+  const Setting blocking("NCCL_COMM_BLOCKING", GENERATE("0", "1"));
+  const Setting gpus("EMULATED_GPUS", "5");
+  const Texts failures = on_ranks(5, [](Communicator& job) {
+    Workbench bench(gpu_of(job));
+    std::string failed = failed_in_host_groups(*join_gpus(*watched(job), bench.device(), 20s), bench);
+    bench.stream().synchronize();  // A clean shutdown of all groups leaves the device usable.
+    return failed;
+  });
+  CHECK(failures == Texts(5));
+}
+
+TEST_CASE("an overdue collective of a sub-group fails the whole communicator", "[nccl]") {
+  std::string later;
+  const Texts errors = errors_on_gpus(3, 1s, [&](Communicator& communicator, Workbench& bench) {
+    const auto group = communicator.make_group(communicator.rank() == 0 ? std::vector{0} : std::vector{1, 2});
+    if (communicator.rank() != 1) return;
+    const Tensor one = bench.constant(DType::f32, 1, 1, 1);
+    later = error_of([&] { group->all_reduce(bench.stream(), one); });
+    communicator.exchange("");
+  });
+  CHECK_THAT(later, ContainsSubstring("all-reduce did not end within 1 s"));
+  CHECK(errors == Texts{"", later, ""});
+}
+
+TEST_CASE("GPU ranks that are threads refuse to form sub-groups", "[nccl]") {
+  const Setting gpus("EMULATED_GPUS", "2");
+  const Texts errors = on_ranks(2, [](Communicator& job) {
+    Workbench bench(gpu_of(job));
+    const auto communicator = make_nccl_communicator(job, bench.device(), 20s, RanksAre::threads);
+    return error_of([&] { communicator->make_group({job.rank()}); });
+  });
+  for (const std::string& error : errors) CHECK_THAT(error, ContainsSubstring("cannot form sub-groups"));
 }
 
 TEST_CASE("a warm-up finds a few wrong elements in any collective", "[nccl]") {
@@ -121,7 +157,7 @@ TEST_CASE("a collective waits neither for the GPU nor by the clock of the work a
   CHECK(errors == Texts(2));
 }
 
-TEST_CASE("an overdue collective fails the device, and names itself and the way out", "[nccl]") {
+TEST_CASE("an overdue collective fails the device, and is named with advice", "[nccl]") {
   const Setting fault("EMULATED_FAULT", "nccl_hang:1:1");
   const Setting blocking("NCCL_COMM_BLOCKING", GENERATE("0", "1"));
   const Texts errors = errors_on_gpus(2, 1s, [](Communicator& communicator, Workbench& bench) {
@@ -158,12 +194,12 @@ TEST_CASE("a rank's death explains the broken connection that NCCL reports befor
   const Setting fault("EMULATED_FAULT", "nccl_error:0:1");
   const Texts errors = on_ranks(1, [](Communicator& job) {
     Workbench bench(gpu_of(job));
-    const auto alarm = std::make_shared<Alarm>(job.rank(), WatchOptions{});
-    const auto watched_job = watch_job({&job, [](Communicator*) {}}, alarm);
+    const auto latch = std::make_shared<FailureLatch>(job.rank(), WatchOptions{});
+    const auto watched_job = watch_job({&job, [](Communicator*) {}}, latch);
     const auto communicator = make_nccl_communicator(*watched_job, bench.device(), 60s);
-    const std::jthread news([&] {
+    const std::jthread lost_rank([&] {
       std::this_thread::sleep_for(1s);
-      alarm->raise({SystemError("lost rank 1"), 0});
+      latch->raise({SystemError("lost rank 1"), 0});
     });
     return error_of([&] {
       for (int i = 0; i < 3; ++i) sum_of_ones(*communicator, bench);

@@ -83,7 +83,7 @@ TEST_CASE("a launcher's variables lead to rank 0", "[control]") {
   CHECK(way(srun + "SLURM_STEP_TASKS_PER_NODE=8") == "127.0.0.1 only");
   CHECK(way(mpirun + "OMPI_COMM_WORLD_LOCAL_SIZE=2") == "127.0.0.1 only");
   CHECK(plan_for(srun + "ZRUN_MASTER_PORT=1234").ports == std::vector<uint16_t>{1234});
-  CHECK(plan_for(srun + "ZRUN_JOIN_TIMEOUT=7").patience == 7s);
+  CHECK(plan_for(srun + "ZRUN_JOIN_TIMEOUT=7").join_timeout == 7s);
 }
 
 TEST_CASE("ports and token belong to the job, not to the rank", "[control]") {
@@ -99,7 +99,7 @@ TEST_CASE("ports and token belong to the job, not to the rank", "[control]") {
   CHECK((first.ports == secret.ports && first.token != secret.token));
 }
 
-TEST_CASE("too few or wrong variables are refused with the way out", "[control]") {
+TEST_CASE("too few or wrong variables are refused with advice", "[control]") {
   const auto refusal = [](const std::string& text) { return refusal_of([&] { plan_for(text); }); };
   CHECK_THAT(refusal(srun + mpirun), ContainsSubstring("set ZRUN_MASTER_ADDR"));
   CHECK_THAT(refusal("PMI_RANK=0 PMI_SIZE=2 MPI_LOCALNRANKS=2"), ContainsSubstring("set ZRUN_MASTER_PORT"));

@@ -18,9 +18,9 @@ inline void check_deadline(std::chrono::steady_clock::time_point start, std::chr
       action, std::chrono::duration<double>(limit).count());
 }
 
-// The collectives that a stream has been given and has not finished, each between two events. One thread
-// adds them while another inspects them.
-class Backlog {
+// The unfinished collectives of a stream, each between two events. One thread adds them while another
+// inspects them.
+class PendingCollectives {
  public:
   template <class Issue>
   void add(const char* name, cudaStream_t stream, const Issue& issue) {
@@ -31,8 +31,8 @@ class Backlog {
     entries_.push_back(std::move(entry));
   }
 
-  // Returns the name of the oldest unfinished collective, or null. Its time runs from when the stream is
-  // first seen to have reached it, so that long work ahead of it does not count.
+  // Returns the name of the oldest unfinished collective, or null. Its timeout starts when the stream is
+  // first seen to reach it, so that long work ahead of it does not count.
   const char* inspect(std::chrono::milliseconds timeout) {
     while (Entry* entry = oldest()) {
       if (!is_reached(entry->ended)) {
@@ -49,19 +49,20 @@ class Backlog {
   }
 
  private:
-  using Mark = std::unique_ptr<CUevent_st, decltype([](cudaEvent_t event) { cudaEventDestroy(event); })>;
+  using CudaEventHandle =
+      std::unique_ptr<CUevent_st, decltype([](cudaEvent_t event) { cudaEventDestroy(event); })>;
 
   struct Entry {
     const char* name;
-    Mark may_start;
-    Mark ended;
+    CudaEventHandle may_start;
+    CudaEventHandle ended;
     std::optional<std::chrono::steady_clock::time_point> start;
   };
 
-  static bool is_reached(const Mark& mark) {
-    const cudaError_t status = cudaEventQuery(mark.get());
+  static bool is_reached(const CudaEventHandle& event_handle) {
+    const cudaError_t status = cudaEventQuery(event_handle.get());
     if (status == cudaErrorNotReady) {
-      cudaGetLastError();  // Or this thread's next launch would report it.
+      cudaGetLastError();  // Clear it, or this thread's next launch would report it.
       return false;
     }
     check(status, "run the work up to a collective's end");
@@ -69,19 +70,19 @@ class Backlog {
   }
 
   // Calls CUDA without the lock: a stream whose queue is full makes the caller wait.
-  Mark record(cudaStream_t stream) {
-    Mark mark;
+  CudaEventHandle record(cudaStream_t stream) {
+    CudaEventHandle event_handle;
     if (const std::scoped_lock lock(mutex_); !spare_.empty()) {
-      mark = std::move(spare_.back());
+      event_handle = std::move(spare_.back());
       spare_.pop_back();
     }
-    if (!mark) {
+    if (!event_handle) {
       cudaEvent_t event = nullptr;
       check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-      mark.reset(event);
+      event_handle.reset(event);
     }
-    check(cudaEventRecord(mark.get(), stream), "record an event");
-    return mark;
+    check(cudaEventRecord(event_handle.get(), stream), "record an event");
+    return event_handle;
   }
 
   Entry* oldest() {
@@ -90,8 +91,8 @@ class Backlog {
   }
 
   std::mutex mutex_;
-  std::deque<Entry> entries_;  // Adding one moves none.
-  std::vector<Mark> spare_;
+  std::deque<Entry> entries_;  // A deque, so that adding an entry moves no other.
+  std::vector<CudaEventHandle> spare_;
 };
 
 }  // namespace zrun::cuda

@@ -1,4 +1,4 @@
-#include "comm/switchboard.h"
+#include "comm/frame_server.h"
 
 #include <fcntl.h>
 #include <fmt/ranges.h>
@@ -13,7 +13,6 @@
 #include <map>
 #include <thread>
 
-#include "comm/frame_reader.h"
 #include "core/error.h"
 
 namespace zrun {
@@ -26,35 +25,36 @@ using boost::system::error_code;
 using std::chrono::milliseconds;
 
 constexpr milliseconds tick_period = 100ms;
-constexpr milliseconds longest_tick = 250ms;
-constexpr milliseconds stranger_lifetime = 15s;
-// Then the oldest has to go, before strangers use up the process's descriptors. A rank would dial again.
-constexpr int64_t most_strangers = 256;
+constexpr milliseconds max_tick = 250ms;
+constexpr milliseconds handshake_timeout = 15s;
+// Beyond this number the oldest is closed, to save file descriptors. A real rank would connect again.
+constexpr int64_t max_unauthenticated = 256;
 
 struct Connection {
-  Connection(Line number, tcp::socket opened) : line(number), socket(std::move(opened)) {}
+  Connection(ConnectionId number, tcp::socket opened) : id(number), socket(std::move(opened)) {}
 
-  Line line;
+  ConnectionId id;
   tcp::socket socket;
-  bool resolving = false;  // Does not age it: a slow name server would only get a longer queue.
+  // The handshake timeout pauses meanwhile, because retrying would only slow the name server further.
+  bool resolving = false;
   bool ended = false;
   bool trusted = false;
-  milliseconds silence{};  // For a stranger, its age.
-  std::array<char, 16 * kibi> piece{};
+  milliseconds silence{};  // For an untrusted connection, its age.
+  std::array<char, 16 * kibi> read_buffer{};
   FrameReader inbox;
   std::deque<std::shared_ptr<const std::string>> outbox;
-  size_t sent_bytes = 0;  // Of the first frame, with its size.
+  size_t sent_bytes = 0;  // Of the first frame in the outbox, including its size prefix.
 };
 
 using ConnectionPtr = std::shared_ptr<Connection>;
 
 // A child process that inherited a socket would keep it open, and so hide this one's death.
-void keep_from_children(int descriptor) { ::fcntl(descriptor, F_SETFD, FD_CLOEXEC); }
+void set_close_on_exec(int descriptor) { ::fcntl(descriptor, F_SETFD, FD_CLOEXEC); }
 
-class AsioSwitchboard final : public Switchboard {
+class AsioFrameServer final : public FrameServer {
  public:
-  explicit AsioSwitchboard(Client& client) : client_(client) {}
-  ~AsioSwitchboard() override { stop(); }
+  explicit AsioFrameServer(Handler& handler) : handler_(handler) {}
+  ~AsioFrameServer() override { stop(); }
 
   uint16_t listen(bool loopback_only, std::span<const uint16_t> ports) override {
     error_code error;
@@ -74,42 +74,42 @@ class AsioSwitchboard final : public Switchboard {
 
   void stop_listening() override { acceptor_ = tcp::acceptor(events_); }
 
-  Line dial(const std::string& host, uint16_t port) override {
+  ConnectionId connect(const std::string& host, uint16_t port) override {
     const ConnectionPtr connection = add(tcp::socket(events_));
     connection->resolving = true;
     resolver_.async_resolve(host, std::to_string(port), tcp::resolver::numeric_service,
                             [this, connection](error_code error, const tcp::resolver::results_type& found) {
                               connection->resolving = false;
-                              if (survives(*connection, error)) connect(connection, found);
+                              if (is_open_after(*connection, error)) connect_socket(connection, found);
                             });
-    return connection->line;
+    return connection->id;
   }
 
-  void trust(Line line) override {
-    if (const ConnectionPtr connection = find(line)) {
+  void trust(ConnectionId id) override {
+    if (const ConnectionPtr connection = find(id)) {
       connection->trusted = true;
       connection->inbox.trust();
       connection->silence = {};
     }
   }
 
-  milliseconds silence(Line line) const override {
-    const ConnectionPtr connection = find(line);
+  milliseconds silence(ConnectionId id) const override {
+    const ConnectionPtr connection = find(id);
     return connection ? connection->silence : 0ms;
   }
 
-  void send(Line line, const std::shared_ptr<const std::string>& frame) override {
-    if (const ConnectionPtr connection = find(line)) {
+  void send(ConnectionId id, const std::shared_ptr<const std::string>& frame) override {
+    if (const ConnectionPtr connection = find(id)) {
       connection->outbox.push_back(frame);
       if (connection->outbox.size() == 1) write(connection);
     }
   }
 
-  void hang_up(Line line) override {
-    if (const ConnectionPtr connection = find(line)) {
+  void close(ConnectionId id) override {
+    if (const ConnectionPtr connection = find(id)) {
       connection->ended = true;
       connection->socket = tcp::socket(events_);
-      connections_.erase(line);
+      connections_.erase(id);
     }
   }
 
@@ -129,7 +129,7 @@ class AsioSwitchboard final : public Switchboard {
   error_code listen_at(const tcp::endpoint& endpoint) {
     try {
       tcp::acceptor acceptor(events_, endpoint.protocol());
-      keep_from_children(acceptor.native_handle());
+      set_close_on_exec(acceptor.native_handle());
       acceptor.set_option(tcp::acceptor::reuse_address(true));
       if (endpoint.address().is_v6()) acceptor.set_option(asio::ip::v6_only(false));
       acceptor.bind(endpoint);
@@ -147,25 +147,25 @@ class AsioSwitchboard final : public Switchboard {
     acceptor_.async_accept([this](error_code error, tcp::socket socket) {
       accepting_ = false;
       if (error) return;
-      const auto is_stranger = [](const auto& entry) { return !entry.second->trusted; };
-      if (std::ranges::count_if(connections_, is_stranger) >= most_strangers) {
-        end(std::ranges::find_if(connections_, is_stranger)->first, "too many connections");
+      const auto is_unauthenticated = [](const auto& entry) { return !entry.second->trusted; };
+      if (std::ranges::count_if(connections_, is_unauthenticated) >= max_unauthenticated) {
+        end(std::ranges::find_if(connections_, is_unauthenticated)->first, "too many connections");
       }
       const ConnectionPtr connection = add(std::move(socket));
       begin(connection);
-      client_.on_accepted(connection->line);
+      handler_.on_accepted(connection->id);
       accept();
     });
   }
 
-  void connect(const ConnectionPtr& connection, const tcp::resolver::results_type& endpoints) {
+  void connect_socket(const ConnectionPtr& connection, const tcp::resolver::results_type& endpoints) {
     asio::async_connect(connection->socket, endpoints, [this, connection](error_code error, const auto&) {
-      if (survives(*connection, error)) begin(connection);
+      if (is_open_after(*connection, error)) begin(connection);
     });
   }
 
   void begin(const ConnectionPtr& connection) {
-    keep_from_children(connection->socket.native_handle());
+    set_close_on_exec(connection->socket.native_handle());
     const int yes = 1;
     ::setsockopt(connection->socket.native_handle(), IPPROTO_TCP, TCP_NODELAY, &yes, sizeof(yes));
     connection->socket.non_blocking(true);
@@ -174,25 +174,25 @@ class AsioSwitchboard final : public Switchboard {
 
   void read(const ConnectionPtr& connection) {
     const auto on_read = [this, connection](error_code error, size_t bytes) {
-      if (!survives(*connection, error)) return;
+      if (!is_open_after(*connection, error)) return;
       if (connection->trusted) connection->silence = {};
-      connection->inbox.append({connection->piece.data(), bytes});
+      connection->inbox.append({connection->read_buffer.data(), bytes});
       deliver(*connection);
       if (!connection->ended) read(connection);
     };
-    connection->socket.async_read_some(asio::buffer(connection->piece), on_read);
+    connection->socket.async_read_some(asio::buffer(connection->read_buffer), on_read);
   }
 
   void deliver(Connection& connection) {
     while (!connection.ended) {
       const std::optional<std::string> frame = connection.inbox.next();
       if (!frame) break;
-      client_.on_frame(connection.line, *frame);
+      handler_.on_frame(connection.id, *frame);
     }
-    if (connection.inbox.is_refused()) end(connection.line, "it does not speak zrun's protocol");
+    if (connection.inbox.is_refused()) end(connection.id, "it does not speak zrun's protocol");
   }
 
-  // A failure is left for the reader to find, after the other side's last words.
+  // Write errors are left for the reader to find, so that the peer's last frames are delivered first.
   void write(const ConnectionPtr& connection) {
     error_code error;
     while (!error && !connection->outbox.empty()) write_some(*connection, error);
@@ -214,53 +214,53 @@ class AsioSwitchboard final : public Switchboard {
     connection.sent_bytes = 0;
   }
 
-  // A late tick counts for little, so a job that is suspended as a whole, or a machine that stalls, does not
-  // wake to find everyone silent.
+  // A late tick counts as at most max_tick, so that a suspended job or a stalled machine does not wake up to
+  // find that every peer has timed out.
   void tick() {
     const auto now = std::chrono::steady_clock::now();
     const milliseconds passed =
-        std::min(longest_tick, std::chrono::round<milliseconds>(now - std::exchange(last_tick_, now)));
+        std::min(max_tick, std::chrono::round<milliseconds>(now - std::exchange(last_tick_, now)));
     uptime_ += passed;
-    for (const auto& [line, connection] : std::map(connections_)) {
+    for (const auto& [id, connection] : std::map(connections_)) {
       if (!connection->resolving) connection->silence += passed;
-      if (!connection->trusted && connection->silence > stranger_lifetime) end(line, "no answer");
+      if (!connection->trusted && connection->silence > handshake_timeout) end(id, "no answer");
     }
     accept();
-    client_.on_tick(uptime_);
+    handler_.on_tick(uptime_);
     timer_.expires_after(tick_period);
     timer_.async_wait([this](error_code /*error*/) { tick(); });
   }
 
   ConnectionPtr add(tcp::socket socket) {
-    const Line line = next_line_++;
-    return connections_[line] = std::make_shared<Connection>(line, std::move(socket));
+    const ConnectionId id = next_id_++;
+    return connections_[id] = std::make_shared<Connection>(id, std::move(socket));
   }
 
-  ConnectionPtr find(Line line) const {
-    const auto found = connections_.find(line);
+  ConnectionPtr find(ConnectionId id) const {
+    const auto found = connections_.find(id);
     return found == connections_.end() ? nullptr : found->second;
   }
 
-  bool survives(const Connection& connection, error_code error) {
+  bool is_open_after(const Connection& connection, error_code error) {
     if (error) {
-      end(connection.line, error == asio::error::eof ? "the connection was closed" : error.message());
+      end(connection.id, error == asio::error::eof ? "the connection was closed" : error.message());
     }
     return !connection.ended;
   }
 
-  void end(Line line, const std::string& cause) {
-    if (!connections_.contains(line)) return;
-    hang_up(line);
-    client_.on_ended(line, cause);
+  void end(ConnectionId id, const std::string& cause) {
+    if (!connections_.contains(id)) return;
+    close(id);
+    handler_.on_ended(id, cause);
   }
 
-  Client& client_;
+  Handler& handler_;
   asio::io_context events_{1};
   tcp::acceptor acceptor_{events_};
   tcp::resolver resolver_{events_};
   asio::steady_timer timer_{events_};
-  std::map<Line, ConnectionPtr> connections_;
-  Line next_line_ = 0;
+  std::map<ConnectionId, ConnectionPtr> connections_;
+  ConnectionId next_id_ = 0;
   bool accepting_ = false;
   milliseconds uptime_{};
   std::chrono::steady_clock::time_point last_tick_ = std::chrono::steady_clock::now();
@@ -269,8 +269,8 @@ class AsioSwitchboard final : public Switchboard {
 
 }  // namespace
 
-std::unique_ptr<Switchboard> make_switchboard(Switchboard::Client& client) {
-  return std::make_unique<AsioSwitchboard>(client);
+std::unique_ptr<FrameServer> make_frame_server(FrameServer::Handler& handler) {
+  return std::make_unique<AsioFrameServer>(handler);
 }
 
 }  // namespace zrun
