@@ -5,6 +5,7 @@
 #include "cli/console.h"
 #include "cli/transfer_command.h"
 #include "hub_upload/self_test/self_test.h"
+#include "hub_upload/upload.h"
 
 namespace zrun {
 namespace {
@@ -164,11 +165,10 @@ int run(int argc, char** argv) {
 
   return run_transfer(app.get_name(), flags, [&](const hub::Observer& observer) {
     if (rate) options.limit_bytes_per_s = parse_rate(*rate);
-    options.notify = observer.notify;
     options.progress = observer.progress;
     options.stop = observer.stop;
     const double started_s = hub::now_s();
-    const UploadResult result = upload(source, repo, options);
+    const UploadResult result = hub::upload(source, repo, options, observer.notify);
     const double seconds = hub::now_s() - started_s;
     observer.notify(summary(result, options, seconds));
     if (flags.json) return as_json(result, options, seconds);

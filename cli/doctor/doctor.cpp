@@ -28,7 +28,7 @@ void doctor(Communicator& job, bool quick, const PrintLine& print) {
 
   bool passed = false;
   if (!gpu) {
-    passed = examination.run(*cpu, std::nullopt, job);
+    passed = examination.run(*cpu, std::nullopt, require_cpu_collectives(job));
   } else if (job.ranks() > 1) {
     const GpuOptions options{.index = *gpu, .timeout = std::chrono::minutes(2)};
     const std::unique_ptr<Device> device = make_cuda_device(options);

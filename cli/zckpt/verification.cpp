@@ -1,10 +1,11 @@
 #include "cli/zckpt/verification.h"
 
-#include <future>
+#include <mutex>
 #include <set>
 
 #include "checkpoint/listed_file.h"
 #include "cli/zckpt/opening.h"
+#include "core/parallel.h"
 
 namespace zrun::tools {
 namespace {
@@ -36,13 +37,12 @@ std::vector<Damage> verify_in_shares(FileSystem& files, const Path& folder, Save
     const Verification how{.share = share, .shares = shares, .progress = progress};
     return share == 0 ? state.verify(how) : open_checkpoint(files, folder)->verify(how);
   };
-  std::vector<std::future<std::vector<Damage>>> results;
-  results.reserve(shares);
-  for (int share = 0; share < shares; ++share) {
-    results.push_back(std::async(std::launch::async, verify_share, share));
-  }
+  std::vector<std::vector<Damage>> results(shares);
+  parallel_for(shares, shares, [&](size_t share, size_t /*thread*/) {
+    results[share] = verify_share(static_cast<int>(share));
+  });
   std::vector<Damage> damages;
-  for (auto& result : results) std::ranges::move(result.get(), std::back_inserter(damages));
+  for (auto& result : results) std::ranges::move(result, std::back_inserter(damages));
   return damages;
 }
 

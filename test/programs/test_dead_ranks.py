@@ -204,7 +204,7 @@ def test_a_job_goes_on_unwatched_if_its_port_is_taken(job, monkeypatch):
         monkeypatch.setenv("ZRUN_MASTER_PORT", str(other_program.getsockname()[1]))
         result = job.launch(2)
     assert result.returncode == 0, result.stderr
-    assert len(re.findall("warning: the job goes on unwatched.*cannot listen", result.stderr)) == 1
+    assert len(re.findall("warning: the ranks cannot monitor each other.*cannot listen", result.stderr)) == 1
 
 
 @pytest.mark.parametrize("case", ["kind", "size", "exchange", "end", "slow"])
@@ -226,7 +226,7 @@ def test_three_hosts_give_the_bits_of_one_with_a_control_plane_or_without(job, n
             monkeypatch.setenv("ZRUN_JOIN_TIMEOUT", "60")
         result = run(network.mpirun(job.folder, job.command(1)), job.folder)
         assert result.returncode == 0, result.stderr
-        assert result.stderr.count("goes on unwatched") == is_barred
+        assert result.stderr.count("cannot monitor each other") == is_barred
         assert weights.read_bytes() == want
 
 

@@ -61,7 +61,7 @@ def test_a_pull_replaces_only_what_a_pull_left(site):
     site.hub.put_files(REPO, {"same.json": b"[1]", "mine.txt": b"theirs"})
     (site.folder / "copy" / "mine.txt").write_text("mine")
     before = pulled(site)
-    assert "mine.txt differs from the Hub's, and is not as a pull left it" in pull(site, status=2).errors
+    assert "mine.txt differs from the Hub's copy, and has local changes" in pull(site, status=2).errors
     assert pulled(site) == before
     (site.folder / "copy" / "mine.txt").unlink()
     pull(site)
@@ -156,7 +156,7 @@ def test_an_expired_address_is_asked_for_again(site):
 
 def test_a_file_that_is_always_wrong_never_gets_its_name(site):
     site.hub.intercept = always("download", Fault.CORRUPT_REPLY)
-    assert "another digest" in pull(site, "--include", "big.bin", status=1).errors
+    assert "a digest that differs" in pull(site, "--include", "big.bin", status=1).errors
     assert not (site.folder / "copy" / "big.bin").exists()
 
 

@@ -230,7 +230,7 @@ def test_a_token_on_the_command_line_is_refused_and_not_repeated(site):
 def test_files_that_cannot_be_sent_are_named_and_can_be_excluded(site):
     site.write({"a.txt": b"a", os.fsdecode(b"latin\xe9"): b""})
     (site.source / "dangling").symlink_to("nowhere")
-    assert "leads nowhere" in site.upload(status=2).errors
+    assert "broken symbolic link" in site.upload(status=2).errors
     failure = json.loads(site.upload("--exclude", "dangling", "--json", status=2).output)
     assert "'latin\\xe9' is not UTF-8" in failure["error"]
     site.upload("--exclude", "dangling", "--exclude", "latin*")

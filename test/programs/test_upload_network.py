@@ -177,7 +177,7 @@ def test_without_xet_large_files_go_by_lfs(site, cause):
     site.hub.settings.xet = cause != "not offered"
     site.environment["HF_HUB_DISABLE_XET"] = "1" if cause == "disabled" else "0"
     site.hub.intercept = always("xorb_head", Fault.RESET)
-    assert ("go by LFS" in site.upload().errors) == (cause != "disabled")
+    assert ("LFS for large files" in site.upload().errors) == (cause != "disabled")
     site.assert_uploaded()
     assert not site.requests("xorb")
 

@@ -264,6 +264,6 @@ def test_a_full_disk_does_not_stop_an_upload(site, transport, room_bytes):
     result = site.upload(
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room_bytes, room_bytes))
     )
-    assert result.errors.count("going on without a journal") == 1
+    assert result.errors.count("continuing without a journal") == 1
     site.assert_uploaded()
     assert not site.report()["committed"]

@@ -61,7 +61,7 @@ def test_a_store_that_takes_xorbs_in_neither_way_leaves_lfs(site, names):
     site.write({name: noise(1000, seed) for seed, name in enumerate(names)})
     site.hub.settings.xorb_grants = site.hub.settings.direct_xorbs = False
     assert "leave out --transport" in site.upload("--transport", "xet", status=2).errors
-    assert site.upload().errors.count("go by LFS") == 1
+    assert site.upload().errors.count("LFS for large files") == 1
     site.assert_uploaded()
 
 

@@ -217,7 +217,7 @@ TEST_CASE("any order of calls gives AdamW's result, in any stage, with either st
       Arena counting;
       const Engine::Buffers buffers(counting, {&layout, options, job.rank(), ranks});
       Arena arena(device, counting.taken());
-      Engine engine(device, *job.state().communicator, layout, options, arena);
+      Engine engine(device, *job.state().communicator->cpu_communicator(), layout, options, arena);
       Optimizer optimizer(std::make_unique<detail::OptimizerState>(engine));
       optimizer.state().join(job.state());
       return follow_seeded_calls(optimizer, job, trial);

@@ -41,6 +41,9 @@ class CountingCommunicator final : public Communicator {
   int ranks() const override { return inner_.ranks(); }
   std::vector<std::string> exchange(const std::string& message) override { return inner_.exchange(message); }
   void abort(int exit_status) override { inner_.abort(exit_status); }
+  std::unique_ptr<Collectives> make_group(const std::vector<int>& members) override {
+    return inner_.make_group(members);
+  }
   void all_reduce(Stream& stream, const Tensor& values) override {
     sent_bytes += 2 * values.bytes() * (ranks() - 1) / ranks();
     note(CollectiveCall::Kind::all_reduce, values.bytes());

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "comm/communicator.h"
+#include "comm/launcher.h"
 #include "compute/cuda/gpu.h"
 #include "core/text.h"
 #include "runtime/config/config.h"
@@ -38,7 +38,7 @@ class Hardware {
                      const DecoderOptions& options) const;
   // FLOP/s, measured now on a part of the model's largest matrix product.
   double matmul_flops(const Config& config, const DecoderSpec& spec) const;
-  Communicator& communicator() const { return gpu_ranks_ ? *gpu_ranks_ : job_; }
+  Communicator& communicator() const { return gpu_ranks_ ? *gpu_ranks_ : require_cpu_collectives(job_); }
 
  private:
   void warm_up_collectives(const std::set<CollectiveCall>& calls) const;

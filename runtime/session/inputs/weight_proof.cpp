@@ -6,7 +6,7 @@
 #include "comm/every_rank.h"
 #include "core/hash.h"
 #include "core/json.h"
-#include "hub_upload/net/tasks.h"
+#include "core/parallel.h"
 #include "runtime/session/hardware/host_cores.h"
 
 namespace zrun {
@@ -36,15 +36,13 @@ Json digest_share(const WeightFiles& weights, const std::vector<std::string>& na
       ceil_div(std::ssize(names) - static_cast<int64_t>(share), static_cast<int64_t>(shares)));
   std::mutex showing;
   double done = 0;
-  hub::for_each_in_parallel(
-      entries.size(), std::min(usable_cores(), most_threads), {},
-      [&](size_t index, const hub::Stop& /*stop*/) {
-        const std::string& name = names[share + (index * shares)];
-        const TensorDigest digest = digest_tensor(weights, name);
-        entries[index] = {name, to_binary(digest.exact), to_binary(digest.rounded), digest.is_finite};
-        const std::scoped_lock lock(showing);
-        feedback.progress.show_share("checking the weights", ++done / static_cast<double>(entries.size()));
-      });
+  parallel_for(entries.size(), std::min(usable_cores(), most_threads), [&](size_t index, size_t /*thread*/) {
+    const std::string& name = names[share + (index * shares)];
+    const TensorDigest digest = digest_tensor(weights, name);
+    entries[index] = {name, to_binary(digest.exact), to_binary(digest.rounded), digest.is_finite};
+    const std::scoped_lock lock(showing);
+    feedback.progress.show_share("checking the weights", ++done / static_cast<double>(entries.size()));
+  });
   feedback.progress.clear();
   return entries;
 }
