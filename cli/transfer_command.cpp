@@ -31,21 +31,21 @@ void TransferFlags::add_to(CLI::App& app, std::string& repo_type, std::string& r
       ->check(in_range<int>(1, hub::connections_limit));
   app.add_option("--timeout", timeout_s,
                  fmt::format("Reconnect after this long without a response (default: {})",
-                             hub::NetworkOptions().silence_limit_s))
+                             hub::NetworkOptions().idle_timeout_s))
       ->option_text("SECONDS")
-      ->check(in_range<double>(hub::shortest_timeout_s, hub::longest_wait_s));
+      ->check(in_range<double>(hub::min_timeout_s, hub::max_wait_s));
   app.add_option("--retry-for", retry_for_s,
                  fmt::format("Give up after this long without progress (default: {})", retry_for_s))
       ->option_text("SECONDS")
-      ->check(in_range<double>(0, hub::longest_wait_s));
+      ->check(in_range<double>(0, hub::max_wait_s));
   app.add_flag("--json", json, "Print the result as one JSON object");
   app.add_flag("--quiet", quiet, "Print only warnings, errors and the result");
 }
 
 hub::HubSettings TransferFlags::settings() const {
   hub::HubSettings settings = hub::HubSettings::from_environment();
-  settings.most_connections = connections;
-  if (timeout_s) settings.download_silence_limit_s = settings.network.silence_limit_s = *timeout_s;
+  settings.max_connections = connections;
+  if (timeout_s) settings.download_idle_timeout_s = settings.network.idle_timeout_s = *timeout_s;
   settings.retry_for_s = retry_for_s;
   return settings;
 }

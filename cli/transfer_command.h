@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "cli/command.h"
-#include "hub_upload/api/progress_board.h"
+#include "hub_upload/api/progress_tracker.h"
 #include "hub_upload/api/settings.h"
 
 // The options and the progress display that zupload and `zckpt pull` share.
@@ -19,7 +19,7 @@ struct TransferFlags {
 
   bool json = false;
   bool quiet = false;
-  int connections = hub::HubSettings().most_connections;
+  int connections = hub::HubSettings().max_connections;
   std::optional<double> timeout_s;
   double retry_for_s = hub::HubSettings().retry_for_s;
 };

@@ -32,9 +32,9 @@ void print_error(const Error& error) { print_line(fmt::format("zrun: error: {}",
 
 void print_result_line(const std::string& line) { print_result(printable(line) + "\n"); }
 
-void run_doctor(bool quick, Communicator& communicator) {
-  LaunchedRank rank(communicator, standard_error_console());
-  rank.run([&] { doctor(communicator, quick, print_result_line); });
+void run_doctor(bool quick, JobControl& job) {
+  LaunchedRank rank(job, standard_error_console());
+  rank.run([&] { doctor(job, quick, print_result_line); });
 }
 
 void run_plan(const ZrunArguments& arguments, int launched_ranks) {
@@ -72,40 +72,38 @@ std::optional<std::string> text_asked_for(const std::vector<std::string>& words)
   return std::nullopt;
 }
 
-int run(const std::vector<std::string>& words, Communicator& communicator) {
-  const ZrunArguments arguments =
-      make_on_every_rank(communicator, [&] { return parse_zrun_arguments(words); });
+int run(const std::vector<std::string>& words, JobControl& job) {
+  const ZrunArguments arguments = make_on_every_rank(job, [&] { return parse_zrun_arguments(words); });
   if (arguments.command == ZrunArguments::Command::doctor) {
-    run_doctor(arguments.quick, communicator);
+    run_doctor(arguments.quick, job);
     return 0;
   }
   if (arguments.command == ZrunArguments::Command::plan) {
-    on_first_rank(communicator, [&] { run_plan(arguments, communicator.ranks()); });
+    on_first_rank(job, [&] { run_plan(arguments, job.ranks()); });
     return 0;
   }
   if (arguments.command == ZrunArguments::Command::merge) {
-    on_first_rank(communicator, [&] { run_merge(arguments); });
+    on_first_rank(job, [&] { run_merge(arguments); });
     return 0;
   }
   const Config config =
-      make_on_every_rank(communicator, [&] { return load_config(arguments.config, arguments.overrides); });
+      make_on_every_rank(job, [&] { return load_config(arguments.config, arguments.overrides); });
   if (arguments.command == ZrunArguments::Command::preview) {
     const PreviewFormat format = choose_preview_format(arguments);
-    on_first_rank(communicator,
+    on_first_rank(job,
                   [&] { preview(config, format, arguments.limit, standard_error_console(), print_result); });
     return 0;
   }
   if (arguments.command == ZrunArguments::Command::probe) {
-    probe(config, arguments.sizes, communicator, standard_error_console(), print_result_line);
+    probe(config, arguments.sizes, job, standard_error_console(), print_result_line);
     return 0;
   }
   std::signal(SIGPIPE, SIG_IGN);  // Training continues if the program that reads the log exits.
-  if (const int signal =
-          train(config, communicator, standard_error_console(), stop_on_signals(communicator.rank() == 0))) {
+  if (const int signal = train(config, job, standard_error_console(), stop_on_signals(job.rank() == 0))) {
     return Interruption::exit_status(signal);
   }
   // print_result would throw if nobody reads the output any more, but the run has succeeded.
-  if (communicator.rank() == 0) {
+  if (job.rank() == 0) {
     std::puts(printable((config.adapter.enabled ? "saved the adapter in " : "saved the model in ") +
                         config.saving.output_dir.string())
                   .c_str());
@@ -120,24 +118,23 @@ int main(int argc, char** argv) {
   zrun::reserve_standard_descriptors();
   std::signal(SIGXFSZ, SIG_IGN);  // A file over the size limit is then an error that can be reported.
   // The communicator outlives the error message, because mpirun kills all ranks once one has exited.
-  std::unique_ptr<zrun::Communicator> communicator;
+  std::unique_ptr<zrun::JobControl> job;
   try {
     const std::vector<std::string> words(argv + 1, argv + argc);
     if (const std::optional<std::string> text = zrun::text_asked_for(words)) {
       if (zrun::launcher_rank() == 0) zrun::print_result(*text);
       return 0;
     }
-    communicator =
-        zrun::join_job({.notify = [](const zrun::Message& message) { zrun::print_line(message.line()); },
-                        .report = zrun::print_error,
-                        .may_exit = true});
-    return zrun::run(words, *communicator);
+    job = zrun::join_job({.notify = [](const zrun::Message& message) { zrun::print_line(message.line()); },
+                          .report = zrun::print_error,
+                          .may_exit = true});
+    return zrun::run(words, *job);
   } catch (const zrun::JobFailure& reported) {
     return static_cast<int>(reported.status());
   } catch (const std::exception& exception) {
     const zrun::Error error = zrun::as_error(exception);
     // A rank that could not join may be the only one that knows why.
-    if (!communicator || communicator->rank() == 0) {
+    if (!job || job->rank() == 0) {
       std::fprintf(stderr, "zrun: error: %s\n", zrun::printable(error.what()).c_str());
     }
     return static_cast<int>(error.status());

@@ -5,6 +5,7 @@
 #include "cli/console.h"
 #include "cli/transfer_command.h"
 #include "hub_upload/self_test/self_test.h"
+#include "hub_upload/upload.h"
 
 namespace zrun {
 namespace {
@@ -39,7 +40,7 @@ double parse_rate(const std::string& text) {
   if (unit.ends_with('B')) unit.remove_suffix(1);  // A small b could mean bits.
   const auto factor = units.find(to_lower_ascii(unit));
   const double rate = error == std::errc() && factor != units.end() ? number * factor->second : 0;
-  if (rate >= hub::lowest_rate_limit && rate <= hub::highest_rate_limit) return rate;
+  if (rate >= hub::min_rate_limit && rate <= hub::max_rate_limit) return rate;
   throw InputError("--limit-rate must be at least 1k bytes per second, such as 500k, 12M or 1.5GiB, not {}",
                    in_quotes(text));
 }
@@ -165,11 +166,10 @@ int run(int argc, char** argv) {
 
   return run_transfer(app.get_name(), flags, [&](const hub::Observer& observer) {
     if (rate) options.limit_bytes_per_s = parse_rate(*rate);
-    options.notify = observer.notify;
     options.progress = observer.progress;
     options.stop = observer.stop;
     const double started_s = hub::now_s();
-    const UploadResult result = upload(source, repo, options);
+    const UploadResult result = hub::upload(source, repo, options, observer.notify);
     const double seconds = hub::now_s() - started_s;
     observer.notify(summary(result, options, seconds));
     if (flags.json) return as_json(result, options, seconds);

@@ -157,7 +157,7 @@ nb::object load_from(const BoundOptimizer& self, const Path& path, bool newest) 
 void bind_job(nb::module_& module) {
   module.def("placement", [] {
     const Placement place = find_placement(process_environment);
-    return nb::make_tuple(place.launcher, place.ranks, place.offers_mpi && !obstacle_to_mpi());
+    return nb::make_tuple(place.launcher, place.ranks, place.offers_mpi && !why_mpi_is_unavailable());
   });
   nb::class_<BoundJob>(module, "Job")
       .def_static("join", join, nb::arg("peers").none())

@@ -4,11 +4,10 @@
 #include <thread>
 
 #include "cli/doctor/collective_check.h"
+#include "comm/communicator.h"
 #include "comm/every_rank.h"
 #include "comm/launcher.h"
 #include "comm/nccl_communicator.h"
-#include "comm/single_rank.h"
-#include "comm/thread_communicator.h"
 #include "compute/check/plain_device.h"
 #include "compute/check/rates.h"
 #include "compute/cpu/cpu_device.h"
@@ -137,7 +136,7 @@ bool SelfTest::run(Device& device, std::optional<int> gpu, Communicator& communi
   const PrintLine say = is_first_rank ? print : [](const std::string& /*text*/) {};
   bool passed = true;
   const auto report = [&](const std::string& subject, const std::string& own_error) {
-    const std::string error = first_complaint(communicator, own_error);
+    const std::string error = first_reported_problem(communicator, own_error);
     say(fmt::format("  {:<40}{}", subject, error.empty() ? "ok" : "FAILED: " + error));
     passed = passed && error.empty();
   };
@@ -217,7 +216,7 @@ void on_each_gpu(int gpus, const std::function<void(Device&, Communicator&)>& wo
 
 }  // namespace
 
-void doctor(Communicator& job, bool quick, const PrintLine& print) {
+void doctor(JobControl& job, bool quick, const PrintLine& print) {
   const PrintLine say = job.rank() == 0 ? print : [](const std::string& /*text*/) {};
   const Notify notify = [&](const Message& message) { say(message.line()); };
   const GpuSurvey survey = survey_gpus();
@@ -233,7 +232,7 @@ void doctor(Communicator& job, bool quick, const PrintLine& print) {
 
   bool passed = false;
   if (!gpu) {
-    passed = self_test.run(*cpu, std::nullopt, job);
+    passed = self_test.run(*cpu, std::nullopt, require_cpu_collectives(job));
   } else if (job.ranks() > 1) {
     const GpuOptions options{.index = *gpu, .timeout = std::chrono::minutes(2)};
     const std::unique_ptr<Device> device = make_cuda_device(options);

@@ -29,10 +29,10 @@ bool all_finite(const std::vector<float>& values) {
 }
 
 // What each rank finds in its own slices.
-std::vector<Json> gather(Communicator& communicator, const std::function<Json()>& find) {
-  const std::string own = make_on_every_rank(communicator, [&] { return find().dump(); });
+std::vector<Json> gather(JobControl& job, const std::function<Json()>& find) {
+  const std::string own = make_on_every_rank(job, [&] { return find().dump(); });
   std::vector<Json> all;
-  for (const std::string& text : communicator.exchange(own)) all.push_back(Json::parse(text));
+  for (const std::string& text : job.exchange(own)) all.push_back(Json::parse(text));
   return all;
 }
 
@@ -54,7 +54,7 @@ std::vector<float> first_weights(Stream& stream, const RunSetup& setup, int para
 
 }  // namespace
 
-UpdateEvidence examine_update(const Engine& engine, Communicator& communicator) {
+UpdateEvidence examine_update(const Engine& engine, JobControl& job) {
   const auto find = [&] {
     UpdateEvidence own;
     std::set<int> with_gradient;
@@ -73,7 +73,7 @@ UpdateEvidence examine_update(const Engine& engine, Communicator& communicator) 
   };
   UpdateEvidence evidence;
   std::set<int> with_gradient;
-  for (const Json& found : gather(communicator, find)) {
+  for (const Json& found : gather(job, find)) {
     evidence.gradients_finite &= found[0].get<bool>();
     evidence.moments_finite &= found[1].get<bool>();
     with_gradient.merge(found[2].get<std::set<int>>());
@@ -83,7 +83,7 @@ UpdateEvidence examine_update(const Engine& engine, Communicator& communicator) 
 }
 
 WeightChange measure_weight_change(const Engine& engine, const RunSetup& setup, Device& device,
-                                   Communicator& communicator) {
+                                   JobControl& job) {
   const auto find = [&] {
     const DeviceMemory scratch = device.allocate(stored_bytes(DType::f32, chunk_elements));
     double largest = 0;
@@ -105,7 +105,7 @@ WeightChange measure_weight_change(const Engine& engine, const RunSetup& setup, 
     return std::isfinite(sum) ? Json::array({largest, sum}) : Json();
   };
   WeightChange change;
-  for (const Json& found : gather(communicator, find)) {
+  for (const Json& found : gather(job, find)) {
     change.finite &= !found.is_null();
     if (found.is_null()) continue;
     change.largest = std::max(change.largest, found[0].get<double>());

@@ -11,7 +11,7 @@ struct UpdateEvidence {
   int64_t tensors_with_gradient = 0;
 };
 
-UpdateEvidence examine_update(const Engine& engine, Communicator& communicator);
+UpdateEvidence examine_update(const Engine& engine, JobControl& job);
 
 // Since the run's first weights, which it reads or draws again, so that it needs no copy of them.
 struct WeightChange {
@@ -21,6 +21,6 @@ struct WeightChange {
 };
 
 WeightChange measure_weight_change(const Engine& engine, const RunSetup& setup, Device& device,
-                                   Communicator& communicator);
+                                   JobControl& job);
 
 }  // namespace zrun

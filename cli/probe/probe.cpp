@@ -25,33 +25,32 @@ class Prober {
   Prober(const Config& config, std::vector<int64_t> sizes, LaunchedRank& rank)
       : configured_(config),
         sizes_(std::move(sizes)),
-        communicator_(rank.job()),
+        job_(rank.job()),
         feedback_(rank.feedback()),
-        gpu_(choose_gpu(config.hardware.device, communicator_, feedback_.notify)),
+        gpu_(choose_gpu(config.hardware.device, job_, feedback_.notify)),
         prepared_(prepare_run(smallest_run(config), {}, gpu_, rank)) {}
 
   void run(const PrintLine& print) {
-    require_ranks_to_agree(setup_, communicator_);
-    on_first_rank(communicator_, [&] { local_files().make_folders(configured_.saving.output_dir); });
+    require_ranks_to_agree(setup_, job_);
+    on_first_rank(job_, [&] { local_files().make_folders(configured_.saving.output_dir); });
     const Hardware& hardware = setup_.hardware;
     ProbeReport report(setup_, hardware.device().description(), print);
     for (const int64_t size : sizes_to_try()) {
       const ProbedSize result = try_size(size, hardware);
-      on_first_rank(communicator_, [&] {
+      on_first_rank(job_, [&] {
         feedback_.progress.clear();
         report.add(result);
       });
       if (!result.fits()) break;
     }
-    on_first_rank(communicator_, [&] { report.conclude(largest_useful_size()); });
+    on_first_rank(job_, [&] { report.conclude(largest_useful_size()); });
   }
 
  private:
   // Beyond it, a step has too few samples to fill a micro-batch on every rank.
   int64_t largest_useful_size() const {
     const int64_t samples = setup_.plan().samples_in_first_epoch();
-    return ceil_div(std::min(configured_.batch.global_batch_size.value_or(samples), samples),
-                    communicator_.ranks());
+    return ceil_div(std::min(configured_.batch.global_batch_size.value_or(samples), samples), job_.ranks());
   }
 
   std::vector<int64_t> sizes_to_try() const {
@@ -79,7 +78,7 @@ class Prober {
              setup_.capacity.compare(shape.footprint());
     }
     std::string shortage;
-    on_every_rank(communicator_, [&] {
+    on_every_rank(job_, [&] {
       try {
         session_ = std::make_unique<Session>(hardware, setup_.model, shape.replica_options());
       } catch (const std::bad_alloc&) {
@@ -88,7 +87,7 @@ class Prober {
         shortage = error.shortage();
       }
     });
-    shortage = first_complaint(communicator_, shortage);
+    shortage = first_reported_problem(job_, shortage);
     if (!shortage.empty()) session_.reset();
     return shortage;
   }
@@ -100,7 +99,7 @@ class Prober {
     const Batch batch = batches.for_step(1 + ((number - 1) % full_steps));
     const Engine& engine = session_->engine();
 
-    communicator_.begin_step(number);
+    job_.begin_step(number);
     const Stopwatch watch;
     const CrossEntropy objective(batch);
     const PassResult result = session_->forward_backward(objective);
@@ -112,7 +111,7 @@ class Prober {
       session_->skip_step();
     }
     engine.finish();
-    const int64_t peak_bytes = largest_of_all_ranks(communicator_, measured_peak_bytes(gpu_));
+    const int64_t peak_bytes = largest_of_all_ranks(job_, measured_peak_bytes(gpu_));
     const double seconds = watch.seconds();
     return {.finite = result.finite(),
             .seconds = seconds,
@@ -120,7 +119,7 @@ class Prober {
             .tokens = objective.tokens().total,
             .loss = objective.loss(result),
             .gradient_norm = result.gradient_norm,
-            .evidence = examine_update(engine, communicator_),
+            .evidence = examine_update(engine, job_),
             .allocated_bytes = session_->arena().taken().total_bytes(),
             .peak_bytes = peak_bytes};
   }
@@ -142,7 +141,7 @@ class Prober {
                                static_cast<double>(number - 1) / (1 + timed_updates)});
       result.updates.push_back(update(batches, number));
     }
-    result.change = measure_weight_change(session_->engine(), setup_, hardware.device(), communicator_);
+    result.change = measure_weight_change(session_->engine(), setup_, hardware.device(), job_);
     session_.reset();
     if (!std::ranges::all_of(result.updates, &ProbedUpdate::finite)) {
       feedback_.notify(warning("at size {} a loss or gradient was not finite; see capacity.json", size));
@@ -152,7 +151,7 @@ class Prober {
 
   const Config& configured_;
   std::vector<int64_t> sizes_;
-  Communicator& communicator_;
+  JobControl& job_;
   Feedback& feedback_;
   std::optional<int> gpu_;
   std::unique_ptr<RunSetup> prepared_;
@@ -162,11 +161,11 @@ class Prober {
 
 }  // namespace
 
-void probe(const Config& config, std::vector<int64_t> sizes, Communicator& communicator,
-           const Console& console, const PrintLine& print) {
+void probe(const Config& config, std::vector<int64_t> sizes, JobControl& job, const Console& console,
+           const PrintLine& print) {
   std::ranges::sort(sizes);
   sizes.erase(std::ranges::unique(sizes).begin(), sizes.end());
-  LaunchedRank rank(config, communicator, console);
+  LaunchedRank rank(config, job, console);
   std::optional<Prober> prober;
   rank.run([&] { prober.emplace(config, sizes, rank).run(print); });
 }

@@ -70,11 +70,11 @@ ModelLayout layout_for(const std::vector<UnitShapes>& units) {
 }
 
 std::optional<int> gpu_for(const OptimizerOptions& options, detail::JobState& job) {
-  Communicator& communicator = *job.communicator;
-  on_every_rank(communicator, [&] { require_options(options); });
+  JobControl& control = *job.control;
+  on_every_rank(control, [&] { require_options(options); });
   if (options.gpu) return options.gpu;
-  if (options.device == DeviceChoice::automatic) return choose_gpu(std::nullopt, communicator, job.notify);
-  return choose_gpu(options.device == DeviceChoice::cuda ? DeviceKind::cuda : DeviceKind::cpu, communicator,
+  if (options.device == DeviceChoice::automatic) return choose_gpu(std::nullopt, control, job.notify);
+  return choose_gpu(options.device == DeviceChoice::cuda ? DeviceKind::cuda : DeviceKind::cpu, control,
                     job.notify);
 }
 
@@ -88,13 +88,13 @@ EngineOptions engine_options_for(const OptimizerOptions& options, std::optional<
 }
 
 void require_same_model(const ModelLayout& layout, const EngineOptions& options, std::string description,
-                        Communicator& communicator) {
+                        JobControl& control) {
   description += fmt::format(" {} {} {} {} {}", options.stage, type_name(options.weight_type),
                              type_name(options.state_type), static_cast<int>(options.device), options.seed);
   for (const Parameter& parameter : layout.parameters()) {
     description += fmt::format("\n{} {} {}", parameter.unit, parameter.info.shape, parameter.info.name);
   }
-  const std::optional<int> other = first_to_differ(communicator, sha256(description));
+  const std::optional<int> other = first_to_differ(control, sha256(description));
   if (!other) return;
   throw SharedError(
       ExitStatus::bad_input,

@@ -15,7 +15,7 @@ EngineOptions engine_options_for(const OptimizerOptions& options, std::optional<
 
 // Collective. `description` holds whatever else must be the same on all ranks.
 void require_same_model(const ModelLayout& layout, const EngineOptions& options, std::string description,
-                        Communicator& communicator);
+                        JobControl& control);
 
 void require_unit(const ModelLayout& layout, int unit);
 std::vector<Tensor> tensors_for(const ModelLayout& layout, int unit, std::span<const Values> values);

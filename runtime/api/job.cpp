@@ -6,15 +6,15 @@ namespace zrun {
 namespace detail {
 
 JobState::JobState(std::chrono::seconds collective_timeout, Notify receiver,
-                   std::unique_ptr<Communicator> hosted)
+                   std::unique_ptr<JobControl> hosted)
     : notify(std::move(receiver)), timeout(collective_timeout) {
   if (collective_timeout.count() <= 0) {
     throw InputError("a job's timeout must be at least 1 s, not {}", collective_timeout.count());
   }
-  communicator = hosted ? std::move(hosted) : join_job({.notify = notify});
-  communicator->set_patience({.collective = timeout});
-  if (communicator->rank() > 0) notify = [](const Message& /*message*/) {};
-  if (const auto idle = describe_idle_allocation(process_environment, communicator->ranks())) {
+  control = hosted ? std::move(hosted) : join_job({.notify = notify});
+  control->set_timeouts({.collective = timeout});
+  if (control->rank() > 0) notify = [](const Message& /*message*/) {};
+  if (const auto idle = describe_idle_allocation(process_environment, control->ranks())) {
     notify(warning("{}", *idle));
   }
 }
@@ -22,7 +22,7 @@ JobState::JobState(std::chrono::seconds collective_timeout, Notify receiver,
 void JobState::switch_to(const OptimizerState& optimizer) {
   if (optimizer.number != active_number) {
     finish_active_engine();
-    if (const std::optional<int> other = first_to_differ(*communicator, std::to_string(optimizer.number))) {
+    if (const std::optional<int> other = first_to_differ(*control, std::to_string(optimizer.number))) {
       throw SharedError(
           ExitStatus::bad_input,
           fmt::format("ranks 0 and {} are using different optimizers; make the same calls in the "
@@ -50,14 +50,14 @@ Job::Job(std::unique_ptr<detail::JobState> state) : state_(std::move(state)) {}
 
 Job::~Job() = default;
 
-int Job::rank() const { return state_->communicator->rank(); }
+int Job::rank() const { return state_->control->rank(); }
 
-int Job::ranks() const { return state_->communicator->ranks(); }
+int Job::ranks() const { return state_->control->ranks(); }
 
 std::vector<std::string> Job::exchange(const std::string& message) {
-  return state_->communicator->exchange(message);
+  return state_->control->exchange(message);
 }
 
-void Job::abort() { state_->communicator->abort(static_cast<int>(ExitStatus::failed)); }
+void Job::abort() { state_->control->abort(static_cast<int>(ExitStatus::failed)); }
 
 }  // namespace zrun

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "comm/job_failure.h"
+#include "comm/job_control.h"
 #include "runtime/session/checkpoints/checkpoint_store.h"
 #include "runtime/session/inputs/run_identity.h"
 
@@ -57,7 +57,7 @@ class LibraryCheckpoints {
   std::string changes_since(const SavedState& checkpoint) const;
 
   Session& session_;
-  Communicator& job_;
+  JobControl& job_;
   Notify notify_;
   std::string run_id_;
   std::set<Path> own_folders_;  // Canonical paths that this run has loaded from or saved to; on rank 0.

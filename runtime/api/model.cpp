@@ -68,7 +68,7 @@ void identify_run(const TunedModel& model, const WeightSource& source, LibraryCh
 
 std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Path& base_model,
                                                 const ModelOptions& options) {
-  Communicator& ranks = *job.communicator;
+  JobControl& ranks = *job.control;
   job.finish_active_engine();
   on_every_rank(ranks, [&] { require_model_options(options); });
   const Config config = config_for(base_model, options);

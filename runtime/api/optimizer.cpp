@@ -7,7 +7,7 @@ namespace {
 std::unique_ptr<detail::OptimizerState> start_optimizer(detail::JobState& job,
                                                         const std::vector<UnitShapes>& units,
                                                         const OptimizerOptions& options) {
-  Communicator& ranks = *job.communicator;
+  JobControl& ranks = *job.control;
   job.finish_active_engine();
   auto state = std::make_unique<detail::OptimizerState>(job);
   on_every_rank(ranks, [&] { state->layout = layout_for(units); });
@@ -42,7 +42,7 @@ namespace detail {
 
 void OptimizerState::start(const OptimizerOptions& options, std::string_view advice,
                            const std::function<std::unique_ptr<Session>()>& allocate) {
-  on_every_rank(*job.communicator, [&] {
+  on_every_rank(*job.control, [&] {
     try {
       session = allocate();
     } catch (const OutOfMemory& error) {
@@ -165,12 +165,12 @@ StepResult Optimizer::step(std::span<const AdamW> settings, double max_gradient_
     if (norm > 0) state_->checkpoints->prove_weights();
     session.step(settings, max_gradient_norm);
   }
-  state_->job.communicator->begin_step(session.steps() + 1);
+  state_->job.control->begin_step(session.steps() + 1);
   return {norm, skipped};
 }
 
 Path Optimizer::save(const Path& folder, const SaveOptions& options) {
-  on_every_rank(*state_->job.communicator, [&] { state_->require_all_weights(); });
+  on_every_rank(*state_->job.control, [&] { state_->require_all_weights(); });
   state_->enter().engine().finish();
   return state_->checkpoints->save(folder, options);
 }

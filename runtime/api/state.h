@@ -10,15 +10,14 @@ namespace zrun::detail {
 
 struct JobState {
   // Without `hosted`, it joins the ranks that the launcher started.
-  JobState(std::chrono::seconds collective_timeout, Notify receiver,
-           std::unique_ptr<Communicator> hosted = {});
+  JobState(std::chrono::seconds collective_timeout, Notify receiver, std::unique_ptr<JobControl> hosted = {});
 
   // Engines share the job's communicator, so one's collectives must end before another's begin. Switching is
   // collective, because ranks that meant different engines would mix their tensors up.
   void switch_to(const OptimizerState& optimizer);
   void finish_active_engine();
 
-  std::unique_ptr<Communicator> communicator;
+  std::unique_ptr<JobControl> control;
   Notify notify;  // Silent on all ranks but the first.
   std::chrono::milliseconds timeout;
   const Engine* active_engine = nullptr;
@@ -55,7 +54,7 @@ struct OptimizerState {
 
 struct ModelState {
   OptimizerState& shared() const { return optimizer->state(); }
-  Communicator& job() const { return *shared().job.communicator; }
+  JobControl& job() const { return *shared().job.control; }
   int64_t micro_batch_tokens() const { return options.micro_batch_size * options.sequence_len; }
 
   ModelOptions options;

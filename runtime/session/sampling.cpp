@@ -7,7 +7,7 @@
 namespace zrun {
 
 std::vector<std::vector<int32_t>> Session::sample(SamplingRequest request) {
-  Communicator& job = hardware_.job();
+  JobControl& job = hardware_.job();
   if (request.is_random) {
     request.settings.random_key = extend_key(
         random_key(engine_.sharding().options.seed, RandomPurpose::sampling, steps_), samplings_++);

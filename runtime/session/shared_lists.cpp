@@ -5,7 +5,7 @@
 
 namespace zrun {
 
-void require_same_arguments(std::string_view call, const std::string& arguments, Communicator& ranks) {
+void require_same_arguments(std::string_view call, const std::string& arguments, JobControl& ranks) {
   const std::optional<int> other = first_to_differ(ranks, std::string(call) + sha256(arguments));
   if (!other) return;
   throw SharedError(ExitStatus::bad_input,
@@ -14,7 +14,7 @@ void require_same_arguments(std::string_view call, const std::string& arguments,
                                 *other, call));
 }
 
-std::vector<std::string> exchange_in_pieces(const std::string& message, Communicator& ranks) {
+std::vector<std::string> exchange_in_pieces(const std::string& message, JobControl& ranks) {
   const size_t piece_bytes = ceil_div(4 * mebi, ranks.ranks());
   std::vector<std::string> messages(ranks.ranks());
   bool more = true;

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "comm/communicator.h"
+#include "comm/job_control.h"
 
 // For calls in which every rank has the whole list of arguments, and needs the whole list of results.
 namespace zrun {
@@ -15,14 +15,14 @@ void append_list(std::string& bytes, const std::vector<Value>& values) {
 }
 
 // Collective. Throws on every rank unless all have the same `arguments` for the function named `call`.
-void require_same_arguments(std::string_view call, const std::string& arguments, Communicator& ranks);
+void require_same_arguments(std::string_view call, const std::string& arguments, JobControl& ranks);
 
-// Collective. Communicator::exchange for messages of any size.
-std::vector<std::string> exchange_in_pieces(const std::string& message, Communicator& ranks);
+// Collective. JobControl::exchange for messages of any size.
+std::vector<std::string> exchange_in_pieces(const std::string& message, JobControl& ranks);
 
 // Collective. Each list is filled on one rank at most, and then on all.
 template <class Value>
-void share_lists(std::vector<std::vector<Value>>& lists, Communicator& ranks) {
+void share_lists(std::vector<std::vector<Value>>& lists, JobControl& ranks) {
   std::string own;
   for (size_t index = 0; index < lists.size(); ++index) {
     if (lists[index].empty()) continue;

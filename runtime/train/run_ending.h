@@ -23,7 +23,7 @@ struct RunEnding {
   int64_t timed_steps = 0;
 
  private:
-  Communicator& job() const { return session.hardware().job(); }
+  JobControl& job() const { return session.hardware().job(); }
   void update_model_card() const;
   void finish_computing() const;
   void save_profile() const;

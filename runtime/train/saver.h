@@ -63,7 +63,7 @@ class Saver {
   const SavingSection& saving_;
   const TrainingLog& log_;
   Session& session_;
-  Communicator& job_;
+  JobControl& job_;
   CheckpointStore& store_;
   OutputClaim& claim_;
   Notify notify_;

@@ -204,7 +204,7 @@ class Trainer {
 
   const RunSetup& setup_;
   const StepPlan& plan_;
-  Communicator& job_;
+  JobControl& job_;
   Feedback& feedback_;
   CheckpointStore& store_;
   OutputClaim& claim_;
@@ -223,7 +223,7 @@ class Trainer {
 struct Run {
   int start(const Config& config, HubCheckpoints on_hub, LaunchedRank& rank, const StopRequest& stop,
             FileSystem& files) {
-    Communicator& job = rank.job();
+    JobControl& job = rank.job();
     Feedback& feedback = rank.feedback();
     const std::optional<int> gpu = choose_gpu(config.hardware.device, job, feedback.notify);
     store = std::make_unique<CheckpointStore>(config.saving.output_dir, job, files, feedback.notify);
@@ -247,9 +247,9 @@ struct Run {
 
 }  // namespace
 
-int train(const Config& config, Communicator& communicator, const Console& console, const StopRequest& stop,
+int train(const Config& config, JobControl& job, const Console& console, const StopRequest& stop,
           FileSystem& files) {
-  LaunchedRank rank(config, communicator, console);
+  LaunchedRank rank(config, job, console);
   std::optional<Run> run;
   const auto start = [&] {
     try {
@@ -267,7 +267,7 @@ int train(const Config& config, Communicator& communicator, const Console& conso
     } catch (const SharedError&) {
       throw;
     } catch (const std::exception&) {
-      if (run && run->trainer && communicator.ranks() == 1) run->trainer->rescue_checkpoint();
+      if (run && run->trainer && job.ranks() == 1) run->trainer->rescue_checkpoint();
       throw;
     }
   });

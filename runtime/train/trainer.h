@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/communicator.h"
+#include "comm/job_control.h"
 #include "core/feedback.h"
 #include "runtime/config/config.h"
 
@@ -17,7 +17,7 @@ struct StopRequest {
 // Trains as one rank of a job, and leaves the model in output_dir. Only rank 0 reports progress.
 // A SharedError reaches every rank. After any other failure, this rank prints the cause and aborts the job.
 // Returns the signal that stopped the run early, after a checkpoint, or 0.
-int train(const Config& config, Communicator& communicator, const Console& console,
-          const StopRequest& stop = {}, FileSystem& files = local_files());
+int train(const Config& config, JobControl& job, const Console& console, const StopRequest& stop = {},
+          FileSystem& files = local_files());
 
 }  // namespace zrun

@@ -6,7 +6,7 @@
 #include <future>
 #include <random>
 
-#include "comm/single_rank.h"
+#include "comm/communicator.h"
 #include "compute/cuda/gpu.h"
 #include "compute/cuda/native.h"
 #include "runtime/session/hardware/kernel_check.h"

@@ -231,7 +231,7 @@ TEST_CASE("any order of calls gives AdamW's result, in any stage, with either st
       auto state = std::make_unique<detail::OptimizerState>(job.state());
       state->layout = layout_for(odd_units);
       state->hardware = std::make_unique<Hardware>(
-          std::make_unique<UnevenDevice>(1, cases[trial].slow_stream), *job.state().communicator);
+          std::make_unique<UnevenDevice>(1, cases[trial].slow_stream), *job.state().control);
       state->start({}, "",
                    [&] { return std::make_unique<Session>(*state->hardware, state->layout, options); });
       Optimizer optimizer(std::move(state));

@@ -59,7 +59,7 @@ ResultSizes result_sizes(const Sharding& sharding, const SmallFiles& small_files
           model_bytes + (sharding.state_vectors() * field_bytes) + ((sharding.ranks + 1) * block_bytes)};
 }
 
-CheckpointStore::CheckpointStore(Path folder, Communicator& job, FileSystem& files, Notify notify)
+CheckpointStore::CheckpointStore(Path folder, JobControl& job, FileSystem& files, Notify notify)
     : job_(job),
       files_(files),
       notify_(std::move(notify)),

@@ -42,7 +42,7 @@ struct SaveReport {
 // Calls are collective unless their comment says otherwise, and a failure is a SharedError on every rank.
 class CheckpointStore {
  public:
-  CheckpointStore(Path folder, Communicator& job, FileSystem& files, Notify notify);
+  CheckpointStore(Path folder, JobControl& job, FileSystem& files, Notify notify);
 
   // Rank 0's holds the claim.
   OutputFolder& folder() { return folder_; }
@@ -93,7 +93,7 @@ class CheckpointStore {
  private:
   SaveOrder make_order(Session& session, SmallFiles small_files);
 
-  Communicator& job_;
+  JobControl& job_;
   FileSystem& files_;
   Notify notify_;
   OutputFolder folder_;

@@ -29,8 +29,8 @@ proto::Manifest open_receipt(std::string_view receipt, const Path& path) {
 
 }  // namespace
 
-FolderSave::FolderSave(Communicator& communicator, FileSystem& files, OutputFolder& folder, SaveOrder order)
-    : communicator_(communicator),
+FolderSave::FolderSave(JobControl& job, FileSystem& files, OutputFolder& folder, SaveOrder order)
+    : job_(job),
       files_(files),
       folder_(folder),
       order_(std::move(order)),
@@ -42,13 +42,13 @@ FolderSave::FolderSave(Communicator& communicator, FileSystem& files, OutputFold
   writing_ = std::async(std::launch::async, &FolderSave::write, this, std::move(release));
   publishing_ =
       std::async(std::launch::async, [this, all_written = all_written_.emplace().get_future()]() mutable {
-        if (communicator_.rank() == 0 && await_receipts(all_written)) publish();
+        if (job_.rank() == 0 && await_receipts(all_written)) publish();
       });
 }
 
 Path FolderSave::begin_staging() {
   try {
-    return folder_.staging(text_from_first_rank(communicator_, [&] {
+    return folder_.staging(text_from_first_rank(job_, [&] {
       std::string name = folder_.begin_staging(order_.step);
       FolderWriter(files_, folder_.staging(name)).create_model_files(*order_.model);
       return name;
@@ -84,22 +84,22 @@ void FolderSave::write(std::promise<void> release) {
   writer_.write_weights(*order_.model, state);
   if (order_.manifest && !order_.manifest->weights_only()) writer_.write_shard(*order_.model, state);
   if (order_.copy == nullptr) release.set_value();
-  if (communicator_.rank() == 0) {
+  if (job_.rank() == 0) {
     for (const auto& [name, text] : order_.small_files) writer_.write_whole_file(name, text);
   }
   writer_.sync();
   traced.reset();
 
   // Renamed, so that it is whole when it is seen.
-  const Path draft = staging_ / fmt::format(".draft-{}", communicator_.rank());
+  const Path draft = staging_ / fmt::format(".draft-{}", job_.rank());
   files_.open(draft, OpenMode::create)->write_at(0, bytes_of(seal_receipt(writer_.record())));
-  files_.rename(draft, receipt(communicator_.rank()));
+  files_.rename(draft, receipt(job_.rank()));
 }
 
 // A network file system may be slow to list the receipts, so the ranks' own reports count too.
 bool FolderSave::await_receipts(std::future<bool>& all_written) const {
   const auto is_receipt = [](const std::string& name) { return name.starts_with(receipt_prefix); };
-  while (std::ranges::count_if(files_.list(staging_), is_receipt) < communicator_.ranks()) {
+  while (std::ranges::count_if(files_.list(staging_), is_receipt) < job_.ranks()) {
     const std::chrono::duration<double> pause(std::clamp(since_start_.seconds() / 50, 0.001, 1.0));
     if (all_written.wait_for(pause) == std::future_status::ready) return all_written.get();
   }
@@ -115,7 +115,7 @@ proto::Manifest FolderSave::verify_parts() const {
                       (staging_ / file.name()).string(), *fault);
   };
   proto::Manifest whole;
-  for (int rank = 0; rank < communicator_.ranks(); ++rank) {
+  for (int rank = 0; rank < job_.ranks(); ++rank) {
     merge_file_records(whole, open_receipt(read_file(files_, receipt(rank), gibi), receipt(rank)));
     files_.remove_all(receipt(rank));
   }
@@ -124,7 +124,7 @@ proto::Manifest FolderSave::verify_parts() const {
     const ListedFile found(files_, staging_, file);
     require(file, found.problem());
     for (proto::Extent& extent : *file.mutable_extents()) {
-      if (communicator_.ranks() > 1) require(file, found.check_edges(extent));
+      if (job_.ranks() > 1) require(file, found.check_edges(extent));
       extent.clear_edges();
     }
   }
@@ -150,8 +150,8 @@ void FolderSave::publish() {
 bool FolderSave::has_ended_everywhere(std::future<void>& work, bool wait) {
   if (wait) work.wait();
   const bool has_ended = work.wait_for(0s) == std::future_status::ready;
-  if (std::ranges::count(communicator_.exchange(has_ended ? "" : "busy"), "busy") > 0) return false;
-  discard_on_failure([&] { on_every_rank(communicator_, [&] { work.get(); }); });
+  if (std::ranges::count(job_.exchange(has_ended ? "" : "busy"), "busy") > 0) return false;
+  discard_on_failure([&] { on_every_rank(job_, [&] { work.get(); }); });
   return true;
 }
 
@@ -168,14 +168,14 @@ void FolderSave::discard_on_failure(const std::function<void()>& collective_work
     settle(false);
     if (publishing_.valid()) publishing_.wait();
     // An open file would keep its space.
-    on_every_rank(communicator_, [&] { writer_.close(); });
+    on_every_rank(job_, [&] { writer_.close(); });
     discard_staging();
     throw;
   }
 }
 
 void FolderSave::discard_staging() {
-  on_first_rank(communicator_, [&] {
+  on_first_rank(job_, [&] {
     try {
       folder_.discard_staging();
     } catch (const Error&) {

@@ -6,7 +6,7 @@
 
 #include "checkpoint/folder_writer.h"
 #include "checkpoint/output_folder.h"
-#include "comm/communicator.h"
+#include "comm/job_control.h"
 #include "core/trace.h"
 
 namespace zrun {
@@ -38,7 +38,7 @@ struct SaveOrder {
 class FolderSave {
  public:
   // Collective.
-  FolderSave(Communicator& communicator, FileSystem& files, OutputFolder& folder, SaveOrder order);
+  FolderSave(JobControl& job, FileSystem& files, OutputFolder& folder, SaveOrder order);
   // Abandons the writing.
   ~FolderSave();
 
@@ -68,7 +68,7 @@ class FolderSave {
   void discard_staging();
   void discard_on_failure(const std::function<void()>& collective_work);
 
-  Communicator& communicator_;
+  JobControl& job_;
   FileSystem& files_;
   OutputFolder& folder_;
   SaveOrder order_;

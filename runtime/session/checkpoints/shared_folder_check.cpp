@@ -22,17 +22,16 @@ bool appears(FileSystem& files, const Path& file, const Path& output_dir) {
   return true;
 }
 
-void try_a_save(OutputFolder& folder, FileSystem& files, Communicator& communicator) {
+void try_a_save(OutputFolder& folder, FileSystem& files, JobControl& job) {
   constexpr std::string_view own_bytes = "written\n";
-  const std::string name = text_from_first_rank(communicator, [&] {
+  const std::string name = text_from_first_rank(job, [&] {
     std::string begun = folder.begin_staging(0);
-    write_file(files, folder.staging(begun) / "probe",
-               std::string(own_bytes.size() * communicator.ranks(), ' '));
+    write_file(files, folder.staging(begun) / "probe", std::string(own_bytes.size() * job.ranks(), ' '));
     return begun;
   });
   const Path probe = folder.staging(name) / "probe";
   std::unique_ptr<File> file;
-  on_every_rank(communicator, [&] {
+  on_every_rank(job, [&] {
     if (!appears(files, probe, folder.path())) {
       throw InputError("it does not see output_dir {}; put that on a file system that all hosts share",
                        folder.path().string());
@@ -40,10 +39,9 @@ void try_a_save(OutputFolder& folder, FileSystem& files, Communicator& communica
     file = files.open(probe, OpenMode::update);
   });
   // All write before any syncs, so that each host's copy of the file lacks the others' bytes.
-  on_every_rank(communicator,
-                [&] { file->write_at(std::ssize(own_bytes) * communicator.rank(), bytes_of(own_bytes)); });
-  on_every_rank(communicator, [&] { std::exchange(file, nullptr)->sync(); });
-  on_first_rank(communicator, [&] {
+  on_every_rank(job, [&] { file->write_at(std::ssize(own_bytes) * job.rank(), bytes_of(own_bytes)); });
+  on_every_rank(job, [&] { std::exchange(file, nullptr)->sync(); });
+  on_first_rank(job, [&] {
     if (read_file(files, probe, gibi).find(' ') != std::string::npos) {
       throw InputError(
           "the file system of output_dir {} loses data when several hosts write parts of one file, as mounts "
@@ -57,14 +55,14 @@ void try_a_save(OutputFolder& folder, FileSystem& files, Communicator& communica
 
 }  // namespace
 
-void check_shared_folder(OutputFolder& folder, FileSystem& files, Communicator& communicator) {
+void check_shared_folder(OutputFolder& folder, FileSystem& files, JobControl& job) {
   std::optional<Error> failure;
   try {
-    try_a_save(folder, files, communicator);
+    try_a_save(folder, files, job);
   } catch (const SharedError& error) {
     failure = error;
   }
-  on_first_rank(communicator, [&] { folder.discard_staging(); });
+  on_first_rank(job, [&] { folder.discard_staging(); });
   if (!failure) return;
   const bool has_advice = failure->status() == ExitStatus::bad_input;
   throw SharedError(ExitStatus::bad_input,

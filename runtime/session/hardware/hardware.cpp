@@ -98,7 +98,7 @@ void note_idle_gpus(const std::vector<GpuCandidates>& all_ranks, const Notify& n
 
 }  // namespace
 
-std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, Communicator& job, const Notify& notify) {
+std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, JobControl& job, const Notify& notify) {
   const std::vector<uint8_t> own =
       Json::to_cbor(make_on_every_rank(job, [&] { return find_candidates(wanted); }));
   std::vector<GpuCandidates> all_ranks;
@@ -119,7 +119,7 @@ std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, Communicator& jo
   return std::nullopt;
 }
 
-Hardware::Hardware(const HardwareOptions& options, std::optional<int> gpu, Communicator& job,
+Hardware::Hardware(const HardwareOptions& options, std::optional<int> gpu, JobControl& job,
                    const Notify& notify)
     : job_(job) {
   if (!gpu) {
@@ -156,7 +156,7 @@ void Hardware::warm_up_collectives(const std::set<CollectiveCall>& calls) const 
     // The run needs buffers this large too, so the memory check is about to refuse it with better advice.
     const bool lacks_room = warm_up_bytes(call, job_.ranks()) > gpu_memory(gpu_options_.index).free_bytes;
     if (largest_of_all_ranks(job_, lacks_room ? 1 : 0) > 0) continue;
-    const std::string wrong = first_complaint(*gpu_ranks_, warm_up(*gpu_ranks_, bench, call));
+    const std::string wrong = first_reported_problem(*gpu_ranks_, warm_up(*gpu_ranks_, bench, call));
     if (wrong.empty()) continue;
     throw SharedError(ExitStatus::failed,
                       fmt::format("the GPUs exchange wrong values ({}); try NCCL_P2P_DISABLE=1, and check it "

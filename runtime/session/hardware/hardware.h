@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "comm/communicator.h"
+#include "comm/launcher.h"
 #include "compute/cuda/gpu.h"
 #include "core/text.h"
 #include "runtime/session/hardware/kernel_check.h"
@@ -11,7 +11,7 @@
 namespace zrun {
 
 // Collective. This rank's GPU, or none if the job runs on CPUs. `wanted` is absent for "auto".
-std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, Communicator& job, const Notify& notify);
+std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, JobControl& job, const Notify& notify);
 
 struct HardwareOptions {
   std::set<CollectiveCall> collectives;  // Each is called once, so that NCCL allocates now.
@@ -27,11 +27,11 @@ struct HardwareOptions {
 // A rank's device and its collectives. The constructor is collective.
 class Hardware {
  public:
-  Hardware(const HardwareOptions& options, std::optional<int> gpu, Communicator& job, const Notify& notify);
+  Hardware(const HardwareOptions& options, std::optional<int> gpu, JobControl& job, const Notify& notify);
   // For a device that the caller has made, and whose tensors `job` can move.
-  Hardware(std::unique_ptr<Device> device, Communicator& job) : job_(job), device_(std::move(device)) {}
+  Hardware(std::unique_ptr<Device> device, JobControl& job) : job_(job), device_(std::move(device)) {}
 
-  Communicator& job() const { return job_; }
+  JobControl& job() const { return job_; }
   Device& device() const { return *device_; }
   // Null unless `times_operations` was set and the device is a GPU.
   OperationTimes* operation_times() const { return gpu_options_.operation_times.get(); }
@@ -40,12 +40,12 @@ class Hardware {
                      const DecoderOptions& options) const;
   // FLOP/s, measured now on a part of the model's largest matmul.
   double matmul_flops(const DecoderSpec& spec, const DecoderOptions& options) const;
-  Communicator& communicator() const { return gpu_ranks_ ? *gpu_ranks_ : job_; }
+  Communicator& communicator() const { return gpu_ranks_ ? *gpu_ranks_ : require_cpu_collectives(job_); }
 
  private:
   void warm_up_collectives(const std::set<CollectiveCall>& calls) const;
 
-  Communicator& job_;
+  JobControl& job_;
   GpuOptions gpu_options_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Communicator> gpu_ranks_;

@@ -60,11 +60,11 @@ int usable_cores() {
   return share_of_cores(own, {&own, 1}, container_quota());
 }
 
-int default_threads(Communicator& communicator, const Notify& notify) {
+int default_threads(JobControl& job, const Notify& notify) {
   const CoreSet own = cores_of(0);
   const std::string host = host_name();
   std::vector<CoreSet> on_host;
-  for (const std::string& report : communicator.exchange(own.to_string() + host)) {
+  for (const std::string& report : job.exchange(own.to_string() + host)) {
     if (report.substr(own.size()) == host) on_host.emplace_back(report, 0, own.size());
   }
   const std::optional<double> quota = container_quota();
@@ -72,7 +72,7 @@ int default_threads(Communicator& communicator, const Notify& notify) {
 
   const CoreSet launchers = cores_of(::getppid());
   const int unbound_threads = share_of_cores(launchers, std::vector(on_host.size(), launchers), quota);
-  if (communicator.ranks() > 1 && unbound_threads > 2 * threads) {
+  if (job.ranks() > 1 && unbound_threads > 2 * threads) {
     notify(fmt::format(
         "each rank is bound to few of the host's cores; launch with '--bind-to none' for {} threads a rank",
         unbound_threads));

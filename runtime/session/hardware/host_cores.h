@@ -4,7 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "comm/communicator.h"
+#include "comm/job_control.h"
 #include "core/text.h"
 
 namespace zrun {
@@ -31,6 +31,6 @@ class WithoutBinding {
 int usable_cores();
 
 // Collective. The threads that this rank can run without crowding the others.
-int default_threads(Communicator& communicator, const Notify& notify);
+int default_threads(JobControl& job, const Notify& notify);
 
 }  // namespace zrun

@@ -31,7 +31,7 @@ std::string first_mismatch(const std::vector<check::Case>& cases, check::Bench& 
   return {};
 }
 
-FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DType type, Communicator& job,
+FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DType type, JobControl& job,
                                const Notify& notify) {
   const Stopwatch watch;
   std::optional<check::Bench> fast;
@@ -44,7 +44,7 @@ FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DTyp
 
   const auto passes = [&](std::string_view kernel, const std::vector<check::Case>& cases) {
     const std::string own = make_on_every_rank(job, [&] { return first_mismatch(cases, *fast, *plain); });
-    const std::string mismatch = first_complaint(job, own);
+    const std::string mismatch = first_reported_problem(job, own);
     if (mismatch.empty()) return true;
     notify(
         warning("{} differs from its reference ({}), so this run uses the reference, which is far slower; "

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "comm/communicator.h"
+#include "comm/job_control.h"
 #include "compute/check/conformance.h"
 #include "compute/check/full_size.h"
 #include "compute/cuda/gpu.h"
@@ -17,7 +17,7 @@ std::string first_mismatch(const std::vector<check::Case>& cases, check::Bench& 
 
 // Collective. Runs the fast kernels that a model needs beside their plain references, on each rank's GPU.
 // A kernel that differs anywhere is turned off everywhere, so that results still do not depend on the rank.
-FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DType type, Communicator& job,
+FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DType type, JobControl& job,
                                const Notify& notify);
 
 // The same GPU, computing with the plain kernels.

@@ -30,13 +30,13 @@ ModelOrigin ModelOrigin::find(const Path& base_model, Feedback& feedback) {
 }
 
 // Rank 0 goes first, so that it shows the download. Other hosts then fetch what their caches lack.
-ModelOrigin ModelOrigin::find(const Path& base_model, Communicator& communicator, Feedback& feedback) {
-  const std::string commit_found = text_from_first_rank(communicator, [&] {
+ModelOrigin ModelOrigin::find(const Path& base_model, JobControl& job, Feedback& feedback) {
+  const std::string commit_found = text_from_first_rank(job, [&] {
     const ModelOrigin origin = find(base_model, feedback);
     return origin.cached_ ? origin.cached_->serialize() : "";
   });
   if (commit_found.empty()) return ModelOrigin(base_model);
-  return make_on_every_rank(communicator, [&] {
+  return make_on_every_rank(job, [&] {
     ModelOrigin origin(hub::CachedRepo::parse(hub::HubSettings::from_environment(), commit_found));
     origin.fetch_description(feedback);
     return origin;
@@ -64,7 +64,7 @@ void ModelOrigin::fetch_description(Feedback& feedback) const {
   fetch(names, feedback);
 }
 
-void ModelOrigin::fetch_weights(Communicator& communicator, Feedback& feedback) const {
+void ModelOrigin::fetch_weights(JobControl& job, Feedback& feedback) const {
   if (!cached_) return;
   const auto fetch_all = [&] {
     for (const std::string_view each : weights_entry_names) {
@@ -81,8 +81,8 @@ void ModelOrigin::fetch_weights(Communicator& communicator, Feedback& feedback) 
         "base_model {} has none of {}; choose one with such weights, or set reinit_weights: true",
         in_quotes(cached_->name()), fmt::join(weights_entry_names, ", "));
   };
-  on_first_rank(communicator, fetch_all);
-  on_every_rank(communicator, fetch_all);
+  on_first_rank(job, fetch_all);
+  on_every_rank(job, fetch_all);
 }
 
 }  // namespace zrun

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "comm/communicator.h"
+#include "comm/job_control.h"
 #include "core/feedback.h"
 #include "hub_upload/repo_cache.h"
 
@@ -13,7 +13,7 @@ class ModelOrigin {
  public:
   // Both leave the config and the tokenizer in folder(). The second is collective.
   static ModelOrigin find(const Path& base_model, Feedback& feedback);
-  static ModelOrigin find(const Path& base_model, Communicator& communicator, Feedback& feedback);
+  static ModelOrigin find(const Path& base_model, JobControl& job, Feedback& feedback);
 
   // False if a local folder has that name.
   static bool is_hub_id(const Path& base_model);
@@ -23,7 +23,7 @@ class ModelOrigin {
 
   // Collective. This is a separate step, so that a model that zrun cannot train is refused before the
   // download.
-  void fetch_weights(Communicator& communicator, Feedback& feedback) const;
+  void fetch_weights(JobControl& job, Feedback& feedback) const;
 
  private:
   explicit ModelOrigin(Path folder) : folder_(std::move(folder)) {}

@@ -6,7 +6,7 @@
 #include "comm/every_rank.h"
 #include "core/hash.h"
 #include "core/json.h"
-#include "hub_upload/net/tasks.h"
+#include "core/parallel.h"
 #include "runtime/session/hardware/host_cores.h"
 
 namespace zrun {
@@ -36,35 +36,33 @@ Json digest_share(const WeightFiles& weights, const std::vector<std::string>& na
       ceil_div(std::ssize(names) - static_cast<int64_t>(share), static_cast<int64_t>(shares)));
   std::mutex showing;
   double done = 0;
-  hub::for_each_in_parallel(
-      entries.size(), std::min(usable_cores(), most_threads), {},
-      [&](size_t index, const hub::Stop& /*stop*/) {
-        const std::string& name = names[share + (index * shares)];
-        const TensorDigest digest = digest_tensor(weights, name);
-        entries[index] = {name, to_binary(digest.exact), to_binary(digest.rounded), digest.is_finite};
-        const std::scoped_lock lock(showing);
-        feedback.progress.show_share("checking the weights", ++done / static_cast<double>(entries.size()));
-      });
+  parallel_for(entries.size(), std::min(usable_cores(), most_threads), [&](size_t index, size_t /*thread*/) {
+    const std::string& name = names[share + (index * shares)];
+    const TensorDigest digest = digest_tensor(weights, name);
+    entries[index] = {name, to_binary(digest.exact), to_binary(digest.rounded), digest.is_finite};
+    const std::scoped_lock lock(showing);
+    feedback.progress.show_share("checking the weights", ++done / static_cast<double>(entries.size()));
+  });
   feedback.progress.clear();
   return entries;
 }
 
 }  // namespace
 
-WeightCheck check_weights(const WeightFiles& weights, std::string_view key, Communicator& communicator,
+WeightCheck check_weights(const WeightFiles& weights, std::string_view key, JobControl& job,
                           Feedback& feedback) {
-  const int rank = communicator.rank();
+  const int rank = job.rank();
   const std::vector<std::string> names = digested_tensors(weights);
   const std::vector<std::string> copies =
-      communicator.exchange(make_on_every_rank(communicator, [&] { return describe_copy(weights); }));
+      job.exchange(make_on_every_rank(job, [&] { return describe_copy(weights); }));
   const auto readers_below = [&](int end) {
     return static_cast<size_t>(std::count(copies.begin(), copies.begin() + end, copies[rank]));
   };
-  const std::vector<uint8_t> own = make_on_every_rank(communicator, [&] {
+  const std::vector<uint8_t> own = make_on_every_rank(job, [&] {
     return Json::to_cbor(
-        digest_share(weights, names, readers_below(rank), readers_below(communicator.ranks()), feedback));
+        digest_share(weights, names, readers_below(rank), readers_below(job.ranks()), feedback));
   });
-  const std::vector<std::string> shares = communicator.exchange({own.begin(), own.end()});
+  const std::vector<std::string> shares = job.exchange({own.begin(), own.end()});
   const auto digests_of_copy = [&](int reader) {
     std::map<std::string, TensorDigest> digests;
     for (size_t other = 0; other < shares.size(); ++other) {
@@ -77,7 +75,7 @@ WeightCheck check_weights(const WeightFiles& weights, std::string_view key, Comm
   };
 
   std::map<std::string, TensorDigest> first = digests_of_copy(0);
-  on_every_rank(communicator, [&] {
+  on_every_rank(job, [&] {
     for (const auto& [name, digest] : digests_of_copy(rank)) {
       // A tied head may be stored or not.
       if (!first.contains(name) || first.at(name).exact == digest.exact) continue;

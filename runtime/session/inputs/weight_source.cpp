@@ -10,13 +10,13 @@ namespace {
 // A full fine-tune takes its weights from the checkpoint, and reads base_model's only to tell which run this
 // is. That is not worth a download, unless the name on the Hub has changed.
 bool compares_base_weights(const Config& config, const WeightSource& source, const ModelOrigin& origin,
-                           Communicator& communicator) {
+                           JobControl& job) {
   const proto::Manifest& saved = source.checkpoint->manifest();
   if (origin.is_on_hub()) {
     return source.resumes_automatically && !setting_of(saved, base_weights_setting).empty() &&
            setting_of(saved, base_name_setting) != config.model.base_model.native();
   }
-  return largest_of_all_ranks(communicator, has_weights(local_files(), origin.folder()) ? 0 : 1) == 0;
+  return largest_of_all_ranks(job, has_weights(local_files(), origin.folder()) ? 0 : 1) == 0;
 }
 
 std::string inherited_digest(const Config& config, const proto::Manifest& saved, const ModelOrigin& origin) {
@@ -34,24 +34,23 @@ void require_finite(const WeightCheck& check, std::string_view key) {
                   in_quotes(check.non_finite_tensor), key));
 }
 
-WeightFiles open_weights_and_settle_head(BaseModel& model, Communicator& communicator, const Notify& notify) {
-  WeightFiles weights = make_on_every_rank(communicator, [&] { return model.open_weights(); });
-  const bool is_untied = make_on_every_rank(communicator, [&] { return model.must_untie_head(weights); });
-  untie_head_if(is_untied, model, communicator, notify);
+WeightFiles open_weights_and_settle_head(BaseModel& model, JobControl& job, const Notify& notify) {
+  WeightFiles weights = make_on_every_rank(job, [&] { return model.open_weights(); });
+  const bool is_untied = make_on_every_rank(job, [&] { return model.must_untie_head(weights); });
+  untie_head_if(is_untied, model, job, notify);
   return weights;
 }
 
 void open_saved_adapter(const Config& config, const Path& folder, WeightSource& source,
-                        const WeightFiles& base, TunedModel& model, Communicator& communicator,
-                        Feedback& feedback) {
-  WeightFiles adapter = make_on_every_rank(communicator, [&] {
+                        const WeightFiles& base, TunedModel& model, JobControl& job, Feedback& feedback) {
+  WeightFiles adapter = make_on_every_rank(job, [&] {
     if (!source.checkpoint && !config.adapter.allow_other_base) {
       require_trained_on(local_files(), folder, base, [&] { return source.base_digest; });
     }
     if (model.saved_adapter) model.saved_adapter->check_against(base.shapes(), feedback.notify);
     return model.take_saved_adapter();
   });
-  const WeightCheck check = check_weights(adapter, "lora_model_dir", communicator, feedback);
+  const WeightCheck check = check_weights(adapter, "lora_model_dir", job, feedback);
   source.adapter_digest = check.digest;
   if (source.checkpoint) return;
   require_finite(check, "lora_model_dir");
@@ -60,8 +59,8 @@ void open_saved_adapter(const Config& config, const Path& folder, WeightSource& 
 
 }  // namespace
 
-void untie_head_if(bool is_untied, BaseModel& model, Communicator& communicator, const Notify& notify) {
-  if (const std::optional<int> other = first_to_differ(communicator, is_untied ? "untied" : "")) {
+void untie_head_if(bool is_untied, BaseModel& model, JobControl& job, const Notify& notify) {
+  if (const std::optional<int> other = first_to_differ(job, is_untied ? "untied" : "")) {
     throw SharedError(
         ExitStatus::bad_input,
         fmt::format("rank {} differs from rank 0 in base_model's {}; give every host the same files", *other,
@@ -71,25 +70,24 @@ void untie_head_if(bool is_untied, BaseModel& model, Communicator& communicator,
 }
 
 WeightSource open_weight_source(const Config& config, WeightSource source, const ModelOrigin& origin,
-                                TunedModel& model, Communicator& communicator, Feedback& feedback) {
+                                TunedModel& model, JobControl& job, Feedback& feedback) {
   const bool checkpoint_is_model = source.checkpoint && !config.adapter.enabled;
   if (config.model.reinit_weights) {
     source.base_digest = "random";
     return source;
   }
-  if (checkpoint_is_model && !compares_base_weights(config, source, origin, communicator)) {
+  if (checkpoint_is_model && !compares_base_weights(config, source, origin, job)) {
     source.base_digest = inherited_digest(config, source.checkpoint->manifest(), origin);
     return source;
   }
-  origin.fetch_weights(communicator, feedback);
-  WeightFiles weights = checkpoint_is_model
-                            ? make_on_every_rank(communicator, [&] { return model.open_weights(); })
-                            : open_weights_and_settle_head(model, communicator, feedback.notify);
-  const WeightCheck check = check_weights(weights, "base_model", communicator, feedback);
+  origin.fetch_weights(job, feedback);
+  WeightFiles weights = checkpoint_is_model ? make_on_every_rank(job, [&] { return model.open_weights(); })
+                                            : open_weights_and_settle_head(model, job, feedback.notify);
+  const WeightCheck check = check_weights(weights, "base_model", job, feedback);
   source.base_digest = check.digest;
   if (config.adapter.enabled) {
     if (const std::optional<Path>& folder = config.adapter.model_dir) {
-      open_saved_adapter(config, *folder, source, weights, model, communicator, feedback);
+      open_saved_adapter(config, *folder, source, weights, model, job, feedback);
     }
     source.base = std::move(weights);
     model.companion_files[std::string(base_fingerprint_name)] = base_record(source.base_digest);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/saved_state.h"
-#include "comm/job_failure.h"
+#include "comm/job_control.h"
 #include "core/hash.h"
 #include "runtime/session/inputs/model_origin.h"
 #include "runtime/session/inputs/tuned_model.h"
@@ -36,12 +36,12 @@ struct WeightSource {
 };
 
 // Collective. Gives a tied model a head of its own if `is_untied`, on which all ranks must agree.
-void untie_head_if(bool is_untied, BaseModel& model, Communicator& communicator, const Notify& notify);
+void untie_head_if(bool is_untied, BaseModel& model, JobControl& job, const Notify& notify);
 
 // Collective. Opens and hashes the weights of base_model and lora_model_dir, as far as the run needs them.
 // `source` has only its checkpoint, if there is one, and how that was chosen. It may untie the head of
 // `model`.
 WeightSource open_weight_source(const Config& config, WeightSource source, const ModelOrigin& origin,
-                                TunedModel& model, Communicator& communicator, Feedback& feedback);
+                                TunedModel& model, JobControl& job, Feedback& feedback);
 
 }  // namespace zrun

@@ -49,12 +49,11 @@ MemoryLimit gpu_limit(int gpu) {
           fmt::format("free on GPU {} of {}, after the libraries' own buffers", gpu, host_name())};
 }
 
-std::optional<MemoryLimit> least_of_all_ranks(const std::optional<MemoryLimit>& own,
-                                              Communicator& communicator) {
+std::optional<MemoryLimit> least_of_all_ranks(const std::optional<MemoryLimit>& own, JobControl& job) {
   const std::vector<uint8_t> said =
       Json::to_cbor(own ? Json::array({own->bytes, own->swap_bytes, own->origin, own->is_shared}) : Json());
   std::optional<MemoryLimit> least;
-  for (const std::string& message : communicator.exchange({said.begin(), said.end()})) {
+  for (const std::string& message : job.exchange({said.begin(), said.end()})) {
     const Json limit = Json::from_cbor(message);
     if (!limit.is_null()) keep_smaller(least, MemoryLimit{limit[0], limit[1], limit[2], limit[3]});
   }
@@ -82,23 +81,22 @@ std::string Capacity::compare(const Footprint& footprint) const {
              : need;
 }
 
-Capacity measure_capacity(const RunShape& shape, std::optional<int> gpu, Communicator& communicator) {
+Capacity measure_capacity(const RunShape& shape, std::optional<int> gpu, JobControl& job) {
   const std::vector<MemoryPool> pools = memory_pools();
   const auto mark = [](const MemoryPool& pool) { return fmt::format("<{} {}>", host_name(), pool.id); };
   std::string own;
   for (const MemoryPool& pool : pools) own += mark(pool);
-  const std::vector<std::string> all = communicator.exchange(own);
+  const std::vector<std::string> all = job.exchange(own);
   const std::optional<MemoryLimit> on_host = host_limit(pools, [&](const MemoryPool& pool) {
     return std::ranges::count_if(all, [wanted = mark(pool)](const std::string& marks) {
       return marks.find(wanted) != std::string::npos;
     });
   });
   std::optional<MemoryLimit> on_device = given_limit(shape.config);
-  on_every_rank(communicator, [&] {
+  on_every_rank(job, [&] {
     if (!on_device) on_device = gpu ? gpu_limit(*gpu) : on_host;
   });
-  return {least_of_all_ranks(on_device, communicator),
-          least_of_all_ranks(gpu ? on_host : std::nullopt, communicator),
+  return {least_of_all_ranks(on_device, job), least_of_all_ranks(gpu ? on_host : std::nullopt, job),
           shape.config.hardware.memory ? 0 : shape.footprint().nccl_bytes};
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/communicator.h"
+#include "comm/job_control.h"
 #include "runtime/session/planning/run_shape.h"
 
 namespace zrun {
@@ -33,7 +33,7 @@ struct Capacity {
 };
 
 // Collective. The smallest limits of any rank, measured now. The shape's Hardware must have been started.
-Capacity measure_capacity(const RunShape& shape, std::optional<int> gpu, Communicator& communicator);
+Capacity measure_capacity(const RunShape& shape, std::optional<int> gpu, JobControl& job);
 
 // The limits that these ranks would have on this machine, or the key `memory` if it is set. It opens no GPU.
 Capacity expected_capacity(const RunShape& shape);

@@ -125,7 +125,7 @@ class Fetch {
                              .revision = snapshot_.commit,
                              .folder = work_folder(folder),
                              .is_into_own_folder = true,
-                             .way_to_more_room = "choose another output_dir"};
+                             .disk_space_advice = "choose another output_dir"};
     for (const std::string& name : names) {
       options.filter.include.push_back(hub::literal_pattern(path_in_repo(folder, name)));
     }
@@ -206,8 +206,8 @@ class Fetch {
 bool has_manifest(const Path& checkpoint, const hub::RemoteFile& manifest) {
   const Path path = checkpoint / manifest_name;
   if (!local_files().exists(path)) return false;
-  hub::ProgressBoard board;
-  hub::ProgressBoard::Line unseen(board, "", 0);
+  hub::ProgressTracker board;
+  hub::ProgressTracker::Entry unseen(board, "", 0);
   return hub::has_content(*local_files().open(path, OpenMode::read), manifest, unseen, {});
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "hub_upload/snapshot.h"
+#include "hub_upload/pull.h"
 
 // Step numbers do not show which checkpoint in a repository is the newest, because an earlier run may have
 // trained for longer. So each checkpoint's commit also writes a pointer file, which names that checkpoint and

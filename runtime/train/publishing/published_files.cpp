@@ -4,7 +4,7 @@
 #include "checkpoint/model_files.h"
 #include "checkpoint/output_folder.h"
 #include "core/hash.h"
-#include "hub_upload/choice/checkpoint_digests.h"
+#include "hub_upload/known_digests.h"
 
 namespace zrun {
 namespace {

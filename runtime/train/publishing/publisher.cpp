@@ -59,7 +59,7 @@ class HubPublisher final : public Publisher {
   void offer(const Path& checkpoint) override {
     const Path folder = checkpoint.has_filename() ? checkpoint : checkpoint.parent_path();
     const auto send = [this, folder](Access access) {
-      access.settings.most_connections = connections_beside_training;
+      access.settings.max_connections = connections_beside_training;
       std::string address = repository_->send_save(access, folder, is_ending_);
       was_left_out_ = address.empty();
       return address;

@@ -211,7 +211,7 @@ void RunRepository::free_superseded(const Access& access) {
     if (storage_) storage_->used_bytes -= freed.bytes;
     freed_ = std::exchange(to_free_, {});
     for (const std::string& digest : freed.spared) freed_.erase(digest);
-  } catch (const hub::Refusal& refusal) {
+  } catch (const hub::RequestError& refusal) {
     access.observer.notify(warning("older checkpoints still take storage: {}", refusal.what()));
   }
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "hub_upload/snapshot.h"
+#include "hub_upload/pull.h"
 #include "runtime/train/publishing/hub_budget.h"
 #include "runtime/train/publishing/model_card.h"
 #include "runtime/train/publishing/published_files.h"

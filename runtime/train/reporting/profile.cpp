@@ -38,25 +38,24 @@ std::string events_of(const Trace& trace, int rank) {
 
 }  // namespace
 
-void write_profile(const Trace& trace, const Path& output_dir, FileSystem& files, Communicator& communicator,
+void write_profile(const Trace& trace, const Path& output_dir, FileSystem& files, JobControl& job,
                    const Notify& notify) {
   // The name is new, as for a save, because another host may remember an earlier folder of that name.
-  const Path parts =
-      OutputFolder(files, output_dir)
-          .staging("profile-" + communicator.exchange(std::to_string(std::random_device()())).front());
+  const Path parts = OutputFolder(files, output_dir)
+                         .staging("profile-" + job.exchange(std::to_string(std::random_device()())).front());
   const Path result = output_dir / "profile.json";
   try {
-    on_every_rank(communicator, [&] {
+    on_every_rank(job, [&] {
       files.make_folders(parts);
-      write_file(files, parts / std::to_string(communicator.rank()), events_of(trace, communicator.rank()));
+      write_file(files, parts / std::to_string(job.rank()), events_of(trace, job.rank()));
     });
-    on_first_rank(communicator, [&] {
+    on_first_rank(job, [&] {
       auto whole = files.open(parts / "whole", OpenMode::create);
       int64_t size = 0;
       const auto append = [&](const std::string& text) {
         whole->write_at(std::exchange(size, size + std::ssize(text)), bytes_of(text));
       };
-      for (int rank = 0; rank < communicator.ranks(); ++rank) {
+      for (int rank = 0; rank < job.ranks(); ++rank) {
         append((rank == 0 ? "{\"traceEvents\":[\n" : ",\n") +
                read_file(files, parts / std::to_string(rank), gibi));
       }
@@ -73,7 +72,7 @@ void write_profile(const Trace& trace, const Path& output_dir, FileSystem& files
     notify(warning("the profile was not written: {}", error.what()));
   }
   std::error_code ignored;
-  if (communicator.rank() == 0) std::filesystem::remove_all(parts, ignored);
+  if (job.rank() == 0) std::filesystem::remove_all(parts, ignored);
 }
 
 void write_operation_times(const OperationTimes& times, int64_t steps, const Path& output_dir,

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/communicator.h"
+#include "comm/job_control.h"
 #include "compute/operation_times.h"
 #include "core/file_system.h"
 #include "core/text.h"
@@ -10,7 +10,7 @@ namespace zrun {
 
 // Collective. Joins all ranks' traces into output_dir/profile.json, which Perfetto opens. A failure is a
 // warning.
-void write_profile(const Trace& trace, const Path& output_dir, FileSystem& files, Communicator& communicator,
+void write_profile(const Trace& trace, const Path& output_dir, FileSystem& files, JobControl& job,
                    const Notify& notify);
 
 // Writes output_dir/profile-operations.json, with the slowest operation first. A failure is a warning.

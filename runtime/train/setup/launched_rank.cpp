@@ -1,17 +1,17 @@
 #include "runtime/train/setup/launched_rank.h"
 
-#include "comm/job_failure.h"
+#include "comm/job_control.h"
 #include "comm/rendezvous.h"
 #include "core/host_name.h"
 
 namespace zrun {
 
-LaunchedRank::LaunchedRank(Communicator& job, const Console& console)
+LaunchedRank::LaunchedRank(JobControl& job, const Console& console)
     : job_(job), console_(console), feedback_(job.rank() == 0 ? console : Console{}) {}
 
-LaunchedRank::LaunchedRank(const Config& config, Communicator& job, const Console& console)
+LaunchedRank::LaunchedRank(const Config& config, JobControl& job, const Console& console)
     : LaunchedRank(job, console) {
-  job.set_patience({config.hardware.peer_timeout, config.hardware.ddp_timeout});
+  job.set_timeouts({config.hardware.peer_timeout, config.hardware.ddp_timeout});
   for (const std::string& notice : config.notices) feedback_.notify(note("{}", notice));
   if (const auto idle = describe_idle_allocation(process_environment, job.ranks())) {
     feedback_.notify(warning("{}", *idle));

@@ -8,11 +8,11 @@ namespace zrun {
 // The job, the hardware and the output of one rank of a command. Only rank 0 prints anything.
 class LaunchedRank {
  public:
-  LaunchedRank(Communicator& job, const Console& console);
+  LaunchedRank(JobControl& job, const Console& console);
   // Also sets the job's deadlines, and shows the config's notices.
-  LaunchedRank(const Config& config, Communicator& job, const Console& console);
+  LaunchedRank(const Config& config, JobControl& job, const Console& console);
 
-  Communicator& job() const { return job_; }
+  JobControl& job() const { return job_; }
   Feedback& feedback() { return feedback_; }
 
   // Collective. The hardware lives as long as this.
@@ -24,7 +24,7 @@ class LaunchedRank {
   void run(const std::function<void()>& work);
 
  private:
-  Communicator& job_;
+  JobControl& job_;
   Console console_;
   Feedback feedback_;
   std::unique_ptr<Hardware> hardware_;

@@ -16,10 +16,9 @@ std::optional<int64_t> step_of(const OutputFolder& folder, const Path& checkpoin
 
 }  // namespace
 
-OutputClaim::OutputClaim(const Config& config, CheckpointStore& store, Communicator& communicator,
-                         Notify notify)
+OutputClaim::OutputClaim(const Config& config, CheckpointStore& store, JobControl& job, Notify notify)
     : saving_(config.saving),
-      communicator_(communicator),
+      job_(job),
       files_(store.files()),
       notify_(std::move(notify)),
       folder_(store.folder()) {
@@ -29,7 +28,7 @@ OutputClaim::OutputClaim(const Config& config, CheckpointStore& store, Communica
     if (error.status() == ExitStatus::bad_input) throw;
     throw SharedError(ExitStatus::bad_input, fmt::format("output_dir is not usable: {}", error.what()));
   }
-  on_first_rank(communicator_, [&] { refuse_inputs_in_folder(config); });
+  on_first_rank(job_, [&] { refuse_inputs_in_folder(config); });
   store.check_file_system();
 }
 
@@ -48,7 +47,7 @@ void OutputClaim::refuse_inputs_in_folder(const Config& config) const {
 }
 
 void OutputClaim::continue_from(const std::optional<Path>& checkpoint) {
-  on_first_rank(communicator_, [&] {
+  on_first_rank(job_, [&] {
     // DeepSpeed's files may be named by a folder inside the checkpoint.
     std::optional<int64_t> step = checkpoint ? step_of(folder_, *checkpoint) : std::nullopt;
     if (checkpoint && !step) step = step_of(folder_, *checkpoint / "..");
@@ -61,7 +60,7 @@ void OutputClaim::continue_from(const std::optional<Path>& checkpoint) {
 }
 
 void OutputClaim::spare(const Path& checkpoint) {
-  on_first_rank(communicator_, [&] {
+  on_first_rank(job_, [&] {
     if (const std::optional<int64_t> step = step_of(folder_, checkpoint)) own_steps_ = {*step, *step + 1};
   });
 }
@@ -81,7 +80,7 @@ void OutputClaim::refuse_to_overwrite() const {
 }
 
 void OutputClaim::make_way(bool has_steps_left) {
-  on_first_rank(communicator_, [&] {
+  on_first_rank(job_, [&] {
     if (has_steps_left && !folder_.model_files().empty()) {
       folder_.mark_model_outdated(folder_.model_record().value_or(ModelRecord{}).step >= own_steps_.end);
     }
@@ -122,7 +121,7 @@ void OutputClaim::claim_folder_beside() {
 }
 
 OutputClaim::Status OutputClaim::secure(const std::string& run_id, int64_t saved_step) {
-  const std::string place = text_from_first_rank(communicator_, [&]() -> std::string {
+  const std::string place = text_from_first_rank(job_, [&]() -> std::string {
     if (folder_.holds_claim()) return "";
     set_aside_.reset();
     if (!folder_.try_to_claim(notify_) || !has_no_other_results(run_id, saved_step)) claim_folder_beside();
@@ -130,7 +129,7 @@ OutputClaim::Status OutputClaim::secure(const std::string& run_id, int64_t saved
   });
   if (place.empty()) return Status::held;
   if (place == ".") return Status::renewed;
-  if (communicator_.rank() > 0) folder_.change_to(place);
+  if (job_.rank() > 0) folder_.change_to(place);
   return Status::displaced;
 }
 

@@ -12,7 +12,7 @@ namespace zrun {
 class OutputClaim {
  public:
   // Throws if another job has the folder, or if the ranks cannot save into it together.
-  OutputClaim(const Config& config, CheckpointStore& store, Communicator& communicator, Notify notify);
+  OutputClaim(const Config& config, CheckpointStore& store, JobControl& job, Notify notify);
 
   // If the checkpoint is in the folder, it and the earlier ones belong to this run. Otherwise this throws if
   // the folder holds results, unless overwrite_output_dir is set.
@@ -50,7 +50,7 @@ class OutputClaim {
   void claim_folder_beside();
 
   const SavingSection& saving_;
-  Communicator& communicator_;
+  JobControl& job_;
   FileSystem& files_;
   Notify notify_;
   OutputFolder& folder_;

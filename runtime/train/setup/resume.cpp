@@ -8,12 +8,11 @@
 namespace zrun {
 namespace {
 
-Path fetch_together(const Config& config, const std::string& address, Communicator& communicator,
-                    Feedback& feedback) {
+Path fetch_together(const Config& config, const std::string& address, JobControl& job, Feedback& feedback) {
   const auto fetch = [&] {
     return fetch_checkpoint(address, config.saving.output_dir, feedback).filename().string();
   };
-  return config.saving.output_dir / text_from_first_rank(communicator, fetch);
+  return config.saving.output_dir / text_from_first_rank(job, fetch);
 }
 
 // The manifest of a checkpoint on the Hub, which is enough to set a run up before the download.
@@ -42,9 +41,8 @@ bool follows_named_checkpoint(const Config& config, const proto::Manifest& manif
   return setting_of(manifest, named_checkpoint_setting) == named_checkpoint_digest(config);
 }
 
-std::vector<int64_t> steps_after_named(const Config& config, const OutputFolder& folder,
-                                       Communicator& communicator) {
-  return Json::parse(text_from_first_rank(communicator, [&] {
+std::vector<int64_t> steps_after_named(const Config& config, const OutputFolder& folder, JobControl& job) {
+  return Json::parse(text_from_first_rank(job, [&] {
     std::vector<int64_t> steps = folder.own_checkpoint_steps();
     std::erase_if(steps, [&](int64_t step) {
       try {
@@ -58,9 +56,9 @@ std::vector<int64_t> steps_after_named(const Config& config, const OutputFolder&
 }
 
 std::optional<WeightSource> await_checkpoint_beyond(int64_t step, bool names_folder, const Config& config,
-                                                    Communicator& communicator, Feedback& feedback) {
+                                                    JobControl& job, Feedback& feedback) {
   std::optional<RemoteCheckpoint> found;
-  std::string address = text_from_first_rank(communicator, [&] {
+  std::string address = text_from_first_rank(job, [&] {
     try {
       found =
           find_checkpoint_beyond(step, config.publishing.hub_model_id, config.saving.output_dir, feedback);
@@ -74,7 +72,7 @@ std::optional<WeightSource> await_checkpoint_beyond(int64_t step, bool names_fol
   if (address.empty()) return std::nullopt;
   proto::Manifest manifest;
   const std::string bytes =
-      text_from_first_rank(communicator, [&] { return found ? found->manifest.SerializeAsString() : ""; });
+      text_from_first_rank(job, [&] { return found ? found->manifest.SerializeAsString() : ""; });
   expect(manifest.ParseFromString(bytes), "a manifest from rank 0");
   return WeightSource{.checkpoint = std::make_unique<AwaitedCheckpoint>(address, std::move(manifest)),
                       .resumes_automatically = true,
@@ -83,35 +81,33 @@ std::optional<WeightSource> await_checkpoint_beyond(int64_t step, bool names_fol
 
 }  // namespace
 
-void fetch_awaited_checkpoint(RunSetup& setup, OutputClaim& claim, Communicator& communicator,
-                              Feedback& feedback) {
+void fetch_awaited_checkpoint(RunSetup& setup, OutputClaim& claim, JobControl& job, Feedback& feedback) {
   WeightSource& source = setup.source;
   if (source.awaited_address.empty()) return;
   const std::string differences = differences_from_run(setup, source.checkpoint->manifest());
   if (!differences.empty()) throw AnotherRunOnHub(setup.config, differences);
-  const Path folder =
-      fetch_together(setup.config, std::exchange(source.awaited_address, ""), communicator, feedback);
-  source.checkpoint = open_verified(folder, Verification::Scope::what_reading_leaves, Damage::Place::state,
-                                    communicator, feedback);
+  const Path folder = fetch_together(setup.config, std::exchange(source.awaited_address, ""), job, feedback);
+  source.checkpoint =
+      open_verified(folder, Verification::Scope::what_reading_leaves, Damage::Place::state, job, feedback);
   claim.continue_from(folder);
 }
 
 WeightSource choose_checkpoint(const Config& config, HubCheckpoints own_repository, CheckpointStore& store,
-                               OutputClaim& claim, Communicator& communicator, Feedback& feedback) {
+                               OutputClaim& claim, JobControl& job, Feedback& feedback) {
   std::optional<Path> named = config.saving.resume_from_checkpoint;
   const bool on_hub = named && is_on_hub(*named);
   std::vector<int64_t> steps;
   if (config.saving.auto_resume_from_checkpoints) {
     // As in axolotl, a folder that is named comes first, but a restart must not go back to it.
     const bool names_folder = named && !on_hub;
-    steps = names_folder ? steps_after_named(config, store.folder(), communicator) : store.list();
+    steps = names_folder ? steps_after_named(config, store.folder(), job) : store.list();
     // An earlier checkpoint may have the optimizer state that a later one lacks.
     std::unique_ptr<SavedState> newest =
         store.open_newest(steps, feedback, &SavedState::require_optimizer_state);
     if (newest) claim.continue_from(newest->folder());
     if (config.resumes_from_hub() && own_repository == HubCheckpoints::considered) {
       const int64_t step = newest ? newest->manifest().progress().step() : 0;
-      auto awaited = await_checkpoint_beyond(step, names_folder, config, communicator, feedback);
+      auto awaited = await_checkpoint_beyond(step, names_folder, config, job, feedback);
       if (awaited) return std::move(*awaited);
     }
     if (newest) return {.checkpoint = std::move(newest), .resumes_automatically = true};
@@ -127,11 +123,11 @@ WeightSource choose_checkpoint(const Config& config, HubCheckpoints own_reposito
   }
   if (!named) return {};
   if (on_hub) {
-    named = fetch_together(config, named->string(), communicator, feedback);
+    named = fetch_together(config, named->string(), job, feedback);
     claim.spare(*named);
   }
   return {.checkpoint = open_verified(*named, Verification::Scope::what_reading_leaves, Damage::Place::state,
-                                      communicator, feedback)};
+                                      job, feedback)};
 }
 
 }  // namespace zrun

@@ -258,15 +258,15 @@ bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint
          });
 }
 
-void require_ranks_to_agree(const RunSetup& setup, Communicator& communicator) {
+void require_ranks_to_agree(const RunSetup& setup, JobControl& job) {
   Settings own = job_settings(setup);
   own.merge(model_settings(setup.model.spec));
   own.merge(training_settings(setup));
   own.merge(other_settings(setup));
   proto::RunFacts facts;
-  if (communicator.rank() == 0) record_settings(own, facts);
-  const std::string first = communicator.exchange(facts.SerializeAsString()).front();
-  on_every_rank(communicator, [&] {
+  if (job.rank() == 0) record_settings(own, facts);
+  const std::string first = job.exchange(facts.SerializeAsString()).front();
+  on_every_rank(job, [&] {
     expect(facts.ParseFromString(first), "rank 0's settings");
     if (const auto changed = changed_names(own, facts); !changed.empty()) {
       throw InputError("it differs from rank 0 in {}; give every host the same config, model and data",

@@ -17,6 +17,6 @@ std::string differences_from_run(const RunSetup& setup, const proto::Manifest& s
 bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint, Feedback& feedback);
 
 // All ranks must call this. Ranks with different settings would hang, or train their shards differently.
-void require_ranks_to_agree(const RunSetup& setup, Communicator& communicator);
+void require_ranks_to_agree(const RunSetup& setup, JobControl& job);
 
 }  // namespace zrun

@@ -27,11 +27,11 @@ void keep_frozen(const proto::Manifest& saved, ModelLayout& layout, Feedback& fe
 }
 
 // Rank 0 goes first, so that a bad row is found once rather than by each rank in turn.
-Corpus load_shared_corpus(const DataSection& data, const BaseModel& model, Communicator& communicator,
+Corpus load_shared_corpus(const DataSection& data, const BaseModel& model, JobControl& job,
                           Feedback& feedback) {
   std::optional<Corpus> loaded;
   DatasetCommits commits;
-  commits = Json::parse(text_from_first_rank(communicator, [&] {
+  commits = Json::parse(text_from_first_rank(job, [&] {
     loaded = load_corpus(data, model, commits, feedback);
     if (!loaded->missing_stop_token().empty()) {
       for (const std::string& summary : loaded->summaries()) feedback.notify("data     " + summary);
@@ -39,15 +39,13 @@ Corpus load_shared_corpus(const DataSection& data, const BaseModel& model, Commu
     }
     return Json(commits).dump(-1, ' ', false, Json::error_handler_t::replace);
   }));
-  return make_on_every_rank(communicator, [&] {
-    return loaded ? std::move(*loaded) : load_corpus(data, model, commits, feedback);
-  });
+  return make_on_every_rank(
+      job, [&] { return loaded ? std::move(*loaded) : load_corpus(data, model, commits, feedback); });
 }
 
 // Host memory is committed only when it is touched, so a plan that is too large may still fit with short
 // samples.
-bool fits_with_its_samples(RunShape shape, const Capacity& capacity, Communicator& communicator,
-                           Feedback& feedback) {
+bool fits_with_its_samples(RunShape shape, const Capacity& capacity, JobControl& job, Feedback& feedback) {
   const Config config = shape.config;
   const auto fits_at = [&](int64_t tokens) {
     shape.config.data.sequence_len = tokens;
@@ -57,12 +55,12 @@ bool fits_with_its_samples(RunShape shape, const Capacity& capacity, Communicato
       fits_at(config.data.sequence_len) || !fits_at(2)) {
     return false;
   }
-  const Corpus corpus = load_shared_corpus(config.data, *shape.model, communicator, feedback);
+  const Corpus corpus = load_shared_corpus(config.data, *shape.model, job, feedback);
   int64_t longest = 2;
   for (int64_t row = 0; row < corpus.size(); ++row) {
     longest = std::max(longest, corpus.counts(row).total);
   }
-  if (largest_of_all_ranks(communicator, fits_at(longest) ? 0 : 1) > 0) return false;
+  if (largest_of_all_ranks(job, fits_at(longest) ? 0 : 1) > 0) return false;
   feedback.notify(
       note("samples of sequence_len tokens would not fit in memory, but the longest sample has only {}",
            format_count(longest, "token")));
@@ -97,8 +95,8 @@ int64_t choose_global_batch_size(const Config& config, int64_t saved, int ranks,
 
 // Returns the memory that a rank has, and puts the batch sizes that the run will use into `shape`.
 Capacity settle_batch_sizes(RunShape& shape, const SavedState* checkpoint, std::optional<int> gpu,
-                            Communicator& communicator, Feedback& feedback) {
-  Capacity capacity = measure_capacity(shape, gpu, communicator);
+                            JobControl& job, Feedback& feedback) {
+  Capacity capacity = measure_capacity(shape, gpu, job);
   BatchSection& batch = shape.config.batch;
   const proto::RunFacts saved = checkpoint != nullptr ? checkpoint->manifest().run() : proto::RunFacts();
   if (batch.chooses_micro_batch_size) {
@@ -121,11 +119,11 @@ bool has_head(const proto::Manifest& saved) {
 }
 
 void match_model_to_checkpoint(const Config& config, const WeightSource& source, TunedModel& model,
-                               Communicator& communicator, Feedback& feedback) {
+                               JobControl& job, Feedback& feedback) {
   // The steps that follow are collective, and depend on these.
   const std::string choices = fmt::format("{} {} {} {}", config.model.reinit_weights, config.adapter.enabled,
                                           config.adapter.model_dir.has_value(), source.checkpoint != nullptr);
-  if (const std::optional<int> other = first_to_differ(communicator, choices)) {
+  if (const std::optional<int> other = first_to_differ(job, choices)) {
     throw SharedError(ExitStatus::bad_input,
                       fmt::format("rank {} differs from rank 0 in reinit_weights, adapter, lora_model_dir or "
                                   "the checkpoint; give every host the same config, model and data",
@@ -133,15 +131,15 @@ void match_model_to_checkpoint(const Config& config, const WeightSource& source,
   }
   // A full fine-tune resumes with the head that it had, and may not have base_model's weights at hand.
   if (source.checkpoint && !config.adapter.enabled) {
-    untie_head_if(model.spec.tied_embedding && has_head(source.checkpoint->manifest()), model, communicator,
+    untie_head_if(model.spec.tied_embedding && has_head(source.checkpoint->manifest()), model, job,
                   feedback.notify);
   }
   if (!source.awaited_address.empty()) {
     if (source.checkpoint->manifest().weights_only()) throw AnotherRunOnHub(config, "save_only_model");
     const bool fits = source.checkpoint->difference_from(model.parameters.layout.tensors()).empty();
-    if (largest_of_all_ranks(communicator, fits ? 1 : 0) == 0) throw AnotherRunOnHub(config, "its tensors");
+    if (largest_of_all_ranks(job, fits ? 1 : 0) == 0) throw AnotherRunOnHub(config, "its tensors");
   }
-  on_every_rank(communicator, [&] {
+  on_every_rank(job, [&] {
     if (source.checkpoint) source.checkpoint->require(model.parameters.layout.tensors());
   });
 }
@@ -165,7 +163,7 @@ Corpus load_corpus(const DataSection& data, const BaseModel& model, DatasetCommi
 
 std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::optional<int> gpu,
                                       LaunchedRank& rank) {
-  Communicator& job = rank.job();
+  JobControl& job = rank.job();
   Feedback& feedback = rank.feedback();
 
   ModelOrigin origin = ModelOrigin::find(config.model.base_model, job, feedback);

@@ -167,7 +167,7 @@ except zrun.Error as error:
     result = run(["unshare", "-rm", "sh", "-c", script, sys.executable, program], tmp_path)
     if result.returncode != 0:
         pytest.skip("this user may not mount a file system")
-    assert re.fullmatch(r".* short: .* a checkpoint would take 2\.9 MiB; free some space.*\n", result.stdout)
+    assert re.fullmatch(r"the checkpoint needs 2\.9 MiB, but .* free some space.*\n", result.stdout)
 
 
 def test_other_groups_are_refused(tmp_path):
