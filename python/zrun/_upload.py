@@ -55,7 +55,7 @@ def upload(
     """Sends a folder or a file to the Hugging Face Hub. The options are zupload's flags.
 
     Other threads run meanwhile. `progress` is called on this one, ten times a second. Ctrl-C, or an exception
-    from `progress`, stops the upload; whatever stops it, the same call goes on from where it was.
+    from `progress`, stops the upload; whatever stops it, the same call resumes it.
     Failures are zrun.Error.
     """
 

@@ -109,10 +109,10 @@ bool FolderSave::await_receipts(std::future<bool>& all_written) const {
 // A receipt shows that its rank wrote into this very folder. But a host can still undo another's writes to a
 // file that they share, by replacing it or its pages whole. Any such loss reaches an end of an extent.
 proto::Manifest FolderSave::verify_parts() const {
-  const auto require = [&](const proto::FileRecord& file, const ListedFile::Problem& fault) {
-    if (!fault) return;
+  const auto require = [&](const proto::FileRecord& file, const ListedFile::Problem& problem) {
+    if (!problem) return;
     throw SystemError("{} {}, although all ranks have written it; check the file system of output_dir",
-                      (staging_ / file.name()).string(), *fault);
+                      (staging_ / file.name()).string(), *problem);
   };
   proto::Manifest whole;
   for (int rank = 0; rank < job_.ranks(); ++rank) {

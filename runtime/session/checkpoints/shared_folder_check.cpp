@@ -11,10 +11,10 @@ namespace {
 // A host may have looked for output_dir before rank 0 made it, and remember that it was missing. Listing its
 // parent makes an NFS client ask again, and FUSE mounts mostly forget within a second.
 bool appears(FileSystem& files, const Path& file, const Path& output_dir) {
-  constexpr double patience_s = 3;
+  constexpr double timeout_s = 3;
   for (const Stopwatch watch; !files.exists(file);
        std::this_thread::sleep_for(std::chrono::milliseconds(100))) {
-    if (watch.seconds() > patience_s) return false;
+    if (watch.seconds() > timeout_s) return false;
     std::error_code unreadable;
     const std::filesystem::directory_iterator listing(std::filesystem::absolute(output_dir).parent_path(),
                                                       unreadable);

@@ -71,16 +71,16 @@ class Fetch {
     const std::string folder = chosen_folder();
     const proto::Manifest manifest = manifest_of(folder);
     Path target = output_.checkpoint(manifest.progress().step());
-    if (has_manifest(target, remote_manifest(folder)) && !find_fault(target)) {
+    if (has_manifest(target, remote_manifest(folder)) && !find_damage(target)) {
       feedback_.notify(printable_line(fmt::format("{} is already in {}", name_of(folder), target.string())));
     } else {
       feedback_.notify(
           printable_line(fmt::format("downloading {} into {}", name_of(folder), target.string())));
       download(folder, manifest);
       // The Hub's digests only show that this is what was uploaded, and not that it is what was written.
-      if (const std::optional<std::string> fault = find_fault(staged(folder))) {
+      if (const std::optional<std::string> problem = find_damage(staged(folder))) {
         throw InputError("name another checkpoint than {}, which was damaged before its upload: {}",
-                         name_of(folder), *fault);
+                         name_of(folder), *problem);
       }
       move_in(folder, manifest.progress().step());
     }
@@ -163,21 +163,21 @@ class Fetch {
   }
 
   // In anything but the small files.
-  std::optional<std::string> find_fault(const Path& checkpoint) const {
+  std::optional<std::string> find_damage(const Path& checkpoint) const {
     const Verification how{.progress = [&](int64_t done_bytes, int64_t total_bytes) {
       feedback_.progress.show({"verifying", static_cast<double>(done_bytes) /
                                                 static_cast<double>(std::max<int64_t>(total_bytes, 1))});
     }};
-    std::optional<std::string> fault;
+    std::optional<std::string> problem;
     try {
       for (const Damage& damage : open_checkpoint(files_, checkpoint)->verify(how)) {
-        if (damage.place != Damage::Place::companion) fault = damage.message;
+        if (damage.place != Damage::Place::companion) problem = damage.message;
       }
     } catch (const InputError& error) {
-      fault = error.what();
+      problem = error.what();
     }
     feedback_.progress.clear();
-    return fault;
+    return problem;
   }
 
   void move_in(const std::string& folder, int64_t step) {

@@ -9,8 +9,8 @@
 namespace zrun {
 namespace {
 
-constexpr double patience_at_start_s = 3;
-constexpr double patience_before_resume_s = 60;
+constexpr double timeout_at_start_s = 3;
+constexpr double timeout_before_resume_s = 60;
 // Xet holds 8 MiB for each, and for two more.
 constexpr int connections_beside_training = 8;
 
@@ -66,7 +66,7 @@ class HubPublisher final : public Publisher {
     };
     const std::scoped_lock lock(mutex_);
     newest_ = folder;
-    checkpoints_.offer(parcel(folder, folder.filename(), send));
+    checkpoints_.offer(make_job(folder, folder.filename(), send));
   }
 
   bool needs(const Path& checkpoint) const override { return checkpoints_.holds(checkpoint); }
@@ -74,42 +74,41 @@ class HubPublisher final : public Publisher {
   std::vector<Message> take_messages() override { return checkpoints_.take_messages(); }
 
   void finish_checkpoints(Feedback& feedback, const std::function<bool()>& cancelled) override {
-    std::optional<Error> obstacle = checkpoints_.drain(feedback, cancelled, patience_s());
-    if (!obstacle && was_left_out_) {
+    std::optional<Error> error = checkpoints_.drain(feedback, cancelled, timeout_s());
+    if (!error && was_left_out_) {
       is_ending_ = true;  // No later save is left to wait for.
       offer(Path(newest_));
-      obstacle = checkpoints_.drain(feedback, cancelled, patience_s());
-      if (!obstacle && was_left_out_ && config_.publishes_checkpoints()) {
+      error = checkpoints_.drain(feedback, cancelled, timeout_s());
+      if (!error && was_left_out_ && config_.publishes_checkpoints()) {
         feedback.notify(note("the Hub has no room for {}, so it is only on this disk", newest_.string()));
       }
     }
-    if (!obstacle) return;
+    if (!error) return;
     const std::scoped_lock lock(mutex_);
     const std::string folder = shell_word(newest_);
     std::string message = fmt::format("{} is not on the Hub: {}\nTo send it: zckpt verify {} && {} {}",
-                                      newest_.filename().string(), obstacle->what(), folder,
-                                      zupload_command(newest_, *obstacle), shell_word(newest_.filename()));
+                                      newest_.filename().string(), error->what(), folder,
+                                      zupload_command(newest_, *error), shell_word(newest_.filename()));
     // A damaged checkpoint, or one that is too large for the quota, must not cost the model.
-    if (obstacle->status() != ExitStatus::try_again) {
+    if (error->status() != ExitStatus::try_again) {
       feedback.notify(warning("{}", printable(message)));
-      lost_checkpoint_ = Error(obstacle->status(), message);
+      lost_checkpoint_ = Error(error->status(), message);
       return;
     }
     const OutputFolder output(local_files(), config_.saving.output_dir);
-    if (output.model_record() && !output.is_model_outdated()) message += how_to_send_model(*obstacle);
-    throw Error(obstacle->status(), message);
+    if (output.model_record() && !output.is_model_outdated()) message += how_to_send_model(*error);
+    throw Error(error->status(), message);
   }
 
   void send_model(Feedback& feedback, const std::function<bool()>& cancelled) override {
     const std::optional<ModelCard> card = write_model_card(config_, feedback);
     UploadQueue queue(UploadQueue::Priority::normal);
-    queue.offer(parcel(config_.saving.output_dir, "the model",
-                       [&](const Access& access) { return repository_->send_model(access, card); }));
-    if (const std::optional<Error> obstacle = queue.drain(feedback, cancelled, patience_s())) {
-      throw Error(
-          obstacle->status(),
-          fmt::format("the model is saved in {}, but its upload is not finished: {}{}",
-                      config_.saving.output_dir.string(), obstacle->what(), how_to_send_model(*obstacle)));
+    queue.offer(make_job(config_.saving.output_dir, "the model",
+                         [&](const Access& access) { return repository_->send_model(access, card); }));
+    if (const std::optional<Error> error = queue.drain(feedback, cancelled, timeout_s())) {
+      throw Error(error->status(),
+                  fmt::format("the model is saved in {}, but its upload is not finished: {}{}",
+                              config_.saving.output_dir.string(), error->what(), how_to_send_model(*error)));
     }
     if (lost_checkpoint_) throw Error(lost_checkpoint_->status(), lost_checkpoint_->what());
   }
@@ -120,14 +119,13 @@ class HubPublisher final : public Publisher {
 
   void ask_at_start(const std::function<void(const Access&)>& ask) {
     const bool needs_answer = config_.resumes_from_hub();
-    const double seconds = needs_answer
-                               ? std::clamp(patience_s(), patience_at_start_s, patience_before_resume_s)
-                               : patience_at_start_s;
+    const double seconds = needs_answer ? std::clamp(timeout_s(), timeout_at_start_s, timeout_before_resume_s)
+                                        : timeout_at_start_s;
     const auto pass_on = [&](const Message& message) { checkpoints_.pass_on(message); };
     try {
       // Once the Hub has answered, it is worth the wait for several calls.
       ask({settings_, target_,
-           observer_with_deadline(has_answered_ ? patience_before_resume_s : seconds, settings_.endpoint,
+           observer_with_deadline(has_answered_ ? timeout_before_resume_s : seconds, settings_.endpoint,
                                   pass_on)});
       has_answered_ = true;
     } catch (const Error& error) {
@@ -143,7 +141,7 @@ class HubPublisher final : public Publisher {
   }
 
   // To the next attempt, a repository that the Hub made public would look like one that its owner did.
-  UploadJob parcel(const Path& folder, std::string name, const Send& send) {
+  UploadJob make_job(const Path& folder, std::string name, const Send& send) {
     return {folder, std::move(name), [this, send](const hub::Observer& observer) {
               hub::UploadRequest options = target_;
               options.insists_on_private = options.insists_on_private || was_made_public_;
@@ -156,19 +154,19 @@ class HubPublisher final : public Publisher {
             }};
   }
 
-  double patience_s() const {
+  double timeout_s() const {
     return std::min(settings_.retry_for_s, static_cast<double>(config_.saving.final_save_timeout.count()));
   }
 
   // zupload would write over what this run was refused for.
-  std::string zupload_command(const Path& folder, const Error& obstacle) const {
+  std::string zupload_command(const Path& folder, const Error& error) const {
     return fmt::format("zupload {}{} {}", target_.make_public ? "--public " : "", shell_word(folder),
-                       obstacle.status() == ExitStatus::try_again ? target_.repo_name : "ORG/REPO");
+                       error.status() == ExitStatus::try_again ? target_.repo_name : "ORG/REPO");
   }
 
-  std::string how_to_send_model(const Error& obstacle) const {
+  std::string how_to_send_model(const Error& error) const {
     const PublishedFiles files = PublishedFiles::of_model(config_.saving.output_dir);
-    std::string command = zupload_command(config_.saving.output_dir, obstacle);
+    std::string command = zupload_command(config_.saving.output_dir, error);
     for (const std::string& name : files.names) {
       if (!name.starts_with("model-")) command += " --include " + shell_word(name);
     }
@@ -212,7 +210,7 @@ std::optional<int64_t> ask_for_room_on_hub(const Config& config) {
     if (!settings.token.empty()) {
       storage = hub::ask_for_storage(
           settings, {config.publishing.hub_model_id}, config.publishing.hub_private_repo != false,
-          observer_with_deadline(patience_at_start_s, settings.endpoint, hub::Observer().notify));
+          observer_with_deadline(timeout_at_start_s, settings.endpoint, hub::Observer().notify));
     }
   } catch (const Error&) {
     return std::nullopt;

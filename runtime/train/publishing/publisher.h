@@ -40,7 +40,7 @@ class Publisher : public RemoteTarget {
 
 inline void relay_messages(Publisher* publisher, Feedback& feedback) {
   if (publisher == nullptr) return;
-  for (const Message& news : publisher->take_messages()) feedback.notify(news);
+  for (const Message& message : publisher->take_messages()) feedback.notify(message);
 }
 
 bool publishes_to_base(const Config& config);

@@ -8,7 +8,7 @@ namespace zrun {
 
 constexpr std::string_view run_record_name = "zrun-run.json";
 
-// Says which run a repository holds, and which files are that run's. It goes up with each result.
+// Says which run a repository holds, and which files are that run's. It is uploaded with each result.
 struct RunRecord {
   // Nothing if it is damaged, or from a later release.
   static std::optional<RunRecord> parse(std::string_view text);
