@@ -21,4 +21,19 @@ Tensor Arena::take(MemoryUse use, DType type, int64_t elements, MemoryPlace plac
   return Tensor::vector((pinned ? pinned_memory_ : memory_).get() + offset, type, elements);
 }
 
+std::vector<std::vector<Tensor>> Arena::take_overlaid(MemoryUse use,
+                                                      const std::vector<std::vector<BufferSize>>& groups) {
+  const MemoryPlan before = taken_;
+  MemoryPlan largest = taken_;
+  std::vector<std::vector<Tensor>> tensors(groups.size());
+  for (size_t group = 0; group < groups.size(); ++group) {
+    taken_ = before;
+    for (const BufferSize& size : groups[group])
+      tensors[group].push_back(take(use, size.type, size.elements));
+    if (taken_.bytes(use) > largest.bytes(use)) largest = taken_;
+  }
+  taken_ = largest;
+  return tensors;
+}
+
 }  // namespace zrun

@@ -23,6 +23,11 @@ struct MemoryPlan {
   bool operator==(const MemoryPlan&) const = default;
 };
 
+struct BufferSize {
+  DType type = DType::f32;
+  int64_t elements = 0;
+};
+
 // Hands out all of a run's buffers from one allocation in each place. The code that takes them runs twice: on
 // a default Arena, which only counts, and then on one made from that count. So the plan cannot differ from
 // the run.
@@ -31,8 +36,11 @@ class Arena {
   Arena() = default;
   Arena(Device& device, const MemoryPlan& plan);
 
-  // A vector. While counting it has no data, and must not be sliced.
+  // Returns a vector. On a counting arena it has no data, and must not be sliced.
   Tensor take(MemoryUse use, DType type, int64_t elements, MemoryPlace place = MemoryPlace::device);
+  // For groups of vectors that are never in use at the same time. All groups share the largest one's memory.
+  std::vector<std::vector<Tensor>> take_overlaid(MemoryUse use,
+                                                 const std::vector<std::vector<BufferSize>>& groups);
 
   const MemoryPlan& taken() const { return taken_; }
 

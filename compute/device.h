@@ -9,15 +9,14 @@
 
 namespace zrun {
 
-// A point in a stream's work. One that was never recorded has been reached.
+// Marks a point in a stream's work, like a CUDA event. An event that was never recorded counts as complete.
 class Event {
  public:
   virtual ~Event() = default;
 };
 
-// Runs work in order, and later than it is given. One host thread drives a stream. After a failure the
-// results of its remaining work, and of any stream that waits for it, cannot be read: waiting throws the
-// cause.
+// An asynchronous, in-order queue of work, driven by one host thread. After a failure, the results of its
+// remaining work, and of any stream that waits for it, cannot be read: synchronizing throws the cause.
 class Stream {
  public:
   virtual ~Stream() = default;
@@ -35,8 +34,8 @@ class Stream {
   virtual void wait(const Event& event) = 0;
   virtual void synchronize() = 0;
 
-  // Order with the work of a program that embeds zrun. On a GPU `foreign` is its cudaStream_t; elsewhere it
-  // computes on the calling thread.
+  // These synchronize with a program that embeds zrun. On a GPU, `foreign` is that program's cudaStream_t. On
+  // a CPU, the program computes on the calling thread.
   virtual void wait_for_foreign(void* /*foreign*/) {}
   virtual void make_foreign_wait(void* /*foreign*/) { synchronize(); }
 };

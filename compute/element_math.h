@@ -55,8 +55,8 @@ struct AdamWCoefficients {
   float beta2;
   float one_minus_beta2;
   float epsilon;
-  float decay;                     // 1 - rate * weight decay
-  float step_size;                 // rate / (1 - beta1^t)
+  float decay;                     // 1 - learning rate * weight decay
+  float step_size;                 // learning rate / (1 - beta1^t)
   float inverse_sqrt_correction2;  // 1 / sqrt(1 - beta2^t)
 };
 

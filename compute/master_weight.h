@@ -4,7 +4,7 @@
 
 namespace zrun {
 
-// A program that embeds zrun may write into the bf16 weights. Where it has, its value counts.
+// A program that embeds zrun may edit the bf16 weights in place. An edited weight replaces its master copy.
 constexpr float master_unless_edited(float master, float weight) {
   return widen(round_to_bf16(master)) == weight ? master : weight;
 }

@@ -16,7 +16,7 @@ struct CacheRows {
   int32_t response_begin = 0;
   int32_t response_end = 0;
 
-  // What the newest token sees. `window` is that of op::Attention.
+  // The rows that the newest token attends to. `window` is as in op::Attention.
   constexpr Range response_seen(int64_t window) const {
     return {window > 0 ? std::max<int64_t>(response_begin, response_end - window) : response_begin,
             response_end};
@@ -26,6 +26,10 @@ struct CacheRows {
     return {window > 0 ? std::max<int64_t>(prompt_begin, prompt_end - left) : prompt_begin, prompt_end};
   }
 };
+
+inline float default_attention_scale(int64_t head_size) {
+  return 1 / std::sqrt(static_cast<float>(head_size));
+}
 
 }  // namespace zrun
 
@@ -69,13 +73,13 @@ struct Matmul {
 };
 
 struct AddBias {
-  Tensor bias;  // [width]
-  Tensor out;   // [rows, width], updated in place
+  Tensor bias;  // [columns]
+  Tensor out;   // [rows, columns], updated in place
 };
 
 struct SumColumns {
-  Tensor in;   // [rows, width]
-  Tensor out;  // [width] f32
+  Tensor in;   // [rows, columns]
+  Tensor out;  // [columns] f32
   bool accumulate = false;
 };
 
@@ -96,9 +100,9 @@ struct ScatterAddRows {
 
 // out = x / sqrt(mean(x^2) + epsilon) * weight + addend
 struct RmsNorm {
-  Tensor x;            // [rows, width]
-  Tensor weight;       // [width]
-  Tensor out;          // [rows, width]
+  Tensor x;            // [rows, columns]
+  Tensor weight;       // [columns]
+  Tensor out;          // [rows, columns]
   Tensor inverse_rms;  // [rows] f32, kept for the backward pass
   float epsilon = 0;
   Tensor addend;  // Optional.
@@ -115,11 +119,13 @@ struct RmsNormBackward {
   bool accumulate_d_weight = false;
 };
 
-// Rotates element i of each head with element i + head_size / 2. The inverse is the backward pass.
+// Rotates the first `channels` elements of each head, pairing element i with i + channels / 2. The inverse
+// rotation is the backward pass.
 struct Rope {
   Tensor x;          // [tokens, heads * head_size], updated in place
   Tensor positions;  // [tokens] i32
-  Tensor table;      // [longest sample, head_size] f32: cosines, then sines
+  Tensor table;      // [longest sample, channels] f32: cosines, then sines
+  int64_t head_size = 0;
   bool inverse = false;
 };
 
@@ -129,9 +135,10 @@ struct Attention {
   Tensor k;              // [tokens, kv_heads * head_size]
   Tensor v;              // as k
   Tensor out;            // as q
-  Tensor log_sums;       // [heads, tokens] f32: each query's log-sum-exp, kept for the backward pass
+  Tensor logsumexp;      // [heads, tokens] f32: each query's log-sum-exp, kept for the backward pass
   Tensor sample_starts;  // [samples + 1] i32
   int64_t head_size = 0;
+  float scale = 0;     // Multiplies q . k before the softmax. It must be positive.
   int64_t window = 0;  // Tokens that a query sees, itself included; 0 for all.
 };
 
@@ -142,7 +149,7 @@ struct AttentionBackward {
   Tensor d_k;
   Tensor d_v;
   Tensor d_q_sums;  // Workspace, as q but f32; may be `d_q`. A GPU does not use it.
-  Tensor row_dots;  // Workspace, as log_sums.
+  Tensor row_dots;  // Workspace, as logsumexp.
 };
 
 // Attention of each sequence's newest token, whose k and v are first stored in the response's last row.
@@ -155,6 +162,7 @@ struct CachedAttention {
   Tensor values;      // as keys
   Tensor cache_rows;  // i32: a CacheRows for each sequence
   int64_t head_size = 0;
+  float scale = 0;
   int64_t window = 0;
 };
 
@@ -181,15 +189,15 @@ struct CrossEntropy {
   Tensor weights;  // Optional [rows] f32; the gradient is then that of scale * sum(weights * losses).
 };
 
-// A token's weight is exp(logit * sharpness). Each filter in turn keeps the fewest and heaviest tokens that
-// satisfy it, and any that tie with the last.
+// A token's weight is exp(logit * sharpness). top_k is applied first, and then top_p. Both also keep any
+// token that ties with the last one kept.
 struct TokenFilter {
   float sharpness = 1;  // One over the temperature.
-  int64_t top_k = 0;    // This many; 0 for all.
-  float top_p = 1;      // This share of the weight that is left.
+  int64_t top_k = 0;    // 0 keeps all tokens.
+  float top_p = 1;      // A share of the weight that top_k has left.
 };
 
-// Lays the kept tokens' weights end to end, and takes the token that lies at draw / 2^31 of their length.
+// Inverse-CDF sampling over the kept tokens, at the quantile draw / 2^31.
 struct DrawTokens {
   Tensor logits;  // [rows, vocabulary] f32, overwritten
   Tensor draws;   // [rows] i32, not negative
@@ -200,8 +208,8 @@ struct DrawTokens {
 // Adds the rows of `pieces` to `sum` strictly one after another. A bf16 sum is rounded stochastically each
 // time.
 struct Fold {
-  Tensor pieces;  // [count, width], f32 if the sum is not
-  Tensor sum;     // [width]
+  Tensor pieces;  // [count, columns], f32 if the sum is not
+  Tensor sum;     // [columns]
   bool accumulate = false;
   // Optional: stands in for row `own_row`, which saves a rank copying its own piece.
   Tensor own_piece;
@@ -210,7 +218,7 @@ struct Fold {
 };
 
 struct SumRowSquares {
-  Tensor in;   // [rows, width]
+  Tensor in;   // [rows, columns]
   Tensor out;  // [rows] f32
 };
 

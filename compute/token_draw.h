@@ -2,8 +2,8 @@
 
 #include "compute/operations.h"
 
-// op::DrawTokens for any back end. It bisects instead of sorting, and so needs no memory, and no more of a
-// back end than one sum.
+// op::DrawTokens for any back end. It bisects instead of sorting, so it needs no workspace, and a back end
+// only has to supply one reduction.
 namespace zrun {
 
 // A sum over the tokens before `end` that weigh at least `least`.
@@ -13,7 +13,8 @@ struct TokenSum {
   bool counts = false;  // Each adds 1, and not its weight.
 };
 
-// The highest `least` that keeps `wanted`. Weights lie below 2, and are ordered as their bits are.
+// The highest threshold at which the sum still reaches `wanted`. Weights lie in [0, 2), where floats are
+// ordered like their bit patterns, so the search sets one bit at a time.
 template <class Add>
 ZRUN_ON_ANY_DEVICE float highest_floor(TokenSum sum, double wanted, const Add& add) {
   uint32_t found = 0;

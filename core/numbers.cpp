@@ -63,17 +63,6 @@ void encode_blocks(std::span<const float> values, std::byte* bytes) {
 
 }  // namespace
 
-std::string_view type_name(DType type) {
-  switch (type) {
-    case DType::f32: return "fp32";
-    case DType::bf16: return "bf16";
-    case DType::f16: return "fp16";
-    case DType::i32: return "int32";
-    case DType::int8: return "int8";
-  }
-  return "unknown";
-}
-
 int64_t ceil_share(double share, int64_t count) {
   return static_cast<int64_t>(std::ceil(share * static_cast<double>(count) * (1 - 0x1p-50)));
 }

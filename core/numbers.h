@@ -1,11 +1,14 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string_view>
+
+#include "core/error.h"
 
 namespace zrun {
 
@@ -18,17 +21,26 @@ using std::uint64_t;
 
 static_assert(std::endian::native == std::endian::little, "file formats are written straight from memory");
 
-// f16 occurs in files only. int8 is for vectors of AdamW's moments, in the blocks of core/int8_blocks.h.
+// f16 occurs in files only. int8 stores AdamW's moments, in the blocks of core/int8_blocks.h.
 enum class DType { f32, bf16, f16, i32, int8 };
 
 constexpr int64_t int8_block_elements = 256;
 constexpr int64_t int8_block_bytes = 260;
 
-// Not for int8.
-constexpr int64_t element_bytes(DType type) { return type == DType::bf16 || type == DType::f16 ? 2 : 4; }
+// Elements are stored in blocks. A plain type has blocks of one element.
+struct TypeTraits {
+  std::string_view name;  // As spelled in messages, configs and the names of shard files.
+  int64_t block_elements;
+  int64_t block_bytes;
+};
 
-// The spelling of messages, configuration values and shard names.
-std::string_view type_name(DType type);
+// In the order of DType.
+inline constexpr std::array type_table{TypeTraits{"fp32", 1, 4}, TypeTraits{"bf16", 1, 2},
+                                       TypeTraits{"fp16", 1, 2}, TypeTraits{"int32", 1, 4},
+                                       TypeTraits{"int8", int8_block_elements, int8_block_bytes}};
+
+constexpr const TypeTraits& traits_of(DType type) { return type_table.at(static_cast<size_t>(type)); }
+constexpr std::string_view type_name(DType type) { return traits_of(type).name; }
 
 constexpr int64_t kibi = int64_t{1} << 10;
 constexpr int64_t mebi = int64_t{1} << 20;
@@ -38,11 +50,19 @@ constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + div
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
 
 constexpr int64_t stored_bytes(DType type, int64_t elements) {
-  return type == DType::int8 ? ceil_div(elements, int8_block_elements) * int8_block_bytes
-                             : elements * element_bytes(type);
+  const TypeTraits& traits = traits_of(type);
+  // Kernels call this for every row, so plain types skip the division.
+  return (traits.block_elements == 1 ? elements : ceil_div(elements, traits.block_elements)) *
+         traits.block_bytes;
 }
 
-// ceil(share * count), where 0.07 of 100 is 7 although 0.07 * 100 is a little more.
+// For plain types only: an element of a quantized block has no size of its own.
+constexpr int64_t element_bytes(DType type) {
+  if (traits_of(type).block_elements != 1) break_rule("a type that is not stored in blocks");
+  return traits_of(type).block_bytes;
+}
+
+// ceil(share * count), but 0.07 of 100 is 7, although 0.07 * 100 is a little more in floating point.
 int64_t ceil_share(double share, int64_t count);
 
 // The half-open interval [begin, end).
@@ -75,7 +95,7 @@ struct Bf16 {
 constexpr float widen(float value) { return value; }
 constexpr float widen(Bf16 value) { return std::bit_cast<float>(uint32_t{value.bits} << 16); }
 
-// Ties go to even. A NaN stays one, where the carry alone could turn it into zero.
+// Ties go to even. NaN is handled apart, because the rounding carry could turn it into zero.
 constexpr Bf16 round_to_bf16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   const bool is_nan = (bits & 0x7fffffffU) > 0x7f800000U;

@@ -30,14 +30,15 @@ struct Tensor {
 
   template <class Element>
   Element* row(int64_t index = 0) const {
-    return reinterpret_cast<Element*>(data + (index * stride * element_bytes(type)));
+    return reinterpret_cast<Element*>(data + stored_bytes(type, index * stride));
   }
 
   Tensor block(Range row_span, Range column_span) const {
     expect(
         row_span.begin >= 0 && row_span.end <= rows && column_span.begin >= 0 && column_span.end <= columns,
         "a view inside its tensor");
-    expect(type != DType::int8 || column_span.begin % int8_block_elements == 0, "a view of whole blocks");
+    const int64_t block_size = traits_of(type).block_elements;
+    expect(block_size == 1 || column_span.begin % block_size == 0, "a view of whole blocks");
     std::byte* first = row<std::byte>(row_span.begin) + stored_bytes(type, column_span.begin);
     return {first, type, row_span.size(), column_span.size(), stride};
   }
@@ -53,7 +54,7 @@ struct Tensor {
 
 using Shape = std::vector<int64_t>;
 
-// A parameter as model files know it.
+// A tensor's name and shape, as in a model's weight files.
 struct TensorInfo {
   std::string name;
   Shape shape;

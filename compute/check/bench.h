@@ -30,7 +30,7 @@ class Bench {
   Stream& stream() { return *stream_; }
   void run(const Operation& operation) { stream_->run(operation); }
 
-  // Waits for the stream, frees every tensor, and starts the random numbers again.
+  // Waits for the stream, frees every tensor, and reseeds the random numbers.
   void clear() {
     stream_->synchronize();
     memory_.clear();
@@ -58,7 +58,7 @@ class Bench {
     return filled(type, rows, columns, std::vector(rows * columns, value));
   }
 
-  // Full of NaN, so that an element which is read before it is written shows.
+  // Filled with NaN, which exposes any read of an element before it is written.
   Tensor unwritten(DType type, int64_t rows, int64_t columns) {
     return constant(type, rows, columns, std::numeric_limits<float>::quiet_NaN());
   }
@@ -70,7 +70,7 @@ class Bench {
   // Drawn on the device, which is far quicker for a large one, but not the same on every device.
   Tensor normal(DType type, int64_t rows, int64_t columns, float deviation = 1) {
     const Tensor tensor = allocate(type, rows, columns);
-    // The width is in the key, so that another bench's tensor of the same turn is unrelated.
+    // The key includes the column count, so that another bench's n-th tensor of another shape is unrelated.
     run(op::RandomNormal{tensor.shaped(1, tensor.elements()), deviation,
                          mix64(extend_key(key + columns, draws_++))});
     return tensor;

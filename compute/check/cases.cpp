@@ -1,4 +1,4 @@
-// The cases of the operations that memory bounds.
+// The conformance cases of the memory-bound operations.
 
 #include "compute/check/case_list.h"
 
@@ -9,7 +9,7 @@ using Forms = std::vector<Form>;
 // Performs one variant of an operation, given the form of its main tensor.
 using Variant = std::function<void(Trial&, Form)>;
 
-// Either side of a vector, a warp, a block and several, then rows too long for a block's registers.
+// Sizes on both sides of a SIMD vector, a warp and a block, then rows too long for a block's registers.
 constexpr std::array awkward_widths{1, 7, 8, 9, 31, 33, 63, 65, 255, 256, 257, 1023, 1025, 1536, 8200, 8203};
 
 // More rows than a grid has blocks in its second dimension.
@@ -225,14 +225,19 @@ void norm_backward_cases(CaseList& list, DType type) {
 
 void rope_cases(CaseList& list, DType type) {
   for (const bool inverse : {false, true}) {
-    const Variant rotate = [=](Trial& trial, Form form) {
-      trial.run(op::Rope{trial.updated("x", form),
-                         trial.indices("positions", trial.bench().random_indices(form.rows, 7)),
-                         trial.input("table", {DType::f32, 7, form.columns / 3}), inverse});
+    const auto rotate = [=](int64_t unrotated) -> Variant {
+      return [=](Trial& trial, Form form) {
+        const int64_t head_size = form.columns / 3;
+        trial.run(op::Rope{trial.updated("x", form),
+                           trial.indices("positions", trial.bench().random_indices(form.rows, 7)),
+                           trial.input("table", {DType::f32, 7, head_size - unrotated}), head_size, inverse});
+      };
     };
     Forms forms{{type, 1, 6}, {type, very_many_rows, 6}, {type, 2, 8208}};
     for (const int64_t half : {1, 4, 5, 12, 32, 40, 64}) forms.push_back({type, 19, 6 * half});
-    add_forms_and_views(list, inverse ? ", 3 heads, inverse" : ", 3 heads", forms, rotate);
+    add_forms_and_views(list, inverse ? ", 3 heads, inverse" : ", 3 heads", forms, rotate(0));
+    add_forms(list, inverse ? ", 3 heads, partial, inverse" : ", 3 heads, partial",
+              {{type, 19, 54}, {type, 19, 192}}, rotate(16));
   }
 }
 
@@ -291,7 +296,7 @@ void cross_entropy_cases(CaseList& list, DType type) {
   add_forms(list, ", no gradient", few(type), loss(Gradient::none, 1));
 }
 
-// With whole numbers many logits tie. Few tokens carry the weight, so no draw falls where rounding decides.
+// Whole-number logits make many ties. A few tokens hold all the probability, so rounding decides no draw.
 void draw_cases(CaseList& list, DType type) {
   const auto draw = [](op::TokenFilter filter, bool ties = false) -> Variant {
     return [=](Trial& trial, Form form) {

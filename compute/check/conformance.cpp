@@ -9,7 +9,8 @@ namespace {
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
 
-// Round an input, NaN (or the index -1) shows a stray read. Round an output, 0.01 shows a stray addition.
+// Guard bytes. Around an input, NaN (or the index -1) exposes a stray read. Around an output, 0.01 exposes a
+// stray addition.
 constexpr std::byte input_guard{0xff};
 constexpr std::byte output_guard{0x3c};
 
@@ -21,7 +22,7 @@ struct Placement {
 
 Placement placement_of(View view, int64_t columns, int64_t serial) {
   switch (view) {
-    // Neighbours get different strides, which shows a kernel that uses one for the other.
+    // Consecutive tensors get different strides, which exposes a kernel that mixes them up.
     case View::padded: return {8, round_up(columns, 8) + (8 * (1 + (serial % 5)))};
     case View::odd_stride: return {8, round_up(columns, 2) + 1};
     case View::offset: return {1, columns};
@@ -53,7 +54,7 @@ Outcome compare_output(const Output& got, const Output& want) {
   const auto count = static_cast<double>(std::max<size_t>(want.values.size(), 1));
   double squares = 0;
   for (const double value : want.values) squares += value * value;
-  // Where all should be zero, errors are absolute.
+  // If the expected values are all zero, errors are absolute.
   const double typical = squares > 1e-20 ? std::sqrt(squares / count) : 1;
 
   double squared_errors = 0;
@@ -125,10 +126,10 @@ Tensor Trial::place(std::string_view name, Form form, Role role, Tolerance toler
   const bool is_view = form.type != DType::int8 && only_record_.value_or(records_.size()) == records_.size();
   const auto [margin, stride] =
       placement_of(is_view ? view_ : View::whole, form.columns, std::ssize(records_));
-  const int64_t size = element_bytes(form.type);
   const Tensor allocation =
       bench_.allocate(form.type, 1, std::max<int64_t>((2 * margin) + (form.rows * stride), 1));
-  const Tensor view{allocation.data + (margin * size), form.type, form.rows, form.columns, stride};
+  const Tensor view{allocation.data + stored_bytes(form.type, margin), form.type, form.rows, form.columns,
+                    stride};
   std::vector before(allocation.bytes(), role == Role::input ? input_guard : output_guard);
   for (int64_t row = 0; row < form.rows; ++row) {
     const std::span to = row_in(before, allocation.data, view, row);
@@ -147,13 +148,13 @@ void Trial::perform_with_all_as(View view, const std::function<void(Trial&)>& pe
 
 void Trial::perform_with_each_as(View view, const std::function<void(Trial&)>& perform) {
   view_ = view;
-  size_t tensors = 1;  // Known after the first round.
+  size_t tensors = 1;  // Known after the first iteration.
   for (size_t chosen = 0; chosen < tensors; ++chosen) {
     const size_t first = records_.size();
     only_record_ = first + chosen;
     perform(*this);
     tensors = records_.size() - first;
-    const std::string prefix = fmt::format("with {} so, ", records_[first + chosen].name);
+    const std::string prefix = fmt::format("with only {} in that layout, ", records_[first + chosen].name);
     for (Record& record : std::span(records_).subspan(first)) record.name.insert(0, prefix);
   }
 }

@@ -6,14 +6,14 @@
 
 #include "compute/check/bench.h"
 
-// Runs operations on the same seeded inputs on two devices, and compares all that they leave in memory.
+// Runs operations on the same seeded inputs on two devices, and compares everything that they write.
 namespace zrun::check {
 
 class Trial;
 
 struct Case {
-  std::string operation;  // As "RmsNormBackward". The cases of one operation are neighbours.
-  std::string details;    // As "bf16, 131 x 48, in place".
+  std::string operation;  // Such as "RmsNormBackward". The cases of one operation are adjacent.
+  std::string details;    // Such as "bf16, 131 x 48, in place".
   std::function<void(Trial&)> perform;
   bool large = false;  // Too slow for an emulated GPU; smaller cases cover the same flags.
 };
@@ -32,12 +32,12 @@ std::vector<Case> attention_cases(DType type, int64_t heads, int64_t kv_heads, i
 struct Outcome {
   double error = 0;  // Relative: the larger of the whole tensor's, in the L2 norm, and the worst element's.
   double tolerance = 0;
-  std::string output;  // As "d_x[3, 17]", with the worst element, or "x (an input, changed)".
+  std::string output;  // Such as "d_x[3, 17]", with the worst element, or "x (an input, changed)".
 
   bool passed() const { return error <= tolerance; }  // NaN fails.
 };
 
-// These clear their benches, which can so serve any number of cases. They throw what the devices throw.
+// These clear their benches, so a bench can run any number of cases. They pass on the devices' exceptions.
 Outcome compare(const Case& which, Bench& tested, Bench& reference);
 
 struct Tolerance {

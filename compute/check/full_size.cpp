@@ -5,7 +5,7 @@
 namespace zrun::check {
 namespace {
 
-// Five times what rounding to bf16 does to the worst of many rows. One wrong tile in a row is far above it.
+// Five times the worst row's error from bf16 rounding. One wrong tile in a row gives a far larger error.
 constexpr double row_tolerance = 2e-2;
 
 double row_squares(const Matrix& matrix, int64_t row) {
@@ -66,9 +66,10 @@ op::AttentionBackward random_attention(Bench& bench, DType type, const Attention
                       .k = bench.normal(type, tokens, narrow),
                       .v = bench.normal(type, tokens, narrow),
                       .out = bench.allocate(type, tokens, wide),
-                      .log_sums = bench.allocate(DType::f32, shape.heads, tokens),
+                      .logsumexp = bench.allocate(DType::f32, shape.heads, tokens),
                       .sample_starts = bench.indices(starts),
-                      .head_size = shape.head_size},
+                      .head_size = shape.head_size,
+                      .scale = default_attention_scale(shape.head_size)},
           .d_out = bench.normal(type, tokens, wide),
           .d_q = bench.allocate(type, tokens, wide),
           .d_k = bench.allocate(type, tokens, narrow),

@@ -4,9 +4,9 @@
 
 #include "compute/check/bench.h"
 
-// Checks of the fast kernels at the sizes of real models, where a library uses other code than at small ones.
-// The inputs are drawn on the device, and `reference` reads the memory of `tested`: both must be on one GPU.
-// Each check returns what is wrong, or nothing.
+// Checks of the fast kernels at the sizes of real models, where a library picks other kernels than at small
+// sizes. The inputs are drawn on the device, and `reference` reads the memory of `tested`: both must be on
+// one GPU. Each check returns a description of the mismatch, or an empty string.
 namespace zrun::check {
 
 // A linear layer's three matmuls.

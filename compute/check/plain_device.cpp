@@ -23,7 +23,7 @@ void store(const Tensor& tensor, int64_t row, int64_t column, double value) {
   }
 }
 
-// Operations read copies of their inputs, so any output may be one of them.
+// Operations read copies of their inputs, so an output may alias an input.
 Matrix copy_of(const Tensor& tensor, bool transposed = false) {
   Matrix matrix = transposed ? Matrix(tensor.columns, tensor.rows) : Matrix(tensor.rows, tensor.columns);
   for (int64_t i = 0; i < tensor.rows; ++i) {
@@ -137,9 +137,11 @@ void execute(const op::Rope& op) {
   const int64_t half = op.table.columns / 2;
   fill(op.x, [&](int64_t i, int64_t j) {
     const int64_t position = index_at(op.positions, i);
-    const double partner = j / half % 2 == 0 ? -x(i, j + half) : x(i, j - half);
-    return (x(i, j) * load(op.table, position, j % half)) +
-           ((op.inverse ? -partner : partner) * load(op.table, position, half + (j % half)));
+    const int64_t channel = j % op.head_size;
+    if (channel >= 2 * half) return x(i, j);
+    const double partner = channel < half ? -x(i, j + half) : x(i, j - half);
+    return (x(i, j) * load(op.table, position, channel % half)) +
+           ((op.inverse ? -partner : partner) * load(op.table, position, half + (channel % half)));
   });
 }
 
@@ -150,10 +152,8 @@ struct AttentionRow {
   int64_t kv_column = 0;  // And in k and v.
   Range keys;
   std::vector<double> probabilities;  // By key.
-  double log_sum = 0;
+  double logsumexp = 0;
 };
-
-double score_scale(const op::Attention& op) { return 1 / std::sqrt(static_cast<double>(op.head_size)); }
 
 template <class Visit>
 void for_each_row(const op::Attention& op, const Matrix& q, const Matrix& k, const Visit& visit) {
@@ -169,13 +169,13 @@ void for_each_row(const op::Attention& op, const Matrix& q, const Matrix& k, con
       row.kv_column = row.column / size / (q.columns / k.columns) * size;
       for (int64_t key = row.keys.begin; key < row.keys.end; ++key) {
         const auto term = [&](int64_t i) { return q(row.query, row.column + i) * k(key, row.kv_column + i); };
-        row.probabilities[key] = sum_over(size, term) * score_scale(op);
+        row.probabilities[key] = sum_over(size, term) * op.scale;
       }
       const double largest = std::ranges::max(seen);
       double sum = 0;
       for (double& value : seen) sum += value = std::exp(value - largest);
       for (double& value : seen) value /= sum;
-      row.log_sum = largest + std::log(sum);
+      row.logsumexp = largest + std::log(sum);
       visit(row);
     }
   }
@@ -185,7 +185,7 @@ void execute(const op::Attention& op) {
   const Matrix v = copy_of(op.v);
   Matrix out(op.q.rows, op.q.columns);
   for_each_row(op, copy_of(op.q), copy_of(op.k), [&](const AttentionRow& row) {
-    store(op.log_sums, row.column / op.head_size, row.query, row.log_sum);
+    store(op.logsumexp, row.column / op.head_size, row.query, row.logsumexp);
     for (int64_t key = row.keys.begin; key < row.keys.end; ++key) {
       for (int64_t i = 0; i < op.head_size; ++i) {
         out(row.query, row.column + i) += row.probabilities[key] * v(key, row.kv_column + i);
@@ -215,7 +215,7 @@ void execute(const op::CachedAttention& op) {
         const auto term = [&](int64_t i) {
           return double{load(op.q, sequence, column + i)} * load(op.keys, row, kv_column + i);
         };
-        return std::exp(sum_over(size, term) / std::sqrt(static_cast<double>(size)));
+        return std::exp(sum_over(size, term) * op.scale);
       });
       const double total = std::reduce(weights.begin(), weights.end());
       fill(op.out.block({sequence, sequence + 1}, {column, column + size}), [&](int64_t, int64_t j) {
@@ -226,7 +226,7 @@ void execute(const op::CachedAttention& op) {
   }
 }
 
-// From q, k and v alone, so that it shares no shortcut with the kernels that it judges.
+// Works from q, k and v alone, so that it shares no shortcut with the kernels that it checks.
 void execute(const op::AttentionBackward& op) {
   const int64_t size = op.forward.head_size;
   const Matrix q = copy_of(op.forward.q);
@@ -245,7 +245,7 @@ void execute(const op::AttentionBackward& op) {
       mean += row.probabilities[key] * d_probabilities[key];
     }
     for (int64_t key = row.keys.begin; key < row.keys.end; ++key) {
-      const double d_score = row.probabilities[key] * (d_probabilities[key] - mean) * score_scale(op.forward);
+      const double d_score = row.probabilities[key] * (d_probabilities[key] - mean) * op.forward.scale;
       for (int64_t i = 0; i < size; ++i) {
         d_v(key, row.kv_column + i) += row.probabilities[key] * d_out(row.query, row.column + i);
         d_q(row.query, row.column + i) += d_score * k(key, row.kv_column + i);
@@ -290,18 +290,18 @@ void execute(const op::CrossEntropy& op) {
     const int64_t target = index_at(op.targets, i);
     const double largest =
         std::ranges::max(std::span(logits.values).subspan(i * logits.columns, logits.columns));
-    const double log_sum =
+    const double logsumexp =
         largest +
         std::log(sum_over(logits.columns, [&](int64_t j) { return std::exp(logits(i, j) - largest); }));
-    store(op.losses, 0, i, log_sum - logits(i, target));
+    store(op.losses, 0, i, logsumexp - logits(i, target));
     const double scale = double{op.scale} * (op.weights ? load(op.weights, 0, i) : 1);
     for (int64_t j = 0; j < op.d_logits.columns; ++j) {
-      store(op.d_logits, i, j, scale * (std::exp(logits(i, j) - log_sum) - (j == target ? 1 : 0)));
+      store(op.d_logits, i, j, scale * (std::exp(logits(i, j) - logsumexp) - (j == target ? 1 : 0)));
     }
   }
 }
 
-// By sorting, where the kernels bisect.
+// This sorts, whereas the kernels bisect.
 int32_t plain_draw(std::vector<double> weights, op::TokenFilter filter, int32_t draw) {
   const auto total = [&] { return std::accumulate(weights.begin(), weights.end(), 0.0); };
   const auto drop_below = [&](double least) {

@@ -6,8 +6,8 @@
 
 namespace zrun::check {
 
-// What every operation means: obvious loops on the host, in double precision, rounded once on store. Its
-// streams do their work, and throw, at once.
+// The reference for every operation: simple loops on the host, in double precision, rounded once on store.
+// Its streams are synchronous.
 std::unique_ptr<Device> make_plain_device();
 
 }  // namespace zrun::check

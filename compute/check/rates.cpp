@@ -6,7 +6,7 @@
 namespace zrun::check {
 namespace {
 
-// FLOP/s, counting only the scores under the causal mask: two products forward and five backward.
+// FLOP/s, counting only the scores under the causal mask: two matmuls forward and five backward.
 struct AttentionFlops {
   double forward = 0;
   double backward = 0;
@@ -14,8 +14,8 @@ struct AttentionFlops {
 
 struct Workload {
   AttentionShape attention;
-  int64_t width;
-  int64_t mlp_width;
+  int64_t hidden_size;
+  int64_t intermediate_size;
   int64_t loss_rows;
   int64_t vocabulary;
   int64_t parameters;
@@ -67,13 +67,13 @@ class OperationTimer {
 double time_matmul(OperationTimer& timer, DType type, int64_t rows, int64_t columns, int64_t depth,
                    Transpose transpose) {
   timer.bench().clear();
-  const op::Matmul product{
+  const op::Matmul matmul{
       .a = transpose == Transpose::a ? timer.random(type, depth, rows) : timer.random(type, rows, depth),
       .b =
           transpose == Transpose::b ? timer.random(type, columns, depth) : timer.random(type, depth, columns),
       .out = timer.bench().allocate(transpose == Transpose::a ? DType::f32 : type, rows, columns),
       .transpose = transpose};
-  return static_cast<double>(2 * rows * columns * depth) * timer.runs_per_second(product);
+  return static_cast<double>(2 * rows * columns * depth) * timer.runs_per_second(matmul);
 }
 
 AttentionFlops time_attention(OperationTimer& timer, DType type, const AttentionShape& shape) {
@@ -92,13 +92,13 @@ void add_layer_bandwidths(OperationTimer& timer, DType type, const Workload& loa
   Bench& bench = timer.bench();
   bench.clear();
   const int64_t tokens = load.tokens();
-  const op::RmsNorm norm{timer.random(type, tokens, load.width), timer.random(type, 1, load.width),
-                         bench.allocate(type, tokens, load.width), bench.allocate(DType::f32, 1, tokens),
-                         1e-6F};
+  const op::RmsNorm norm{
+      timer.random(type, tokens, load.hidden_size), timer.random(type, 1, load.hidden_size),
+      bench.allocate(type, tokens, load.hidden_size), bench.allocate(DType::f32, 1, tokens), 1e-6F};
   rates.push_back(bandwidth(timer, "RmsNorm", norm, 2 * norm.x.bytes()));
   const op::RmsNormBackward back{norm.x,           norm.weight,
-                                 norm.inverse_rms, timer.random(type, tokens, load.width),
-                                 norm.out,         bench.allocate(DType::f32, 1, load.width)};
+                                 norm.inverse_rms, timer.random(type, tokens, load.hidden_size),
+                                 norm.out,         bench.allocate(DType::f32, 1, load.hidden_size)};
   rates.push_back(bandwidth(timer, "RmsNormBackward", back, 3 * norm.x.bytes()));
 
   // A true rotation, so that values keep their size however often it is applied.
@@ -109,14 +109,15 @@ void add_layer_bandwidths(OperationTimer& timer, DType type, const Workload& loa
   }
   const op::Rope rope{timer.random(type, tokens, shape.heads * shape.head_size),
                       bench.indices(bench.random_indices(tokens, shape.sample_tokens)),
-                      bench.filled(DType::f32, shape.sample_tokens, shape.head_size, angles)};
+                      bench.filled(DType::f32, shape.sample_tokens, shape.head_size, angles),
+                      shape.head_size};
   rates.push_back(bandwidth(timer, "Rope", rope, 2 * rope.x.bytes()));
 
-  const op::SwiGlu activate{timer.random(type, tokens, load.mlp_width),
-                            timer.random(type, tokens, load.mlp_width),
-                            bench.allocate(type, tokens, load.mlp_width)};
+  const op::SwiGlu activate{timer.random(type, tokens, load.intermediate_size),
+                            timer.random(type, tokens, load.intermediate_size),
+                            bench.allocate(type, tokens, load.intermediate_size)};
   rates.push_back(bandwidth(timer, "SwiGlu", activate, 3 * activate.out.bytes()));
-  // This one feeds on its own results, which soon are not random; but its work does not depend on them.
+  // This runs in place, so its inputs soon stop being random, but its work does not depend on their values.
   rates.push_back(bandwidth(timer, "SwiGluBackward",
                             op::SwiGluBackward{activate.gate, activate.up, activate.out},
                             6 * activate.out.bytes()));
@@ -157,14 +158,14 @@ std::vector<Rate> measure_rates(Device& device, DType type, Scale scale) {
   const int64_t tokens = load.tokens();
   OperationTimer timer(device, load.seconds);
   std::vector<Rate> rates;
-  const auto add_product = [&](const char* pass, int64_t rows, int64_t columns, int64_t depth,
-                               Transpose transpose) {
+  const auto add_matmul = [&](const char* pass, int64_t rows, int64_t columns, int64_t depth,
+                              Transpose transpose) {
     rates.push_back({fmt::format("Matmul, {}, {} x {} x {}", pass, rows, columns, depth),
                      time_matmul(timer, type, rows, columns, depth, transpose)});
   };
-  add_product("forward", tokens, load.mlp_width, load.width, Transpose::b);
-  add_product("input gradient", tokens, load.width, load.mlp_width, Transpose::neither);
-  add_product("weight gradient", load.mlp_width, load.width, tokens, Transpose::a);
+  add_matmul("forward", tokens, load.intermediate_size, load.hidden_size, Transpose::b);
+  add_matmul("input gradient", tokens, load.hidden_size, load.intermediate_size, Transpose::neither);
+  add_matmul("weight gradient", load.intermediate_size, load.hidden_size, tokens, Transpose::a);
   const AttentionFlops attention = time_attention(timer, type, load.attention);
   rates.push_back({"Attention", attention.forward});
   rates.push_back({"AttentionBackward", attention.backward});

@@ -8,7 +8,7 @@
 // How fast a device computes: on random data, after a warm-up, by the host's clock.
 namespace zrun::check {
 
-// FLOP/s of a [rows, depth] by [depth, columns] product. With Transpose::a the result is fp32, as a weight's
+// FLOP/s of a [rows, depth] by [depth, columns] matmul. With Transpose::a the result is fp32, as a weight's
 // gradient is.
 double matmul_flops(Device& device, DType type, int64_t rows, int64_t columns, int64_t depth,
                     Transpose transpose, double seconds = 0.1);
@@ -27,7 +27,7 @@ enum class Scale {
   gpu,   // Qwen2.5-1.5B at 8192 tokens: under 3 GB, and about 3 s in all.
 };
 
-// A layer's matrix products and attention, and the kernels that memory bounds.
+// Times a layer's matmuls and attention, and the memory-bound kernels.
 std::vector<Rate> measure_rates(Device& device, DType type, Scale scale);
 
 }  // namespace zrun::check

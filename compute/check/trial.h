@@ -13,7 +13,7 @@ constexpr Tolerance bf16_tolerance{8e-3, 0.01};
 
 constexpr Tolerance tolerance_of(DType type) { return type == DType::bf16 ? bf16_tolerance : fp32_tolerance; }
 
-// How a tensor lies in its allocation. What is round it must stay as it is.
+// How a tensor lies in its allocation. The bytes around it must not change.
 enum class View {
   whole,
   padded,      // With gaps between the rows, which all start on 16 bytes.
@@ -43,11 +43,11 @@ class Trial {
   // Starts as NaN.
   Tensor output(std::string_view name, Form form, std::optional<Tolerance> tolerance = {});
   Tensor output_indices(std::string_view name, int64_t count);
-  // May end as anything. Without `values` it starts as NaN.
+  // Its final contents are not checked. Without `values` it starts as NaN.
   Tensor workspace(std::string_view name, Form form, std::span<const float> values = {});
 
   void perform_with_all_as(View view, const std::function<void(Trial&)>& perform);
-  // Once for each tensor, which finds a kernel that judges the alignment of all by that of some.
+  // Runs once for each tensor, which exposes a kernel that checks the alignment of only some tensors.
   void perform_with_each_as(View view, const std::function<void(Trial&)>& perform);
 
   Results results();

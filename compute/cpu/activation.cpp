@@ -74,7 +74,7 @@ void rotate_rows(const op::Rope& op, Range rows) {
     expect(position >= 0 && position < op.table.rows, "a position inside the rope table");
     const Row angles(op.table, position);
     const Row x(op.x, row);
-    for (int64_t head = 0; head < op.x.columns; head += 2 * half) {
+    for (int64_t head = 0; head < op.x.columns; head += op.head_size) {
       for_each_vector(half, [&](Lanes at) HWY_ATTR {
         const Lanes low{head + at.first, at.count};
         const Lanes high{low.first + half, at.count};

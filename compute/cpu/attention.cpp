@@ -24,8 +24,6 @@ Tensor head_tile(const Tensor& tensor, Range tokens, int64_t head, int64_t head_
   return tensor.block(tokens, Range{0, head_size}.shifted(head * head_size));
 }
 
-float score_scale(int64_t head_size) { return 1 / std::sqrt(static_cast<float>(head_size)); }
-
 Range keys_seen_by(Range queries, Range sample, int64_t window) {
   return {window > 0 ? std::max(sample.begin, queries.begin - window + 1) : sample.begin, queries.end};
 }
@@ -46,11 +44,11 @@ void zero_outside(const Tensor& tile, int64_t row, Range kept) {
   std::fill(values + kept.end, values + tile.columns, 0.0F);
 }
 
-// The attention of up to short_side queries, which meet their keys a tile at a time.
+// Online softmax attention for up to short_side queries, which takes the keys a tile at a time.
 class RunningAttention {
  public:
-  explicit RunningAttention(const Tensor& q)
-      : q_(widened_tile(q, q_slot)), weighted_(scratch_tile(sum_slot, q.rows, q.columns)) {
+  RunningAttention(const Tensor& q, float scale)
+      : q_(widened_tile(q, q_slot)), scale_(scale), weighted_(scratch_tile(sum_slot, q.rows, q.columns)) {
     zero_tile(weighted_);
     largest_.fill(std::numeric_limits<float>::lowest());
   }
@@ -59,7 +57,7 @@ class RunningAttention {
   template <class Seen>
   void add(const Tensor& k, const Tensor& v, const Seen& seen_by) {
     const Tensor scores = scratch_tile(scores_slot, q_.rows, k.rows);
-    multiply_tiles(q_, widened_tile(k, k_slot), scores, Transpose::b, score_scale(q_.columns), false);
+    multiply_tiles(q_, widened_tile(k, k_slot), scores, Transpose::b, scale_, false);
     for (int64_t row = 0; row < q_.rows; ++row) {
       const Range seen = seen_by(row);
       const float new_largest = largest_of(Row(scores, row), seen, largest_[row]);
@@ -81,10 +79,11 @@ class RunningAttention {
     }
   }
 
-  float log_sum(int64_t row) const { return largest_[row] + std::log(sums_[row]); }
+  float logsumexp(int64_t row) const { return largest_[row] + std::log(sums_[row]); }
 
  private:
   Tensor q_;
+  float scale_;
   Tensor weighted_;
   std::array<float, short_side> largest_{};
   std::array<float, short_side> sums_{};
@@ -93,7 +92,7 @@ class RunningAttention {
 void attend_queries(const op::Attention& op, Range sample, Range queries, int64_t head) {
   const int64_t size = op.head_size;
   const int64_t kv_head = head / (op.q.columns / op.k.columns);
-  RunningAttention attention(head_tile(op.q, queries, head, size));
+  RunningAttention attention(head_tile(op.q, queries, head, size), op.scale);
   for_each_chunk(keys_seen_by(queries, sample, op.window), long_side, [&](Range keys) HWY_ATTR {
     const auto seen_by = [&](int64_t row) HWY_ATTR {
       return within(keys_seen_by(Range{row, row + 1}.shifted(queries.begin), sample, op.window), keys);
@@ -102,7 +101,7 @@ void attend_queries(const op::Attention& op, Range sample, Range queries, int64_
   });
   attention.store(head_tile(op.out, queries, head, size));
   for (int64_t row = 0; row < queries.size(); ++row) {
-    op.log_sums.row<float>(head)[queries.begin + row] = attention.log_sum(row);
+    op.logsumexp.row<float>(head)[queries.begin + row] = attention.logsumexp(row);
   }
 }
 
@@ -119,7 +118,7 @@ void attend_to_cache(const op::CachedAttention& op, int64_t sequence, int64_t kv
   const Tensor q = head_tile(op.q, token, kv_head, group * size).shaped(group, size);
   const Tensor out = head_tile(op.out, token, kv_head, group * size).shaped(group, size);
   for_each_chunk({0, group}, short_side, [&](Range heads) HWY_ATTR {
-    RunningAttention attention(q.row_range(heads));
+    RunningAttention attention(q.row_range(heads), op.scale);
     for (const Range seen : {rows.prompt_seen(op.window), rows.response_seen(op.window)}) {
       for_each_chunk(seen, long_side, [&](Range keys) HWY_ATTR {
         attention.add(head_tile(op.keys, keys, kv_head, size), head_tile(op.values, keys, kv_head, size),
@@ -149,7 +148,7 @@ void backpropagate_tile(const op::AttentionBackward& op, Range sample, const Key
                         int64_t head) {
   const op::Attention& forward = op.forward;
   const int64_t size = forward.head_size;
-  const float scale = score_scale(size);
+  const float scale = forward.scale;
   const Tensor q = widened_tile(head_tile(forward.q, queries, head, size), q_slot);
   const Tensor d_out = widened_tile(head_tile(op.d_out, queries, head, size), d_out_slot);
   const Tensor scores = scratch_tile(scores_slot, keys.k.rows, q.rows);
@@ -157,7 +156,7 @@ void backpropagate_tile(const op::AttentionBackward& op, Range sample, const Key
   multiply_tiles(keys.k, q, scores, Transpose::b, scale, false);
   multiply_tiles(keys.v, d_out, d_scores, Transpose::b, 1, false);
 
-  const Row log_sums(forward.log_sums.block({head, head + 1}, queries));
+  const Row logsumexp(forward.logsumexp.block({head, head + 1}, queries));
   const Row row_dots(op.row_dots.block({head, head + 1}, queries));
   for (int64_t row = 0; row < scores.rows; ++row) {
     const Range key = Range{row, row + 1}.shifted(keys.tokens.begin);
@@ -165,7 +164,7 @@ void backpropagate_tile(const op::AttentionBackward& op, Range sample, const Key
     const Row score(scores, row);
     const Row d_score(d_scores, row);
     for_each_vector(seen, [&](Lanes at) HWY_ATTR {
-      const Vector probability = exponential(score.load(at) - log_sums.load(at));
+      const Vector probability = exponential(score.load(at) - logsumexp.load(at));
       score.store(probability, at);
       d_score.store(probability * (d_score.load(at) - row_dots.load(at)) * splat(scale), at);
     });

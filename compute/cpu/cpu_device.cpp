@@ -42,7 +42,7 @@ class CpuDevice final : public Device {
                         "lower micro_batch_size or sequence_len, set gradient_checkpointing: true, or use a "
                         "higher zero_stage on more ranks");
     }
-    ::madvise(memory, length, MADV_HUGEPAGE);  // Only advice: fewer TLB misses in matrix products.
+    ::madvise(memory, length, MADV_HUGEPAGE);  // Only advice: fewer TLB misses in matmuls.
     return {static_cast<std::byte*>(memory), [length](std::byte* data) { ::munmap(data, length); }};
   }
 

@@ -18,7 +18,7 @@ class Timeline {
     const std::scoped_lock lock(mutex_);
     failure_ = failure;
     ++finished_;
-    // Waking a sleeper for every task would take time from the thread that computes.
+    // Waking a waiting thread after every task would slow the compute thread.
     if (awaited_.erase(finished_) > 0) reached_.notify_all();
   }
 

@@ -6,7 +6,7 @@
 
 namespace zrun::cpu {
 
-// A queue served by a thread of its own, which `threads` - 1 others help with each operation.
+// A queue with its own thread, which runs each operation together with `threads` - 1 workers.
 std::unique_ptr<Stream> make_stream(int threads, bool native_bf16);
 std::unique_ptr<Event> make_event();
 

@@ -1,4 +1,4 @@
-// What is done with logits, at one exponential each: cross-entropy with its gradient, and drawing a token.
+// Cross-entropy with its gradient, and token sampling. Both take one exponential for each logit.
 
 #include <limits>
 
@@ -31,7 +31,7 @@ void cross_entropy_rows(const op::CrossEntropy& op, Range rows) {
   }
 }
 
-// In blocks, because one fp32 sum would swallow the many light tokens that follow a heavy one.
+// Sums in blocks, because a single fp32 sum would lose the many small weights that follow a large one.
 double add_weights(Row weights, TokenSum wanted) {
   constexpr int64_t block_columns = 256;
   double total = 0;

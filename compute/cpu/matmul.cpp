@@ -1,4 +1,4 @@
-// Matrix products. The result is cut into tiles by its shape, and oneDNN computes each on one thread;
+// Matmul. The result is cut into tiles by its shape, and oneDNN computes each on one thread;
 // oneDNN's own threading would make the order of sums depend on the number of threads.
 
 #include <array>
@@ -17,7 +17,7 @@ struct TileShape {
   int64_t columns;
 };
 
-// Large tiles repack their inputs less often; at least two let a second thread help with mid-sized products.
+// Large tiles repack their inputs less often; at least two let a second thread help with mid-sized matmuls.
 TileShape choose_tiles(int64_t rows, int64_t columns) {
   constexpr int64_t largest_tile = 256 * kibi;
   constexpr int64_t smallest_cut_result = 64 * kibi;
@@ -119,7 +119,7 @@ class Bf16Multiplier {
                   op.out.stride,     element_bytes(op.out.type),
                   op.addend ? 1 : 0, static_cast<int64_t>(op.transpose)};
     if (const auto known = plans_.find(key); known != plans_.end()) return known->second;
-    // Rows of many lengths make for many shapes.
+    // Samples of many lengths produce many shapes.
     constexpr size_t most_plans = 1024;
     if (plans_.size() == most_plans) plans_.clear();
     return plans_.emplace(key, make_plan(op)).first->second;

@@ -1,4 +1,4 @@
-// Operations that move rows about, with at most an addition.
+// Copies, conversions, gathers and scatters.
 
 #include <cstring>
 

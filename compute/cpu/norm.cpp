@@ -78,7 +78,7 @@ void execute(Workers& workers, const op::RmsNorm& op) {
 }
 
 void execute(Workers& workers, const op::RmsNormBackward& op) {
-  // The weight comes first, because d_x may overwrite d_out.
+  // d_weight comes first, because d_x may overwrite d_out.
   if (op.d_weight) {
     workers.for_ranges(op.x.columns, Workers::columns_per_task,
                        [&](Range columns) { HWY_DYNAMIC_DISPATCH(weight_gradient_columns)(op, columns); });

@@ -110,7 +110,7 @@ void Context::poll(const std::function<cudaError_t()>& query) {
   const Clock::time_point start = Clock::now();
   while (true) {
     const cudaError_t status = query();
-    // After the query: work that an abort has cut short also counts as ended.
+    // Checked after the query, because aborted work also counts as finished.
     if (const std::exception_ptr cause = failure()) std::rethrow_exception(cause);
     if (status != cudaErrorNotReady) return check(status, "run a kernel or a copy");
     cudaGetLastError();

@@ -15,7 +15,7 @@ namespace zrun::cuda {
 using OwnedStream = std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)>;
 using OwnedEvent = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;
 
-// What a device shares with its streams and its memory, any of which may be the last to end.
+// What a device shares with its streams and its memory, any of which may be destroyed last.
 class Context : public std::enable_shared_from_this<Context> {
  public:
   explicit Context(GpuOptions options);

@@ -49,7 +49,7 @@ struct HostCall {
 
 class CudaStream final : public Stream {
  public:
-  // A collective is urgent, so that it need not queue for a multiprocessor while other ranks wait for it.
+  // Collectives get priority, so that one need not queue for an SM while other ranks wait for it.
   // The workspace is what cuBLAS recommends for Hopper.
   CudaStream(std::shared_ptr<Context> context, bool computes)
       : context_(std::move(context)),
@@ -59,7 +59,7 @@ class CudaStream final : public Stream {
         workspace_(context_->allocate(workspace_bytes_)),
         timer_(*context_, stream_.get()) {}
 
-  // Work that has been given cannot be dropped, and it uses the members.
+  // Queued work cannot be cancelled, and it uses the members.
   ~CudaStream() override {
     try {
       const CurrentGpu current = context_->make_current();
@@ -70,7 +70,7 @@ class CudaStream final : public Stream {
       context_->fail(std::current_exception());
       // NOLINTBEGIN(bugprone-unused-return-value)
       calls_.release();  // CUDA may yet make these calls.
-      plans_.release();  // Ending cuBLASLt waits for the whole GPU, which may never be idle again.
+      plans_.release();  // Destroying cuBLASLt waits for the whole GPU, which may never be idle again.
       // NOLINTEND(bugprone-unused-return-value)
     }
   }
@@ -145,7 +145,7 @@ class CudaStream final : public Stream {
     check(cudaStreamWaitEvent(later, handover_.get(), 0), "wait for an event");
   }
 
-  // Freed by the host, because what they hold may call CUDA as it ends, which CUDA's own thread must not.
+  // Freed by the host, because their destructors may call CUDA, which a CUDA callback must not.
   struct HostCalls {
     std::shared_ptr<Context> context;
     std::list<HostCall> pending;

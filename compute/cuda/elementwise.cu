@@ -31,14 +31,14 @@ __global__ void add_bias_kernel(Packs packs, Matrix bias, Matrix out) {
   if (at.count > 0) out.store(at, out.load(at) + bias.load(at.in_row(0)));
 }
 
-// The packs cover the first half of each head.
-__global__ void rope_kernel(Packs packs, int64_t heads, Matrix x, const int32_t* positions, Matrix table,
-                            float direction) {
+// The packs cover the first half of each head's rotated channels.
+__global__ void rope_kernel(Packs packs, int64_t heads, int64_t head_size, Matrix x, const int32_t* positions,
+                            Matrix table, float direction) {
   const Place own = packs.own();
   if (own.count == 0) return;
   const int64_t half = packs.columns;
   const int64_t token = own.row / heads;
-  const Place low = own.in_row(token).shifted((own.row - (token * heads)) * 2 * half);
+  const Place low = own.in_row(token).shifted((own.row - (token * heads)) * head_size);
   const Place angles = own.in_row(positions[token]);
   const Pack first = x.load(low);
   const Pack second = x.load(low.shifted(half));
@@ -100,8 +100,8 @@ void execute(const Queue& queue, const op::AddBias& op) {
 }
 
 void execute(const Queue& queue, const op::Rope& op) {
-  const int64_t heads = op.x.columns / op.table.columns;
-  launch_on_packs(rope_kernel, queue, {op.x.rows * heads, op.table.columns / 2}, heads, op.x,
+  const int64_t heads = op.x.columns / op.head_size;
+  launch_on_packs(rope_kernel, queue, {op.x.rows * heads, op.table.columns / 2}, heads, op.head_size, op.x,
                   op.positions.row<int32_t>(), op.table, op.inverse ? -1.0F : 1.0F);
 }
 

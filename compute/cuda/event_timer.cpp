@@ -20,7 +20,7 @@ double flops_of(const op::Matmul& op) {
 }  // namespace
 
 void EventTimer::time(const char* name, const Operation& operation, const std::function<void()>& launch) {
-  // More than CUDA's launch queue holds, so the oldest has ended and the wait costs nothing.
+  // More than CUDA's launch queue holds, so the oldest has finished and the wait costs nothing.
   constexpr size_t most_pending = 4096;
   if (pending_.size() >= most_pending) {
     context_.await(pending_.front().end.get());

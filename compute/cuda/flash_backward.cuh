@@ -1,6 +1,6 @@
 #pragma once
 
-// The backward pass, as two kernels that each compute the probabilities again. That takes seven products
+// The backward pass, as two kernels that each compute the probabilities again. That takes seven matmuls
 // where five would do, but every gradient is then summed by one warp in one order, without atomics.
 
 #include "compute/cuda/flash_problem.cuh"
@@ -22,14 +22,14 @@ struct Gradients {
 };
 
 struct alignas(8) QueryStatistics {
-  float log_sum;
+  float logsumexp;
   float row_dot;
 };
 
 __device__ inline QueryStatistics load_statistics(const Problem& problem, const Gradients& gradients,
                                                   int head, int query) {
   query = problem.clamped(query);
-  return {problem.log_sums.at(head, query), gradients.row_dots.at(head, query)};
+  return {problem.logsumexp.at(head, query), gradients.row_dots.at(head, query)};
 }
 
 // Turns scores into probabilities, and the probabilities' gradients into those of the scaled scores.
@@ -42,13 +42,13 @@ __device__ void differentiate_softmax(Sums<1, Columns>& scores, Sums<1, Columns>
     for (int row = 0; row < scores.lane_rows; ++row) {
       const QueryStatistics query = statistics_at(row, column);
       float& score = scores.at(row, column);
-      score = fast_exp2(std::fma(score, exponent_scale, query.log_sum * -log2_e));
+      score = fast_exp2(std::fma(score, exponent_scale, query.logsumexp * -log2_e));
       gradients.at(row, column) = score * (gradients.at(row, column) - query.row_dot);
     }
   }
 }
 
-// One of two buffers that take turns: one is filled while the other is in use.
+// One half of a double buffer: it is filled while the other half is in use.
 template <int Size>
 struct KeyStage {
   using Rows = Tile<backward_rows, Size>;

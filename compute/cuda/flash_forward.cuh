@@ -103,7 +103,8 @@ __global__ void __launch_bounds__(block_threads) attend(Problem problem, Schedul
     weighted.scale_row(row, 1 / sum);
     const int query = first_of_warp + weighted.warp_row(row);
     if (query < out.tokens && lane_index() % 4 == 0) {
-      problem.log_sums.at(head, query) = (softmax[row].largest + std::log2(sum)) * std::numbers::ln2_v<float>;
+      problem.logsumexp.at(head, query) =
+          (softmax[row].largest + std::log2(sum)) * std::numbers::ln2_v<float>;
     }
   }
   q.of_warp().store(weighted, out, first_of_warp, head);

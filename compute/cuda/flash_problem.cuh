@@ -1,6 +1,6 @@
 #pragma once
 
-// What the flash kernels share of a problem: its tensors, which block takes which tile, and the mask.
+// What the flash kernels have in common: the tensors, which block takes which tile, and the mask.
 
 #include <cmath>
 #include <limits>
@@ -28,10 +28,10 @@ struct Problem {
       : q(op.q),
         k(op.k),
         v(op.v),
-        log_sums(op.log_sums),
+        logsumexp(op.logsumexp),
         samples(op),
         group(static_cast<int>(op.q.columns / op.k.columns)),
-        scale(1 / std::sqrt(static_cast<float>(op.head_size))),
+        scale(op.scale),
         exponent_scale(scale * log2_e) {}
 
   // Rows past the end borrow the last token's bounds and statistics. Their results are dropped.
@@ -40,7 +40,7 @@ struct Problem {
   Heads q;
   Heads k;
   Heads v;
-  QueryValues log_sums;
+  QueryValues logsumexp;
   Samples samples;
   int group;  // Query heads for each KV head.
   float scale;
@@ -85,7 +85,7 @@ class Schedule {
 };
 
 // For each of a block's rows of scores, the tokens that count among its columns. They live in shared memory,
-// because most tiles need no mask and the registers are full. A barrier must follow the setting.
+// because most tiles need no mask and the registers are full. A barrier must follow any write.
 template <int Strips>
 class Mask {
  public:

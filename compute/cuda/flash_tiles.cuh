@@ -1,6 +1,6 @@
 #pragma once
 
-// Tiles of one attention head: their way from global to shared memory and back, and their products.
+// Tiles of one attention head: copies between global and shared memory, and matmuls on them.
 //
 // A warp computes strips of 16 rows. Of each 16x8 part of a strip, lane l holds columns 2 (l % 4) and the
 // next, in rows l / 4 and l / 4 + 8 (PTX ISA, "Matrix Fragments for mma.m16n8k16 with floating point type").
@@ -65,7 +65,7 @@ struct Sums {
     for (int row = 0; row < lane_rows; ++row) scale_row(row, factor);
   }
 
-  // Two neighbouring parts have the layout of a left operand, so a result feeds the next product in place.
+  // Two neighbouring parts have the layout of a left operand, so a result feeds the next matmul in place.
   __device__ Fragment fragment(int strip, int step) const {
     const std::array<float, 4>& left = parts[strip][step * 2];
     const std::array<float, 4>& right = parts[strip][(step * 2) + 1];

@@ -23,7 +23,7 @@ struct GpuInfo {
 struct GpuSurvey {
   std::vector<GpuInfo> gpus;  // By CUDA's index.
   std::string problem;        // Why they cannot be used, with the way out; empty if they can.
-  bool has_hardware = false;  // Whether the problem keeps a GPU idle, rather than that there is none.
+  bool has_hardware = false;  // True if there is a GPU, even one that `problem` makes unusable.
   // As 13000 for 13.0; 0 for none.
   int driver_version = 0;
   int runtime_version = 0;
@@ -43,7 +43,7 @@ struct GpuMemory {
   int64_t total_bytes = 0;
 };
 
-// Opens the GPU, which itself takes some.
+// Creates a context on the GPU, which itself takes some memory.
 GpuMemory gpu_memory(int index);
 
 // Loads the library. Throws if it is missing.
@@ -63,11 +63,11 @@ struct FastKernels {
 
 struct GpuOptions {
   int index = 0;
-  bool tf32 = false;  // Lets fp32 matrix products round their inputs to 10 bits of mantissa.
+  bool tf32 = false;  // Lets fp32 matmuls round their inputs to 10 bits of mantissa.
   FastKernels fast;
   std::chrono::milliseconds timeout = std::chrono::minutes(30);  // For any one wait of the host.
-  Notify notify;                                                 // Optional; told of what makes the GPU slow.
-  std::shared_ptr<OperationTimes> operation_times;               // Optional.
+  Notify notify;                                    // Optional; reports fallbacks to slow kernels.
+  std::shared_ptr<OperationTimes> operation_times;  // Optional.
 };
 
 // An upper bound on what a run's streams allocate for themselves: workspaces and staging buffers.

@@ -19,14 +19,16 @@ struct CublasLt {
   decltype(&cublasLtCreate) make_handle = ZRUN_FIND(library, cublasLtCreate);
   decltype(&cublasLtDestroy) free_handle = ZRUN_FIND(library, cublasLtDestroy);
   decltype(&cublasLtMatmulDescCreate) make_product = ZRUN_FIND(library, cublasLtMatmulDescCreate);
-  decltype(&cublasLtMatmulDescSetAttribute) set_product = ZRUN_FIND(library, cublasLtMatmulDescSetAttribute);
+  decltype(&cublasLtMatmulDescSetAttribute) set_attribute =
+      ZRUN_FIND(library, cublasLtMatmulDescSetAttribute);
   decltype(&cublasLtMatmulDescDestroy) free_product = ZRUN_FIND(library, cublasLtMatmulDescDestroy);
   decltype(&cublasLtMatrixLayoutCreate) make_layout = ZRUN_FIND(library, cublasLtMatrixLayoutCreate);
   decltype(&cublasLtMatrixLayoutDestroy) free_layout = ZRUN_FIND(library, cublasLtMatrixLayoutDestroy);
-  decltype(&cublasLtMatmulPreferenceCreate) make_wishes = ZRUN_FIND(library, cublasLtMatmulPreferenceCreate);
-  decltype(&cublasLtMatmulPreferenceSetAttribute) set_wish =
+  decltype(&cublasLtMatmulPreferenceCreate) make_preference =
+      ZRUN_FIND(library, cublasLtMatmulPreferenceCreate);
+  decltype(&cublasLtMatmulPreferenceSetAttribute) set_preference =
       ZRUN_FIND(library, cublasLtMatmulPreferenceSetAttribute);
-  decltype(&cublasLtMatmulPreferenceDestroy) free_wishes =
+  decltype(&cublasLtMatmulPreferenceDestroy) free_preference =
       ZRUN_FIND(library, cublasLtMatmulPreferenceDestroy);
   decltype(&cublasLtMatmulAlgoGetHeuristic) choose = ZRUN_FIND(library, cublasLtMatmulAlgoGetHeuristic);
   decltype(&cublasLtMatmul) multiply = ZRUN_FIND(library, cublasLtMatmul);
@@ -49,7 +51,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(
 template <class Handle, class Make, class... Arguments>
 Owned<Handle> make_owned(Make make, cublasStatus_t (*release)(Handle), Arguments... arguments) {
   Handle handle = nullptr;
-  require(make(&handle, arguments...), "start or describe a product");
+  require(make(&handle, arguments...), "create a handle or a descriptor");
   return {handle, release};
 }
 
@@ -59,7 +61,7 @@ using Operands = std::array<Tensor, 4>;
 
 // All of an operand that the choice of an algorithm may depend on.
 struct Form {
-  // Nothing gains from more than 16 bytes, and telling of more would tie the algorithm to a buffer's place.
+  // No kernel gains from more than 16 bytes, and reporting more would tie the algorithm to an address.
   explicit Form(const Tensor& tensor)
       : type(tensor.type),
         rows(tensor.rows),
@@ -84,7 +86,7 @@ struct Problem {
 };
 
 struct Plan {
-  Owned<cublasLtMatmulDesc_t> product;
+  Owned<cublasLtMatmulDesc_t> descriptor;
   std::vector<Owned<cublasLtMatrixLayout_t>> layouts;
   std::optional<cublasLtMatmulAlgo_t> algorithm;
 };
@@ -97,8 +99,8 @@ Plan describe(const Problem& problem, bool tf32) {
     const int32_t transposed = CUBLAS_OP_T;
     const auto operand =
         problem.transpose == Transpose::b ? CUBLASLT_MATMUL_DESC_TRANSA : CUBLASLT_MATMUL_DESC_TRANSB;
-    require(lt().set_product(plan.product.get(), operand, &transposed, sizeof transposed),
-            "describe a product");
+    require(lt().set_attribute(plan.descriptor.get(), operand, &transposed, sizeof transposed),
+            "set a matmul attribute");
   }
   for (const Form& form : problem.forms) {
     plan.layouts.push_back(make_owned(lt().make_layout, lt().free_layout,
@@ -110,23 +112,23 @@ Plan describe(const Problem& problem, bool tf32) {
 
 std::optional<cublasLtMatmulAlgo_t> choose_algorithm(cublasLtHandle_t handle, const Problem& problem,
                                                      const Plan& plan, uint64_t workspace_bytes) {
-  const auto wishes = make_owned(lt().make_wishes, lt().free_wishes);
-  const auto wish = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
-    require(lt().set_wish(wishes.get(), attribute, &value, sizeof value), "describe a product");
+  const auto preference = make_owned(lt().make_preference, lt().free_preference);
+  const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    require(lt().set_preference(preference.get(), attribute, &value, sizeof value), "set a matmul attribute");
   };
-  wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
-  // The other ways to split a sum keep its parts in the output's type, which may be bf16.
-  wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.forms[0].alignment_bytes);
-  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.forms[1].alignment_bytes);
-  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.forms[2].alignment_bytes);
-  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.forms[3].alignment_bytes);
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
+  // The other split-K schemes keep partial sums in the output's type, which may be bf16.
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.forms[0].alignment_bytes);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.forms[1].alignment_bytes);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.forms[2].alignment_bytes);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.forms[3].alignment_bytes);
 
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
   const cublasStatus_t status =
-      lt().choose(handle, plan.product.get(), plan.layouts[0].get(), plan.layouts[1].get(),
-                  plan.layouts[2].get(), plan.layouts[3].get(), wishes.get(), 1, &best, &found);
+      lt().choose(handle, plan.descriptor.get(), plan.layouts[0].get(), plan.layouts[1].get(),
+                  plan.layouts[2].get(), plan.layouts[3].get(), preference.get(), 1, &best, &found);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) return std::nullopt;
   require(status, "choose an algorithm");
   return found > 0 && best.state == CUBLAS_STATUS_SUCCESS ? std::optional(best.algo) : std::nullopt;
@@ -158,7 +160,7 @@ struct MatmulPlans::State {
     // One matrix must also have one descriptor.
     cublasLtMatrixLayout_t c_layout = plan.layouts[c.data == d.data ? 3 : 2].get();
     const cublasStatus_t status =
-        lt().multiply(handle.get(), plan.product.get(), &alpha, a.data, plan.layouts[0].get(), b.data,
+        lt().multiply(handle.get(), plan.descriptor.get(), &alpha, a.data, plan.layouts[0].get(), b.data,
                       plan.layouts[1].get(), &beta, c.data, c_layout, d.data, plan.layouts[3].get(),
                       &*plan.algorithm, queue.workspace.data, queue.workspace.bytes(), queue.stream);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
@@ -186,8 +188,8 @@ bool MatmulPlans::try_multiply(const op::Matmul& op) {
   if (state_->multiply(plan, operands, op.addend ? 1 : 0)) return true;
   if (state_->options.notify) {
     std::exchange(state_->options.notify, {})(fmt::format(
-        "cuBLASLt has no algorithm for a product of {} by {}, so a much slower kernel serves such shapes",
-        d.rows, d.columns));
+        "cuBLASLt has no algorithm for a matmul of {} by {}, so such shapes use a much slower kernel", d.rows,
+        d.columns));
   }
   return false;
 }

@@ -7,7 +7,7 @@
 
 namespace zrun::cuda {
 
-// Matrix products through cuBLASLt, for one queue. A shape's algorithm is the first that the library's
+// Matmuls through cuBLASLt, for one queue. A shape's algorithm is the first that the library's
 // heuristic names, never the winner of a timing, so that it is the same on every rank and in every run.
 class MatmulPlans {
  public:

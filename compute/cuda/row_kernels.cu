@@ -118,7 +118,7 @@ __global__ void draw_tokens_kernel(int64_t vocabulary, Matrix logits, op::TokenF
         sum += i >= at.count || weights[i] < wanted.least ? 0 : term;
       }
     });
-    __syncthreads();  // All have read the partial results of the sum before.
+    __syncthreads();  // Every thread must have read the previous sum's partial results.
     return sum_over_block(sum);
   });
   if (threadIdx.x == 0) tokens[row] = token;
@@ -141,7 +141,7 @@ void execute(const Queue& queue, const op::RmsNorm& op) {
 }
 
 void execute(const Queue& queue, const op::RmsNormBackward& op) {
-  // The weight comes first, because d_x may overwrite d_out.
+  // d_weight comes first, because d_x may overwrite d_out.
   if (op.d_weight) sum_columns(queue, {op.d_out, op.x, op.inverse_rms}, op.d_weight, op.accumulate_d_weight);
   launch_on_rows(rms_norm_backward_kernel, queue, op.x, op.x, op.weight, op.inverse_rms.row<float>(),
                  op.d_out, op.d_x, op.accumulate_d_x);

@@ -7,7 +7,7 @@ namespace zrun::cuda {
 
 constexpr int most_row_threads = 512;
 
-// The kernel's first parameter is the width.
+// The kernel's first parameter is the number of columns.
 template <class... Parameters, class... Arguments>
 void launch_on_rows(void (*kernel)(int64_t, Parameters...), const Queue& queue, const Tensor& matrix,
                     const Arguments&... arguments) {

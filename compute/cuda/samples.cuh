@@ -5,7 +5,7 @@
 
 namespace zrun::cuda {
 
-// Which tokens see which. Each bound grows with its token, so a tile's are those of its first and last.
+// The attention mask. Each bound grows with its token, so a tile's are those of its first and last.
 struct Samples {
   explicit Samples(const op::Attention& op)
       : starts(op.sample_starts.row<int32_t>()),

@@ -8,8 +8,9 @@
 namespace zrun::cuda {
 
 // Moves bytes between the host and one stream, through pinned memory. An upload crosses to the GPU at once,
-// on the copy stream, and waits there in a mirror of the pinned memory until the stream's turn comes to take
-// it. So neither the host nor the stream waits for the bus, until a whole ring of uploads is still untaken.
+// on the copy stream, and waits there in a mirror of the pinned memory until the stream
+// reaches it. So neither the host nor the stream waits for the bus, until a whole ring of uploads is still
+// untaken.
 class Staging {
  public:
   Staging(Context& context, cudaStream_t stream, int64_t ring_bytes);

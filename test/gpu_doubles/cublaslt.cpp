@@ -1,4 +1,4 @@
-// The double of cuBLASLt, for single column-major products of f32 and bf16. What the library is documented to
+// The double of cuBLASLt, for single column-major matmuls of f32 and bf16. What the library is documented to
 // refuse gets its status; what it cannot notice, and what lies outside this subset, is a violation.
 #include "test/gpu_doubles/cublaslt.h"
 
@@ -10,7 +10,7 @@
 #include <bit>
 #include <cstring>
 
-#include "test/gpu_doubles/cublaslt_product.h"
+#include "test/gpu_doubles/cublaslt_matmul.h"
 #include "test/gpu_doubles/machine.h"
 #include "test/gpu_doubles/mix.h"
 #include "test/gpu_doubles/streams.h"
@@ -81,8 +81,8 @@ cublasStatus_t assign(Value& attribute, const void* value, size_t bytes) {
 }
 
 struct Problem {
-  Problem(cublasLtMatmulDesc_t product, const std::array<cublasLtMatrixLayout_t, 4>& matrices)
-      : description(behind<Description>(product)) {
+  Problem(cublasLtMatmulDesc_t matmul, const std::array<cublasLtMatrixLayout_t, 4>& matrices)
+      : description(behind<Description>(matmul)) {
     std::ranges::transform(matrices, layouts.begin(), behind<Layout, cublasLtMatrixLayout_t>);
   }
 
@@ -112,7 +112,7 @@ struct Problem {
         (a.type == CUDA_R_16BF ? description.compute == CUBLAS_COMPUTE_32F : d.type == CUDA_R_32F);
     if (!types_fit) return CUBLAS_STATUS_NOT_SUPPORTED;
     if (d.rows == 0 || d.columns == 0 || columns(0) == 0) {
-      violation("the double of cuBLASLt lacks empty products");
+      violation("the double of cuBLASLt lacks empty matmuls");
     }
     return CUBLAS_STATUS_SUCCESS;
   }
@@ -186,26 +186,26 @@ void require_usable_memory(const Problem& problem, const Matrices& matrices, con
   }
 }
 
-Product product_of(const Problem& problem, const Matrices& matrices, const Preference& allowed) {
+HostMatmul matmul_of(const Problem& problem, const Matrices& matrices, const Preference& allowed) {
   const auto operand = [&](size_t i) {
     const Layout& layout = problem.layouts[i];
     Operand result{const_cast<void*>(matrices[i]), layout.type == CUDA_R_16BF};
     (problem.transposed(i) ? result.row_step : result.column_step) = layout.leading;
     return result;
   };
-  Product product{operand(0),      operand(1),         operand(2),        operand(3),
-                  problem.rows(3), problem.columns(3), problem.columns(0)};
-  product.tf32 = problem.description.compute == CUBLAS_COMPUTE_32F_FAST_TF32;
+  HostMatmul matmul{operand(0),      operand(1),         operand(2),        operand(3),
+                    problem.rows(3), problem.columns(3), problem.columns(0)};
+  matmul.tf32 = problem.description.compute == CUBLAS_COMPUTE_32F_FAST_TF32;
   // Both schemes need a workspace, for counters or for the parts.
   constexpr uint32_t in_output_type =
       CUBLASLT_REDUCTION_SCHEME_INPLACE | CUBLASLT_REDUCTION_SCHEME_OUTPUT_TYPE;
-  if (product.d.bf16 && (allowed.reductions & in_output_type) != 0 && allowed.workspace_bytes > 0) {
-    product.parts = std::min<int64_t>(product.depth, 4);
+  if (matmul.d.bf16 && (allowed.reductions & in_output_type) != 0 && allowed.workspace_bytes > 0) {
+    matmul.parts = std::min<int64_t>(matmul.depth, 4);
   }
-  return product;
+  return matmul;
 }
 
-// Only its ends: all of it would take longer than a small product.
+// Only its ends: all of it would take longer than a small matmul.
 void spoil(void* workspace, size_t bytes) {
   if (bytes == 0) return;
   const size_t count = std::min<size_t>(bytes, 32 << 10);
@@ -254,28 +254,26 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
   return destroy<cublasLtContext>(handle);
 }
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* product, cublasComputeType_t compute,
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* matmul, cublasComputeType_t compute,
                                         cudaDataType_t scale) {
   if (compute != CUBLAS_COMPUTE_32F && compute != CUBLAS_COMPUTE_32F_FAST_TF32) {
     violation("the double of cuBLASLt lacks this compute type");
   }
-  return create(product, Description{compute, scale});
+  return create(matmul, Description{compute, scale});
 }
 
-cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t product,
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmul,
                                               cublasLtMatmulDescAttributes_t attribute, const void* value,
                                               size_t bytes) {
-  auto& transforms = behind<Description>(product).transforms;
+  auto& transforms = behind<Description>(matmul).transforms;
   switch (attribute) {
     case CUBLASLT_MATMUL_DESC_TRANSA: return assign(transforms[0], value, bytes);
     case CUBLASLT_MATMUL_DESC_TRANSB: return assign(transforms[1], value, bytes);
-    default: violation("the double of cuBLASLt lacks this attribute of a product");
+    default: violation("the double of cuBLASLt lacks this attribute of a matmul");
   }
 }
 
-cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t product) {
-  return destroy<Description>(product);
-}
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t matmul) { return destroy<Description>(matmul); }
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows,
                                           uint64_t columns, int64_t leading) {
@@ -293,14 +291,18 @@ cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* prefer
 cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference,
                                                     cublasLtMatmulPreferenceAttributes_t attribute,
                                                     const void* value, size_t bytes) {
-  auto& wishes = behind<Preference>(preference);
+  auto& preference = behind<Preference>(preference);
   switch (attribute) {
-    case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: return assign(wishes.workspace_bytes, value, bytes);
-    case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK: return assign(wishes.reductions, value, bytes);
-    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES: return assign(wishes.alignment_bytes[0], value, bytes);
-    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES: return assign(wishes.alignment_bytes[1], value, bytes);
-    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES: return assign(wishes.alignment_bytes[2], value, bytes);
-    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES: return assign(wishes.alignment_bytes[3], value, bytes);
+    case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: return assign(preference.workspace_bytes, value, bytes);
+    case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK: return assign(preference.reductions, value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES:
+      return assign(preference.alignment_bytes[0], value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES:
+      return assign(preference.alignment_bytes[1], value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES:
+      return assign(preference.alignment_bytes[2], value, bytes);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES:
+      return assign(preference.alignment_bytes[3], value, bytes);
     default: violation("the double of cuBLASLt lacks this preference");
   }
 }
@@ -309,7 +311,7 @@ cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t prefer
   return destroy<Preference>(preference);
 }
 
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t product,
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t matmul,
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
                                               cublasLtMatmulPreference_t preference, int wanted,
@@ -319,7 +321,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
   require_current(handle);
   if (wanted <= 0) return CUBLAS_STATUS_INVALID_VALUE;
   *found = 0;
-  const Problem problem(product, {a, b, c, d});
+  const Problem problem(matmul, {a, b, c, d});
   if (const cublasStatus_t status = problem.status(); status != CUBLAS_STATUS_SUCCESS) return status;
   const Algorithm algorithm{problem.digest(), behind<Preference>(preference)};
   for (const uint32_t alignment : algorithm.preference.alignment_bytes) {
@@ -361,17 +363,17 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
   if (c == d && c_layout != d_layout) violation("cuBLASLt's C and D are one matrix with two layouts");
 
   const Matrices matrices{a, b, c, d};
-  Product product = product_of(problem, matrices, algorithm.preference);
+  HostMatmul matmul = matmul_of(problem, matrices, algorithm.preference);
   // The real library has other kernels for large sizes, and one of those may be the only wrong one.
   const bool is_large = std::max(problem.layouts[3].rows, problem.layouts[3].columns) >= 128;
   const bool is_wrong = setting("FAULT") == "matmul" || (setting("FAULT") == "large_matmul" && is_large);
-  product.alpha = *static_cast<const float*>(alpha) * (is_wrong ? 1.5F : 1);
-  product.beta = *static_cast<const float*>(beta);
+  matmul.alpha = *static_cast<const float*>(alpha) * (is_wrong ? 1.5F : 1);
+  matmul.beta = *static_cast<const float*>(beta);
   require_usable_memory(problem, matrices, algorithm.preference, {workspace, workspace_bytes},
-                        product.beta != 0);
-  enqueue(stream, "a cuBLASLt product", [=] {
+                        matmul.beta != 0);
+  enqueue(stream, "a cuBLASLt matmul", [=] {
     spoil(workspace, workspace_bytes);
-    product.run();
+    matmul.run();
     return true;
   });
   return CUBLAS_STATUS_SUCCESS;

@@ -16,7 +16,7 @@ struct Matrix {
   float* data = nullptr;
 };
 
-// A valid product, for a test to change.
+// A valid matmul, for a test to change.
 struct Matmul {
   Matmul() {
     cublasLtCreate(&handle);
@@ -25,28 +25,28 @@ struct Matmul {
   ~Matmul() { cublasLtDestroy(handle); }
 
   cublasStatus_t choose() {
-    return described([&](cublasLtMatmulDesc_t product, const auto& layouts) {
-      cublasLtMatmulPreference_t wishes = nullptr;
-      cublasLtMatmulPreferenceCreate(&wishes);
-      cublasLtMatmulPreferenceSetAttribute(wishes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace_bytes,
-                                           8);
-      cublasLtMatmulPreferenceSetAttribute(wishes, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &reductions,
-                                           4);
+    return described([&](cublasLtMatmulDesc_t matmul, const auto& layouts) {
+      cublasLtMatmulPreference_t preference = nullptr;
+      cublasLtMatmulPreferenceCreate(&preference);
+      cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                           &workspace_bytes, 8);
+      cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                                           &reductions, 4);
       for (const auto matrix :
            {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
-        if (alignment != 0) cublasLtMatmulPreferenceSetAttribute(wishes, matrix, &alignment, 4);
+        if (alignment != 0) cublasLtMatmulPreferenceSetAttribute(preference, matrix, &alignment, 4);
       }
       const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-          handle, product, layouts[0], layouts[1], layouts[2], layouts[3], wishes, 1, &best, &found);
-      cublasLtMatmulPreferenceDestroy(wishes);
+          handle, matmul, layouts[0], layouts[1], layouts[2], layouts[3], preference, 1, &best, &found);
+      cublasLtMatmulPreferenceDestroy(preference);
       return status;
     });
   }
 
   cublasStatus_t multiply() {
-    return described([&](cublasLtMatmulDesc_t product, const auto& layouts) {
-      return cublasLtMatmul(handle, product, &alpha, a.data, layouts[0], b.data, layouts[1], &beta, c.data,
+    return described([&](cublasLtMatmulDesc_t matmul, const auto& layouts) {
+      return cublasLtMatmul(handle, matmul, &alpha, a.data, layouts[0], b.data, layouts[1], &beta, c.data,
                             layouts[c.data == d.data && c.leading == d.leading ? 3 : 2], d.data, layouts[3],
                             &best.algo, workspace, workspace_bytes, gpu.stream);
     });
@@ -63,18 +63,18 @@ struct Matmul {
   cublasStatus_t described(
       const std::function<cublasStatus_t(cublasLtMatmulDesc_t, const std::vector<cublasLtMatrixLayout_t>&)>&
           call) {
-    cublasLtMatmulDesc_t product = nullptr;
-    cublasLtMatmulDescCreate(&product, compute, CUDA_R_32F);
-    cublasLtMatmulDescSetAttribute(product, CUBLASLT_MATMUL_DESC_TRANSA, &a_transform, 4);
-    cublasLtMatmulDescSetAttribute(product, CUBLASLT_MATMUL_DESC_TRANSB, &b_transform, 4);
+    cublasLtMatmulDesc_t matmul = nullptr;
+    cublasLtMatmulDescCreate(&matmul, compute, CUDA_R_32F);
+    cublasLtMatmulDescSetAttribute(matmul, CUBLASLT_MATMUL_DESC_TRANSA, &a_transform, 4);
+    cublasLtMatmulDescSetAttribute(matmul, CUBLASLT_MATMUL_DESC_TRANSB, &b_transform, 4);
     std::vector<cublasLtMatrixLayout_t> layouts;
     for (const Matrix& matrix : {a, b, c, d}) {
       cublasLtMatrixLayoutCreate(&layouts.emplace_back(), matrix.bf16 ? CUDA_R_16BF : CUDA_R_32F, matrix.rows,
                                  matrix.columns, matrix.leading);
     }
-    const cublasStatus_t status = call(product, layouts);
+    const cublasStatus_t status = call(matmul, layouts);
     for (cublasLtMatrixLayout_t layout : layouts) cublasLtMatrixLayoutDestroy(layout);
-    cublasLtMatmulDescDestroy(product);
+    cublasLtMatmulDescDestroy(matmul);
     return status;
   }
 
@@ -98,7 +98,7 @@ struct Matmul {
   int found = 0;
 };
 
-TEST_CASE("cuBLASLt's products equal plain loops", "[doubles]") {
+TEST_CASE("cuBLASLt's matmuls equal plain loops", "[doubles]") {
   constexpr int64_t rows = 19;
   constexpr int64_t columns = 5;
   constexpr int64_t depth = 7;
@@ -183,9 +183,9 @@ TEST_CASE("cuBLASLt answers what it can notice with a status", "[doubles]") {
   m.choose();
   --m.workspace_bytes;
   CHECK(m.multiply() == CUBLAS_STATUS_INVALID_VALUE);
-  CHECK(m.described([](cublasLtMatmulDesc_t product, const auto&) {
+  CHECK(m.described([](cublasLtMatmulDesc_t matmul, const auto&) {
     const int64_t too_wide = CUBLAS_OP_T;
-    return cublasLtMatmulDescSetAttribute(product, CUBLASLT_MATMUL_DESC_TRANSA, &too_wide, sizeof too_wide);
+    return cublasLtMatmulDescSetAttribute(matmul, CUBLASLT_MATMUL_DESC_TRANSA, &too_wide, sizeof too_wide);
   }) == CUBLAS_STATUS_INVALID_VALUE);
   m.a.bf16 = m.b.bf16 = true;
   m.compute = CUBLAS_COMPUTE_32F_FAST_TF32;

@@ -81,7 +81,7 @@ TEST_CASE("the checks of a run's start pass, with room to spare", "[kernels]") {
   }
 }
 
-TEST_CASE("tf32 rounds the inputs of fp32 products", "[kernels]") {
+TEST_CASE("tf32 rounds the inputs of fp32 matmuls", "[kernels]") {
   if (!testing_cuda()) return;
   Bench tested(make_cuda_device({.tf32 = true}));
   Bench plain(check::make_plain_device());
@@ -130,7 +130,7 @@ TEST_CASE("a comparison finds and names one wrong element", "[kernels]") {
         }) == "out (overrun)");
 }
 
-TEST_CASE("rates are measured for products, attention and the kernels that memory bounds", "[kernels]") {
+TEST_CASE("rates are measured for matmuls, attention and the memory-bound kernels", "[kernels]") {
   const std::unique_ptr<Device> device = make_tested_device();
   const std::vector<check::Rate> rates =
       check::measure_rates(*device, GENERATE(DType::f32, DType::bf16), check::Scale::tiny);

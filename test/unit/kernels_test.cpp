@@ -23,19 +23,19 @@ double sum_over(int64_t count, const Term& term) {
   return sum;
 }
 
-TEST_CASE("a large product has the same bits on any number of threads", "[kernels]") {
+TEST_CASE("a large matmul has the same bits on any number of threads", "[kernels]") {
   if (testing_cuda()) return;
   const DType type = GENERATE(DType::f32, DType::bf16);
   const Transpose transpose = GENERATE(Transpose::neither, Transpose::a, Transpose::b);
   const auto multiply = [&](int threads) {
     Workbench bench(threads);
-    const op::Matmul product{
+    const op::Matmul matmul{
         .a = transpose == Transpose::a ? bench.random(type, 500, 700) : bench.random(type, 700, 500),
         .b = transpose == Transpose::b ? bench.random(type, 900, 500) : bench.random(type, 500, 900),
         .out = bench.unwritten(DType::f32, 700, 900),
         .transpose = transpose};
-    bench.run(product);
-    return bench.read(product.out).values;
+    bench.run(matmul);
+    return bench.read(matmul.out).values;
   };
   const std::vector<double> alone = multiply(1);
   CHECK((multiply(2) == alone));

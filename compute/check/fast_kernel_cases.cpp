@@ -1,4 +1,4 @@
-// The cases of the operations that have a fast kernel and a plain one: matrix products and attention.
+// The conformance cases of the operations that have a fast kernel and a plain one: matmul and attention.
 
 #include <fmt/ranges.h>
 
@@ -12,7 +12,7 @@ constexpr std::array transposes{Transpose::neither, Transpose::a, Transpose::b};
 enum class Addend { none, out, separate };
 constexpr std::array addends{Addend::none, Addend::out, Addend::separate};
 
-struct Product {
+struct MatmulCase {
   DType type;
   DType out_type;
   std::array<int64_t, 3> sizes;  // Rows, columns and depth.
@@ -33,7 +33,7 @@ struct Product {
     const Form out{out_type, rows, columns};
     // A library may round the product before it adds the addend, so small elements get no closer check.
     const Tolerance tolerance{tf32 ? 2e-3 : tolerance_of(out_type).relative, 4};
-    op::Matmul product{
+    op::Matmul matmul{
         .a = trial.input("a", transpose == Transpose::a ? Form{type, depth, rows} : Form{type, rows, depth}),
         .b = trial.input("b",
                          transpose == Transpose::b ? Form{type, columns, depth} : Form{type, depth, columns}),
@@ -41,26 +41,26 @@ struct Product {
                                      : trial.output("out", out, tolerance),
         .transpose = transpose};
     if (addend != Addend::none) {
-      product.addend = addend == Addend::out ? product.out : trial.input("addend", out);
+      matmul.addend = addend == Addend::out ? matmul.out : trial.input("addend", out);
     }
-    trial.run(product);
+    trial.run(matmul);
   }
 };
 
 // Every output type, transpose and addend.
-std::vector<Product> products_of(DType type, std::array<int64_t, 3> sizes) {
-  std::vector<Product> products;
+std::vector<MatmulCase> matmul_variants(DType type, std::array<int64_t, 3> sizes) {
+  std::vector<MatmulCase> matmuls;
   for (const DType out_type : float_types) {
     if (out_type == DType::bf16 && type == DType::f32) continue;
     for (const Transpose transpose : transposes) {
-      for (const Addend addend : addends) products.push_back({type, out_type, sizes, transpose, addend});
+      for (const Addend addend : addends) matmuls.push_back({type, out_type, sizes, transpose, addend});
     }
   }
-  return products;
+  return matmuls;
 }
 
-// Forward, then backward.
-struct Attending {
+// Runs attention forward, then backward.
+struct AttentionCase {
   DType type;
   int64_t heads;
   int64_t kv_heads;
@@ -68,11 +68,12 @@ struct Attending {
   int64_t window;
   std::vector<int32_t> starts;
   bool sums_in_d_q = false;
+  bool halves_scale = false;  // Finds a kernel that derives the scale from the head size.
 
   std::string details() const {
-    return fmt::format("{}, {} heads on {} of size {}, window {}, samples at {}{}", type_name(type), heads,
+    return fmt::format("{}, {} heads on {} of size {}, window {}, samples at {}{}{}", type_name(type), heads,
                        kv_heads, head_size, window, fmt::join(starts, " "),
-                       sums_in_d_q ? ", sums in d_q" : "");
+                       sums_in_d_q ? ", sums in d_q" : "", halves_scale ? ", half the scale" : "");
   }
 
   void operator()(Trial& trial) const {
@@ -81,19 +82,21 @@ struct Attending {
     const Form narrow{type, tokens, kv_heads * head_size};
     const Form statistics{DType::f32, heads, tokens};
     // In bf16 the backward pass starts from a rounded `out`, and tensor cores take rounded probabilities. An
-    // element's error so follows the largest terms of its sum, which are far above the tensor's typical size.
+    // element's error thus follows the largest terms of its sum, which are far above the tensor's typical
+    // size.
     const Tolerance tolerance{tolerance_of(type).relative, 16};
-    // Sharp scores try the running maximum. But their gradients nearly cancel, and it takes many tokens to
-    // average out what rounding then does.
+    // Peaked scores exercise the running maximum. But their gradients nearly cancel, and it takes many tokens
+    // to average out what rounding then does.
     const std::vector<float> queries =
         trial.bench().random_values(tokens * wide.columns, tokens > 256 ? 2 : 1);
     const op::Attention forward{.q = trial.input("q", wide, queries),
                                 .k = trial.input("k", narrow),
                                 .v = trial.input("v", narrow),
                                 .out = trial.output("out", wide, tolerance),
-                                .log_sums = trial.output("log_sums", statistics),
+                                .logsumexp = trial.output("logsumexp", statistics),
                                 .sample_starts = trial.indices("sample_starts", starts),
                                 .head_size = head_size,
+                                .scale = default_attention_scale(head_size) / (halves_scale ? 2.0F : 1.0F),
                                 .window = window};
     op::AttentionBackward back{.forward = forward,
                                .d_out = trial.input("d_out", wide),
@@ -108,7 +111,7 @@ struct Attending {
 };
 
 // One new token for each sequence.
-struct AttendingToCache {
+struct CachedAttentionCase {
   DType type;
   int64_t heads;
   int64_t kv_heads;
@@ -123,30 +126,31 @@ struct AttendingToCache {
 
   void operator()(Trial& trial) const {
     const int64_t sequences = std::ssize(cache_rows) / 4;
+    const float scale = default_attention_scale(head_size) / 2;  // A kernel must not assume the default.
     const Form wide{type, sequences, heads * head_size};
     const Form narrow{type, sequences, kv_heads * head_size};
     const Form cache{type, std::ranges::max(cache_rows) + 1, narrow.columns};
     trial.run(op::CachedAttention{trial.input("q", wide), trial.input("k", narrow), trial.input("v", narrow),
                                   trial.output("out", wide), trial.updated("keys", cache, exact),
                                   trial.updated("values", cache, exact),
-                                  trial.indices("cache_rows", cache_rows), head_size, window});
+                                  trial.indices("cache_rows", cache_rows), head_size, scale, window});
   }
 };
 
 void add_cached_attention_cases_of(DType type, CaseList& list) {
-  const auto add = [&](const AttendingToCache& attending) { list.add(attending.details(), attending); };
+  const auto add = [&](const CachedAttentionCase& attention) { list.add(attention.details(), attention); };
   // The first two share a prompt.
   const std::vector<int32_t> rows{0, 300, 301, 302, 0, 300, 310, 343, 300, 301, 350, 357};
   for (const int64_t window : {0, 1, 7, 40, 1000}) add({type, 4, 2, 10, window, rows});
   add({type, 2, 1, 160, 0, {0, 33, 40, 45}});
   add({type, 71, 1, 8, 0, {0, 2, 2, 4}});
-  const AttendingToCache small{type, 2, 1, 64, 0, {0, 3, 4, 6, 3, 4, 6, 7}};
+  const CachedAttentionCase small{type, 2, 1, 64, 0, {0, 3, 4, 6, 3, 4, 6, 7}};
   list.add_in_views(small.details(), small);
 }
 
 void add_attention_cases_of(DType type, CaseList& list) {
-  const auto add = [&](const Attending& attending, bool large = false) {
-    list.add(attending.details(), attending, large);
+  const auto add = [&](const AttentionCase& attention, bool large = false) {
+    list.add(attention.details(), attention, large);
   };
   const bool fp32 = type == DType::f32;
   for (const int64_t window : {0, 2, 64, 100, 300}) {
@@ -164,8 +168,9 @@ void add_attention_cases_of(DType type, CaseList& list) {
     add({type, 1, 1, size, 0, {0, 129}}, fp32);
     add({type, 2, 1, size, 33, {0, 63, 64, 128, 193}}, fp32);
     add({type, 2, 2, size, 1000, {0, 64}});
+    add({type, 2, 1, size, 0, {0, 5, 40}, false, true});
   }
-  const Attending small{type, 2, 1, 64, 0, {0, 3, 9}};
+  const AttentionCase small{type, 2, 1, 64, 0, {0, 3, 9}};
   list.add_in_views(small.details(), small);
 }
 
@@ -193,12 +198,12 @@ void add_matmul_cases(std::vector<Case>& cases) {
   for (const DType type : float_types) {
     for (const auto& sizes : all_sizes) {
       const bool large = sizes[0] * sizes[1] * sizes[2] > 100'000;
-      for (const Product& product : products_of(type, sizes)) {
-        if (!large || product.addend != Addend::separate) list.add(product.details(), product, large);
+      for (const MatmulCase& matmul : matmul_variants(type, sizes)) {
+        if (!large || matmul.addend != Addend::separate) list.add(matmul.details(), matmul, large);
       }
     }
-    for (const Product& product : products_of(type, {8, 24, 16})) {
-      if (product.addend == Addend::separate) list.add_in_views(product.details(), product);
+    for (const MatmulCase& matmul : matmul_variants(type, {8, 24, 16})) {
+      if (matmul.addend == Addend::separate) list.add_in_views(matmul.details(), matmul);
     }
   }
 }
@@ -214,13 +219,13 @@ std::vector<Case> matmul_cases(DType type, bool tf32) {
   std::vector<Case> cases;
   CaseList list(cases, "Matmul");
   // Rows are aligned, as a model's are, and tokens are odd. A library has other kernels for larger sizes.
-  for (Product product : products_of(type, {67, 72, 40})) {
-    const bool weight_gradient = product.transpose == Transpose::a;
-    if (weight_gradient) product.sizes = {40, 72, 67};
-    product.tf32 = tf32 && type == DType::f32;
+  for (MatmulCase matmul : matmul_variants(type, {67, 72, 40})) {
+    const bool weight_gradient = matmul.transpose == Transpose::a;
+    if (weight_gradient) matmul.sizes = {40, 72, 67};
+    matmul.tf32 = tf32 && type == DType::f32;
     // A model has a separate addend in its forward pass alone, and accumulates only in its backward pass.
-    const Addend unused = product.transpose == Transpose::b ? Addend::out : Addend::separate;
-    if (product.addend != unused) list.add(product.details(), product);
+    const Addend unused = matmul.transpose == Transpose::b ? Addend::out : Addend::separate;
+    if (matmul.addend != unused) list.add(matmul.details(), matmul);
   }
   return cases;
 }
@@ -233,11 +238,11 @@ std::vector<Case> attention_cases(DType type, int64_t heads, int64_t kv_heads, i
   const int64_t short_window = std::min<int64_t>(window, 70);
   std::vector<Case> cases;
   CaseList list(cases, "Attention");
-  // The heads and the tiles are tried apart, because their costs would multiply.
-  for (const Attending& attending :
-       {Attending{type, groups * group, groups, head_size, short_window, {0, 1, 12, 19}},
-        Attending{type, 1, 1, head_size, short_window, {0, 5, 6, 141}}}) {
-    list.add(attending.details(), attending);
+  // The heads and the tiles are tested separately, because their costs would multiply.
+  for (const AttentionCase& attention :
+       {AttentionCase{type, groups * group, groups, head_size, short_window, {0, 1, 12, 19}},
+        AttentionCase{type, 1, 1, head_size, short_window, {0, 5, 6, 141}}}) {
+    list.add(attention.details(), attention);
   }
   return cases;
 }

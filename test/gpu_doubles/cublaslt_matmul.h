@@ -32,7 +32,7 @@ struct Operand {
 };
 
 // d = alpha a b + beta c
-struct Product {
+struct HostMatmul {
   Operand a, b, c, d;
   int64_t rows = 0;
   int64_t columns = 0;

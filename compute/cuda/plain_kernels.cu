@@ -1,4 +1,4 @@
-// Matrix products and attention without tensor cores, for any shape and type. They serve what the fast
+// Matmul and attention without tensor cores, for any shape and type. They serve what the fast
 // kernels cannot, and are what those are checked against.
 
 #include <limits>
@@ -9,7 +9,7 @@
 namespace zrun::cuda {
 namespace {
 
-// Of `size` elements of two rows, from the places' columns on.
+// The dot product of `size` elements of two rows, starting at the given places.
 __device__ float dot(const Matrix& left, Place in_left, const Matrix& right, Place in_right, int64_t size) {
   float sum = 0;
   for (int64_t first = 0; first < size; first += pack_elements) {
@@ -85,11 +85,11 @@ struct Forward {
         k(op.k),
         v(op.v),
         out(op.out),
-        log_sums(op.log_sums),
+        logsumexp(op.logsumexp),
         samples(op),
         size(op.head_size),
         group(op.q.columns / op.k.columns),
-        scale(1 / std::sqrt(static_cast<float>(op.head_size))) {}
+        scale(op.scale) {}
 
   __device__ Place in_q(int64_t query, int64_t head) const { return {query, head * size}; }
   __device__ Place in_k(int64_t key, int64_t head) const { return {key, head / group * size}; }
@@ -101,7 +101,7 @@ struct Forward {
   Matrix k;
   Matrix v;
   Matrix out;
-  Matrix log_sums;
+  Matrix logsumexp;
   Samples samples;
   int64_t size;
   int64_t group;
@@ -113,7 +113,7 @@ struct Backward : Forward {
       : Forward(op.forward), d_out(op.d_out), row_dots(op.row_dots) {}
 
   __device__ float probability(int query, int key, int64_t head) const {
-    return std::exp(score(query, key, head) - log_sums.get(head, query));
+    return std::exp(score(query, key, head) - logsumexp.get(head, query));
   }
   // The gradient of q . k, over the probability.
   __device__ float slope(int query, int key, int64_t head) const {
@@ -128,7 +128,7 @@ __device__ int lanes_before(int first, int end) {
   return end - first < warp_lanes ? end - first : warp_lanes;
 }
 
-// The attention of one head of one query, which meets its keys a warp's worth at a time.
+// Online softmax attention for one head of one query, which takes the keys 32 at a time.
 class RunningAttention {
  public:
   __device__ explicit RunningAttention(int64_t head_size) : weighted_(head_size) {}
@@ -161,7 +161,7 @@ class RunningAttention {
     weighted_.store(out, head);
   }
 
-  __device__ float log_sum() const { return largest_ + std::log(sum_); }
+  __device__ float logsumexp() const { return largest_ + std::log(sum_); }
 
  private:
   HeadSums weighted_;
@@ -176,7 +176,7 @@ __global__ void plain_attention_kernel(Forward op) {
   RunningAttention attention(op.size);
   attention.add({op.samples.first_key(query), query + 1}, score_of, op.v, op.in_k(0, head).column);
   attention.finish_into(op.out, op.in_q(query, head));
-  if (threadIdx.x == 0 && blockIdx.z == 0) op.log_sums.set(head, query, attention.log_sum());
+  if (threadIdx.x == 0 && blockIdx.z == 0) op.logsumexp.set(head, query, attention.logsumexp());
 }
 
 struct Cache {
@@ -193,11 +193,10 @@ __global__ void store_in_cache_kernel(Packs packs, Matrix k, Matrix v, Cache cac
   cache.values.store(newest, v.load(at));
 }
 
-__global__ void cached_attention_kernel(Matrix q, Cache cache, int64_t size, int64_t group, int64_t window,
-                                        Matrix out) {
+__global__ void cached_attention_kernel(Matrix q, Cache cache, int64_t size, int64_t group, float scale,
+                                        int64_t window, Matrix out) {
   const Place head{blockIdx.x, blockIdx.y * size};
   const int64_t kv_column = blockIdx.y / group * size;
-  const float scale = 1 / std::sqrt(static_cast<float>(size));
   const auto score_of = [&](int key) { return dot(q, head, cache.keys, {key, kv_column}, size) * scale; };
   const CacheRows rows = cache.rows[head.row];
   RunningAttention attention(size);
@@ -287,7 +286,7 @@ void execute(const Queue& queue, const op::CachedAttention& op) {
   const Cache cache{op.keys, op.values, op.cache_rows.row<CacheRows>()};
   launch_on_packs(store_in_cache_kernel, queue, packs_of(op.k), op.k, op.v, cache);
   launch(cached_attention_kernel, warp_for_each_head(op.q, op.head_size), queue.stream, op.q, cache,
-         op.head_size, op.q.columns / op.k.columns, op.window, op.out);
+         op.head_size, op.q.columns / op.k.columns, op.scale, op.window, op.out);
 }
 
 void compute_row_dots(const Queue& queue, const op::AttentionBackward& op) {
