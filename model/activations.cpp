@@ -5,145 +5,131 @@
 namespace zrun {
 namespace {
 
-// Takes buffers by their width, in elements for each token.
-struct Taker {
+// Takes buffers of `rows` rows from the arena.
+struct BufferTaker {
   Arena& arena;
-  DType type;
-  int64_t tokens;
+  const DecoderOptions& options;
+  int64_t rows;
 
-  Tensor values(int64_t width) const { return arena.take(MemoryUse::activations, type, tokens * width); }
-  Tensor floats(int64_t width) const {
-    return arena.take(MemoryUse::activations, DType::f32, tokens * width);
+  BufferTaker with_rows(int64_t count) const { return {arena, options, count}; }
+  Tensor of(DType type, int64_t columns) const {
+    return arena.take(MemoryUse::activations, type, rows * columns);
   }
-  Tensor indices() const { return arena.take(MemoryUse::activations, DType::i32, tokens); }
-  NormActivations norm(int64_t width, int64_t groups = 1) const { return {values(width), floats(groups)}; }
+  Tensor values(int64_t columns) const { return of(options.type, columns); }
+
+  BufferSize size_of(const BufferId& buffer) const {
+    const bool needs_accumulators = options.type != DType::f32 && options.device == DeviceKind::cpu;
+    if (buffer.type == BufferType::cpu_accumulator && !needs_accumulators) return {};
+    return {buffer.type == BufferType::activation ? options.type : DType::f32, rows * buffer.columns};
+  }
+
+  // Takes these layers' buffers of one lifetime, all from the same memory.
+  void overlay(Lifetime lifetime, std::span<const DecoderLayer> layers, std::span<LayerBuffers> out) const {
+    std::vector<std::vector<BufferSize>> sizes(layers.size());
+    for (size_t layer = 0; layer < layers.size(); ++layer) {
+      for (const BufferId& buffer : layers[layer].buffers) {
+        sizes[layer].push_back(buffer.lifetime == lifetime ? size_of(buffer) : BufferSize{});
+      }
+    }
+    const std::vector<std::vector<Tensor>> taken = arena.take_overlaid(MemoryUse::activations, sizes);
+    for (size_t layer = 0; layer < layers.size(); ++layer) {
+      out[layer].by_index.resize(taken[layer].size());
+      for (const BufferId& buffer : layers[layer].buffers) {
+        if (buffer.lifetime == lifetime) out[layer].by_index[buffer.index] = taken[layer][buffer.index];
+      }
+    }
+  }
 };
 
-LayerSpec widest(const std::vector<LayerSpec>& layers) {
-  LayerSpec result;
-  for (const LayerSpec& layer : layers) {
-    result.heads = std::max(result.heads, layer.heads);
-    result.kv_heads = std::max(result.kv_heads, layer.kv_heads);
-    result.mlp_width = std::max(result.mlp_width, layer.mlp_width);
-    result.query_key_norm = std::max(result.query_key_norm, layer.query_key_norm);
+std::vector<LayerBuffers> take_layers(const BufferTaker& take, std::span<const DecoderLayer> layers,
+                                      int64_t lora_rank) {
+  const DecoderOptions& options = take.options;
+  std::vector<LayerBuffers> buffers(layers.size());
+  take.overlay(Lifetime::scratch, layers, buffers);
+  if (options.recompute) take.overlay(Lifetime::saved, layers, buffers);
+  const BufferTaker take_cache = take.with_rows(options.sampled_sequences * options.longest_sample);
+  for (size_t index = 0; index < layers.size(); ++index) {
+    take_cache.overlay(Lifetime::cache, layers.subspan(index, 1), {&buffers[index], 1});
+    if (options.recompute) continue;
+    take.overlay(Lifetime::saved, layers.subspan(index, 1), {&buffers[index], 1});
+    const int64_t adapters = layers[index].adapters;
+    buffers[index].lora_hidden = take.values(adapters * lora_rank).shaped(adapters, take.rows * lora_rank);
   }
-  return result;
+  return buffers;
 }
 
-LayerActivations take_layer(const Taker& take, const DecoderSpec& spec, const LayerSpec& layer) {
-  const int64_t query_width = layer.heads * spec.head_size;
-  const int64_t kv_width = layer.kv_heads * spec.head_size;
-  const bool norms_heads = layer.query_key_norm != QueryKeyNorm::none;
-  return {.attention_norm = take.norm(spec.width),
-          .query_norm = norms_heads ? take.norm(query_width, layer.heads) : NormActivations{},
-          .key_norm = norms_heads ? take.norm(kv_width, layer.kv_heads) : NormActivations{},
-          .q = take.values(query_width),
-          .k = take.values(kv_width),
-          .v = take.values(kv_width),
-          .attended = take.values(query_width),
-          .log_sums = take.floats(layer.heads),
-          .middle = take.values(spec.width),
-          .mlp_norm = take.norm(spec.width),
-          .gate = take.values(layer.mlp_width),
-          .up = take.values(layer.mlp_width)};
+LoraScratch take_lora(const BufferTaker& take, const DecoderParameters& parameters, const LoraSpec& lora) {
+  int64_t features = 0;
+  for (const LinearLayer& linear : parameters.linear_layers) {
+    if (linear.adapter) features = std::max({features, linear.in_features, linear.out_features});
+  }
+  return {
+      .sums = take.of(DType::f32, lora.rank),
+      .hidden = take.values(lora.rank),
+      .d_hidden = take.values(lora.rank),
+      .cast_matrix = take.options.type == DType::f32 ? Tensor{} : take.with_rows(lora.rank).values(features),
+      .dropped = lora.dropout > 0 ? take.values(features) : Tensor{}};
 }
 
-LayerScratch take_scratch(const Taker& take, const DecoderSpec& spec, const LayerSpec& layer,
-                          DeviceKind device) {
-  const int64_t query_width = layer.heads * spec.head_size;
-  LayerScratch scratch{.mlp_hidden = take.values(layer.mlp_width),
-                       .d_norm = take.values(spec.width),
-                       .d_attended = take.values(query_width),
-                       .d_q = take.values(query_width),
-                       .d_k = take.values(layer.kv_heads * spec.head_size),
-                       .d_v = take.values(layer.kv_heads * spec.head_size),
-                       .row_dots = take.floats(layer.heads)};
-  // A GPU keeps these sums in registers.
-  const bool needs_sums = take.type != DType::f32 && device == DeviceKind::cpu;
-  scratch.d_q_sums = needs_sums ? take.floats(query_width) : scratch.d_q;
-  return scratch;
-}
-
-LoraScratch take_lora(const Taker& take, const DecoderSpec& spec, const LoraSpec& lora) {
-  const LayerSpec layer = widest(spec.layers);
-  const int64_t features = std::max({spec.width, layer.heads * spec.head_size, layer.mlp_width});
-  return {.sums = take.floats(lora.rank),
-          .low = take.values(lora.rank),
-          .d_low = take.values(lora.rank),
-          .narrowed =
-              take.type == DType::f32 ? Tensor{} : Taker{take.arena, take.type, lora.rank}.values(features),
-          .dropped = lora.dropout > 0 ? take.values(features) : Tensor{}};
-}
-
-HeadActivations take_head(const Taker& take, const DecoderSpec& spec, DeviceKind device) {
-  const int64_t rows = head_chunk_rows(spec, device, take.tokens);
-  const Taker take_chunk{take.arena, take.type, rows};
-  HeadActivations head{.selected = take.values(spec.width),
-                       .norm = take.norm(spec.width),
-                       .chunk_rows = rows,
-                       .logits = take_chunk.floats(spec.vocabulary),
-                       .losses = take.floats(1)};
-  head.d_logits = take.type == DType::f32 ? head.logits : take_chunk.values(spec.vocabulary);
+HeadActivations take_head(const BufferTaker& take, const DecoderSpec& spec, const DecoderLayer& head_layer) {
+  const BufferTaker take_chunk = take.with_rows(head_chunk_rows(spec, take.options.device, take.rows));
+  HeadActivations head{.buffers = take_layers(take, {&head_layer, 1}, 0).front(),
+                       .selected = take.values(spec.hidden_size),
+                       .normed = take.values(spec.hidden_size),
+                       .chunk_rows = take_chunk.rows,
+                       .logits = take_chunk.of(DType::f32, spec.vocabulary),
+                       .losses = take.of(DType::f32, 1)};
+  head.d_logits = take.options.type == DType::f32 ? head.logits : take_chunk.values(spec.vocabulary);
   return head;
 }
 
-LayerCache take_cache(const Taker& take, int64_t width) {
-  return {take.values(width).shaped(take.tokens, width), take.values(width).shaped(take.tokens, width)};
+BatchBuffers take_batch(const BufferTaker& take) {
+  const DecoderOptions& options = take.options;
+  expect(options.sampled_sequences <= take.rows, "room for a token of each sampled sequence");
+  const BufferTaker take_sampled = take.with_rows(options.sampled_sequences);
+  return {.tokens = take.of(DType::i32, 1),
+          .positions = take.of(DType::i32, 1),
+          .sample_starts =
+              take.with_rows(std::max(options.samples, options.packed_samples) + 1).of(DType::i32, 1),
+          .target_rows = take.of(DType::i32, 1),
+          .targets = take.of(DType::i32, 1),
+          .target_weights = options.weighs_targets ? take.of(DType::f32, 1) : Tensor{},
+          .draws = take_sampled.of(DType::i32, 1),
+          .cache_rows = take_sampled.of(DType::i32, sizeof(CacheRows) / sizeof(int32_t))};
 }
 
 }  // namespace
 
 int64_t head_chunk_rows(const DecoderSpec& spec, DeviceKind device, int64_t tokens) {
-  // Each chunk reads the head's weights and rewrites their gradient, so few rows a chunk would be slow.
-  // A GPU does far more arithmetic in the time that it moves a byte, and so needs more.
+  // Each chunk reads the head's weights and rewrites their gradient, so small chunks are bound by memory
+  // bandwidth. A GPU has far more FLOPs per byte of bandwidth than a CPU, and needs larger chunks.
   const int64_t chunk_logits = device == DeviceKind::cpu ? 16 * mebi : 256 * mebi;
   constexpr int64_t row_multiple = 128;
   return std::min(std::max(chunk_logits / spec.vocabulary / row_multiple, int64_t{1}) * row_multiple, tokens);
 }
 
-Activations::Activations(Arena& arena, const DecoderSpec& spec, const DecoderOptions& options)
+Activations::Activations(Arena& arena, const DecoderSpec& spec, const DecoderParameters& parameters,
+                         const DecoderOptions& options)
     : recompute(options.recompute) {
-  const Taker take{arena, options.type, options.samples * options.longest_sample};
-  batch = {.tokens = take.indices(),
-           .positions = take.indices(),
-           .sample_starts = arena.take(MemoryUse::activations, DType::i32,
-                                       std::max(options.samples, options.packed_samples) + 1),
-           .target_rows = take.indices(),
-           .targets = take.indices()};
-  rope_table = arena.take(MemoryUse::buffers, DType::f32, options.longest_sample * spec.head_size)
-                   .shaped(options.longest_sample, spec.head_size);
+  const BufferTaker take{arena, options, options.samples * options.longest_sample};
+  batch = take_batch(take);
+  for (const RopeTable& table : parameters.rope_tables) {
+    rope_tables.push_back(arena.take(MemoryUse::buffers, DType::f32, options.longest_sample * table.channels)
+                              .shaped(options.longest_sample, table.channels));
+  }
   for (size_t i = 0; i <= spec.layers.size(); ++i) {
     const bool reuses = options.offloads_inputs && i >= 2;
-    hidden.push_back(reuses ? Tensor(hidden[i - 2]) : take.values(spec.width));
+    hidden.push_back(reuses ? Tensor(hidden[i - 2]) : take.values(spec.hidden_size));
     if (reuses) {
-      offloaded.push_back(
-          arena.take(MemoryUse::activations, options.type, take.tokens * spec.width, MemoryPlace::pinned));
+      offloaded.push_back(arena.take(MemoryUse::activations, options.type, take.rows * spec.hidden_size,
+                                     MemoryPlace::pinned));
     }
   }
-  if (recompute) {
-    layers.assign(spec.layers.size(), take_layer(take, spec, widest(spec.layers)));
-  } else {
-    for (const LayerSpec& layer : spec.layers) layers.push_back(take_layer(take, spec, layer));
-  }
-  scratch = take_scratch(take, spec, widest(spec.layers), options.device);
-  if (spec.lora) lora = take_lora(take, spec, *spec.lora);
-  for (size_t i = 0; i < layers.size() && spec.lora && !recompute; ++i) {
-    constexpr int64_t adapters = LayerParameters::most_linear_maps;
-    layers[i].lows = take.values(adapters * spec.lora->rank).shaped(adapters, take.tokens * spec.lora->rank);
-  }
-  head = take_head(take, spec, options.device);
-  d_hidden = take.values(spec.width);
-
-  if (options.weighs_targets) batch.target_weights = take.floats(1);
-  const int64_t sequences = options.sampled_sequences;
-  expect(sequences <= take.tokens, "room for a token of each sampled sequence");
-  batch.draws = arena.take(MemoryUse::activations, DType::i32, sequences);
-  batch.cache_rows = arena.take(MemoryUse::activations, DType::i32,
-                                sequences * int64_t{sizeof(CacheRows) / sizeof(int32_t)});
-  const Taker take_cached{arena, options.type, sequences * options.longest_sample};
-  for (const LayerSpec& layer : spec.layers) {
-    caches.push_back(take_cache(take_cached, layer.kv_heads * spec.head_size));
-  }
+  layers = take_layers(take, parameters.layers, spec.lora ? spec.lora->rank : 0);
+  if (spec.lora) lora = take_lora(take, parameters, *spec.lora);
+  head = take_head(take, spec, parameters.head_layer);
+  d_hidden = take.values(spec.hidden_size);
+  d_branch = take.values(spec.hidden_size);
 }
 
 }  // namespace zrun

@@ -5,66 +5,53 @@
 
 namespace zrun {
 
+struct DecoderParameters;
+
 struct DecoderOptions {
   DType type = DType::f32;
-  int64_t samples = 1;  // The most in a micro-batch, if each is of the longest.
+  int64_t samples = 1;  // A micro-batch has room for samples * longest_sample tokens.
   int64_t longest_sample = 1;
-  bool recompute = false;  // Keep only each layer's input, and compute the rest again for the backward pass.
+  bool recompute = false;  // Gradient checkpointing: keep only each layer's input.
   DeviceKind device = DeviceKind::cpu;
   bool offloads_inputs = false;   // Keep the layers' inputs in pinned host memory.
-  int64_t packed_samples = 0;     // The most shorter ones that may share that room.
+  int64_t packed_samples = 0;     // With packing, the most samples in a micro-batch.
   bool weighs_targets = false;    // Micro-batches may have target_weights.
-  int64_t sampled_sequences = 0;  // The KV cache has room for this many of the longest.
+  int64_t sampled_sequences = 0;  // The KV cache has room for this many sequences of the longest length.
 };
 
-// The tensor on a norm's far side from the residual stream or the attention, and the norm's statistic.
-struct NormActivations {
-  Tensor values;
-  Tensor inverse_rms;
+enum class Lifetime {
+  saved,    // From a layer's forward pass to its backward pass.
+  scratch,  // Within one pass of a layer. All layers share this memory.
+  cache,    // Across sampling steps. It has a row for each cached token.
 };
 
-// What a layer's backward pass needs from its forward pass.
-struct LayerActivations {
-  NormActivations attention_norm;
-  NormActivations query_norm;
-  NormActivations key_norm;
-  Tensor q;
-  Tensor k;
-  Tensor v;
-  Tensor attended;
-  Tensor log_sums;
-  Tensor middle;  // The residual stream between attention and MLP.
-  NormActivations mlp_norm;
-  Tensor gate;
-  Tensor up;
-  Tensor lows;  // A row for each adapter's low-rank activations. Absent with recomputation.
+enum class BufferType {
+  activation,  // DecoderOptions::type
+  f32,
+  cpu_accumulator,  // fp32 sums for a bf16 result. Empty in fp32, and on a GPU, which uses registers.
 };
 
-// Buffers that no layer needs once it is done.
-struct LayerScratch {
-  Tensor mlp_hidden;
-  Tensor d_norm;  // The gradient of NormActivations::values.
-  Tensor d_attended;
-  Tensor d_q;
-  Tensor d_k;
-  Tensor d_v;
-  Tensor d_q_sums;
-  Tensor row_dots;
+// A [tokens, columns] buffer that a block has asked the ModelBuilder for.
+struct BufferId {
+  Lifetime lifetime = Lifetime::saved;
+  BufferType type = BufferType::activation;
+  int64_t columns = 0;
+  size_t index = 0;  // Among the layer's buffers.
 };
 
-// Buffers that no adapter needs once it is done.
+// The memory behind one layer's BufferIds.
+struct LayerBuffers {
+  std::vector<Tensor> by_index;
+  Tensor lora_hidden;  // A row for each adapter's scale * A(x). Absent with recomputation.
+};
+
+// Shared by all adapters.
 struct LoraScratch {
   Tensor sums;  // [tokens, rank] f32
-  Tensor low;
-  Tensor d_low;
-  Tensor narrowed;  // A or B. Absent if the activations are fp32 too.
-  Tensor dropped;   // The input after dropout, or its gradient.
-};
-
-// [tokens, kv_heads * head_size]. Without columns for a layer that has no attention.
-struct LayerCache {
-  Tensor keys;
-  Tensor values;
+  Tensor hidden;
+  Tensor d_hidden;
+  Tensor cast_matrix;  // A or B in the activations' type. Absent if that is fp32.
+  Tensor dropped;      // The input after dropout, or its gradient.
 };
 
 // A MicroBatch or a SamplingStep on the device.
@@ -81,8 +68,9 @@ struct BatchBuffers {
 };
 
 struct HeadActivations {
+  LayerBuffers buffers;
   Tensor selected;  // The rows of the residual stream that have a target.
-  NormActivations norm;
+  Tensor normed;
   int64_t chunk_rows = 0;
   Tensor logits;  // Of one chunk.
   Tensor d_logits;
@@ -92,23 +80,22 @@ struct HeadActivations {
 // How many of a micro-batch's tokens the head takes at once.
 int64_t head_chunk_rows(const DecoderSpec& spec, DeviceKind device, int64_t tokens);
 
-// Every buffer that a decoder computes in: flat, and sized for the largest micro-batch.
+// Every buffer that a decoder computes in. They are flat, and sized for the largest micro-batch.
 struct Activations {
-  Activations(Arena& arena, const DecoderSpec& spec, const DecoderOptions& options);
+  Activations(Arena& arena, const DecoderSpec& spec, const DecoderParameters& parameters,
+              const DecoderOptions& options);
 
   bool recompute;
   BatchBuffers batch;
-  Tensor rope_table;
-  std::vector<Tensor> hidden;  // The input of each layer, and the output of the last.
-  // If there are any, the inputs of all layers but the last, and `hidden` then alternates between two
-  // buffers.
-  std::vector<Tensor> offloaded;
-  std::vector<LayerActivations> layers;  // With recomputation, all are the same buffers.
-  std::vector<LayerCache> caches;
-  LayerScratch scratch;
+  std::vector<Tensor> rope_tables;  // As DecoderParameters::rope_tables.
+  // The input of each layer, and the output of the last. With offloading, two buffers alternate.
+  std::vector<Tensor> hidden;
+  std::vector<Tensor> offloaded;     // With offloading, the inputs of all layers but the last.
+  std::vector<LayerBuffers> layers;  // With recomputation, their saved buffers share memory too.
   LoraScratch lora;
   HeadActivations head;
-  Tensor d_hidden;
+  Tensor d_hidden;  // The gradient of the residual stream.
+  Tensor d_branch;  // A gradient between a norm and a body, or between the final norm and the head.
 };
 
 }  // namespace zrun

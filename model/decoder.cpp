@@ -2,15 +2,12 @@
 
 #include <ranges>
 
-#include "model/layer.h"
-#include "model/rope.h"
-
 namespace zrun {
 namespace {
 
 bool idle(const BatchBuffers& batch) { return batch.tokens.columns == 0; }
 
-// The part of the buffer that the values fill; absent without any.
+// Returns the part of the buffer that the values fill, or an absent tensor if there are no values.
 template <class Value>
 Tensor upload_into(Stream& stream, const std::vector<Value>& values, const Tensor& buffer) {
   if (values.empty()) return {};
@@ -31,9 +28,9 @@ std::vector<Value> download_from(Stream& stream, const Tensor& buffer, int64_t c
 
 std::vector<int> borrow_order(const DecoderParameters& parameters) {
   std::vector<int> order{parameters.embedding_unit};
-  for (const LayerParameters& layer : parameters.layers) order.push_back(layer.unit);
-  order.push_back(parameters.head_unit);
-  for (const LayerParameters& layer : parameters.layers | std::views::reverse) order.push_back(layer.unit);
+  for (const DecoderLayer& layer : parameters.layers) order.push_back(layer.unit);
+  order.push_back(parameters.head_layer.unit);
+  for (const DecoderLayer& layer : parameters.layers | std::views::reverse) order.push_back(layer.unit);
   return order;
 }
 
@@ -43,10 +40,14 @@ Decoder::Decoder(Streams& streams, const DecoderSpec& spec, const DecoderParamet
       spec_(spec),
       parameters_(parameters),
       activations_(std::move(activations)),
-      offload_(streams, activations_),
+      input_copied_(streams.device.make_event()),
       borrow_order_(borrow_order(parameters)) {
-  const std::vector<float> table = rope_table(spec.rope, spec.head_size, activations_.rope_table.rows);
-  streams.compute->upload(std::as_bytes(std::span(table)), activations_.rope_table);
+  if (!activations_.offloaded.empty()) streams.add_copy_streams();
+  for (size_t index = 0; index < parameters.rope_tables.size(); ++index) {
+    const Tensor& table = activations_.rope_tables[index];
+    const std::vector<float> values = parameters.rope_tables[index].values(table.rows);
+    streams.compute->upload(std::as_bytes(std::span(values)), table);
+  }
 }
 
 BatchBuffers Decoder::upload(Stream& stream, const MicroBatch& batch) const {
@@ -61,130 +62,142 @@ BatchBuffers Decoder::upload(Stream& stream, const MicroBatch& batch) const {
           .target_weights = upload_into(stream, batch.target_weights, buffers.target_weights)};
 }
 
-Modules Decoder::borrow(Round& round, int unit, std::optional<uint64_t> dropout_key) const {
-  return {round.stream(), spec_, parameters_, activations_.lora, round.borrow(unit), dropout_key};
+LayerContext Decoder::borrow(Round& round, int unit, const LayerBuffers& buffers, const BatchBuffers& batch,
+                             std::optional<uint64_t> dropout_key) const {
+  return {round.stream(), parameters_.layout, activations_, buffers, batch, round.borrow(unit), dropout_key};
 }
 
-Modules Decoder::borrow_layer(Round& round, size_t index, std::optional<uint64_t> dropout_key) const {
-  Modules modules = borrow(round, parameters_.layers[index].unit, dropout_key);
-  modules.kept_lows = activations_.layers[index].lows;
-  return modules;
+void Decoder::copy_input(Lane lane, size_t layer, int64_t elements) const {
+  const Tensor device = activations_.hidden[layer].slice({0, elements});
+  const Tensor host = activations_.offloaded[layer].slice({0, elements});
+  const bool stores = lane == Lane::to_host;
+  Stream& stream = streams_.stream_of(lane);
+  streams_.order_after_compute(stream);
+  streams_.traced(
+      {lane, stores ? "store input of layer" : "fetch input of layer", static_cast<int64_t>(layer)},
+      [&] { stream.run(stores ? op::Copy{device, host} : op::Copy{host, device}); });
+  stream.record(*input_copied_);
 }
 
-Tensor Decoder::d_hidden(const BatchBuffers& batch) const {
-  return activations_.d_hidden.shaped(batch.tokens.columns, spec_.width);
-}
-
-void Decoder::forward(Round& round, const BatchBuffers& batch, std::optional<uint64_t> dropout_key) const {
-  const Modules embedding = borrow(round, parameters_.embedding_unit, dropout_key);
+LayerContext Decoder::forward(Round& round, const BatchBuffers& batch,
+                              std::optional<uint64_t> dropout_key) const {
+  const std::vector<Tensor>& hidden = activations_.hidden;
+  const LayerBuffers no_buffers;
+  const LayerContext embedding = borrow(round, parameters_.embedding_unit, no_buffers, batch, dropout_key);
   if (!idle(batch)) {
-    round.stream().run(op::GatherRows{embedding.weight(parameters_.embedding), batch.tokens,
-                                      activations_.hidden.front().shaped(batch.tokens.columns, spec_.width)});
+    round.stream().run(
+        op::GatherRows{embedding.weight(parameters_.embedding), batch.tokens, per_token(hidden[0], batch)});
   }
-  for (size_t index = 0; index < spec_.layers.size(); ++index) {
-    const Modules modules = borrow_layer(round, index, dropout_key);
+  for (size_t index = 0; index < parameters_.layers.size(); ++index) {
+    const DecoderLayer& layer = parameters_.layers[index];
+    const LayerContext context = borrow(round, layer.unit, activations_.layers[index], batch, dropout_key);
     if (idle(batch)) continue;
-    if (dropout_key) offload_.before_forward(index, d_hidden(batch).elements());
+    const Tensor input = per_token(hidden[index], batch);
+    if (dropout_key && !activations_.offloaded.empty()) {
+      // This layer's output overwrites the previous layer's input, so the copy of that must finish first.
+      round.stream().wait(*input_copied_);
+      if (index < activations_.offloaded.size()) copy_input(Lane::to_host, index, input.elements());
+    }
     streams_.traced({Lane::compute, "forward layer", static_cast<int64_t>(index)},
-                    [&] { Layer(modules, spec_, parameters_, activations_, batch, index).forward(); });
+                    [&] { layer.forward(context, input, per_token(hidden[index + 1], batch)); });
   }
+  return borrow(round, parameters_.head_layer.unit, activations_.head.buffers, batch, dropout_key);
 }
 
-// [targets, width]: the input of the head's projection.
-Tensor Decoder::norm_target_rows(const Modules& head, const BatchBuffers& batch) const {
-  const HeadActivations& buffers = activations_.head;
-  const Tensor selected = buffers.selected.shaped(batch.target_rows.columns, spec_.width);
-  const Tensor normed = buffers.norm.values.shaped(selected.rows, spec_.width);
-  head.stream.run(op::GatherRows{activations_.hidden.back().shaped(batch.tokens.columns, spec_.width),
-                                 batch.target_rows, selected});
-  head.norm(parameters_.final_norm, selected, buffers.norm.inverse_rms, normed);
+// Returns the head's input, [targets, hidden_size].
+Tensor Decoder::norm_target_rows(const LayerContext& head) const {
+  const Tensor& rows = head.batch.target_rows;
+  const Tensor selected = activations_.head.selected.shaped(rows.columns, spec_.hidden_size);
+  const Tensor normed = activations_.head.normed.shaped(rows.columns, spec_.hidden_size);
+  head.stream.run(op::GatherRows{per_token(activations_.hidden.back(), head.batch), rows, selected});
+  parameters_.final_norm.forward(head, selected, normed);
   return normed;
 }
 
-// Only rows with a target reach the head, a chunk at a time. With a loss scale each chunk's backward pass
+// Only tokens with a target reach the head, a chunk at a time. With a loss scale, each chunk's backward pass
 // follows at once, so the full logits never exist, and d_hidden ends as the gradient of the last layer's
 // output.
-void Decoder::compute_loss(Round& round, Modules head, const BatchBuffers& batch,
-                           std::optional<float> loss_scale) const {
+void Decoder::compute_loss(Round& round, const LayerContext& head, std::optional<float> loss_scale) const {
   Stream& stream = round.stream();
+  const BatchBuffers& batch = head.batch;
   const HeadActivations& buffers = activations_.head;
   const int64_t targets = batch.targets.columns;
-  const Tensor selected = buffers.selected.shaped(targets, spec_.width);
-  const Tensor d_normed = activations_.scratch.d_norm.shaped(targets, spec_.width);
-  const LinearParameters projection{parameters_.head};
-  const Modules final_norm = head;
+  const Tensor normed = norm_target_rows(head);
+  const Tensor d_normed = activations_.d_branch.shaped(targets, spec_.hidden_size);
 
-  const Tensor normed = norm_target_rows(final_norm, batch);
+  LayerContext chunk = head;
   for_each_chunk({0, targets}, ceil_div(targets, ceil_div(targets, buffers.chunk_rows)), [&](Range rows) {
     const Tensor logits = buffers.logits.shaped(rows.size(), spec_.vocabulary);
     const Tensor d_logits = loss_scale ? buffers.d_logits.shaped(rows.size(), spec_.vocabulary) : Tensor{};
-    head.linear(projection, normed.row_range(rows), logits);
+    parameters_.head.forward(chunk, normed.row_range(rows), logits);
     stream.run(op::CrossEntropy{logits, batch.targets.slice(rows), buffers.losses.slice(rows), d_logits,
                                 loss_scale.value_or(1),
                                 batch.target_weights ? batch.target_weights.slice(rows) : Tensor{}});
     if (!loss_scale) return;
-    head.linear_backward(projection, normed.row_range(rows), d_logits, d_normed.row_range(rows), false);
-    head.gradients.accumulate = true;
+    parameters_.head.backward(chunk, normed.row_range(rows), d_logits, d_normed.row_range(rows), false);
+    chunk.gradients.accumulate = true;
   });
   stream.run(op::Sum{buffers.losses.slice({0, targets}), round.loss_sum()});
   if (!loss_scale) return;
 
-  final_norm.norm_backward(parameters_.final_norm, selected, buffers.norm.inverse_rms, d_normed, d_normed,
-                           false);
-  stream.run(op::Zero{d_hidden(batch)});
-  stream.run(op::ScatterAddRows{d_normed, batch.target_rows, d_hidden(batch)});
+  const Tensor selected = buffers.selected.shaped(targets, spec_.hidden_size);
+  parameters_.final_norm.backward(head, selected, d_normed, d_normed, false);
+  const Tensor d_hidden = per_token(activations_.d_hidden, batch);
+  stream.run(op::Zero{d_hidden});
+  stream.run(op::ScatterAddRows{d_normed, batch.target_rows, d_hidden});
 }
 
 void Decoder::backward_layers(Round& round, const BatchBuffers& batch, uint64_t dropout_key) const {
-  for (size_t index = spec_.layers.size(); index-- > 0;) {
-    const int unit = parameters_.layers[index].unit;
-    Modules modules = borrow_layer(round, index, dropout_key);
-    modules.gradients = round.open_gradient(unit);
+  for (size_t index = parameters_.layers.size(); index-- > 0;) {
+    const DecoderLayer& layer = parameters_.layers[index];
+    LayerContext context = borrow(round, layer.unit, activations_.layers[index], batch, dropout_key);
+    context.gradients = round.open_gradient(layer.unit);
     if (!idle(batch)) {
-      const Layer layer(modules, spec_, parameters_, activations_, batch, index);
-      offload_.before_backward(index, d_hidden(batch).elements());
+      const Tensor input = per_token(activations_.hidden[index], batch);
+      if (!activations_.offloaded.empty()) {
+        round.stream().wait(*input_copied_);
+        if (index > 0) copy_input(Lane::to_device, index - 1, input.elements());
+      }
       streams_.traced({Lane::compute, "backward layer", static_cast<int64_t>(index)}, [&] {
-        // The shared buffers still hold the last layer's activations.
-        if (activations_.recompute && index + 1 < spec_.layers.size()) layer.recompute();
-        layer.backward(d_hidden(batch));
+        // The last layer needs no recomputation: the shared buffers still hold its activations.
+        if (activations_.recompute && index + 1 < parameters_.layers.size())
+          layer.forward(context, input, {});
+        layer.backward(context, input, per_token(activations_.d_hidden, batch));
       });
     }
-    round.submit_gradient(unit);
+    round.submit_gradient(layer.unit);
   }
 }
 
 void Decoder::train(Round& round, const MicroBatch& batch, float loss_scale, uint64_t dropout_key) const {
   const BatchBuffers uploaded = upload(round.stream(), batch);
-  const uint64_t own_key = extend_key(dropout_key, round.micro_batch().value_or(0));
-  forward(round, uploaded, own_key);
-
-  Modules head = borrow(round, parameters_.head_unit, own_key);
-  head.gradients = round.open_gradient(parameters_.head_unit);
+  const uint64_t micro_batch_key = extend_key(dropout_key, round.micro_batch().value_or(0));
+  LayerContext head = forward(round, uploaded, micro_batch_key);
+  head.gradients = round.open_gradient(parameters_.head_layer.unit);
   if (!batch.empty()) {
     streams_.traced({Lane::compute, "loss of micro-batch", round.micro_batch().value_or(0)},
-                    [&] { compute_loss(round, head, uploaded, loss_scale); });
+                    [&] { compute_loss(round, head, loss_scale); });
   }
-  if (!spec_.tied_embedding) round.submit_gradient(parameters_.head_unit);
+  if (!spec_.tied_embedding) round.submit_gradient(parameters_.head_layer.unit);
 
-  backward_layers(round, uploaded, own_key);
+  backward_layers(round, uploaded, micro_batch_key);
 
   // A tied embedding adds its second gradient to the head's, and is submitted once.
   const GradientBuffer gradients = spec_.tied_embedding ? GradientBuffer{head.gradients.values, true}
                                                         : round.open_gradient(parameters_.embedding_unit);
-  if (!batch.empty() && !parameters_.base) {
+  if (!batch.empty() && !parameters_.embedding.frozen) {
     const Tensor d_embedding = parameters_.layout.view(gradients.values, parameters_.embedding);
     if (!gradients.accumulate) round.stream().run(op::Zero{d_embedding});
-    round.stream().run(
-        op::ScatterAddRows{d_hidden(uploaded), uploaded.tokens, d_embedding, spec_.padding_token});
+    round.stream().run(op::ScatterAddRows{per_token(activations_.d_hidden, uploaded), uploaded.tokens,
+                                          d_embedding, spec_.padding_token});
   }
   round.submit_gradient(parameters_.embedding_unit);
 }
 
 void Decoder::evaluate(Round& round, const MicroBatch& batch) const {
   const BatchBuffers uploaded = upload(round.stream(), batch);
-  forward(round, uploaded, std::nullopt);
-  const Modules head = borrow(round, parameters_.head_unit, std::nullopt);
-  if (!batch.empty()) compute_loss(round, head, uploaded, std::nullopt);
+  const LayerContext head = forward(round, uploaded, std::nullopt);
+  if (!batch.empty()) compute_loss(round, head, std::nullopt);
 }
 
 std::vector<float> Decoder::target_losses(Round& round, const MicroBatch& batch) const {
@@ -199,15 +212,14 @@ std::vector<int32_t> Decoder::draw_tokens(Round& round, const SamplingStep& step
   uploaded.draws = upload_into(stream, step.draws, activations_.batch.draws);
   uploaded.cache_rows = upload_into(stream, step.cache_rows, activations_.batch.cache_rows);
   uploaded.first_cache_row = step.first_cache_row;
-  forward(round, uploaded, std::nullopt);
-  const Modules head = borrow(round, parameters_.head_unit, std::nullopt);
+  const LayerContext head = forward(round, uploaded, std::nullopt);
   if (idle(uploaded)) return {};
 
-  const Tensor normed = norm_target_rows(head, uploaded);
+  const Tensor normed = norm_target_rows(head);
   const Tensor& tokens = activations_.batch.targets;
   for_each_chunk({0, normed.rows}, activations_.head.chunk_rows, [&](Range rows) {
     const Tensor logits = activations_.head.logits.shaped(rows.size(), spec_.vocabulary);
-    head.linear({parameters_.head}, normed.row_range(rows), logits);
+    parameters_.head.forward(head, normed.row_range(rows), logits);
     stream.run(op::DrawTokens{logits, uploaded.draws.slice(rows), tokens.slice(rows), filter});
   });
   return download_from<int32_t>(stream, tokens, normed.rows);

@@ -4,26 +4,31 @@
 
 namespace zrun {
 
-// The operations of the matrix products and the attention.
 struct SampleFlops {
   double forward_layers = 0;
-  double forward = 0;
+  double forward = 0;  // With the head.
   double backward = 0;
 
   double total() const { return forward + backward; }
   double with_recomputation() const { return total() + forward_layers; }
 };
 
-// `spec` must outlive it.
 class FlopCounter {
  public:
-  FlopCounter(const DecoderSpec& spec, const DecoderParameters& parameters);
-  SampleFlops of_sample(int64_t tokens, int64_t targets) const;
+  // `parameters` must outlive the counter.
+  explicit FlopCounter(const DecoderParameters& parameters) : parameters_(parameters) {}
+
+  SampleFlops of_sample(int64_t tokens, int64_t targets) const {
+    Flops layers;
+    for (const DecoderLayer& layer : parameters_.layers) {
+      for (const ResidualBlock& block : layer.blocks) layers = layers + block.flops(tokens);
+    }
+    const Flops all = layers + parameters_.head.flops(targets);
+    return {layers.forward, all.forward, all.backward};
+  }
 
  private:
-  const DecoderSpec& spec_;
-  double model_elements_ = 0;  // In the layers' matrices.
-  double adapter_elements_ = 0;
+  const DecoderParameters& parameters_;
 };
 
 }  // namespace zrun

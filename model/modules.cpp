@@ -3,79 +3,70 @@
 namespace zrun {
 namespace {
 
-// A norm whose weight is shorter than a row, as one for each head is, takes the row in groups.
 Tensor in_groups(const Tensor& rows, const Tensor& weight) {
   return rows.shaped(rows.elements() / weight.columns, weight.columns);
 }
 
-Tensor gradient_of(const Modules& modules, int parameter) {
-  return modules.parameters.layout.view(modules.gradients.values, parameter);
+// The weight's gradient (+)= d_out' x
+void add_weight_gradient(const LayerContext& context, ParameterId id, const Tensor& d_out, const Tensor& x) {
+  const Tensor sum = context.gradient(id);
+  if (!sum) return;
+  context.stream.run(op::Matmul{d_out, x, sum, Transpose::a, context.gradients.accumulate ? sum : Tensor{}});
 }
 
-// The gradient (+)= d_out' x
-void add_outer_products(const Modules& modules, int parameter, const Tensor& d_out, const Tensor& x) {
-  const Tensor sum = gradient_of(modules, parameter);
-  modules.stream.run(op::Matmul{d_out, x, sum, Transpose::a, modules.gradients.accumulate ? sum : Tensor{}});
-}
-
-// What LoRA adds to a linear map: scale * dropout(x) A' B'.
-class Adapter {
+// An adapter's computation on one micro-batch.
+class AdapterPass {
  public:
-  Adapter(const Modules& modules, LoraParameters indices)
-      : modules_(modules), stream_(modules.stream), scratch_(modules.scratch), indices_(indices) {
-    const LoraSpec& lora =
-        *modules.spec.lora;  // NOLINT(bugprone-unchecked-optional-access): it has adapters.
-    rank_ = lora.rank;
-    double scale = lora.scale;
-    if (modules.dropout_key) {
+  AdapterPass(const LayerContext& context, const LoraAdapter& adapter)
+      : context_(context), stream_(context.stream), scratch_(context.activations.lora), adapter_(adapter) {
+    double scale = adapter.scale;
+    if (context.dropout_key) {
       constexpr double levels = DropoutMask::levels;
-      mask_ = {mix64(extend_key(*modules.dropout_key, indices.a)),
-               static_cast<uint32_t>(std::min(std::round(lora.dropout * levels), levels - 1))};
+      mask_ = {mix64(extend_key(*context.dropout_key, adapter.a.index)),
+               static_cast<uint32_t>(std::min(std::round(adapter.dropout * levels), levels - 1))};
       scale *= levels / (levels - mask_.dropped_levels);
     }
     scale_ = static_cast<float>(scale);
   }
 
   void forward(const Tensor& x, const Tensor& out) const {
-    const Tensor low = project(dropped(x), indices_.a, Transpose::b, low_buffer());
-    stream_.run(op::Matmul{low, matrix(indices_.b), out, Transpose::b, out});
+    const Tensor hidden = project(dropped(x), adapter_.a, Transpose::b, hidden_buffer());
+    stream_.run(op::Matmul{hidden, matrix(adapter_.b), out, Transpose::b, out});
   }
 
-  // Leaves scratch.d_low for weight_gradients().
+  // Leaves scratch.d_hidden for weight_gradients().
   void add_input_gradient(const Tensor& d_out, const Tensor& d_x) const {
-    const Tensor d_low = project(d_out, indices_.b, Transpose::neither, scratch_.d_low);
+    const Tensor d_hidden = project(d_out, adapter_.b, Transpose::neither, scratch_.d_hidden);
     if (mask_.dropped_levels == 0) {
-      return stream_.run(op::Matmul{d_low, matrix(indices_.a), d_x, Transpose::neither, d_x});
+      return stream_.run(op::Matmul{d_hidden, matrix(adapter_.a), d_x, Transpose::neither, d_x});
     }
     const Tensor d_dropped = scratch_.dropped.shaped(d_x.rows, d_x.columns);
-    stream_.run(op::Matmul{d_low, matrix(indices_.a), d_dropped});
+    stream_.run(op::Matmul{d_hidden, matrix(adapter_.a), d_dropped});
     stream_.run(op::Scale{d_dropped, d_x, 1, d_x, mask_});
   }
 
   void weight_gradients(const Tensor& x, const Tensor& d_out) const {
     const Tensor input = dropped(x);
-    const Tensor low = modules_.kept_lows ? low_buffer().shaped(x.rows, rank_)
-                                          : project(input, indices_.a, Transpose::b, scratch_.low);
-    add_outer_products(modules_, indices_.b, d_out, low);
-    add_outer_products(modules_, indices_.a, scratch_.d_low.shaped(low.rows, low.columns), input);
+    const Tensor hidden = context_.buffers.lora_hidden
+                              ? hidden_buffer().shaped(x.rows, adapter_.rank)
+                              : project(input, adapter_.a, Transpose::b, scratch_.hidden);
+    add_weight_gradient(context_, adapter_.b, d_out, hidden);
+    add_weight_gradient(context_, adapter_.a, scratch_.d_hidden.shaped(x.rows, adapter_.rank), input);
   }
 
  private:
-  Tensor low_buffer() const {
-    if (!modules_.kept_lows) return scratch_.low;
-    const ModelLayout& layout = modules_.parameters.layout;
-    const int64_t place =
-        (indices_.a - layout.units()[layout.parameters()[indices_.a].unit].parameters.begin) / 2;
-    return modules_.kept_lows.row_range({place, place + 1});
+  Tensor hidden_buffer() const {
+    const Tensor& saved = context_.buffers.lora_hidden;
+    return saved ? saved.row_range(Range{0, 1}.shifted(adapter_.index_in_layer)) : scratch_.hidden;
   }
 
-  // In the activations' type, as under PyTorch's autocast, and valid until the next call.
-  Tensor matrix(int parameter) const {
-    const Tensor own = modules_.parameters.layout.view(modules_.weights.trained, parameter);
-    if (!scratch_.narrowed) return own;
-    const Tensor narrowed = scratch_.narrowed.shaped(own.rows, own.columns);
-    stream_.run(op::Convert{own, narrowed});
-    return narrowed;
+  // A or B in the activations' type, as under PyTorch's autocast. Valid until the next call.
+  Tensor matrix(ParameterId id) const {
+    const Tensor weight = context_.weight(id);
+    if (!scratch_.cast_matrix) return weight;
+    const Tensor cast = scratch_.cast_matrix.shaped(weight.rows, weight.columns);
+    stream_.run(op::Convert{weight, cast});
+    return cast;
   }
 
   Tensor dropped(const Tensor& x) const {
@@ -85,71 +76,76 @@ class Adapter {
     return out;
   }
 
-  // [tokens, rank], scaled before it is rounded.
-  Tensor project(const Tensor& rows, int parameter, Transpose transpose, const Tensor& buffer) const {
-    const Tensor factor = matrix(parameter);
-    const Tensor out = buffer.shaped(rows.rows, transpose == Transpose::b ? factor.rows : factor.columns);
-    const Tensor sums = scratch_.sums.shaped(out.rows, out.columns);
-    stream_.run(op::Matmul{rows, factor, sums, transpose});
+  // Returns [tokens, rank]. The scale is applied in fp32, so that the result is rounded only once.
+  Tensor project(const Tensor& rows, ParameterId id, Transpose transpose, const Tensor& buffer) const {
+    const Tensor out = buffer.shaped(rows.rows, adapter_.rank);
+    const Tensor sums = scratch_.sums.shaped(rows.rows, adapter_.rank);
+    stream_.run(op::Matmul{rows, matrix(id), sums, transpose});
     stream_.run(op::Scale{sums, out, scale_});
     return out;
   }
 
-  const Modules& modules_;
+  const LayerContext& context_;
   Stream& stream_;
   const LoraScratch& scratch_;
-  LoraParameters indices_;
-  int64_t rank_ = 0;
+  const LoraAdapter& adapter_;
   DropoutMask mask_;
   float scale_ = 1;
 };
 
 }  // namespace
 
-Tensor Modules::weight(int parameter) const {
-  return parameters.model_layout().view(parameters.base ? weights.base : weights.trained, parameter);
+void LinearLayer::forward(const LayerContext& context, const Tensor& x, const Tensor& out,
+                          const Tensor& addend) const {
+  context.stream.run(op::Matmul{x, context.weight(weight), out, Transpose::b, addend});
+  if (bias) context.stream.run(op::AddBias{context.weight(*bias), out});
+  if (adapter) AdapterPass(context, *adapter).forward(x, out);
 }
 
-void Modules::linear(const LinearParameters& map, const Tensor& x, const Tensor& out,
-                     const Tensor& addend) const {
-  stream.run(op::Matmul{x, weight(map.weight), out, Transpose::b, addend});
-  if (map.bias) stream.run(op::AddBias{weight(*map.bias), out});
-  if (map.lora) Adapter(*this, *map.lora).forward(x, out);
+void LinearLayer::backward(const LayerContext& context, const Tensor& x, const Tensor& d_out,
+                           const Tensor& d_x, bool accumulate_d_x) const {
+  input_gradient(context, d_out, d_x, accumulate_d_x);
+  weight_gradients(context, x, d_out);
 }
 
-void Modules::linear_input_gradient(const LinearParameters& map, const Tensor& d_out, const Tensor& d_x,
-                                    bool accumulate) const {
-  stream.run(op::Matmul{d_out, weight(map.weight), d_x, Transpose::neither, accumulate ? d_x : Tensor{}});
-  if (map.lora) Adapter(*this, *map.lora).add_input_gradient(d_out, d_x);
+void LinearLayer::input_gradient(const LayerContext& context, const Tensor& d_out, const Tensor& d_x,
+                                 bool accumulate_d_x) const {
+  context.stream.run(
+      op::Matmul{d_out, context.weight(weight), d_x, Transpose::neither, accumulate_d_x ? d_x : Tensor{}});
+  if (adapter) AdapterPass(context, *adapter).add_input_gradient(d_out, d_x);
 }
 
-void Modules::linear_weight_gradient(const LinearParameters& map, const Tensor& x,
-                                     const Tensor& d_out) const {
-  if (map.lora) Adapter(*this, *map.lora).weight_gradients(x, d_out);
-  if (parameters.base) return;
-  add_outer_products(*this, map.weight, d_out, x);
-  if (map.bias) stream.run(op::SumColumns{d_out, gradient_of(*this, *map.bias), gradients.accumulate});
+void LinearLayer::weight_gradients(const LayerContext& context, const Tensor& x, const Tensor& d_out) const {
+  if (adapter) AdapterPass(context, *adapter).weight_gradients(x, d_out);
+  add_weight_gradient(context, weight, d_out, x);
+  if (bias && !bias->frozen) {
+    context.stream.run(op::SumColumns{d_out, context.gradient(*bias), context.gradients.accumulate});
+  }
 }
 
-void Modules::linear_backward(const LinearParameters& map, const Tensor& x, const Tensor& d_out,
-                              const Tensor& d_x, bool accumulate) const {
-  linear_input_gradient(map, d_out, d_x, accumulate);
-  linear_weight_gradient(map, x, d_out);
+// The backward pass has one matmul for the input's gradient, and one for the weight's unless it is frozen.
+Flops LinearLayer::flops(int64_t tokens) const {
+  const auto matmul = [&](int64_t weights) {
+    return 2 * static_cast<double>(tokens) * static_cast<double>(weights);
+  };
+  const double base = matmul(in_features * out_features);
+  const double lora = adapter ? matmul(adapter->rank * (in_features + out_features)) : 0;
+  return {base + lora, ((weight.frozen ? 1 : 2) * base) + (2 * lora)};
 }
 
-void Modules::norm(int parameter, const Tensor& x, const Tensor& inverse_rms, const Tensor& out,
-                   const Tensor& addend) const {
-  const Tensor scales = weight(parameter);
-  stream.run(op::RmsNorm{in_groups(x, scales), scales, in_groups(out, scales), inverse_rms, spec.norm_epsilon,
-                         addend});
+void NormLayer::forward(const LayerContext& context, const Tensor& x, const Tensor& out,
+                        const Tensor& addend) const {
+  const Tensor gain = context.weight(weight);
+  context.stream.run(op::RmsNorm{in_groups(x, gain), gain, in_groups(out, gain), context.flat(inverse_rms),
+                                 epsilon, addend});
 }
 
-void Modules::norm_backward(int parameter, const Tensor& x, const Tensor& inverse_rms, const Tensor& d_out,
-                            const Tensor& d_x, bool accumulate) const {
-  const Tensor scales = weight(parameter);
-  stream.run(op::RmsNormBackward{
-      in_groups(x, scales), scales, inverse_rms, in_groups(d_out, scales), in_groups(d_x, scales),
-      parameters.base ? Tensor{} : gradient_of(*this, parameter), accumulate, gradients.accumulate});
+void NormLayer::backward(const LayerContext& context, const Tensor& x, const Tensor& d_out, const Tensor& d_x,
+                         bool accumulate_d_x) const {
+  const Tensor gain = context.weight(weight);
+  context.stream.run(op::RmsNormBackward{
+      in_groups(x, gain), gain, context.flat(inverse_rms), in_groups(d_out, gain), in_groups(d_x, gain),
+      context.gradient(weight), accumulate_d_x, context.gradients.accumulate});
 }
 
 }  // namespace zrun

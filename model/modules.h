@@ -1,38 +1,81 @@
 #pragma once
 
 #include "model/activations.h"
-#include "model/parameters.h"
 #include "sharding/engine.h"
 
+// The modules that blocks are made of. A module holds only ids, so one model serves any number of ranks; the
+// tensors come from a LayerContext. Inputs and outputs are [tokens, features].
 namespace zrun {
 
-// Linear maps and norms on the parameters of one borrowed unit. Inputs and outputs are [tokens, features].
-struct Modules {
+// The weights, gradients and buffers of one layer, for one micro-batch.
+struct LayerContext {
   Stream& stream;
-  const DecoderSpec& spec;
-  const DecoderParameters& parameters;
-  const LoraScratch& scratch;
+  const ModelLayout& layout;
+  const Activations& activations;
+  const LayerBuffers& buffers;
+  const BatchBuffers& batch;
   UnitWeights weights;
-  std::optional<uint64_t> dropout_key;  // Of the micro-batch; none in an evaluation.
-  Tensor kept_lows;                     // LayerActivations::lows
+  std::optional<uint64_t> dropout_key;  // Absent unless the pass trains.
   GradientBuffer gradients;
 
-  Tensor weight(int parameter) const;
+  int64_t tokens() const { return batch.tokens.columns; }
+  Tensor weight(ParameterId id) const { return layout.view(weights[layout.parameter(id).segment], id); }
+  // Absent if the parameter is frozen.
+  Tensor gradient(ParameterId id) const { return id.frozen ? Tensor{} : layout.view(gradients.values, id); }
+  const Tensor& flat(const BufferId& id) const { return buffers.by_index[id.index]; }
+  Tensor operator[](const BufferId& id) const { return flat(id).shaped(tokens(), id.columns); }
+};
 
-  void linear(const LinearParameters& map, const Tensor& x, const Tensor& out,
-              const Tensor& addend = {}) const;
+// Of matmuls and attention only. A multiply-add counts as two.
+struct Flops {
+  double forward = 0;
+  double backward = 0;
 
-  // The two halves of linear_backward, in this order and with no other linear map between them.
-  void linear_input_gradient(const LinearParameters& map, const Tensor& d_out, const Tensor& d_x,
-                             bool accumulate) const;
-  void linear_weight_gradient(const LinearParameters& map, const Tensor& x, const Tensor& d_out) const;
-  void linear_backward(const LinearParameters& map, const Tensor& x, const Tensor& d_out, const Tensor& d_x,
-                       bool accumulate) const;
+  Flops operator+(const Flops& other) const { return {forward + other.forward, backward + other.backward}; }
+};
 
-  void norm(int parameter, const Tensor& x, const Tensor& inverse_rms, const Tensor& out,
-            const Tensor& addend = {}) const;
-  void norm_backward(int parameter, const Tensor& x, const Tensor& inverse_rms, const Tensor& d_out,
-                     const Tensor& d_x, bool accumulate) const;
+// Adds scale * B(A(dropout(x))) to a linear layer's output.
+struct LoraAdapter {
+  ParameterId a;  // [rank, in]
+  ParameterId b;  // [out, rank]
+  int64_t rank = 0;
+  double scale = 1;
+  double dropout = 0;
+  int64_t index_in_layer = 0;
+};
+
+struct LinearLayer {
+  // out = x W' + bias + adapter(x) + addend
+  void forward(const LayerContext& context, const Tensor& x, const Tensor& out,
+               const Tensor& addend = {}) const;
+  void backward(const LayerContext& context, const Tensor& x, const Tensor& d_out, const Tensor& d_x,
+                bool accumulate_d_x) const;
+  // The two halves of backward(). Call them in this order, with no other linear layer between them, because
+  // the adapter passes a value from one to the other in shared scratch memory.
+  void input_gradient(const LayerContext& context, const Tensor& d_out, const Tensor& d_x,
+                      bool accumulate_d_x) const;
+  void weight_gradients(const LayerContext& context, const Tensor& x, const Tensor& d_out) const;
+  Flops flops(int64_t tokens) const;
+
+  std::string name;
+  int64_t in_features = 0;
+  int64_t out_features = 0;
+  ParameterId weight;
+  std::optional<ParameterId> bias;
+  bool takes_adapter = false;
+  std::optional<LoraAdapter> adapter;
+};
+
+// RMSNorm. If the weight is shorter than a row, as in a per-head norm, each group is normalized on its own.
+struct NormLayer {
+  void forward(const LayerContext& context, const Tensor& x, const Tensor& out,
+               const Tensor& addend = {}) const;
+  void backward(const LayerContext& context, const Tensor& x, const Tensor& d_out, const Tensor& d_x,
+                bool accumulate_d_x) const;
+
+  ParameterId weight;
+  float epsilon = 0;
+  BufferId inverse_rms;
 };
 
 }  // namespace zrun

@@ -6,7 +6,13 @@
 
 namespace zrun {
 
-// [positions, head_size]: for each position the cosines of its angles, then their sines.
-std::vector<float> rope_table(const RopeSpec& rope, int64_t head_size, int64_t positions);
+struct RopeTable {
+  // [positions, channels]: for each position, the cosines of its angles and then their sines.
+  std::vector<float> values(int64_t positions) const;
+  bool operator==(const RopeTable&) const = default;
+
+  RopeSpec rope;
+  int64_t channels = 0;  // How many of a head's channels rotate.
+};
 
 }  // namespace zrun

@@ -4,7 +4,7 @@
 
 namespace zrun {
 
-// The cache holds the room for all responses, and then the prompts.
+// The KV cache starts with max_new_tokens rows for each response, and the prompts follow.
 Sampler::Sampler(std::span<const std::vector<int32_t>> prompts, int64_t first_number,
                  const SamplerSettings& settings)
     : prompts_(prompts),
@@ -19,7 +19,7 @@ Sampler::Sampler(std::span<const std::vector<int32_t>> prompts, int64_t first_nu
 }
 
 SamplingStep Sampler::next_step() {
-  expect(!done() && drawing_.empty(), "steps and their tokens in turn");
+  expect(!done() && drawing_.empty(), "next_step() and accept() to alternate");
   return started_ < prompts_.size() ? start_prompts() : extend_responses();
 }
 

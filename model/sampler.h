@@ -11,21 +11,21 @@ namespace zrun {
 struct SamplingStep {
   MicroBatch batch;  // Without targets.
   std::vector<int32_t> draws;
-  // Either the samples are prompts, which go into the cache from this row on...
+  // Set in a prefill step: the samples are prompts, which go into the KV cache from this row on.
   std::optional<int64_t> first_cache_row;
-  // ...or each token is the newest of a response.
+  // Filled in a decode step: each token is the newest one of a response.
   std::vector<CacheRows> cache_rows;
 };
 
 struct SamplerSettings {
-  int64_t step_tokens = 0;  // The most in one forward pass.
+  int64_t step_tokens = 0;  // The most tokens in one forward pass.
   int64_t max_new_tokens = 0;
   std::vector<int32_t> stop_tokens;
   std::optional<uint64_t> random_key;  // Without one every draw is 0, so the first of equal tokens wins.
 };
 
-// Decides what each forward pass computes while some prompts, which share the KV cache, get their responses.
-// Equal prompts that are neighbours are computed and cached once, and a response that has ended drops out.
+// Plans the prefill and decode steps for a batch of prompts that share the KV cache. Adjacent equal prompts
+// are computed and cached once, and a finished response leaves the batch.
 class Sampler {
  public:
   // The prompts and settings must outlive it. A prompt's draws depend on its number, from `first_number` on.
@@ -33,7 +33,7 @@ class Sampler {
           const SamplerSettings& settings);
 
   bool done() const { return started_ == prompts_.size() && unfinished_.empty(); }
-  // Until it is done, these two take turns. A negative token ends its response.
+  // Call these two alternately until done(). A negative token ends its response.
   SamplingStep next_step();
   void accept(std::span<const int32_t> tokens);
 
@@ -42,7 +42,7 @@ class Sampler {
  private:
   SamplingStep start_prompts();
   SamplingStep extend_responses();
-  // From the step's latest token.
+  // Draws the sequence's next token from the logits of the step's last token so far.
   void add_draw(SamplingStep& step, size_t sequence);
 
   std::span<const std::vector<int32_t>> prompts_;

@@ -2,30 +2,25 @@
 
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "core/numbers.h"
 
+// A decoder-only transformer as plain values. A file in families/ makes these from a config.json, and the
+// files in blocks/ compute them. A `name` is a module's name in transformers, relative to its layer.
 namespace zrun {
 
-enum class NormPlacement { before_sublayers, after_sublayers };
-enum class QueryKeyNorm { none, each_head, all_heads };
+struct NormSpec {
+  std::string name;
+  float epsilon = 0;
+};
 
-// The attention or the MLP may be one square matrix instead, or missing with its norm. Its sizes are then 0.
-enum class Sublayer { whole, linear, none };
-
-struct LayerSpec {
-  int64_t heads = 0;
-  int64_t kv_heads = 0;
-  int64_t mlp_width = 0;
-  int64_t window = 0;  // 0 for full attention.
-  bool qkv_bias = false;
-  bool output_bias = false;
-  bool mlp_bias = false;
-  QueryKeyNorm query_key_norm = QueryKeyNorm::none;
-  NormPlacement norm_placement = NormPlacement::before_sublayers;
-  Sublayer attention = Sublayer::whole;
-  Sublayer mlp = Sublayer::whole;
+// As the body of a block, it maps hidden_size to hidden_size.
+struct LinearSpec {
+  std::string name;
+  bool bias = false;
+  bool takes_adapter = true;
 };
 
 struct RopeSpec {
@@ -33,33 +28,88 @@ struct RopeSpec {
     double low_frequency_factor;
     double high_frequency_factor;
     double original_length;
+
+    bool operator==(const Llama3Bands&) const = default;
   };
 
   double theta = 10000;
-  double factor = 1;                 // Divides the frequencies...
-  std::optional<Llama3Bands> bands;  // ...all of them, or with this the low ones only.
+  double factor = 1;                 // Divides the frequencies.
+  std::optional<Llama3Bands> bands;  // If set, `factor` applies to the low frequencies only.
+
+  bool operator==(const RopeSpec&) const = default;
 };
 
-// Low-rank adapters on some linear maps of the layers. They alone are trained.
+struct AttentionSpec {
+  struct QueryKeyNorms {
+    NormSpec query;
+    NormSpec key;
+    bool per_head = true;  // If false, all heads of a token are normalized together.
+  };
+
+  LinearSpec query;
+  LinearSpec key;
+  LinearSpec value;
+  LinearSpec output;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  float scale = 0;     // Multiplies the scores before the softmax.
+  int64_t window = 0;  // 0 for full attention.
+  RopeSpec rope;
+  std::optional<QueryKeyNorms> norms;
+};
+
+// down(silu(gate(x)) * up(x))
+struct GatedMlpSpec {
+  LinearSpec gate;
+  LinearSpec up;
+  LinearSpec down;
+  int64_t intermediate_size = 0;
+};
+
+using BodySpec = std::variant<AttentionSpec, GatedMlpSpec, LinearSpec>;
+
+// x + scale * norm_after(body(norm_before(x)))
+struct BlockSpec {
+  std::optional<NormSpec> norm_before;
+  BodySpec body;
+  std::optional<NormSpec> norm_after;
+  float scale = 1;
+};
+
+// A layer without blocks passes its input through.
+using LayerSpec = std::vector<BlockSpec>;
+
+// Low-rank adapters on the targeted linear layers. The model's own parameters are then frozen.
 struct LoraSpec {
   int64_t rank = 0;
   double scale = 1;
   double dropout = 0;
-  double b_rate_factor = 1;  // LoRA+
+  double b_learning_rate_factor = 1;  // LoRA+
   bool targets_all = false;
-  std::vector<std::string> targets;  // Names of modules, or their last parts.
+  std::vector<std::string> targets;  // Module names, or their trailing components.
 };
 
-// A decoder-only transformer. Model families are values of this type.
 struct DecoderSpec {
+  // Calls visit(const Body&) on every body of that type, in order.
+  template <class Body, class Visit>
+  void for_each_body(const Visit& visit) const {
+    for (const LayerSpec& layer : layers) {
+      for (const BlockSpec& block : layer) {
+        if (const auto* body = std::get_if<Body>(&block.body)) visit(*body);
+      }
+    }
+  }
+
   int64_t vocabulary = 0;
-  int64_t width = 0;
-  int64_t head_size = 0;
+  int64_t hidden_size = 0;
+  std::string embedding_name;
+  std::string layers_name;  // Layer 3's modules are named LAYERS_NAME.3.NAME.
   std::vector<LayerSpec> layers;
-  RopeSpec rope;
-  float norm_epsilon = 0;
+  NormSpec final_norm;
+  std::string head_name;
   bool tied_embedding = false;
-  int64_t padding_token = -1;  // Its embedding gets no gradient from the look-up.
+  int64_t padding_token = -1;  // Its embedding starts at zero, and gets no gradient from the look-up.
   float initial_deviation = 0;
   std::optional<LoraSpec> lora;
 };

@@ -3,7 +3,7 @@
 namespace zrun {
 namespace {
 
-// A kernel divides rows among its threads, so a long vector is given to it as a matrix and a rest.
+// Kernels parallelize over rows, so a long vector is passed as a matrix and a remainder.
 void scale_into(Stream& stream, const Tensor& in, float factor, const Tensor& out, bool accumulate) {
   const int64_t in_rows = in.elements() / grain_elements * grain_elements;
   for (const Range part : {Range{0, in_rows}, Range{in_rows, in.elements()}}) {
@@ -29,7 +29,7 @@ UnitWeights Round::borrow(int unit) {
          "borrows in the announced order");
   const bool more = ++borrowed_ < borrow_order_.size() || !ends_pass_;
   const auto next = more ? std::optional(borrow_order_[borrowed_ % borrow_order_.size()]) : std::nullopt;
-  return {engine_.weights_.borrow(unit, next), engine_.base_ ? engine_.base_->borrow(unit, next) : Tensor{}};
+  return engine_.weights_.borrow(unit, next);
 }
 
 GradientBuffer Round::open_gradient(int unit) { return engine_.gradients_.open(unit, position_); }
@@ -49,14 +49,11 @@ Engine::Buffers::Buffers(Arena& arena, const Sharding& sharding)
     : weights(arena, sharding),
       gradients(arena, sharding),
       state(arena, sharding),
-      statistics(arena.take(MemoryUse::buffers, DType::f32, sharding.statistics_elements())) {
-  if (const std::optional<Sharding> of_base = sharding.of_base()) base.emplace(arena, *of_base);
-}
+      statistics(arena.take(MemoryUse::buffers, DType::f32, sharding.statistics_elements())) {}
 
 Engine::Engine(Device& device, Communicator& communicator, const ModelLayout& layout,
                const EngineOptions& options, Arena& arena, Trace* trace)
     : sharding_{&layout, options, communicator.rank(), communicator.ranks()},
-      base_sharding_(sharding_.of_base()),
       buffers_(arena, sharding_),
       streams_(device, communicator, trace),
       weights_(sharding_, streams_, buffers_.weights),
@@ -66,9 +63,7 @@ Engine::Engine(Device& device, Communicator& communicator, const ModelLayout& la
       total_squares_(buffers_.statistics.slice(Range{0, 1}.shifted(grain_squares_.elements()))),
       losses_(buffers_.statistics.slice({grain_squares_.elements() + 1, buffers_.statistics.elements()})),
       counts_{.missed = std::vector<int64_t>(layout.parameters().size())},
-      has_gradient_(layout.parameters().size(), '0') {
-  if (base_sharding_ && buffers_.base) base_.emplace(*base_sharding_, streams_, *buffers_.base);
-}
+      has_gradient_(layout.parameters().size(), '0') {}
 
 void Engine::append_slices(int unit, Range range, const StateVectors& state,
                            std::vector<StateSlice>& slices) const {
@@ -106,30 +101,32 @@ std::vector<StateSlice> Engine::owned_slices() const {
   return slices;
 }
 
-std::vector<StateSlice> Engine::base_slices() const {
+std::vector<StateSlice> Engine::frozen_slices() const {
   std::vector<StateSlice> slices;
-  if (!base_ || !base_sharding_) return slices;
-  const std::vector<Parameter>& parameters = base_sharding_->layout->parameters();
+  const std::vector<Parameter>& parameters = sharding_.layout->frozen_parameters();
   for (int index = 0; index < std::ssize(parameters); ++index) {
     const Parameter& parameter = parameters[index];
-    const Range held = base_sharding_->held(parameter.unit);
+    const Range held = sharding_.held(parameter.unit, parameter.segment);
     const Range common = parameter.elements.overlap(held);
     if (common.empty()) continue;
-    slices.push_back({.parameter = index,
-                      .elements = common.shifted(-parameter.elements.begin),
-                      .weights = base_->held(parameter.unit).slice(common.shifted(-held.begin))});
+    slices.push_back(
+        {.parameter = index,
+         .elements = common.shifted(-parameter.elements.begin),
+         .weights = weights_.held(parameter.unit, parameter.segment).slice(common.shifted(-held.begin))});
   }
   return slices;
 }
 
 void Engine::publish_weights() {
   for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) {
-    weights_.publish(unit);
-    if (base_) base_->publish(unit);
+    for (size_t segment = 0; segment < sharding_.segment_count(unit); ++segment) {
+      weights_.publish(unit, segment);
+    }
   }
 }
 
-// The values travel as a gradient to which the other ranks add nothing, and that is exact.
+// The values are reduced as a gradient to which the other ranks add zero. That is exact, and needs no
+// broadcast collective.
 void Engine::assign_weights(int unit, std::span<const Tensor> values) {
   expect(!has_gradients(), "no gradients while weights are assigned");
   const std::vector<Tensor> nothing(values.size());
@@ -215,7 +212,7 @@ void Engine::add_gradients(int unit, std::span<const Tensor> gradients, float sc
   gradients_.submit(unit, round);
 }
 
-// A rank that has them all says nothing, which keeps the usual exchange small.
+// A rank that has every gradient sends an empty string, which keeps the usual exchange small.
 void Engine::share_which_have_gradients() {
   const bool has_all = has_gradient_.find('0') == std::string::npos;
   for (const std::string& flags : streams_.communicator.exchange(has_all ? "" : has_gradient_)) {
@@ -257,21 +254,21 @@ void Engine::finish() const {
   streams_.communication->synchronize();
 }
 
-// Unit by unit, so that one unit's new weights travel while the next is updated.
+// Works unit by unit, so that the all-gather of one unit overlaps the update of the next.
 void Engine::apply(std::span<const AdamW> by_parameter, double norm_limit) {
   const double clipping = clipping_factor(gradient_norm(), norm_limit);
   const int64_t update = ++counts_.updates;
   streams_.make_compute_wait_for_communication();  // A borrow may have left a gather under way.
   std::vector<StateSlice> slices;
   for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) {
-    state_.change(unit, [&](Range elements, const StateVectors& state) {
+    state_.update(unit, [&](Range elements, const StateVectors& state) {
       slices.clear();
       append_slices(unit, elements.shifted(sharding_.held(unit).begin), state, slices);
       streams_.traced({Lane::compute, "update unit", unit}, [&] {
         for (const StateSlice& slice : slices) {
           const int index = slice.parameter;
           const Parameter& parameter = sharding_.layout->parameters()[index];
-          if (parameter.frozen || has_gradient_[index] == '0') continue;
+          if (parameter.masked || has_gradient_[index] == '0') continue;
           stream().run(adamw_operation(
               slice, by_parameter[index], update - counts_.missed[index], clipping,
               random_key(sharding_.options.seed, RandomPurpose::rounding, update, parameter.info.name)));

@@ -12,20 +12,14 @@ namespace zrun {
 
 class Engine;
 
-// A unit's buffers, as a model gets them.
-struct UnitWeights {
-  Tensor trained;
-  Tensor base;  // Absent without EngineOptions::base.
-};
-
-// One rank's turn at one micro-batch: all that a model sees of the engine. A rank without a micro-batch makes
-// the same calls and computes nothing, because the calls are collectives.
+// One micro-batch on each rank. This is all that a model sees of the engine. A rank without a micro-batch
+// computes nothing, but must make the same calls, because they are collectives.
 class Round {
  public:
   std::optional<int64_t> micro_batch() const;
   Stream& stream() const;
 
-  // Valid until the next borrow. Borrows follow the pass's announced order.
+  // The result is valid until the next borrow. Borrows must follow Pass::borrow_order.
   UnitWeights borrow(int unit);
 
   GradientBuffer open_gradient(int unit);
@@ -47,12 +41,12 @@ class Round {
   size_t borrowed_ = 0;
 };
 
-// Some micro-batches, and what the model does with each.
+// A number of micro-batches, and the function that the model runs on each.
 struct Pass {
   int64_t micro_batches = 1;
   std::span<const int> borrow_order;
   std::function<void(Round&)> compute;
-  uint64_t rounding_key = 0;  // For bf16 gradients; another for each step.
+  uint64_t rounding_key = 0;  // Seeds the rounding of bf16 gradients. Use a new one for each step.
 };
 
 struct PassResult {
@@ -71,11 +65,10 @@ class Engine {
     WeightStore::Buffers weights;
     GradientReducer::Buffers gradients;
     StateStore::Buffers state;
-    std::optional<WeightStore::Buffers> base;
     Tensor statistics;  // Each grain's sum of squares, their total, and each micro-batch's loss.
   };
 
-  // The moments start at zero. Fill the weights through held_slices() and base_slices(), then call
+  // The moments start at zero. Fill the weights through held_slices() and frozen_slices(), then call
   // publish_weights().
   Engine(Device& device, Communicator& communicator, const ModelLayout& layout, const EngineOptions& options,
          Arena& arena, Trace* trace = nullptr);
@@ -84,41 +77,42 @@ class Engine {
   Streams& streams() { return streams_; }
   const Sharding& sharding() const { return sharding_; }
 
-  // What this rank updates, and the part of that which no other rank answers for. Use them on stream().
+  // The slices in Sharding::held and in Sharding::owned. Access them on stream().
   std::vector<StateSlice> held_slices() const;
   std::vector<StateSlice> owned_slices() const;
-  // The weights of the base that this rank must fill, if there is a base.
-  std::vector<StateSlice> base_slices() const;
+  // The frozen weights that this rank must fill. Their indices are into ModelLayout::frozen_parameters().
+  std::vector<StateSlice> frozen_slices() const;
   void publish_weights();
 
-  // Gives every rank rank 0's values for the unit's parameters, while there are no gradients.
+  // Broadcasts rank 0's values of the unit's trained parameters. No gradients may be pending.
   void assign_weights(int unit, std::span<const Tensor> values);
-  // Outside a pass. See WeightStore::borrow.
-  Tensor borrow(int unit, std::optional<int> next) { return weights_.borrow(unit, next); }
+  // Borrows the trained segment outside a pass. See WeightStore::borrow.
+  Tensor borrow(int unit, std::optional<int> next) { return weights_.borrow(unit, next)[trained_segment]; }
 
-  // A whole step's gradients, in place of any others. Reading the result is the only time that a step waits.
+  // Computes a whole step's gradients, and discards any earlier ones. This is the step's only host sync.
   PassResult accumulate_gradients(const Pass& pass);
 
-  // Some of a step's gradients, for a caller that does not know them all ahead. They need fp32 sums.
+  // For callers that do not know ahead how many micro-batches a step has. The gradient type must be fp32.
   void add_gradients(const Pass& pass);
-  // One micro-batch from each rank: a vector for each of the unit's parameters, or an absent one.
+  // Adds one micro-batch from each rank: a vector, or an absent tensor, for each trained parameter of the
+  // unit. With `seem_last`, stages 0 and 1 start to reduce, but more gradients may still follow.
   void add_gradients(int unit, std::span<const Tensor> gradients, float scale, bool seem_last);
   bool has_gradients() const { return !gradients_.empty(); }
   double gradient_norm();
   void discard_gradients();
 
-  // Clips the gradients and uses them up. Their values can be read until there are new ones.
+  // Clips the gradients, runs AdamW and discards them. Their values stay readable until new ones arrive.
   void apply(std::span<const AdamW> by_parameter, double norm_limit);
   const UpdateCounts& counts() const { return counts_; }
   void set_counts(UpdateCounts counts) { counts_ = std::move(counts); }
 
   // A pass without gradients, of at most pass_capacity() micro-batches.
   PassResult evaluate(const Pass& pass);
-  // The same for a model that reads its own results. Its only collectives are the borrows of stage 3.
+  // As evaluate(), for a caller that downloads its own results. Its only collectives are stage 3's gathers.
   void run_forward(const Pass& pass) { run_rounds(pass, false); }
   int64_t pass_capacity() const { return losses_.elements(); }
 
-  // Returns once the streams are idle. Call it before the engine ends, or other ranks may wait for ever.
+  // Waits until the streams are idle. Call it before destroying the engine, or other ranks may hang.
   void finish() const;
 
  private:
@@ -132,11 +126,9 @@ class Engine {
   PassResult read_result(int64_t micro_batches);
 
   Sharding sharding_;
-  std::optional<Sharding> base_sharding_;
   Buffers buffers_;
   Streams streams_;
   WeightStore weights_;
-  std::optional<WeightStore> base_;
   GradientReducer gradients_;
   StateStore state_;
   Tensor grain_squares_;

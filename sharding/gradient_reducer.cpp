@@ -3,9 +3,20 @@
 namespace zrun {
 namespace {
 
-// Without slots, a model adds its gradients straight into the whole units' sums.
+// Without slots, the model accumulates straight into the full-size gradient buffers.
 bool has_slots(const Sharding& sharding) {
   return sharding.shards_gradients() || sharding.rounds_gradients();
+}
+
+// A buffer for each unit's trained segment: all of it, or this rank's shard.
+std::vector<Tensor> take_gradients(Arena& arena, const Sharding& sharding, bool sharded) {
+  std::vector<Tensor> buffers(sharding.layout->unit_count());
+  for (int unit = 0; unit < std::ssize(buffers); ++unit) {
+    const Partition partition = sharding.partition(unit);
+    buffers[unit] = arena.take(MemoryUse::gradients, sharding.options.gradient_type,
+                               sharded ? partition.share() : partition.padded_elements());
+  }
+  return buffers;
 }
 
 FoldNoise noise_for(int unit, RoundPosition round, int64_t first_element) {
@@ -15,11 +26,16 @@ FoldNoise noise_for(int unit, RoundPosition round, int64_t first_element) {
 }  // namespace
 
 GradientReducer::Buffers::Buffers(Arena& arena, const Sharding& sharding) {
-  const DType type = sharding.options.gradient_type;
-  if (sharding.shards_state()) shards = sharding.take_units(arena, MemoryUse::gradients, type, true);
-  if (!sharding.shards_gradients()) wholes = sharding.take_units(arena, MemoryUse::gradients, type, false);
+  if (sharding.shards_state()) shards = take_gradients(arena, sharding, true);
+  if (!sharding.shards_gradients()) wholes = take_gradients(arena, sharding, false);
   if (!has_slots(sharding)) return;
-  slots = sharding.take_slots(arena, DType::f32);
+  std::array<int64_t, slot_count> sizes{};
+  for (int unit = 0; unit < sharding.layout->unit_count(); ++unit) {
+    int64_t& size = sizes.at(sharding.slot_of(unit));
+    size = std::max(size, sharding.partition(unit).padded_elements());
+  }
+  for (size_t i = 0; i < slot_count; ++i)
+    slots.at(i) = arena.take(MemoryUse::buffers, DType::f32, sizes.at(i));
   if (!sharding.shards_state()) return;
   const int64_t largest_share = std::ranges::max(shards, {}, &Tensor::elements).elements();
   received = arena.take(MemoryUse::buffers, DType::f32,
@@ -57,16 +73,16 @@ GradientBuffer GradientReducer::open(int unit, RoundPosition round) {
 
   streams_.compute->wait(*slot_reduced_[sharding_.slot_of(unit)]);
   if (sharding_.rank < round.working_ranks) {
-    // The gaps count towards the norm, and may hold another unit's gradient.
+    // The padding counts towards the gradient norm, and may still hold another unit's gradient.
     for (const Range gap : sharding_.layout->gaps(unit)) streams_.compute->run(op::Zero{values.slice(gap)});
   } else if (!sharding_.reduces_in_order()) {
-    streams_.compute->run(op::Zero{values});  // The library's reductions take a term from every rank.
+    streams_.compute->run(op::Zero{values});  // NCCL and MPI sum a term from every rank, even an idle one.
   }
   return {values, false};
 }
 
-// A gradient comes after the round that seemed the last. Each rank goes on from its own part of the sum, and
-// from zero elsewhere, so that the next reduction counts every term once.
+// Handles a gradient that arrives after stage 0 or 1 has already reduced. Each rank continues from its own
+// shard of the sum, and from zero elsewhere, so that the next reduction counts every term once.
 void GradientReducer::make_sum_local_again(int unit) {
   expect(!has_slots(sharding_), "no bf16 gradient after the last round");
   const Tensor whole = local_buffer(unit);
@@ -108,7 +124,7 @@ void GradientReducer::reduce(int unit, RoundPosition round) {
   const Range members = sharding_.layout->units()[unit].parameters;
   for (const Parameter& member :
        std::span(sharding_.layout->parameters()).subspan(members.begin, members.size())) {
-    if (member.frozen) streams_.compute->run(op::Zero{local_buffer(unit).slice(member.elements)});
+    if (member.masked) streams_.compute->run(op::Zero{local_buffer(unit).slice(member.elements)});
   }
   streams_.order_after_compute(*streams_.communication);
   streams_.traced({Lane::communication, "reduce unit", unit}, [&] {
@@ -162,8 +178,8 @@ void GradientReducer::reduce_natively(int unit, RoundPosition round) {
   if (!directly) add_to_held(unit, result, round, accumulate);
 }
 
-// Stages 0 and 1 meet only in the last round. A bf16 sum then joins that round's gradient, and travels in
-// fp32.
+// Stages 0 and 1 communicate only in the last round. A bf16 sum is first added to that round's fp32 gradient,
+// so that the reduction runs in fp32.
 void GradientReducer::reduce_local_sums(int unit, RoundPosition round) {
   const Range all{0, sharding_.partition(unit).elements};
   const Tensor fresh = local_buffer(unit).slice(all);

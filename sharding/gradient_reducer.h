@@ -38,7 +38,7 @@ class GradientReducer {
   // Each unit numbers its micro-batches itself, from the last clear() on.
   GradientBuffer open(int unit, RoundPosition round);
   void submit(int unit, RoundPosition round);
-  // Reduces what no last round has. The communication stream must have been ordered after compute.
+  // Reduces the unit unless a last round already has. First order the communication stream after compute.
   void settle(int unit);
   void clear();
   bool empty() const;

@@ -14,20 +14,26 @@ int ModelLayout::add_unit(UnitKind kind) {
   return unit_count() - 1;
 }
 
-int ModelLayout::add_parameter(std::string name, Shape shape) {
+ParameterId ModelLayout::add_parameter(std::string name, Shape shape, const ParameterTraits& traits) {
+  const ParameterStorage& storage = traits.storage;
   expect(!units_.empty(), "a unit to add to");
+  expect(storage.frozen || !storage.type, "all trained parameters to have the engine's weight type");
   TensorInfo info{std::move(name), std::move(shape)};
   if (info.elements() > max_tensor_elements) {
     throw InputError("{} would have {} elements, and the limit for one tensor is {}", info.name,
                      format_count(info.elements()), format_count(max_tensor_elements));
   }
   Unit& unit = units_.back();
-  const int64_t begin =
-      unit.parameters.empty() ? 0 : round_up(parameters_.back().elements.end, block_elements);
-  const Range elements{begin, begin + info.elements()};
-  parameters_.push_back({std::move(info), unit_count() - 1, elements});
-  unit.elements = round_up(elements.end, grain_elements);
-  return static_cast<int>(unit.parameters.end++);
+  const size_t segment = std::ranges::find(unit.segments, storage, &Segment::storage) - unit.segments.begin();
+  if (segment == unit.segments.size()) unit.segments.push_back({storage});
+  int64_t& used = unit.segments[segment].used_elements;
+  const Range elements = Range{0, info.elements()}.shifted(round_up(used, block_elements));
+  used = elements.end;
+
+  std::vector<Parameter>& list = storage.frozen ? frozen_parameters_ : parameters_;
+  list.push_back({std::move(info), traits, unit_count() - 1, segment, elements});
+  unit.parameters.end = std::ssize(parameters_);
+  return {storage.frozen, static_cast<int>(list.size() - 1)};
 }
 
 std::vector<TensorInfo> ModelLayout::tensors() const {
@@ -44,24 +50,24 @@ int64_t ModelLayout::parameter_count() const {
 }
 
 int64_t ModelLayout::grains() const {
-  return units_.empty() ? 0 : units_.back().first_grain + (units_.back().elements / grain_elements);
+  return units_.empty() ? 0 : units_.back().first_grain + (units_.back().trained_elements() / grain_elements);
 }
 
 std::vector<Range> ModelLayout::gaps(int unit) const {
   const Range members = units_[unit].parameters;
   std::vector<Range> gaps;
   for (int64_t i = members.begin; i < members.end; ++i) {
-    const Range gap{parameters_[i].elements.end,
-                    i + 1 < members.end ? parameters_[i + 1].elements.begin : units_[unit].elements};
+    const Range gap{parameters_[i].elements.end, i + 1 < members.end ? parameters_[i + 1].elements.begin
+                                                                     : units_[unit].trained_elements()};
     if (!gap.empty()) gaps.push_back(gap);
   }
   return gaps;
 }
 
-Tensor ModelLayout::view(const Tensor& unit_buffer, int parameter) const {
-  const Parameter& wanted = parameters_[parameter];
+Tensor ModelLayout::view(const Tensor& segment, ParameterId id) const {
+  const Parameter& wanted = parameter(id);
   const int64_t columns = wanted.info.shape.back();
-  return unit_buffer.slice(wanted.elements).shaped(wanted.elements.size() / columns, columns);
+  return segment.slice(wanted.elements).shaped(wanted.elements.size() / columns, columns);
 }
 
 }  // namespace zrun

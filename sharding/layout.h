@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -7,60 +8,110 @@
 
 namespace zrun {
 
-// Tensors start on blocks. Shards end on grains, the pieces in which the gradient norm is summed.
+// Tensors start on block boundaries, so that no int8 block spans two of them. Shards end on grain boundaries,
+// and the gradient norm is summed grain by grain, so that it is the same at any number of ranks.
 constexpr int64_t block_elements = int8_block_elements;
 constexpr int64_t grain_elements = 4096;
 
-// A unit that is not kept whole passes through a slot: layers take turns in two, and the large units at a
-// model's ends share a third. A tied unit is both ends, and its gradient stays open while the layers pass.
+// A sharded unit is gathered into a slot, a reusable buffer. Layers alternate between two slots, and the
+// embedding and the head share a third. A tied unit is both, so its gradient stays open during the layers.
 enum class UnitKind { layer, edge, tied };
 constexpr size_t slot_count = 3;
 
-struct Parameter {
-  TensorInfo info;
-  int unit = 0;
-  Range elements;          // Inside its unit.
-  bool frozen = false;     // Its gradient counts as zero, and it is not updated.
-  double rate_factor = 1;  // On the learning rate.
+struct Initializer {
+  enum class Kind { constant, normal, uniform };
+
+  Kind kind = Kind::constant;
+  float value = 0;        // The constant, the standard deviation, or the bound of [-value, value].
+  int64_t zero_row = -1;  // A row that starts at zero instead, as a padding token's embedding does.
 };
 
+// Parameters of a unit share a segment if this is equal.
+struct ParameterStorage {
+  bool frozen = false;        // A frozen parameter has no gradient and no optimizer state.
+  std::optional<DType> type;  // For frozen parameters only: overrides EngineOptions::frozen_type.
+
+  bool operator==(const ParameterStorage&) const = default;
+};
+
+struct ParameterTraits {
+  Initializer initial;
+  bool decays = true;
+  double learning_rate_factor = 1;
+  ParameterStorage storage;
+};
+
+struct Parameter {
+  TensorInfo info;
+  ParameterTraits traits;
+  int unit = 0;
+  size_t segment = 0;
+  Range elements;  // Inside its segment.
+  // Its gradient counts as zero, and it is not updated. Unlike a frozen parameter, it keeps its optimizer
+  // state and its place in checkpoints, which a tensor that is frozen in a resumed checkpoint must.
+  bool masked = false;
+};
+
+// An index into ModelLayout::parameters(), or into frozen_parameters().
+struct ParameterId {
+  bool frozen = false;
+  int index = 0;
+};
+
+// A flat buffer of one type, which is sharded and gathered on its own.
+struct Segment {
+  ParameterStorage storage;
+  int64_t used_elements = 0;
+
+  int64_t elements() const { return round_up(used_elements, grain_elements); }
+};
+
+constexpr size_t trained_segment = 0;
+
+// The parameters that a model borrows together, such as a layer's.
 struct Unit {
   UnitKind kind = UnitKind::layer;
   size_t slot = 0;
-  Range parameters;
-  int64_t first_grain = 0;  // Among the grains of the whole model.
-  int64_t elements = 0;     // A whole number of grains, which may be none.
+  std::vector<Segment> segments{Segment{}};  // The trained one, which may be empty, and then any frozen ones.
+  Range parameters;                          // The trained ones.
+  int64_t first_grain = 0;                   // Among the grains of all trained segments.
+
+  int64_t trained_elements() const { return segments[trained_segment].elements(); }
 };
 
-// A model as an ordered list of flat buffers. It does not depend on ranks or stage.
+// A model as an ordered list of units. It does not depend on the number of ranks or on the stage.
 class ModelLayout {
  public:
   int add_unit(UnitKind kind);
-  // Adds to the last unit, and returns the parameter's index.
-  int add_parameter(std::string name, Shape shape);
-  void freeze(int parameter) { parameters_[parameter].frozen = true; }
-  void scale_rate(int parameter, double factor) { parameters_[parameter].rate_factor = factor; }
+  // Adds to the last unit.
+  ParameterId add_parameter(std::string name, Shape shape, const ParameterTraits& traits = {});
+  void mask(int parameter) { parameters_[parameter].masked = true; }
 
   const std::vector<Unit>& units() const { return units_; }
-  const std::vector<Parameter>& parameters() const { return parameters_; }
   int unit_count() const { return static_cast<int>(units_.size()); }
+  const std::vector<Parameter>& frozen_parameters() const { return frozen_parameters_; }
+  const Parameter& parameter(ParameterId id) const {
+    return (id.frozen ? frozen_parameters_ : parameters_)[id.index];
+  }
+  // A parameter's matrix within a buffer that holds its whole segment.
+  Tensor view(const Tensor& segment, ParameterId id) const;
+
+  // These cover the trained parameters only, which are all that the optimizer and checkpoints see.
+  const std::vector<Parameter>& parameters() const { return parameters_; }
   std::vector<TensorInfo> tensors() const;
   int64_t parameter_count() const;
   int64_t grains() const;
-
-  // The stretches of a unit that belong to no parameter.
+  // The padding between and after the parameters.
   std::vector<Range> gaps(int unit) const;
-
-  // A parameter's matrix within a buffer that holds its whole unit.
-  Tensor view(const Tensor& unit_buffer, int parameter) const;
 
  private:
   std::vector<Unit> units_;
   std::vector<Parameter> parameters_;
+  std::vector<Parameter> frozen_parameters_;
 };
 
-// How a unit is cut among ranks. Collectives move equal shares; the last ranks of a small unit may own
-// nothing.
+// How a segment is sharded. Collectives move equal shares, so the last ranks of a small segment may own only
+// padding.
 struct Partition {
   int64_t elements = 0;
   int ranks = 1;

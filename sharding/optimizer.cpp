@@ -6,8 +6,8 @@ std::vector<AdamW> AdamWSettings::by_parameter(const ModelLayout& layout, double
   std::vector<AdamW> settings;
   settings.reserve(layout.parameters().size());
   for (const Parameter& parameter : layout.parameters()) {
-    settings.push_back({learning_rate * parameter.rate_factor, beta1, beta2, epsilon,
-                        parameter.info.shape.size() >= 2 ? weight_decay : 0});
+    settings.push_back({learning_rate * parameter.traits.learning_rate_factor, beta1, beta2, epsilon,
+                        parameter.traits.decays ? weight_decay : 0});
   }
   return settings;
 }
@@ -19,7 +19,6 @@ double clipping_factor(double gradient_norm, double norm_limit) {
 
 op::AdamW adamw_operation(const StateSlice& slice, const AdamW& settings, int64_t number, double clipping,
                           uint64_t rounding_key) {
-  const double rate = settings.learning_rate;
   const double correction1 = 1 - std::pow(settings.beta1, static_cast<double>(number));
   const double correction2 = 1 - std::pow(settings.beta2, static_cast<double>(number));
   return {.gradient = slice.gradient,
@@ -33,8 +32,8 @@ op::AdamW adamw_operation(const StateSlice& slice, const AdamW& settings, int64_
                            .beta2 = static_cast<float>(settings.beta2),
                            .one_minus_beta2 = static_cast<float>(1 - settings.beta2),
                            .epsilon = static_cast<float>(settings.epsilon),
-                           .decay = static_cast<float>(1 - (rate * settings.weight_decay)),
-                           .step_size = static_cast<float>(rate / correction1),
+                           .decay = static_cast<float>(1 - (settings.learning_rate * settings.weight_decay)),
+                           .step_size = static_cast<float>(settings.learning_rate / correction1),
                            .inverse_sqrt_correction2 = static_cast<float>(1 / std::sqrt(correction2))},
           .random_key = rounding_key,
           .first_element = slice.elements.begin};

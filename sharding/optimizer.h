@@ -9,7 +9,7 @@
 
 namespace zrun {
 
-// Some consecutive elements of one parameter, with everything that this rank keeps for them.
+// Consecutive elements of one parameter, with everything that this rank keeps for them.
 struct StateSlice {
   int parameter = 0;
   Range elements;  // Inside the parameter.
@@ -20,12 +20,11 @@ struct StateSlice {
   Tensor gradient;
 };
 
-// A run's, from its config.
 struct AdamWSettings {
   double beta1 = 0.9;
   double beta2 = 0.999;
   double epsilon = 1e-8;
-  double weight_decay = 0;   // Of matrices only: not of norm weights or biases.
+  double weight_decay = 0;   // For the parameters whose traits say that they decay.
   double max_grad_norm = 1;  // 0 for no clipping.
 
   std::vector<AdamW> by_parameter(const ModelLayout& layout, double learning_rate) const;
@@ -34,10 +33,10 @@ struct AdamWSettings {
   }
 };
 
-// Skipped steps count in neither.
+// A step that is skipped for a non-finite gradient counts in neither member.
 struct UpdateCounts {
   int64_t updates = 0;
-  std::vector<int64_t> missed;  // By parameter: those of the updates in which it had no gradient.
+  std::vector<int64_t> missed;  // By parameter: the number of updates in which it had no gradient.
 };
 
 double clipping_factor(double gradient_norm, double norm_limit);

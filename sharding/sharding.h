@@ -15,14 +15,12 @@ struct EngineOptions {
   Reduction reduction = Reduction::ordered;
   DType weight_type = DType::f32;
   DType state_type = DType::f32;
-  int64_t micro_batches = 1;  // The most in one step, over all ranks.
+  int64_t micro_batches = 1;  // The most micro-batches in one step, over all ranks.
   DeviceKind device = DeviceKind::cpu;
-  DType gradient_type = DType::f32;  // Of the sum of the micro-batches. Each one's own gradient is fp32.
+  DType gradient_type = DType::f32;  // Of the accumulated gradient. A micro-batch's own gradient is fp32.
   bool offloads_state = false;
-  // Weights that are only lent out, in as many units as the trained ones: those of a model under its adapter.
-  const ModelLayout* base = nullptr;
-  DType base_type = DType::f32;
-  uint64_t seed = 0;  // For the rounding in AdamW.
+  DType frozen_type = DType::f32;  // Of frozen parameters that name no type of their own.
+  uint64_t seed = 0;               // For the stochastic rounding in AdamW.
 };
 
 // What one rank keeps of a model. The stage is read here and nowhere else.
@@ -41,9 +39,9 @@ struct Sharding {
   int state_vectors() const { return has_master() ? 3 : 2; }
   bool rounds_gradients() const { return options.gradient_type != DType::f32; }
 
-  // The ordered reduction exchanges a window of each share at a time. That bounds the receive buffer, and the
-  // pieces are still in a CPU's cache when they are added. A GPU needs larger ones to hide each launch's
-  // delay.
+  // The ordered reduction exchanges one window of each shard at a time. That bounds the receive buffer, and
+  // keeps the pieces in a CPU's cache until they are added. A GPU needs larger windows to hide launch
+  // latency.
   int64_t window_elements() const {
     const int64_t all_windows = options.device == DeviceKind::cpu ? 2 * mebi : 16 * mebi;
     constexpr int64_t smallest_message = 16 * kibi;
@@ -54,44 +52,28 @@ struct Sharding {
   int64_t loss_elements() const { return round_up(options.micro_batches, ranks); }
   int64_t statistics_elements() const { return layout->grains() + 1 + loss_elements(); }
 
-  // The base is cut and gathered like trained weights, and has nothing else.
-  std::optional<Sharding> of_base() const {
-    if (options.base == nullptr) return std::nullopt;
-    return Sharding{options.base, {.stage = options.stage, .weight_type = options.base_type}, rank, ranks};
-  }
-
-  // Slots let collectives overlap compute. A lone rank that is short of memory does without.
+  // Separate slots let collectives overlap compute. A single rank with bf16 gradients is short of memory and
+  // has no collective to hide, so it uses one slot.
   size_t slot_of(int unit) const {
-    const Unit& own = layout->units()[unit];
-    return ranks == 1 && rounds_gradients() && own.kind != UnitKind::tied ? 0 : own.slot;
+    const Unit& found = layout->units()[unit];
+    return ranks == 1 && rounds_gradients() && found.kind != UnitKind::tied ? 0 : found.slot;
   }
 
-  Partition partition(int unit) const { return {layout->units()[unit].elements, ranks}; }
+  size_t segment_count(int unit) const { return layout->units()[unit].segments.size(); }
+  DType weight_type(int unit, size_t segment) const {
+    const ParameterStorage& storage = layout->units()[unit].segments[segment].storage;
+    return storage.type.value_or(storage.frozen ? options.frozen_type : options.weight_type);
+  }
+  Partition partition(int unit, size_t segment = trained_segment) const {
+    return {layout->units()[unit].segments[segment].elements(), ranks};
+  }
 
-  // The elements that this rank answers for, in the norm and in a checkpoint.
+  // The trained elements that this rank counts in the gradient norm and writes to a checkpoint.
   Range owned(int unit) const { return partition(unit).owned(rank); }
-  // The elements that this rank updates.
-  Range held(int unit) const { return shards_state() ? owned(unit) : Range{0, partition(unit).elements}; }
-
-  // One buffer for each unit: all of it, or this rank's share.
-  std::vector<Tensor> take_units(Arena& arena, MemoryUse use, DType type, bool sharded) const {
-    std::vector<Tensor> buffers(layout->unit_count());
-    for (int unit = 0; unit < layout->unit_count(); ++unit) {
-      buffers[unit] =
-          arena.take(use, type, sharded ? partition(unit).share() : partition(unit).padded_elements());
-    }
-    return buffers;
-  }
-
-  std::array<Tensor, slot_count> take_slots(Arena& arena, DType type) const {
-    std::array<int64_t, slot_count> sizes{};
-    for (int unit = 0; unit < layout->unit_count(); ++unit) {
-      int64_t& size = sizes.at(slot_of(unit));
-      size = std::max(size, partition(unit).padded_elements());
-    }
-    std::array<Tensor, slot_count> slots;
-    for (size_t i = 0; i < slot_count; ++i) slots.at(i) = arena.take(MemoryUse::buffers, type, sizes.at(i));
-    return slots;
+  // The elements that this rank loads and, if they are trained, updates. In stage 0 that is all of them.
+  Range held(int unit, size_t segment = trained_segment) const {
+    const Partition cut = partition(unit, segment);
+    return shards_state() ? cut.owned(rank) : Range{0, cut.elements};
   }
 };
 

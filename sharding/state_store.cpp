@@ -5,7 +5,7 @@ namespace {
 
 constexpr size_t window_count = 2;
 
-// On a GPU a copy then takes about a millisecond, far more than its launch. On a CPU it stays in the cache.
+// A GPU copies a window in about a millisecond, far longer than a launch. A CPU keeps one in its cache.
 int64_t offload_window_elements(const Sharding& sharding) {
   return sharding.options.device == DeviceKind::cpu ? 64 * kibi : 4 * mebi;
 }
@@ -16,7 +16,7 @@ StateVectors take_state(Arena& arena, const Sharding& sharding, MemoryUse use, i
   return {sharding.has_master() ? take() : Tensor{}, take(), take()};
 }
 
-// In every type, zero is all zero bits.
+// op::Zero has no int8 kernel, but zero is all zero bits in every type.
 void zero(Stream& stream, const Tensor& vector) {
   stream.run(op::Zero{Tensor::vector(vector.data, DType::f32, vector.bytes() / element_bytes(DType::f32))});
 }
@@ -64,9 +64,9 @@ void StateStore::copy(Trace::Label label, const StateVectors& from, const StateV
   });
 }
 
-void StateStore::change(int unit, const Change& give) {
+void StateStore::update(int unit, const Update& queue_update) {
   const Range all{0, sharding_.held(unit).size()};
-  if (!sharding_.options.offloads_state) return give(all, held(unit));
+  if (!sharding_.options.offloads_state) return queue_update(all, held(unit));
   for_each_chunk(all, offload_window_elements(sharding_), [&](Range part) {
     const size_t index = std::exchange(next_window_, (next_window_ + 1) % window_count);
     const StateVectors window = buffers_.windows[index].slice({0, part.size()});
@@ -75,7 +75,7 @@ void StateStore::change(int unit, const Change& give) {
     copy({Lane::to_device, "fetch state of unit", unit}, kept, window);
     streams_.to_device->record(*fetched_);
     streams_.compute->wait(*fetched_);
-    give(part, window);
+    queue_update(part, window);
     streams_.order_after_compute(*streams_.to_host);
     copy({Lane::to_host, "store state of unit", unit}, window, kept);
     streams_.to_host->record(*window_stored_[index]);

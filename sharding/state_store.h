@@ -16,7 +16,7 @@ struct StateVectors {
   }
 };
 
-// Keeps the optimizer's state. If that is offloaded, an update passes it through two windows on the device.
+// Keeps the optimizer state. If it is offloaded, an update streams it through two windows on the device.
 class StateStore {
  public:
   struct Buffers {
@@ -26,16 +26,17 @@ class StateStore {
   };
 
   // `elements` count from the start of Sharding::held, and `state` starts with them.
-  using Change = std::function<void(Range elements, const StateVectors& state)>;
+  using Update = std::function<void(Range elements, const StateVectors& state)>;
 
   // The moments start at zero.
   StateStore(const Sharding& sharding, Streams& streams, Buffers buffers);
 
   const StateVectors& held(int unit) const { return buffers_.kept[unit]; }
 
-  // `give` gives work to compute. All use of the state before an update must have ended, as it has once a
+  // `queue_update` must queue the update of the given elements on the compute stream. It is called for each
+  // window, so that copies overlap it. All earlier use of the state must have finished, as it has once a
   // pass's result is read. Compute may use held() again after end_update().
-  void change(int unit, const Change& give);
+  void update(int unit, const Update& queue_update);
   void end_update() const;
 
  private:

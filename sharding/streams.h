@@ -27,8 +27,7 @@ struct Streams {
     to_host = device.make_stream(StreamRole::to_host);
   }
 
-  // The stream's later work sees all that compute has been given so far, and cannot overwrite what that
-  // reads.
+  // Makes the stream's later work wait for everything that has been queued on the compute stream so far.
   void order_after_compute(Stream& stream) const {
     compute->record(*computed);
     stream.wait(*computed);
@@ -45,13 +44,14 @@ struct Streams {
     return events;
   }
 
-  // Notes in the trace when the lane's stream performs the work that `give` gives it.
-  template <class Give>
-  void traced(Trace::Label label, const Give& give) const {
-    if (trace == nullptr || !trace->admits_stream_span()) return give();
+  // `queue_work` must queue its work on the stream of the label's lane. The trace records when that work
+  // runs.
+  template <class QueueWork>
+  void traced(Trace::Label label, const QueueWork& queue_work) const {
+    if (trace == nullptr || !trace->admits_stream_span()) return queue_work();
     const auto begin_s = std::make_shared<double>();
     stream_of(label.lane).call([begin_s, into = trace] { *begin_s = into->now_s(); });
-    give();
+    queue_work();
     stream_of(label.lane).call([begin_s, into = trace, label] { into->add(label, *begin_s); });
   }
 
@@ -69,7 +69,7 @@ struct Streams {
   Trace* trace;
   std::unique_ptr<Stream> compute;
   std::unique_ptr<Stream> communication;
-  // Null unless something is offloaded. There are two, because the link carries both ways at once.
+  // Null unless something is offloaded. There are two, because PCIe carries both directions at once.
   std::unique_ptr<Stream> to_device;
   std::unique_ptr<Stream> to_host;
   std::unique_ptr<Event> computed;

@@ -7,7 +7,7 @@
 
 namespace zrun {
 
-// The bytes that the busiest rank sends in a step after the first, if the library's collectives are rings.
+// The bytes that the busiest rank sends in each step after the first, assuming ring collectives.
 struct Traffic {
   int64_t gradient_bytes = 0;
   int64_t weight_bytes = 0;

@@ -7,36 +7,42 @@
 
 namespace zrun {
 
-// Lends out whole units of weights. If weights are kept whole they are gathered once after each update;
-// if they are sharded they are gathered into a slot shortly before each use.
+// A unit's weights: a full-size vector for each of its segments.
+using UnitWeights = std::span<const Tensor>;
+
+// Lends out the weights of whole units. Stages 1 and 2 all-gather a unit once after each update. Stage 3
+// keeps only shards, and gathers a unit into a slot shortly before each use.
 class WeightStore {
  public:
+  // Both are indexed by unit and then by segment.
   struct Buffers {
     Buffers(Arena& arena, const Sharding& sharding);
-    std::vector<Tensor> kept;
-    std::array<Tensor, slot_count> slots;
+    std::vector<std::vector<Tensor>> shards;  // Stage 3 only.
+    std::vector<std::vector<Tensor>> wholes;  // In stage 3, the units of a slot share this memory.
   };
 
   WeightStore(const Sharding& sharding, Streams& streams, Buffers buffers);
 
-  // The weights of Sharding::held(unit).
-  Tensor held(int unit) const;
+  // The weights of Sharding::held(unit, segment).
+  Tensor held(int unit, size_t segment = trained_segment) const;
 
-  // Tells the other ranks that compute has changed held(unit).
-  void publish(int unit);
+  // Call this on every rank after compute has changed held(), so that the other ranks get the new values.
+  void publish(int unit, size_t segment = trained_segment);
 
-  // The unit's weights, valid on the compute stream until the next borrow. Starts to fetch `next` meanwhile.
-  Tensor borrow(int unit, std::optional<int> next);
+  // The result is valid on the compute stream until the next borrow. Also starts to prefetch `next`.
+  UnitWeights borrow(int unit, std::optional<int> next);
 
  private:
   void fetch(int unit);
-  void gather(int unit, const Tensor& shard, const Tensor& whole);
+  void gather(int unit, size_t segment);
 
   const Sharding& sharding_;
   Streams& streams_;
   Buffers buffers_;
   std::vector<std::unique_ptr<Event>> gathered_;
+  // For each slot, the unit in it and which of that unit's segments are up to date.
   std::array<std::optional<int>, slot_count> occupants_;
+  std::array<std::vector<bool>, slot_count> is_current_;
 };
 
 }  // namespace zrun

@@ -9,6 +9,7 @@
 #include "comm/single_rank.h"
 #include "compute/cuda/gpu.h"
 #include "compute/cuda/native.h"
+#include "model/hf_config.h"
 #include "runtime/session/hardware/kernel_check.h"
 #include "runtime/session/replica.h"
 #include "runtime/session/state_transfer.h"
@@ -64,12 +65,9 @@ TEST_CASE("the optimizer keeps its place in the caller's stream, and waits only 
 }
 
 TEST_CASE("the host waits once in a step, to read its result", "[cuda_device]") {
-  const DecoderSpec spec{.vocabulary = 50,
-                         .width = 16,
-                         .head_size = 8,
-                         .layers = std::vector(2, LayerSpec{.heads = 2, .kv_heads = 1, .mlp_width = 24}),
-                         .norm_epsilon = 1e-6F,
-                         .initial_deviation = 0.02F};
+  const Json config = Json::parse(R"({"model_type": "llama", "vocab_size": 50, "hidden_size": 16,
+      "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1})");
+  const DecoderSpec spec = parse_hf_config({config, "config.json"});
   const DecoderParameters parameters(spec);
   const auto device = make_cuda_device();
   const auto alone = make_single_rank_communicator();
@@ -77,7 +75,7 @@ TEST_CASE("the host waits once in a step, to read its result", "[cuda_device]") 
       spec, parameters,
       {{GENERATE(0, 1, 2, 3), Reduction::ordered, DType::bf16, DType::bf16, 3}, {DType::bf16, 1, 4}}, *device,
       *alone);
-  draw_weights(replica.engine, spec, parameters, 1);
+  draw_weights(replica.engine, 1);
   replica.engine.publish_weights();
   MicroBatch batch;
   batch.add_sample(std::vector{1, 2, 3, 4}, std::vector{1, 2, 3, 4});
@@ -113,13 +111,16 @@ TEST_CASE("kernels reach elements that lie past 2^32", "[cuda_device]") {
     const Tensor weight = bench.random(DType::bf16, 1, width);
     const Tensor order = bench.indices({5, 0, 4, 1, 3, 2});
     const Tensor by_row = bench.unwritten(DType::f32, 1, tokens);
-    const op::Attention attend{next(), next(), next(), next(), by_row, bench.indices({0, tokens}), width};
+    const op::Attention attend{next(), next(),
+                               next(), next(),
+                               by_row, bench.indices({0, tokens}),
+                               width,  default_attention_scale(width)};
     const op::AttentionBackward back{
         attend, next(), next(), next(), next(), {}, bench.unwritten(DType::f32, 1, tokens)};
     const Tensor x = next();
     for (const Operation& operation : std::initializer_list<Operation>{
              attend, back, op::SwiGlu{back.d_q, back.d_k, x}, op::ScatterAddRows{back.d_v, order, x},
-             op::Rope{x, order, bench.random(DType::f32, tokens, width)},
+             op::Rope{x, order, bench.random(DType::f32, tokens, width), width},
              op::RmsNorm{x, weight, attend.q, by_row, 1e-6F, attend.out},
              op::GatherRows{attend.q, order, x}}) {
       bench.run(operation);
@@ -161,17 +162,16 @@ TEST_CASE("out of memory names what was asked for and what was free", "[cuda_dev
   CHECK(bench.read(values)(0, 0) == 0);
 }
 
-TEST_CASE("a product that cuBLASLt lacks is computed all the same, and reported once", "[cuda_device]") {
+TEST_CASE("a matmul that cuBLASLt lacks is computed all the same, and reported once", "[cuda_device]") {
   const Setting fault("EMULATED_FAULT", GENERATE("no_algorithm", "late_refusal"));
   std::vector<std::string> notices;
   Workbench bench(
       make_cuda_device({.notify = [&](const Message& message) { notices.push_back(message.text); }}));
   for (int64_t size = 1; size <= 12; ++size) {
-    const op::Matmul product{bench.constant(DType::f32, size, size + 1, 2),
-                             bench.constant(DType::f32, size + 1, 8, 3),
-                             bench.unwritten(DType::f32, size, 8)};
-    bench.run(product);
-    CHECK(bench.read(product.out).values == std::vector(size * 8, 6.0 * static_cast<double>(size + 1)));
+    const op::Matmul matmul{bench.constant(DType::f32, size, size + 1, 2),
+                            bench.constant(DType::f32, size + 1, 8, 3), bench.unwritten(DType::f32, size, 8)};
+    bench.run(matmul);
+    CHECK(bench.read(matmul.out).values == std::vector(size * 8, 6.0 * static_cast<double>(size + 1)));
   }
   REQUIRE(notices.size() == 1);
   CHECK_THAT(notices[0], ContainsSubstring("slower"));

@@ -2,7 +2,10 @@
 
 #include <map>
 
+#include "comm/single_rank.h"
 #include "core/json.h"
+#include "model/hf_config.h"
+#include "model/initial_weights.h"
 #include "runtime/session/inputs/base_model.h"
 #include "runtime/session/replica.h"
 #include "runtime/session/state_transfer.h"
@@ -141,13 +144,28 @@ TEST_CASE("bf16 gradients are close in every stage, and the same in the ordered 
   const std::vector<double> exact = train_three_steps(folder, {})[0];
   const std::vector<double> alone = train_three_steps(folder, {.gradient_type = DType::bf16})[0];
   CHECK(alone != exact);
-  for (int index = 0; index < 18; ++index) {
-    const Variant variant{.ranks = std::array{1, 4, 11}.at(index / 6),
-                          .stage = std::array{0, 1, 2, 3, 2, 3}.at(index % 6),
-                          .reduction = index % 6 < 4 ? Reduction::native : Reduction::ordered,
-                          .slow_stream = index % 5 == 0 ? StreamRole::compute : StreamRole::communication,
-                          .gradient_type = DType::bf16};
-    CAPTURE(folder, index);
+  using enum Reduction;
+  using enum StreamRole;
+  for (Variant variant : std::initializer_list<Variant>{{1, 0, native, compute},
+                                                        {1, 1, native, communication},
+                                                        {1, 2, native, communication},
+                                                        {1, 3, native, communication},
+                                                        {1, 2, ordered, communication},
+                                                        {1, 3, ordered, compute},
+                                                        {4, 0, native, communication},
+                                                        {4, 1, native, communication},
+                                                        {4, 2, native, communication},
+                                                        {4, 3, native, communication},
+                                                        {4, 2, ordered, compute},
+                                                        {4, 3, ordered, communication},
+                                                        {11, 0, native, communication},
+                                                        {11, 1, native, communication},
+                                                        {11, 2, native, communication},
+                                                        {11, 3, native, compute},
+                                                        {11, 2, ordered, communication},
+                                                        {11, 3, ordered, communication}}) {
+    variant.gradient_type = DType::bf16;
+    CAPTURE(folder, variant.ranks, variant.stage, variant.reduction);
     const auto by_rank = train_three_steps(folder, variant);
     CHECK(by_rank == std::vector(variant.ranks, by_rank[0]));
     if (variant.reduction == Reduction::ordered) CHECK(by_rank[0] == alone);
@@ -155,11 +173,166 @@ TEST_CASE("bf16 gradients are close in every stage, and the same in the ordered 
   }
 }
 
+DecoderSpec llama_spec(Json config) {
+  config["model_type"] = "llama";
+  return parse_hf_config({config, "config.json"});
+}
+
+// A model with random weights on one CPU rank, whose memory a test can read and edit between passes.
+struct EditableModel {
+  EditableModel(const DecoderSpec& model_spec, bool recompute)
+      : spec(model_spec),
+        parameters(spec),
+        replica(spec, parameters, {{}, {DType::f32, 1, 5, recompute}}, device, *communicator),
+        slices(replica.engine.held_slices()) {
+    for (const StateSlice& slice : slices) {
+      draw_initial_weights(replica.engine.stream(), parameters.layout.parameters()[slice.parameter], 1,
+                           slice.elements, slice.weights);
+    }
+    batch.add_sample(std::vector{3, 1, 4, 1, 5}, std::vector{3, 1, 4, 1, 5});
+    replica.engine.finish();
+  }
+
+  // Returns the loss, and leaves the gradients in `slices`.
+  double train() {
+    const auto compute = [&](Round& round) { replica.decoder.train(round, batch, 1); };
+    return replica.engine.accumulate_gradients({1, replica.decoder.training_order(), compute}).loss_sum();
+  }
+
+  static std::span<float> floats(const Tensor& vector) {
+    return {vector.row<float>(), static_cast<size_t>(vector.elements())};
+  }
+
+  DecoderSpec spec;
+  DecoderParameters parameters;
+  UnevenDevice device{1, StreamRole::to_host};
+  std::unique_ptr<Communicator> communicator = make_single_rank_communicator();
+  Replica replica;
+  std::vector<StateSlice> slices;
+  MicroBatch batch;
+};
+
+// Each layer has an MLP, a linear block and an attention, all with these norms and this scale.
+DecoderSpec spec_with_blocks(bool norm_before, bool norm_after, float scale) {
+  DecoderSpec spec = llama_spec({{"vocab_size", 7},
+                                 {"hidden_size", 8},
+                                 {"intermediate_size", 6},
+                                 {"num_hidden_layers", 2},
+                                 {"num_attention_heads", 2},
+                                 {"initializer_range", 0.3}});
+  for (LayerSpec& layer : spec.layers) {
+    layer = {layer[1], {.body = LinearSpec{"linear"}}, layer[0]};
+    for (size_t i = 0; i < layer.size(); ++i) {
+      layer[i] = {.body = layer[i].body, .scale = scale};
+      if (norm_before) layer[i].norm_before = {fmt::format("{}.before", i), 1e-6F};
+      if (norm_after) layer[i].norm_after = {fmt::format("{}.after", i), 1e-6F};
+    }
+  }
+  return spec;
+}
+
+TEST_CASE("gradients match finite differences with any norms and scale around a body", "[engine]") {
+  const bool before = GENERATE(false, true);
+  const bool after = GENERATE(false, true);
+  const float scale = GENERATE(1.0F, 0.5F);
+  const bool recompute = GENERATE(false, true);
+  EditableModel model(spec_with_blocks(before, after, scale), recompute);
+  for (const StateSlice& slice : model.slices) {
+    CAPTURE(before, after, scale, recompute, model.parameters.layout.parameters()[slice.parameter].info.name);
+    model.train();
+    const std::span gradient = EditableModel::floats(slice.gradient);
+    const auto steepest = std::ranges::max_element(gradient, {}, [](float x) { return std::abs(x); });
+    const double slope = *steepest;
+    float& weight = EditableModel::floats(slice.weights)[steepest - gradient.begin()];
+    constexpr float step = 2e-3F;
+    weight += step;
+    const double above = model.train();
+    weight -= 2 * step;
+    const double below = model.train();
+    weight += step;
+    CHECK_THAT((above - below) / (2 * step),
+               WithinRel(slope, 1e-2) || Catch::Matchers::WithinAbs(slope, 1e-3));
+  }
+}
+
+TEST_CASE("a block's scale equals that factor on the last weight of its branch", "[engine]") {
+  const bool after = GENERATE(false, true);
+  EditableModel scaled(spec_with_blocks(true, after, 0.5F), false);
+  EditableModel halved(spec_with_blocks(true, after, 1), false);
+  CHECK(scaled.train() != halved.train());
+  const std::vector<std::string> last_weights =
+      after ? std::vector<std::string>{"after.weight"}
+            : std::vector<std::string>{"down_proj.weight", "linear.weight", "o_proj.weight"};
+  for (const StateSlice& slice : halved.slices) {
+    const std::string& name = halved.parameters.layout.parameters()[slice.parameter].info.name;
+    if (std::ranges::none_of(last_weights, [&](const auto& end) { return name.ends_with(end); })) continue;
+    for (float& weight : EditableModel::floats(slice.weights)) weight /= 2;
+  }
+  CHECK_THAT(scaled.train(), WithinRel(halved.train(), 1e-6));
+}
+
+TEST_CASE("frozen segments of several types reach every rank, and have no optimizer state", "[engine]") {
+  ModelLayout layout;
+  std::vector<ParameterId> ids;
+  for (int unit = 0; unit < 3; ++unit) {
+    layout.add_unit(UnitKind::layer);
+    for (const ParameterStorage& storage :
+         {ParameterStorage{true, DType::int8}, {true}, {}, {true, DType::int8}}) {
+      ids.push_back(layout.add_parameter("p", {20 + unit, block_elements}, {.storage = storage}));
+    }
+  }
+  REQUIRE(layout.units()[0].segments.size() == 3);
+  // Each element holds a small number that tells its parameter and row, and that every type stores exactly.
+  const auto bytes_of_rows = [](ParameterId id, DType type, Range elements) {
+    std::vector<float> values;
+    for (int64_t i = elements.begin; i < elements.end; ++i) {
+      values.push_back(static_cast<float>((id.index * int64_t{23}) + (i / block_elements)));
+    }
+    std::vector<std::byte> bytes(stored_bytes(type, elements.size()));
+    encode_floats(type, values, bytes);
+    return bytes;
+  };
+  const EngineOptions options{.stage = GENERATE(0, 2, 3), .frozen_type = DType::bf16};
+  const auto state_bytes = on_ranks(3, [&](Communicator& communicator) {
+    UnevenDevice device(1, StreamRole::communication);
+    Arena counting;
+    const Engine::Buffers counted(counting, {&layout, options, communicator.rank(), communicator.ranks()});
+    Arena arena(device, counting.taken());
+    Engine engine(device, communicator, layout, options, arena);
+    for (const bool frozen : {false, true}) {
+      for (const StateSlice& slice : frozen ? engine.frozen_slices() : engine.held_slices()) {
+        engine.stream().upload(bytes_of_rows({frozen, slice.parameter}, slice.weights.type, slice.elements),
+                               slice.weights);
+      }
+    }
+    engine.publish_weights();
+    const std::vector order{0, 1, 2, 2, 1, 0};
+    engine.run_forward({1, order, [&](Round& round) {
+                          for (const int unit : order) {
+                            const UnitWeights weights = round.borrow(unit);
+                            for (const ParameterId id : std::span(ids).subspan(size_t{4} * unit, 4)) {
+                              const Tensor view = layout.view(weights[layout.parameter(id).segment], id);
+                              std::vector<std::byte> got(view.bytes());
+                              round.stream().download(view, got);
+                              expect(got == bytes_of_rows(id, view.type, {0, view.elements()}),
+                                     "the weights");
+                            }
+                          }
+                        }});
+    engine.finish();
+    return arena.taken().bytes(MemoryUse::optimizer_state);
+  });
+  const int64_t copies = options.stage == 0 ? 3 : 1;
+  CHECK(std::reduce(state_bytes.begin(), state_bytes.end()) == copies * 8 * layout.grains() * grain_elements);
+}
+
 TEST_CASE("each stage shards one more kind of memory", "[engine]") {
-  const DecoderSpec spec{.vocabulary = 50'000,
-                         .width = 2048,
-                         .head_size = 128,
-                         .layers = std::vector(16, LayerSpec{.heads = 16, .kv_heads = 4, .mlp_width = 8192})};
+  const DecoderSpec spec = llama_spec({{"vocab_size", 50'000},
+                                       {"hidden_size", 2048},
+                                       {"intermediate_size", 8192},
+                                       {"num_hidden_layers", 16},
+                                       {"num_attention_heads", 16},
+                                       {"num_key_value_heads", 4}});
   const DecoderParameters parameters(spec);
   const int stage = GENERATE(0, 1, 2, 3);
   const MemoryPlan plan = plan_memory(

@@ -175,18 +175,18 @@ TEST_CASE("calls draw afresh, and a resumed run draws as one that did not stop",
   const std::vector<Tokens> prompts = paired_prompts(3);
   const SampleOptions options{.max_new_tokens = 8};
   const ModelOptions sizes{.sequence_len = 20, .sampling_batch_size = 2};
-  const auto go_on = [&](Model& model) {
+  const auto two_steps = [&](Model& model) {
     ModelHistory history;
     for (int step = 0; step < 2; ++step) history.add_step(model, prompts, options);
     return history;
   };
   const auto [before, want] = on_one_model(sizes, [&](Model& model) {
-    go_on(model);
+    two_steps(model);
     model.optimizer().save(folder.path());
     std::vector<Tokens> responses = responses_of(model.sample(prompts, options));
     model.optimizer().save(folder.path());
     model.sample(prompts, {.max_new_tokens = 2, .temperature = 0});
-    return std::pair(responses, go_on(model));
+    return std::pair(responses, two_steps(model));
   });
   std::set distinct(before.begin(), before.end());
   distinct.insert(want.responses.begin(), want.responses.end());
@@ -194,7 +194,7 @@ TEST_CASE("calls draw afresh, and a resumed run draws as one that did not stop",
 
   const auto resumed = on_models(2, tiny_model("mistral"), sizes, [&](Model& model, Job&) {
     model.optimizer().resume(folder.path());
-    return go_on(model);
+    return two_steps(model);
   });
   CHECK(resumed.front() == want);
 }

@@ -22,7 +22,7 @@ TEST_CASE("parameters and gaps tile a unit, and so do the ranks' shares", "[shar
       pieces.push_back(parameter.elements);
     }
     std::ranges::sort(pieces, {}, &Range::begin);
-    const Partition partition{layout.units()[0].elements, static_cast<int>(1 + (generator() % 40))};
+    const Partition partition{layout.units()[0].trained_elements(), static_cast<int>(1 + (generator() % 40))};
     std::vector<Range> shares;
     for (int rank = 0; rank < partition.ranks; ++rank) {
       shares.push_back(partition.owned(rank));
@@ -36,7 +36,7 @@ TEST_CASE("parameters and gaps tile a unit, and so do the ranks' shares", "[shar
   }
 }
 
-TEST_CASE("rates, epochs and perplexities equal those of a real axolotl job's log", "[sharding]") {
+TEST_CASE("learning rates, epochs and perplexities equal those of a real axolotl job's log", "[sharding]") {
   // Its warm-up of 16 steps is the default, and an epoch is 805 micro-batches of 6 rows, 3 to a step.
   const StepPlan plan(
       {.batch = {.micro_batch_size = 6, .max_steps = 536}, .optimizer = {.learning_rate = 5e-5}},
@@ -56,7 +56,7 @@ TEST_CASE("rates, epochs and perplexities equal those of a real axolotl job's lo
   CHECK(perplexity(loss) == ppl);
 }
 
-TEST_CASE("rates equal those of DeepSpeed's schedulers", "[sharding]") {
+TEST_CASE("learning rates equal those of DeepSpeed's schedulers", "[sharding]") {
   // From DeepSpeed 0.19.6, at steps 1, 2, 4, 7 and 12.
   const auto [kind, own, rates] = GENERATE(table<ScheduleKind, DeepSpeedSchedule, std::vector<double>>({
       {ScheduleKind::constant_with_warmup,
@@ -76,9 +76,9 @@ TEST_CASE("rates equal those of DeepSpeed's schedulers", "[sharding]") {
        {0, 0.00030000000000000003, 0.0013800000000000002, 0.0028811626414829033, 0.0007188373585170973}},
   }));
   const Schedule schedule{
-      .kind = kind, .peak_rate = 3e-3, .warmup_steps = 5, .total_steps = 12, .deepspeed = own};
-  CHECK(std::vector{schedule.rate(1), schedule.rate(2), schedule.rate(4), schedule.rate(7),
-                    schedule.rate(12)} == rates);
+      .kind = kind, .peak_learning_rate = 3e-3, .warmup_steps = 5, .total_steps = 12, .deepspeed = own};
+  CHECK(std::vector{schedule.learning_rate(1), schedule.learning_rate(2), schedule.learning_rate(4),
+                    schedule.learning_rate(7), schedule.learning_rate(12)} == rates);
 }
 
 TEST_CASE("a DeepSpeed schedule warms up for two steps at least", "[sharding]") {
@@ -98,7 +98,7 @@ TEST_CASE("warm-up follows axolotl's rule", "[sharding]") {
   CHECK(choose_warmup_steps({}, {}, 100000) == 100);
 }
 
-TEST_CASE("an epoch's last step takes the rows that are left", "[sharding]") {
+TEST_CASE("an epoch's last step takes the samples that are left", "[sharding]") {
   const StepPlan plan({.batch = {.num_epochs = 2.5}, .saving = {.save_steps = 0.5}}, 10, 4);
   CHECK(plan.total_steps() == 8);
   CHECK(plan.positions(3) == Range{8, 10});
