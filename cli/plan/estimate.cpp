@@ -12,8 +12,8 @@ Traffic traffic_of(const RunShape& shape) {
 // Stages 0 and 1 send gradients only in the last round, and stages 1 and 2 weights only in the first.
 Estimate estimate_step(const RunShape& shape, const Rates& rates) {
   const Config& config = shape.config;
-  const SampleFlops row = FlopCounter(shape.model->spec, shape.model->parameters)
-                              .of_sample(config.data.sequence_len, config.data.sequence_len);
+  const SampleFlops row =
+      FlopCounter(shape.model->parameters).of_sample(config.data.sequence_len, config.data.sequence_len);
   const auto rounds = static_cast<double>(shape.rounds());
   const auto rows =
       static_cast<double>(std::min(config.batch.micro_batch_size, config.samples_in_step(shape.ranks)));

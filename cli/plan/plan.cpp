@@ -54,13 +54,13 @@ class Planner {
 
   void describe_run() {
     const Config& config = shape_.config;
-    const ModelLayout& layout = shape_.model->parameters.model_layout();
+    const DecoderParameters& model = shape_.model->parameters;
     const int64_t trained = shape_.model->parameters.layout.parameter_count();
     const bool on_gpu = shape_.device == DeviceKind::cuda;
     const int64_t idle = (shape_.rounds() * shape_.ranks) - shape_.micro_batches();
-    json_["parameters"] = layout.parameter_count();
+    json_["parameters"] = model.model_parameter_count();
     json_["trained_parameters"] = trained;
-    json_["tensors"] = layout.parameters().size();
+    json_["tensors"] = model.model_tensors.size();
     json_["ranks"] = shape_.ranks;
     json_["device"] = on_gpu ? "cuda" : "cpu";
     json_["zero_stage"] = config.sharding.zero_stage;
@@ -69,8 +69,8 @@ class Planner {
     json_["rounds"] = shape_.rounds();
     json_["idle_ranks_in_last_round"] = idle;
     line("model", "{}: {} in {}", config.model.base_model.string(),
-         format_count(layout.parameter_count(), "parameter"),
-         format_count(std::ssize(layout.parameters()), "tensor"));
+         format_count(model.model_parameter_count(), "parameter"),
+         format_count(std::ssize(model.model_tensors), "tensor"));
     if (config.adapter.enabled) line("adapter", "LoRA, with {} in fp32", format_count(trained, "parameter"));
     line("ranks", "{} on {}", format_count(shape_.ranks),
          on_gpu ? "GPUs" : "CPUs (--device=cuda plans for GPUs)");

@@ -40,7 +40,7 @@ std::vector<Json> gather(Communicator& communicator, const std::function<Json()>
 std::vector<float> first_weights(Stream& stream, const RunSetup& setup, int parameter, Range elements,
                                  const Tensor& scratch) {
   if (!setup.source.model) {
-    draw_initial_weights(stream, setup.model.spec, setup.model.parameters, setup.config.seed, parameter,
+    draw_initial_weights(stream, setup.model.parameters.layout.parameters()[parameter], setup.config.seed,
                          elements, scratch);
     return read(stream, scratch);
   }

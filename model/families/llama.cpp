@@ -75,10 +75,12 @@ AttentionSpec parse_attention(const JsonFields& config, const Family::Defaults& 
         "{}: the head size is {}, but rope needs a positive even one; change head_dim or hidden_size",
         config.origin(), head_size);
   }
-  return {.query = {"self_attn.q_proj"},
-          .key = {"self_attn.k_proj"},
-          .value = {"self_attn.v_proj"},
-          .output = {"self_attn.o_proj"},
+  // The inner types are spelled out here and below. If a later initializer throws, GCC 15 destroys a member
+  // that was initialized from bare braces twice.
+  return {.query = LinearSpec{"self_attn.q_proj"},
+          .key = LinearSpec{"self_attn.k_proj"},
+          .value = LinearSpec{"self_attn.v_proj"},
+          .output = LinearSpec{"self_attn.o_proj"},
           .heads = heads,
           .kv_heads = kv_heads,
           .head_size = head_size,
@@ -106,8 +108,8 @@ LlamaParts::LlamaParts(const JsonFields& config, const Family::Defaults& default
            .embedding_name = "model.embed_tokens",
            .layers_name = "model.layers",
            .layers = std::vector<LayerSpec>(config.integer("num_hidden_layers", 1, max_layers)),
-           .final_norm = {"model.norm",
-                          static_cast<float>(config.positive_or("rms_norm_eps", defaults.norm_epsilon))},
+           .final_norm = NormSpec{"model.norm", static_cast<float>(config.positive_or(
+                                                    "rms_norm_eps", defaults.norm_epsilon))},
            .head_name = "lm_head",
            .tied_embedding = config.flag_or("tie_word_embeddings", false),
            .initial_deviation = static_cast<float>(config.positive_or("initializer_range", 0.02))};
@@ -127,9 +129,8 @@ AttentionSpec LlamaParts::attention(bool bias, int64_t window) const {
 }
 
 GatedMlpSpec LlamaParts::mlp(bool bias, std::optional<int64_t> intermediate_size) const {
-  return {{"mlp.gate_proj", bias},
-          {"mlp.up_proj", bias},
-          {"mlp.down_proj", bias},
+  return {LinearSpec{"mlp.gate_proj", bias}, LinearSpec{"mlp.up_proj", bias},
+          LinearSpec{"mlp.down_proj", bias},
           intermediate_size ? *intermediate_size : config_.integer("intermediate_size", 1, max_size)};
 }
 

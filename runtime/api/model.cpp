@@ -80,7 +80,7 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
     if (weights) {
       load_weights(engine, *weights);
     } else {
-      draw_weights(engine, base.spec, base.parameters, options.optimizer.seed);
+      draw_weights(engine, options.optimizer.seed);
     }
     engine.finish();
   });

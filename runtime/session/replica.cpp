@@ -6,7 +6,7 @@ MemoryPlan plan_memory(const DecoderSpec& spec, const DecoderParameters& paramet
                        const ReplicaOptions& options, int rank, int ranks) {
   Arena counting;
   const Engine::Buffers engine(counting, {&parameters.layout, options.engine, rank, ranks});
-  const Activations decoder(counting, spec, options.decoder);
+  const Activations decoder(counting, spec, parameters, options.decoder);
   return counting.taken();
 }
 
@@ -14,6 +14,6 @@ Replica::Replica(const DecoderSpec& spec, const DecoderParameters& parameters, c
                  Device& device, Communicator& communicator, Trace* trace)
     : arena(device, plan_memory(spec, parameters, options, communicator.rank(), communicator.ranks())),
       engine(device, communicator, parameters.layout, options.engine, arena, trace),
-      decoder(engine.streams(), spec, parameters, Activations(arena, spec, options.decoder)) {}
+      decoder(engine.streams(), spec, parameters, Activations(arena, spec, parameters, options.decoder)) {}
 
 }  // namespace zrun

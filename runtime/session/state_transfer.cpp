@@ -14,12 +14,12 @@ void round_masters_to_weights(const Engine& engine) {
   }
 }
 
-void load_slices(Stream& stream, const ModelLayout& layout, const std::vector<StateSlice>& slices,
+void load_slices(Stream& stream, std::span<const Parameter> parameters, const std::vector<StateSlice>& slices,
                  StateField field, const ReadValues& read) {
   std::vector<float> values;
   std::vector<std::byte> bytes;
   for (const StateSlice& slice : slices) {
-    const std::string& name = layout.parameters()[slice.parameter].info.name;
+    const std::string& name = parameters[slice.parameter].info.name;
     for_each_chunk({0, slice.elements.size()}, extent_elements, [&](Range chunk) {
       const Tensor target = field_of(slice, field).slice(chunk);
       values.resize(chunk.size());
@@ -36,7 +36,7 @@ void load_slices(Stream& stream, const ModelLayout& layout, const std::vector<St
 }
 
 void load_field(const Engine& engine, StateField field, const ReadValues& read) {
-  load_slices(engine.stream(), *engine.sharding().layout, engine.held_slices(), field, read);
+  load_slices(engine.stream(), engine.sharding().layout->parameters(), engine.held_slices(), field, read);
 }
 
 }  // namespace
@@ -50,11 +50,10 @@ const Tensor& field_of(const StateSlice& slice, StateField field) {
   }
 }
 
-void draw_weights(const Engine& engine, const DecoderSpec& spec, const DecoderParameters& parameters,
-                  uint64_t seed) {
+void draw_weights(const Engine& engine, uint64_t seed) {
   for (const StateSlice& slice : engine.held_slices()) {
-    draw_initial_weights(engine.stream(), spec, parameters, seed, slice.parameter, slice.elements,
-                         field_of(slice, proto::TensorPart::MASTER));
+    draw_initial_weights(engine.stream(), engine.sharding().layout->parameters()[slice.parameter], seed,
+                         slice.elements, field_of(slice, proto::TensorPart::MASTER));
   }
   round_masters_to_weights(engine);
 }
@@ -65,7 +64,7 @@ void load_weights(const Engine& engine, const WeightFiles& files) {
 }
 
 void load_base(const Engine& engine, const WeightFiles& files) {
-  load_slices(engine.stream(), *engine.sharding().options.base, engine.base_slices(),
+  load_slices(engine.stream(), engine.sharding().layout->frozen_parameters(), engine.frozen_slices(),
               proto::TensorPart::WEIGHTS, std::bind_front(&WeightFiles::read, &files));
 }
 
@@ -100,7 +99,7 @@ proto::Manifest describe_state(const Engine& engine) {
     proto::TensorRecord& tensor = *manifest.add_tensors();
     tensor.set_name(parameter.info.name);
     tensor.mutable_shape()->Assign(parameter.info.shape.begin(), parameter.info.shape.end());
-    tensor.set_frozen(parameter.frozen);
+    tensor.set_frozen(parameter.masked);
     tensor.set_missed_updates(missed);
   }
   return manifest;

@@ -13,8 +13,7 @@ namespace zrun {
 // Where there is no master copy, the weights stand for it.
 const Tensor& field_of(const StateSlice& slice, StateField field);
 
-void draw_weights(const Engine& engine, const DecoderSpec& spec, const DecoderParameters& parameters,
-                  uint64_t seed);
+void draw_weights(const Engine& engine, uint64_t seed);
 void load_weights(const Engine& engine, const WeightFiles& files);
 void load_base(const Engine& engine, const WeightFiles& files);
 void load_checkpoint(Engine& engine, SavedState& checkpoint);

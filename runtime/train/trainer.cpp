@@ -37,8 +37,8 @@ class Trainer {
         publisher_(start_publisher(config, communicator_)),
         setup_(config, choose_checkpoint(config, on_hub, claim_, communicator_, feedback_), gpu_, rank),
         reporter_(feedback_, setup_),
-        flops_(setup_.model.spec, setup_.model.parameters),
-        log_(setup_.plan, setup_.model.parameters.model_layout().parameter_count(), communicator_.ranks()) {}
+        flops_(setup_.model.parameters),
+        log_(setup_.plan, setup_.model.parameters.model_parameter_count(), communicator_.ranks()) {}
 
   int run() {
     start();

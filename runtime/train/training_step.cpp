@@ -10,7 +10,7 @@ void fill_replica(Replica& replica, const RunSetup& setup) {
   } else if (setup.source.model) {
     load_weights(replica.engine, *setup.source.model);
   } else {
-    draw_weights(replica.engine, setup.model.spec, setup.model.parameters, setup.config.seed);
+    draw_weights(replica.engine, setup.config.seed);
   }
   if (setup.source.base) load_base(replica.engine, *setup.source.base);
   replica.engine.finish();

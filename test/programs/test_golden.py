@@ -28,7 +28,7 @@ def test_bf16_is_close(tmp_path, monkeypatch, case, instructions):
     golden = Golden(tmp_path, case)
     output = golden.job.train(bf16=True, max_steps=1, micro_batch_size=3)
     assert logged(output, "loss")[0] == pytest.approx(golden.figures["loss"], rel=2e-3)
-    assert all(error < 0.15 for error in golden.gradient_errors(output))
+    assert all(error < 0.07 for error in golden.gradient_errors(output))
 
 
 def test_the_older_config_spelling_is_the_same_model(tmp_path):
@@ -58,4 +58,4 @@ def test_lora_on_a_bf16_model_is_close(tmp_path):
     golden = Golden(tmp_path, "llama-lora")
     output = golden.job.train(bf16=True, max_steps=1, micro_batch_size=3)
     assert logged(output, "loss")[0] == pytest.approx(golden.figures["loss"], rel=2e-3)
-    assert all(error < 0.15 for error in golden.gradient_errors(output))
+    assert all(error < 0.07 for error in golden.gradient_errors(output))

@@ -69,7 +69,7 @@ def test_bf16_is_close(tmp_path, case):
     golden = Golden(tmp_path, case)
     output = golden.job.train(device="cuda", bf16=True, max_steps=1, micro_batch_size=3)
     assert logged(output, "loss")[0] == pytest.approx(golden.figures["loss"], rel=2e-3)
-    assert all(error < 0.15 for error in golden.gradient_errors(output))
+    assert all(error < 0.07 for error in golden.gradient_errors(output))
 
 
 def test_tf32_rounds_and_is_off_by_default(tmp_path):

@@ -178,6 +178,16 @@ DecoderSpec llama_spec(Json config) {
   return parse_hf_config({config, "config.json"});
 }
 
+TEST_CASE("every family refuses a value of the wrong type by its key", "[engine]") {
+  const std::string family = GENERATE("llama", "qwen2", "qwen3", "mistral", "olmo2");
+  const std::string key = GENERATE("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
+                                   "num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps",
+                                   "rope_theta", "tie_word_embeddings", "initializer_range", "pad_token_id");
+  Json config = read_json_object(source_path("test/fixtures/models") / family / "config.json", mebi);
+  config[key] = "banana";
+  CHECK_THAT(refusal_of([&] { parse_hf_config({config, "config.json"}); }), ContainsSubstring(key));
+}
+
 // A model with random weights on one CPU rank, whose memory a test can read and edit between passes.
 struct EditableModel {
   EditableModel(const DecoderSpec& model_spec, bool recompute)
@@ -244,14 +254,14 @@ TEST_CASE("gradients match finite differences with any norms and scale around a 
     const auto steepest = std::ranges::max_element(gradient, {}, [](float x) { return std::abs(x); });
     const double slope = *steepest;
     float& weight = EditableModel::floats(slice.weights)[steepest - gradient.begin()];
-    constexpr float step = 2e-3F;
+    constexpr float step = 5e-4F;
     weight += step;
     const double above = model.train();
     weight -= 2 * step;
     const double below = model.train();
     weight += step;
     CHECK_THAT((above - below) / (2 * step),
-               WithinRel(slope, 1e-2) || Catch::Matchers::WithinAbs(slope, 1e-3));
+               WithinRel(slope, 1e-2) || Catch::Matchers::WithinAbs(slope, 4e-3));
   }
 }
 

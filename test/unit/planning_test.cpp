@@ -100,7 +100,7 @@ Seen take_two_steps(const RunShape& shape, Communicator& ranks) {
   CountingDevice device;
   CountingCommunicator communicator(ranks);
   Replica replica(shape.model->spec, shape.model->parameters, shape.replica_options(), device, communicator);
-  draw_weights(replica.engine, shape.model->spec, shape.model->parameters, 1);
+  draw_weights(replica.engine, 1);
   replica.engine.publish_weights();
   MicroBatch full;
   const std::vector<int32_t> tokens(shape.config.data.sequence_len, 1);

@@ -180,11 +180,13 @@ void Hardware::check_matmuls(const DecoderSpec& spec, const DecoderParameters& p
 double Hardware::matmul_flops(const Config& config, const DecoderSpec& spec) const {
   constexpr double seconds = 0.01;
   const int64_t longest = gpu_ranks_ ? 8 * kibi : kibi;
-  return check::matmul_flops(
-      *device_, config.model.weight_type(),
-      std::min(config.batch.micro_batch_size * config.data.sequence_len, longest),
-      std::clamp<int64_t>(std::ranges::max(spec.layers, {}, &LayerSpec::mlp_width).mlp_width, 1, longest),
-      std::min(spec.width, longest), Transpose::b, seconds);
+  int64_t widest = 1;
+  spec.for_each_body<GatedMlpSpec>(
+      [&](const auto& mlp) { widest = std::max(widest, mlp.intermediate_size); });
+  return check::matmul_flops(*device_, config.model.weight_type(),
+                             std::min(config.batch.micro_batch_size * config.data.sequence_len, longest),
+                             std::min(widest, longest), std::min(spec.hidden_size, longest), Transpose::b,
+                             seconds);
 }
 
 }  // namespace zrun

@@ -8,14 +8,22 @@ namespace {
 
 std::vector<check::Case> flash_cases(const DecoderSpec& spec, DType type) {
   std::vector<check::Case> cases;
-  if (!has_flash_attention(type, spec.head_size)) return cases;
-  std::set<bool> windowed;
-  for (const LayerSpec& layer : spec.layers) {
-    if (layer.attention != Sublayer::whole || !windowed.insert(layer.window > 0).second) continue;
-    std::ranges::move(check::attention_cases(type, layer.heads, layer.kv_heads, spec.head_size, layer.window),
-                      std::back_inserter(cases));
-  }
+  std::set<std::pair<int64_t, bool>> seen;
+  spec.for_each_body<AttentionSpec>([&](const AttentionSpec& layer) {
+    if (!has_flash_attention(type, layer.head_size)) return;
+    if (!seen.emplace(layer.head_size, layer.window > 0).second) return;
+    std::ranges::move(
+        check::attention_cases(type, layer.heads, layer.kv_heads, layer.head_size, layer.window),
+        std::back_inserter(cases));
+  });
   return cases;
+}
+
+bool all_attention_is_flash(const DecoderSpec& spec, DType type) {
+  bool all = true;
+  spec.for_each_body<AttentionSpec>(
+      [&](const auto& layer) { all &= has_flash_attention(type, layer.head_size); });
+  return all;
 }
 
 }  // namespace
@@ -57,7 +65,7 @@ FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DTyp
   if (passed == FastKernels{}) {
     notify(
         fmt::format("kernels  match their references ({:.2f} s){}", watch.seconds(),
-                    has_flash_attention(type, spec.head_size)
+                    all_attention_is_flash(spec, type)
                         ? ""
                         : "; attention is slow, because only bf16 heads of 64 or 128 use the tensor cores"));
   }
@@ -77,18 +85,14 @@ std::set<check::LinearShape> linear_shapes(const DecoderSpec& spec, const Decode
                                            const DecoderOptions& options) {
   const int64_t tokens = options.samples * options.longest_sample;
   const DType type = options.type;
-  std::set<check::LinearShape> shapes{{head_chunk_rows(spec, options.device, tokens), spec.width,
-                                       spec.vocabulary, type, DType::f32, !parameters.base}};
-  const auto add_layers = [&](const ModelLayout& layout, bool trained) {
-    for (const Parameter& parameter : layout.parameters()) {
-      const Shape& shape = parameter.info.shape;
-      if (shape.size() != 2 || layout.units()[parameter.unit].kind != UnitKind::layer) continue;
-      const bool is_lora_a = trained && spec.lora && shape[0] == spec.lora->rank;
-      shapes.insert({tokens, shape[1], shape[0], type, is_lora_a ? DType::f32 : type, trained});
-    }
-  };
-  add_layers(parameters.layout, true);
-  if (parameters.base) add_layers(*parameters.base, false);
+  std::set<check::LinearShape> shapes{{head_chunk_rows(spec, options.device, tokens), spec.hidden_size,
+                                       spec.vocabulary, type, DType::f32, !parameters.head.weight.frozen}};
+  for (const LinearLayer& linear : parameters.linear_layers) {
+    shapes.insert({tokens, linear.in_features, linear.out_features, type, type, !linear.weight.frozen});
+    if (!linear.adapter) continue;
+    shapes.insert({tokens, linear.in_features, linear.adapter->rank, type, DType::f32});
+    shapes.insert({tokens, linear.adapter->rank, linear.out_features, type, type});
+  }
   return shapes;
 }
 

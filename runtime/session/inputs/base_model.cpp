@@ -47,7 +47,7 @@ BaseModel::BaseModel(Path model_folder, DType saved_type, std::optional<LoraSpec
 WeightFiles BaseModel::open_weights() const {
   WeightFiles weights = open_stored_weights(local_files(), folder);
   standardize_names(weights, spec.tied_embedding);
-  const std::vector<TensorInfo> tensors = parameters.model_layout().tensors();
+  const std::vector<TensorInfo> tensors = parameters.model_tensors;
   if (!spec.tied_embedding && weights.find(head_weight) == nullptr &&
       weights.find(embedding_weight) != nullptr) {
     throw InputError(

@@ -4,21 +4,11 @@
 
 #include "core/hash.h"
 #include "core/text.h"
+#include "model/hf_config.h"
 
 namespace zrun {
 
-Settings model_settings(const DecoderSpec& spec) {
-  std::vector<int64_t> windows;
-  windows.reserve(spec.layers.size());
-  for (const LayerSpec& layer : spec.layers) windows.push_back(layer.window);
-  const auto bands = spec.rope.bands.value_or(RopeSpec::Llama3Bands{});
-  return {{"head_dim", fmt::to_string(spec.head_size)},
-          {"rms_norm_eps", fmt::to_string(spec.norm_epsilon)},
-          {"rope_theta", fmt::to_string(spec.rope.theta)},
-          {"rope_scaling", fmt::format("{} {} {} {}", spec.rope.factor, bands.low_frequency_factor,
-                                       bands.high_frequency_factor, bands.original_length)},
-          {"sliding_window", fmt::to_string(fmt::join(windows, " "))}};
-}
+Settings model_settings(const DecoderSpec& spec) { return arithmetic_settings(spec); }
 
 Settings adapter_settings(const DecoderSpec& spec, const WeightSource& source) {
   if (!spec.lora || !source.base) return {};

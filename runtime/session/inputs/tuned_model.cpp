@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "checkpoint/model_files.h"
-#include "model/lora.h"
+#include "model/parameters.h"
 #include "runtime/session/inputs/saved_token_ids.h"
 #include "runtime/session/inputs/tokenizer_companions.h"
 

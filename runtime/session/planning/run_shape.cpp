@@ -15,7 +15,6 @@ int64_t estimate_nccl_bytes(const Sharding& sharding) {
 }  // namespace
 
 ReplicaOptions RunShape::replica_options() const {
-  const std::optional<ModelLayout>& base = model->parameters.base;
   const int64_t tokens = config.batch.micro_batch_size * config.data.sequence_len;
   return {
       .engine = {.stage = config.sharding.zero_stage,
@@ -26,8 +25,7 @@ ReplicaOptions RunShape::replica_options() const {
                  .device = device,
                  .gradient_type = config.sharding.gradient_dtype,
                  .offloads_state = config.sharding.offload_optimizer,
-                 .base = base ? &*base : nullptr,
-                 .base_type = config.model.weight_type(),
+                 .frozen_type = config.model.weight_type(),
                  .seed = config.seed},
       .decoder = {.type = config.model.weight_type(),
                   .samples = config.batch.micro_batch_size,

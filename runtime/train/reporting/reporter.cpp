@@ -25,10 +25,9 @@ void Reporter::describe_run(const Device& device, const Sharding& sharding, cons
       setup_.source.checkpoint
           ? "resumed from " + setup_.source.checkpoint->folder().string()
           : std::string(config.model.reinit_weights ? "from scratch" : "with its weights");
-  feedback_.notify(
-      fmt::format("model    {}, {}: {} in {}", config.model.base_model.string(), origin,
-                  format_count(setup_.model.parameters.model_layout().parameter_count(), "parameter"),
-                  type_name(config.model.weight_type())));
+  feedback_.notify(fmt::format("model    {}, {}: {} in {}", config.model.base_model.string(), origin,
+                               format_count(setup_.model.parameters.model_parameter_count(), "parameter"),
+                               type_name(config.model.weight_type())));
   if (const std::optional<LoraSpec>& lora = setup_.model.spec.lora) {
     feedback_.notify(fmt::format("adapter  LoRA of rank {} on {}: {} in fp32{}", lora->rank,
                                  format_count(std::ssize(sharding.layout->parameters()) / 2, "module"),
@@ -70,7 +69,7 @@ void Reporter::describe_run(const Device& device, const Sharding& sharding, cons
                               : ""));
   }
   if (const Schedule& schedule = setup_.plan.schedule();
-      schedule.rate(schedule.total_steps) < schedule.peak_rate &&
+      schedule.learning_rate(schedule.total_steps) < schedule.peak_learning_rate &&
       schedule.warmup_steps >= schedule.total_steps) {
     feedback_.notify(note("the run ends during its warm-up, before it reaches learning_rate"));
   }

@@ -40,7 +40,7 @@ Settings lora_settings(const RunSetup& setup) {
   if (!lora) return {};
   Settings settings{{"lora_model_dir", setup.source.adapter_digest},
                     {"lora_dropout", text(lora->dropout)},
-                    {"loraplus_lr_ratio", text(lora->b_rate_factor)}};
+                    {"loraplus_lr_ratio", text(lora->b_learning_rate_factor)}};
   settings.merge(adapter_settings(setup.model.spec, setup.source));
   return settings;
 }
@@ -82,7 +82,7 @@ Settings training_settings(const RunSetup& setup) {
       {"optimizer_state", text(type_name(config.state_type()))},
       {"gradient_dtype", text(type_name(config.sharding.gradient_dtype))},
       {"pad_token_id", text(setup.model.spec.padding_token)},
-      {"learning_rate", text(schedule.peak_rate)},
+      {"learning_rate", text(schedule.peak_learning_rate)},
       {"lr_scheduler",
        text(schedule.deepspeed ? deepspeed_schedule_name(schedule.kind) : lr_scheduler_name(schedule.kind))},
       {"warmup_steps", text(schedule.warmup_steps)},

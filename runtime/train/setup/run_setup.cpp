@@ -20,7 +20,7 @@ void keep_frozen(const proto::Manifest& saved, ModelLayout& layout, Feedback& fe
   }
   if (names.empty()) return;
   for (int index = 0; index < std::ssize(layout.parameters()); ++index) {
-    if (names.contains(layout.parameters()[index].info.name)) layout.freeze(index);
+    if (names.contains(layout.parameters()[index].info.name)) layout.mask(index);
   }
   feedback.notify(note("keeping {} frozen, as in the checkpoint: {}{}",
                        format_count(std::ssize(names), "tensor"), *names.begin(),

@@ -25,7 +25,7 @@ class StepPlan {
   int64_t most_micro_batches() const { return ceil_div(positions(1).size(), micro_batch_size_); }
   int64_t rows_in_first_epoch() const { return epochs_.front().rows; }
   int64_t epochs_begun_at_end() const;
-  double learning_rate(int64_t step) const { return schedule_.rate(step); }
+  double learning_rate(int64_t step) const { return schedule_.learning_rate(step); }
 
   // A step trains these positions of its epoch's order. An epoch's last step may be short.
   int64_t epoch_index(int64_t step) const { return epoch_of(step).index; }
