@@ -13,7 +13,7 @@ Traffic traffic_of(const RunShape& shape) {
 // first.
 Estimate estimate_step(const RunShape& shape, const Rates& rates) {
   const Config& config = shape.config;
-  const SampleFlops sample = FlopCounter(shape.model->spec, shape.model->parameters)
+  const SampleFlops sample = FlopCounter(shape.model->parameters)
                                  .of_sample(config.data.sequence_len, config.data.sequence_len);
   const auto rounds = static_cast<double>(shape.rounds());
   const auto samples =

@@ -32,7 +32,7 @@ MemoryPlan plan_memory(const DecoderSpec& spec, const DecoderParameters& paramet
                        const ReplicaOptions& options, int rank, int ranks) {
   Arena counting;
   const Engine::Buffers engine(counting, {&parameters.layout, options.engine, rank, ranks});
-  const Activations decoder(counting, spec, options.decoder);
+  const Activations decoder(counting, spec, parameters, options.decoder);
   return counting.taken();
 }
 
@@ -44,7 +44,7 @@ Session::Session(const Hardware& hardware, const BaseModel& model, const Replica
       engine_(hardware.device(), hardware.communicator(), model.parameters.layout, options.engine, arena_,
               trace),
       decoder_(std::in_place, engine_.streams(), model.spec, model.parameters,
-               Activations(arena_, model.spec, options.decoder)) {}
+               Activations(arena_, model.spec, model.parameters, options.decoder)) {}
 
 Session::Session(const Hardware& hardware, const ModelLayout& layout, const EngineOptions& options)
     : hardware_(hardware),
@@ -73,7 +73,7 @@ void Session::open(const WeightSource& source) {
     } else if (source.model) {
       load_weights(engine_, *source.model);
     } else {
-      draw_weights(engine_, model_->spec, model_->parameters, engine_.sharding().options.seed);
+      draw_weights(engine_, engine_.sharding().options.seed);
     }
     if (source.base) load_base(engine_, *source.base);
     engine_.finish();

@@ -26,8 +26,8 @@ class Trainer {
         claim_(claim),
         publisher_(publisher),
         reporter_(feedback_, setup),
-        flops_(setup.model.spec, setup.model.parameters),
-        log_(plan_, setup.model.parameters.model_layout().parameter_count(), job_.ranks()) {}
+        flops_(setup.model.parameters),
+        log_(plan_, setup.model.parameters.model_parameter_count(), job_.ranks()) {}
 
   // The store outlives the session, whose memory a save may still be reading.
   ~Trainer() { store_.abandon_save(); }

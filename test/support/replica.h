@@ -10,7 +10,7 @@ struct Replica {
           Device& device, Communicator& communicator)
       : arena(device, plan_memory(spec, parameters, options, communicator.rank(), communicator.ranks())),
         engine(device, communicator, parameters.layout, options.engine, arena),
-        decoder(engine.streams(), spec, parameters, Activations(arena, spec, options.decoder)) {}
+        decoder(engine.streams(), spec, parameters, Activations(arena, spec, parameters, options.decoder)) {}
 
   Arena arena;
   Engine engine;

@@ -57,7 +57,7 @@ Settings lora_settings(const RunSetup& setup) {
   if (!lora) return {};
   Settings settings{{"lora_model_dir", setup.source.adapter_digest},
                     {"lora_dropout", fmt::to_string(lora->dropout)},
-                    {"loraplus_lr_ratio", fmt::to_string(lora->b_rate_factor)}};
+                    {"loraplus_lr_ratio", fmt::to_string(lora->b_learning_rate_factor)}};
   settings.merge(adapter_settings(setup.model.spec, setup.source));
   return settings;
 }
