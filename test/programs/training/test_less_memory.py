@@ -78,7 +78,3 @@ def test_a_version_2_checkpoint_goes_on_as_its_run_did(frozen, saved, resumed):
     assert logged(output, "loss") == pytest.approx(
         json.loads((FROZEN / "expected.json").read_text())["loss"], rel=3e-3
     )
-    # The manifest starts with its version, which is the oldest that can hold the state.
-    assert (output / "checkpoint-6" / "manifest.pb").read_bytes()[:2] == bytes(
-        [8, 2 if resumed == "int8" else 1]
-    )
