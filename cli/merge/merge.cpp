@@ -3,7 +3,7 @@
 #include "checkpoint/model_files.h"
 #include "checkpoint/output_folder.h"
 #include "cli/merge/merged_weights.h"
-#include "comm/job_control.h"
+#include "comm/communicator.h"
 #include "core/file_names.h"
 #include "core/file_operations.h"
 #include "core/hash.h"

@@ -7,6 +7,7 @@
 #include "runtime/session/planning/fitting.h"
 #include "runtime/train/publishing/hub_budget.h"
 #include "runtime/train/publishing/publisher.h"
+#include "runtime/train/setup/step_plan.h"
 
 namespace zrun {
 namespace {

@@ -30,14 +30,13 @@ Config config_for(const Path& base_model, const ModelOptions& options) {
   return config;
 }
 
-ReplicaOptions replica_options_for(const ModelOptions& options, const Config& config, const BaseModel& model,
+ReplicaOptions replica_options_for(const ModelOptions& options, const Config& config,
                                    std::optional<int> gpu) {
   constexpr int64_t micro_batches_in_pass = 256;  // A call with more makes several passes.
   EngineOptions engine = engine_options_for(options.optimizer, gpu);
   engine.micro_batches = micro_batches_in_pass;
   engine.weight_type = config.trained_type();
-  engine.base = model.parameters.base ? &*model.parameters.base : nullptr;
-  engine.base_type = config.model.weight_type();
+  engine.frozen_type = config.model.weight_type();
   const int64_t samples =
       std::max(options.micro_batch_size, ceil_div(options.sampling_batch_size, options.sequence_len));
   return {engine,
@@ -83,7 +82,7 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
     model->stop_tokens = stop_token_ids({origin.folder(), &state->model->companion_files});
   });
   TunedModel& tuned = *state->model;
-  const auto replica_options = [&] { return replica_options_for(options, config, tuned, state->gpu); };
+  const auto replica_options = [&] { return replica_options_for(options, config, state->gpu); };
   require_same_model(
       tuned.parameters.layout, replica_options().engine,
       fmt::format("{} {} {} {} {} {} {}", options.sequence_len, options.micro_batch_size,

@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "comm/single_rank.h"
 #include "core/json.h"
 #include "model/hf_config.h"
 #include "model/initial_weights.h"

@@ -1,5 +1,7 @@
 #include "runtime/train/reporting/reporter.h"
 
+#include <fmt/ranges.h>
+
 #include <cmath>
 
 #include "core/text.h"
