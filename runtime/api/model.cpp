@@ -105,8 +105,8 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
                "LoRA, more ranks or a higher stage",
                [&] { return std::make_unique<Session>(*state->hardware, tuned, sizes); });
   on_every_rank(ranks, [&] { identify_run(tuned, source, *state->checkpoints); });
+  state->session->open(source);
   model->optimizer = std::make_unique<Optimizer>(std::move(state));
-  model->shared().enter().open(source);
   return model;
 }
 

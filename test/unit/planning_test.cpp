@@ -212,7 +212,7 @@ TEST_CASE("a host that is too small for the offloaded state is named", "[plannin
   const RunShape shape{&model, {.sharding = {.offload_optimizer = true}}, 1, DeviceKind::cuda};
   const Capacity capacity{MemoryLimit{80 * gibi, 0, "on the GPU"}, MemoryLimit{8 * gibi, 0, "on the host"}};
   CHECK_THAT(refusal_of([&] { require_fit(shape, capacity, {}); }),
-             ContainsSubstring("25.1 GiB of host memory, and 8.0 GiB on the host") &&
+             ContainsSubstring("25.1 GiB of host memory, and the limit is 8.0 GiB (on the host)") &&
                  ContainsSubstring("--offload_optimizer=false"));
 }
 

@@ -133,6 +133,6 @@ def test_a_token_cache_that_is_truncated_under_a_run_is_named(job):
         os.truncate(cache, 0)
         assert process.wait(60) == 1
     assert (
-        "has been truncated or can no longer be read; start the run again" in (job.folder / "log").read_text()
+        "has been truncated or can no longer be read; restart the run" in (job.folder / "log").read_text()
     )
     job.train(overwrite_output_dir=True)

@@ -122,7 +122,7 @@ def test_a_signal_saves_at_the_next_step_and_ends_the_job(job, ranks, number, to
     assert process.returncode == 128 + number, errors
     output = job.folder / "out"
     [step] = checkpoints_in(output)
-    assert f"saves step {step}" in errors
+    assert f"saving step {step}" in errors
     assert not (output / "config.json").exists()
 
     settings = {"max_steps": step + 2, "lr_scheduler": "constant", "save_steps": 10**6}

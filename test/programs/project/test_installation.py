@@ -115,7 +115,7 @@ def test_the_headers_include_only_each_other_and_the_standard_library(prefix):
 @pytest.mark.parametrize("program", COMMANDS)
 def test_every_command_has_a_version_and_help_with_examples(prefix, program):
     overview = output_of(prefix / "bin" / program, "--help")
-    listed = re.findall(r"^  (\w+) ", overview.partition("Commands:")[2].partition("Examples:")[0], re.M)
+    listed = re.findall(r"^  (\w+) ", overview.partition("Commands:")[2].split("\n\n")[0], re.M)
     assert listed == COMMANDS[program]
     for words in [[], *([command] for command in listed)]:
         assert output_of(prefix / "bin" / program, *words, "--version") == f"{program} {VERSION}\n"
