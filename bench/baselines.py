@@ -20,6 +20,7 @@ ZRUN_FLAGS = {
     "zrun 2, native": ["--reduction=native"],
     "zrun 2, bf16": ["--bf16=true"],
     "zrun 2, one rank": [],
+    "zrun 2, QLoRA": ["--adapter=qlora"],
 }
 SGEMM_SHARE = 0.25  # The FLOPs of an sgemm step, as a share of those of a training step.
 
@@ -55,7 +56,7 @@ def command_of(trainer: str, work: Workload) -> list[str]:
 
 
 def measure(trainers: Sequence[str], work: Workload, folder: Path) -> dict[str, Run]:
-    """Interleaves the trainers, and exits unless all of them compute the same losses as the first."""
+    """Interleaves the trainers, and exits unless all of them compute the same losses as the first on the same base."""
     print(f"interleaving: {'; '.join(trainers)}", file=sys.stderr)
     commands = [command_of(trainer, work) for trainer in trainers]
     runs = {}
@@ -73,7 +74,8 @@ def measure(trainers: Sequence[str], work: Workload, folder: Path) -> dict[str, 
             run.start_seconds = program.step_ends[0] - first_step_seconds
         else:
             run.losses = json.loads((folder / f"{trainer}.json").read_text())
-    require_same_losses(runs)
+    for is_quantized in {"QLoRA" in trainer for trainer in runs}:
+        require_same_losses({name: run for name, run in runs.items() if ("QLoRA" in name) == is_quantized})
     return runs
 
 

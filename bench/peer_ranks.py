@@ -15,7 +15,7 @@ import deepspeed
 import torch
 from peft import PeftModel
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from workloads import LEARNING_RATE, RANKS
 
 # Trains on a rank's micro-batches, updates, and returns their mean loss.
@@ -110,13 +110,16 @@ def train(folder: Path, peer: str, rank: int) -> list[float]:
     config = json.loads((folder / "train.cfg").read_text())
     micro_batch_size = config["micro_batch_size"]
     micro_batches = config["global_batch_size"] // micro_batch_size // RANKS
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    quantization = {"quantization_config": nf4, "device_map": "cpu"} if "QLoRA" in peer else {}
     model = AutoModelForCausalLM.from_pretrained(
-        folder / "model", dtype=torch.float32, attn_implementation="sdpa"
+        folder / "model", dtype=torch.float32, attn_implementation="sdpa", **quantization
     )
     if "adapter" in config:
         model = PeftModel.from_pretrained(model, folder / "adapter", is_trainable=True)
     step = {
         "DDP": lambda: under_ddp(model.train(), micro_batches),
+        "DDP, QLoRA": lambda: under_ddp(model.train(), micro_batches),
         "DDP, compiled": lambda: under_compiled_ddp(model.train(), micro_batches),
         "DeepSpeed 2": lambda: under_deepspeed(model.train(), 2, micro_batches, micro_batch_size),
         "DeepSpeed 3": lambda: under_deepspeed(model.train(), 3, micro_batches, micro_batch_size),

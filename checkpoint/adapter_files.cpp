@@ -11,7 +11,6 @@ namespace zrun {
 namespace {
 
 constexpr std::string_view lora_marker = ".lora_";
-constexpr std::string_view token_rows_suffix = ".token_adapter.trainable_tokens_delta";
 
 Path find_adapter_config(FileSystem& files, const Path& folder) {
   if (files.exists(folder / adapter_config_name)) return folder / adapter_config_name;
@@ -227,14 +226,15 @@ void AdapterFiles::require_trainable() const {
   };
   refuse_if(peft.uses_dora, "has use_dora");
   refuse_if(peft.has_lora_bias, "has lora_bias");
-  refuse_if(peft.trains_tokens, "has trainable_token_indices");
+  refuse_if(peft.ties_saved_head, "has ensure_weight_tying");
   for (const auto& [module, lora] : loras) {
-    refuse_if(lora.is_embedding || module == "lm_head", fmt::format("adapts {}", in_quotes(module)));
     refuse_if(lora.rank != config.rank, "has a rank_pattern");
     refuse_if(lora.scale != config.scale(), "has an alpha_pattern");
   }
-  for (const auto* whole : {&copies, &replacements}) {
-    for (const auto& entry : *whole) refuse_if(true, fmt::format("also replaces {}", in_quotes(entry.first)));
+  // After a resize, PEFT also saves the original embedding and head, which their copies hide.
+  const bool hides_both = copies.contains(embedding_weight) && copies.contains(head_weight);
+  for (const auto& [tensor, name] : replacements) {
+    refuse_if(!hides_both || !copies.contains(tensor), fmt::format("also replaces {}", in_quotes(tensor)));
   }
 }
 

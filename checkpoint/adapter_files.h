@@ -45,7 +45,7 @@ class AdapterFiles {
   // Throws an InputError unless zrun can apply all that PEFT would.
   AdapterFiles(FileSystem& files, Path adapter_folder);
 
-  // Throws an InputError unless it is a LoRA on linear layers, with one rank and one alpha, and nothing more.
+  // Throws an InputError unless a config of zrun's could have made this adapter.
   void require_trainable() const;
 
   // Throws an InputError if PEFT would need a tensor for this model that the adapter lacks. It notes what

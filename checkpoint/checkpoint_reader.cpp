@@ -45,6 +45,9 @@ CheckpointReader::CheckpointReader(FileSystem& files, Path folder)
   }
   manifest_ = read_manifest(files, folder_);
   for (const proto::FileRecord& file : manifest_.files()) index_file(file);
+  for (const proto::TensorRecord& tensor : manifest_.tensors()) {
+    if (tensor.frozen()) frozen_.insert(tensor.name());
+  }
 }
 
 void CheckpointReader::reject(const Path& path, std::string_view problem) const {
@@ -124,6 +127,10 @@ void CheckpointReader::read(const std::string& tensor, StateField field, int64_t
     field = proto::TensorPart::WEIGHTS;
   }
   const std::map<int64_t, Located>& parts = parts_[{tensor, field}];
+  if (parts.empty() && field != proto::TensorPart::WEIGHTS && frozen_.contains(tensor)) {
+    std::ranges::fill(values, 0);
+    return;
+  }
   while (!values.empty()) {
     const auto part = std::make_reverse_iterator(parts.upper_bound(first_element));
     if (part == parts.rend() || elements_of(*part->second.extent).end <= first_element) {

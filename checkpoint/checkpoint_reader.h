@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 
 #include "checkpoint/saved_state.h"
 
@@ -38,6 +39,7 @@ class CheckpointReader final : public SavedState {
   proto::Manifest manifest_;
   // By tensor and field, then by first element.
   std::map<std::pair<std::string, StateField>, std::map<int64_t, Located>> parts_;
+  std::set<std::string> frozen_;
   const proto::Extent* loaded_extent_ = nullptr;
   std::vector<std::byte> loaded_bytes_;
 };

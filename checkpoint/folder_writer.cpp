@@ -37,7 +37,7 @@ proto::Extent& FolderWriter::write_extent(const Target& target, int64_t offset,
 
 void FolderWriter::write_slice(const Target& target, int64_t offset, const RankState& state, size_t slice,
                                StateField field, DType type) {
-  const auto& [tensor, elements] = state.slices[slice];
+  const auto& [tensor, elements, is_frozen] = state.slices[slice];
   for_each_chunk({0, elements.size()}, extent_elements, [&](Range chunk) {
     buffer_.resize(stored_bytes(type, chunk.size()));
     state.copy(slice, field, chunk, buffer_);
@@ -91,7 +91,11 @@ void FolderWriter::write_weights(const ModelFiles& model, const RankState& state
 void FolderWriter::write_shard(const ModelFiles& model, const RankState& state) {
   const std::vector<StateField> fields = state.shard_fields();
   std::vector<TensorInfo> entries;
-  for (const auto& [tensor, elements] : state.slices) {
+  std::vector<size_t> slices;
+  for (size_t slice = 0; slice < state.slices.size(); ++slice) {
+    const auto& [tensor, elements, is_frozen] = state.slices[slice];
+    if (is_frozen) continue;
+    slices.push_back(slice);
     for (const StateField field : fields) {
       entries.push_back(
           {fmt::format("{}.{}", field_name(field), model.tensors[tensor].name), {elements.size()}});
@@ -107,8 +111,8 @@ void FolderWriter::write_shard(const ModelFiles& model, const RankState& state) 
   if (whole_hashes_ == WholeHashes::yes) target.whole = &whole;
   write_extent(target, 0, bytes_of(layout.header));
   for (size_t entry = 0; entry < entries.size(); ++entry) {
-    write_slice(target, layout.offsets[entry], state, entry / fields.size(), fields[entry % fields.size()],
-                state.state_type);
+    write_slice(target, layout.offsets[entry], state, slices[entry / fields.size()],
+                fields[entry % fields.size()], state.state_type);
   }
   if (target.whole != nullptr) target.record->set_sha256(whole.finish());
 }
@@ -117,6 +121,7 @@ StateCopy::StateCopy(const RankState& shape) {
   std::vector<StateField> fields = shape.shard_fields();
   fields.push_back(proto::TensorPart::WEIGHTS);
   for (size_t slice = 0; slice < shape.slices.size(); ++slice) {
+    if (shape.slices[slice].is_frozen) continue;  // It never changes, so the save can read it in place.
     for (const StateField field : fields) {
       parts_[{slice, field}].resize(stored_bytes(shape.type_of(field), shape.slices[slice].elements.size()));
     }
@@ -128,9 +133,9 @@ RankState StateCopy::take(const RankState& live) {
     live.copy(place.first, place.second, {0, live.slices[place.first].elements.size()}, bytes);
   }
   RankState copied = live;
-  copied.copy = [this, types = RankState{.state_type = live.state_type, .weight_type = live.weight_type}](
-                    size_t slice, StateField field, Range part, std::span<std::byte> bytes) {
-    const int64_t offset = stored_bytes(types.type_of(field), part.begin);
+  copied.copy = [this, live](size_t slice, StateField field, Range part, std::span<std::byte> bytes) {
+    if (live.slices[slice].is_frozen) return live.copy(slice, field, part, bytes);
+    const int64_t offset = stored_bytes(live.type_of(field), part.begin);
     std::copy_n(parts_.at({slice, field}).data() + offset, bytes.size(), bytes.data());
   };
   return copied;

@@ -12,6 +12,7 @@ namespace zrun {
 struct TensorSlice {
   int tensor = 0;
   Range elements;
+  bool is_frozen = false;  // It has only weights.
 };
 
 // The part of the training state that one rank saves, in host or device memory.

@@ -51,7 +51,7 @@ SmallFiles read_companions(const Path& folder, DType type) {
 
 bool is_adapter(std::span<const TensorInfo> tensors) {
   return !tensors.empty() && tensors.front().name.starts_with(adapter_tensor_prefix) &&
-         tensors.front().name.ends_with(lora_a_suffix);
+         std::ranges::any_of(tensors, is_lora_a, &TensorInfo::name);
 }
 
 bool is_model_file(std::string_view name) {

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "checkpoint/bitsandbytes.h"
 #include "core/file_operations.h"
 #include "core/text.h"
 
@@ -55,9 +56,11 @@ WeightFiles open_stored_weights(FileSystem& files, const Path& folder) {
     throw InputError("{} has none of {}; add the weights, or set reinit_weights: true to train from scratch",
                      folder.string(), fmt::join(weights_entry_names, ", "));
   }
-  return {
+  WeightFiles weights(
       files, folder,
-      is_weights_index(*entry) ? read_weights_index(files, folder / *entry) : std::set{std::string(*entry)}};
+      is_weights_index(*entry) ? read_weights_index(files, folder / *entry) : std::set{std::string(*entry)});
+  unpack_bitsandbytes(weights);
+  return weights;
 }
 
 void standardize_names(WeightFiles& weights, bool config_ties_head) {

@@ -1,12 +1,11 @@
 #include "checkpoint/peft_config.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
-
 #include <charconv>
 #include <cmath>
 
 #include "checkpoint/model_files.h"
+#include "checkpoint/name_pattern.h"
+#include "core/lora_names.h"
 #include "core/text.h"
 #include "core/text_file.h"
 
@@ -27,42 +26,15 @@ constexpr auto known_lora_keys = std::to_array<std::string_view>({
 constexpr int64_t peft_default_rank = 8;
 constexpr double peft_default_alpha = 8;
 
-// A regular expression that matches from the start of a module's name, as with Python's re.match.
-class NamePattern {
- public:
-  NamePattern(const std::string& pattern, const JsonFields& fields, std::string_view key,
-              uint32_t options = 0)
-      : origin_(fmt::format("{}: {}", fields.origin(), key)) {
-    int error = 0;
-    PCRE2_SIZE offset = 0;
-    code_.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(),
-                              PCRE2_ANCHORED | options, &error, &offset, nullptr),
-                pcre2_code_free);
-    if (!code_) fields.reject(key, "made of valid regular expressions");
-  }
-
-  // On a match, returns the first capture group, or an empty string if the pattern has none.
-  std::optional<std::string> match(const std::string& name) const {
-    const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> data(
-        pcre2_match_data_create_from_pattern(code_.get(), nullptr), pcre2_match_data_free);
-    const int groups = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(name.data()), name.size(), 0, 0,
-                                   data.get(), nullptr);
-    if (groups == PCRE2_ERROR_NOMATCH) return std::nullopt;
-    if (groups < 0) throw InputError("{} takes too long to match {}; simplify it", origin_, in_quotes(name));
-    const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(data.get());
-    return groups > 1 && bounds[2] < bounds[3] ? name.substr(bounds[2], bounds[3] - bounds[2]) : "";
-  }
-
- private:
-  std::string origin_;
-  std::shared_ptr<pcre2_code> code_;
-};
+std::string origin_of(const JsonFields& fields, std::string_view key) {
+  return fmt::format("{}: {}", fields.origin(), key);
+}
 
 // As in PEFT, a string is a regular expression for the whole module name, and a list holds names or suffixes.
 struct ModuleNames {
   ModuleNames(const JsonFields& fields, std::string_view key) {
     if (fields.optional(key).is_string()) {
-      pattern.emplace(fields.text(key), fields, key, PCRE2_ENDANCHORED);
+      pattern.emplace(fields.text(key), origin_of(fields, key), NamePattern::Extent::whole);
     } else {
       for (const std::string& name : fields.texts(key)) names.insert(name);
     }
@@ -89,7 +61,7 @@ PatternValues read_pattern_values(const JsonFields& fields, const OrderedJson& i
   if (!fields.has(key)) return values;
   const JsonFields patterns = fields.object(key);
   for (const auto& entry : in_order.at(key).items()) {
-    values.emplace_back(NamePattern(fmt::format(R"((.*\.)?({})$)", entry.key()), fields, key),
+    values.emplace_back(NamePattern(fmt::format(R"((.*\.)?({})$)", entry.key()), origin_of(fields, key)),
                         is_rank ? static_cast<double>(patterns.integer(entry.key(), 1, mebi))
                                 : patterns.positive(entry.key()));
   }
@@ -135,18 +107,21 @@ double AdapterConfig::scale() const {
 std::string AdapterConfig::json(const std::string& base_model,
                                 const std::vector<std::string>& target_modules) const {
   const bool is_whole = alpha == std::floor(alpha) && alpha < gibi;
-  const Json fields{{"peft_type", "LORA"},
-                    {"task_type", "CAUSAL_LM"},
-                    {"base_model_name_or_path", base_model},
-                    {"r", rank},
-                    {"lora_alpha", is_whole ? Json(static_cast<int64_t>(alpha)) : Json(alpha)},
-                    {"lora_dropout", dropout},
-                    {"use_rslora", rank_stabilized},
-                    {"target_modules", target_modules},
-                    {"bias", "none"},
-                    {"fan_in_fan_out", false},
-                    {"inference_mode", true},
-                    {"modules_to_save", nullptr}};
+  Json fields{{"peft_type", "LORA"},
+              {"task_type", "CAUSAL_LM"},
+              {"base_model_name_or_path", base_model},
+              {"r", rank},
+              {"lora_alpha", is_whole ? Json(static_cast<int64_t>(alpha)) : Json(alpha)},
+              {"lora_dropout", dropout},
+              {"use_rslora", rank_stabilized},
+              {"target_modules", target_modules},
+              {"bias", "none"},
+              {"fan_in_fan_out", false},
+              {"inference_mode", true},
+              {"modules_to_save", modules_to_save.empty() ? Json() : Json(modules_to_save)}};
+  if (!token_rows.empty()) {
+    fields["trainable_token_indices"] = token_rows.contains("") ? Json(token_rows.at("")) : Json(token_rows);
+  }
   return fields.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
@@ -159,12 +134,14 @@ struct PeftConfig::Rules {
         ranks(read_pattern_values(fields, in_order, "rank_pattern", true)),
         alphas(read_pattern_values(fields, in_order, "alpha_pattern", false)) {
     for (const std::string& name : saved) {
-      never_adapted.emplace_back(fmt::format(R"((^|.*\.){}($|\..*))", name), fields, "modules_to_save");
+      never_adapted.emplace_back(fmt::format(R"((^|.*\.){}($|\..*))", name),
+                                 origin_of(fields, "modules_to_save"));
     }
     std::vector<std::string> lists = fields.texts("layers_pattern");
     if (lists.empty() || (lists.size() == 1 && lists.front().empty())) lists = {"[^.]*"};
     for (const std::string& list : lists) {
-      layer_finders.emplace_back(fmt::format(R"(.*\.{}\.(\d+)\.)", list), fields, "layers_pattern");
+      layer_finders.emplace_back(fmt::format(R"(.*\.{}\.(\d+)\.)", list),
+                                 origin_of(fields, "layers_pattern"));
     }
     read_tokens(fields);
     refuse_unclear_layers(fields);
@@ -237,6 +214,8 @@ PeftConfig::PeftConfig(const Path& path) : text(read_text_file(path, max_model_c
   ties_saved_head = fields.flag_or("ensure_weight_tying", false) &&
                     std::ranges::count(rules_->saved, "embed_tokens") > 0 && !saves_whole("lm_head");
   trains_tokens = !rules_->tokens.empty();
+  defaults.modules_to_save = rules_->saved;
+  defaults.token_rows = rules_->tokens;
 }
 
 bool PeftConfig::targets(const std::string& module) const {
@@ -249,15 +228,9 @@ bool PeftConfig::targets(const std::string& module) const {
          (rules_->targets.contain(module) && rules_->is_in_layers(module));
 }
 
-// PEFT matches any suffix here, so "norm" also saves every "input_layernorm".
 bool PeftConfig::saves_whole(std::string_view module) const {
-  const auto ends_it = [&](const std::string& name) { return module.ends_with(name); };
-  while (std::ranges::none_of(rules_->saved, ends_it)) {
-    const size_t dot = module.rfind('.');
-    if (dot == std::string_view::npos) return false;
-    module = module.substr(0, dot);
-  }
-  return true;
+  return std::ranges::any_of(rules_->saved,
+                             [&](const std::string& entry) { return is_saved_by(module, entry); });
 }
 
 AdapterConfig PeftConfig::settings_of(const std::string& module) const {

@@ -12,6 +12,9 @@ struct AdapterConfig {
   double alpha = 0;
   double dropout = 0;
   bool rank_stabilized = false;
+  std::vector<std::string> modules_to_save;
+  // trainable_token_indices, by the end of a module's name. A plain list has the empty name.
+  std::map<std::string, std::vector<int64_t>> token_rows;
 
   double scale() const;
   // The text of an adapter_config.json.

@@ -35,11 +35,11 @@ void SavedState::require(std::span<const TensorInfo> tensors) const {
   require_optimizer_state();
   const std::string difference = difference_from(tensors);
   if (difference.empty()) return;
-  const bool has_adapter =
-      manifest().tensors_size() > 0 && manifest().tensors(0).name().ends_with(lora_a_suffix);
+  const bool has_adapter = std::ranges::any_of(manifest().tensors(), is_lora_a, &proto::TensorRecord::name);
   if (has_adapter || is_adapter(tensors)) {
     throw InputError(
-        "{} does not fit this run: {}; set base_model, adapter, lora_r and the LoRA targets as they were",
+        "{} does not fit this run: {}; set base_model, adapter, lora_r and the adapter's modules as they "
+        "were",
         folder().string(), difference);
   }
   throw InputError(

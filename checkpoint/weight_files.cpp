@@ -61,6 +61,13 @@ void WeightFiles::rename(const std::string& name, const std::string& new_name) {
   add(new_name, std::move(entries_.extract(name).mapped()));
 }
 
+void WeightFiles::present_quantized(const std::string& name, StoredTensor unpacked,
+                                    QuantizedTensor quantized) {
+  Entry& entry = entries_.at(name);
+  entry.stored = std::move(unpacked);
+  entry.quantized = std::make_shared<const QuantizedTensor>(std::move(quantized));
+}
+
 void WeightFiles::require(std::span<const TensorInfo> tensors) const {
   for (const TensorInfo& tensor : tensors) {
     const auto entry = entries_.find(tensor.name);
@@ -109,6 +116,12 @@ void WeightFiles::read(const std::string& name, int64_t first_element, std::span
 void WeightFiles::read_bytes(const std::string& name, int64_t first_byte, std::span<std::byte> bytes) const {
   const Entry& entry = entries_.at(name);
   expect(first_byte + std::ssize(bytes) <= entry.stored.bytes.size(), "elements inside their tensor");
+  if (entry.quantized) {
+    const DType type = entry.stored.type.value_or(DType::f32);
+    std::vector<float> values(bytes.size() / element_bytes(type));
+    entry.quantized->read(first_byte / element_bytes(type), values);
+    return encode_floats(type, values, bytes);
+  }
   if (!entry.strided) return entry.file->read_at(entry.stored.bytes.begin + first_byte, bytes);
   read_strided(*entry.file, *entry.strided, first_byte / entry.strided->element_bytes, bytes);
 }

@@ -5,6 +5,7 @@
 #include <set>
 #include <span>
 
+#include "checkpoint/quantized_tensor.h"
 #include "checkpoint/torch/strided_reader.h"
 #include "checkpoint/torch/zip_format.h"
 #include "core/safetensors.h"
@@ -29,6 +30,14 @@ class WeightFiles {
   // Throws an InputError if the new name is taken.
   void rename(const std::string& name, const std::string& new_name);
 
+  void erase(const std::string& name) { entries_.erase(name); }
+  // From now on the tensor looks like `unpacked`, and reading it dequantizes.
+  void present_quantized(const std::string& name, StoredTensor unpacked, QuantizedTensor quantized);
+  // Null unless the tensor is stored quantized.
+  const QuantizedTensor* quantized(const std::string& name) const {
+    return entries_.at(name).quantized.get();
+  }
+
   // The next four methods are thread-safe.
   void read(const std::string& name, int64_t first_element, std::span<float> values) const;
   // Whole elements in their stored type and in row-major order, from this byte of the tensor on.
@@ -48,6 +57,7 @@ class WeightFiles {
     StoredTensor stored;
     std::optional<StridedLayout> strided;  // Set if the tensor is not contiguous.
     std::optional<ZipEntry> storage;       // Set on the one tensor that checks a shared storage's CRC.
+    std::shared_ptr<const QuantizedTensor> quantized;
   };
 
   void add(const std::string& name, Entry entry);

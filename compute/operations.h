@@ -53,6 +53,24 @@ struct Convert {
   Tensor out;
 };
 
+// Both are contiguous, and `in` has a type of core/quantized_weights.h.
+struct Dequantize {
+  Tensor in;
+  Tensor out;
+};
+
+// Adds uniform noise from (-bound, bound) to each element.
+struct AddNoise {
+  Tensor out;
+  float bound = 0;
+  uint64_t random_key = 0;
+
+  constexpr uint64_t key_of(int64_t row) const { return FoldNoise{random_key}.key_of(row); }
+  constexpr float at(uint64_t row_key, int64_t column) const {
+    return (static_cast<float>((2 * FoldNoise{}.at(row_key, column)) + 1) - 0x1p16F) * 0x1p-16F * bound;
+  }
+};
+
 // out = in * factor + addend, where an element of `in` that the mask drops counts as zero. The product is
 // rounded to fp32 before the sum.
 struct Scale {
@@ -252,10 +270,11 @@ struct RandomNormal {
 
 namespace zrun {
 
-using Operation = std::variant<op::Zero, op::Copy, op::Convert, op::Matmul, op::AddBias, op::SumColumns,
-                               op::GatherRows, op::ScatterAddRows, op::RmsNorm, op::RmsNormBackward, op::Rope,
-                               op::Attention, op::AttentionBackward, op::SwiGlu, op::SwiGluBackward,
-                               op::CrossEntropy, op::Fold, op::SumRowSquares, op::Sum, op::AdamW,
-                               op::RandomNormal, op::Scale, op::CachedAttention, op::DrawTokens>;
+using Operation =
+    std::variant<op::Zero, op::Copy, op::Convert, op::Matmul, op::AddBias, op::SumColumns, op::GatherRows,
+                 op::ScatterAddRows, op::RmsNorm, op::RmsNormBackward, op::Rope, op::Attention,
+                 op::AttentionBackward, op::SwiGlu, op::SwiGluBackward, op::CrossEntropy, op::Fold,
+                 op::SumRowSquares, op::Sum, op::AdamW, op::RandomNormal, op::Scale, op::CachedAttention,
+                 op::DrawTokens, op::Dequantize, op::AddNoise>;
 
 }  // namespace zrun

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/int8_blocks.h"
+#include "core/quantized_weights.h"
 
 namespace zrun {
 namespace {
@@ -72,6 +73,8 @@ void decode_floats(DType type, std::span<const std::byte> bytes, std::span<float
          "as many floats as stored elements");
   if (type == DType::f32) {
     std::ranges::copy(bytes, std::as_writable_bytes(values).begin());
+  } else if (is_quantized_weight(type)) {
+    dequantize(type, bytes, values);
   } else if (type == DType::int8) {
     decode_blocks(bytes.data(), values);
   } else if (type == DType::bf16) {
@@ -85,6 +88,10 @@ void encode_floats(DType type, std::span<const float> values, std::span<std::byt
   expect(type != DType::i32 && std::ssize(bytes) == stored_bytes(type, std::ssize(values)),
          "room for exactly these floats");
   if (type == DType::int8) return encode_blocks(values, bytes.data());
+  if (is_quantized_weight(type)) {
+    const auto groups = static_cast<double>(ceil_div(std::ssize(values), weight_group_elements));
+    return quantize(type, values, static_cast<float>(sum_of_group_scales(values) / groups), bytes);
+  }
   if (type == DType::f32) {
     std::ranges::copy(std::as_bytes(values), bytes.begin());
     return;

@@ -22,7 +22,8 @@ using std::uint64_t;
 static_assert(std::endian::native == std::endian::little, "file formats are written straight from memory");
 
 // f16 occurs in files only. int8 stores AdamW's moments, in the blocks of core/int8_blocks.h.
-enum class DType { f32, bf16, f16, i32, int8 };
+// The types after it store frozen weights, in the blocks of core/quantized_weights.h.
+enum class DType { f32, bf16, f16, i32, int8, nf4, nf4_f32_scales, int8_weights };
 
 constexpr int64_t int8_block_elements = 256;
 constexpr int64_t int8_block_bytes = 260;
@@ -35,12 +36,19 @@ struct TypeTraits {
 };
 
 // In the order of DType.
-inline constexpr std::array type_table{TypeTraits{"fp32", 1, 4}, TypeTraits{"bf16", 1, 2},
-                                       TypeTraits{"fp16", 1, 2}, TypeTraits{"int32", 1, 4},
-                                       TypeTraits{"int8", int8_block_elements, int8_block_bytes}};
+inline constexpr std::array type_table{TypeTraits{"fp32", 1, 4},
+                                       TypeTraits{"bf16", 1, 2},
+                                       TypeTraits{"fp16", 1, 2},
+                                       TypeTraits{"int32", 1, 4},
+                                       TypeTraits{"int8", int8_block_elements, int8_block_bytes},
+                                       TypeTraits{"NF4", 4096, 2120},
+                                       TypeTraits{"NF4 without double quantization", 64, 36},
+                                       TypeTraits{"int8", 256, 260}};
 
 constexpr const TypeTraits& traits_of(DType type) { return type_table.at(static_cast<size_t>(type)); }
 constexpr std::string_view type_name(DType type) { return traits_of(type).name; }
+
+constexpr bool is_quantized_weight(DType type) { return type >= DType::nf4; }
 
 constexpr int64_t kibi = int64_t{1} << 10;
 constexpr int64_t mebi = int64_t{1} << 20;

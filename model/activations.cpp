@@ -59,26 +59,42 @@ std::vector<LayerBuffers> take_layers(const BufferTaker& take, std::span<const D
 }
 
 LoraScratch take_lora(const BufferTaker& take, const DecoderParameters& parameters, const LoraSpec& lora) {
-  int64_t features = 0;
-  for (const LinearLayer& linear : parameters.linear_layers) {
-    if (linear.adapter) features = std::max({features, linear.in_features, linear.out_features});
-  }
+  int64_t inputs = 0;
+  int64_t features = parameters.embedding.adapter ? parameters.head.in_features : 0;
+  parameters.for_each_linear([&](const LinearLayer& linear) {
+    if (!linear.adapter) return;
+    inputs = std::max(inputs, linear.in_features);
+    features = std::max({features, inputs, linear.out_features});
+  });
   return {
       .sums = take.of(DType::f32, lora.rank),
       .hidden = take.values(lora.rank),
       .d_hidden = take.values(lora.rank),
       .cast_matrix = take.options.type == DType::f32 ? Tensor{} : take.with_rows(lora.rank).values(features),
-      .dropped = lora.dropout > 0 ? take.values(features) : Tensor{}};
+      .dropped = lora.dropout > 0 ? take.values(inputs) : Tensor{}};
+}
+
+Tensor take_cast_weight(const BufferTaker& take, const DecoderSpec& spec,
+                        const DecoderParameters& parameters) {
+  int64_t elements = 0;
+  parameters.for_each_linear([&](const LinearLayer& linear) {
+    const ParameterStorage& storage = parameters.layout.parameter(linear.weight).traits.storage;
+    // What an adapter trains is always fp32.
+    const DType stored = spec.lora && !storage.frozen ? DType::f32 : storage.type.value_or(take.options.type);
+    if (stored != take.options.type) elements = std::max(elements, linear.in_features * linear.out_features);
+  });
+  return take.with_rows(1).values(elements);
 }
 
 HeadActivations take_head(const BufferTaker& take, const DecoderSpec& spec, const DecoderLayer& head_layer) {
   const BufferTaker take_chunk = take.with_rows(head_chunk_rows(spec, take.options.device, take.rows));
-  HeadActivations head{.buffers = take_layers(take, {&head_layer, 1}, 0).front(),
-                       .selected = take.values(spec.hidden_size),
-                       .normed = take.values(spec.hidden_size),
-                       .chunk_rows = take_chunk.rows,
-                       .logits = take_chunk.of(DType::f32, spec.vocabulary),
-                       .losses = take.of(DType::f32, 1)};
+  HeadActivations head{
+      .buffers = take_layers(take, {&head_layer, 1}, spec.lora ? spec.lora->rank : 0).front(),
+      .selected = take.values(spec.hidden_size),
+      .normed = take.values(spec.hidden_size),
+      .chunk_rows = take_chunk.rows,
+      .logits = take_chunk.of(DType::f32, spec.vocabulary),
+      .losses = take.of(DType::f32, 1)};
   head.d_logits = take.options.type == DType::f32 ? head.logits : take_chunk.values(spec.vocabulary);
   return head;
 }
@@ -113,6 +129,7 @@ Activations::Activations(Arena& arena, const DecoderSpec& spec, const DecoderPar
     : recompute(options.recompute) {
   const BufferTaker take{arena, options, options.samples * options.longest_sample};
   batch = take_batch(take);
+  if (parameters.embedding.trained_rows) batch.trained_rows = take.of(DType::i32, 1);
   for (const RopeTable& table : parameters.rope_tables) {
     rope_tables.push_back(arena.take(MemoryUse::buffers, DType::f32, options.longest_sample * table.channels)
                               .shaped(options.longest_sample, table.channels));
@@ -127,6 +144,7 @@ Activations::Activations(Arena& arena, const DecoderSpec& spec, const DecoderPar
   }
   layers = take_layers(take, parameters.layers, spec.lora ? spec.lora->rank : 0);
   if (spec.lora) lora = take_lora(take, parameters, *spec.lora);
+  cast_weight = take_cast_weight(take, spec, parameters);
   head = take_head(take, spec, parameters.head_layer);
   d_hidden = take.values(spec.hidden_size);
   d_branch = take.values(spec.hidden_size);

@@ -62,9 +62,11 @@ struct BatchBuffers {
   Tensor target_rows;
   Tensor targets;
   Tensor target_weights;
+  Tensor trained_rows;  // Each token's index among the embedding's TrainedRows, or -1.
   Tensor draws;
   Tensor cache_rows;
   std::optional<int64_t> first_cache_row;
+  int64_t longest_sample = 0;
 };
 
 struct HeadActivations {
@@ -93,6 +95,7 @@ struct Activations {
   std::vector<Tensor> offloaded;     // With offloading, the inputs of all layers but the last.
   std::vector<LayerBuffers> layers;  // With recomputation, their saved buffers share memory too.
   LoraScratch lora;
+  Tensor cast_weight;  // One linear layer's weight in the activations' type, if it is stored in another.
   HeadActivations head;
   Tensor d_hidden;  // The gradient of the residual stream.
   Tensor d_branch;  // A gradient between a norm and a body, or between the final norm and the head.

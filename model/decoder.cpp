@@ -24,13 +24,27 @@ std::vector<Value> download_from(Stream& stream, const Tensor& buffer, int64_t c
   return values;
 }
 
+std::vector<int32_t> trained_row_of_each_token(const EmbeddingLayer& embedding, const MicroBatch& batch) {
+  std::vector<int32_t> indices;
+  if (!embedding.trained_rows) return indices;
+  const std::map<int64_t, int32_t>& rows = embedding.trained_rows->index_of_row;
+  for (const int32_t token : batch.tokens) {
+    indices.push_back(token != embedding.padding_token && rows.contains(token) ? rows.at(token) : -1);
+  }
+  return indices;
+}
+
 }  // namespace
 
 std::vector<int> borrow_order(const DecoderParameters& parameters) {
   std::vector<int> order{parameters.embedding_unit};
   for (const DecoderLayer& layer : parameters.layers) order.push_back(layer.unit);
   order.push_back(parameters.head_layer.unit);
-  for (const DecoderLayer& layer : parameters.layers | std::views::reverse) order.push_back(layer.unit);
+  for (const DecoderLayer& layer :
+       parameters.layers | std::views::drop(parameters.first_backward_layer) | std::views::reverse) {
+    order.push_back(layer.unit);
+  }
+  if (parameters.embedding.adapter) order.push_back(parameters.embedding_unit);
   return order;
 }
 
@@ -59,7 +73,10 @@ BatchBuffers Decoder::upload(Stream& stream, const MicroBatch& batch) const {
           .sample_starts = upload_into(stream, batch.sample_starts, buffers.sample_starts),
           .target_rows = upload_into(stream, batch.target_rows, buffers.target_rows),
           .targets = upload_into(stream, batch.targets, buffers.targets),
-          .target_weights = upload_into(stream, batch.target_weights, buffers.target_weights)};
+          .target_weights = upload_into(stream, batch.target_weights, buffers.target_weights),
+          .trained_rows = upload_into(stream, trained_row_of_each_token(parameters_.embedding, batch),
+                                      buffers.trained_rows),
+          .longest_sample = std::ranges::max(batch.positions) + 1};
 }
 
 LayerContext Decoder::borrow(Round& round, int unit, const LayerBuffers& buffers, const BatchBuffers& batch,
@@ -74,8 +91,9 @@ void Decoder::copy_input(Lane lane, size_t layer, int64_t elements) const {
   Stream& stream = streams_.stream_of(lane);
   streams_.order_after_compute(stream);
   streams_.traced(
-      {lane, stores ? "store input of layer" : "fetch input of layer", static_cast<int64_t>(layer)},
-      [&] { stream.run(stores ? op::Copy{device, host} : op::Copy{host, device}); });
+      {lane, stores ? "store input of layer" : "fetch input of layer", static_cast<int64_t>(layer)}, [&] {
+        stream.run(stores ? op::Copy{device, host} : op::Copy{host, device});
+      });
   stream.record(*input_copied_);
 }
 
@@ -84,10 +102,7 @@ LayerContext Decoder::forward(Round& round, const BatchBuffers& batch,
   const std::vector<Tensor>& hidden = activations_.hidden;
   const LayerBuffers no_buffers;
   const LayerContext embedding = borrow(round, parameters_.embedding_unit, no_buffers, batch, dropout_key);
-  if (!idle(batch)) {
-    round.stream().run(
-        op::GatherRows{embedding.weight(parameters_.embedding), batch.tokens, per_token(hidden[0], batch)});
-  }
+  if (!idle(batch)) parameters_.embedding.forward(embedding, per_token(hidden[0], batch));
   for (size_t index = 0; index < parameters_.layers.size(); ++index) {
     const DecoderLayer& layer = parameters_.layers[index];
     const LayerContext context = borrow(round, layer.unit, activations_.layers[index], batch, dropout_key);
@@ -136,6 +151,7 @@ void Decoder::compute_loss(Round& round, const LayerContext& head, std::optional
     if (!loss_scale) return;
     parameters_.head.backward(chunk, normed.row_range(rows), d_logits, d_normed.row_range(rows), false);
     chunk.gradients.accumulate = true;
+    chunk.dropout_key = mix64(chunk.dropout_key.value_or(0));  // A mask counts rows from its chunk's start.
   });
   stream.run(op::Sum{buffers.losses.slice({0, targets}), round.loss_sum()});
   if (!loss_scale) return;
@@ -148,7 +164,7 @@ void Decoder::compute_loss(Round& round, const LayerContext& head, std::optional
 }
 
 void Decoder::backward_layers(Round& round, const BatchBuffers& batch, uint64_t dropout_key) const {
-  for (size_t index = parameters_.layers.size(); index-- > 0;) {
+  for (size_t index = parameters_.layers.size(); index-- > parameters_.first_backward_layer;) {
     const DecoderLayer& layer = parameters_.layers[index];
     LayerContext context = borrow(round, layer.unit, activations_.layers[index], batch, dropout_key);
     context.gradients = round.open_gradient(layer.unit);
@@ -156,7 +172,8 @@ void Decoder::backward_layers(Round& round, const BatchBuffers& batch, uint64_t 
       const Tensor input = per_token(activations_.hidden[index], batch);
       if (!activations_.offloaded.empty()) {
         round.stream().wait(*input_copied_);
-        if (index > 0) copy_input(Lane::to_device, index - 1, input.elements());
+        if (index > parameters_.first_backward_layer)
+          copy_input(Lane::to_device, index - 1, input.elements());
       }
       streams_.traced({Lane::compute, "backward layer", static_cast<int64_t>(index)}, [&] {
         // The last layer needs no recomputation: the shared buffers still hold its activations.
@@ -169,6 +186,19 @@ void Decoder::backward_layers(Round& round, const BatchBuffers& batch, uint64_t 
   }
 }
 
+// A tied embedding adds its gradient to the head's, and their unit is submitted once.
+void Decoder::backward_embedding(Round& round, const LayerContext& head) const {
+  const int unit = parameters_.embedding_unit;
+  LayerContext context = head;
+  if (parameters_.embedding.adapter) context.weights = round.borrow(unit);
+  if (!parameters_.is_tied()) context.gradients = round.open_gradient(unit);
+  if (!idle(head.batch)) {
+    parameters_.embedding.backward(context, per_token(activations_.d_hidden, head.batch),
+                                   parameters_.is_tied());
+  }
+  round.submit_gradient(unit);
+}
+
 void Decoder::train(Round& round, const MicroBatch& batch, float loss_scale, uint64_t dropout_key) const {
   const BatchBuffers uploaded = upload(round.stream(), batch);
   const uint64_t micro_batch_key = extend_key(dropout_key, round.micro_batch().value_or(0));
@@ -178,20 +208,9 @@ void Decoder::train(Round& round, const MicroBatch& batch, float loss_scale, uin
     streams_.traced({Lane::compute, "loss of micro-batch", round.micro_batch().value_or(0)},
                     [&] { compute_loss(round, head, loss_scale); });
   }
-  if (!spec_.tied_embedding) round.submit_gradient(parameters_.head_layer.unit);
-
+  if (!parameters_.is_tied()) round.submit_gradient(parameters_.head_layer.unit);
   backward_layers(round, uploaded, micro_batch_key);
-
-  // A tied embedding adds its second gradient to the head's, and is submitted once.
-  const GradientBuffer gradients = spec_.tied_embedding ? GradientBuffer{head.gradients.values, true}
-                                                        : round.open_gradient(parameters_.embedding_unit);
-  if (!batch.empty() && !parameters_.embedding.frozen) {
-    const Tensor d_embedding = parameters_.layout.view(gradients.values, parameters_.embedding);
-    if (!gradients.accumulate) round.stream().run(op::Zero{d_embedding});
-    round.stream().run(op::ScatterAddRows{per_token(activations_.d_hidden, uploaded), uploaded.tokens,
-                                          d_embedding, spec_.padding_token});
-  }
-  round.submit_gradient(parameters_.embedding_unit);
+  backward_embedding(round, head);
 }
 
 void Decoder::evaluate(Round& round, const MicroBatch& batch) const {

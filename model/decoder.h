@@ -40,6 +40,7 @@ class Decoder {
   Tensor norm_target_rows(const LayerContext& head) const;
   void compute_loss(Round& round, const LayerContext& head, std::optional<float> loss_scale) const;
   void backward_layers(Round& round, const BatchBuffers& batch, uint64_t dropout_key) const;
+  void backward_embedding(Round& round, const LayerContext& head) const;
   // Copies a layer's input to the host or back, overlapped with the compute that is queued next.
   void copy_input(Lane lane, size_t layer, int64_t elements) const;
   // The buffer as [tokens, hidden_size].

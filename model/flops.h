@@ -20,8 +20,10 @@ class FlopCounter {
 
   SampleFlops of_sample(int64_t tokens, int64_t targets) const {
     Flops layers;
-    for (const DecoderLayer& layer : parameters_.layers) {
-      for (const ResidualBlock& block : layer.blocks) layers = layers + block.flops(tokens);
+    for (size_t index = 0; index < parameters_.layers.size(); ++index) {
+      for (const ResidualBlock& block : parameters_.layers[index].blocks)
+        layers = layers + block.flops(tokens);
+      if (index < parameters_.first_backward_layer) layers.backward = 0;
     }
     const Flops all = layers + parameters_.head.flops(targets);
     return {layers.forward, all.forward, all.backward};

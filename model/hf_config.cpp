@@ -55,9 +55,6 @@ void require_rope_to_ignore_positions(const JsonFields& config, const JsonFields
 
 DecoderSpec parse_hf_config(const JsonFields& config) {
   const Family& family = find_family(config);
-  if (config.has("quantization_config")) {
-    config.refuse_unsupported("quantization_config", "start from the model's unquantized weights");
-  }
   refuse_named_weights(config);
   return family.parse(config, family.defaults);
 }

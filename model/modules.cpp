@@ -14,6 +14,26 @@ void add_weight_gradient(const LayerContext& context, ParameterId id, const Tens
   context.stream.run(op::Matmul{d_out, x, sum, Transpose::a, context.gradients.accumulate ? sum : Tensor{}});
 }
 
+// The weight in the activations' type. A converted one is valid until another linear layer runs.
+Tensor matmul_weight(const LayerContext& context, const LinearLayer& linear, DType type) {
+  const Tensor stored = context.weight(linear.weight);
+  if (linear.trained_rows) linear.trained_rows->write_into(context, stored);
+  if (stored.type == type) return stored;
+  const Tensor cast = context.activations.cast_weight.shaped(stored.rows, stored.columns);
+  if (std::exchange(context.cast_source, stored.data) != stored.data) {
+    context.stream.run(is_quantized_weight(stored.type) ? Operation(op::Dequantize{stored, cast})
+                                                        : op::Convert{stored, cast});
+  }
+  return cast;
+}
+
+Tensor column_of(const Tensor& matrix, int64_t index) {
+  return matrix.block({0, matrix.rows}, {index, index + 1});
+}
+Tensor row_as_column(const Tensor& matrix, int64_t index) {
+  return matrix.row_range({index, index + 1}).shaped(matrix.columns, 1);
+}
+
 // An adapter's computation on one micro-batch.
 class AdapterPass {
  public:
@@ -54,7 +74,34 @@ class AdapterPass {
     add_weight_gradient(context_, adapter_.a, scratch_.d_hidden.shaped(x.rows, adapter_.rank), input);
   }
 
+  void embed(const Tensor& out) const {
+    stream_.run(op::Matmul{looked_up(), matrix(adapter_.b), out, Transpose::b, out});
+  }
+
+  void embedding_gradients(const Tensor& d_out, int64_t padding_token) const {
+    add_weight_gradient(context_, adapter_.b, d_out, looked_up());
+    const Tensor d_hidden = project(d_out, adapter_.b, Transpose::neither, scratch_.d_hidden);
+    const Tensor d_a = context_.gradient(adapter_.a);
+    if (!context_.gradients.accumulate) stream_.run(op::Zero{d_a});
+    for (int64_t i = 0; i < adapter_.rank; ++i) {
+      stream_.run(op::ScatterAddRows{column_of(d_hidden, i), context_.batch.tokens, row_as_column(d_a, i),
+                                     padding_token});
+    }
+  }
+
  private:
+  // Returns [tokens, rank]: the scaled column of an embedding's A for each token.
+  Tensor looked_up() const {
+    const Tensor sums = scratch_.sums.shaped(context_.tokens(), adapter_.rank);
+    for (int64_t i = 0; i < adapter_.rank; ++i) {
+      stream_.run(op::GatherRows{row_as_column(context_.weight(adapter_.a), i), context_.batch.tokens,
+                                 column_of(sums, i)});
+    }
+    const Tensor hidden = scratch_.hidden.shaped(sums.rows, sums.columns);
+    stream_.run(op::Scale{sums, hidden, scale_});
+    return hidden;
+  }
+
   Tensor hidden_buffer() const {
     const Tensor& saved = context_.buffers.lora_hidden;
     return saved ? saved.row_range(Range{0, 1}.shifted(adapter_.index_in_layer)) : scratch_.hidden;
@@ -95,9 +142,50 @@ class AdapterPass {
 
 }  // namespace
 
+TrainedRows::TrainedRows(ParameterId trained, std::span<const int64_t> rows) : values(trained) {
+  for (int32_t index = 0; index < std::ssize(rows); ++index) {
+    const int64_t row = rows[index];
+    if (runs.empty() || runs.back().in_matrix.end != row) runs.push_back({{index, index}, {row, row}});
+    ++runs.back().own.end;
+    ++runs.back().in_matrix.end;
+    index_of_row[row] = index;
+  }
+}
+
+void TrainedRows::write_into(const LayerContext& context, const Tensor& matrix) const {
+  for (const Run& run : runs) {
+    context.stream.run(
+        op::Convert{context.weight(values).row_range(run.own), matrix.row_range(run.in_matrix)});
+  }
+}
+
+void EmbeddingLayer::forward(const LayerContext& context, const Tensor& out) const {
+  const Tensor table = context.weight(weight);
+  if (trained_rows) trained_rows->write_into(context, table);
+  context.stream.run(op::GatherRows{table, context.batch.tokens, out});
+  if (adapter) AdapterPass(context, *adapter).embed(out);
+  if (noise.alpha == 0 || !context.dropout_key) return;
+  const int64_t length = noise.length > 0 ? noise.length : context.batch.longest_sample;
+  const double bound = noise.alpha / std::sqrt(static_cast<double>(length * out.columns));
+  // The adapters' dropout extends the key with their indices, which never reach this one.
+  context.stream.run(
+      op::AddNoise{out, static_cast<float>(bound), mix64(extend_key(*context.dropout_key, UINT64_MAX))});
+}
+
+void EmbeddingLayer::backward(const LayerContext& context, const Tensor& d_out, bool after_head) const {
+  const auto scatter = [&](ParameterId id, const Tensor& indices, int64_t skipped_index) {
+    const Tensor sum = context.gradient(id);
+    if (!context.gradients.accumulate && !after_head) context.stream.run(op::Zero{sum});
+    context.stream.run(op::ScatterAddRows{d_out, indices, sum, skipped_index});
+  };
+  if (!weight.frozen) scatter(weight, context.batch.tokens, padding_token);
+  if (trained_rows) scatter(trained_rows->values, context.batch.trained_rows, -1);
+  if (adapter) AdapterPass(context, *adapter).embedding_gradients(d_out, padding_token);
+}
+
 void LinearLayer::forward(const LayerContext& context, const Tensor& x, const Tensor& out,
                           const Tensor& addend) const {
-  context.stream.run(op::Matmul{x, context.weight(weight), out, Transpose::b, addend});
+  context.stream.run(op::Matmul{x, matmul_weight(context, *this, x.type), out, Transpose::b, addend});
   if (bias) context.stream.run(op::AddBias{context.weight(*bias), out});
   if (adapter) AdapterPass(context, *adapter).forward(x, out);
 }
@@ -110,14 +198,21 @@ void LinearLayer::backward(const LayerContext& context, const Tensor& x, const T
 
 void LinearLayer::input_gradient(const LayerContext& context, const Tensor& d_out, const Tensor& d_x,
                                  bool accumulate_d_x) const {
-  context.stream.run(
-      op::Matmul{d_out, context.weight(weight), d_x, Transpose::neither, accumulate_d_x ? d_x : Tensor{}});
+  context.stream.run(op::Matmul{d_out, matmul_weight(context, *this, d_out.type), d_x, Transpose::neither,
+                                accumulate_d_x ? d_x : Tensor{}});
   if (adapter) AdapterPass(context, *adapter).add_input_gradient(d_out, d_x);
 }
 
 void LinearLayer::weight_gradients(const LayerContext& context, const Tensor& x, const Tensor& d_out) const {
   if (adapter) AdapterPass(context, *adapter).weight_gradients(x, d_out);
   add_weight_gradient(context, weight, d_out, x);
+  if (trained_rows) {
+    for (const TrainedRows::Run& run : trained_rows->runs) {
+      const Tensor sum = context.gradient(trained_rows->values).row_range(run.own);
+      context.stream.run(op::Matmul{d_out.block({0, d_out.rows}, run.in_matrix), x, sum, Transpose::a,
+                                    context.gradients.accumulate ? sum : Tensor{}});
+    }
+  }
   if (bias && !bias->frozen) {
     context.stream.run(op::SumColumns{d_out, context.gradient(*bias), context.gradients.accumulate});
   }

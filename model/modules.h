@@ -17,6 +17,7 @@ struct LayerContext {
   UnitWeights weights;
   std::optional<uint64_t> dropout_key;  // Absent unless the pass trains.
   GradientBuffer gradients;
+  mutable const std::byte* cast_source = nullptr;  // The weight that Activations::cast_weight holds.
 
   int64_t tokens() const { return batch.tokens.columns; }
   Tensor weight(ParameterId id) const { return layout.view(weights[layout.parameter(id).segment], id); }
@@ -44,6 +45,37 @@ struct LoraAdapter {
   int64_t index_in_layer = 0;
 };
 
+// Trained replacements for some rows of a frozen [vocabulary, hidden_size] matrix.
+struct TrainedRows {
+  struct Run {
+    Range own;
+    Range in_matrix;
+  };
+
+  TrainedRows(ParameterId trained, std::span<const int64_t> rows);
+
+  // Overwrites those rows of the borrowed matrix, whose frozen values nothing reads.
+  void write_into(const LayerContext& context, const Tensor& matrix) const;
+
+  ParameterId values;
+  std::vector<Run> runs;  // Consecutive rows share their operations.
+  std::map<int64_t, int32_t> index_of_row;
+};
+
+struct EmbeddingLayer {
+  void forward(const LayerContext& context, const Tensor& out) const;
+  // It reads weights only if it has an adapter. `after_head` says that a tied head has already written the
+  // gradients that the two share.
+  void backward(const LayerContext& context, const Tensor& d_out, bool after_head) const;
+
+  std::string name;
+  ParameterId weight;
+  int64_t padding_token = -1;
+  EmbeddingNoise noise;
+  std::optional<LoraAdapter> adapter;  // As in PEFT, A is [rank, vocabulary], and there is no dropout.
+  std::optional<TrainedRows> trained_rows;
+};
+
 struct LinearLayer {
   // out = x W' + bias + adapter(x) + addend
   void forward(const LayerContext& context, const Tensor& x, const Tensor& out,
@@ -64,6 +96,7 @@ struct LinearLayer {
   std::optional<ParameterId> bias;
   bool takes_adapter = false;
   std::optional<LoraAdapter> adapter;
+  std::optional<TrainedRows> trained_rows;
 };
 
 // RMSNorm. If the weight is shorter than a row, as in a per-head norm, each group is normalized on its own.

@@ -9,7 +9,7 @@
 namespace zrun {
 namespace {
 
-std::string short_name(const LinearLayer& linear) { return linear.name.substr(linear.name.rfind('.') + 1); }
+std::string short_name(const std::string& module) { return module.substr(module.rfind('.') + 1); }
 
 }  // namespace
 
@@ -21,16 +21,24 @@ int64_t DecoderParameters::model_parameter_count() const {
   return count;
 }
 
+int64_t DecoderParameters::adapter_count() const {
+  int64_t count = embedding.adapter ? 1 : 0;
+  for_each_linear([&](const LinearLayer& linear) { count += linear.adapter ? 1 : 0; });
+  return count;
+}
+
 std::vector<std::string> adapted_modules(const DecoderParameters& parameters) {
   std::map<std::string, std::vector<std::string>> adapted;
   std::set<std::string> not_everywhere;
-  for (const LinearLayer& linear : parameters.linear_layers) {
-    if (linear.adapter) {
-      adapted[short_name(linear)].push_back(linear.name);
+  const auto add = [&](const auto& module) {
+    if (module.adapter) {
+      adapted[short_name(module.name)].push_back(module.name);
     } else {
-      not_everywhere.insert(short_name(linear));
+      not_everywhere.insert(short_name(module.name));
     }
-  }
+  };
+  add(parameters.embedding);
+  parameters.for_each_linear(add);
   std::vector<std::string> names;
   for (auto& [kind, modules] : adapted) {
     if (!not_everywhere.contains(kind)) modules = {kind};
@@ -40,15 +48,47 @@ std::vector<std::string> adapted_modules(const DecoderParameters& parameters) {
 }
 
 void ModelBuilder::build() {
-  built_.embedding_unit = built_.layout.add_unit(spec_.tied_embedding ? UnitKind::tied : UnitKind::edge);
+  ModelLayout& layout = built_.layout;
+  const bool is_tied = spec_.tied_embedding && !is_saved(spec_.embedding_name) && !is_saved(spec_.head_name);
+  built_.embedding_unit = layout.add_unit(is_tied ? UnitKind::tied : UnitKind::edge);
+  build_embedding();
+  if (is_tied) build_head(true);
+  for (size_t index = 0; index < spec_.layers.size(); ++index) build_layer(index);
+  if (!is_tied) build_head(false);
+  if (spec_.lora) {
+    require_names_to_match();
+  } else {
+    layout.save_frozen();
+  }
+
+  const EmbeddingLayer& embedding = built_.embedding;
+  if (!embedding.weight.frozen || embedding.adapter || embedding.trained_rows) return;
+  const auto is_trained = [&](const DecoderLayer& layer) {
+    return !layout.units()[layer.unit].parameters.empty();
+  };
+  built_.first_backward_layer = std::ranges::find_if(built_.layers, is_trained) - built_.layers.begin();
+}
+
+void ModelBuilder::build_embedding() {
+  const std::string& name = spec_.embedding_name;
   Initializer initial = normal();
   initial.zero_row = spec_.padding_token;
-  built_.embedding =
-      parameter(spec_.embedding_name + ".weight", {spec_.vocabulary, hidden_size()}, {.initial = initial});
-  if (spec_.tied_embedding) build_head();
-  for (size_t index = 0; index < spec_.layers.size(); ++index) build_layer(index);
-  if (!spec_.tied_embedding) build_head();
-  if (spec_.lora) require_lora_targets(*spec_.lora);
+  EmbeddingLayer& embedding = built_.embedding;
+  embedding.name = name;
+  embedding.weight = parameter(name + ".weight", {spec_.vocabulary, hidden_size()}, {.initial = initial});
+  embedding.padding_token = spec_.padding_token;
+  embedding.noise = spec_.noise;
+  embedding.trained_rows = trained_rows_for(name, name + ".weight");
+  if (!is_target(name, false)) return;
+  // PEFT starts an embedding's A at zero, and its B at random.
+  ModelLayout& layout = built_.layout;
+  embedding.adapter = LoraAdapter{
+      .a =
+          layout.add_parameter(adapter_tensor_name(name, embedding_a_suffix), {lora_.rank, spec_.vocabulary}),
+      .b = layout.add_parameter(adapter_tensor_name(name, embedding_b_suffix), {hidden_size(), lora_.rank},
+                                {Initializer{Initializer::Kind::normal, 1}}),
+      .rank = lora_.rank,
+      .scale = lora_.scale};
 }
 
 void ModelBuilder::build_layer(size_t index) {
@@ -61,32 +101,65 @@ void ModelBuilder::build_layer(size_t index) {
   for (const auto& add : std::exchange(at_end_of_layer_, {})) add();
 }
 
-void ModelBuilder::build_head() {
+void ModelBuilder::build_head(bool is_tied) {
   layer_ = &built_.head_layer;
-  layer_->unit = spec_.tied_embedding ? built_.embedding_unit : built_.layout.add_unit(UnitKind::edge);
+  layer_->unit = is_tied ? built_.embedding_unit : built_.layout.add_unit(UnitKind::edge);
   prefix_.clear();
-  const ParameterId weight = spec_.tied_embedding ? built_.embedding
-                                                  : parameter(spec_.head_name + ".weight",
-                                                              {spec_.vocabulary, hidden_size()}, {normal()});
-  built_.head = {spec_.head_name, hidden_size(), spec_.vocabulary, weight};
+  const TensorInfo tensor{spec_.head_name + ".weight", {spec_.vocabulary, hidden_size()}};
+  const std::string source = spec_.tied_embedding ? spec_.embedding_name + ".weight" : tensor.name;
+  LinearLayer& head =
+      built_.head = {spec_.head_name, hidden_size(), spec_.vocabulary, built_.embedding.weight};
+  if (!spec_.tied_embedding) built_.model_tensors.push_back(tensor);
+  if (!is_tied) head.weight = add_to_layout(tensor, {.initial = normal(), .source = source});
+  head.trained_rows = trained_rows_for(head.name, source);
+  head.adapter = adapter_for(head, false);
+  if (is_tied && (head.trained_rows || (head.adapter && built_.embedding.trained_rows))) {
+    throw InputError(
+        "the model ties {} to its embedding, so it shares the embedding's trained tokens; name only the "
+        "embedding in peft_trainable_token_indices, and take {} out of the LoRA targets",
+        head.name, head.name);
+  }
+  if (is_tied) head.trained_rows = built_.embedding.trained_rows;
   built_.final_norm = norm(spec_.final_norm, hidden_size());
 }
 
 ParameterId ModelBuilder::parameter(std::string_view name, Shape shape, ParameterTraits traits) {
   const TensorInfo& tensor =
       built_.model_tensors.emplace_back(TensorInfo{prefix_ + std::string(name), std::move(shape)});
-  traits.storage.frozen |= spec_.lora.has_value();
+  traits.source = tensor.name;
+  return add_to_layout(tensor, std::move(traits));
+}
+
+ParameterId ModelBuilder::add_to_layout(const TensorInfo& tensor, ParameterTraits traits) {
+  if (is_saved(std::string_view(tensor.name).substr(0, tensor.name.rfind('.')))) {
+    traits.storage = {};
+    // PEFT's LoRA+ gives vectors the learning rate of B.
+    if (tensor.shape.size() == 1) traits.learning_rate_factor = lora_.b_learning_rate_factor;
+    return built_.layout.add_parameter(adapter_tensor_name(tensor.name), tensor.shape, traits);
+  }
+  const auto unfrozen = spec_.unfrozen.find(tensor.name);
+  if (unfrozen == spec_.unfrozen.end()) {
+    traits.storage.frozen |= spec_.lora || !spec_.unfrozen.empty();
+  } else {
+    const int64_t columns = tensor.elements() / tensor.shape.front();
+    for (const Range rows : unfrozen->second)
+      traits.frozen_elements.push_back({rows.begin * columns, rows.end * columns});
+  }
   return built_.layout.add_parameter(tensor.name, tensor.shape, traits);
 }
 
 LinearLayer ModelBuilder::linear(const LinearSpec& spec, int64_t in_features, int64_t out_features) {
+  ParameterTraits traits{normal()};
+  if (spec_.quantization && !spec_.quantization->skipped.contains(prefix_ + spec.name)) {
+    traits.storage = {true, spec_.quantization->type};
+  }
   LinearLayer linear{.name = prefix_ + spec.name,
                      .in_features = in_features,
                      .out_features = out_features,
-                     .weight = parameter(spec.name + ".weight", {out_features, in_features}, {normal()}),
+                     .weight = parameter(spec.name + ".weight", {out_features, in_features}, traits),
                      .takes_adapter = spec.takes_adapter};
   if (spec.bias) linear.bias = parameter(spec.name + ".bias", {out_features}, {.decays = false});
-  if (spec.takes_adapter && spec_.lora) linear.adapter = adapter_for(*spec_.lora, linear);
+  if (spec.takes_adapter) linear.adapter = adapter_for(linear, true);
   return built_.linear_layers.emplace_back(std::move(linear));
 }
 
@@ -107,15 +180,57 @@ size_t ModelBuilder::rope_table(const RopeTable& table) {
   return index;
 }
 
-// As in PEFT, a target matches whole trailing components of a name, A starts uniform, and B starts at zero.
-std::optional<LoraAdapter> ModelBuilder::adapter_for(const LoraSpec& lora, const LinearLayer& linear) {
-  bool is_target = lora.targets_all;
-  for (const std::string& target : lora.targets) {
-    if (linear.name != target && !linear.name.ends_with("." + target)) continue;
-    matched_targets_.insert(target);
-    is_target = true;
+bool ModelBuilder::is_saved(std::string_view module) {
+  bool matches = false;
+  for (const std::string& entry : lora_.saved) {
+    if (!is_saved_by(module, entry)) continue;
+    matched_saved_.insert(entry);
+    matches = true;
   }
-  if (!is_target) return std::nullopt;
+  return matches;
+}
+
+// As in PEFT, a target matches whole trailing components of a name, and a saved module gets no adapter.
+bool ModelBuilder::is_target(const std::string& module, bool is_in_layer) {
+  bool matches = lora_.targets_all && is_in_layer;
+  for (const std::string& target : lora_.targets) {
+    if (module != target && !module.ends_with("." + target)) continue;
+    matched_targets_.insert(target);
+    matches = true;
+  }
+  return matches && !is_saved(module);
+}
+
+std::optional<TrainedRows> ModelBuilder::trained_rows_for(const std::string& module,
+                                                          const std::string& source) {
+  const auto entry = std::ranges::find_if(lora_.token_rows, [&](const auto& each) {
+    return each.first.empty() ? module == spec_.embedding_name : module.ends_with(each.first);
+  });
+  if (entry == lora_.token_rows.end()) return std::nullopt;
+  const std::vector<int64_t>& rows = entry->second;
+  matched_token_rows_.insert(entry->first);
+  if (is_saved(module) || is_target(module, false)) {
+    throw InputError(
+        "{} has peft_trainable_token_indices, so it cannot also be a LoRA target or in "
+        "lora_modules_to_save; choose one way to train it",
+        module);
+  }
+  if (std::ranges::max(rows) >= spec_.vocabulary) {
+    throw InputError(
+        "peft_trainable_token_indices has {}, but the last token of the model is {}; correct it, or add the "
+        "token under tokens",
+        std::ranges::max(rows), spec_.vocabulary - 1);
+  }
+  return TrainedRows(
+      built_.layout.add_parameter(adapter_tensor_name(module, token_rows_suffix),
+                                  {std::ssize(rows), hidden_size()}, {.source = source, .source_rows = rows}),
+      rows);
+}
+
+// As in PEFT, A starts uniform, and B starts at zero.
+std::optional<LoraAdapter> ModelBuilder::adapter_for(const LinearLayer& linear, bool is_in_layer) {
+  if (!is_target(linear.name, is_in_layer)) return std::nullopt;
+  const LoraSpec& lora = lora_;
   const Initializer uniform{Initializer::Kind::uniform,
                             1 / std::sqrt(static_cast<float>(linear.in_features))};
   ModelLayout& layout = built_.layout;
@@ -129,20 +244,32 @@ std::optional<LoraAdapter> ModelBuilder::adapter_for(const LoraSpec& lora, const
       .index_in_layer = layer_->adapters++};
 }
 
-void ModelBuilder::require_lora_targets(const LoraSpec& lora) const {
-  std::set<std::string> choices;
-  for (const LinearLayer& linear : built_.linear_layers) {
-    if (linear.takes_adapter) choices.insert(short_name(linear));
+void ModelBuilder::require_names_to_match() const {
+  std::set<std::string> choices{short_name(spec_.embedding_name), short_name(spec_.head_name)};
+  for (const auto& [name, rows] : lora_.token_rows) {
+    if (matched_token_rows_.contains(name)) continue;
+    throw InputError(
+        "peft_trainable_token_indices names {:?}, which has no token rows of its own; choose from {}", name,
+        fmt::join(choices, ", "));
   }
-  for (const std::string& target : lora.targets) {
+  for (const LinearLayer& linear : built_.linear_layers) {
+    if (linear.takes_adapter) choices.insert(short_name(linear.name));
+  }
+  for (const std::string& target : lora_.targets) {
     if (matched_targets_.contains(target)) continue;
     throw InputError(
-        "LoRA cannot adapt {:?}, because no linear layer in the model's decoder layers has that name; choose "
-        "from {}",
-        target, fmt::join(choices, ", "));
+        "LoRA cannot adapt {:?}, because no linear layer or embedding has that name; choose from {}", target,
+        fmt::join(choices, ", "));
   }
-  if (built_.layout.parameters().empty()) {
-    throw InputError("the model's decoder layers have no linear layer for LoRA to adapt");
+  for (const std::string& entry : lora_.saved) {
+    if (matched_saved_.contains(entry)) continue;
+    throw InputError(
+        "lora_modules_to_save names {:?}, but the model has no such module; choose from norm, {}", entry,
+        fmt::join(choices, ", "));
+  }
+  if (built_.adapter_count() == 0) {
+    throw InputError(
+        "no linear layer is left for LoRA to adapt; name one that is not in lora_modules_to_save");
   }
 }
 

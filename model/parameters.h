@@ -9,17 +9,28 @@ namespace zrun {
 
 // A decoder's modules and the layout of their parameters. It holds no tensor.
 struct DecoderParameters {
-  // Throws an InputError if a LoRA target matches no linear layer.
+  // Throws an InputError if a name in spec.lora matches no module.
   explicit DecoderParameters(const DecoderSpec& spec);
 
   int64_t model_parameter_count() const;
+  int64_t adapter_count() const;
+  // False for a tied model too, if the adapter has its own copy of the embedding or the head.
+  bool is_tied() const { return head_layer.unit == embedding_unit; }
+
+  // Calls visit(const LinearLayer&) on the layers' linear layers, and then on the head.
+  template <class Visit>
+  void for_each_linear(const Visit& visit) const {
+    for (const LinearLayer& linear : linear_layers) visit(linear);
+    visit(head);
+  }
 
   ModelLayout layout;
   std::vector<TensorInfo> model_tensors;  // What the model's weight files hold: all but the adapters.
   int embedding_unit = 0;
-  ParameterId embedding;
+  EmbeddingLayer embedding;
   std::vector<DecoderLayer> layers;
-  DecoderLayer head_layer;  // It has no blocks. With a tied embedding, its unit is embedding_unit.
+  size_t first_backward_layer = 0;  // Nothing below it is trained, so the backward pass ends there.
+  DecoderLayer head_layer;          // It has no blocks. With a tied embedding, its unit is embedding_unit.
   NormLayer final_norm;
   LinearLayer head;
   std::vector<LinearLayer> linear_layers;  // Copies of all but the head.
@@ -48,21 +59,32 @@ class ModelBuilder {
 
  private:
   friend DecoderParameters;
-  ModelBuilder(const DecoderSpec& spec, DecoderParameters& built) : spec_(spec), built_(built) {}
+  ModelBuilder(const DecoderSpec& spec, DecoderParameters& built)
+      : spec_(spec), lora_(spec.lora.value_or(LoraSpec{})), built_(built) {}
 
   void build();
   void build_layer(size_t index);
-  void build_head();
+  void build_embedding();
+  void build_head(bool is_tied);
   Initializer normal() const { return {Initializer::Kind::normal, spec_.initial_deviation}; }
-  std::optional<LoraAdapter> adapter_for(const LoraSpec& lora, const LinearLayer& linear);
-  void require_lora_targets(const LoraSpec& lora) const;
+  ParameterId add_to_layout(const TensorInfo& tensor, ParameterTraits traits);
+
+  // These four answer for the adapter, and note which of its names have matched.
+  bool is_saved(std::string_view module);
+  bool is_target(const std::string& module, bool is_in_layer);
+  std::optional<LoraAdapter> adapter_for(const LinearLayer& linear, bool is_in_layer);
+  std::optional<TrainedRows> trained_rows_for(const std::string& module, const std::string& source);
+  void require_names_to_match() const;
 
   const DecoderSpec& spec_;
+  const LoraSpec lora_;  // Without an adapter, it names no module.
   DecoderParameters& built_;
   DecoderLayer* layer_ = nullptr;
   std::string prefix_;
   std::vector<std::function<void()>> at_end_of_layer_;
   std::set<std::string> matched_targets_;
+  std::set<std::string> matched_saved_;
+  std::set<std::string> matched_token_rows_;
 };
 
 }  // namespace zrun

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -88,6 +90,21 @@ struct LoraSpec {
   double b_learning_rate_factor = 1;  // LoRA+
   bool targets_all = false;
   std::vector<std::string> targets;  // Module names, or their trailing components.
+  std::vector<std::string> saved;    // PEFT's modules_to_save: the adapter holds trained copies of these.
+  // PEFT's trainable_token_indices, by the end of a module's name. An empty name is the embedding.
+  std::map<std::string, std::vector<int64_t>> token_rows;
+};
+
+// How the frozen weights of the layers' linear layers are stored.
+struct QuantizationSpec {
+  DType type = DType::nf4;
+  std::set<std::string> skipped;  // Modules that stay unquantized.
+};
+
+// NEFTune: uniform noise on the embeddings in training, of at most alpha / sqrt(length * hidden_size).
+struct EmbeddingNoise {
+  double alpha = 0;
+  int64_t length = 0;  // 0 for that of the micro-batch's longest sample.
 };
 
 struct DecoderSpec {
@@ -112,6 +129,10 @@ struct DecoderSpec {
   int64_t padding_token = -1;  // Its embedding starts at zero, and gets no gradient from the look-up.
   float initial_deviation = 0;
   std::optional<LoraSpec> lora;
+  std::optional<QuantizationSpec> quantization;
+  // If there are any, only these tensors are trained, each without the given rows.
+  std::map<std::string, std::vector<Range>> unfrozen;
+  EmbeddingNoise noise;
 };
 
 }  // namespace zrun

@@ -101,13 +101,13 @@ std::vector<StateSlice> Engine::owned_slices() const {
   return slices;
 }
 
-std::vector<StateSlice> Engine::frozen_slices() const {
+std::vector<StateSlice> Engine::frozen_slices_in(Range (Sharding::*range)(int, size_t) const) const {
   std::vector<StateSlice> slices;
   const std::vector<Parameter>& parameters = sharding_.layout->frozen_parameters();
   for (int index = 0; index < std::ssize(parameters); ++index) {
     const Parameter& parameter = parameters[index];
     const Range held = sharding_.held(parameter.unit, parameter.segment);
-    const Range common = parameter.elements.overlap(held);
+    const Range common = parameter.elements.overlap((sharding_.*range)(parameter.unit, parameter.segment));
     if (common.empty()) continue;
     slices.push_back(
         {.parameter = index,

@@ -80,8 +80,9 @@ class Engine {
   // The slices in Sharding::held and in Sharding::owned. Access them on stream().
   std::vector<StateSlice> held_slices() const;
   std::vector<StateSlice> owned_slices() const;
-  // The frozen weights that this rank must fill. Their indices are into ModelLayout::frozen_parameters().
-  std::vector<StateSlice> frozen_slices() const;
+  // The same for the frozen weights. Their indices are into ModelLayout::frozen_parameters().
+  std::vector<StateSlice> frozen_slices() const { return frozen_slices_in(&Sharding::held); }
+  std::vector<StateSlice> owned_frozen_slices() const { return frozen_slices_in(&Sharding::owned); }
   void publish_weights();
 
   // Broadcasts rank 0's values of the unit's trained parameters. No gradients may be pending.
@@ -119,6 +120,7 @@ class Engine {
   friend Round;
   // `state` starts at range.begin.
   void append_slices(int unit, Range range, const StateVectors& state, std::vector<StateSlice>& slices) const;
+  std::vector<StateSlice> frozen_slices_in(Range (Sharding::*range)(int unit, size_t segment) const) const;
   void run_rounds(const Pass& pass, bool ends_step);
   void share_which_have_gradients();
   PassResult sum_statistics(int64_t micro_batches);

@@ -124,7 +124,10 @@ void GradientReducer::reduce(int unit, RoundPosition round) {
   const Range members = sharding_.layout->units()[unit].parameters;
   for (const Parameter& member :
        std::span(sharding_.layout->parameters()).subspan(members.begin, members.size())) {
-    if (member.masked) streams_.compute->run(op::Zero{local_buffer(unit).slice(member.elements)});
+    const Tensor gradient = local_buffer(unit).slice(member.elements);
+    if (member.masked) streams_.compute->run(op::Zero{gradient});
+    for (const Range frozen : member.traits.frozen_elements)
+      streams_.compute->run(op::Zero{gradient.slice(frozen)});
   }
   streams_.order_after_compute(*streams_.communication);
   streams_.traced({Lane::communication, "reduce unit", unit}, [&] {

@@ -27,7 +27,9 @@ ParameterId ModelLayout::add_parameter(std::string name, Shape shape, const Para
   const size_t segment = std::ranges::find(unit.segments, storage, &Segment::storage) - unit.segments.begin();
   if (segment == unit.segments.size()) unit.segments.push_back({storage});
   int64_t& used = unit.segments[segment].used_elements;
-  const Range elements = Range{0, info.elements()}.shifted(round_up(used, block_elements));
+  const int64_t alignment =
+      std::max(block_elements, traits_of(storage.type.value_or(DType::f32)).block_elements);
+  const Range elements = Range{0, info.elements()}.shifted(round_up(used, alignment));
   used = elements.end;
 
   std::vector<Parameter>& list = storage.frozen ? frozen_parameters_ : parameters_;
@@ -40,6 +42,8 @@ std::vector<TensorInfo> ModelLayout::tensors() const {
   std::vector<TensorInfo> tensors;
   tensors.reserve(parameters_.size());
   for (const Parameter& parameter : parameters_) tensors.push_back(parameter.info);
+  if (!saves_frozen_) return tensors;
+  for (const Parameter& parameter : frozen_parameters_) tensors.push_back(parameter.info);
   return tensors;
 }
 

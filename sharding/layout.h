@@ -39,6 +39,10 @@ struct ParameterTraits {
   bool decays = true;
   double learning_rate_factor = 1;
   ParameterStorage storage;
+  // If set, the values come from this tensor of the base model: all of it, or these rows in this order.
+  std::string source;
+  std::vector<int64_t> source_rows;
+  std::vector<Range> frozen_elements;  // In a trained parameter, the gradient of these counts as zero.
 };
 
 struct Parameter {
@@ -96,9 +100,14 @@ class ModelLayout {
   // A parameter's matrix within a buffer that holds its whole segment.
   Tensor view(const Tensor& segment, ParameterId id) const;
 
-  // These cover the trained parameters only, which are all that the optimizer and checkpoints see.
-  const std::vector<Parameter>& parameters() const { return parameters_; }
+  // An adapter is saved without its frozen base, but a partly frozen model is saved whole.
+  void save_frozen() { saves_frozen_ = true; }
+  bool saves_frozen() const { return saves_frozen_; }
+  // What is saved: the trained parameters, and then the frozen ones if saves_frozen().
   std::vector<TensorInfo> tensors() const;
+
+  // These cover the trained parameters only, which are all that the optimizer sees.
+  const std::vector<Parameter>& parameters() const { return parameters_; }
   int64_t parameter_count() const;
   int64_t grains() const;
   // The padding between and after the parameters.
@@ -108,6 +117,7 @@ class ModelLayout {
   std::vector<Unit> units_;
   std::vector<Parameter> parameters_;
   std::vector<Parameter> frozen_parameters_;
+  bool saves_frozen_ = false;
 };
 
 // How a segment is sharded. Collectives move equal shares, so the last ranks of a small segment may own only

@@ -21,6 +21,7 @@ struct EngineOptions {
   bool offloads_state = false;
   DType frozen_type = DType::f32;  // Of frozen parameters that name no type of their own.
   uint64_t seed = 0;               // For the stochastic rounding in AdamW.
+  bool offloads_frozen = false;    // Frozen weights stay in host memory until they are borrowed.
 };
 
 // What one rank keeps of a model. The stage is read here and nowhere else.
@@ -64,16 +65,24 @@ struct Sharding {
     const ParameterStorage& storage = layout->units()[unit].segments[segment].storage;
     return storage.type.value_or(storage.frozen ? options.frozen_type : options.weight_type);
   }
+  bool is_offloaded(size_t segment) const { return options.offloads_frozen && segment != trained_segment; }
+  // Whether the whole segment is on the device only while it is in a slot.
+  bool uses_slot(size_t segment) const { return shards_weights() || is_offloaded(segment); }
+  // Whether the ranks assemble the segment from their shards. Below stage 3, each rank loads all of an
+  // offloaded one, so that borrowing it needs no collective.
+  bool gathers(size_t segment) const { return is_offloaded(segment) ? shards_weights() : shards_state(); }
   Partition partition(int unit, size_t segment = trained_segment) const {
     return {layout->units()[unit].segments[segment].elements(), ranks};
   }
 
-  // The trained elements that this rank counts in the gradient norm and writes to a checkpoint.
-  Range owned(int unit) const { return partition(unit).owned(rank); }
+  // The elements that this rank counts in the gradient norm and writes to a checkpoint.
+  Range owned(int unit, size_t segment = trained_segment) const {
+    return partition(unit, segment).owned(rank);
+  }
   // The elements that this rank loads and, if they are trained, updates. In stage 0 that is all of them.
   Range held(int unit, size_t segment = trained_segment) const {
     const Partition cut = partition(unit, segment);
-    return shards_state() ? cut.owned(rank) : Range{0, cut.elements};
+    return gathers(segment) ? cut.owned(rank) : Range{0, cut.elements};
   }
 };
 

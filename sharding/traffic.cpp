@@ -49,6 +49,7 @@ std::set<CollectiveCall> collective_calls(const Sharding& sharding) {
       continue;
     }
     for (size_t segment = 0; segment < sharding.segment_count(unit); ++segment) {
+      if (!sharding.gathers(segment)) continue;
       add(all_gather, sharding.weight_type(unit, segment), sharding.partition(unit, segment).share());
     }
     const int64_t share = sharding.partition(unit).share();

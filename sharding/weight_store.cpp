@@ -2,26 +2,28 @@
 
 namespace zrun {
 
-WeightStore::Buffers::Buffers(Arena& arena, const Sharding& sharding)
-    : shards(sharding.layout->unit_count()), wholes(shards.size()) {
+WeightStore::Buffers::Buffers(Arena& arena, const Sharding& sharding) : kept(sharding.layout->unit_count()) {
   std::array<std::vector<std::vector<BufferSize>>, slot_count> in_slots;
-  in_slots.fill(std::vector<std::vector<BufferSize>>(wholes.size()));
-  for (int unit = 0; unit < std::ssize(wholes); ++unit) {
+  in_slots.fill(std::vector<std::vector<BufferSize>>(kept.size()));
+  for (int unit = 0; unit < std::ssize(kept); ++unit) {
     for (size_t segment = 0; segment < sharding.segment_count(unit); ++segment) {
       const DType type = sharding.weight_type(unit, segment);
       const Partition partition = sharding.partition(unit, segment);
-      if (sharding.shards_weights()) {
-        shards[unit].push_back(arena.take(MemoryUse::weights, type, partition.share()));
-        in_slots.at(sharding.slot_of(unit))[unit].push_back({type, partition.padded_elements()});
-      } else {
-        wholes[unit].push_back(arena.take(MemoryUse::weights, type, partition.padded_elements()));
-      }
+      kept[unit].push_back(
+          arena.take(MemoryUse::weights, type,
+                     sharding.shards_weights() ? partition.share() : partition.padded_elements(),
+                     sharding.is_offloaded(segment) ? MemoryPlace::pinned : MemoryPlace::device));
+      in_slots.at(sharding.slot_of(unit))[unit].push_back(
+          {type, sharding.uses_slot(segment) ? partition.padded_elements() : 0});
     }
   }
-  for (size_t slot = 0; slot < slot_count && sharding.shards_weights(); ++slot) {
+  wholes = kept;
+  for (size_t slot = 0; slot < slot_count; ++slot) {
     const auto taken = arena.take_overlaid(MemoryUse::buffers, in_slots.at(slot));
-    for (int unit = 0; unit < std::ssize(wholes); ++unit) {
-      if (sharding.slot_of(unit) == slot) wholes[unit] = taken[unit];
+    for (size_t unit = 0; unit < taken.size(); ++unit) {
+      for (size_t segment = 0; segment < taken[unit].size(); ++segment) {
+        if (sharding.uses_slot(segment)) wholes[unit][segment] = taken[unit][segment];
+      }
     }
   }
 }
@@ -34,25 +36,22 @@ WeightStore::WeightStore(const Sharding& sharding, Streams& streams, Buffers buf
 
 Tensor WeightStore::held(int unit, size_t segment) const {
   const Range range = sharding_.held(unit, segment);
-  return sharding_.shards_weights() ? buffers_.shards[unit][segment].slice({0, range.size()})
-                                    : buffers_.wholes[unit][segment].slice(range);
+  return buffers_.kept[unit][segment].slice(sharding_.shards_weights() ? Range{0, range.size()} : range);
 }
 
 void WeightStore::publish(int unit, size_t segment) {
-  if (sharding_.shards_weights()) {
+  if (sharding_.uses_slot(segment)) {
     const size_t slot = sharding_.slot_of(unit);
     if (occupants_.at(slot) == unit) is_current_.at(slot)[segment] = false;
-  } else if (sharding_.shards_state()) {
+  } else if (sharding_.gathers(segment)) {
     gather(unit, segment);
   }
 }
 
 UnitWeights WeightStore::borrow(int unit, std::optional<int> next) {
-  if (sharding_.shards_weights()) {
-    fetch(unit);
-    // Queued before this unit's compute, so that the two overlap.
-    if (next && sharding_.slot_of(*next) != sharding_.slot_of(unit)) fetch(*next);
-  }
+  fetch(unit);
+  // Queued before this unit's compute, so that the two overlap.
+  if (next && sharding_.slot_of(*next) != sharding_.slot_of(unit)) fetch(*next);
   streams_.compute->wait(*gathered_[unit]);
   return buffers_.wholes[unit];
 }
@@ -64,7 +63,7 @@ void WeightStore::fetch(int unit) {
   if (std::exchange(occupants_.at(slot), unit) != unit)
     is_current.assign(sharding_.segment_count(unit), false);
   for (size_t segment = 0; segment < is_current.size(); ++segment) {
-    if (!is_current[segment]) gather(unit, segment);
+    if (!is_current[segment] && sharding_.uses_slot(segment)) gather(unit, segment);
     is_current[segment] = true;
   }
 }
@@ -72,13 +71,21 @@ void WeightStore::fetch(int unit) {
 void WeightStore::gather(int unit, size_t segment) {
   const Tensor& whole = buffers_.wholes[unit][segment];
   if (whole.elements() == 0) return;
-  const Tensor shard = sharding_.shards_weights()
-                           ? buffers_.shards[unit][segment]
-                           : whole.slice(sharding_.partition(unit, segment).padded_share(sharding_.rank));
-  streams_.order_after_compute(*streams_.communication);
-  streams_.traced({Lane::communication, "gather unit", unit},
-                  [&] { streams_.communicator.all_gather(*streams_.communication, shard, whole); });
-  streams_.communication->record(*gathered_[unit]);
+  const Tensor& kept = buffers_.kept[unit][segment];
+  const Tensor own_part = sharding_.gathers(segment)
+                              ? whole.slice(sharding_.partition(unit, segment).padded_share(sharding_.rank))
+                              : whole;
+  const bool is_offloaded = sharding_.is_offloaded(segment);
+  Stream& stream = *streams_.communication;
+  streams_.order_after_compute(stream);
+  streams_.traced({Lane::communication, "gather unit", unit}, [&] {
+    // On this stream, the copy cannot overtake an earlier gather into the same slot.
+    if (is_offloaded) stream.run(op::Copy{kept, own_part});
+    if (!sharding_.gathers(segment)) return;
+    streams_.communicator.all_gather(stream, sharding_.shards_weights() && !is_offloaded ? kept : own_part,
+                                     whole);
+  });
+  stream.record(*gathered_[unit]);
 }
 
 }  // namespace zrun

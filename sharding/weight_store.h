@@ -11,14 +11,15 @@ namespace zrun {
 using UnitWeights = std::span<const Tensor>;
 
 // Lends out the weights of whole units. Stages 1 and 2 all-gather a unit once after each update. Stage 3
-// keeps only shards, and gathers a unit into a slot shortly before each use.
+// keeps only shards, and gathers a unit into a slot shortly before each use. Offloaded segments pass through
+// the slots in every stage.
 class WeightStore {
  public:
   // Both are indexed by unit and then by segment.
   struct Buffers {
     Buffers(Arena& arena, const Sharding& sharding);
-    std::vector<std::vector<Tensor>> shards;  // Stage 3 only.
-    std::vector<std::vector<Tensor>> wholes;  // In stage 3, the units of a slot share this memory.
+    std::vector<std::vector<Tensor>> kept;  // The memory of held(). Without a slot, it is the whole segment.
+    std::vector<std::vector<Tensor>> wholes;  // The units of a slot share this memory.
   };
 
   WeightStore(const Sharding& sharding, Streams& streams, Buffers buffers);

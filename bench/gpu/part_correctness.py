@@ -111,6 +111,19 @@ def lora(item: Item) -> None:
     compare_both_types(item, reference(item, adapter), adapter="lora", lora_model_dir=adapter)
 
 
+def qlora(item: Item) -> None:
+    """The merge of a new adapter is the dequantized base, on which a plain LoRA must give the same bits."""
+    keys = {"lora_r": LORA["rank"], "lora_alpha": LORA["alpha"], "lora_target_linear": True, "max_steps": 2}
+    keys |= {"neftune_noise_alpha": 5, "lora_modules_to_save": ["norm"]}
+    untrained = job(item, "untrained", adapter="qlora", **keys | {"learning_rate": 0, "max_steps": 1}).train()
+    Process(untrained.command("merge")).succeed()
+    want = job(item, "dequantized", adapter="lora", base_model=untrained.output / "merged", **keys).train()
+    for name, offloads in (("resident", False), ("streamed", True)):
+        got = job(item, name, adapter="qlora", layer_offloading=offloads, **keys).train()
+        for key in ("loss", "grad_norm"):
+            item.require_close(f"{name}_{key}", got.logged(key), want.logged(key), 0)
+
+
 def packing(item: Item) -> None:
     """One pack holds all samples, so the step matches the reference unless samples attend to each other."""
     compare_both_types(item, reference(item), sample_packing=True, micro_batch_size=len(rows(item)))

@@ -47,7 +47,8 @@ QWEN_1_5B = Workload("1.5B", random_inputs.QWEN_1_5B, 16, 1024, 4)
 # With fp32 gradients this model would not fit in 80 GiB.
 QWEN_7B = Workload("7B", random_inputs.QWEN_7B, 4, 1024, 6, True, zrun_keys={"gradient_dtype": "bf16"})
 LLAMA_8B_LORA = Workload("8B LoRA", random_inputs.LLAMA_8B, 1, 4096, 2, True, lora=True)
-WORKLOADS = (QWEN_1_5B, QWEN_7B, LLAMA_8B_LORA)
+LLAMA_8B_QLORA = replace(LLAMA_8B_LORA, name="8B QLoRA", zrun_keys={"adapter": "qlora"})
+WORKLOADS = (QWEN_1_5B, QWEN_7B, LLAMA_8B_LORA, LLAMA_8B_QLORA)
 
 
 def record_rate(item: Item, workload: Workload, step_ends: list[float], losses: list[float]) -> float:
@@ -162,6 +163,10 @@ def transformers_7b(item: Item) -> None:
 
 def zrun_8b_lora(item: Item) -> None:
     time_zrun(item, LLAMA_8B_LORA)
+
+
+def zrun_8b_qlora(item: Item) -> None:
+    time_zrun(item, LLAMA_8B_QLORA)
 
 
 def transformers_8b_lora(item: Item) -> None:

@@ -74,6 +74,11 @@ class Planner {
          format_count(model.model_parameter_count(), "parameter"),
          format_count(std::ssize(model.model_tensors), "tensor"));
     if (config.adapter.enabled) line("adapter", "LoRA, with {} in fp32", format_count(trained, "parameter"));
+    if (const std::optional<QuantizationSpec>& quantization = shape_.model->spec.quantization) {
+      json_["quantization"] = type_name(quantization->type);
+      line("base", "{}", shape_.model->describe_storage(config.model.weight_type()));
+    }
+    if (!shape_.model->spec.unfrozen.empty()) line("unfrozen", "{}", format_count(trained, "parameter"));
     line("ranks", "{} on {}", format_count(shape_.ranks),
          on_gpu ? "GPUs" : "CPUs (--device=cuda plans for GPUs)");
     line("engine", "ZeRO stage {}; {} weights, {} gradients, {} optimizer state", config.sharding.zero_stage,

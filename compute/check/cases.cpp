@@ -96,6 +96,24 @@ void convert_cases(CaseList& list, DType type) {
   });
 }
 
+void dequantize_cases(CaseList& list, DType type) {
+  for (const DType from : {DType::nf4, DType::nf4_f32_scales, DType::int8_weights}) {
+    add_forms(
+        list, fmt::format(", from {}", type_name(from)),
+        {{type, 1, 1}, {type, 3, 37}, {type, 64, 64}, {type, 5, 8203}}, [from](Trial& trial, Form form) {
+          const Tensor in = trial.input("in", {from, 1, form.rows * form.columns});
+          trial.run(op::Dequantize{in.shaped(form.rows, form.columns), trial.output("out", form, exact)});
+        });
+  }
+}
+
+void add_noise_cases(CaseList& list, DType type) {
+  add_forms_and_views(list, "", {{type, 150, 301}, {type, 1, 1}, {type, 2, 8203}},
+                      [](Trial& trial, Form form) {
+                        trial.run(op::AddNoise{trial.updated("out", form), 0.7F, 0x1234567890abcdef});
+                      });
+}
+
 void scale_cases(CaseList& list, DType type) {
   constexpr DropoutMask mask{0x1234567890abcdef, 20'000};
   add_forms_and_views(list, ", dropping and adding", {{type, 150, 301}, {type, 1, 1}, {type, 2, 8203}},
@@ -415,6 +433,8 @@ std::vector<Case> conformance_cases() {
   add("Zero", zero_cases);
   add("Copy", copy_cases, true);
   add("Convert", convert_cases);
+  add("Dequantize", dequantize_cases);
+  add("AddNoise", add_noise_cases);
   add("Scale", scale_cases);
   add_matmul_cases(cases);
   add("AddBias", add_bias_cases);

@@ -123,7 +123,8 @@ Tensor Trial::make(std::string_view name, Form form, Role role, Tolerance tolera
 
 Tensor Trial::place(std::string_view name, Form form, Role role, Tolerance tolerance,
                     std::span<const std::byte> bytes) {
-  const bool is_view = form.type != DType::int8 && only_record_.value_or(records_.size()) == records_.size();
+  const bool is_view =
+      traits_of(form.type).block_elements == 1 && only_record_.value_or(records_.size()) == records_.size();
   const auto [margin, stride] =
       placement_of(is_view ? view_ : View::whole, form.columns, std::ssize(records_));
   const Tensor allocation =

@@ -5,6 +5,7 @@
 
 #include "compute/check/bench.h"
 #include "core/int8_blocks.h"
+#include "core/quantized_weights.h"
 
 #include "compute/master_weight.h"
 
@@ -64,6 +65,21 @@ void execute(const op::Copy& op) { std::copy_n(op.in.data, op.in.bytes(), op.out
 
 void execute(const op::Convert& op) { fill(op.out, copy_of(op.in)); }
 
+void execute(const op::Dequantize& op) {
+  const int64_t size = traits_of(op.in.type).block_elements;
+  visit_weight_blocks(op.in.type, op.in.data, [&](const auto* blocks) {
+    fill(op.out.shaped(1, op.out.elements()), [&](int64_t, int64_t i) {
+      const auto index = static_cast<int>(i % size);
+      return blocks[i / size].level(index, weight_levels) * blocks[i / size].scale_at(index, weight_levels);
+    });
+  });
+}
+
+void execute(const op::AddNoise& op) {
+  fill(
+      op.out, [&](int64_t i, int64_t j) { return op.at(op.key_of(i), j); }, op.out);
+}
+
 void execute(const op::Matmul& op) {
   const Matrix a = copy_of(op.a, op.transpose == Transpose::a);
   const Matrix b = copy_of(op.b, op.transpose == Transpose::b);
@@ -77,7 +93,8 @@ void execute(const op::Matmul& op) {
 }
 
 void execute(const op::AddBias& op) {
-  fill(op.out, [&](int64_t, int64_t j) { return load(op.bias, 0, j); }, op.out);
+  fill(
+      op.out, [&](int64_t, int64_t j) { return load(op.bias, 0, j); }, op.out);
 }
 
 void execute(const op::SumColumns& op) {

@@ -121,6 +121,14 @@ void add_layer_bandwidths(OperationTimer& timer, DType type, const Workload& loa
   rates.push_back(bandwidth(timer, "SwiGluBackward",
                             op::SwiGluBackward{activate.gate, activate.up, activate.out},
                             6 * activate.out.bytes()));
+
+  // Random fp32 values serve as random codes, and as finite scales.
+  const int64_t weights = load.hidden_size * load.intermediate_size;
+  const Tensor bits =
+      timer.random(DType::f32, 1, stored_bytes(DType::nf4, weights) / element_bytes(DType::f32));
+  const op::Dequantize unpack{Tensor::vector(bits.data, DType::nf4, weights),
+                              bench.allocate(type, 1, weights)};
+  rates.push_back(bandwidth(timer, "Dequantize", unpack, unpack.in.bytes() + unpack.out.bytes()));
 }
 
 void add_step_bandwidths(OperationTimer& timer, DType type, const Workload& load, std::vector<Rate>& rates) {

@@ -10,6 +10,8 @@ namespace zrun::cpu {
 void execute(Workers& workers, const op::Zero& op);
 void execute(Workers& workers, const op::Copy& op);
 void execute(Workers& workers, const op::Convert& op);
+void execute(Workers& workers, const op::Dequantize& op);
+void execute(Workers& workers, const op::AddNoise& op);
 void execute(Workers& workers, const op::Scale& op);
 void execute(Workers& workers, const op::Matmul& op);
 void execute(Workers& workers, const op::AddBias& op);

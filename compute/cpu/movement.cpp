@@ -29,8 +29,9 @@ void add_bias_rows(const op::AddBias& op, Range rows) {
 void scatter_add_columns(const op::ScatterAddRows& op, Range columns) {
   for (int64_t row = 0; row < op.in.rows; ++row) {
     const int64_t index = op.indices.row<int32_t>()[row];
+    if (index == op.skipped_index) continue;
     expect(index >= 0 && index < op.table.rows, "an index inside its table");
-    if (index != op.skipped_index) add_to_row(Row(op.in, row), Row(op.table, index), columns);
+    add_to_row(Row(op.in, row), Row(op.table, index), columns);
   }
 }
 
@@ -54,8 +55,9 @@ namespace {
 template <class Visit>
 void for_each_block(Workers& workers, const Tensor& tensor, const Visit& visit) {
   if (tensor.rows == 1) {
-    workers.for_ranges(tensor.columns, Workers::elements_per_task,
-                       [&](Range part) { visit(Range{0, 1}, part); });
+    workers.for_ranges(tensor.columns, Workers::elements_per_task, [&](Range part) {
+      visit(Range{0, 1}, part);
+    });
   } else {
     workers.for_rows(tensor, [&](Range part) { visit(part, Range{0, tensor.columns}); });
   }
@@ -100,6 +102,32 @@ void execute(Workers& workers, const op::Convert& op) {
   });
 }
 
+void execute(Workers& workers, const op::Dequantize& op) {
+  workers.for_ranges(op.out.elements(), Workers::elements_per_task, [&](Range task) {
+    // A piece of this size stays in the first-level cache until it has been converted.
+    for_each_chunk(task, traits_of(DType::nf4).block_elements, [&](Range part) {
+      const Tensor in = op.in.slice(part);
+      const Tensor out = op.out.slice(part);
+      const Tensor wide = out.type == DType::f32 ? out : scratch_tile(0, 1, part.size());
+      decode_floats(in.type, std::span(in.data, in.bytes()), std::span(wide.row<float>(), part.size()));
+      convert_tile(wide, out);
+    });
+  });
+}
+
+void execute(Workers& workers, const op::AddNoise& op) {
+  workers.for_rows(op.out, [&](Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const Tensor out = op.out.row_range({row, row + 1});
+      const Tensor wide = widened_tile(out, 0);
+      const uint64_t key = op.key_of(row);
+      for (int64_t column = 0; column < out.columns; ++column)
+        wide.row<float>()[column] += op.at(key, column);
+      convert_tile(wide, out);
+    }
+  });
+}
+
 void execute(Workers& workers, const op::AddBias& op) {
   workers.for_rows(op.out, [&](Range rows) { HWY_DYNAMIC_DISPATCH(add_bias_rows)(op, rows); });
 }
@@ -114,8 +142,9 @@ void execute(Workers& workers, const op::GatherRows& op) {
 }
 
 void execute(Workers& workers, const op::ScatterAddRows& op) {
-  workers.for_ranges(op.in.columns, Workers::columns_per_task,
-                     [&](Range columns) { HWY_DYNAMIC_DISPATCH(scatter_add_columns)(op, columns); });
+  workers.for_ranges(op.in.columns, Workers::columns_per_task, [&](Range columns) {
+    HWY_DYNAMIC_DISPATCH(scatter_add_columns)(op, columns);
+  });
 }
 
 }  // namespace zrun::cpu

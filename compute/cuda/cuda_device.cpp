@@ -12,11 +12,12 @@ namespace cuda {
 namespace {
 
 constexpr auto operation_names =
-    std::to_array({"Zero",         "Copy",       "Convert",           "Matmul",    "AddBias",
-                   "SumColumns",   "GatherRows", "ScatterAddRows",    "RmsNorm",   "RmsNormBackward",
-                   "Rope",         "Attention",  "AttentionBackward", "SwiGlu",    "SwiGluBackward",
-                   "CrossEntropy", "Fold",       "SumRowSquares",     "Sum",       "AdamW",
-                   "RandomNormal", "Scale",      "CachedAttention",   "DrawTokens"});
+    std::to_array({"Zero",         "Copy",       "Convert",           "Matmul",     "AddBias",
+                   "SumColumns",   "GatherRows", "ScatterAddRows",    "RmsNorm",    "RmsNormBackward",
+                   "Rope",         "Attention",  "AttentionBackward", "SwiGlu",     "SwiGluBackward",
+                   "CrossEntropy", "Fold",       "SumRowSquares",     "Sum",        "AdamW",
+                   "RandomNormal", "Scale",      "CachedAttention",   "DrawTokens", "Dequantize",
+                   "AddNoise"});
 static_assert(operation_names.size() == std::variant_size_v<Operation>);
 
 // Names a stretch of the host's time, and the kernels launched in it, for Nsight.

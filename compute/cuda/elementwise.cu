@@ -1,6 +1,7 @@
 // Operations in which each element of the result needs only a few of the inputs'.
 
 #include "compute/cuda/packs.cuh"
+#include "core/quantized_weights.h"
 
 namespace zrun::cuda {
 namespace {
@@ -14,6 +15,27 @@ __global__ void zero_kernel(Packs packs, Matrix out) {
 __global__ void copy_rows_kernel(Packs packs, Matrix in, const int32_t* indices, Matrix out) {
   const Place at = packs.own();
   if (at.count > 0) out.store(at, in.load(indices != nullptr ? at.in_row(indices[at.row]) : at));
+}
+
+// In global memory, because the threads of a warp look up different entries, which constant memory
+// serializes.
+__device__ const WeightLevels levels_on_gpu = weight_levels;
+
+template <class Block, int64_t BlockElements>
+__global__ void dequantize_kernel(Packs packs, const Block* blocks, Matrix out) {
+  const Place at = packs.own();
+  if (at.count == 0) return;
+  const Block& block = blocks[at.column / BlockElements];
+  const auto first = static_cast<int>(at.column % BlockElements / pack_elements * pack_elements);
+  const Pack levels = make_pack([&](int i) { return block.level(first + i, levels_on_gpu); });
+  out.store(at, levels * block.scale_at(first, levels_on_gpu));
+}
+
+__global__ void add_noise_kernel(Packs packs, op::AddNoise noise, Matrix out) {
+  const Place at = packs.own();
+  if (at.count == 0) return;
+  const uint64_t key = noise.key_of(at.row);
+  out.store(at, out.load(at) + make_pack([&](int i) { return noise.at(key, at.column + i); }));
 }
 
 __global__ void scale_kernel(Packs packs, Matrix in, float factor, DropoutMask mask, Matrix addend,
@@ -85,6 +107,18 @@ void execute(const Queue& queue, const op::Convert& op) {
   expect(op.in.rows == op.out.rows && op.in.columns == op.out.columns, "a conversion between equal shapes");
   if (op.in.data == op.out.data) return;
   launch_on_packs(copy_rows_kernel, queue, packs_of(op.out), op.in, nullptr, op.out);
+}
+
+void execute(const Queue& queue, const op::Dequantize& op) {
+  const Tensor out = op.out.shaped(1, op.out.elements());
+  visit_weight_blocks(op.in.type, op.in.data, [&]<class Block>(const Block* blocks) {
+    launch_on_packs(dequantize_kernel<Block, traits_of(Block::type).block_elements>, queue, packs_of(out),
+                    blocks, out);
+  });
+}
+
+void execute(const Queue& queue, const op::AddNoise& op) {
+  launch_on_packs(add_noise_kernel, queue, packs_of(op.out), op, op.out);
 }
 
 void execute(const Queue& queue, const op::GatherRows& op) {

@@ -25,7 +25,7 @@ constexpr auto ignored_keys = std::to_array<IgnoredKeys>({
      "flash_attn_cross_entropy flash_attn_fuse_mlp flash_attn_fuse_qkv flash_attn_rms_norm "
      "flex_attention generate_samples generation_do_sample hf_mlflow_log_artifacts hf_use_auth_token "
      "include_tkps include_tokens_per_second is_falcon_derived_model is_llama_derived_model "
-     "is_mistral_derived_model is_preprocess is_qwen_derived_model layer_offloading liger_cross_entropy "
+     "is_mistral_derived_model is_preprocess is_qwen_derived_model liger_cross_entropy "
      "liger_fused_linear_cross_entropy liger_glu_activation liger_layer_norm liger_rms_norm liger_rope "
      "liger_swiglu lora_embedding_kernel lora_mlp_kernel lora_o_kernel lora_on_cpu lora_qkv_kernel "
      "low_cpu_mem_usage mean_resizing_embeddings pad_to_sequence_len pretrain_multipack_attn "
@@ -71,8 +71,7 @@ constexpr auto unsupported_keys = std::to_array<UnsupportedKeys>({
      "context_parallel_size=1 sequence_parallel_degree=1"},
     {"use bf16: true instead", "fp16 float16 fp8 bfloat16"},
     {"use bf16: false instead", "float32"},
-    {"zrun does not quantize the model, so save memory with adapter: lora and zero_stage: 3 instead",
-     "load_in_4bit load_in_8bit gptq bnb_config_kwargs model_quantization_config"},
+    {"use adapter: qlora with the model's unquantized weights instead", "gptq model_quantization_config"},
     {"download that revision, and set base_model to its folder", "revision_of_model=main"},
     {"add the tokens to the model and its tokenizer before training", "tokens added_tokens_overrides"},
     {"run 'zrun merge' after training instead", "merge_lora"},
@@ -100,14 +99,14 @@ constexpr auto unsupported_keys = std::to_array<UnsupportedKeys>({
      "image_resize_algorithm image_size is_multimodal jagged_restart_anneal_steps jagged_restart_steps "
      "jagged_restart_warmup_steps kto_desirable_weight kto_undesirable_weight large_head_attention "
      "lisa_n_layers lisa_step_interval llama4_linearized_experts load_best_model_at_end "
-     "lora_alpha_pattern lora_fan_in_fan_out lora_modules_to_save lora_rank_pattern "
+     "lora_alpha_pattern lora_fan_in_fan_out lora_rank_pattern "
      "lora_target_parameters lr_div_factor lr_groups lr_quadratic_warmup lr_scheduler_kwargs "
      "max_packed_sequence_len max_prompt_len metric_for_best_model min_sample_len "
-     "model_quantization_config_kwargs multipack_real_batches neftune_noise_alpha noisy_embedding_alpha "
+     "model_quantization_config_kwargs multipack_real_batches noisy_embedding_alpha "
      "num_labels optim_args optim_target_modules orpo_alpha overrides_of_model_config "
      "overrides_of_model_kwargs peft peft_autocast_adapter_dtype=true peft_ensure_weight_tying "
      "peft_init_lora_weights=true peft_layer_replication peft_layers_pattern peft_layers_to_transform "
-     "peft_trainable_token_indices peft_use_dora pose_max_context_len pose_num_chunks "
+     "peft_use_dora pose_max_context_len pose_num_chunks "
      "pose_split_on_token_ids precompute_ref_log_probs preprocess_iterable "
      "pretraining_sample_concatenation process_reward_model processor_kwargs processor_type "
      "push_dataset_to_hub qat quantization quantize_moe_experts relora relora_cpu_offload "
@@ -115,7 +114,7 @@ constexpr auto unsupported_keys = std::to_array<UnsupportedKeys>({
      "role_boundaries rope_scaling rpo_alpha s2_attention sage_attention sample_packing_sequentially "
      "scaling_softmax scaling_softmax_bias scaling_softmax_factor selective_checkpointing "
      "shrink_embeddings simpo_gamma tokenizer_legacy tokenizer_use_mistral_common torchdistx_path "
-     "trainer_cls unfrozen_parameters use_eaft use_onebitllms use_pose"},
+     "trainer_cls use_eaft use_onebitllms use_pose"},
 });
 
 constexpr auto ignored_dataset_keys = std::to_array<IgnoredKeys>({{ValueType::flag, "trust_remote_code"}});

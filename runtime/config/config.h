@@ -34,6 +34,11 @@ struct ModelSection {
   bool bf16 = true;
   bool gradient_checkpointing = false;
   bool activation_offloading = false;
+  std::vector<std::string> unfrozen_parameters;
+  double neftune_noise_alpha = 0;
+  int64_t neftune_length =
+      0;  // The length that axolotl would pad a sequence to, or 0 for the longest sample's.
+  bool layer_offloading = false;
 
   DType weight_type() const { return bf16 ? DType::bf16 : DType::f32; }
 };
@@ -49,6 +54,18 @@ struct AdapterSection {
   std::vector<std::string> target_modules;
   std::optional<Path> model_dir;
   bool allow_other_base = false;
+  std::vector<std::string> modules_to_save;
+  std::map<std::string, std::vector<int64_t>> token_rows;  // A plain list has the empty name.
+  bool is_qlora = false;
+  std::optional<bool> load_in_4bit;
+  bool load_in_8bit = false;
+  bool double_quantization = true;
+  std::vector<std::string> unquantized_modules;
+
+  std::optional<DType> quantized_type() const {
+    if (load_in_4bit.value_or(is_qlora)) return double_quantization ? DType::nf4 : DType::nf4_f32_scales;
+    return load_in_8bit ? std::optional(DType::int8_weights) : std::nullopt;
+  }
 };
 
 struct DataSection {

@@ -11,7 +11,22 @@ void check_lora_keys(const Config& config, std::vector<std::string>& errors) {
   const AdapterSection& lora = config.adapter;
   if (!config.adapter.enabled) {
     if (lora.model_dir) errors.emplace_back("lora_model_dir needs adapter: lora");
+    if (lora.quantized_type()) {
+      errors.emplace_back(
+          "load_in_4bit and load_in_8bit need adapter: lora, because quantized weights cannot be trained");
+    }
     return;
+  }
+  if (lora.load_in_8bit && (lora.is_qlora || lora.load_in_4bit == true)) {
+    errors.emplace_back(
+        "load_in_8bit contradicts adapter: qlora and load_in_4bit; for 8 bits, use adapter: lora without "
+        "load_in_4bit");
+  } else if (lora.is_qlora && lora.load_in_4bit == false) {
+    errors.emplace_back("adapter: qlora needs load_in_4bit: true; for a 16-bit base, use adapter: lora");
+  }
+  if (!config.model.unfrozen_parameters.empty()) {
+    errors.emplace_back(
+        "unfrozen_parameters is for training without an adapter; list those modules in lora_modules_to_save");
   }
   if (config.model.reinit_weights) {
     errors.emplace_back(
@@ -70,7 +85,8 @@ void apply_checkpoint_offloading(Config& config, const GivenKeys& given) {
 void add_lora_notices(Config& config) {
   const AdapterSection& lora = config.adapter;
   if (!config.adapter.enabled &&
-      (lora.rank || lora.alpha || lora.targets_linear || !lora.target_modules.empty() || lora.plus_ratio)) {
+      (lora.rank || lora.alpha || lora.targets_linear || !lora.target_modules.empty() || lora.plus_ratio ||
+       !lora.modules_to_save.empty() || !lora.token_rows.empty())) {
     config.notices.emplace_back(
         "without adapter: lora, the LoRA keys have no effect, and all weights are trained");
   }
@@ -165,6 +181,15 @@ void resolve_settings(Config& config, const GivenKeys& given, const std::vector<
     apply_per_epoch(config.logging.evals_per_epoch, config.batch.num_epochs, config.logging.eval_steps);
   }
   add_lora_notices(config);
+  note_if(
+      config.model.layer_offloading && !config.adapter.enabled && config.model.unfrozen_parameters.empty(),
+      "layer_offloading has no effect, because no weights are frozen");
+  const auto pads = given.find("pad_to_sequence_len");
+  if (config.data.sample_packing) {
+    config.model.neftune_length = config.batch.micro_batch_size * config.data.sequence_len;
+  } else if (pads != given.end() && !pads->second.value.is_off()) {
+    config.model.neftune_length = config.data.sequence_len;
+  }
 }
 
 }  // namespace zrun

@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <ranges>
+#include <set>
 
 #include "core/json.h"
 #include "core/text.h"
@@ -50,6 +51,55 @@ std::string as_json_object(Value value) {
 void read_target_modules(Config& config, Value value) {
   config.adapter.target_modules = value.texts_unless_off();
   config.adapter.targets_linear |= std::erase(config.adapter.target_modules, "all-linear") > 0;
+}
+
+void read_adapter(Config& config, Value value) {
+  config.adapter.enabled = !value.is_off();
+  config.adapter.is_qlora =
+      !value.is_off() && value.choice<bool>({{"lora", false}, {"qlora", true}}, {"llama-adapter"});
+}
+
+void read_bnb_options(Config& config, Value value) {
+  for (const auto& [name, option] : value.members()) {
+    if (name == "bnb_4bit_use_double_quant") {
+      config.adapter.double_quantization = option.flag();
+    } else if (name == "llm_int8_skip_modules") {
+      config.adapter.unquantized_modules = option.texts_unless_off();
+    } else if (name == "bnb_4bit_quant_type") {
+      option.choice<bool>({{"nf4", true}}, {"fp4"});
+    } else if (!is_among(name, {"bnb_4bit_compute_dtype", "bnb_4bit_quant_storage", "llm_int8_threshold",
+                                "llm_int8_has_fp16_weight"})) {
+      throw UnsupportedKey(option.key());
+    }
+  }
+}
+
+std::string record_quantization(const Config& config) {
+  const std::optional<DType> type = config.adapter.quantized_type();
+  if (!type) return "";
+  const std::vector<std::string>& skipped = config.adapter.unquantized_modules;
+  return fmt::format("{}{}{}", type_name(*type), skipped.empty() ? "" : " but for ", fmt::join(skipped, " "));
+}
+
+void read_token_rows(Config& config, Value value) {
+  const auto add = [&](const std::string& module, Value list) {
+    if (!list.node().IsSequence()) list.reject("a list of token ids");
+    std::vector<int64_t> ids;
+    for (const YAML::Node& id : list.node()) ids.push_back(ConfigValue(list.key(), id).integer(0, max_count));
+    if (std::set(ids.begin(), ids.end()).size() != ids.size())
+      list.reject("a list of token ids that all differ");
+    if (!ids.empty()) config.adapter.token_rows[module] = std::move(ids);
+  };
+  if (value.is_off()) return;
+  if (!value.node().IsMap()) return add("", value);
+  for (const auto& [module, list] : value.members()) add(module, list);
+}
+
+std::string record_neftune(const Config& config) {
+  const ModelSection& model = config.model;
+  return model.neftune_noise_alpha == 0
+             ? ""
+             : fmt::format("{} at length {}", model.neftune_noise_alpha, model.neftune_length);
 }
 
 void read_special_tokens(Config& config, Value value) {
@@ -160,19 +210,33 @@ constexpr auto model_keys = std::to_array<Key<Config>>({
   {"activation_offloading", flag,
    [](Config& c, Value v) { c.model.activation_offloading = v.is("legacy") || v.is_on(); },
    "`false`", "Keep the layers' inputs in host memory", allowed},
+  {"layer_offloading", flag, [](Config& c, Value v) { c.model.layer_offloading = v.is_on(); },
+   "`false`", "Keep frozen weights in host memory, and copy them in a layer at a time", allowed},
+  {"unfrozen_parameters", list, [](Config& c, Value v) { c.model.unfrozen_parameters = v.texts_unless_off(); },
+   "all", "[Patterns](finetuning.md#training-part-of-a-model) for the tensors to train",
+   {new_run, [](const Config& c) { return to_string(fmt::join(c.model.unfrozen_parameters, " ")); }}},
+  {"neftune_noise_alpha", number, [](Config& c, Value v) { c.model.neftune_noise_alpha = v.is_off() ? 0 : v.positive(); },
+   "0", "NEFTune's noise on the embeddings. As in axolotl, packing or `pad_to_sequence_len` lowers it", {new_run, record_neftune}},
 });
 
 constexpr auto lora_keys = std::to_array<Key<Config>>({
-  {"adapter", text,
-   [](Config& c, Value v) { c.adapter.enabled = !v.is_off() && v.choice<bool>({{"lora", true}}, {"qlora"}); },
-   "none", "`lora` trains [an adapter](finetuning.md)", stops},
+  {"adapter", text, read_adapter, "none", "`lora` trains [an adapter](finetuning.md), and `qlora` also implies `load_in_4bit`", stops},
+  {"load_in_4bit", flag, [](Config& c, Value v) { c.adapter.load_in_4bit = v.is_on(); },
+   "`false`", "[Quantize](finetuning.md#qlora) the frozen linear layers to NF4 or int8", {new_run, record_quantization}},
+  {"load_in_8bit", flag, [](Config& c, Value v) { c.adapter.load_in_8bit = v.is_on(); }, "", "", new_run},
+  {"bnb_config_kwargs", mapping, read_bnb_options,
+   "none", "`bnb_4bit_use_double_quant` and `llm_int8_skip_modules`", new_run},
   {"lora_r", integer, [](Config& c, Value v) { if (!v.is_off()) c.adapter.rank = v.integer(1, max_lora_rank); },
    "required", "The adapter's rank and alpha", stops},
   {"lora_alpha", number, [](Config& c, Value v) { if (!v.is_off()) c.adapter.alpha = v.positive(); }, "", "", stops},
   {"lora_target_linear", flag, [](Config& c, Value v) { c.adapter.targets_linear |= v.is_on(); },
    "`false`", "Adapt every linear layer except the head", stops},
   {"lora_target_modules", list, read_target_modules,
-   "none", "Names such as `q_proj` or `layers.3.mlp.up_proj`, not patterns. Each must match", stops},
+   "none", "Names such as `q_proj` or `embed_tokens`, or regular expressions for whole names. Each must match", stops},
+  {"lora_modules_to_save", list, [](Config& c, Value v) { c.adapter.modules_to_save = v.texts_unless_off(); },
+   "none", "Modules to train in full, and save with the adapter", stops},
+  {"peft_trainable_token_indices", any, read_token_rows,
+   "none", "Token ids whose embedding rows are trained, or such lists under `embed_tokens` and `lm_head`", stops},
   {"lora_dropout", number, [](Config& c, Value v) { c.adapter.dropout = v.is_off() ? 0 : v.fraction(); },
    "0", "Input dropout, in steps of 2^-16", new_run},
   {"loraplus_lr_ratio", number, [](Config& c, Value v) { if (!v.is_off()) c.adapter.plus_ratio = v.positive(); },

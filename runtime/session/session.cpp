@@ -74,6 +74,7 @@ void Session::open(const WeightSource& source) {
       load_weights(engine_, *source.model);
     } else {
       draw_weights(engine_, engine_.sharding().options.seed);
+      if (source.base) copy_from_base(engine_, *source.base);
     }
     if (source.base) load_base(engine_, *source.base);
     engine_.finish();

@@ -1,12 +1,13 @@
 #include "runtime/session/state_transfer.h"
 
 #include "model/initial_weights.h"
+#include "runtime/session/hardware/host_cores.h"
 
 namespace zrun {
 namespace {
 
 using ReadValues =
-    std::function<void(const std::string& tensor, int64_t first_element, std::span<float> values)>;
+    std::function<void(const Parameter& parameter, int64_t first_element, std::span<float> values)>;
 
 void round_masters_to_weights(const Engine& engine) {
   for (const StateSlice& slice : engine.held_slices()) {
@@ -19,11 +20,10 @@ void load_slices(Stream& stream, std::span<const Parameter> parameters, const st
   std::vector<float> values;
   std::vector<std::byte> bytes;
   for (const StateSlice& slice : slices) {
-    const std::string& name = parameters[slice.parameter].info.name;
     for_each_chunk({0, slice.elements.size()}, extent_elements, [&](Range chunk) {
       const Tensor target = field_of(slice, field).slice(chunk);
       values.resize(chunk.size());
-      read(name, slice.elements.begin + chunk.begin, values);
+      read(parameters[slice.parameter], slice.elements.begin + chunk.begin, values);
       const bool converts = target.type != DType::f32;
       if (converts) {
         bytes.resize(target.bytes());
@@ -39,6 +39,52 @@ void load_field(const Engine& engine, StateField field, const ReadValues& read) 
   load_slices(engine.stream(), engine.sharding().layout->parameters(), engine.held_slices(), field, read);
 }
 
+// Loads the weights of every tensor in ModelLayout::tensors().
+void load_saved_weights(const Engine& engine, const ReadValues& read) {
+  const ModelLayout& layout = *engine.sharding().layout;
+  load_field(engine, proto::TensorPart::MASTER, read);
+  round_masters_to_weights(engine);
+  if (!layout.saves_frozen()) return;
+  load_slices(engine.stream(), layout.frozen_parameters(), engine.frozen_slices(), proto::TensorPart::WEIGHTS,
+              read);
+}
+
+void read_source(const WeightFiles& files, const Parameter& parameter, int64_t first_element,
+                 std::span<float> values) {
+  const ParameterTraits& traits = parameter.traits;
+  if (traits.source_rows.empty()) return files.read(traits.source, first_element, values);
+  const int64_t columns = parameter.info.shape.back();
+  while (!values.empty()) {
+    const int64_t column = first_element % columns;
+    const int64_t count = std::min(columns - column, std::ssize(values));
+    files.read(traits.source, (traits.source_rows[first_element / columns] * columns) + column,
+               values.first(count));
+    values = values.subspan(count);
+    first_element += count;
+  }
+}
+
+// A piece at a time, so that no rank ever holds the unquantized tensor.
+void load_quantized(const Engine& engine, const WeightFiles& files, const Parameter& parameter,
+                    const StateSlice& slice) {
+  const std::string& name = parameter.traits.source;
+  const DType type = slice.weights.type;
+  const QuantizedTensor* stored = files.quantized(name);
+  const QuantizedTensor tensor =
+      stored != nullptr
+          ? *stored
+          : QuantizedTensor::of(std::bind_front(&WeightFiles::read, &files, name), parameter.elements.size(),
+                                type, engine.sharding().options.frozen_type, usable_cores());
+  expect(tensor.type == type, "weights that are stored in the layout's type");
+  std::vector<std::byte> blocks;
+  for_each_chunk({0, slice.elements.size()}, 16 * mebi, [&](Range chunk) {
+    blocks.resize(stored_bytes(type, chunk.size()));
+    tensor.read_blocks(chunk.shifted(slice.elements.begin), blocks);
+    engine.stream().synchronize();
+    engine.stream().upload(blocks, slice.weights.slice(chunk));
+  });
+}
+
 }  // namespace
 
 const Tensor& field_of(const StateSlice& slice, StateField field) {
@@ -51,21 +97,43 @@ const Tensor& field_of(const StateSlice& slice, StateField field) {
 }
 
 void draw_weights(const Engine& engine, uint64_t seed) {
-  for (const StateSlice& slice : engine.held_slices()) {
-    draw_initial_weights(engine.stream(), engine.sharding().layout->parameters()[slice.parameter], seed,
-                         slice.elements, field_of(slice, proto::TensorPart::MASTER));
-  }
+  const ModelLayout& layout = *engine.sharding().layout;
+  const auto draw = [&](std::span<const Parameter> parameters, const std::vector<StateSlice>& slices) {
+    for (const StateSlice& slice : slices) {
+      draw_initial_weights(engine.stream(), parameters[slice.parameter], seed, slice.elements,
+                           field_of(slice, proto::TensorPart::MASTER));
+    }
+  };
+  draw(layout.parameters(), engine.held_slices());
+  if (layout.saves_frozen()) draw(layout.frozen_parameters(), engine.frozen_slices());
   round_masters_to_weights(engine);
 }
 
 void load_weights(const Engine& engine, const WeightFiles& files) {
-  load_field(engine, proto::TensorPart::MASTER, std::bind_front(&WeightFiles::read, &files));
-  round_masters_to_weights(engine);
+  load_saved_weights(engine, [&](const Parameter& parameter, int64_t first_element, std::span<float> values) {
+    files.read(parameter.info.name, first_element, values);
+  });
 }
 
 void load_base(const Engine& engine, const WeightFiles& files) {
-  load_slices(engine.stream(), engine.sharding().layout->frozen_parameters(), engine.frozen_slices(),
-              proto::TensorPart::WEIGHTS, std::bind_front(&WeightFiles::read, &files));
+  const std::vector<Parameter>& parameters = engine.sharding().layout->frozen_parameters();
+  for (const StateSlice& slice : engine.frozen_slices()) {
+    if (is_quantized_weight(slice.weights.type)) {
+      load_quantized(engine, files, parameters[slice.parameter], slice);
+    } else {
+      load_slices(engine.stream(), parameters, {slice}, proto::TensorPart::WEIGHTS,
+                  std::bind_front(read_source, std::cref(files)));
+    }
+  }
+}
+
+void copy_from_base(const Engine& engine, const WeightFiles& files) {
+  const std::vector<Parameter>& parameters = engine.sharding().layout->parameters();
+  std::vector<StateSlice> slices = engine.held_slices();
+  std::erase_if(slices,
+                [&](const StateSlice& slice) { return parameters[slice.parameter].traits.source.empty(); });
+  load_slices(engine.stream(), parameters, slices, proto::TensorPart::MASTER,
+              std::bind_front(read_source, std::cref(files)));
 }
 
 void load_checkpoint(Engine& engine, SavedState& checkpoint) {
@@ -78,13 +146,15 @@ void load_checkpoint(Engine& engine, SavedState& checkpoint) {
     counts.missed.push_back(missed[parameter.info.name]);
   }
   engine.set_counts(std::move(counts));
-  for (const StateField field :
-       {proto::TensorPart::MASTER, proto::TensorPart::EXP_AVG, proto::TensorPart::EXP_AVG_SQ}) {
-    load_field(engine, field, [&](const std::string& tensor, int64_t first_element, std::span<float> values) {
-      checkpoint.read(tensor, field, first_element, values);
-    });
+  const auto reader = [&](StateField field) -> ReadValues {
+    return [&checkpoint, field](const Parameter& parameter, int64_t first_element, std::span<float> values) {
+      checkpoint.read(parameter.info.name, field, first_element, values);
+    };
+  };
+  load_saved_weights(engine, reader(proto::TensorPart::MASTER));
+  for (const StateField field : {proto::TensorPart::EXP_AVG, proto::TensorPart::EXP_AVG_SQ}) {
+    load_field(engine, field, reader(field));
   }
-  round_masters_to_weights(engine);
 }
 
 proto::Manifest describe_engine(const Engine& engine) {
@@ -94,13 +164,14 @@ proto::Manifest describe_engine(const Engine& engine) {
   manifest.mutable_run()->set_ranks(sharding.ranks);
   manifest.mutable_run()->set_zero_stage(sharding.options.stage);
   manifest.mutable_run()->set_zrun_version(ZRUN_VERSION);
-  for (const Parameter& parameter : sharding.layout->parameters()) {
-    const int64_t missed = engine.counts().missed[manifest.tensors_size()];
+  const std::vector<Parameter>& trained = sharding.layout->parameters();
+  for (const TensorInfo& info : sharding.layout->tensors()) {
+    const size_t index = manifest.tensors_size();
     proto::TensorRecord& tensor = *manifest.add_tensors();
-    tensor.set_name(parameter.info.name);
-    tensor.mutable_shape()->Assign(parameter.info.shape.begin(), parameter.info.shape.end());
-    tensor.set_frozen(parameter.masked);
-    tensor.set_missed_updates(missed);
+    tensor.set_name(info.name);
+    tensor.mutable_shape()->Assign(info.shape.begin(), info.shape.end());
+    tensor.set_frozen(index >= trained.size() || trained[index].masked);
+    if (index < trained.size()) tensor.set_missed_updates(engine.counts().missed[index]);
   }
   return manifest;
 }
@@ -113,6 +184,13 @@ RankState owned_state(const Engine& engine, Stream& stream) {
                   .weight_type = sharding.options.weight_type};
   std::vector<StateSlice> slices = engine.owned_slices();
   for (const StateSlice& slice : slices) state.slices.push_back({slice.parameter, slice.elements});
+  if (sharding.layout->saves_frozen()) {
+    const auto first_frozen = static_cast<int>(sharding.layout->parameters().size());
+    for (const StateSlice& slice : engine.owned_frozen_slices()) {
+      state.slices.push_back({first_frozen + slice.parameter, slice.elements, true});
+      slices.push_back(slice);
+    }
+  }
   state.copy = [&stream, slices = std::move(slices)](size_t slice, StateField field, Range part,
                                                      std::span<std::byte> bytes) {
     stream.download(field_of(slices[slice], field).slice(part), bytes);

@@ -15,7 +15,10 @@ const Tensor& field_of(const StateSlice& slice, StateField field);
 
 void draw_weights(const Engine& engine, uint64_t seed);
 void load_weights(const Engine& engine, const WeightFiles& files);
+// Loads the frozen model under an adapter, and quantizes it if the layout says so.
 void load_base(const Engine& engine, const WeightFiles& files);
+// Starts a new adapter's copies of modules and token rows from the base model's values.
+void copy_from_base(const Engine& engine, const WeightFiles& files);
 void load_checkpoint(Engine& engine, SavedState& checkpoint);
 
 // A manifest with what the engine knows: its tensors, updates, ranks and stage.

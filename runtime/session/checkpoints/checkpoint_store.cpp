@@ -47,9 +47,14 @@ ResultSizes result_sizes(const Sharding& sharding, const SmallFiles& small_files
   }
   for (const auto& file : small_files) model_bytes += std::ssize(file.second) + block_bytes;
 
-  const int64_t pieces = std::ssize(layout.parameters()) +
-                         std::min(int64_t{layout.unit_count()} * sharding.ranks, layout.grains()) +
-                         (layout.parameter_count() / extent_elements);
+  int64_t pieces = std::ssize(weights.tensors);
+  for (int unit = 0; unit < layout.unit_count(); ++unit) {
+    for (size_t segment = 0; segment < (layout.saves_frozen() ? sharding.segment_count(unit) : 1);
+         ++segment) {
+      const int64_t elements = sharding.partition(unit, segment).elements;
+      pieces += std::min<int64_t>(sharding.ranks, elements / grain_elements) + (elements / extent_elements);
+    }
+  }
   int64_t field_bytes = pieces * piece_bytes;
   if (weights_only) return {model_bytes, model_bytes + field_bytes + block_bytes};
   for (const Parameter& parameter : layout.parameters()) {

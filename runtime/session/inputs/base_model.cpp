@@ -24,24 +24,32 @@ Path require_folder(Path folder) {
 }
 
 // From the text that will be saved with the weights, so that the two cannot differ.
-DecoderSpec parse_spec(const Path& folder, const SmallFiles& files, std::optional<LoraSpec> lora) {
+DecoderSpec parse_spec(const Path& folder, const SmallFiles& files) {
   const std::string origin = (folder / config_name).string();
-  DecoderSpec spec = parse_hf_config({parse_json(files.at(std::string(config_name)), origin), origin});
-  spec.lora = std::move(lora);
-  return spec;
+  return parse_hf_config({parse_json(files.at(std::string(config_name)), origin), origin});
 }
 
 }  // namespace
 
-BaseModel::BaseModel(Path model_folder, DType saved_type, std::optional<LoraSpec> lora)
+BaseModel::BaseModel(Path model_folder, DType saved_type)
     : folder(require_folder(std::move(model_folder))),
       companion_files(read_companions(folder, saved_type)),
-      spec(parse_spec(folder, companion_files, std::move(lora))),
+      spec(parse_spec(folder, companion_files)),
       parameters(spec) {
   const Json config = parse_json(companion_files.at(std::string(config_name)), config_name);
   if (const std::optional<Json> names = architectures_with_head({config, std::string(config_name)})) {
     set_in_saved_config("architectures", *names);
   }
+}
+
+std::string BaseModel::describe_storage(DType type) const {
+  if (!spec.quantization) return std::string(type_name(type));
+  int64_t quantized = 0;
+  for (const Parameter& parameter : parameters.layout.frozen_parameters()) {
+    if (parameter.traits.storage.type) quantized += parameter.elements.size();
+  }
+  return fmt::format("{}, with {} quantized to {}", type_name(type), format_count(quantized),
+                     type_name(spec.quantization->type));
 }
 
 WeightFiles BaseModel::open_weights() const {

@@ -13,7 +13,10 @@ namespace zrun {
 // A Hugging Face model folder, apart from its weights.
 struct BaseModel {
   // `saved_type` is the type of the weights that the run will write.
-  BaseModel(Path model_folder, DType saved_type, std::optional<LoraSpec> lora = {});
+  BaseModel(Path model_folder, DType saved_type);
+
+  // Such as "bf16", or "bf16, with 6,979,321,856 of them in NF4".
+  std::string describe_storage(DType type) const;
 
   // Throws unless the weights are exactly those that the config describes, apart from a tied head.
   WeightFiles open_weights() const;

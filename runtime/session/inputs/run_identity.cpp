@@ -12,9 +12,12 @@ Settings model_settings(const DecoderSpec& spec) { return arithmetic_settings(sp
 
 Settings adapter_settings(const DecoderSpec& spec, const WeightSource& source) {
   if (!spec.lora || !source.base) return {};
-  return {{"base_model's weights", std::string(trim(sampled_base_record(*source.base)))},
-          {std::string(base_weights_setting), source.base_digest},
-          {"lora_alpha", fmt::to_string(spec.lora->scale * static_cast<double>(spec.lora->rank))}};
+  return {
+      {"base_model's weights", std::string(trim(sampled_base_record(*source.base)))},
+      {std::string(base_weights_setting), source.base_digest},
+      {"lora_alpha", fmt::to_string(spec.lora->scale * static_cast<double>(spec.lora->rank))},
+      {"the trained tokens",
+       spec.lora->token_rows.empty() ? "none" : to_hex(sha256(fmt::format("{}", spec.lora->token_rows)))}};
 }
 
 void record_settings(const Settings& settings, proto::RunFacts& facts) {
@@ -65,7 +68,8 @@ void require_same_meaning(const ModelIdentity& identity, const SavedState& check
   if (const auto changed = changed_names(now, saved.run()); !changed.empty()) {
     throw InputError(
         "the adapter in {} would mean something else in this run, which differs in {}; set base_model, "
-        "lora_alpha and peft_use_rslora as they were, or train a new adapter in another output_dir",
+        "lora_alpha, peft_use_rslora and the trained tokens as they were, or train a new adapter in another "
+        "output_dir",
         checkpoint.folder().string(), describe_changes(changed, now, saved));
   }
 }

@@ -6,6 +6,7 @@
 #include "model/parameters.h"
 #include "runtime/session/inputs/saved_token_ids.h"
 #include "runtime/session/inputs/tokenizer_companions.h"
+#include "runtime/session/inputs/tuning.h"
 
 namespace zrun {
 namespace {
@@ -28,7 +29,7 @@ struct ChosenAdapter {
 ChosenAdapter choose_adapter(const AdapterSection& keys) {
   if (!keys.model_dir) {
     return {{keys.rank.value_or(0), keys.alpha.value_or(0), keys.dropout.value_or(0),
-             keys.rank_stabilized.value_or(false)},
+             keys.rank_stabilized.value_or(false), keys.modules_to_save, keys.token_rows},
             keys.target_modules,
             keys.targets_linear};
   }
@@ -43,6 +44,15 @@ ChosenAdapter choose_adapter(const AdapterSection& keys) {
   require_same("lora_r", keys.rank, config.rank);
   require_same("lora_alpha", keys.alpha, config.alpha);
   require_same("peft_use_rslora", keys.rank_stabilized, config.rank_stabilized);
+  const auto as_set = [](const std::vector<std::string>& names) {
+    return std::set(names.begin(), names.end());
+  };
+  if (!keys.modules_to_save.empty() && as_set(keys.modules_to_save) != as_set(config.modules_to_save)) {
+    refuse_contradiction(saved.folder, "other modules than lora_modules_to_save names");
+  }
+  if (!keys.token_rows.empty() && keys.token_rows != config.token_rows) {
+    refuse_contradiction(saved.folder, "other tokens than peft_trainable_token_indices names");
+  }
   config.dropout = keys.dropout.value_or(config.dropout);
   return {config, saved.modules, false, std::move(saved)};
 }
@@ -50,8 +60,10 @@ ChosenAdapter choose_adapter(const AdapterSection& keys) {
 void require_same_targets(const AdapterSection& keys, const TunedModel& model, const AdapterFiles& saved) {
   if (!keys.targets_linear && keys.target_modules.empty()) return;
   DecoderSpec named = model.spec;
-  named.lora = {
-      .rank = saved.config.rank, .targets_all = keys.targets_linear, .targets = keys.target_modules};
+  named.lora = {.rank = saved.config.rank,
+                .targets_all = keys.targets_linear,
+                .targets = expand_lora_targets(keys.target_modules, model.parameters),
+                .saved = saved.config.modules_to_save};
   const std::vector<std::string> own = adapted_modules(model.parameters);
   if (adapted_modules(DecoderParameters(named)) == own) return;
   constexpr size_t most_named = 8;
@@ -62,15 +74,29 @@ void require_same_targets(const AdapterSection& keys, const TunedModel& model, c
                                    own.size() > most_named ? " and more" : ""));
 }
 
-TunedModel describe_adapted_model(const Config& config, const Path& folder) {
+void add_adapter(const Config& config, TunedModel& model) {
   auto [adapter, targets, targets_all, saved] = choose_adapter(config.adapter);
-  TunedModel model(folder, config.model.weight_type(),
-                   LoraSpec{adapter.rank, adapter.scale(), adapter.dropout,
-                            config.adapter.plus_ratio.value_or(1), targets_all, targets});
+  model.spec.lora = LoraSpec{.rank = adapter.rank,
+                             .scale = adapter.scale(),
+                             .dropout = adapter.dropout,
+                             .b_learning_rate_factor = config.adapter.plus_ratio.value_or(1),
+                             .targets_all = targets_all,
+                             .targets = expand_lora_targets(targets, model.parameters),
+                             .saved = adapter.modules_to_save,
+                             .token_rows = adapter.token_rows};
+  model.parameters = DecoderParameters(model.spec);
   if (saved) require_same_targets(config.adapter, model, model.saved_adapter.emplace(std::move(*saved)));
   model.companion_files[std::string(adapter_config_name)] =
       adapter.json(config.model.base_model.string(), adapted_modules(model.parameters));
-  return model;
+}
+
+// The vocabulary must have its final size.
+void choose_what_is_trained(const Config& config, TunedModel& model, const Notify& notify) {
+  model.spec.quantization = choose_quantization(config.adapter, model, notify);
+  model.spec.unfrozen = find_unfrozen(config.model.unfrozen_parameters, model);
+  model.spec.noise = {config.model.neftune_noise_alpha, config.model.neftune_length};
+  if (config.adapter.enabled) return add_adapter(config, model);
+  model.parameters = DecoderParameters(model.spec);
 }
 
 // PEFT takes the config, the code and the stop tokens from the base model. An adapter's own
@@ -90,12 +116,12 @@ void leave_to_base_model(const std::vector<int32_t>& base_stops, TunedModel& mod
 }  // namespace
 
 TunedModel describe_tuned_model(const Config& config, const Path& folder, const Notify& notify) {
-  TunedModel model = config.adapter.enabled ? describe_adapted_model(config, folder)
-                                            : TunedModel(folder, config.model.weight_type());
+  TunedModel model(folder, config.model.weight_type());
   model.allow_positions(config.data.sequence_len, notify);
   const std::vector<int32_t> base_stops = stop_token_ids({folder, &model.companion_files});
   // The spec has been read by now, so a new pad_token_id does not change what is trained.
   adapt_tokenizer_files(config, folder, model.companion_files, notify);
+  choose_what_is_trained(config, model, notify);
   if (config.adapter.enabled) leave_to_base_model(base_stops, model, notify);
   return model;
 }

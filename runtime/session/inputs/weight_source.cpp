@@ -2,6 +2,7 @@
 
 #include "checkpoint/model_weights.h"
 #include "comm/every_rank.h"
+#include "runtime/session/inputs/tuning.h"
 #include "runtime/session/inputs/weight_check.h"
 
 namespace zrun {
@@ -86,6 +87,7 @@ WeightSource open_weight_source(const Config& config, WeightSource source, const
   const WeightCheck check = check_weights(weights, "base_model", job, feedback);
   source.base_digest = check.digest;
   if (config.adapter.enabled) {
+    on_every_rank(job, [&] { require_stored_quantization(model, weights); });
     if (const std::optional<Path>& folder = config.adapter.model_dir) {
       open_saved_adapter(config, *folder, source, weights, model, job, feedback);
     }

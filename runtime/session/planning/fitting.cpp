@@ -34,6 +34,8 @@ std::vector<Change> possible_changes(const RunShape& shape, bool several_ranks) 
          "a third more compute"});
   offer(on_gpu && !now.model.activation_offloading,
         {"--activation_offloading=true", [](Config& c) { c.model.activation_offloading = true; }, 3, copies});
+  offer(on_gpu && !now.model.layer_offloading && !shape.model->parameters.layout.frozen_parameters().empty(),
+        {"--layer_offloading=true", [](Config& c) { c.model.layer_offloading = true; }, 6, copies});
   offer(on_gpu && !now.sharding.offload_optimizer,
         {"--offload_optimizer=true", [](Config& c) { c.sharding.offload_optimizer = true; }, 7, copies});
   offer(now.sharding.offload_optimizer,

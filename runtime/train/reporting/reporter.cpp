@@ -41,10 +41,15 @@ void Reporter::describe_run(const Device& device, const Sharding& sharding, cons
           : std::string(config.model.reinit_weights ? "from scratch" : "with its weights");
   feedback_.notify(fmt::format("model    {}, {}: {} in {}", config.model.base_model.string(), origin,
                                format_count(setup_.model.parameters.model_parameter_count(), "parameter"),
-                               type_name(config.model.weight_type())));
+                               setup_.model.describe_storage(config.model.weight_type())));
+  if (!setup_.model.spec.unfrozen.empty()) {
+    feedback_.notify(fmt::format("unfrozen {} in {}",
+                                 format_count(sharding.layout->parameter_count(), "parameter"),
+                                 format_count(std::ssize(sharding.layout->parameters()), "tensor")));
+  }
   if (const std::optional<LoraSpec>& lora = setup_.model.spec.lora) {
     feedback_.notify(fmt::format("adapter  LoRA of rank {} on {}: {} in fp32{}", lora->rank,
-                                 format_count(std::ssize(sharding.layout->parameters()) / 2, "module"),
+                                 format_count(setup_.model.parameters.adapter_count(), "module"),
                                  format_count(sharding.layout->parameter_count(), "parameter"),
                                  setup_.source.model ? ", from lora_model_dir" : ""));
   }

@@ -17,7 +17,8 @@ void keep_frozen(const proto::Manifest& saved, ModelLayout& layout, Feedback& fe
   for (const proto::TensorRecord& tensor : saved.tensors()) {
     if (tensor.frozen()) names.insert(tensor.name());
   }
-  if (names.empty()) return;
+  // What a config has frozen, a config can unfreeze.
+  if (names.empty() || !setting_of(saved, "unfrozen_parameters").empty()) return;
   for (int index = 0; index < std::ssize(layout.parameters()); ++index) {
     if (names.contains(layout.parameters()[index].info.name)) layout.mask(index);
   }
@@ -182,7 +183,8 @@ std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::
   match_model_to_checkpoint(config, resumed, model, job, feedback);
   WeightSource source = open_weight_source(config, std::move(resumed), origin, model, job, feedback);
   if (model.was_untied) check_fit();
-  if (source.checkpoint) keep_frozen(source.checkpoint->manifest(), model.parameters.layout, feedback);
+  if (source.checkpoint && model.spec.unfrozen.empty())
+    keep_frozen(source.checkpoint->manifest(), model.parameters.layout, feedback);
 
   Corpus corpus = load_shared_corpus(config.data, model, job, feedback);
   SampleOrder order = make_on_every_rank(job, [&] {

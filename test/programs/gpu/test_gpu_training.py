@@ -4,7 +4,16 @@ import os
 
 import pytest
 from golden import CASES, Golden
-from harness import Job, logged, random_rows, read_state, relative_error, write_model_config, write_rows
+from harness import (
+    MODELS,
+    Job,
+    logged,
+    random_rows,
+    read_state,
+    relative_error,
+    write_model_config,
+    write_rows,
+)
 
 # For each model: the stages that always run, and the order in which the emulator runs the streams in each
 # of the stages 0 to 3. A number is the seed of a random order.
@@ -64,6 +73,46 @@ def test_lora_with_packing_and_dropout(tmp_path, monkeypatch):
     assert (
         max(relative_error(got, want[name]) for name, got in read_state(gpu / "checkpoint-1").items()) < 0.1
     )
+
+
+@pytest.mark.parametrize(
+    ("keys", "stage", "order"),
+    [
+        ({"load_in_4bit": True, "peft_trainable_token_indices": [5, 6, 70]}, 3, "last-stream"),
+        (
+            {
+                "load_in_8bit": True,
+                "lora_target_modules": ["embed_tokens"],
+                "lora_modules_to_save": ["lm_head"],
+            },
+            2,
+            "first-stream",
+        ),
+    ],
+)
+def test_a_quantized_base_streams_from_the_host(tmp_path, monkeypatch, keys, stage, order):
+    rows = write_rows(tmp_path / "rows.jsonl", random_rows(8, 101, 12))
+    lora = {
+        "adapter": "lora",
+        "lora_r": 2,
+        "lora_alpha": 4,
+        "lora_target_linear": True,
+        "neftune_noise_alpha": 5,
+    }
+    job = Job(
+        tmp_path,
+        base_model=MODELS / "llama-tied",
+        datasets=[{"path": rows}],
+        global_batch_size=4,
+        **lora | keys,
+    )
+    cpu, gpu = (job.train(device=device, output_dir=device) for device in ("cpu", "cuda"))
+    assert logged(gpu, "loss") == pytest.approx(logged(cpu, "loss"), rel=2e-3)
+    assert logged(gpu, "grad_norm") == pytest.approx(logged(cpu, "grad_norm"), rel=2e-2)
+    monkeypatch.setenv("EMULATED_ORDER", order)
+    streamed = job.train(3, device="cuda", zero_stage=stage, layer_offloading=True)
+    name = "adapter_model.safetensors"
+    assert (streamed / name).read_bytes() == (gpu / name).read_bytes()
 
 
 def test_the_native_reduction_with_recomputation(tmp_path):
