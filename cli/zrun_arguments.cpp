@@ -52,6 +52,13 @@ constexpr const char* merge_footer = R"(Examples:
 The merged model is saved in output_dir/merged. 'zrun merge-lora' is the same command.
 )";
 
+constexpr const char* track_footer = R"(Examples:
+  zrun track train.cfg                           send the log in output_dir to the config's trackers
+  zrun track train.cfg --wandb-project my-runs   send a run that was trained without a tracker
+
+Entries that a tracker already has are not sent again.
+)";
+
 constexpr const char* doctor_footer = R"(Examples:
   zrun doctor --quick
   mpirun -np 8 zrun doctor              also check the communication between 8 ranks
@@ -209,6 +216,7 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
 
   add_command(Command::merge, "merge", "Merge a LoRA adapter into its base model", merge_footer)
       ->alias("merge-lora");
+  add_command(Command::track, "track", "Send a run's log to Weights & Biases or MLflow", track_footer);
   add_command(Command::doctor, "doctor", "Check and benchmark this machine's GPUs or CPU", doctor_footer)
       ->add_flag("--quick", arguments.quick, "Check only a few small cases of each kernel");
 

@@ -8,7 +8,7 @@
 namespace zrun {
 
 struct ZrunArguments {
-  enum class Command { train, plan, probe, preview, merge, doctor, print_text };
+  enum class Command { train, plan, probe, preview, merge, track, doctor, print_text };
 
   Command command = Command::train;
   Path config;

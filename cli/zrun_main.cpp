@@ -11,6 +11,7 @@
 #include "cli/preview/preview.h"
 #include "cli/probe/probe.h"
 #include "cli/stop_signals.h"
+#include "cli/track/track.h"
 #include "cli/zrun_arguments.h"
 #include "comm/every_rank.h"
 #include "comm/launcher.h"
@@ -80,6 +81,13 @@ int run(const std::vector<std::string>& words, JobControl& job) {
   }
   if (arguments.command == ZrunArguments::Command::plan) {
     on_first_rank(job, [&] { run_plan(arguments, job.ranks()); });
+    return 0;
+  }
+  if (arguments.command == ZrunArguments::Command::track) {
+    on_first_rank(job, [&] {
+      const Config config = load_config(arguments.config, arguments.overrides, RequiredKeys::base_model);
+      print_result_line("sent the log in " + track(config, standard_error_console()).string());
+    });
     return 0;
   }
   if (arguments.command == ZrunArguments::Command::merge) {

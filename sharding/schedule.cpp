@@ -33,6 +33,49 @@ double deepspeed_rate(const Schedule& schedule, const DeepSpeedSchedule& own, in
   return from(own.warmup_min_lr, schedule.peak_learning_rate, share);
 }
 
+double share_of(int64_t steps, int64_t all_steps) {
+  return static_cast<double>(steps) / static_cast<double>(std::max<int64_t>(all_steps, 1));
+}
+
+double rising(Ramp ramp, double progress) {
+  if (ramp == Ramp::linear) return progress;
+  return ramp == Ramp::cosine ? 0.5 * (1 - std::cos(std::numbers::pi * progress))
+                              : 1 - std::sqrt(1 - progress);
+}
+
+double falling(Ramp ramp, double progress, double cycles) {
+  if (ramp == Ramp::linear) return 1 - progress;
+  return ramp == Ramp::cosine ? 0.5 * (1 + std::cos(std::numbers::pi * cycles * 2 * progress))
+                              : 1 - std::sqrt(progress);
+}
+
+double above_minimum(double factor, const ScheduleShape& shape) {
+  return (factor * (1 - shape.min_ratio)) + shape.min_ratio;
+}
+
+double warmup_stable_decay_factor(const Schedule& schedule, int64_t done) {
+  const ScheduleShape& shape = schedule.shape;
+  if (done < schedule.warmup_steps) {
+    return above_minimum(rising(shape.warmup, share_of(done, schedule.warmup_steps)), shape);
+  }
+  const int64_t decay_start = shape.stable_steps ? schedule.warmup_steps + *shape.stable_steps
+                                                 : schedule.total_steps - shape.decay_steps;
+  if (done < decay_start) return 1;
+  if (done >= decay_start + shape.decay_steps) return shape.min_ratio;
+  const double progress = share_of(done - decay_start, shape.decay_steps);
+  return above_minimum(falling(shape.decay, progress, shape.cycles), shape);
+}
+
+double cosine_factor(const Schedule& schedule, int64_t done) {
+  const ScheduleShape& shape = schedule.shape;
+  const int64_t end =
+      shape.cosine_share
+          ? static_cast<int64_t>(static_cast<double>(schedule.total_steps) * *shape.cosine_share)
+          : schedule.total_steps;
+  const double progress = share_of(std::min(done, end) - schedule.warmup_steps, end - schedule.warmup_steps);
+  return above_minimum(falling(Ramp::cosine, progress, shape.cycles), shape);
+}
+
 }  // namespace
 
 std::string_view deepspeed_schedule_name(ScheduleKind kind) {
@@ -45,16 +88,15 @@ double Schedule::learning_rate(int64_t step) const {
   if (deepspeed) return deepspeed_rate(*this, *deepspeed, step);
   if (kind == ScheduleKind::constant) return peak_learning_rate;
   const int64_t done = step - 1;
-  if (done < warmup_steps)
-    return peak_learning_rate * (static_cast<double>(done) / static_cast<double>(warmup_steps));
-  if (kind == ScheduleKind::constant_with_warmup) return peak_learning_rate;
-
-  const auto decay_steps = static_cast<double>(std::max<int64_t>(total_steps - warmup_steps, 1));
-  if (kind == ScheduleKind::linear) {
-    return peak_learning_rate * (static_cast<double>(total_steps - done) / decay_steps);
+  if (kind == ScheduleKind::warmup_stable_decay) {
+    return peak_learning_rate * warmup_stable_decay_factor(*this, done);
   }
-  const double progress = static_cast<double>(done - warmup_steps) / decay_steps;
-  return peak_learning_rate * (0.5 * (1 + std::cos(std::numbers::pi * progress)));
+  if (done < warmup_steps) return peak_learning_rate * share_of(done, warmup_steps);
+  if (kind == ScheduleKind::constant_with_warmup) return peak_learning_rate;
+  if (kind == ScheduleKind::linear) {
+    return peak_learning_rate * share_of(total_steps - done, total_steps - warmup_steps);
+  }
+  return peak_learning_rate * cosine_factor(*this, done);
 }
 
 int64_t choose_warmup_steps(std::optional<int64_t> steps, std::optional<double> ratio, int64_t total_steps) {

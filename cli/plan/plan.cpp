@@ -246,6 +246,7 @@ class Planner {
 PlanReport plan_run(const Config& config, const PlanRequest& request, const Console& console) {
   Feedback feedback(console);
   for (const std::string& notice : config.notices) feedback.notify(note("{}", notice));
+  for (const std::string& text : config.warnings) feedback.notify(warning("{}", text));
   if (!config.batch.global_batch_size && config.samples_in_step(1) > (int64_t{1} << 48) / request.ranks) {
     throw InputError("the global batch size would be over 2^48; lower gradient_accumulation_steps");
   }

@@ -103,6 +103,7 @@ struct OptimizerSection {
   std::optional<int64_t> warmup_steps;
   std::optional<double> warmup_ratio;
   std::optional<DeepSpeedSchedule> deepspeed_schedule;
+  ScheduleShape schedule_shape;
   AdamWSettings adamw;
   std::optional<double> loss_watchdog_threshold;
   int64_t loss_watchdog_patience = 3;
@@ -156,6 +157,29 @@ struct LoggingSection {
   bool profile = false;
 };
 
+// A text is empty if its key is not given.
+struct TrackingSection {
+  std::optional<bool> use_wandb;
+  std::string wandb_project;
+  std::string wandb_entity;
+  std::string wandb_name;
+  std::string wandb_run_id;
+  std::string wandb_mode;
+  std::optional<bool> use_mlflow;
+  std::string mlflow_tracking_uri;  // It may hold a password.
+  std::string mlflow_experiment_name;
+  std::string mlflow_run_name;
+  std::chrono::seconds timeout{60};
+  std::string settings = "{}";  // The config that the trackers show, as JSON without secrets.
+  std::string send_command;     // The shell command that sends this run's log later.
+
+  bool logs_to_wandb() const {
+    return use_wandb.value_or(!wandb_project.empty()) && wandb_mode != "disabled";
+  }
+  bool logs_to_mlflow() const { return use_mlflow.value_or(!mlflow_experiment_name.empty()); }
+  bool has_tracker() const { return logs_to_wandb() || logs_to_mlflow(); }
+};
+
 struct PublishingSection {
   std::string hub_model_id;  // Empty for none.
   std::optional<bool> hub_private_repo;
@@ -180,10 +204,13 @@ struct Config {
   HardwareSection hardware;
   SavingSection saving;
   LoggingSection logging;
+  TrackingSection tracking;
   PublishingSection publishing;
   uint64_t seed = 42;
+  bool strict = false;
 
   std::vector<std::string> notices;
+  std::vector<std::string> warnings;
 
   bool publishes_checkpoints() const {
     return publishing.publishes_saves() &&

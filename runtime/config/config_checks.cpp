@@ -31,8 +31,7 @@ void check_lora_keys(const Config& config, std::vector<std::string>& errors) {
   if (config.model.reinit_weights) {
     errors.emplace_back(
         "adapter: lora cannot be combined with reinit_weights, because the random base weights would never "
-        "be "
-        "saved; remove one of the two");
+        "be saved; pretrain the whole model first, and then tune an adapter on it");
   }
   if (lora.model_dir) return;
   if (!lora.rank || !lora.alpha) errors.emplace_back("adapter: lora needs lora_r and lora_alpha");
@@ -58,6 +57,22 @@ void check_resolved_keys(const Config& config, const GivenKeys& given, std::vect
     errors.emplace_back(
         "batch_size is not supported alone; set gradient_accumulation_steps or global_batch_size");
   }
+  if (const auto push = given.find("push_to_hub");
+      push != given.end() && !push->second.value.is_on() && !config.publishing.hub_model_id.empty()) {
+    errors.emplace_back(
+        "push_to_hub is false, but hub_model_id uploads the run; set push_to_hub: true to upload it, or "
+        "leave hub_model_id empty to keep it local");
+  }
+}
+
+// In axolotl, each of these asks for 16-bit weights even beside bf16: false.
+void apply_16_bit_keys(Config& config, const GivenKeys& given) {
+  const auto is_on = [&](std::string_view name) {
+    const GivenKey* const key = find_unless_off(given, name);
+    return key != nullptr && key->value.is_on();
+  };
+  config.model.bf16 |= is_on("bfloat16");
+  if (is_on("fp16") || is_on("float16")) replace_fp16_with_bf16(config, is_on("fp16") ? "fp16" : "float16");
 }
 
 // As in axolotl, the interval becomes a fraction of the whole run. If that is 1 or more, only the last step
@@ -72,7 +87,7 @@ void apply_per_epoch(std::optional<int64_t> per_epoch, double epochs, std::optio
 // gradient_checkpointing: offload wins in any order of the keys. Only the command line can override it.
 void apply_checkpoint_offloading(Config& config, const GivenKeys& given) {
   const auto checkpointing = given.find("gradient_checkpointing");
-  if (checkpointing == given.end() || !checkpointing->second.value.is("offload")) return;
+  if (checkpointing == given.end() || checkpointing->second.value.as_flag()) return;
   const auto own = given.find("activation_offloading");
   if (own != given.end() && own->second.is_override) return;
   if (!std::exchange(config.model.activation_offloading, true) && own != given.end()) {
@@ -97,6 +112,12 @@ void add_lora_notices(Config& config) {
 }
 
 }  // namespace
+
+void replace_fp16_with_bf16(Config& config, std::string_view key) {
+  config.model.bf16 = true;
+  config.notices.push_back(fmt::format(
+      "{} is true, but zrun trains in bf16 instead, which has the same size and needs no loss scaling", key));
+}
 
 std::vector<std::string> find_conflicts(const Config& config, const GivenKeys& given, RequiredKeys required) {
   std::vector<std::string> errors;
@@ -155,6 +176,12 @@ void resolve_settings(Config& config, const GivenKeys& given, const std::vector<
     if (holds) config.notices.push_back(std::move(text));
   };
   apply_checkpoint_offloading(config, given);
+  apply_16_bit_keys(config, given);
+  if (const GivenKey* push = find_unless_off(given, "push_to_hub");
+      push != nullptr && push->value.is_on() && config.publishing.hub_model_id.empty()) {
+    config.warnings.emplace_back(
+        "push_to_hub uploads nothing, as in axolotl; set hub_model_id to publish the run");
+  }
   note_if(!ignored_keys.empty(),
           fmt::format("these keys have no effect in zrun: {}", fmt::join(ignored_keys, ", ")));
   note_if(config.optimizer.lr_scheduler == ScheduleKind::constant &&

@@ -68,7 +68,7 @@ bool only_holds_anchors(const YamlDocument& document, const std::string& key) {
   const auto holder = document.anchor_holders.find(key);
   if (holder == document.anchor_holders.end()) return false;
   if (key.starts_with("x-") || key.starts_with('.')) return true;
-  return holder->second.is_used && !type_of_key(key) && !nearest(key, known_key_names());
+  return holder->second.is_used && !type_of_key(key) && !meant_key(key, known_key_names());
 }
 
 class ConfigReader {
@@ -94,6 +94,8 @@ class ConfigReader {
       if (!only_holds_anchors(document, setting.value.key())) apply(setting);
     }
     if (config_.sharding.deepspeed) read_deepspeed_config(*config_.sharding.deepspeed);
+    collect_errors(origin, [&] { apply_fsdp_keys(config_, valid_, leftovers_); });
+    leftovers_.report(config_, errors_);
     // A key that already has an error would be reported a second time.
     if (errors_.empty() && unsupported_.empty()) check_combinations(origin);
 
@@ -107,6 +109,7 @@ class ConfigReader {
                        fmt::join(errors_, "\n  "));
     }
     resolve_settings(config_, valid_, ignored_);
+    describe_for_trackers(config_, valid_, path, overrides);
     return config_;
   }
 
@@ -151,12 +154,19 @@ class ConfigReader {
     }
   }
 
+  // A file collects keys over the years, but whatever is typed on the command line is meant to count.
+  void set_aside_unknown_key(const Setting& setting) {
+    if (setting.line == 0) reject_unknown_key(setting.value.key());
+    refuse_if_meant_to_count(setting.value);
+    leftovers_.add(setting.value.key(), setting.place());
+  }
+
   void apply(const Setting& setting) {
     const ConfigValue& value = setting.value;
     if (errors_.size() > max_reported_errors || !seen_.insert(value.key()).second) return;
     if (!value.node().IsNull()) given_.insert(value.key());
     collect_errors(setting.place(), [&] {
-      if (!type_of_key(value.key())) reject_unknown_key(value.key());
+      if (!type_of_key(value.key())) return set_aside_unknown_key(setting);
       if (required_ == RequiredKeys::for_merging && !affects_merge(value.key())) return;
       note_effect(apply_key(config_, value), value);
       if (value.node().IsNull()) return;
@@ -189,7 +199,7 @@ class ConfigReader {
 
   void read_deepspeed_config(const Path& path) {
     collect_errors(valid_.at("deepspeed").place,
-                   [&] { given_.merge(apply_deepspeed_config(path, valid_, config_, errors_)); });
+                   [&] { given_.merge(apply_deepspeed_config(path, valid_, config_, leftovers_, errors_)); });
   }
 
   void check_combinations(const std::string& origin) {
@@ -198,6 +208,8 @@ class ConfigReader {
       if (!given_.contains(key)) error(fmt::format("'{}' is missing, and has no default", key));
       if (required_ != RequiredKeys::for_training) break;
     }
+    collect_errors(origin, [&] { apply_schedule_keys(config_, valid_); });
+    collect_errors(origin, [&] { check_optimizer_arguments(config_, valid_); });
     for (const std::string& text : find_conflicts(config_, valid_, required_)) error(text);
     collect_errors(origin, [&] { config_.data.chat_template.text(); });
     if (!errors_.empty()) return;
@@ -212,6 +224,7 @@ class ConfigReader {
   std::set<std::string> given_;  // Seen, and not null.
   GivenKeys valid_;
   std::vector<std::string> ignored_;
+  LeftoverKeys leftovers_;
   std::vector<std::pair<std::string, DatasetEntry>> datasets_;  // With their places.
   std::vector<std::string> errors_;
   std::vector<std::string> unsupported_;

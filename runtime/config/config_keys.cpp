@@ -12,6 +12,7 @@
 #include "core/text_file.h"
 #include "data/chat/templates.h"
 #include "runtime/config/axolotl_keys.h"
+#include "runtime/config/config_checks.h"
 
 namespace zrun {
 namespace {
@@ -134,12 +135,17 @@ void read_template_jinja(TemplateChoice& choice, Value value) {
 void read_optimizer(Config& config, Value value) {
   config.sharding.names_8bit_optimizer = value.choice<bool>({{"adamw_torch", false},
                                                              {"adamw_torch_fused", false},
+                                                             {"adamw_apex_fused", false},
                                                              {"adamw_8bit", true},
                                                              {"adamw_bnb_8bit", true},
                                                              {"adamw_torch_8bit", true},
+                                                             {"adamw_torch_4bit", true},
                                                              {"paged_adamw_8bit", true},
                                                              {"paged_adamw_32bit", false}},
                                                             {"adafactor", "sgd", "muon"});
+  if (value.is("adamw_torch_4bit")) {
+    config.notices.emplace_back("adamw_torch_4bit runs as adamw_torch_8bit, whose state is twice as large");
+  }
   if (value.is("paged_adamw_32bit") && !config.sharding.optimizer_state) {
     config.sharding.optimizer_state = DType::f32;
   }
@@ -151,14 +157,28 @@ void read_scheduler(Config& config, Value value) {
       value.choice<ScheduleKind>({{"cosine", cosine},
                                   {"linear", linear},
                                   {"constant", constant},
-                                  {"constant_with_warmup", constant_with_warmup}},
+                                  {"constant_with_warmup", constant_with_warmup},
+                                  {"cosine_with_min_lr", cosine_with_min_lr},
+                                  {"warmup_stable_decay", warmup_stable_decay}},
                                  {"cosine_with_restarts", "polynomial", "inverse_sqrt", "one_cycle", "rex"});
 }
 
-std::string record_scheduler(const Config& config) {
-  const ScheduleKind kind = config.optimizer.lr_scheduler;
-  return std::string(config.optimizer.deepspeed_schedule ? deepspeed_schedule_name(kind)
-                                                         : lr_scheduler_name(kind));
+// For keys that only the later steps of load_config act on.
+void require_flag(Config& /*config*/, Value value) { value.is_on(); }
+void require_mapping(Config& /*config*/, Value value) { value.members(); }
+void require_ratio(Config& /*config*/, Value value) {
+  if (!value.is_off()) value.ratio();
+}
+
+template <std::string TrackingSection::* member>
+void read_tracker_text(Config& config, Value value) {
+  config.tracking.*member = value.is_off() ? "" : value.text();
+}
+
+void read_wandb_mode(Config& config, Value value) {
+  if (value.is("")) return;
+  config.tracking.wandb_mode = value.choice<const char*>(
+      {{"online", "online"}, {"offline", "offline"}, {"dryrun", "offline"}, {"disabled", "disabled"}});
 }
 
 std::string record_packing(const Config& config) {
@@ -169,7 +189,11 @@ std::string record_packing(const Config& config) {
 
 void require_kernel_plugins(Config& /*config*/, Value value) {
   for (const std::string& plugin : value.texts_unless_off()) {
-    if (plugin.ends_with(".LigerPlugin") || plugin.ends_with(".CutCrossEntropyPlugin")) continue;
+    const std::string name = plugin.substr(plugin.rfind('.') + 1);
+    if (is_among(name, {"LigerPlugin", "CutCrossEntropyPlugin", "KernelsPlugin", "SwanLabPlugin"})) continue;
+    if (name == "LMEvalPlugin") {
+      throw UnsupportedKey("the plugin " + in_quotes(plugin), "run lm_eval on output_dir after training");
+    }
     throw UnsupportedKey("the plugin " + in_quotes(plugin));
   }
 }
@@ -204,11 +228,16 @@ constexpr auto model_keys = std::to_array<Key<Config>>({
   {"bf16", flag_or_auto, [](Config& c, Value v) { c.model.bf16 = v.flag_or_auto(); },
    "`true`", "Use bf16 weights and activations; `false` means fp32",
    {new_run, [](const Config& c) { return to_string(c.model.bf16); }}},
+  {"fp16", flag, require_flag, "`false`", "Each selects bf16, even beside `bf16: false`", new_run},
+  {"float16", flag, require_flag, "", "", new_run},
+  {"bfloat16", flag, require_flag, "", "", new_run},
   {"gradient_checkpointing", flag,
-   [](Config& c, Value v) { c.model.gradient_checkpointing = v.is("offload") || v.flag(); },
+   [](Config& c, Value v) { c.model.gradient_checkpointing = v.is("offload") || v.is("offload_disk") || v.flag(); },
    "`false`", "Recompute activations from each layer's input. `offload` also sets `activation_offloading`", allowed},
   {"activation_offloading", flag,
-   [](Config& c, Value v) { c.model.activation_offloading = v.is("legacy") || v.is_on(); },
+   [](Config& c, Value v) {
+     c.model.activation_offloading = v.is("legacy") || v.is("disk") || v.is("hidden_states") || v.is_on();
+   },
    "`false`", "Keep the layers' inputs in host memory", allowed},
   {"layer_offloading", flag, [](Config& c, Value v) { c.model.layer_offloading = v.is_on(); },
    "`false`", "Keep frozen weights in host memory, and copy them in a layer at a time", allowed},
@@ -364,13 +393,20 @@ constexpr auto batch_keys = std::to_array<Key<Config>>({
 
 constexpr auto optimizer_keys = std::to_array<Key<Config>>({
   {"optimizer", text, read_optimizer,
-   "`adamw_torch`", "Or `adamw_torch_fused` or `paged_adamw_32bit` (fp32 state). `adamw_8bit`, `adamw_bnb_8bit`, "
-   "`adamw_torch_8bit` and `paged_adamw_8bit` select int8 state. Nothing is paged", warns},
+   "`adamw_torch`", "Or `adamw_torch_fused`, `adamw_apex_fused` or `paged_adamw_32bit` (fp32 state). `adamw_8bit`, "
+   "`adamw_bnb_8bit`, `adamw_torch_8bit`, `adamw_torch_4bit` and `paged_adamw_8bit` select int8 state. "
+   "Nothing is paged", warns},
   {"learning_rate", number, [](Config& c, Value v) { c.optimizer.learning_rate = v.non_negative(); },
    "required", "The peak learning rate",
    {new_run, [](const Config& c) { return to_string(c.optimizer.learning_rate); }}},
   {"lr_scheduler", text, read_scheduler,
-   "`cosine`", "Or `linear`, `constant_with_warmup`, or `constant` (no warm-up)", {new_run, record_scheduler}},
+   "`cosine`", "Or `linear`, `constant_with_warmup`, `constant` (no warm-up), `cosine_with_min_lr` or "
+   "`warmup_stable_decay`", {new_run, record_schedule}},
+  {"lr_scheduler_kwargs", mapping, require_mapping, "none", "The [scheduler's arguments](#schedules)", new_run},
+  {"cosine_min_lr_ratio", number, require_ratio,
+   "0", "Where `cosine` ends, as a fraction of `learning_rate`", new_run},
+  {"cosine_constant_lr_ratio", number, require_ratio,
+   "1", "The fraction of the run at which `cosine` reaches that minimum, and stays there", new_run},
   {"warmup_steps", integer, [](Config& c, Value v) { c.optimizer.warmup_steps = v.integer(0, max_count); },
    "3%, at most 100 steps", "Set one. Warm-up starts at 0. A ratio rounds down, and 1 step becomes 2", new_run},
   {"warmup_ratio", number, [](Config& c, Value v) { c.optimizer.warmup_ratio = v.fraction(); }, "", "", new_run},
@@ -411,6 +447,10 @@ constexpr auto engine_keys = std::to_array<Key<Config>>({
      if (!v.node().IsScalar() || v.is("true")) v.reject("the path of a ds_config.json");
      c.sharding.deepspeed = v.path();
    }, "none", "Path of a [`ds_config.json`](deepspeed-config.md)", allowed},
+  {"fsdp", list, [](Config& /*c*/, Value v) { v.texts_unless_off(); },
+   "none", "[Select a stage and offloading](from-axolotl.md#fsdp)", allowed},
+  {"fsdp_config", mapping, require_mapping, "", "", allowed},
+  {"dp_shard_size", integer, [](Config& /*c*/, Value v) { if (!v.is_off()) v.integer(1, mebi); }, "", "", allowed},
   {"zero_stage", integer, [](Config& c, Value v) { c.sharding.zero_stage = static_cast<int>(v.integer(0, 3)); },
    "2", "[0 to 3](memory.md#needing-less)",
    {allowed, [](const Config& c) { return to_string(c.sharding.zero_stage); }}},
@@ -506,9 +546,36 @@ constexpr auto output_keys = std::to_array<Key<Config>>({
    "[detected](publishing.md#storage)", "The account's quota, such as `1TB`", allowed},
 });
 
-// axolotl writes these into its resolved configs. config_checks.cpp compares them with the other keys.
+constexpr auto tracker_keys = std::to_array<Key<Config>>({
+  {"wandb_project", text, read_tracker_text<&TrackingSection::wandb_project>,
+   "none", "Log to this [Weights & Biases](trackers.md) project", allowed},
+  {"wandb_entity", text, read_tracker_text<&TrackingSection::wandb_entity>,
+   "the client's", "The team, and the run's name", allowed},
+  {"wandb_name", text, read_tracker_text<&TrackingSection::wandb_name>, "", "", allowed},
+  {"wandb_run_id", text, read_tracker_text<&TrackingSection::wandb_run_id>,
+   "random", "Create or continue the run with this id", allowed},
+  {"wandb_mode", text, read_wandb_mode, "`online`", "Or `offline` or `disabled`", allowed},
+  {"mlflow_experiment_name", text, read_tracker_text<&TrackingSection::mlflow_experiment_name>,
+   "none", "Log to this [MLflow](trackers.md) experiment", allowed},
+  {"mlflow_tracking_uri", text, read_tracker_text<&TrackingSection::mlflow_tracking_uri>,
+   "the client's", "The server, and the run's name", allowed},
+  {"mlflow_run_name", text, read_tracker_text<&TrackingSection::mlflow_run_name>, "", "", allowed},
+  {"use_wandb", flag, [](Config& c, Value v) { c.tracking.use_wandb = v.is_on(); },
+   "on with a project or experiment", "Turn a tracker on or off", allowed},
+  {"use_mlflow", flag, [](Config& c, Value v) { c.tracking.use_mlflow = v.is_on(); }, "", "", allowed},
+  {"tracker_timeout", integer,
+   [](Config& c, Value v) { c.tracking.timeout = std::chrono::seconds(v.integer(0, mebi)); },
+   "60", "Seconds that a run waits for its trackers once it has ended", allowed},
+});
+
+// axolotl writes most of these into its resolved configs. config_checks.cpp compares them with the other keys.
 constexpr auto checked_keys = std::to_array<Key<Config>>({
-  {"plugins", list, require_kernel_plugins, "none", "Only Liger and Cut Cross Entropy", allowed},
+  {"plugins", list, require_kernel_plugins, "none", "Only Liger, Cut Cross Entropy, Kernels and SwanLab", allowed},
+  {"strict", flag, [](Config& c, Value v) { c.strict = v.is_on(); },
+   "`false`", "If `true`, there must be no [unknown key](from-axolotl.md#what-becomes-of-each-key)", allowed},
+  {"optim_args", mapping, [](Config& /*c*/, Value v) { require_optimizer_arguments(v); },
+   "none", "Its `lr`, `betas`, `eps` and `weight_decay` must equal the optimizer's keys", allowed},
+  {"push_to_hub", flag, require_flag, "none", "Must not be `false` beside `hub_model_id`, which uploads", allowed},
   {"base_model_config", text, [](Config& /*c*/, Value v) { v.text(); }, "none", "Must equal `base_model`", allowed},
   {"tokenizer_config", text, [](Config& /*c*/, Value v) { v.text(); }, "", "", allowed},
   {"batch_size", integer, [](Config& /*c*/, Value v) { v.integer(1, max_batch); },
@@ -516,8 +583,9 @@ constexpr auto checked_keys = std::to_array<Key<Config>>({
 });
 // clang-format on
 
-constexpr auto groups = std::to_array<std::span<const Key<Config>>>(
-    {model_keys, lora_keys, data_keys, batch_keys, optimizer_keys, engine_keys, output_keys, checked_keys});
+constexpr auto groups =
+    std::to_array<std::span<const Key<Config>>>({model_keys, lora_keys, data_keys, batch_keys, optimizer_keys,
+                                                 engine_keys, output_keys, tracker_keys, checked_keys});
 
 }  // namespace table
 
@@ -570,7 +638,7 @@ void reject_unknown_key(std::string_view name, std::vector<std::string_view> kno
   // Of two equally close keys, suggest the one that begins like the name.
   std::ranges::stable_partition(known,
                                 [&](std::string_view key) { return key.starts_with(name.substr(0, 3)); });
-  const std::optional<std::string_view> suggestion = nearest(name, known);
+  const std::optional<std::string_view> suggestion = meant_key(name, known);
   throw InputError(
       "unknown key {}; {}", in_quotes(name),
       suggestion ? fmt::format("did you mean '{}'?", *suggestion) : "docs/configuration.md lists the keys");
@@ -590,6 +658,8 @@ std::string_view lr_scheduler_name(ScheduleKind kind) {
     case ScheduleKind::linear: return "linear";
     case ScheduleKind::constant: return "constant";
     case ScheduleKind::constant_with_warmup: return "constant_with_warmup";
+    case ScheduleKind::cosine_with_min_lr: return "cosine_with_min_lr";
+    case ScheduleKind::warmup_stable_decay: return "warmup_stable_decay";
   }
   return "unknown";
 }

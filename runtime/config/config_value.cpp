@@ -152,6 +152,12 @@ double ConfigValue::fraction() const {
   return value;
 }
 
+double ConfigValue::ratio() const {
+  const double value = parsed_number().value_or(-1);
+  if (value < 0 || value > 1) reject("a number from 0 to 1");
+  return value;
+}
+
 double ConfigValue::count_or_fraction() const {
   constexpr double largest = 1e12;
   const double value = parsed_number().value_or(-1);

@@ -59,6 +59,7 @@ class ConfigValue {
   double non_negative() const;
   double positive() const;
   double fraction() const;           // [0, 1)
+  double ratio() const;              // [0, 1]
   double count_or_fraction() const;  // A whole number, or a number in [0, 1).
 
   // `unsupported` lists values that other trainers accept, so that the error does not call them mistakes.

@@ -18,7 +18,7 @@ class Translator {
   Translator(const GivenKeys& given, Config& config, Findings& findings)
       : given_(given), config_(config), findings_(findings) {}
 
-  std::set<std::string> translate(const Json& root) {
+  std::set<std::string> translate(const Json& root, LeftoverKeys& leftovers) {
     Section top(root, "", findings_);
     read_batch_sizes(top);
     supply("max_grad_norm", top.explicit_value("gradient_clipping"));
@@ -27,6 +27,7 @@ class Translator {
     read_optimizer(top.section("optimizer"));
     read_scheduler(top.section("scheduler"));
     read_other_keys(top);
+    top.set_aside_unread_keys(leftovers);
     if (!config_.sharding.optimizer_state && !config_.sharding.names_8bit_optimizer) {
       config_.sharding.optimizer_state = DType::f32;
     }
@@ -82,12 +83,27 @@ class Translator {
                     *config_.batch.global_batch_size, config_.batch.micro_batch_size, accumulation));
   }
 
+  // Returns whether fp16 is enabled. The section's other keys tune loss scaling, which bf16 does not need.
+  bool read_fp16(Section fp16) {
+    bool is_enabled = false;
+    findings_.collect_errors([&] {
+      const std::optional<ConfigValue> value = fp16.explicit_value("enabled");
+      is_enabled = value && value->is_on();
+    });
+    const GivenKey* const own = given("fp16");
+    if (is_enabled && (own == nullptr || !own->value.is_on())) {
+      replace_fp16_with_bf16(config_, findings_.file + ": fp16.enabled");
+    }
+    return is_enabled;
+  }
+
   void read_types(Section& top) {
     Section bf16 = top.section(top.take("bf16").is_null() ? "bfloat16" : "bf16");
     if (!top.take("bf16").is_null()) {
       top.require_off("bfloat16", "it is another spelling of bf16, so keep only one of them");
     }
-    supply("bf16", bf16.explicit_value("enabled"));
+    const std::optional<ConfigValue> uses_bf16 = bf16.explicit_value("enabled");
+    if (!read_fp16(top.section("fp16"))) supply("bf16", uses_bf16);
     bf16.ignore(ValueType::flag, "auto_cast check_grad_overflow check_overflow immediate_grad_update");
     // People copy these from fp16 sections, but bf16 needs no loss scale.
     bf16.ignore(ValueType::number,
@@ -96,8 +112,8 @@ class Translator {
                      "use optimizer_state: bf16 in the YAML config instead");
     bf16.reject_unread_keys();
     // The other keys of these sections matter only while the section is enabled.
-    for (const std::string_view name : {"fp16", "amp", "torch_autocast"}) {
-      top.section(name).require_off("enabled", "set it to false, and train in bf16 or fp32");
+    for (const std::string_view name : {"amp", "torch_autocast"}) {
+      top.section(name).require_off("enabled", "use bf16.enabled instead for mixed precision");
     }
     Section types = top.section("data_types");
     types.ignore(ValueType::text, "buffer_dtype grad_accum_dtype");
@@ -149,9 +165,7 @@ class Translator {
     };
     if (asks("offload_optimizer", {"cpu_offload"})) supply_default("offload_optimizer", true);
     if (asks("offload_param", {"cpu_offload_param", "cpu_offload_params"})) {
-      note(
-          "zrun does not offload weights (offload_param); the result is the same, but device memory will be "
-          "higher");
+      offload_parameters(config_, given_, findings_.file + ": offload_param");
     }
   }
 
@@ -216,7 +230,8 @@ class Translator {
       if (!type.is(to_lower_ascii(deepspeed_schedule_name(kind)))) continue;
       if (const GivenKey* other = given("lr_scheduler");
           other != nullptr && config_.optimizer.lr_scheduler != kind) {
-        findings_.collect_errors([&] { refuse_contradiction(type, *other, "remove one"); });
+        findings_.collect_errors(
+            [&] { refuse_contradiction(type, *other, "keep only the schedule that you want"); });
       }
       config_.optimizer.lr_scheduler = kind;
       return true;
@@ -271,7 +286,8 @@ class Translator {
     const std::optional<ConfigValue> steps = value_or_default(params, "warmup_num_steps", 1000);
     if (const GivenKey* ratio = given("warmup_ratio");
         steps && ratio != nullptr && config_.optimizer.warmup_ratio > 0) {
-      refuse_contradiction(*steps, *ratio, "remove that, or write \"auto\" here");
+      refuse_contradiction(*steps, *ratio,
+                           "write \"auto\" here to use the ratio, or set the ratio to 0 to use these steps");
     }
     supply("warmup_steps", steps);
   }
@@ -297,8 +313,8 @@ class Translator {
 
   static void read_other_keys(Section& top) {
     top.ignore(ValueType::mapping,
-               "activation_checkpointing aio checkpoint comet comms_logger compile csv_monitor datastates "
-               "flops_profiler nebula tensorboard timers wandb");
+               "activation_checkpointing aio checkpoint comet comms_config comms_logger compile csv_monitor "
+               "datastates flops_profiler monitor_config nebula tensorboard timers wandb");
     top.ignore(ValueType::flag,
                "disable_allgather dump_state graph_harvesting memory_breakdown prescale_gradients "
                "sparse_gradients use_data_before_expert_parallelism wall_clock_breakdown "
@@ -314,7 +330,6 @@ class Translator {
     top.require_default("gradient_allreduce_op", "mean");
     top.require_default("managed_gradient_accumulation", true);
     top.require_default("sequence_parallel_size", 1);
-    top.reject_unread_keys();
   }
 
   void note_ignored_keys() {
@@ -336,10 +351,10 @@ class Translator {
 }  // namespace
 
 std::set<std::string> apply_deepspeed_config(const Path& path, const GivenKeys& given, Config& config,
-                                             std::vector<std::string>& errors) {
+                                             LeftoverKeys& leftovers, std::vector<std::string>& errors) {
   Findings findings{.file = path.string()};
   const Json root = read_relaxed_json(path, findings);
-  std::set<std::string> supplied = Translator(given, config, findings).translate(root);
+  std::set<std::string> supplied = Translator(given, config, findings).translate(root, leftovers);
   std::ranges::move(findings.errors, std::back_inserter(errors));
   return supplied;
 }

@@ -125,15 +125,42 @@ void Section::require_default(std::string_view key, const Json& value) {
                                   name_of(key), describe(found), describe(value)));
 }
 
-void Section::reject_unread_keys() {
-  constexpr size_t max_errors = 100;  // More than are ever shown.
+std::vector<std::string> Section::reject_misspelt_keys() {
+  constexpr size_t max_examined = 200;  // More than are ever shown or accepted.
   const std::vector<std::string_view> known(known_.begin(), known_.end());
+  std::vector<std::string> others;
   for (const auto& [key, value] : object_.items()) {
-    if (known_.contains(key) || is_comment(key) || findings_.errors.size() >= max_errors) continue;
-    const std::optional<std::string_view> suggestion = nearest(key, known);
-    findings_.add_error(fmt::format("unknown key {}; {}", in_quotes(name_of(key)),
-                                    suggestion ? fmt::format("did you mean '{}'?", *suggestion)
-                                               : "docs/deepspeed-config.md lists the keys"));
+    if (findings_.errors.size() + others.size() >= max_examined) break;
+    if (known_.contains(key) || is_comment(key)) continue;
+    if (const std::optional<std::string_view> meant = meant_key(key, known)) {
+      findings_.add_error(fmt::format("unknown key {}; did you mean '{}'?", in_quotes(name_of(key)), *meant));
+    } else {
+      others.push_back(key);
+    }
+  }
+  return others;
+}
+
+void Section::reject_unread_keys() {
+  for (const std::string& key : reject_misspelt_keys()) {
+    findings_.add_error(
+        fmt::format("unknown key {}; docs/deepspeed-config.md lists the keys", in_quotes(name_of(key))));
+  }
+}
+
+void Section::set_aside_unread_keys(LeftoverKeys& leftovers) {
+  std::vector<std::string_view> result_keys;
+  for (const Key<Config>& key : config_keys()) {
+    if (key.resume.on_change != OnResume::allowed) result_keys.push_back(key.name);
+  }
+  for (const std::string& key : reject_misspelt_keys()) {
+    findings_.collect_errors([&] {
+      if (const std::optional<std::string_view> meant = meant_key(key, result_keys)) {
+        throw InputError("unknown key {}, which DeepSpeed does not read; set {} in the YAML config instead",
+                         in_quotes(key), *meant);
+      }
+      leftovers.add(key, findings_.file);
+    });
   }
 }
 

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "core/json.h"
-#include "runtime/config/config_value.h"
+#include "runtime/config/unknown_keys.h"
 
 namespace zrun {
 
@@ -53,8 +53,13 @@ class Section {
   // For options where zrun implements only DeepSpeed's default.
   void require_default(std::string_view key, const Json& value);
   void reject_unread_keys();
+  // For the top level, where DeepSpeed ignores what it does not know. Only clear mistakes are rejected.
+  void set_aside_unread_keys(LeftoverKeys& leftovers);
 
  private:
+  // Returns the unread keys that are not comments and resemble no known one, and rejects the misspelt ones.
+  std::vector<std::string> reject_misspelt_keys();
+
   const Json& object_;
   std::string prefix_;
   Findings& findings_;

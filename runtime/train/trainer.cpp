@@ -5,6 +5,7 @@
 #include "runtime/train/divergence.h"
 #include "runtime/train/reporting/reporter.h"
 #include "runtime/train/reporting/tensorboard.h"
+#include "runtime/train/reporting/trackers.h"
 #include "runtime/train/run_ending.h"
 #include "runtime/train/setup/resume.h"
 #include "runtime/train/setup/run_facts.h"
@@ -35,6 +36,7 @@ class Trainer {
   int run(const StopRequest& stop, std::optional<int> gpu) {
     open_session(gpu);
     begin_saving();
+    begin_tracking();
     const bool validates = setup_.order.validation_samples() > 0;
     if (validates && session_->steps() == 0) evaluate();
     stop_if_diverged();
@@ -46,6 +48,7 @@ class Trainer {
       stop_if_diverged();
       if (validates && plan_.evaluates_after(step)) evaluate();
       saver_->step_done();
+      if (trackers_) trackers_->send_new_entries();
       relay_messages(publisher_, feedback_);
       // The ranks' clocks differ, so they agree on this too. One exchange carries both, and a signal wins.
       const bool is_overdue = saver_->is_overdue(watch.seconds());
@@ -53,12 +56,14 @@ class Trainer {
       if (step == plan_.total_steps()) break;
       if (const auto signal = static_cast<int>(wanted / 2); signal != 0) {
         ending().stop_early(signal);
+        finish_tracking(TrackedEnding::stopped, stop);
         return signal;
       }
       if (wanted > 0) saver_->begin_rolling_checkpoint();
     }
     reporter_.run_done(log_);
     ending().finish(stop);
+    finish_tracking(TrackedEnding::finished, stop);
     return 0;
   }
 
@@ -103,6 +108,25 @@ class Trainer {
     // The run that wrote the resumed checkpoint may have ended before it could upload it.
     store_.offer(session_->steps(), false);
     relay_messages(publisher_, feedback_);
+  }
+
+  void begin_tracking() {
+    const SavedState* const resumed = setup_.source.checkpoint.get();
+    // With other data or another schedule, a checkpoint is the start of a new run for the trackers too.
+    if (resumed != nullptr && !differences_from_run(setup_, resumed->manifest()).empty()) {
+      log_.set_tracker_id("");
+    }
+    if (!setup_.config.tracking.has_tracker() || job_.rank() != 0) return;
+    if (log_.tracker_id().empty()) log_.set_tracker_id(new_tracker_id());
+    trackers_.emplace(setup_.config.tracking, log_.tracker_id(), log_.history(), feedback_.notify);
+  }
+
+  // A signal during the wait ends it. One that came earlier only asked for a save.
+  void finish_tracking(TrackedEnding ending, const StopRequest& stop) {
+    const int earlier_signal = stop.signal();
+    on_first_rank(job_, [&] {
+      if (trackers_) trackers_->finish(ending, [&] { return stop.signal() != earlier_signal; });
+    });
   }
 
   void begin_publishing() {
@@ -213,6 +237,7 @@ class Trainer {
   FlopCounter flops_;
   TrainingLog log_;
   std::optional<TensorBoardLog> board_;
+  std::optional<Trackers> trackers_;
   std::unique_ptr<Trace> trace_;
   std::unique_ptr<Session> session_;
   std::unique_ptr<Saver> saver_;

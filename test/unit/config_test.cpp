@@ -67,7 +67,6 @@ TEST_CASE("an error in the configuration is named with its line and the way out"
   const auto [text, message] = GENERATE(table<std::string, std::string>({
       {"learning_rte: 1", ":5: unknown key 'learning_rte'; did you mean 'learning_rate'?"},
       {"Zero-Stage: 1", "did you mean 'zero_stage'?"},
-      {"wandb_run_name: a", "did you mean 'wandb_name'?"},
       {"    tpye: completion", ":5: unknown key 'tpye'; did you mean 'type'?"},
       {"max_steps = 10", ":5: the file is YAML; write 'max_steps: 10'"},
       {"```", ":5: remove the Markdown fence"},
@@ -83,8 +82,8 @@ TEST_CASE("an error in the configuration is named with its line and the way out"
       {"bf16: [true]", "bf16 must be true, false or auto, not a list"},
       {"base_model: other", ":5: 'base_model' is set twice"},
       {"load_in_4bit: true", ":5: load_in_4bit is not supported"},
-      {"fsdp: [full_shard]", "fsdp is not supported; use zero_stage: 3"},
-      {"fp16: true", "fp16 is not supported; use bf16: true"},
+      {"fsdp: [ful_shard]", "each option of fsdp must be one of full_shard,"},
+      {"fp8: true", "fp8 is not supported; use bf16: true"},
       {"peft_autocast_adapter_dtype: no", "peft_autocast_adapter_dtype is not supported"},
       {"save_safetensors: off", "save_safetensors must be true"},
       {"tf32: banana", ":5: tf32 must be true, false or auto, not 'banana'"},
@@ -164,6 +163,15 @@ TEST_CASE("with a ds_config the defaults are DeepSpeed's, and a flag chooses the
   CHECK(load(minimal + "deepspeed: false").state_type() == DType::bf16);
 }
 
+TEST_CASE("parameter offload streams only an adapter's base", "[config]") {
+  const std::string lora = "adapter: lora\nlora_r: 2\nlora_alpha: 2\nlora_target_linear: true\n";
+  const std::string offloading = R"({"zero_optimization": {"offload_param": {"device": "cpu"}}})";
+  CHECK(load_with_deepspeed(offloading, lora).model.layer_offloading);
+  CHECK(load(minimal + lora + "fsdp_config: {fsdp_offload_params: true}").model.layer_offloading);
+  CHECK(!load_with_deepspeed(offloading, lora + "layer_offloading: false").model.layer_offloading);
+  CHECK(!load_with_deepspeed(offloading).model.layer_offloading);
+}
+
 TEST_CASE("a ds_config is read as people type it", "[config]") {
   const Config config = load_with_deepspeed(
       "\xef\xbb\xbf// \"a\r\n{ # b,\r\n \"_note\": \"http://c/*\\\",]#\", /* d\r\n*/ \"gradient_clipping\": "
@@ -196,7 +204,7 @@ TEST_CASE("an error in a ds_config is named with the way out", "[config]") {
        "sets max_steps to '6'"},
       {R"({"train_batch_size": 9})", "micro_batch_size: 2", "not a multiple of micro_batch_size 2"},
       {R"({"train_batch_size": [9]})", "", "train_batch_size must be a whole number"},
-      {R"({"fp16": {"enabled": true}})", "", "fp16.enabled is not supported"},
+      {R"({"amp": {"enabled": true}})", "", "amp.enabled is not supported"},
       {R"({"bf16": true})", "", "bf16 must be an object"},
       {R"({"zero_optimization": {"overlap_comm": "banana"}})", "", "overlap_comm must be true or false"},
       {R"({"zero_optimization": {"sub_group_size": [1]}})", "", "sub_group_size must be a number"},
@@ -282,9 +290,10 @@ TEST_CASE("ignored keys accept the values that axolotl accepts", "[config]") {
 TEST_CASE("every unsupported key is listed, however many there are", "[config]") {
   const ScratchFolder folder;
   std::istringstream names(
-      "fp16 fp8 gptq qat rl fsdp relora use_ray streaming tokens load_in_4bit load_in_8bit peft_use_dora "
+      "mora fp8 gptq qat rl diffusion relora use_ray streaming tokens load_in_4bit load_in_8bit "
+      "peft_use_dora "
       "lr_groups "
-      "group_by_length test_datasets neftune_noise_alpha unfrozen_parameters lora_modules_to_save optim_args "
+      "group_by_length test_datasets neftune_noise_alpha unfrozen_parameters lora_modules_to_save peft "
       "embedding_lr tensor_parallel_size");
   std::vector<std::string> keys{std::istream_iterator<std::string>(names), {}};
   std::string text;

@@ -6,6 +6,20 @@
 #include "checkpoint/model_files.h"
 
 namespace zrun {
+namespace {
+
+// transformers allows additions only among the callbacks, and skips those that it does not know.
+constexpr const char* tracker_id_place = "/stateful_callbacks/ZrunTrackers/attributes/run_id";
+
+}  // namespace
+
+std::string tracker_id_in(const Json& trainer_state) {
+  const Json::json_pointer place(tracker_id_place);
+  if (!trainer_state.contains(place) || !trainer_state[place].is_string()) return "";
+  // The id becomes a part of folder names and queries.
+  const std::string id = trainer_state[place].get<std::string>();
+  return id.find_first_not_of("0123456789abcdef") == std::string::npos ? id : "";
+}
 
 double perplexity(double loss) {
   constexpr double places = 1e5;
@@ -17,6 +31,7 @@ void TrainingLog::restore(SavedState& checkpoint, const Notify& notify) {
   try {
     const Json state = parse_json(checkpoint.read_whole_file(trainer_state_name), trainer_state_name);
     history_ = JsonFields(state, std::string(trainer_state_name)).array("log_history");
+    tracker_id_ = tracker_id_in(state);
   } catch (const InputError&) {
     // Training needs nothing from that file, so it must not cost the checkpoint.
     notify(
@@ -87,27 +102,28 @@ void TrainingLog::add_evaluation(double loss, double seconds) {
 std::string TrainingLog::trainer_state() const {
   // total_flos is the rule of thumb that transformers uses, and not the exact count behind utilisation.
   constexpr double flops_for_each_parameter_and_token = 6;
-  const Json state = {{"global_step", progress_.step()},
-                      {"epoch", plan_.epochs_done(progress_.step())},
-                      {"max_steps", plan_.total_steps()},
-                      {"num_train_epochs", plan_.epochs_begun_at_end()},
-                      {"logging_steps", plan_.logging_interval()},
-                      {"eval_steps", plan_.evaluation_interval()},
-                      {"save_steps", plan_.save_interval()},
-                      {"train_batch_size", plan_.micro_batch_size()},
-                      {"total_flos", flops_for_each_parameter_and_token * static_cast<double>(parameters_) *
-                                         static_cast<double>(progress_.tokens_total())},
-                      {"num_input_tokens_seen", progress_.tokens_total()},
-                      {"best_global_step", nullptr},
-                      {"best_metric", nullptr},
-                      {"best_model_checkpoint", nullptr},
-                      {"trial_name", nullptr},
-                      {"trial_params", nullptr},
-                      {"is_hyper_param_search", false},
-                      {"is_local_process_zero", true},
-                      {"is_world_process_zero", true},
-                      {"stateful_callbacks", Json::object()},
-                      {"log_history", history_}};
+  Json state = {{"global_step", progress_.step()},
+                {"epoch", plan_.epochs_done(progress_.step())},
+                {"max_steps", plan_.total_steps()},
+                {"num_train_epochs", plan_.epochs_begun_at_end()},
+                {"logging_steps", plan_.logging_interval()},
+                {"eval_steps", plan_.evaluation_interval()},
+                {"save_steps", plan_.save_interval()},
+                {"train_batch_size", plan_.micro_batch_size()},
+                {"total_flos", flops_for_each_parameter_and_token * static_cast<double>(parameters_) *
+                                   static_cast<double>(progress_.tokens_total())},
+                {"num_input_tokens_seen", progress_.tokens_total()},
+                {"best_global_step", nullptr},
+                {"best_metric", nullptr},
+                {"best_model_checkpoint", nullptr},
+                {"trial_name", nullptr},
+                {"trial_params", nullptr},
+                {"is_hyper_param_search", false},
+                {"is_local_process_zero", true},
+                {"is_world_process_zero", true},
+                {"stateful_callbacks", Json::object()},
+                {"log_history", history_}};
+  if (!tracker_id_.empty()) state[Json::json_pointer(tracker_id_place)] = tracker_id_;
   return state.dump(2) + "\n";
 }
 

@@ -32,6 +32,9 @@ struct DeviceFigures {
 // exp(loss) to five places, as axolotl logs it.
 double perplexity(double loss);
 
+// The id of the run's trackers in a trainer_state.json, or "".
+std::string tracker_id_in(const Json& trainer_state);
+
 // How far a run has come, and its trainer_state.json in the layout that transformers reads.
 class TrainingLog {
  public:
@@ -48,6 +51,10 @@ class TrainingLog {
   std::optional<double> add_step(const StepRecord& record);
   void add_evaluation(double loss, double seconds);
 
+  // The id that names this run to the experiment trackers, or "". A checkpoint keeps it.
+  const std::string& tracker_id() const { return tracker_id_; }
+  void set_tracker_id(std::string id) { tracker_id_ = std::move(id); }
+
   const proto::Progress& progress() const { return progress_; }
   const Json& history() const { return history_; }
   const Json& last_entry() const { return history_.back(); }
@@ -61,6 +68,7 @@ class TrainingLog {
   DeviceFigures device_;
   proto::Progress progress_;
   Json history_ = Json::array();
+  std::string tracker_id_;
   int64_t unlogged_trainable_tokens_ = 0;
   double unlogged_seconds_ = 0;
   double unlogged_flops_ = 0;

@@ -10,6 +10,7 @@ Schedule make_schedule(const Config& config, int64_t total) {
   Schedule schedule{config.optimizer.lr_scheduler, config.optimizer.learning_rate,
                     choose_warmup_steps(warmup_steps, config.optimizer.warmup_ratio, total), total,
                     config.optimizer.deepspeed_schedule};
+  schedule.shape = config.optimizer.schedule_shape;
   if (!schedule.deepspeed) return schedule;
   schedule.warmup_steps = std::max<int64_t>(schedule.warmup_steps, 2);  // As DeepSpeed's schedulers do.
   if (const int64_t end = schedule.deepspeed->total_num_steps.value_or(total); end < total) {

@@ -89,9 +89,9 @@ def test_epochs_may_not_outlast_the_schedule(tmp_path):
 
 
 def test_the_faults_of_both_files_are_listed_together(tmp_path):
-    ds_config = {"fp16": {"enabled": True}, "gradient_clipping": 0.5, "zero\x1b[2J": 1}
+    ds_config = {"amp": {"enabled": True}, "gradient_clipping": 0.5, "bf16": {"\x1b[2J": 1}}
     result = make_job(tmp_path, ds_config, max_grad_norm=1, seed="x").launch()
     assert result.returncode == 2
-    for part in ("4 errors", "seed must be", "fp16.enabled", "sets max_grad_norm to '1'", "unknown key"):
+    for part in ("4 errors", "seed must be", "amp.enabled", "sets max_grad_norm to '1'", "unknown key"):
         assert part in result.stderr
     assert "\x1b" not in result.stderr

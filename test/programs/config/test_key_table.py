@@ -68,6 +68,8 @@ CHANGES = {
     "sample_packing": True,
     "shuffle_merged_datasets": False,
     "lr_scheduler": "linear",
+    "cosine_min_lr_ratio": 0.1,
+    "lr_scheduler_kwargs": "{num_cycles: 1}",
     "warmup_ratio": 0.5,
     "adam_beta1": 0.8,
     "adam_beta2": 0.9,

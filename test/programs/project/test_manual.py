@@ -18,7 +18,7 @@ SOURCE_FOLDERS = sorted(
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 SUBCOMMANDS = {
-    "zrun": ["train", "plan", "probe", "preview", "merge", "doctor"],
+    "zrun": ["train", "plan", "probe", "preview", "merge", "track", "doctor"],
     "zckpt": ["inspect", "verify", "diff", "export", "pull"],
     "zupload": [],
 }
