@@ -3,9 +3,9 @@
 #include <fmt/ranges.h>
 
 #include "checkpoint/model_weights.h"
+#include "checkpoint/resizing.h"
 #include "core/hash.h"
 #include "core/lora_names.h"
-#include "core/text_file.h"
 
 namespace zrun {
 namespace {
@@ -57,16 +57,19 @@ std::string sampled_base_record(const WeightFiles& model) {
 void require_trained_on(FileSystem& files, const Path& adapter_folder, const WeightFiles& base,
                         const std::function<std::string()>& digest) {
   constexpr std::string_view way_out = "or to use this model anyway, add --allow_other_base=true";
-  const Path path = adapter_folder / base_fingerprint_name;
-  if (!files.exists(path)) return;
-  const std::string text = read_text_file(path, kibi);
-  const std::string_view saved = trim(text);
-  if (!saved.starts_with("1 ") && !saved.starts_with("2 ")) {
+  const std::optional<std::string> text = read_base_record(files, adapter_folder);
+  if (!text) return;
+  const std::string_view saved = trim(*text);
+  const std::optional<Resizing> resizing = parse_resized_base_record(saved);
+  if (!saved.starts_with("1 ") && !saved.starts_with("2 ") && !resizing) {
     throw InputError(
         "{} is damaged or from a later zrun, so the adapter's base model is not known; upgrade zrun, {}",
-        path.string(), way_out);
+        (adapter_folder / base_fingerprint_name).string(), way_out);
   }
-  if (saved == trim(saved.starts_with("1 ") ? sampled_base_record(base) : base_record(digest()))) return;
+  const std::string wanted = saved.starts_with("1 ") ? sampled_base_record(base)
+                             : resizing              ? resized_base_record(digest(), *resizing)
+                                                     : base_record(digest());
+  if (saved == trim(wanted)) return;
   throw InputError(
       "the adapter in {} was trained on other weights than those of base_model (is the adapter already "
       "merged into it?); set base_model to the adapter's base model, {}",

@@ -68,6 +68,14 @@ void WeightFiles::present_quantized(const std::string& name, StoredTensor unpack
   entry.quantized = std::make_shared<const QuantizedTensor>(std::move(quantized));
 }
 
+void WeightFiles::set_rows(const std::string& name, int64_t rows, ByteReader reader) {
+  Entry& entry = entries_.at(name);
+  StoredTensor& stored = entry.stored;
+  stored.bytes.end = stored.bytes.begin + (stored.bytes.size() / stored.shape[0] * rows);
+  stored.shape[0] = rows;
+  entry.resized = std::move(reader);
+}
+
 void WeightFiles::require(std::span<const TensorInfo> tensors) const {
   for (const TensorInfo& tensor : tensors) {
     const auto entry = entries_.find(tensor.name);
@@ -122,6 +130,7 @@ void WeightFiles::read_bytes(const std::string& name, int64_t first_byte, std::s
     entry.quantized->read(first_byte / element_bytes(type), values);
     return encode_floats(type, values, bytes);
   }
+  if (entry.resized) return entry.resized(first_byte, bytes);
   if (!entry.strided) return entry.file->read_at(entry.stored.bytes.begin + first_byte, bytes);
   read_strided(*entry.file, *entry.strided, first_byte / entry.strided->element_bytes, bytes);
 }

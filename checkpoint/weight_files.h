@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <set>
@@ -29,6 +30,9 @@ class WeightFiles {
   const std::string& file_of(const std::string& name) const { return entries_.at(name).file_name; }
   // Throws an InputError if the new name is taken.
   void rename(const std::string& name, const std::string& new_name);
+  // Changes the tensor's first dimension. From then on, `reader` supplies its bytes, as read_bytes() would.
+  using ByteReader = std::function<void(int64_t first_byte, std::span<std::byte> bytes)>;
+  void set_rows(const std::string& name, int64_t rows, ByteReader reader);
 
   void erase(const std::string& name) { entries_.erase(name); }
   // From now on the tensor looks like `unpacked`, and reading it dequantizes.
@@ -58,6 +62,7 @@ class WeightFiles {
     std::optional<StridedLayout> strided;  // Set if the tensor is not contiguous.
     std::optional<ZipEntry> storage;       // Set on the one tensor that checks a shared storage's CRC.
     std::shared_ptr<const QuantizedTensor> quantized;
+    ByteReader resized;                    // Set by set_rows().
   };
 
   void add(const std::string& name, Entry entry);

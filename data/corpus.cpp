@@ -44,14 +44,13 @@ class CacheFinder {
   const ChatModel& chat_model() {
     if (chat_model_) return *chat_model_;
     chat_model_ = ChatModel::read(options_.model_folder);
-    if (!options_.end_token.empty()) chat_model_->templates.special_tokens["eos_token"] = options_.end_token;
+    chat_model_->templates.special_tokens = tokenizer_files().named_tokens;
     return *chat_model_;
   }
 
   const TokenizerFiles& tokenizer_files() {
     if (tokenizer_files_) return *tokenizer_files_;
-    tokenizer_files_ = TokenizerFiles::read(options_.model_folder);
-    if (!options_.end_token.empty()) tokenizer_files_->end_token = options_.end_token;
+    tokenizer_files_ = TokenizerFiles::read(options_.model_folder, options_.token_changes);
     return *tokenizer_files_;
   }
 
@@ -72,7 +71,7 @@ class CacheFinder {
   static std::string describe_state(const std::vector<Path>& files) {
     std::string state;
     for (const Path& file : files) {
-      struct stat status{};
+      struct stat status {};
       ::stat(file.c_str(), &status);  // A file that cannot be read is reported when it is opened.
       state += fmt::format("{:?} {} {}.{} {}.{}\n", file.string(), status.st_size, status.st_mtim.tv_sec,
                            status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);

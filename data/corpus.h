@@ -5,6 +5,7 @@
 
 #include "data/source.h"
 #include "data/token_cache.h"
+#include "data/tokenizer/token_changes.h"
 
 namespace zrun {
 
@@ -17,7 +18,7 @@ struct CorpusOptions {
   Path model_folder;
   Path cache_folder;
   int threads = 1;
-  std::string end_token;  // Overrides the tokenizer's EOS token, if set.
+  TokenChanges token_changes;
 };
 
 // The samples of all datasets, in file order.

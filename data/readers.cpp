@@ -147,7 +147,7 @@ void SampleReader::require_known(std::span<const int32_t> ids, std::string_view 
   if (unknown == ids.end()) return;
   throw InputError(
       "{}: the tokenizer gives id {} for {}, outside the model's vocabulary (0 to {}); use the model's "
-      "own tokenizer",
+      "own tokenizer, or list the token in 'tokens' to give it an embedding",
       origin, *unknown, in_quotes(tokenizers_->front().spelling(*unknown)), limits_.vocabulary - 1);
 }
 

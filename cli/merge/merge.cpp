@@ -30,7 +30,8 @@ bool is_copied_with_model(const std::string& name) {
          std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
 }
 
-SmallFiles gather_files_to_copy(FileSystem& files, const Path& model, const Path& adapter) {
+SmallFiles gather_files_to_copy(FileSystem& files, const Path& model, const Path& adapter,
+                                const std::optional<Resizing>& resizing) {
   constexpr int64_t most_bytes = 256 * mebi;
   std::map<std::string, Path> sources;
   for (const std::string& name : files.list(model)) {
@@ -50,6 +51,8 @@ SmallFiles gather_files_to_copy(FileSystem& files, const Path& model, const Path
           model.string(), format_bytes(most_bytes));
     }
   }
+  // This comes first, because token ids beyond vocab_size are left out of the configs.
+  if (resizing) set_vocabulary_size(contents.at(std::string(config_name)), resizing->rows);
   take_adapters_tokenizer(files, model, adapter, contents);
   return contents;
 }
@@ -62,7 +65,7 @@ class Merger {
         feedback_(feedback),
         adapter_(adapter),
         weights_(files, request.model, adapter_, request.threads),
-        small_files_(gather_files_to_copy(files, request.model, adapter.folder)),
+        small_files_(gather_files_to_copy(files, request.model, adapter.folder, weights_.resizing())),
         target_(files, request.target),
         staging_(target_.staging("0")) {
     adapter.check_against(weights_.model().shapes(), feedback.notify);
@@ -121,6 +124,8 @@ class Merger {
     for (const auto& [name, text] : small_files_) {
       facts += fmt::format(" {:?} {}", name, to_hex(sha256(text)));
     }
+    if (const std::optional<Resizing>& resizing = weights_.resizing())
+      facts += resized_base_record("", *resizing);
     digest.update(bytes_of(facts));
     return fmt::format("1 {}\n", to_hex(digest.finish()));
   }

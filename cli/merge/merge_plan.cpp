@@ -112,22 +112,18 @@ class MergePlanner {
     }
   }
 
-  // The head and the embedding share one matrix, until modules_to_save gives one of them its own copy.
+  // The head and the embedding share one matrix, until modules_to_save gives one of them its own copy. Each
+  // has its own LoRA, and the embedding's trained rows are the head's too, unless that has its own.
   void resolve_tied_pair() {
     TensorRecipe& embedding = plan_.tensors.at(embedding_weight);
     TensorRecipe& head = plan_.tensors.at(head_weight);
-    if (head.tokens != nullptr || (embedding.tokens != nullptr && head.changes_source())) {
-      refuse_tied_change(head_weight);
-    }
     const bool copies_head = adapter_.copies.contains(head_weight);
     const bool copies_embedding = adapter_.copies.contains(embedding_weight);
-    const bool stays_shared = adapter_.peft.ties_saved_head || !(copies_head || copies_embedding);
-    if (stays_shared && (head.lora != nullptr || embedding.lora != nullptr)) {
-      refuse_tied_change(head.lora != nullptr ? head_weight : embedding_weight);
-    }
-    if (stays_shared) {
+    plan_.unties_head = head.tokens != nullptr || head.lora != nullptr || embedding.lora != nullptr;
+    if (head.tokens == nullptr && !copies_head) head.tokens = embedding.tokens;
+    if (adapter_.peft.ties_saved_head || !(copies_head || copies_embedding)) {
       if (!head.replacement.empty()) embedding.replacement = head.replacement;  // PEFT loads the head last.
-      head = embedding;
+      head.replacement = embedding.replacement;
       return;
     }
     for (const char* written : {embedding_weight, head_weight}) {

@@ -15,7 +15,7 @@ struct TensorRecipe {
   bool changes_source() const { return !replacement.empty() || tokens != nullptr || lora != nullptr; }
 };
 
-// The recipe for each tensor, such that the result equals PEFT's merge_and_unload.
+// The recipe for each tensor, such that the result computes what the unmerged PeftModel does.
 struct MergePlan {
   // Throws an InputError if an adapter tensor has no match in the model. `adapter` must outlive the plan.
   MergePlan(const WeightFiles& model, const JsonFields& config, const AdapterFiles& adapter);

@@ -67,7 +67,9 @@ MergedWeights::MergedWeights(FileSystem& files, const Path& model_folder, const 
     : adapter_(adapter),
       config_origin_((model_folder / config_name).string()),
       config_(read_json_object(config_origin_, max_model_config_bytes)),
-      model_(open_model_to_merge(files, model_folder, {config_, config_origin_}, adapter)),
+      stored_(open_model_to_merge(files, model_folder, {config_, config_origin_}, adapter)),
+      vocabulary_(files, stored_, {config_, config_origin_}, adapter),
+      model_(vocabulary_.resized(stored_)),
       plan_(model_, {config_, config_origin_}, adapter),
       device_(make_cpu_device(threads)),
       stream_(device_->make_stream(StreamRole::compute)) {
@@ -112,7 +114,29 @@ std::optional<std::string> MergedWeights::index_json() const {
   return Json{{"metadata", {{"total_size", bytes}}}, {"weight_map", weight_map}}.dump(2) + "\n";
 }
 
+void MergedWeights::report_resizing(const Notify& notify) const {
+  if (!vocabulary_.resizing) return;
+  const int64_t rows = vocabulary_.resizing->rows;
+  notify(note("the merged model has the adapter's vocabulary of {} rows, where base_model has {}",
+              format_count(rows), format_count(vocabulary_.stored_rows)));
+  if (vocabulary_.is_recorded) return;
+  for (const auto& [name, recipe] : plan_.tensors) {
+    if (!has_token_rows(name) || !recipe.replacement.empty()) continue;
+    int64_t missing = rows - vocabulary_.stored_rows;
+    if (recipe.tokens != nullptr) {
+      missing -= std::ranges::count_if(recipe.tokens->rows,
+                                       [&](int64_t row) { return row >= vocabulary_.stored_rows; });
+    }
+    if (missing <= 0) continue;
+    notify(
+        note("the adapter lacks {} of {}; the mean of base_model's rows stands in, as in "
+             "resize_token_embeddings",
+             format_count(missing, "new row"), in_quotes(name)));
+  }
+}
+
 void MergedWeights::finish_config(std::string& text, int64_t sequence_len, const Notify& notify) const {
+  report_resizing(notify);
   const JsonFields fields(config_, config_origin_);
   Json changes = Json::object();
   if (needs_more_positions(fields, sequence_len, notify)) changes["max_position_embeddings"] = sequence_len;

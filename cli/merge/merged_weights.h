@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cli/merge/merge_plan.h"
+#include "cli/merge/merged_vocabulary.h"
 #include "compute/device.h"
 
 namespace zrun {
@@ -11,7 +12,9 @@ class MergedWeights {
   // Throws an InputError if an adapter tensor has no match in the model. `adapter` must outlive this object.
   MergedWeights(FileSystem& files, const Path& model_folder, const AdapterFiles& adapter, int threads);
 
-  const WeightFiles& model() const { return model_; }
+  // The base model as its files have it.
+  const WeightFiles& model() const { return stored_; }
+  const std::optional<Resizing>& resizing() const { return vocabulary_.resizing; }
   const std::map<std::string, int64_t>& file_sizes() const { return file_sizes_; }
   // The text of the index, for a model that needs one.
   std::optional<std::string> index_json() const;
@@ -25,6 +28,7 @@ class MergedWeights {
   using Sink = std::function<void(std::span<const std::byte>)>;
 
   void lay_out_files();
+  void report_resizing(const Notify& notify) const;
   void copy_tensor(const std::string& name, const Sink& sink) const;
   void merge_tensor(const std::string& name, const TensorRecipe& recipe, const Sink& sink) const;
   // In the next two functions, `values` holds the given rows of a tensor.
@@ -38,7 +42,9 @@ class MergedWeights {
   const AdapterFiles& adapter_;
   std::string config_origin_;
   Json config_;
-  WeightFiles model_;
+  WeightFiles stored_;
+  MergedVocabulary vocabulary_;
+  WeightFiles model_;  // With the adapter's vocabulary size.
   MergePlan plan_;
   std::map<std::string, std::vector<NamedTensor>> tensors_by_file_;
   std::map<std::string, int64_t> file_sizes_;

@@ -4,7 +4,7 @@
 
 #include "core/text.h"
 #include "data/tokenizer/tokenizer.h"
-#include "runtime/session/inputs/tokenizer_companions.h"
+#include "runtime/session/inputs/vocabulary.h"
 #include "runtime/train/setup/run_setup.h"
 
 namespace zrun {
@@ -36,9 +36,8 @@ std::string describe_sample(int64_t index, Sample sample, const Tokenizer& token
 void preview(const Config& config, PreviewFormat format, std::optional<int64_t> limit, const Console& console,
              const std::function<void(std::string_view)>& write) {
   Feedback feedback(console);
-  const BaseModel model(ModelOrigin::find(config.model.base_model, feedback).folder(),
-                        config.model.weight_type());
-  refuse_other_special_tokens(config, model.folder);
+  TunedModel model(ModelOrigin::find(config.model.base_model, feedback).folder(), config.model.weight_type());
+  settle_vocabulary(config, model, feedback.notify);
   DatasetCommits commits;
   const Corpus corpus = load_corpus(config.data, model, commits, feedback);
   for (const std::string& summary : corpus.summaries()) feedback.notify(summary);
@@ -48,7 +47,9 @@ void preview(const Config& config, PreviewFormat format, std::optional<int64_t> 
 
   std::optional<Tokenizer> tokenizer;
   try {
-    if (format != PreviewFormat::json_lines) tokenizer.emplace(TokenizerFiles::read(model.folder));
+    if (format != PreviewFormat::json_lines) {
+      tokenizer.emplace(TokenizerFiles::read(model.folder, model.token_changes));
+    }
   } catch (const InputError&) {
     feedback.notify(note("showing token ids, because the model has no tokenizer that zrun can read"));
   }

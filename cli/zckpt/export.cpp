@@ -1,5 +1,6 @@
 #include "checkpoint/deepspeed/deepspeed.h"
 #include "checkpoint/model_files.h"
+#include "checkpoint/resizing.h"
 #include "checkpoint/staged_folder.h"
 #include "checkpoint/weight_digest.h"
 #include "cli/zckpt/tools.h"
@@ -126,6 +127,11 @@ class Exporter {
     SmallFiles small_files;
     if (request_.model) {
       small_files = read_companions(*request_.model, type);
+      // The run may have resized that model.
+      for (const TensorInfo& tensor : contents_.tensors) {
+        if (!has_token_rows(tensor.name) || tensor.shape.size() != 2) continue;
+        set_vocabulary_size(small_files.at(std::string(config_name)), tensor.shape[0]);
+      }
       add_named_templates(*request_.model, small_files);
       const std::string name = "tokenizer_config.json";
       if (const auto own = read_small_file(name, false);

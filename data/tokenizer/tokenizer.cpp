@@ -22,13 +22,17 @@ Json end_token_of(const TokenizerConfig& config) {
 
 }  // namespace
 
-TokenizerFiles TokenizerFiles::read(const Path& model_folder) {
-  return of(TokenizerDefinition({model_folder}));
+TokenizerFiles TokenizerFiles::read(const Path& model_folder, const TokenChanges& changes) {
+  TokenizerDefinition definition({model_folder});
+  definition.apply(changes);
+  return of(definition);
 }
 
 TokenizerFiles TokenizerFiles::of(const TokenizerDefinition& definition) {
-  return {definition.json.origin(), definition.json.text(), end_token_of(definition.config),
-          definition.config.is_set("split_special_tokens")};
+  TokenizerFiles files{definition.json.origin(), definition.json.text(), end_token_of(definition.config),
+                       definition.config.is_set("split_special_tokens")};
+  for (const auto& [name, token] : definition.config.named_tokens) files.named_tokens[name] = token.content;
+  return files;
 }
 
 std::string TokenizerFiles::sha256() const {
@@ -39,7 +43,6 @@ struct Tokenizer::Tables {
   Tables(const TokenizerFiles& files, const JsonFields& fields);
 
   void read_added_tokens(const JsonFields& fields, bool splits_special_tokens);
-  void add_end_token(const std::string& content, bool splits_special_tokens);
   void read_post_processor(const JsonFields& fields);
   void read_template(const JsonFields& step);
   std::optional<int32_t> find_token(std::string_view content) const;
@@ -77,17 +80,6 @@ Tokenizer::Tables::Tables(const TokenizerFiles& files, const JsonFields& fields)
                      files.path.string(), files.end_token.is_null() ? "" : " " + describe(files.end_token));
   }
   end_token = *end;
-  if (files.end_token.is_string()) add_end_token(files.end_token, files.splits_special_tokens);
-}
-
-// A run may name any entry of the vocabulary, and transformers makes an added token of a named one.
-void Tokenizer::Tables::add_end_token(const std::string& content, bool splits_special_tokens) {
-  if (content.empty() || content.size() > longest_added_token_bytes || model.find(content) != end_token ||
-      !added_ids.emplace(content, end_token).second) {
-    return;
-  }
-  raw_tokens.add({.content = content, .id = end_token, .stays_text = splits_special_tokens});
-  longest_added_bytes = std::max(longest_added_bytes, content.size());
 }
 
 void Tokenizer::Tables::read_added_tokens(const JsonFields& fields, bool splits_special_tokens) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "data/tokenizer/byte_pair_encoder.h"
+#include "data/tokenizer/token_changes.h"
 
 namespace zrun {
 
@@ -13,7 +14,7 @@ struct TokenizerDefinition;
 
 // A model's tokenizer files. They are not parsed yet, because a cached dataset does not need that.
 struct TokenizerFiles {
-  static TokenizerFiles read(const Path& model_folder);
+  static TokenizerFiles read(const Path& model_folder, const TokenChanges& changes = {});
   static TokenizerFiles of(const TokenizerDefinition& definition);
   std::string sha256() const;  // A digest of everything that affects the token ids.
 
@@ -21,6 +22,7 @@ struct TokenizerFiles {
   std::string json;                    // With the tokens that only the folder's other files declare.
   Json end_token;                      // The EOS token's text or id. Null if the folder names none.
   bool splits_special_tokens = false;  // If true, special tokens in a text are tokenized as ordinary text.
+  std::map<std::string, std::string> named_tokens;  // By names such as bos_token, for chat templates.
 };
 
 // Gives the ids that the `tokenizers` library gives, for BPE on bytes or in the manner of SentencePiece.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/text.h"
 #include "data/tokenizer/tokenizer_step.h"
 
 namespace zrun {
@@ -157,6 +158,67 @@ Json special_token_fields(const TokenizerConfig& config) {
   return fields;
 }
 
+// `fields` are those of tokenizer_config.json, apart from the tokens.
+std::map<std::string, std::string> files_with_tokens(Json fields, const TokenizerConfig& config,
+                                                     const TokenizerJson& json) {
+  fields.erase("additional_special_tokens");
+  fields.erase("extra_special_tokens");
+  Json special = special_token_fields(config);
+  fields.update(special);
+  Json& decoder = fields["added_tokens_decoder"] = Json::object();
+  for (const auto& [id, token] : json.added_tokens()) decoder[std::to_string(id)] = token.json();
+  special.erase("extra_special_tokens");
+  return {{std::string(tokenizer_json_name), json.text()},
+          {std::string(tokenizer_config_name), fields.dump(2) + "\n"},
+          {std::string(special_tokens_map_name), special.dump(2) + "\n"}};
+}
+
+// A special token keeps its role under its new text. Otherwise transformers would add the old text again.
+void override_tokens(const std::map<int32_t, std::string>& overrides, TokenizerConfig& config,
+                     TokenizerJson& json) {
+  std::map<int32_t, std::string> old_texts;
+  for (const auto& [id, token] : json.added_tokens()) old_texts[id] = token.content;
+  const Json unknown_token = json.model_option("unk_token");
+  std::map<std::string, std::string> renamed;
+  std::map<std::string, int32_t> new_ids;
+  for (const auto& [id, text] : overrides) {
+    if (!old_texts.contains(id)) {
+      throw InputError(
+          "added_tokens_overrides has the id {}, which is not among the added_tokens of {}; choose one of "
+          "those, "
+          "or list {} in tokens",
+          id, json.origin(), in_quotes(text));
+    }
+    if (text != old_texts[id] && unknown_token == old_texts[id]) {
+      throw InputError("added_tokens_overrides has the id {}, which stands for unknown text; choose another",
+                       id);
+    }
+    const int32_t owner = json.find_token(text).value_or(id);
+    const int32_t first = new_ids.emplace(text, id).first->second;
+    if (first != id || !overrides.contains(owner)) {
+      throw InputError("added_tokens_overrides would give {} two ids, {} and {}; choose another text for one",
+                       in_quotes(text), first != id ? first : owner, id);
+    }
+    renamed[old_texts[id]] = text;
+  }
+  json.rename_tokens(renamed);
+  const auto follow = [&](DeclaredToken& token) {
+    if (renamed.contains(token.content)) token.content = renamed[token.content];
+  };
+  for (auto& named : config.named_tokens) follow(named.second);
+  for (DeclaredToken& token : config.extra_tokens) follow(token);
+}
+
+// Whether `token` can become a named token without a change in the ids of any text.
+bool can_name(const std::string& token, const TokenizerConfig& config, const TokenizerJson& json) {
+  const TokenizerJson::Entry* entry = json.find_added(token);
+  if (entry == nullptr) return false;
+  if (config.model.value("model_type", Json()) != "qwen2") return true;
+  const DeclaredToken& own = entry->token;
+  return !own.single_word && !own.lstrip && !own.rstrip &&
+         (own.special || !config.is_set("split_special_tokens"));
+}
+
 }  // namespace
 
 TokenizerDefinition::TokenizerDefinition(const TokenizerFolder& folder)
@@ -167,34 +229,38 @@ TokenizerDefinition::TokenizerDefinition(const TokenizerFolder& folder)
   fix_mistral_pattern(config, json);
 }
 
-bool TokenizerDefinition::can_name(const std::string& token) const {
-  const TokenizerJson::Entry* entry = json.find_added(token);
-  if (entry == nullptr) return false;
-  if (config.model.value("model_type", Json()) != "qwen2") return true;
-  const DeclaredToken& own = entry->token;
-  return !own.single_word && !own.lstrip && !own.rstrip &&
-         (own.special || !config.is_set("split_special_tokens"));
+void TokenizerDefinition::apply(const TokenChanges& changes) {
+  if (!changes.overrides.empty()) override_tokens(changes.overrides, config, json);
+  // This is the order of axolotl's schema, whatever the order in the config.
+  for (const std::string name : {"bos_token", "eos_token", "pad_token", "unk_token"}) {
+    if (!changes.named.contains(name)) continue;
+    const DeclaredToken token{.content = changes.named.at(name)};
+    if (!can_name(token.content, config, json)) json.add_token(token);
+    config.name_token(name, token);
+  }
+  for (const std::string& text : changes.tokens) {
+    const TokenizerJson::Entry* known = json.find_added(text);
+    json.add_token({.content = text, .special = known != nullptr && known->token.special});
+  }
+  if (!changes.additional_special.empty()) config.extra_tokens.clear();
+  for (const std::string& text : changes.additional_special) {
+    json.add_token(config.extra_tokens.emplace_back(DeclaredToken{.content = text}));
+  }
 }
 
 std::map<std::string, std::string> TokenizerDefinition::files_to_save() const {
   Json fields = generic_class_fields(config, json);
-  fields.erase("additional_special_tokens");
-  fields.erase("extra_special_tokens");
   // A name that is left out would get the default of a class.
   for (const char* name : {"bos_token", "eos_token", "unk_token", "pad_token"}) fields[name] = nullptr;
-  Json special = special_token_fields(config);
-  fields.update(special);
-  Json& decoder = fields["added_tokens_decoder"] = Json::object();
-  for (const auto& [id, token] : json.added_tokens()) decoder[std::to_string(id)] = token.json();
-  special.erase("extra_special_tokens");
-
   // transformers applies these only on request, but the tokenizers library to every text.
   TokenizerJson plain = json;
   plain.replace_part("truncation", nullptr);
   plain.replace_part("padding", nullptr);
-  return {{std::string(tokenizer_json_name), plain.text()},
-          {std::string(tokenizer_config_name), fields.dump(2) + "\n"},
-          {std::string(special_tokens_map_name), special.dump(2) + "\n"}};
+  return files_with_tokens(std::move(fields), config, plain);
+}
+
+std::map<std::string, std::string> TokenizerDefinition::files_of_own_class() const {
+  return files_with_tokens(config.fields, config, json);
 }
 
 }  // namespace zrun

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "data/tokenizer/token_changes.h"
 #include "data/tokenizer/tokenizer_config.h"
 
 namespace zrun {
@@ -9,12 +10,15 @@ namespace zrun {
 struct TokenizerDefinition {
   explicit TokenizerDefinition(const TokenizerFolder& folder);
 
-  // Whether `token` can become a named token without a change in the ids of any text.
-  bool can_name(const std::string& token) const;
+  // New tokens get the ids that axolotl gives them. Throws an InputError for an override that has no place.
+  void apply(const TokenChanges& changes);
 
   // Returns the files, by name, from which transformers 4 and 5 load exactly this tokenizer. The only chat
   // template in them is the one that tokenizer_config.json already had.
   std::map<std::string, std::string> files_to_save() const;
+
+  // Like files_to_save(), but transformers still builds the class that the folder named, with these tokens.
+  std::map<std::string, std::string> files_of_own_class() const;
 
   TokenizerJson json;
   TokenizerConfig config;

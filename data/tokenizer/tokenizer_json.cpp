@@ -143,6 +143,37 @@ std::optional<int32_t> TokenizerJson::find_token(const std::string& content) {
   return static_cast<int32_t>(ids.integer(content, 0, max_token_id));
 }
 
+int64_t TokenizerJson::end_of_ids() {
+  int64_t end = std::max(end_of_added_ids(), vocabulary_size());
+  for (const Json& id : vocabulary()) {
+    if (id.is_number_unsigned() && id <= max_token_id) end = std::max(end, id.get<int64_t>() + 1);
+  }
+  return end;
+}
+
+void TokenizerJson::rename_tokens(const std::map<std::string, std::string>& new_by_old) {
+  added_index_.clear();
+  for (size_t index = 0; index < added_.size(); ++index) {
+    std::string& content = added_[index].token.content;
+    if (new_by_old.contains(content)) content = new_by_old.at(content);
+    added_index_[content] = index;
+  }
+  has_changed_tokens_ = true;
+
+  Json ids = vocabulary();
+  Json moved = Json::object();
+  for (const auto& [old_text, new_text] : new_by_old) {
+    if (!ids.contains(old_text)) continue;
+    moved[new_text] = ids[old_text];
+    ids.erase(old_text);
+  }
+  if (moved.empty()) return;
+  ids.update(moved);
+  const std::string_view old = skim_member(skim_member(text_, "model"), "vocab");
+  text_.replace(old.data() - text_.data(), old.size(), ids.dump(2));
+  vocabulary_ = std::move(ids);
+}
+
 void TokenizerJson::add_token(const DeclaredToken& token) {
   if (token.content.empty()) return;
   if (find_added(token.content) != nullptr) return replace_token(token.content, token);

@@ -48,11 +48,16 @@ class TokenizerJson {
   const Entry* find_added(const std::string& content) const;
   std::optional<int32_t> find_token(const std::string& content);
   int64_t vocabulary_size() { return std::ssize(vocabulary()); }
+  // One more than the largest id of an added token, and of any token.
+  int64_t end_of_added_ids() const { return next_added_id_; }
+  int64_t end_of_ids();
 
   // As the tokenizers library does it: a known token keeps its id, and a new one gets the next.
   void add_token(const DeclaredToken& token);
   // Puts `token` in the place of the added token `content`.
   void replace_token(const std::string& content, const DeclaredToken& token);
+  // Gives added tokens new texts, all at once, and in the vocabulary too if they are there.
+  void rename_tokens(const std::map<std::string, std::string>& new_by_old);
 
  private:
   Json parse_part(std::string_view text) const;

@@ -28,7 +28,7 @@ constexpr auto ignored_keys = std::to_array<IgnoredKeys>({
      "is_mistral_derived_model is_preprocess is_qwen_derived_model liger_cross_entropy "
      "liger_fused_linear_cross_entropy liger_glu_activation liger_layer_norm liger_rms_norm liger_rope "
      "liger_swiglu lora_embedding_kernel lora_mlp_kernel lora_o_kernel lora_on_cpu lora_qkv_kernel "
-     "low_cpu_mem_usage mean_resizing_embeddings pad_to_sequence_len pretrain_multipack_attn "
+     "low_cpu_mem_usage pad_to_sequence_len pretrain_multipack_attn "
      "qgalore_proj_quant qlora_sharded_model_loading remove_unused_columns save_safetensors "
      "sdp_attention sdpa_varlen shuffle_before_merging_datasets skip_prepare_dataset tiled_mlp "
      "tiled_mlp_use_original_mlp tokenizer_save_jinja_files tokenizer_use_fast trust_remote_code "
@@ -120,7 +120,6 @@ constexpr auto unsupported_keys = std::to_array<UnsupportedKeys>({
     {"use bf16: false instead", "float32"},
     {"use adapter: qlora with the model's unquantized weights instead", "gptq model_quantization_config"},
     {"download that revision, and set base_model to its folder", "revision_of_model=main"},
-    {"add the tokens to the model and its tokenizer before training", "tokens added_tokens_overrides"},
     {"run 'zrun merge' after training instead", "merge_lora"},
     {"use val_set_size instead, which holds out a part of the training data", "test_datasets"},
     {"list the data under datasets instead, with type: completion for plain text",
@@ -151,10 +150,9 @@ constexpr auto unsupported_keys = std::to_array<UnsupportedKeys>({
      "peft_use_dora pose_max_context_len pose_num_chunks pose_split_on_token_ids precompute_ref_log_probs "
      "preprocess_iterable pretraining_sample_concatenation process_reward_model processor_kwargs "
      "processor_type push_dataset_to_hub qat quantization quantize_moe_experts relora relora_cpu_offload "
-     "relora_prune_ratio resize_token_embeddings_to_32x reward_model ring_attn_func rl rl_beta "
-     "role_boundaries rope_scaling rpo_alpha s2_attention sage_attention sample_packing_sequentially "
-     "scaling_softmax scaling_softmax_bias scaling_softmax_factor shrink_embeddings simpo_gamma "
-     "tokenizer_legacy trainer_cls use_eaft use_onebitllms use_pose"},
+     "relora_prune_ratio reward_model ring_attn_func rl rl_beta role_boundaries rope_scaling rpo_alpha "
+     "s2_attention sage_attention sample_packing_sequentially scaling_softmax scaling_softmax_bias "
+     "scaling_softmax_factor simpo_gamma tokenizer_legacy trainer_cls use_eaft use_onebitllms use_pose"},
 });
 
 constexpr auto ignored_dataset_keys = std::to_array<IgnoredKeys>({{ValueType::flag, "trust_remote_code"}});

@@ -7,6 +7,7 @@
 
 #include "data/packing.h"
 #include "data/source.h"
+#include "data/tokenizer/token_changes.h"
 #include "sharding/optimizer.h"
 #include "sharding/schedule.h"
 
@@ -43,6 +44,15 @@ struct ModelSection {
   DType weight_type() const { return bf16 ? DType::bf16 : DType::f32; }
 };
 
+struct VocabularySection {
+  TokenChanges changes;
+  bool rounds_to_32 = false;
+  bool mean_resizing = true;
+  bool shrinks = false;
+  // Not a key. On a resume it is the checkpoint's vocabulary size, where 0 stands for that of base_model.
+  std::optional<int64_t> resumed_rows;
+};
+
 struct AdapterSection {
   bool enabled = false;
   std::optional<int64_t> rank;
@@ -74,7 +84,6 @@ struct DataSection {
   std::string chat_template_kwargs = "{}";
   std::vector<std::string> eot_tokens;
   bool train_on_inputs = false;
-  std::map<std::string, std::string> special_tokens;
   bool sample_packing = false;
   PackingOptions packing;
   Path dataset_prepared_path = "last_run_prepared";
@@ -82,10 +91,6 @@ struct DataSection {
   std::optional<ExcessLength> excess_length_strategy;  // By default long rows are dropped, unless most are.
   bool shuffle_merged_datasets = true;
   double val_set_size = 0;
-
-  std::string end_token() const {
-    return special_tokens.contains("eos_token") ? special_tokens.at("eos_token") : "";
-  }
 };
 
 struct BatchSection {
@@ -196,6 +201,7 @@ struct PublishingSection {
 // A run's settings. Code that needs one section takes only that section.
 struct Config {
   ModelSection model;
+  VocabularySection vocabulary;
   AdapterSection adapter;
   DataSection data;
   BatchSection batch;

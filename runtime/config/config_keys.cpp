@@ -13,6 +13,7 @@
 #include "data/chat/templates.h"
 #include "runtime/config/axolotl_keys.h"
 #include "runtime/config/config_checks.h"
+#include "runtime/config/token_keys.h"
 
 namespace zrun {
 namespace {
@@ -101,16 +102,6 @@ std::string record_neftune(const Config& config) {
   return model.neftune_noise_alpha == 0
              ? ""
              : fmt::format("{} at length {}", model.neftune_noise_alpha, model.neftune_length);
-}
-
-void read_special_tokens(Config& config, Value value) {
-  for (const auto& [name, token] : value.members()) {
-    if (token.is_off()) continue;
-    if (!is_among(name, {"eos_token", "bos_token", "unk_token", "pad_token"})) {
-      throw UnsupportedKey(token.key(), "add the tokens to the model and its tokenizer before training");
-    }
-    config.data.special_tokens[name] = token.text();
-  }
 }
 
 void read_template_name(TemplateChoice& choice, Value value) {
@@ -316,8 +307,17 @@ constexpr auto data_keys = std::to_array<Key<Config>>({
   {"eot_tokens", list, [](Config& c, Value v) { c.data.eot_tokens = v.texts_unless_off(); },
    "none", "Additional [end-of-turn tokens](chats.md#the-end-of-a-turn), saved in `generation_config.json`", new_run},
   {"special_tokens", mapping, read_special_tokens,
-   "none", "Sets `eos_token` or [`pad_token`](tokenizers.md#what-is-saved) to an existing token. "
-   "`bos_token` and `unk_token` must match the tokenizer", new_run},
+   "none", "Sets `bos_token`, `eos_token`, `pad_token`, `unk_token` or the list `additional_special_tokens`, "
+   "and adds those that are new", new_run},
+  {"tokens", list, read_tokens, "none", "[Tokens to add](tokenizers.md#adding-tokens)", {new_run, record_tokens}},
+  {"added_tokens_overrides", mapping, read_token_overrides,
+   "none", "New texts for reserved tokens, by id", {new_run, record_token_overrides}},
+  {"resize_token_embeddings_to_32x", flag, [](Config& c, Value v) { c.vocabulary.rounds_to_32 = v.is_on(); },
+   "`false`", "Round the tokenizer's size up to a multiple of 32 for [the embedding](tokenizers.md#resizing)", new_run},
+  {"mean_resizing_embeddings", flag, [](Config& c, Value v) { c.vocabulary.mean_resizing = v.flag(); },
+   "`true`", "New rows start at the mean of the others; `false` draws them at random", new_run},
+  {"shrink_embeddings", flag, [](Config& c, Value v) { c.vocabulary.shrinks = v.is_on(); },
+   "`false`", "Drop the rows beyond the tokenizer's size", new_run},
   {"train_on_inputs", flag, [](Config& c, Value v) { c.data.train_on_inputs = v.is_on(); },
    "`false`", "Also train on prompts and other roles' turns", new_run},
 });

@@ -55,7 +55,10 @@ std::string BaseModel::describe_storage(DType type) const {
 WeightFiles BaseModel::open_weights() const {
   WeightFiles weights = open_stored_weights(local_files(), folder);
   standardize_names(weights, spec.tied_embedding);
-  const std::vector<TensorInfo> tensors = parameters.model_tensors;
+  std::vector<TensorInfo> tensors = parameters.model_tensors;
+  for (TensorInfo& tensor : tensors) {
+    if (has_token_rows(tensor.name)) tensor.shape[0] = stored_vocabulary;
+  }
   if (!spec.tied_embedding && weights.find(head_weight) == nullptr &&
       weights.find(embedding_weight) != nullptr) {
     throw InputError(
@@ -74,6 +77,18 @@ WeightFiles BaseModel::open_weights() const {
         folder.string(), in_quotes(name));
   }
   return weights;
+}
+
+void BaseModel::resize(const Resizing& wanted) {
+  resizing = wanted;
+  spec.vocabulary = wanted.rows;
+  if (spec.padding_token >= wanted.rows) spec.padding_token = -1;
+  parameters = DecoderParameters(spec);
+  set_vocabulary_size(companion_files.at(std::string(config_name)), wanted.rows);
+}
+
+WeightFiles BaseModel::resized(const WeightFiles& stored) const {
+  return resizing ? resize_vocabulary(stored, stored_vocabulary, *resizing) : stored;
 }
 
 bool BaseModel::must_untie_head(const WeightFiles& weights) const {

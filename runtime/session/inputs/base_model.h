@@ -3,9 +3,11 @@
 #include <map>
 #include <string>
 
+#include "checkpoint/resizing.h"
 #include "checkpoint/weight_files.h"
 #include "core/json.h"
 #include "core/text.h"
+#include "data/tokenizer/token_changes.h"
 #include "model/parameters.h"
 
 namespace zrun {
@@ -20,6 +22,10 @@ struct BaseModel {
 
   // Throws unless the weights are exactly those that the config describes, apart from a tied head.
   WeightFiles open_weights() const;
+
+  // Replaces `parameters`. open_weights() still gives the files as they are, and resized() adapts them.
+  void resize(const Resizing& wanted);
+  WeightFiles resized(const WeightFiles& stored) const;
 
   // Only the weights show whether a head that the config ties has values of its own. Untying it replaces
   // `parameters`.
@@ -37,7 +43,10 @@ struct BaseModel {
   std::map<std::string, std::string> companion_files;
   DecoderSpec spec;
   DecoderParameters parameters;
-  bool was_untied = false;  // If so, it needs more memory than was first planned.
+  bool was_untied = false;                      // If so, it needs more memory than was first planned.
+  int64_t stored_vocabulary = spec.vocabulary;  // The embedding's rows in the files.
+  std::optional<Resizing> resizing;
+  TokenChanges token_changes;  // The run's tokenizer is that of `folder`, with these changes.
 
  private:
   void set_in_saved_config(const std::string& key, const Json& value);

@@ -7,6 +7,7 @@
 #include "runtime/session/inputs/saved_token_ids.h"
 #include "runtime/session/inputs/tokenizer_companions.h"
 #include "runtime/session/inputs/tuning.h"
+#include "runtime/session/inputs/vocabulary.h"
 
 namespace zrun {
 namespace {
@@ -120,7 +121,9 @@ TunedModel describe_tuned_model(const Config& config, const Path& folder, const 
   model.allow_positions(config.data.sequence_len, notify);
   const std::vector<int32_t> base_stops = stop_token_ids({folder, &model.companion_files});
   // The spec has been read by now, so a new pad_token_id does not change what is trained.
-  adapt_tokenizer_files(config, folder, model.companion_files, notify);
+  adapt_tokenizer_files(config, folder, settle_vocabulary(config, model, notify), model.companion_files,
+                        notify);
+  require_adapters_vocabulary(model);
   choose_what_is_trained(config, model, notify);
   if (config.adapter.enabled) leave_to_base_model(base_stops, model, notify);
   return model;

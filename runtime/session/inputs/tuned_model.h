@@ -15,6 +15,9 @@ struct TunedModel : BaseModel {
   WeightFiles take_saved_adapter();
 
   std::optional<AdapterFiles> saved_adapter;
+  // The tokens that the config added or overrode, in ascending order. A new pad token is not among them
+  // unless it has another use too, because it is never trained.
+  std::vector<int32_t> added_token_ids;
 };
 
 // `folder` has the config and the tokenizer of base_model.

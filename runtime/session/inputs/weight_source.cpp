@@ -91,11 +91,13 @@ WeightSource open_weight_source(const Config& config, WeightSource source, const
     if (const std::optional<Path>& folder = config.adapter.model_dir) {
       open_saved_adapter(config, *folder, source, weights, model, job, feedback);
     }
-    source.base = std::move(weights);
-    model.companion_files[std::string(base_fingerprint_name)] = base_record(source.base_digest);
+    source.base = model.resized(weights);
+    model.companion_files[std::string(base_fingerprint_name)] =
+        model.resizing ? resized_base_record(source.base_digest, *model.resizing)
+                       : base_record(source.base_digest);
   } else if (!source.checkpoint) {
     require_finite(check, "base_model");
-    source.model = std::move(weights);
+    source.model = model.resized(weights);
   }
   return source;
 }

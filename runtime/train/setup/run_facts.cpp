@@ -9,6 +9,7 @@
 #include "core/text.h"
 #include "runtime/config/config_keys.h"
 #include "runtime/session/inputs/run_identity.h"
+#include "runtime/session/inputs/vocabulary.h"
 
 namespace zrun {
 namespace {
@@ -96,6 +97,7 @@ Settings training_settings(const RunSetup& setup) {
   settings.merge(key_settings(config, true));
   settings.merge(deepspeed_schedule_settings(schedule));
   settings.merge(lora_settings(setup));
+  settings.merge(vocabulary_settings(setup.model));
   if (!setup.source.base_digest.empty()) {
     settings[std::string(base_weights_setting)] = setup.source.base_digest;
   }

@@ -7,6 +7,7 @@
 #include "comm/every_rank.h"
 #include "core/json.h"
 #include "runtime/session/hardware/host_cores.h"
+#include "runtime/session/inputs/vocabulary.h"
 #include "runtime/session/planning/fitting.h"
 
 namespace zrun {
@@ -156,7 +157,7 @@ Corpus load_corpus(const DataSection& data, const BaseModel& model, DatasetCommi
                               .model_folder = model.folder,
                               .cache_folder = data.dataset_prepared_path,
                               .threads = usable_cores(),
-                              .end_token = data.end_token()};
+                              .token_changes = model.token_changes};
   Corpus corpus(options, [&](double fraction) { feedback.progress.show_share("reading data", fraction); });
   feedback.progress.clear();
   return corpus;
@@ -167,6 +168,7 @@ std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::
   JobControl& job = rank.job();
   Feedback& feedback = rank.feedback();
 
+  if (resumed.checkpoint) config.vocabulary.resumed_rows = saved_vocabulary(resumed.checkpoint->manifest());
   ModelOrigin origin = ModelOrigin::find(config.model.base_model, job, feedback);
   TunedModel model =
       make_on_every_rank(job, [&] { return describe_tuned_model(config, origin.folder(), feedback.notify); });

@@ -100,14 +100,16 @@ def with_pair(module, out, width):
     return lambda old: old | {f"{PREFIX}{module}.{kind}.weight": values for kind, values in pair.items()}
 
 
-def test_an_adapter_on_the_head_is_merged_unless_that_is_tied(job):
+def test_an_adapter_on_the_head_is_merged_and_unties_it(job):
     edit_adapter(job, with_pair("lm_head", 101, 64), target_modules=["lm_head"])
     np.testing.assert_array_equal(
         read_model(merge(job))["lm_head.weight"], read_model(MODELS / "llama")["lm_head.weight"] + 12
     )
     edit_adapter(job, with_pair("lm_head", 103, 48))
-    tied = job.launch(1, "merge", base_model=MODELS / "llama-tied", output_dir="tied")
-    assert "ties its head to its embedding" in tied.stderr
+    merged = read_model(merge(job, base_model=MODELS / "llama-tied", overwrite_output_dir=True))
+    embedding = read_model(MODELS / "llama-tied")["model.embed_tokens.weight"]
+    np.testing.assert_array_equal(merged["model.embed_tokens.weight"], embedding)
+    np.testing.assert_array_equal(merged["lm_head.weight"], embedding + 12)
 
 
 @pytest.mark.parametrize(

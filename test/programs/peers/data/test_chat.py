@@ -264,8 +264,8 @@ def test_answers_that_open_a_chat_follow_each_other_or_are_empty(tmp_path, name)
 
 
 def test_the_preview_refuses_the_special_tokens_that_a_run_refuses(tmp_path):
-    chat = Chat(tmp_path, [ABCD], chat_template="chatml", special_tokens={"bos_token": "<|im_end|>"})
-    assert "special_tokens.bos_token '<|im_end|>' is not supported" in chat.refusal("preview")
+    chat = Chat(tmp_path, [ABCD], chat_template="chatml", tokenizer={"split_special_tokens": True})
+    assert "sets split_special_tokens" in chat.refusal("preview")
 
 
 def test_terminators_that_are_cut_off_do_not_count(tmp_path):

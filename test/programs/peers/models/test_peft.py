@@ -193,9 +193,7 @@ def test_a_merge_is_pefts_for_any_config(tmp_path, tied, as_safetensors, seed):
                 path.unlink()
 
     result = Job(tmp_path, base_model="base").launch(1, "merge")
-    if "ties its head to its embedding" in result.stderr:
-        assert not torch.allclose(logits(want), served, atol=1e-4), "PEFT's own merge is right"
-    elif "holds no LoRA matrix" in result.stderr:
+    if "holds no LoRA matrix" in result.stderr:
         assert not any(weight.any() for name, weight in applied.items() if "lora_B" in name)
     elif "is all-linear" in result.stderr or "with untrained values" in result.stderr:
         assert not all(weight.any() for name, weight in applied.items() if "lora_" in name)
@@ -204,7 +202,9 @@ def test_a_merge_is_pefts_for_any_config(tmp_path, tied, as_safetensors, seed):
     else:
         assert result.returncode == 0, result.stderr
         merged = load(adapter / "merged")
-        torch.testing.assert_close(merged.state_dict(), want.state_dict(), rtol=0, atol=1e-6)
+        # PEFT's own merge is wrong for LoRA on a tied matrix, because it adds the update to both uses.
+        if not tied or torch.allclose(logits(want), served, atol=1e-4):
+            torch.testing.assert_close(merged.state_dict(), want.state_dict(), rtol=0, atol=1e-6)
         torch.testing.assert_close(logits(merged), served, rtol=0, atol=1e-4)
 
 

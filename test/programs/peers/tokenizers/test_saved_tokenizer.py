@@ -469,16 +469,15 @@ def test_a_model_stops_at_the_end_token_and_wherever_it_did(tmp_path, settings, 
     assert 259 in torch.tensor(AutoConfig.from_pretrained(output).eos_token_id)
 
 
-@pytest.mark.parametrize(("asked", "saved"), [("<|eot_id|>", 262), ("[PAD]", 259), ("a", 259)])
+@pytest.mark.parametrize(("asked", "saved"), [("<|eot_id|>", 262), ("[PAD]", 263), ("a", 64)])
 def test_the_pad_token_is_saved_but_changes_neither_the_training_nor_a_resume(tmp_path, asked, saved):
     write_chat_model(tmp_path / "model")
-    job = make_job(tmp_path, texts=["a<|eot_id|>b<|im_end|>c"], max_steps=2)
+    job = make_job(tmp_path, texts=["x<|eot_id|>b<|im_end|>c"], max_steps=2)
     plain = job.train(output_dir="plain")
     padded = {"special_tokens": json.dumps({"pad_token": asked})}
     result = job.launch(resume_from_checkpoint=plain / "checkpoint-1", **padded)
     assert result.returncode == 0, result.stderr
     assert "changed since" not in result.stderr
-    assert ("is not a special token" in result.stderr) == (saved == 259)
     output = tmp_path / "out"
     assert (output / "model.safetensors").read_bytes() == (plain / "model.safetensors").read_bytes()
     loaders = (AutoTokenizer, AutoConfig, GenerationConfig)
@@ -488,7 +487,8 @@ def test_the_pad_token_is_saved_but_changes_neither_the_training_nor_a_resume(tm
 def test_a_pad_token_without_an_embedding_stays_out_of_the_config(tmp_path):
     write_chat_model(tmp_path / "model", pad_token="[PAD]")
     edit(tmp_path / "model" / "config.json", vocab_size=263)
-    output = make_job(tmp_path, texts=["High."]).train()
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 2, 259]}])
+    output = make_job(tmp_path, datasets=[{"path": rows}]).train()
     assert AutoModelForCausalLM.from_pretrained(output).config.pad_token_id is None
 
 
