@@ -16,14 +16,6 @@ struct Exchange {
   std::string output;
 };
 
-// Spreadsheets and pandas store an answer such as 42 as a number.
-std::string text_of_cell(const Json& value, std::string_view column, const std::string& origin) {
-  if (value.is_structured()) {
-    throw InputError("{}: {} must be a string, not {}", origin, in_quotes(column), describe(value));
-  }
-  return value.is_string() ? value.get<std::string>() : value.dump();
-}
-
 // LLaMA-Factory's form: a list of [instruction, output] pairs.
 std::vector<Exchange> read_history(const Json& value, const std::string& origin) {
   const Json pairs = value.is_string() ? parse_json(value.get<std::string>(), origin + ": history") : value;
@@ -41,11 +33,11 @@ std::vector<Exchange> read_history(const Json& value, const std::string& origin)
 
 class AlpacaRow {
  public:
-  AlpacaRow(const Json& row, const std::string& origin) {
+  AlpacaRow(const Json& row, const std::string& origin, const PromptFormat& format) {
     const JsonFields fields(row, origin);
     std::set<AlpacaColumn> present;
     for (const auto& [name, value] : row.items()) {
-      const AlpacaColumn column = alpaca_column(name);
+      const AlpacaColumn column = alpaca_column(name, format);
       present.insert(column);
       if (column == AlpacaColumn::unused) findings.push_back({Finding::Kind::unused_column, name});
       if (column == AlpacaColumn::unused || value.empty() || value == Json("")) continue;
@@ -57,10 +49,12 @@ class AlpacaRow {
         texts_[column].emplace_back(name, text_of_cell(value, name, origin));
       }
     }
+    const PromptColumns names = format.columns.value_or(PromptColumns{});
     for (const auto& [column, name] :
-         {std::pair{AlpacaColumn::instruction, "instruction"}, {AlpacaColumn::output, "output"}}) {
+         {std::pair{AlpacaColumn::instruction, names.instruction}, {AlpacaColumn::output, names.output}}) {
       if (present.contains(column)) continue;
-      throw InputError("{}: '{}' is missing, which 'type: alpaca' needs; {}", origin, name,
+      throw InputError("{}: {} is missing, which {} needs; {}", origin, in_quotes(name),
+                       format.columns ? "the dataset's type" : "'type: alpaca'",
                        row.contains("messages") || row.contains("conversations")
                            ? "for chats, write 'type: chat_template'"
                            : "rename the column that holds it");
@@ -69,6 +63,14 @@ class AlpacaRow {
     last = {only_text(AlpacaColumn::instruction), joined_inputs(), only_text(AlpacaColumn::output)};
     for (const auto& [name, text] : texts_[AlpacaColumn::reasoning]) {
       report_unless_in(last.output, name, text);
+    }
+    if (!last.input.empty() && format.format.find("{input}") == std::string::npos) {
+      findings.push_back({Finding::Kind::unused_column, names.input});
+    }
+    // As in LLaMA-Factory, a row's system text takes the place of Alpaca's first sentences. As in axolotl, a
+    // column that the format names does so even where it is empty.
+    if (system.empty() && !(format.columns && present.contains(AlpacaColumn::system))) {
+      system = last.input.empty() ? format.no_input_system_prompt : format.system_prompt;
     }
   }
 
@@ -100,34 +102,26 @@ class AlpacaRow {
   std::map<AlpacaColumn, std::list<std::pair<std::string, std::string>>> texts_;
 };
 
-// The format of Stanford Alpaca, which models that were trained on it expect to the letter. System text
-// takes the place of its first sentences, as in LLaMA-Factory.
-std::string alpaca_preamble(const AlpacaRow& row) {
-  if (!row.system.empty()) return row.system;
-  return fmt::format(
-      "Below is an instruction that describes a task{}. Write a response that appropriately completes the "
-      "request.",
-      row.last.input.empty() ? "" : ", paired with an input that provides further context");
-}
-
-std::string alpaca_prompt(const Exchange& exchange) {
-  return fmt::format("\n\n### Instruction:\n{}\n\n{}### Response:\n", exchange.instruction,
-                     exchange.input.empty() ? "" : fmt::format("### Input:\n{}\n\n", exchange.input));
+std::string alpaca_prompt(const Exchange& exchange, const PromptFormat& format) {
+  return fill_format(exchange.input.empty() ? format.no_input_format : format.format,
+                     {{"instruction", exchange.instruction}, {"input", exchange.input}});
 }
 
 }  // namespace
 
 EncodedRow encode_alpaca_row(const Json& row, const std::string& origin, const DatasetSource& source,
                              Tokenizer& tokenizer) {
-  AlpacaRow alpaca(row, origin);
+  const PromptFormat& format = source.prompt;
+  AlpacaRow alpaca(row, origin, format);
   if (alpaca.last.output.empty()) return {.findings = std::move(alpaca.findings)};
   EncodedRow encoded{.tokens = tokenizer.prefix(), .findings = std::move(alpaca.findings)};
-  std::string preamble = alpaca_preamble(alpaca);
+  std::string lead =
+      alpaca.system.empty() ? "" : fill_format(format.system_format, {{"system", alpaca.system}});
   alpaca.history.push_back(alpaca.last);
   for (const Exchange& exchange : alpaca.history) {
-    tokenizer.encode(std::exchange(preamble, "") + alpaca_prompt(exchange), encoded.tokens);
+    tokenizer.encode(std::exchange(lead, format.separator) + alpaca_prompt(exchange, format), encoded.tokens);
     const size_t prompt_end = encoded.tokens.size();
-    append_whole_text(tokenizer, exchange.output, encoded.tokens);
+    append_whole_text(tokenizer, format.output_prefix + exchange.output, encoded.tokens);
     if (!source.train_on_inputs) encoded.labels.resize(prompt_end, ignored_label);
     encoded.labels.insert(encoded.labels.end(), encoded.tokens.begin() + std::ssize(encoded.labels),
                           encoded.tokens.end());

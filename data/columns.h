@@ -24,7 +24,7 @@ constexpr std::array<std::string_view, 6> foreign_mask_columns{
     "completion_mask", "assistant_masks", "loss_mask", "label", "lables", "Labels"};
 
 enum class AlpacaColumn { instruction, input, output, system, history, reasoning, unused };
-AlpacaColumn alpaca_column(std::string_view name);
+AlpacaColumn alpaca_column(std::string_view name, const PromptFormat& format);
 
 // Whether the samples may depend on a top-level column. A reader need not decode any other, and may give
 // null for it.

@@ -58,7 +58,7 @@ class CacheFinder {
     const RowLimits& limits = options_.limits;
     return fmt::format("{} {:?} {:?} {:?} {:?} {} {:?} {} {} {} {} {} {} {} {} {}", data_rules,
                        std::filesystem::absolute(source.path).lexically_normal().string(), source.subset,
-                       source.revision, source.split.text, source.data_files, source.text_field,
+                       source.revision, source.split.text, source.data_files, source.describe_rows(),
                        static_cast<int>(source.type), source.format ? static_cast<int>(*source.format) : -1,
                        limits.vocabulary, limits.longest_row, static_cast<int>(limits.excess_length),
                        source.train_on_inputs, source.allow_dropped,
@@ -120,6 +120,12 @@ Corpus::Corpus(const CorpusOptions& options, const ReadProgress& progress) {
     summaries_.push_back(summarize(source, cache.report()));
     if (missing_stop_token_.empty()) missing_stop_token_ = explain_missing_stop(source, cache.report());
     ends_.push_back((ends_.empty() ? 0 : ends_.back()) + cache.header().samples);
+  }
+}
+
+void Corpus::append(const Corpus& other) {
+  for (const TokenCache& cache : other.caches_) {
+    ends_.push_back(size() + caches_.emplace_back(cache).header().samples);
   }
 }
 

@@ -31,6 +31,9 @@ class Corpus {
   // only one builds it. Throws an InputError if more data would be dropped than the config allows.
   Corpus(const CorpusOptions& options, const ReadProgress& progress);
 
+  // Adds the other corpus's samples after these. The two share its open files.
+  void append(const Corpus& other);
+
   int64_t size() const { return ends_.back(); }
   CachedSample sample(int64_t index) const;
   // Reads only the cache's index, not the tokens.

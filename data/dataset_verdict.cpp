@@ -113,6 +113,7 @@ std::string advice_for_dropped_rows(const DatasetSource& source, const DatasetRe
   const int64_t without_target = report.count(Kind::without_target);
   if (too_long > without_target) return "raise sequence_len, or set excess_length_strategy: truncate";
   if (without_target == 0) {
+    if (source.shard.count > 1) return "lower its 'shards'";
     return source.split.is_sliced() ? "check its split" : "check the file or take it out of 'datasets'";
   }
   if (report.count(Kind::truncated) * 2 >= without_target) {
@@ -127,6 +128,8 @@ std::string advice_for_dropped_rows(const DatasetSource& source, const DatasetRe
              "no flag or "
              "weight that leaves them untrained";
     case RowType::alpaca: return "check that its rows have an output";
+    case RowType::prompt_completion: return "check that its rows have a completion";
+    case RowType::segments: return "check that its rows have a segment whose label is true";
     case RowType::completion: return "check that its rows have text";
     case RowType::tokenized: break;
   }
@@ -189,7 +192,7 @@ std::vector<std::string> names_of_kind(const DatasetReport& report, Kind kind) {
 std::string summarize(const DatasetSource& source, const DatasetReport& report) {
   std::string kept = fmt::format("{}: {}, {}", source.label(), format_count(report.samples, "row"),
                                  format_count(report.tokens, "token"));
-  if (source.type == RowType::chat || source.type == RowType::alpaca) {
+  if (source.type != RowType::tokenized && source.type != RowType::completion) {
     kept += fmt::format(", {} trained", format_count(report.targets));
   }
   std::vector<std::string> clauses{kept};

@@ -68,7 +68,27 @@ std::vector<int32_t> read_ids(const JsonFields& row, std::string_view key, bool 
   return ids;
 }
 
+Findings unused_columns_of(const Json& row, const DatasetSource& source) {
+  Findings findings;
+  for (const auto& [name, value] : row.items()) {
+    if (!uses_column(source, name)) findings.push_back({Finding::Kind::unused_column, name});
+  }
+  return findings;
+}
+
+bool is_prompt_with_completion(const JsonFields& row) {
+  return row.mentions("prompt") && row.mentions("completion");
+}
+
 }  // namespace
+
+std::string text_of_cell(const Json& value, std::string_view column, const std::string& origin) {
+  if (value.is_structured()) {
+    throw InputError("{}: {} must be a string, not {}", origin, in_quotes(column), describe(value));
+  }
+  if (value.is_null()) return "";
+  return value.is_string() ? value.get<std::string>() : value.dump();
+}
 
 void append_whole_text(Tokenizer& tokenizer, std::string_view text, std::vector<int32_t>& ids) {
   tokenizer.encode(text, ids);
@@ -87,6 +107,8 @@ EncodedRow encode_tokenized_row(const JsonFields& row, int64_t vocabulary) {
     if (row.mentions("messages") || row.mentions("conversations")) {
       advice = "for chats, add 'type: chat_template'";
     }
+    if (is_prompt_with_completion(row)) advice = "for prompts and completions, add 'type: prompt_completion'";
+    if (row.mentions("segments")) advice = "for segments, add 'type: input_output'";
     if (row.mentions("instruction")) advice = "for instructions, add 'type: alpaca'";
     throw InputError("{}: 'input_ids' is missing; {} to the dataset", row.origin(), advice);
   }
@@ -107,13 +129,65 @@ EncodedRow encode_tokenized_row(const JsonFields& row, int64_t vocabulary) {
 
 EncodedRow encode_text_row(const JsonFields& row, const DatasetSource& source, Tokenizer& tokenizer) {
   if (!row.mentions(source.text_field)) {
-    throw InputError("{}: {} is missing; set the dataset's 'field' to the key that holds the text",
-                     row.origin(), in_quotes(source.text_field));
+    throw InputError("{}: {} is missing; {}", row.origin(), in_quotes(source.text_field),
+                     is_prompt_with_completion(row)
+                         ? "for prompts and completions, write 'type: prompt_completion'"
+                         : "set the dataset's 'field' to the key that holds the text");
   }
   const std::string text = row.text(source.text_field);
   if (text.empty()) return {};
   EncodedRow encoded{.tokens = tokenizer.prefix()};
   append_whole_text(tokenizer, text, encoded.tokens);
+  return encoded;
+}
+
+EncodedRow encode_prompt_completion_row(const Json& row, const std::string& origin,
+                                        const DatasetSource& source, Tokenizer& tokenizer) {
+  const JsonFields fields(row, origin);
+  const auto text_of = [&](const std::string& column, std::string_view key) {
+    if (!fields.mentions(column)) {
+      throw InputError("{}: {} is missing; set the dataset's {} to the key that holds it", origin,
+                       in_quotes(column), key);
+    }
+    if (fields.optional(column).is_array()) {
+      throw InputError("{}: {} is a list; for messages, write 'type: chat_template'", origin,
+                       in_quotes(column));
+    }
+    return text_of_cell(fields.optional(column), column, origin);
+  };
+  const std::string prompt = text_of(source.prompt_field, "field_prompt");
+  const std::string completion = text_of(source.completion_field, "field_completion");
+  if (completion.empty()) return {};
+  EncodedRow encoded{.tokens = tokenizer.prefix(), .findings = unused_columns_of(row, source)};
+  append_whole_text(tokenizer, prompt + completion, encoded.tokens);
+  encoded.labels = encoded.tokens;
+  if (source.train_on_inputs) return encoded;
+  // A token that spans the boundary, such as the prompt's last space with the next word, is trained.
+  std::vector<int32_t> prompt_ids = tokenizer.prefix();
+  tokenizer.encode(prompt, prompt_ids);
+  const auto first_trained = std::ranges::mismatch(encoded.labels, prompt_ids).in1;
+  std::fill(encoded.labels.begin(), first_trained, ignored_label);
+  return encoded;
+}
+
+EncodedRow encode_segments_row(const Json& row, const std::string& origin, const DatasetSource& source,
+                               Tokenizer& tokenizer) {
+  const JsonFields fields(row, origin);
+  const Json& cell = fields.required("segments");
+  const Json segments = cell.is_string() ? parse_json(cell.get<std::string>(), origin + ": segments") : cell;
+  if (!segments.is_array()) fields.reject("segments", "a list of objects with a label and a text");
+  EncodedRow encoded{.findings = unused_columns_of(row, source)};
+  for (size_t index = 0; index < segments.size(); ++index) {
+    const JsonFields segment(segments[index], fmt::format("{}: segment {}", origin, index + 1));
+    const Json& label = segment.required("label");
+    if (!label.is_boolean() && label != 0 && label != 1) segment.reject("label", "true or false");
+    tokenizer.encode(segment.text("text"), encoded.tokens);
+    if (!source.train_on_inputs && (label == false || label == 0)) {
+      encoded.labels.resize(encoded.tokens.size(), ignored_label);
+    }
+    encoded.labels.insert(encoded.labels.end(), encoded.tokens.begin() + std::ssize(encoded.labels),
+                          encoded.tokens.end());
+  }
   return encoded;
 }
 

@@ -11,6 +11,17 @@ namespace zrun {
 EncodedRow encode_tokenized_row(const JsonFields& row, int64_t vocabulary);
 EncodedRow encode_text_row(const JsonFields& row, const DatasetSource& source, Tokenizer& tokenizer);
 
+// As in TRL, the prompt and the completion are tokenized as one text, which then gets an EOS token.
+EncodedRow encode_prompt_completion_row(const Json& row, const std::string& origin,
+                                        const DatasetSource& source, Tokenizer& tokenizer);
+
+// Encodes a row of `type: input_output`: texts with a flag each. No special token is added.
+EncodedRow encode_segments_row(const Json& row, const std::string& origin, const DatasetSource& source,
+                               Tokenizer& tokenizer);
+
+// Also accepts a number, because spreadsheets and pandas store an answer such as 42 as one. Null is empty.
+std::string text_of_cell(const Json& value, std::string_view column, const std::string& origin);
+
 // Appends the text's token ids, the tokenizer's suffix and exactly one EOS token.
 void append_whole_text(Tokenizer& tokenizer, std::string_view text, std::vector<int32_t>& ids);
 

@@ -1,9 +1,11 @@
 #include "data/readers.h"
 
+#include "core/random.h"
 #include "core/text.h"
 #include "data/dataset_report.h"
 #include "data/files/contents.h"
 #include "data/plain_rows.h"
+#include "data/sample_order.h"
 #include "data/text_stream.h"
 
 namespace zrun {
@@ -22,13 +24,20 @@ DatasetReport SampleReader::read(const std::vector<Path>& files) {
           "{} is plain text, which has no rows for {} to slice; cut the file, or write 'split: {}'",
           file.string(), in_quotes(source_.split.text), source_.split.name);
     }
+    if (source_.shard.count > 1 && format_of(source_, file) == FileFormat::text) {
+      throw InputError(
+          "{} is plain text, which has no rows for 'shards' to choose from; cut the file instead",
+          file.string());
+    }
     all_bytes_ += sizes.emplace_back(local_files().open(file, OpenMode::read)->size());
   }
-  const Range wanted = source_.split.rows([&] {
+  const auto count_rows = [&] {
     int64_t rows = 0;
     for (const Path& file : files) rows += open_rows(source_, file)->count_rows();
     return rows;
-  });
+  };
+  const Range wanted = source_.split.rows(count_rows);
+  if (source_.shard.count > 1) split_rows_ = wanted.overlap({0, count_rows()}).size();
   for (size_t index = 0; index < files.size() && rows_seen_ < wanted.end; ++index) {
     file_bytes_ = {file_bytes_.end, file_bytes_.end + sizes[index]};
     const FileFormat format = format_of(source_, files[index]);
@@ -36,6 +45,14 @@ DatasetReport SampleReader::read(const std::vector<Path>& files) {
                                : read_rows(*open_rows(source_, files[index]), wanted);
   }
   return report_;
+}
+
+// `row` counts from the start of the split. The first shards get one row more, as in the `datasets` library.
+bool SampleReader::is_in_shard(int64_t row) const {
+  const RandomShard& shard = source_.shard;
+  if (shard.count == 1) return true;
+  const uint64_t key = random_key(shard.seed, RandomPurpose::shuffle, 0, "shards");
+  return row < split_rows_ && permute(row, split_rows_, key) % shard.count == shard.index;
 }
 
 void SampleReader::read_text(const Path& path) {
@@ -67,7 +84,9 @@ void SampleReader::read_rows(RowStream& stream, Range wanted) {
       std::optional<RawRow> row = rows_seen_ < wanted.end ? stream.next() : std::nullopt;
       more = row.has_value();
       if (!row) break;
-      if (rows_seen_++ >= wanted.begin) bytes += std::ssize(batch.emplace_back(std::move(*row)).json);
+      if (const int64_t index = rows_seen_++ - wanted.begin; index >= 0 && is_in_shard(index)) {
+        bytes += std::ssize(batch.emplace_back(std::move(*row)).json);
+      }
     }
     add_rows(batch);
     if (more) refuse_many_invalid_rows(source_, report_);
@@ -81,6 +100,10 @@ EncodedRow SampleReader::encode(const RawRow& row, Tokenizer* tokenizer) const {
   if (chat_) return chat_->encode(row.json, row.origin, *tokenizer);
   const Json fields = parse_json(row.json, row.origin);
   if (source_.type == RowType::alpaca) return encode_alpaca_row(fields, row.origin, source_, *tokenizer);
+  if (source_.type == RowType::segments) return encode_segments_row(fields, row.origin, source_, *tokenizer);
+  if (source_.type == RowType::prompt_completion) {
+    return encode_prompt_completion_row(fields, row.origin, source_, *tokenizer);
+  }
   return encode_text_row({fields, row.origin}, source_, *tokenizer);
 }
 

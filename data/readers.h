@@ -24,6 +24,7 @@ class SampleReader {
 
  private:
   void read_rows(RowStream& stream, Range wanted);
+  bool is_in_shard(int64_t row) const;
   void read_text(const Path& path);
   EncodedRow encode(const RawRow& row, Tokenizer* tokenizer) const;
   void add_rows(const std::vector<RawRow>& rows);
@@ -41,6 +42,7 @@ class SampleReader {
   Sink sink_;
   DatasetReport report_;
   int64_t rows_seen_ = 0;
+  int64_t split_rows_ = 0;  // Counted only if the dataset has shards.
   std::function<double()> share_of_file_;
   Range file_bytes_;  // The current file's range within the bytes of all files.
   int64_t all_bytes_ = 1;

@@ -9,7 +9,13 @@
 namespace zrun {
 
 std::string DatasetSource::label() const {
-  return path + (subset.empty() ? "" : " " + subset) + (split.text == Split{}.text ? "" : " " + split.text);
+  return path + (subset.empty() ? "" : " " + subset) + (split.text == Split{}.text ? "" : " " + split.text) +
+         (shard.count > 1 ? fmt::format(" (shard {} of {})", shard.index, shard.count) : "");
+}
+
+std::string DatasetSource::describe_rows() const {
+  return fmt::format("{:?} {:?} {:?} {} {} {} {}", text_field, prompt_field, completion_field,
+                     prompt.describe(), shard.count, shard.index, shard.count > 1 ? shard.seed : 0);
 }
 
 std::vector<Path> expand_pattern(const std::string& pattern) {

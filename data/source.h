@@ -7,19 +7,31 @@
 
 #include "core/file_system.h"
 #include "data/chat/options.h"
+#include "data/prompt_format.h"
 #include "data/split.h"
 
 namespace zrun {
 
-enum class RowType { tokenized, completion, chat, alpaca };
+enum class RowType { tokenized, completion, chat, alpaca, prompt_completion, segments };
 enum class FileFormat { json, text, parquet, arrow, csv };
 enum class ExcessLength { drop, truncate, raise };
+
+// The keys shards and shards_idx: the rows are dealt at random into `count` equal parts, and one is kept.
+struct RandomShard {
+  int64_t count = 1;
+  int64_t index = 0;
+  uint64_t seed = 0;
+};
 
 // One entry of `datasets`, or one term of it if its split is a sum.
 struct DatasetSource {
   std::string path;  // A file, a pattern with * ? or [], a folder, or a repository on the Hub.
   RowType type = RowType::tokenized;
   std::string text_field = "text";
+  std::string prompt_field = "prompt";
+  std::string completion_field = "completion";
+  PromptFormat prompt = alpaca_format();  // For RowType::alpaca.
+  RandomShard shard;
   std::optional<FileFormat> format;  // By default, from each file's name.
   Split split;
   std::string subset;  // Empty for the default subset.
@@ -32,6 +44,8 @@ struct DatasetSource {
   std::vector<Path> files;  // Set once the files of a folder or repository have been chosen.
 
   std::string label() const;  // For messages.
+  // The column names, the prompt format and the shard as text, for the token cache's stamp.
+  std::string describe_rows() const;
 };
 
 struct RowLimits {

@@ -58,6 +58,18 @@ std::string CachedRepo::folder_name() const {
   return repo_.type + "s--" + std::string(name()).replace(name().find('/'), 1, "--");
 }
 
+int64_t CachedRepo::size_of(const std::string& path) const {
+  const RemoteFile& remote = listing_.at(path);
+  return content_id(remote).empty() ? local_files().open(folder() / path, OpenMode::read)->size()
+                                    : remote.size;
+}
+
+CachedRepo CachedRepo::in_cache_folder(const Path& cache_folder) const {
+  CachedRepo moved = *this;
+  moved.settings_.cache_folder = cache_folder;
+  return moved;
+}
+
 std::vector<std::string> CachedRepo::paths() const {
   const auto names = std::views::keys(listing_);
   std::set<std::string> all = uncached_.value_or(std::set<std::string>());

@@ -28,6 +28,12 @@ class CachedRepo {
   Path folder() const { return root() / "snapshots" / commit_; }
   bool has(const std::string& path) const { return listing_.contains(path); }
 
+  // The size of a file that has() finds, whether or not it has been fetched.
+  int64_t size_of(const std::string& path) const;
+
+  // The same commit in another cache, for files that should not stay in the standard one.
+  CachedRepo in_cache_folder(const Path& cache_folder) const;
+
   // Includes the files that a cached copy is known to lack.
   std::vector<std::string> paths() const;
 

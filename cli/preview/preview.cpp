@@ -39,7 +39,13 @@ void preview(const Config& config, PreviewFormat format, std::optional<int64_t> 
   TunedModel model(ModelOrigin::find(config.model.base_model, feedback).folder(), config.model.weight_type());
   settle_vocabulary(config, model, feedback.notify);
   DatasetCommits commits;
-  const Corpus corpus = load_corpus(config.data, model, commits, feedback);
+  DataSection data = config.data;
+  if (data.streaming) {
+    const ShardCache shards(config, commits, feedback);
+    feedback.notify(note("showing the first of {}", format_count(shards.size(), "streamed shard")));
+    data = shards.fetch(shards.shard_at(0));
+  }
+  const Corpus corpus = load_corpus(data, model, commits, feedback);
   for (const std::string& summary : corpus.summaries()) feedback.notify(summary);
   if (!corpus.missing_stop_token().empty()) {
     feedback.notify(warning("training would stop with this error: {}", corpus.missing_stop_token()));

@@ -35,10 +35,20 @@ class ChatRow {
                      describe(Json(value)));
   }
 
-  OrderedJson take_messages(const std::string& configured) {
+  OrderedJson take_messages(const DatasetSource& source) {
+    const std::string& configured = source.chat.messages_field;
     OrderedJson messages =
         take_json(configured, message_columns, OrderedJson::value_t::array, "a list of messages");
     if (!last_name_.empty()) return messages;
+    if (configured.empty() && columns_.contains(source.prompt_field) &&
+        columns_.contains(source.completion_field)) {
+      messages = take_turns(source.prompt_field, "user");
+      prompt_messages_ = messages.size();
+      for (OrderedJson& turn : take_turns(source.completion_field, "assistant")) {
+        messages.push_back(std::move(turn));
+      }
+      return messages;
+    }
     throw InputError("{}: {} is missing; {}", origin_,
                      in_quotes(configured.empty() ? message_columns[0] : configured),
                      columns_.contains("instruction")
@@ -48,8 +58,20 @@ class ChatRow {
 
   const std::string& last_name() const { return last_name_; }
   const OrderedJson& rest() const { return columns_; }
+  // In a row with a prompt and a completion, this many messages are the prompt.
+  size_t prompt_messages() const { return prompt_messages_; }
 
  private:
+  // The column holds a list of messages, or the content of one message with this role.
+  OrderedJson take_turns(const std::string& column, const char* role) {
+    OrderedJson value = take(column, {});
+    if (value.is_array()) return value;
+    OrderedJson turns = OrderedJson::array();
+    if (!value.is_null()) turns.push_back({{"role", role}, {"content", std::move(value)}});
+    return turns;
+  }
+
+  size_t prompt_messages_ = 0;
   OrderedJson columns_;
   const std::string& origin_;
   std::string last_name_;  // The name of the column that was taken last.
@@ -120,7 +142,7 @@ Conversation read_conversation(OrderedJson columns, const std::string& origin, c
                                const ChatTemplate& plain, const ChatTemplate& for_tools) {
   const ChatOptions& options = source.chat;
   ChatRow row(std::move(columns), origin);
-  const OrderedJson given = row.take_messages(options.messages_field);
+  const OrderedJson given = row.take_messages(source);
   OrderedJson tools =
       row.take_json(options.tools_field, tool_columns, OrderedJson::value_t::array, "a list of tools");
   const ChatTemplate& chat_template = tools.is_null() ? plain : for_tools;
@@ -132,6 +154,7 @@ Conversation read_conversation(OrderedJson columns, const std::string& origin, c
   std::vector<ChatMessage> messages;
   for (size_t index = 0; index < given.size(); ++index) {
     for (ChatMessage& message : reader.read(given[index], fmt::format("{}: message {}", origin, index + 1))) {
+      if (index < row.prompt_messages() && !source.train_on_inputs) message.flag = false;
       append_message(messages, std::move(message));
     }
   }

@@ -1,21 +1,45 @@
 #include "data/chat/encoder.h"
 
+#include "core/text.h"
 #include "data/chat/chat_json.h"
 #include "data/chat/omissions.h"
 
 namespace zrun {
 namespace {
 
-const TemplateText& plain_template(const DatasetSource& source, const TokenizerTemplates& templates) {
-  const std::optional<TemplateText>& text =
-      source.chat.own_template ? source.chat.own_template : templates.plain;
+TemplateText with_default_system(TemplateText text, const ChatOptions& options) {
+  text.source = with_default_system_message(text.source, options.default_system_message);
+  return text;
+}
+
+// The message is a literal of the template, so the search for omissions does not cover it.
+void require_default_system(const ChatTemplate& chat_template, const std::string& message) {
+  if (message.empty()) return;
+  OrderedJson variables = chat_template.variables();
+  variables["messages"] = OrderedJson::parse(
+      R"([{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}])");
+  std::string reason = "leaves it out";
+  try {
+    if (chat_template.jinja().render(variables).find(trim(message)) != std::string::npos) return;
+  } catch (const InputError& error) {
+    reason = fmt::format("refuses it ({})", error.what());
+  }
+  throw InputError(
+      "default_system_message is set, but the chat template {}; choose a chat_template that has system "
+      "messages, or put the text into each chat's first turn",
+      reason);
+}
+
+TemplateText plain_template(const DatasetSource& source, const TokenizerTemplates& templates) {
+  std::optional<TemplateText> text = choose_template(source.chat.own_template, templates);
+  if (!text) text = templates.plain;
   if (!text) {
     throw InputError(
         "{} needs a chat template, and the model's tokenizer has none; set chat_template: chatml, or give "
         "one in chat_template_jinja",
         source.label());
   }
-  return *text;
+  return with_default_system(*text, source.chat);
 }
 
 OrderedJson template_variables(const ChatOptions& options, const TokenizerTemplates& templates) {
@@ -33,8 +57,9 @@ ChatEncoder::ChatEncoder(const DatasetSource& source, const ChatModel& model, co
       limits_(limits),
       plain_(plain_template(source, model.templates), template_variables(source.chat, model.templates)),
       stops_(source, model.stop_ids, tokenizer) {
-  if (!source.chat.own_template && model.templates.for_tools) {
-    for_tools_.emplace(*model.templates.for_tools, plain_.variables());
+  require_default_system(plain_, source.chat.default_system_message);
+  if (model.templates.for_tools && !choose_template(source.chat.own_template, model.templates)) {
+    for_tools_.emplace(with_default_system(*model.templates.for_tools, source.chat), plain_.variables());
   }
 }
 

@@ -5,6 +5,37 @@
 #include "data/columns.h"
 
 namespace zrun {
+namespace {
+
+// Removes the first element with these tags from the text, and returns its trimmed contents.
+std::optional<std::string> cut_element(std::string& text, std::string_view opening,
+                                       std::string_view closing) {
+  const size_t begin = text.find(opening);
+  const size_t end = text.find(closing, begin);
+  if (end == std::string::npos) return std::nullopt;
+  std::string contents(trim(text.substr(begin + opening.size(), end - begin - opening.size())));
+  text.erase(begin, end + closing.size() - begin);
+  text.erase(0, text.find_first_not_of(" \t\r\n"));
+  return contents;
+}
+
+void split_thinking(OrderedJson& fields, const std::string& key) {
+  if (!fields.contains("content") || !fields["content"].is_string()) return;
+  std::string answer = fields["content"];
+  for (const auto& [opening, closing] : {std::pair<const char*, const char*>{"<think>", "</think>"},
+                                         {"<reasoning>", "</reasoning>"},
+                                         {"<|begin_of_thought|>", "<|end_of_thought|>"}}) {
+    const std::optional<std::string> reasoning = cut_element(answer, opening, closing);
+    if (!reasoning) continue;
+    const std::optional<std::string> solution =
+        cut_element(answer, "<|begin_of_solution|>", "<|end_of_solution|>");
+    fields[key] = *reasoning;
+    fields["content"] = solution.value_or(answer);
+    return;
+  }
+}
+
+}  // namespace
 
 bool ChatMessage::has_reasoning() const {
   return std::ranges::any_of(reasoning_keys, [&](std::string_view key) {
@@ -118,6 +149,9 @@ std::vector<ChatMessage> MessageReader::read(const OrderedJson& given, const std
     rename_member(fields, "refusal", "content");
   }
   read_calls(message, origin);
+  if (message.is_answer && !options_.split_thinking_key.empty()) {
+    split_thinking(fields, options_.split_thinking_key);
+  }
   return split_content(std::move(message), origin);
 }
 

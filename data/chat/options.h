@@ -13,12 +13,15 @@ enum class TrainedEnds { turn, last, all, none };
 struct TemplateText {
   std::string source;
   std::string origin;
+  std::string name = {};  // Set if the model's own template may take its place; see choose_template.
 };
 
 // The keys of a dataset of `type: chat_template`, and the top-level ones that bear on it.
 struct ChatOptions {
   std::optional<TemplateText> own_template;  // Overrides the tokenizer's template.
   std::string template_variables = "{}";     // JSON
+  std::string default_system_message;
+  std::string split_thinking_key;  // If set, tagged reasoning moves from an answer's text to this key.
   // Column names. If one is empty, the usual names are tried.
   std::string messages_field;
   std::string tools_field;

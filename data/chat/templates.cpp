@@ -9,15 +9,6 @@
 namespace zrun {
 namespace {
 
-constexpr std::string_view chatml_source =
-    R"({% for turn in messages %}{{ '<|im_start|>' + turn.role + '\n' + turn.content + '<|im_end|>\n' }}{% endfor %})"
-    R"({% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %})";
-
-constexpr std::string_view llama3_source =
-    R"({{ bos_token }}{% for turn in messages %}{{ '<|start_header_id|>' + turn.role + '<|end_header_id|>\n\n' }})"
-    R"({{ turn.content | trim + '<|eot_id|>' }}{% endfor %})"
-    R"({% if add_generation_prompt %}{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}{% endif %})";
-
 // The key holds one template, a list of named ones, or an object of them.
 std::map<std::string, TemplateText> read_template_key(const TokenizerFolder& folder, std::string_view name) {
   const Json file = folder.object(name);
@@ -60,11 +51,6 @@ std::string source_of(const std::optional<TemplateText>& text) { return text ? t
 
 }  // namespace
 
-TemplateText built_in_template(std::string_view name) {
-  return {std::string(name == "chatml" ? chatml_source : llama3_source),
-          fmt::format("the template {}", name)};
-}
-
 // As in transformers, template files hide all templates of tokenizer_config.json. Where it would be left
 // without a default, the other places still give one.
 std::map<std::string, TemplateText> read_named_templates(const Path& model_folder) {
@@ -96,7 +82,8 @@ std::string TokenizerTemplates::describe() const {
 }
 
 std::string ChatOptions::describe() const {
-  return fmt::format("{:?} {:?} {:?} {:?} {:?} {} {} {} {} {} {} {}", source_of(own_template),
+  return fmt::format("{:?} {:?} {:?} {:?} {:?} {:?} {:?} {:?} {} {} {} {} {} {} {}", source_of(own_template),
+                     own_template ? own_template->name : "", default_system_message, split_thinking_key,
                      template_variables, messages_field, tools_field, training_field, message_keys, roles,
                      roles_to_train, static_cast<int>(train_on_eos),
                      static_cast<int>(train_on_eot.value_or(train_on_eos)), eot_tokens, drops_system_message);

@@ -2,14 +2,11 @@
 
 #include "core/file_names.h"
 #include "core/json.h"
-#include "data/chat/options.h"
+#include "data/chat/named_templates.h"
 
 namespace zrun {
 
 constexpr int64_t max_template_file_bytes = 1 * mebi;
-
-// "chatml" or "llama3".
-TemplateText built_in_template(std::string_view name);
 
 // All chat templates of a folder's tokenizer, by name. Among them may be "default" and "tool_use".
 std::map<std::string, TemplateText> read_named_templates(const Path& model_folder);

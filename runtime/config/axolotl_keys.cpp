@@ -122,18 +122,15 @@ constexpr auto unsupported_keys = std::to_array<UnsupportedKeys>({
     {"download that revision, and set base_model to its folder", "revision_of_model=main"},
     {"run 'zrun merge' after training instead", "merge_lora"},
     {"use val_set_size instead, which holds out a part of the training data", "test_datasets"},
-    {"list the data under datasets instead, with type: completion for plain text",
-     "pretraining_dataset streaming"},
     {"use eval_steps to set the interval, or val_set_size: 0 for no evaluation",
      "eval_strategy=steps|epoch evaluation_strategy=steps|epoch"},
     {"use micro_batch_size: auto instead", "auto_find_batch_size"},
-    {"zrun does not pad samples, so it gains nothing from grouping them; set it to false", "group_by_length"},
     {"zrun publishes to the main branch, so use a separate hub_model_id instead", "hub_revision=main"},
     {"start the ranks with mpirun, srun or torchrun instead", "use_ray"},
     {no_replacement,
      "accelerator_config adam_beta3 adam_epsilon2 bench_dataset bench_split center_rewards_coefficient "
      "cls_model_config cpo_alpha curriculum_sampling dataloader_drop_last dataset_exact_deduplication "
-     "dataset_shard_idx dataset_shard_num default_system_message do_bench_eval do_causal_lm_eval dpo_beta "
+     "dataset_shard_idx dataset_shard_num do_bench_eval do_causal_lm_eval dpo_beta "
      "dpo_generate_during_eval dpo_label_smoothing dpo_loss_type dpo_loss_weights dpo_norm_loss "
      "dpo_padding_free dpo_use_liger_kernel dpo_use_logits_to_keep dpo_use_weighting dynamic_checkpoint "
      "early_stopping_patience ebft embedding_lr embedding_lr_scale eval_sequence_len fix_untrained_tokens "
@@ -155,15 +152,25 @@ constexpr auto unsupported_keys = std::to_array<UnsupportedKeys>({
      "scaling_softmax_factor simpo_gamma tokenizer_legacy trainer_cls use_eaft use_onebitllms use_pose"},
 });
 
-constexpr auto ignored_dataset_keys = std::to_array<IgnoredKeys>({{ValueType::flag, "trust_remote_code"}});
+// These save memory while preprocessing, or serve only types and plug-ins that zrun refuses.
+constexpr auto ignored_dataset_keys = std::to_array<IgnoredKeys>({
+    {ValueType::flag, "strict trust_remote_code"},
+    {ValueType::text, "input_format input_transform logprobs_field"},
+    {ValueType::integer, "preprocess_shards"},
+    {ValueType::number, "temperature"},
+});
 
 constexpr auto unsupported_dataset_keys = std::to_array<UnsupportedKeys>({
-    {"use type: chat_template instead, with roles for other role names",
-     "conversation field_human field_model"},
-    {"use a slice instead, such as split: train[:25%]", "shards=1 shards_idx"},
+    {"indent it under 'type', with the rest of the format",
+     "field_input field_instruction field_output field_system format no_input_format system_format "
+     "system_prompt"},
+    {"list only the later files in data_files, or without streaming use a slice such as split: train[1000:]",
+     "skip"},
+    {"use type: input_output instead to train parts of a turn", "message_field_training_detail"},
     {no_replacement,
-     "field_thinking=reasoning_content input_format input_transform message_field_training_detail "
-     "preprocess_shards split_thinking template_thinking_key=reasoning_content"},
+     "chosen_format completion_format field_chosen field_label field_rejected length max_completion_length "
+     "max_input_id min_input_id prompt_format rejected_format seed sequence_length step_separator "
+     "train_on_last_step_only"},
 });
 
 AxolotlKeys list_keys(std::span<const IgnoredKeys> ignored, std::span<const UnsupportedKeys> unsupported) {

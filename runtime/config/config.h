@@ -84,6 +84,10 @@ struct DataSection {
   std::string chat_template_kwargs = "{}";
   std::vector<std::string> eot_tokens;
   bool train_on_inputs = false;
+  std::string default_system_message;  // Also applied to the datasets.
+  bool group_by_length = false;
+  bool streaming = false;  // Also set by pretraining_dataset, whose entries are in `datasets`.
+  int64_t streaming_shard_size = 64 * mebi;
   bool sample_packing = false;
   PackingOptions packing;
   Path dataset_prepared_path = "last_run_prepared";

@@ -3,6 +3,8 @@
 #include <fmt/ranges.h>
 
 #include "data/chat/templates.h"
+#include "runtime/config/dataset_types.h"
+#include "runtime/config/streaming_keys.h"
 
 namespace zrun {
 namespace {
@@ -143,6 +145,7 @@ std::vector<std::string> find_conflicts(const Config& config, const GivenKeys& g
       "themselves, or set shuffle_merged_datasets: true");
   if (required != RequiredKeys::for_merging) check_lora_keys(config, errors);
   check_resolved_keys(config, given, errors);
+  if (required == RequiredKeys::for_training) check_streaming_keys(config, given, errors);
   return errors;
 }
 
@@ -155,10 +158,11 @@ std::optional<TemplateText> TemplateChoice::text() const {
         "chat_template_jinja",
         name);
   }
-  return name == "tokenizer_default" ? std::nullopt : std::optional(built_in_template(name));
+  return name == "tokenizer_default" ? std::nullopt : std::optional(named_template(name));
 }
 
 void append_dataset(Config& config, DatasetEntry entry) {
+  settle_dataset_keys(entry, config);
   DatasetSource& source = entry.source;
   source.train_on_inputs = config.data.train_on_inputs;
   source.drops_long_rows = config.data.excess_length_strategy == ExcessLength::drop;
@@ -168,7 +172,10 @@ void append_dataset(Config& config, DatasetEntry entry) {
   if (entry.chat_template.name == "tokenizer_default") entry.chat_template.name.clear();
   source.chat.own_template = entry.chat_template.text();
   if (!source.chat.own_template) source.chat.own_template = config.data.chat_template.text();
-  for (const Split& split : entry.splits) config.data.datasets.emplace_back(source).split = split;
+  for (const std::string& subset : entry.subsets) {
+    source.subset = subset;
+    for (const Split& split : entry.splits) config.data.datasets.emplace_back(source).split = split;
+  }
 }
 
 void resolve_settings(Config& config, const GivenKeys& given, const std::vector<std::string>& ignored_keys) {
@@ -190,6 +197,9 @@ void resolve_settings(Config& config, const GivenKeys& given, const std::vector<
   note_if(config.sharding.names_8bit_optimizer && config.state_type() != DType::int8,
           fmt::format("optimizer_state: {} overrides the 8-bit state that optimizer selects",
                       type_name(config.state_type())));
+  note_if((config.data.sample_packing || config.data.streaming) &&
+              std::exchange(config.data.group_by_length, false),
+          "group_by_length has no effect with sample_packing or streamed data");
   note_if(config.model.activation_offloading && !config.model.gradient_checkpointing,
           "activation_offloading moves only the layers' inputs, so it saves little without "
           "gradient_checkpointing");

@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "core/text_file.h"
 #include "runtime/config/config_checks.h"
+#include "runtime/config/streaming_keys.h"
 #include "runtime/config/yaml_document.h"
 
 namespace zrun {
@@ -171,6 +172,7 @@ class ConfigReader {
       note_effect(apply_key(config_, value), value);
       if (value.node().IsNull()) return;
       valid_.emplace(value.key(), GivenKey{value, setting.place(), setting.line == 0});
+      if (value.key() == "pretraining_dataset" && !value.is_off()) read_pretraining_datasets(setting);
       if (value.key() != "datasets") return;
       if (value.node().size() == 0) {
         throw InputError("datasets is empty; add an entry such as '- path: data.jsonl'");
@@ -195,6 +197,13 @@ class ConfigReader {
         throw InputError("this dataset has no 'path'");
       }
     });
+  }
+
+  void read_pretraining_datasets(const Setting& list) {
+    given_.insert("datasets");
+    for (const auto& [entry, line] : pretraining_entries(list.value)) {
+      read_dataset({{"a dataset", entry}, list.origin, list.line > 0 ? line : 0});
+    }
   }
 
   void read_deepspeed_config(const Path& path) {

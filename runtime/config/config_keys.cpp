@@ -14,6 +14,7 @@
 #include "runtime/config/axolotl_keys.h"
 #include "runtime/config/config_checks.h"
 #include "runtime/config/token_keys.h"
+#include "runtime/config/dataset_types.h"
 
 namespace zrun {
 namespace {
@@ -107,11 +108,11 @@ std::string record_neftune(const Config& config) {
 void read_template_name(TemplateChoice& choice, Value value) {
   if (value.is_off()) return;
   choice.name = to_lower_ascii(trim(value.text()));
-  if (is_among(choice.name, {"tokenizer_default", "jinja", "chatml", "llama3"})) return;
+  if (is_among(choice.name, {"tokenizer_default", "jinja"}) || is_template_name(choice.name)) return;
   throw InputError(
-      "chat_template {} is not supported; use tokenizer_default for the model's own, chatml, llama3, or "
-      "jinja with chat_template_jinja",
-      in_quotes(value.text()));
+      "chat_template {} is not supported; use tokenizer_default for the model's own, jinja with "
+      "chat_template_jinja, or one of {}",
+      in_quotes(value.text()), fmt::join(template_names(), ", "));
 }
 
 void read_template_jinja(TemplateChoice& choice, Value value) {
@@ -189,11 +190,17 @@ void require_kernel_plugins(Config& /*config*/, Value value) {
   }
 }
 
-void read_split(DatasetEntry& entry, Value value) {
-  if (value.is_off() || value.is("train")) return;
+// Checkpoints from before group_by_length recorded only the flag, so they too notice that key.
+std::string record_order(const Config& config) {
+  return to_string(config.data.shuffle_merged_datasets) +
+         (config.data.group_by_length ? " with group_by_length" : "");
+}
+
+std::vector<Split> splits_of(Value value) {
+  if (value.is_off() || value.is("train")) return {Split{}};
   const std::optional<std::vector<Split>> splits = parse_splits(value.text());
   if (!splits) value.reject("a name, or a slice such as train[:250] or train[10%:20%]");
-  entry.splits = *splits;
+  return *splits;
 }
 
 void read_roles(DatasetEntry& entry, Value value) {
@@ -274,6 +281,14 @@ constexpr auto data_keys = std::to_array<Key<Config>>({
   {"datasets", list, [](Config& /*c*/, Value v) {
      if (!v.node().IsSequence()) v.reject("a list of entries such as '- path: data.jsonl'");
    }, "required", "A list of [datasets](data.md)", new_run},
+  {"pretraining_dataset", list, [](Config& c, Value v) {
+     if (v.node().IsMap()) v.reject("a path, or a list of entries such as '- path: ORG/NAME'");
+     c.data.streaming |= !v.is_off();
+   }, "none", "Instead of `datasets`: text that is [streamed](data-files.md#streaming)", new_run},
+  {"streaming", flag, [](Config& c, Value v) { c.data.streaming |= v.is_on(); },
+   "`false`", "Stream `datasets` in the same way", new_run},
+  {"streaming_shard_size", text, [](Config& c, Value v) { c.data.streaming_shard_size = v.bytes(); },
+   "`64MiB`", "Smaller streamed files are read and shuffled together", new_run},
   {"sequence_len", integer, [](Config& c, Value v) { c.data.sequence_len = v.integer(2, max_batch); },
    "512", "Maximum tokens per sample", new_run},
   {"excess_length_strategy", text, [](Config& c, Value v) {
@@ -284,7 +299,9 @@ constexpr auto data_keys = std::to_array<Key<Config>>({
    "0", "Samples held out for evaluation: a count or a fraction", new_run},
   {"shuffle_merged_datasets", flag, [](Config& c, Value v) { c.data.shuffle_merged_datasets = v.flag(); },
    "`true`", "`false` keeps file order and holds out the last samples",
-   {new_run, [](const Config& c) { return to_string(c.data.shuffle_merged_datasets); }}},
+   {new_run, record_order}},
+  {"group_by_length", flag, [](Config& c, Value v) { c.data.group_by_length = v.is_on(); },
+   "`false`", "Give each step [samples of similar length](data.md#grouping-by-length)", new_run},
   {"seed", integer, [](Config& c, Value v) { c.seed = v.integer(0, max_seed); },
    "42", "Seeds all randomness", {new_run, [](const Config& c) { return to_string(c.seed); }}},
   {"dataset_prepared_path", text, [](Config& c, Value v) { c.data.dataset_prepared_path = v.path(); },
@@ -298,7 +315,9 @@ constexpr auto data_keys = std::to_array<Key<Config>>({
    [](Config& c, Value v) { c.data.packing.group_samples = v.integer(1, max_count); },
    "100000", "Samples considered together for packing", new_run},
   {"chat_template", text, [](Config& c, Value v) { read_template_name(c.data.chat_template, v); },
-   "`tokenizer_default`", "Or `chatml`, `llama3` or `jinja`", new_run},
+   "`tokenizer_default`", "Or `jinja`, or [a name](chats.md#named-templates) such as `chatml` or `qwen3`", new_run},
+  {"default_system_message", text, [](Config& c, Value v) { c.data.default_system_message = v.is("") ? "" : v.text(); },
+   "none", "The system message of chats that have none", new_run},
   {"chat_template_jinja", text, [](Config& c, Value v) { read_template_jinja(c.data.chat_template, v); },
    "none", "A Jinja template, or its path", new_run},
   {"chat_template_kwargs", mapping,
@@ -325,14 +344,18 @@ constexpr auto data_keys = std::to_array<Key<Config>>({
 constexpr auto entry_keys = std::to_array<Key<DatasetEntry>>({
   {"path", text, [](DatasetEntry& d, Value v) { d.source.path = v.path().string(); },
    "required", "A file, glob, folder, or `ORG/NAME` on the Hub", new_run},
-  {"type", text, [](DatasetEntry& d, Value v) {
-     using enum RowType;
-     d.source.type = v.choice<RowType>({{"chat_template", chat}, {"alpaca", alpaca}, {"completion", completion}},
-                                       {"input_output", "pretrain", "sharegpt"});
-   }, "pre-tokenized", "`chat_template`, `alpaca`, or `completion` for plain text", new_run},
-  {"split", text, read_split, "`train`", "A name, a slice such as `train[:250]`, or their sum", new_run},
-  {"name", text, [](DatasetEntry& d, Value v) { if (!v.is_off()) d.source.subset = v.text(); },
-   "none", "The dataset's subset", new_run},
+  {"type", text, read_dataset_type,
+   "pre-tokenized", "[A type](data.md#types) such as `chat_template`, `alpaca` or `completion`, or a format", new_run},
+  {"prompt_style", text, [](DatasetEntry& d, Value v) { if (!v.is_off()) d.pending.prompt_style = to_lower_ascii(v.text()); },
+   "the type's", "[`instruct`, `chat`, `chatml` or `phi`](data.md#instructions)", new_run},
+  {"split", text, [](DatasetEntry& d, Value v) { d.splits = splits_of(v); d.pending.names_split = !v.is_off(); },
+   "`train`", "A name, a slice such as `train[:250]`, or their sum", new_run},
+  {"train_on_split", text, [](DatasetEntry& d, Value v) { d.pending.train_on_split = splits_of(v); }, "", "", new_run},
+  {"shards", integer, [](DatasetEntry& d, Value v) { d.source.shard.count = limit(v).value_or(1); },
+   "1", "Deal the rows into equal parts by `seed`, and keep the part `shards_idx`", new_run},
+  {"shards_idx", integer, [](DatasetEntry& d, Value v) { d.source.shard.index = v.integer(0, max_count); }, "0", "", new_run},
+  {"name", list, [](DatasetEntry& d, Value v) { if (!v.is_off()) d.subsets = v.texts(); },
+   "none", "The dataset's subset, or a list of them", new_run},
   {"revision", text, [](DatasetEntry& d, Value v) { if (!v.is_off()) d.source.revision = v.text(); },
    "`main`", "A branch, tag or commit", new_run},
   {"data_files", list, [](DatasetEntry& d, Value v) { d.source.data_files = v.texts_unless_off(); },
@@ -346,6 +369,14 @@ constexpr auto entry_keys = std::to_array<Key<DatasetEntry>>({
    }, "none", "Roles, fields, content types or `rows` that [may be dropped](data.md#what-is-dropped)", new_run},
   {"field", text,
    [](DatasetEntry& d, Value v) { d.source.text_field = v.text(); }, "`text`", "The text column", new_run},
+  {"text_column", text, [](DatasetEntry& d, Value v) { d.source.text_field = v.text(); }, "", "", new_run},
+  {"field_prompt", text, [](DatasetEntry& d, Value v) { d.source.prompt_field = v.text(); d.pending.names_pair = true; },
+   "`prompt`", "The columns of [prompts and completions](data.md#types)", new_run},
+  {"field_completion", text,
+   [](DatasetEntry& d, Value v) { d.source.completion_field = v.text(); d.pending.names_pair = true; },
+   "`completion`", "", new_run},
+  {"conversation", text, [](DatasetEntry& d, Value v) { if (!v.is_off()) d.pending.conversation = to_lower_ascii(v.text()); },
+   "none", "The template of [`type: sharegpt`](chats.md#dialects), or the style of `alpaca_chat`", new_run},
   {"chat_template", text, [](DatasetEntry& d, Value v) { read_template_name(d.chat_template, v); },
    "top-level", "This dataset's template. `tokenizer_default` means the top-level one", new_run},
   {"chat_template_jinja", text, [](DatasetEntry& d, Value v) { read_template_jinja(d.chat_template, v); },
@@ -361,6 +392,16 @@ constexpr auto entry_keys = std::to_array<Key<DatasetEntry>>({
      for (const auto& [property, field] : v.members()) d.source.chat.message_keys[property] = field.text();
    }, "none", "Field names as a mapping, such as `{role: speaker}`", new_run},
   {"roles", mapping, read_roles, "none", "Role aliases, as in `{user: [customer]}`", new_run},
+  {"field_human", text, [](DatasetEntry& d, Value v) { if (!v.is_off()) d.source.chat.roles[v.text()] = "user"; },
+   "none", "An alias for the user, and one for the assistant", new_run},
+  {"field_model", text, [](DatasetEntry& d, Value v) { if (!v.is_off()) d.source.chat.roles[v.text()] = "assistant"; },
+   "", "", new_run},
+  {"field_thinking", text, [](DatasetEntry& d, Value v) { d.pending.field_thinking = v.text(); },
+   "[detected](chats.md#dialects)", "The key of the reasoning in the data, and in the template", new_run},
+  {"template_thinking_key", text, [](DatasetEntry& d, Value v) { d.pending.template_thinking_key = v.text(); },
+   "", "", new_run},
+  {"split_thinking", flag, [](DatasetEntry& d, Value v) { d.pending.split_thinking = v.is_on(); },
+   "`false`", "Move [tagged reasoning](chats.md#dialects) out of an answer's text", new_run},
   {"roles_to_train", list, [](DatasetEntry& d, Value v) { d.source.chat.roles_to_train = v.texts(); },
    "`[assistant]`", "Roles to train on; `[]` means none", new_run},
   {"message_field_training", text,

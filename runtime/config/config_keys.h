@@ -48,11 +48,28 @@ struct Key {
   ResumeRule resume;
 };
 
+// The dataset keys that can be applied only once the whole entry has been read.
+struct PendingDatasetKeys {
+  std::string type;  // Without its style. Empty for a mapping.
+  std::string style_in_type;
+  std::string prompt_style;
+  std::string conversation;
+  std::string field_thinking = "reasoning_content";
+  std::string template_thinking_key = "reasoning_content";
+  std::optional<std::vector<Split>> train_on_split;
+  bool split_thinking = false;
+  bool names_split = false;
+  bool names_pair = false;  // It has field_prompt or field_completion.
+  bool has_only_input_format = false;
+};
+
 // An entry of `datasets`, before the top-level keys are applied to it.
 struct DatasetEntry {
   DatasetSource source;
   std::vector<Split> splits{Split{}};
   TemplateChoice chat_template;
+  std::vector<std::string> subsets{""};
+  PendingDatasetKeys pending;
 };
 
 // The top-level keys, with one group for each table of the manual.

@@ -64,6 +64,14 @@ void RunEnding::fail_as_diverged(const std::string& cause) const {
   throw SharedError(ExitStatus::failed, "the run has diverged, and writes no model: " + cause);
 }
 
+void RunEnding::fail_after_saving(const SharedError& error) const {
+  session.engine().finish();
+  const bool is_saved = session.steps() > 0 && saver.save_now();
+  publish_before_failing();
+  throw SharedError(error.status(),
+                    error.what() + (is_saved ? fmt::format("\nStep {} is saved", session.steps()) : ""));
+}
+
 void RunEnding::update_model_card() const {
   if (publisher == nullptr) {  // A publisher writes the card when it sends the model.
     if (config.adapter.enabled) {

@@ -12,6 +12,8 @@ struct RunEnding {
   void finish(const StopRequest& stop) const;
   void stop_early(int signal) const;
   [[noreturn]] void fail_as_diverged(const std::string& cause) const;
+  // For an error that leaves the trained state sound, such as a shard that cannot be read.
+  [[noreturn]] void fail_after_saving(const SharedError& error) const;
 
   const Config& config;
   Feedback& feedback;

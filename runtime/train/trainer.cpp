@@ -85,6 +85,7 @@ class Trainer {
         const bool has_other_settings = compare_with_checkpoint(setup_, *checkpoint, feedback_);
         log_.restore(*checkpoint, feedback_.notify);
         if (has_other_settings) log_.forget_bad_steps();
+        if (setup_.stream) setup_.stream->resume(log_.progress(), setup_.source.resumes_automatically);
       }
       // Only rank 0's log is kept.
       const double matmul_flops =
@@ -146,12 +147,23 @@ class Trainer {
     if (setup_.config.publishing.publishes_saves()) store_.add_target(*publisher_);
   }
 
+  // The ranks meet without a timeout, because one host may take much longer over a shard than the others.
+  Batch next_streamed_batch() {
+    try {
+      Batch batch = make_on_every_rank(job_, [&] { return setup_.stream->next(); });
+      log_.set_stream_position(setup_.stream->position());
+      return batch;
+    } catch (const SharedError& error) {
+      ending().fail_after_saving(error);
+    }
+  }
+
   void take_step(int64_t step) {
     job_.begin_step(step);
     const TracedScope traced(trace(), {Lane::host, "step", step});
     const Stopwatch watch;
     const OptimizerSection& optimizer = setup_.config.optimizer;
-    const Batch batch = setup_.batches->for_step(step);
+    const Batch batch = setup_.stream ? next_streamed_batch() : setup_.batches->for_step(step);
     const CrossEntropy objective(batch);
     const PassResult result = session_->forward_backward(objective);
 

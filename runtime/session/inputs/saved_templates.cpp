@@ -52,24 +52,22 @@ std::string with_default_variables(const std::string& source, const OrderedJson&
 }
 
 // The default is the top-level template or else the tokenizer's, if a dataset uses that, or else the first.
-NamedTemplates templates_of_chats(const std::vector<const ChatOptions*>& chats, const Config& config,
-                                  const Path& folder) {
-  const std::optional<TemplateText> top_level = config.data.chat_template.text();
+NamedTemplates templates_of_chats(const std::vector<std::optional<TemplateText>>& chats,
+                                  const std::optional<TemplateText>& top_level, const Path& folder) {
   NamedTemplates templates;
-  for (const ChatOptions* chat : chats) {
-    if (!chat->own_template) {
+  for (const std::optional<TemplateText>& chat : chats) {
+    if (!chat) {
       if (templates.empty()) templates = templates_in(folder);
-    } else if (top_level && top_level->source == chat->own_template->source) {
+    } else if (top_level && top_level->source == chat->source) {
       templates["default"] = top_level->source;
     }
   }
   std::set<std::string> saved;
   if (templates.contains("default") && !templates.contains("tool_use")) saved.insert(templates["default"]);
   int others = 0;
-  for (const ChatOptions* chat : chats) {
-    if (!chat->own_template || !saved.insert(chat->own_template->source).second) continue;
-    templates[templates.contains("default") ? fmt::format("trained_{}", ++others) : "default"] =
-        chat->own_template->source;
+  for (const std::optional<TemplateText>& chat : chats) {
+    if (!chat || !saved.insert(chat->source).second) continue;
+    templates[templates.contains("default") ? fmt::format("trained_{}", ++others) : "default"] = chat->source;
   }
   return templates;
 }
@@ -88,18 +86,20 @@ void keep_chat_templates(const Path& folder, SmallFiles& files) {
 
 void save_chat_templates(const Config& config, const Path& model_folder, SmallFiles& files,
                          const Notify& notify) {
-  std::vector<const ChatOptions*> chats;
+  const auto chosen = [&](const std::optional<TemplateText>& text) {
+    return text && !text->name.empty() ? choose_template(text, TokenizerTemplates::read(model_folder)) : text;
+  };
+  std::vector<std::optional<TemplateText>> chats;  // Absent for the tokenizer's template.
   std::set<std::string> used;
   for (const DatasetSource& source : config.data.datasets) {
     if (source.type != RowType::chat) continue;
-    chats.push_back(&source.chat);
-    used.insert(source.chat.own_template ? source.chat.own_template->source : "");
+    used.insert(chats.emplace_back(chosen(source.chat.own_template)).value_or(TemplateText{}).source);
   }
-  NamedTemplates templates = templates_of_chats(chats, config, model_folder);
-  if (const std::optional<TemplateText> top_level = config.data.chat_template.text();
-      top_level && chats.empty()) {
-    templates["default"] = top_level->source;
-  }
+  const std::optional<TemplateText> configured = config.data.chat_template.text();
+  const std::optional<TemplateText> top_level = chosen(configured);
+  if (chats.empty() && (configured || !config.data.default_system_message.empty()))
+    chats.push_back(top_level);
+  NamedTemplates templates = templates_of_chats(chats, top_level, model_folder);
   NamedTemplates of_adapter;
   if (config.adapter.enabled && config.adapter.model_dir)
     of_adapter = templates_in(*config.adapter.model_dir);
@@ -111,7 +111,10 @@ void save_chat_templates(const Config& config, const Path& model_folder, SmallFi
              "first, is saved as the default, and the others as 'trained_1' and so on"));
   }
   const OrderedJson variables = parse_ordered_json(config.data.chat_template_kwargs, "chat_template_kwargs");
-  for (auto& entry : templates) entry.second = with_default_variables(entry.second, variables);
+  for (auto& entry : templates) {
+    entry.second = with_default_system_message(with_default_variables(entry.second, variables),
+                                               config.data.default_system_message);
+  }
   if (of_adapter.contains("default") && templates.contains("default") &&
       of_adapter["default"] != templates["default"]) {
     notify(

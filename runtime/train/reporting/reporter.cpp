@@ -54,12 +54,18 @@ void Reporter::describe_run(const Device& device, const Sharding& sharding, cons
                                  setup_.source.model ? ", from lora_model_dir" : ""));
   }
   for (const std::string& summary : setup_.corpus.summaries()) feedback_.notify("data     " + summary);
+  if (setup_.stream) {
+    feedback_.notify(
+        fmt::format("stream   {} of {} in all; the counts of samples are those of the first shard",
+                    format_count(setup_.stream->shards().size(), "shard"),
+                    format_bytes(setup_.stream->shards().bytes())));
+  }
   feedback_.notify(fmt::format("steps    {}, global batch size {}; {} to train on, {} to validate on",
                                format_count(setup_.plan().total_steps()),
                                format_count(setup_.plan().positions(1).size()),
                                format_count(setup_.order.training_samples(), "sample"),
                                format_count(setup_.order.validation_samples())));
-  if (config.data.sample_packing) {
+  if (config.data.sample_packing && !setup_.stream) {
     feedback_.notify(fmt::format(
         "packing  {} of up to {} in the first epoch",
         format_count(setup_.plan().samples_in_first_epoch() / config.batch.micro_batch_size, "pack"),

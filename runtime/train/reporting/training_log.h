@@ -47,6 +47,8 @@ class TrainingLog {
   // Resets the divergence counters, for a run that resumes with other settings.
   void forget_bad_steps();
 
+  void set_stream_position(const proto::StreamPosition& position) { *progress_.mutable_stream() = position; }
+
   // If the step ends an entry of the log, returns that entry's mean loss.
   std::optional<double> add_step(const StepRecord& record);
   void add_evaluation(double loss, double seconds);

@@ -39,7 +39,19 @@ Batches::Batches(const Config& config, int ranks, const Corpus& corpus, const Sa
                 ? StepPlan(
                       config, [this](int64_t epoch) { return packs_of(epoch).size() * micro_batch_size_; },
                       config.samples_in_step(ranks))
-                : StepPlan(config, order.training_samples(), config.samples_in_step(ranks))) {}
+                : StepPlan(config, order.training_samples(), config.samples_in_step(ranks))),
+      groups_by_length_(config.data.group_by_length) {}
+
+// transformers groups by one rank's share of a step. The whole step does not depend on the number of ranks.
+LengthGroups& Batches::groups_of(int64_t epoch) const {
+  if (grouped_epoch_ == epoch) return *groups_;
+  const auto length_at = [this, epoch](int64_t position) {
+    return corpus_.counts(order_.training_sample(epoch, position)).total;
+  };
+  groups_ = std::make_unique<LengthGroups>(order_.training_samples(), length_at, plan_.global_batch_size());
+  grouped_epoch_ = epoch;
+  return *groups_;
+}
 
 EpochPacks& Batches::packs_of(int64_t epoch) const {
   if (packed_epoch_ == epoch) return *packs_;
@@ -65,7 +77,9 @@ Batch Batches::unpacked(Range positions, const std::function<int64_t(int64_t)>& 
 Batch Batches::for_step(int64_t step) const {
   const int64_t epoch = plan_.epoch_index(step);
   const Range positions = plan_.positions(step);
-  const auto sample_at = [&](int64_t position) { return order_.training_sample(epoch, position); };
+  const auto sample_at = [&](int64_t position) {
+    return order_.training_sample(epoch, groups_by_length_ ? groups_of(epoch).at(position) : position);
+  };
   if (!packing_) return unpacked(positions, sample_at);
   Batch batch{corpus_};
   for (int64_t pack = positions.begin / micro_batch_size_; pack < positions.end / micro_batch_size_; ++pack) {

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "data/corpus.h"
+#include "data/length_groups.h"
 #include "data/sample_order.h"
 #include "model/flops.h"
 #include "model/micro_batch.h"
@@ -39,6 +40,7 @@ class Batches {
 
  private:
   EpochPacks& packs_of(int64_t epoch) const;
+  LengthGroups& groups_of(int64_t epoch) const;
   Batch unpacked(Range positions, const std::function<int64_t(int64_t)>& sample_at) const;
 
   const Corpus& corpus_;
@@ -49,6 +51,9 @@ class Batches {
   mutable int64_t packed_epoch_ = -1;
   mutable std::unique_ptr<EpochPacks> packs_;
   StepPlan plan_;
+  bool groups_by_length_;
+  mutable int64_t grouped_epoch_ = -1;
+  mutable std::unique_ptr<LengthGroups> groups_;
 };
 
 }  // namespace zrun

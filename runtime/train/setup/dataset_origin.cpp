@@ -166,22 +166,51 @@ Paths choose_files_of(const hub::CachedRepo& repo, const DatasetSource& source, 
   }
 }
 
-void choose_from_hub(DatasetSource& source, DatasetCommits& commits, Feedback& feedback) {
-  const hub::CachedRepo repo = find_on_hub(source, commits, feedback);
+// Sets the dataset's files without fetching them, and returns their paths in the repository.
+Paths choose_from_hub(const hub::CachedRepo& repo, DatasetSource& source, Feedback& feedback) {
   repo.fetch({dataset_card_name}, hub::display_observer(feedback));
-  const Paths chosen = choose_files_of(repo, source, feedback);
+  Paths chosen = choose_files_of(repo, source, feedback);
   for (const std::string& path : chosen) {
     repo.require_if_in_repo(path,
                             "; to train on the cached files alone, give that folder as the dataset's path");
     // A format that zrun does not read is refused before it is fetched.
     declared_format(source, source.files.emplace_back(repo.folder() / path));
   }
-  repo.fetch(chosen, hub::display_observer(feedback));
+  return chosen;
+}
+
+DatasetFiles list_on_hub(DatasetSource& source, DatasetCommits& commits, Feedback& feedback) {
+  const hub::CachedRepo repo = find_on_hub(source, commits, feedback);
+  const Paths chosen = choose_from_hub(repo, source, feedback);
   feedback.progress.clear();
+  DatasetFiles files{.paths = source.files};
+  for (const std::string& path : chosen) files.sizes.push_back(repo.size_of(path));
+  files.fetch = [repo, chosen, &feedback](Range wanted, const Path& folder) {
+    const hub::CachedRepo own = repo.in_cache_folder(folder);
+    std::vector<Path> places;
+    Paths missing;
+    for (const std::string& path : std::span(chosen).subspan(wanted.begin, wanted.size())) {
+      const bool is_cached = local_files().exists(repo.folder() / path);
+      places.push_back((is_cached ? repo : own).folder() / path);
+      if (!is_cached) missing.push_back(path);
+    }
+    own.fetch(missing, hub::display_observer(feedback));
+    feedback.progress.clear();
+    return places;
+  };
+  return files;
 }
 
 // With `path: json` or the like, data_files are paths on disk.
-void choose_from_patterns(DatasetSource& source) {
+void choose_from_patterns(DatasetSource& source, const Notify& notify) {
+  // A single file has no splits, but configs often name one for it, such as 'test' in test_datasets.
+  if (source.data_files.empty() && source.subset.empty() && source.split.name != Split{}.name &&
+      local_files().exists(source.path)) {
+    notify(note("{} is a single file, so all of it counts as the split {}", source.path,
+                in_quotes(source.split.name)));
+    source.files = {source.path};
+    return;
+  }
   std::vector<Path> files;
   for (const std::string& pattern : source.data_files) {
     std::ranges::copy(find_files({.path = pattern, .split = source.split}), std::back_inserter(files));
@@ -194,6 +223,7 @@ void choose_from_patterns(DatasetSource& source) {
 std::vector<DatasetSource> locate_datasets(std::vector<DatasetSource> sources, DatasetCommits& commits,
                                            Feedback& feedback) {
   for (DatasetSource& source : sources) {
+    if (!source.files.empty()) continue;
     const Path folder = source.path;
     if (local_files().exists(folder / ".")) {
       for (const std::string& path : choose_data_files(list_local_folder(folder, feedback.notify),
@@ -201,12 +231,27 @@ std::vector<DatasetSource> locate_datasets(std::vector<DatasetSource> sources, D
         source.files.push_back(folder / path);
       }
     } else if (is_on_the_hub(source.path)) {
-      choose_from_hub(source, commits, feedback);
+      const hub::CachedRepo repo = find_on_hub(source, commits, feedback);
+      repo.fetch(choose_from_hub(repo, source, feedback), hub::display_observer(feedback));
+      feedback.progress.clear();
     } else {
-      choose_from_patterns(source);
+      choose_from_patterns(source, feedback.notify);
     }
   }
   return sources;
+}
+
+DatasetFiles list_dataset_files(DatasetSource source, DatasetCommits& commits, Feedback& feedback) {
+  if (is_on_the_hub(source.path)) return list_on_hub(source, commits, feedback);
+  DatasetFiles files{.paths = find_files(locate_datasets({source}, commits, feedback).front())};
+  for (const Path& path : files.paths) {
+    format_of(source, path);  // A file that cannot be used is refused now, and not hours into the run.
+    files.sizes.push_back(local_files().open(path, OpenMode::read)->size());
+  }
+  files.fetch = [paths = files.paths](Range wanted, const Path& /*folder*/) {
+    return std::vector<Path>(paths.begin() + wanted.begin, paths.begin() + wanted.end);
+  };
+  return files;
 }
 
 }  // namespace zrun

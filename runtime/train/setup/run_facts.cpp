@@ -88,7 +88,9 @@ Settings training_settings(const RunSetup& setup) {
   const Config& config = setup.config;
   const Schedule& schedule = setup.plan().schedule();
   // These depend on more than the config. The digest of the samples covers all keys that change them.
-  Settings settings{{"datasets", to_hex(setup.corpus.sha256())},
+  // For a stream, those are the samples of its first shard, and the digest of its files stands for the rest.
+  const std::string files = setup.stream ? setup.stream->shards().sha256() : "";
+  Settings settings{{"datasets", to_hex(setup.corpus.sha256() + files)},
                     {"val_set_size", fmt::to_string(setup.order.validation_samples())},
                     {"pad_token_id", fmt::to_string(setup.model.spec.padding_token)},
                     {"warmup_steps", fmt::to_string(schedule.warmup_steps)},

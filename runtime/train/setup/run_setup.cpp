@@ -45,6 +45,27 @@ Corpus load_shared_corpus(const DataSection& data, const BaseModel& model, JobCo
       job, [&] { return loaded ? std::move(*loaded) : load_corpus(data, model, commits, feedback); });
 }
 
+// Rank 0 goes first, so that all ranks list the same commit of a repository.
+ShardCache list_shared_shards(const Config& config, JobControl& job, Feedback& feedback) {
+  std::optional<ShardCache> listed;
+  DatasetCommits commits;
+  commits = Json::parse(text_from_first_rank(job, [&] {
+    listed.emplace(config, commits, feedback);
+    return Json(commits).dump(-1, ' ', false, Json::error_handler_t::replace);
+  }));
+  return make_on_every_rank(
+      job, [&] { return listed ? std::move(*listed) : ShardCache(config, commits, feedback); });
+}
+
+void open_stream(RunSetup& setup, ShardCache shards, Feedback& feedback) {
+  const auto load = [&setup, &feedback](const DataSection& shard) {
+    DatasetCommits none;
+    return load_corpus(shard, setup.model, none, feedback);
+  };
+  setup.stream = std::make_unique<StreamedBatches>(setup.config, setup.ranks, std::move(shards), setup.corpus,
+                                                   load, feedback.notify);
+}
+
 // Host memory is committed only when it is touched, so a plan that is too large may still fit with short
 // samples.
 bool fits_with_its_samples(RunShape shape, const Capacity& capacity, JobControl& job, Feedback& feedback) {
@@ -54,7 +75,7 @@ bool fits_with_its_samples(RunShape shape, const Capacity& capacity, JobControl&
     return capacity.fit(shape.footprint()) != Fit::no;
   };
   if (shape.device != DeviceKind::cpu || config.hardware.memory || config.data.sample_packing ||
-      fits_at(config.data.sequence_len) || !fits_at(2)) {
+      config.data.streaming || fits_at(config.data.sequence_len) || !fits_at(2)) {
     return false;
   }
   const Corpus corpus = load_shared_corpus(config.data, *shape.model, job, feedback);
@@ -188,7 +209,13 @@ std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::
   if (source.checkpoint && model.spec.unfrozen.empty())
     keep_frozen(source.checkpoint->manifest(), model.parameters.layout, feedback);
 
-  Corpus corpus = load_shared_corpus(config.data, model, job, feedback);
+  std::optional<ShardCache> shards;
+  DataSection first_data = config.data;
+  if (config.data.streaming) {
+    const ShardCache& listed = shards.emplace(list_shared_shards(config, job, feedback));
+    on_every_rank(job, [&] { first_data = listed.fetch(listed.shard_at(0)); });
+  }
+  Corpus corpus = load_shared_corpus(first_data, model, job, feedback);
   SampleOrder order = make_on_every_rank(job, [&] {
     return SampleOrder(corpus.size(), config.data.val_set_size, config.seed,
                        config.data.shuffle_merged_datasets);
@@ -200,6 +227,7 @@ std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::
   on_every_rank(job, [&] {
     setup->batches =
         std::make_unique<const Batches>(setup->config, setup->ranks, setup->corpus, setup->order);
+    if (shards) open_stream(*setup, std::move(*shards), feedback);
   });
   return setup;
 }

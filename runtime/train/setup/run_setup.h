@@ -6,13 +6,14 @@
 #include "runtime/train/setup/batch.h"
 #include "runtime/train/setup/dataset_origin.h"
 #include "runtime/train/setup/launched_rank.h"
+#include "runtime/train/setup/streamed_batches.h"
 
 namespace zrun {
 
 // All of a run's inputs, read and checked before any large allocation.
 struct RunSetup {
   RunShape shape() const { return {&model, config, ranks, device}; }
-  const StepPlan& plan() const { return batches->plan(); }
+  const StepPlan& plan() const { return stream ? stream->plan() : batches->plan(); }
 
   Config config;  // With the batch sizes that the run uses.
   int ranks;
@@ -25,6 +26,9 @@ struct RunSetup {
   Corpus corpus;
   SampleOrder order;
   std::unique_ptr<const Batches> batches;  // It refers to the two members above.
+  // Null unless the data is streamed. If so, training takes its batches from here, and the three members
+  // above cover only the first shard.
+  std::unique_ptr<StreamedBatches> stream;
 };
 
 // Collective. `resumed` has only the checkpoint to resume from, if there is one.

@@ -332,7 +332,7 @@ def test_the_preview_marks_or_colours_the_trained_tokens(tmp_path, monkeypatch):
         (flagged(1, "yes"), "chatml", "'train' must be true, false, 1 or 0"),
         (ABCD, "tokenizer_default", "the model's tokenizer has none"),
         ({"messages": [dict.fromkeys(map(str, range(1025)))]}, "chatml", "more keys than the limit"),
-        (ABCD, "gemma", "chat_template 'gemma' is not supported"),
+        (ABCD, "vicuna", "chat_template 'vicuna' is not supported"),
         (ABCD, "\n{% include 'x' %}", "chat_template_jinja:2:"),
         (ABCD, "{{ raise_exception('no such role') }}", "rows.jsonl:1: chat_template_jinja:1:"),
     ],

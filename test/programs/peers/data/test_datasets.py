@@ -267,7 +267,7 @@ def test_chats_in_parquet_equal_those_in_json(tmp_path):
         ({"a.json": "[] []"}, {}, "expected the end of the file"),
         ({"a.parquet": "PAR1 cut off"}, {}, "a.parquet as Parquet"),
         ({"test.jsonl": [1]}, {}, "has no split 'train'; set 'split' to one of test"),
-        ({"a.jsonl": [1]}, {"path": "set/a.jsonl", "split": "test"}, "whose only split is 'train'"),
+        ({"a.jsonl": [1]}, {"path": "set/*.jsonl", "split": "test"}, "whose only split is 'train'"),
         ({"a.jsonl": [1]}, {"split": "train[5:]"}, "nothing is left to train on, so check its split"),
         ({"a.jsonl": [1]}, {"split": "train[5]"}, "split must be a name, or a slice"),
         ({"a.xlsx": "x"}, {}, ".xlsx files are not supported; save the sheet as CSV"),
