@@ -27,7 +27,7 @@ if(ZRUN_UPLOADER_ONLY)
 endif()
 
 # Every command of zrun that is not training, and zckpt's tools.
-set(commands doctor merge plan preview probe track zckpt)
+set(commands doctor inference merge plan preview probe track zckpt)
 file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 zrun_add_folder(commands
   SOURCES ${sources}

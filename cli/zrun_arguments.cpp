@@ -45,6 +45,22 @@ constexpr const char* preview_footer = R"(Examples:
   zrun preview train.cfg --json --sequence-len 512 > samples.jsonl
 )";
 
+constexpr const char* evaluate_footer = R"(Examples:
+  zrun evaluate train.cfg                              the run's result, on its validation data
+  zrun evaluate train.cfg --model out/checkpoint-100
+  zrun evaluate train.cfg --base --json
+
+Without val_set_size or test_datasets, the loss is that of the training data.
+)";
+
+constexpr const char* generate_footer = R"(Examples:
+  zrun generate train.cfg --prompt 'Who founded the town?'
+  zrun generate train.cfg --chat --temperature 0.7     type one turn per line, and end with Ctrl-D
+  zrun generate train.cfg --model out/checkpoint-100 < prompt.txt
+
+The prompt gets the format that the config trains on. 'zrun inference' is the same command.
+)";
+
 constexpr const char* merge_footer = R"(Examples:
   zrun merge train.cfg                                       merge the adapter in output_dir
   zrun merge train.cfg --lora-model-dir out/checkpoint-100   merge a checkpoint's adapter
@@ -112,8 +128,11 @@ class OverrideFilter {
       return candidate == ValueType::flag || candidate == ValueType::flag_or_auto ||
              candidate == ValueType::any;
     };
-    if (const auto option = options_.find(name.substr(2)); !type && option != options_.end()) {
-      other_words.push_back(word);
+    std::string option_name = key;
+    std::ranges::replace(option_name, '_', '-');
+    if (const auto option = options_.find(option_name);
+        option != options_.end() && find_config_key(key) == nullptr) {
+      other_words.push_back("--" + option_name + word.substr(name.size()));
       if (equals == std::string::npos && option->second && is_value_next(false)) {
         other_words.push_back(take_word());
       }
@@ -153,6 +172,55 @@ double parse_link_rate(const std::string& text) {
     throw InputError("--link must be a rate such as 50GB/s or 400Gbit/s, not {}", in_quotes(text));
   }
   return static_cast<double>(count) / (size.ends_with('b') ? 8 : 1);
+}
+
+void add_model_options(CLI::App& command, ModelChoice& choice) {
+  const auto set_folder = [&choice](const std::string& folder) { choice.folder = folder; };
+  CLI::Option* folder =
+      command
+          .add_option_function<std::string>(
+              "--model", set_folder, "A model, checkpoint or adapter (default: the result in output_dir)")
+          ->option_text("FOLDER");
+  command.add_flag("--base", choice.wants_base, "Use base_model, without any training")->excludes(folder);
+}
+
+void add_generation_options(CLI::App& command, GenerateOptions& options) {
+  // Each value is one text, even if it looks like a list to CLI11.
+  command
+      .add_option_function<std::string>(
+          "--prompt", [&options](const std::string& text) { options.prompts.push_back(text); },
+          "The text to respond to; may be repeated (default: standard input)")
+      ->option_text("TEXT")
+      ->trigger_on_parse();
+  CLI::Option* chat = command.add_flag("--chat", options.is_chat,
+                                       "Treat the prompts, or the lines of the input, as one chat");
+  CLI::Option* system =
+      command.add_option("--system", options.system, "The system message")->option_text("TEXT");
+  command.add_flag("--raw", options.is_raw, "Continue the prompt as plain text, without a template")
+      ->excludes(chat)
+      ->excludes(system);
+  command
+      .add_option("--max-new-tokens", options.max_new_tokens, "Maximum tokens in a response (default: 512)")
+      ->option_text("N")
+      ->check(in_range<int64_t>(1, max_micro_batch_tokens));
+  command
+      .add_option("--temperature", options.temperature,
+                  "0 is greedy decoding (default: 0, or 1 with --top-k or --top-p)")
+      ->option_text("T")
+      ->check(in_range(0.0, 1000.0));
+  command.add_option("--top-k", options.top_k, "Sample from the N likeliest tokens; 0 means all")
+      ->option_text("N")
+      ->check(in_range<int64_t>(0, gibi));
+  command.add_option("--top-p", options.top_p, "Sample from the likeliest tokens, up to this probability")
+      ->option_text("P")
+      ->check(in_range(0.0, 1.0));
+  command.add_flag("--json", options.as_json,
+                   "Print each response's exact text and token ids as a JSON line");
+}
+
+bool sets_key(const std::vector<Override>& overrides, std::string_view key) {
+  return std::ranges::any_of(overrides,
+                             [&](const Override& flag) { return flag.key == key && !flag.value.empty(); });
 }
 
 }  // namespace
@@ -214,6 +282,19 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
       ->check(in_range<int64_t>(0, 1'000'000'000'000));
   preview->add_flag("--json", arguments.json, "Print input_ids and labels as JSON Lines");
 
+  CLI::App* evaluate = add_command(Command::evaluate, "evaluate",
+                                   "Measure a model's loss on the validation data", evaluate_footer);
+  add_model_options(*evaluate, arguments.model);
+  evaluate->add_flag("--training-data", arguments.includes_training_data,
+                     "Also measure it on the training data");
+  evaluate->add_flag("--json", arguments.json, "Print the figures as JSON");
+
+  CLI::App* generate =
+      add_command(Command::generate, "generate", "Generate a response to a prompt, or chat", generate_footer)
+          ->alias("inference");
+  add_model_options(*generate, arguments.model);
+  add_generation_options(*generate, arguments.generation);
+
   add_command(Command::merge, "merge", "Merge a LoRA adapter into its base model", merge_footer)
       ->alias("merge-lora");
   add_command(Command::track, "track", "Send a run's log to Weights & Biases or MLflow", track_footer);
@@ -225,6 +306,8 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
     return {.command = Command::print_text, .text = std::move(*text)};
   }
   arguments.overrides = std::move(filter.overrides);
+  arguments.model.names_base_model = sets_key(arguments.overrides, "base_model");
+  arguments.model.names_lora_model_dir = sets_key(arguments.overrides, "lora_model_dir");
   if (tflops) arguments.rates = {*tflops * 1e12, link ? std::optional(parse_link_rate(*link)) : std::nullopt};
   if (arguments.command == Command::doctor) {
     if (config.empty() && arguments.overrides.empty()) return arguments;

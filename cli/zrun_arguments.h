@@ -3,12 +3,13 @@
 #include <string>
 #include <vector>
 
+#include "cli/inference/generate.h"
 #include "cli/plan/estimate.h"
 
 namespace zrun {
 
 struct ZrunArguments {
-  enum class Command { train, plan, probe, preview, merge, track, doctor, print_text };
+  enum class Command { train, plan, probe, preview, evaluate, generate, merge, track, doctor, print_text };
 
   Command command = Command::train;
   Path config;
@@ -19,6 +20,9 @@ struct ZrunArguments {
   std::optional<Rates> rates;
   std::vector<int64_t> sizes;
   std::optional<int64_t> limit;
+  ModelChoice model;
+  bool includes_training_data = false;
+  GenerateOptions generation;
   std::string text;  // The help or the version.
 };
 

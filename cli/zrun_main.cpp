@@ -5,6 +5,7 @@
 
 #include "cli/console.h"
 #include "cli/doctor/doctor.h"
+#include "cli/inference/evaluate.h"
 #include "cli/interruption.h"
 #include "cli/merge/merge.h"
 #include "cli/plan/plan.h"
@@ -52,6 +53,17 @@ void run_merge(const ZrunArguments& arguments) {
                     merge(config, is_named, standard_error_console()).string());
 }
 
+void run_inference(const ZrunArguments& arguments, JobControl& job) {
+  const Config config = make_on_every_rank(
+      job, [&] { return load_config(arguments.config, arguments.overrides, RequiredKeys::base_model); });
+  if (arguments.command == ZrunArguments::Command::generate) {
+    return generate(config, arguments.model, arguments.generation, job, standard_error_console(),
+                    print_result);
+  }
+  evaluate(config, arguments.model, {arguments.includes_training_data, arguments.json}, job,
+           standard_error_console(), print_result_line);
+}
+
 PreviewFormat choose_preview_format(const ZrunArguments& arguments) {
   const auto is_set = [](const char* name) {
     return std::getenv(name) != nullptr && *std::getenv(name) != 0;
@@ -92,6 +104,11 @@ int run(const std::vector<std::string>& words, JobControl& job) {
   }
   if (arguments.command == ZrunArguments::Command::merge) {
     on_first_rank(job, [&] { run_merge(arguments); });
+    return 0;
+  }
+  if (arguments.command == ZrunArguments::Command::evaluate ||
+      arguments.command == ZrunArguments::Command::generate) {
+    run_inference(arguments, job);
     return 0;
   }
   const Config config =

@@ -65,6 +65,11 @@ target_link_libraries(render_template PRIVATE zrun_data)
 target_precompile_headers(render_template REUSE_FROM zrun_common_headers)
 zrun_set_compile_options(render_template)
 
+add_executable(decode_tokens drivers/decode_tokens.cpp)
+target_link_libraries(decode_tokens PRIVATE zrun_data)
+target_precompile_headers(decode_tokens REUSE_FROM zrun_common_headers)
+zrun_set_compile_options(decode_tokens)
+
 add_executable(key_tables drivers/key_tables.cpp)
 target_link_libraries(key_tables PRIVATE zrun_config)
 target_compile_options(key_tables PRIVATE -O0)

@@ -132,6 +132,7 @@ class Planner {
   std::optional<int64_t> checkpoints_written() const {
     const Config& config = shape_.config;
     if (config.saving.save_strategy == SaveStrategy::never) return 0;
+    if (config.saving.save_strategy == SaveStrategy::best) return std::nullopt;
     if (config.saving.save_steps && config.saving.save_strategy != SaveStrategy::epoch) {
       if (config.batch.max_steps) {
         return ceil_div(*config.batch.max_steps, StepPlan(config, 1, 1).save_interval());
@@ -148,8 +149,13 @@ class Planner {
   void describe_disk() {
     const ResultSizes sizes =
         result_sizes(shape_.sharding(), shape_.model->companion_files, shape_.config.saving.save_only_model);
-    const std::optional<int64_t> limit = shape_.config.saving.save_total_limit;
+    std::optional<int64_t> limit = shape_.config.saving.save_total_limit;
     std::optional<int64_t> written = checkpoints_written();
+    if (shape_.config
+            .saves_best()) {  // The best checkpoint may be an extra one, and is kept beside the newest.
+      if (written) ++*written;
+      if (limit == 1) limit = 2;
+    }
     if (!written && limit) written = *limit + 1;
     json_["checkpoint_bytes"] = sizes.checkpoint_bytes;
     json_["model_bytes"] = sizes.model_bytes;

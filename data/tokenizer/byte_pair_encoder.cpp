@@ -3,23 +3,12 @@
 #include <algorithm>
 #include <charconv>
 
+#include "data/tokenizer/byte_alphabet.h"
 #include "data/tokenizer/merge_queue.h"
 #include "data/tokenizer/token_chain.h"
 
 namespace zrun {
 namespace {
-
-// GPT-2's alphabet: a printable Latin-1 byte stands for itself, and the others are numbered from U+0100.
-constexpr auto bytes_by_character = [] {
-  std::array<int, 324> bytes{};
-  bytes.fill(-1);
-  size_t next_spare = 256;
-  for (int byte = 0; byte < 256; ++byte) {
-    const bool printable = (byte > ' ' && byte <= '~') || (byte > 0xa0 && byte != 0xad);
-    bytes.at(printable ? byte : next_spare++) = byte;
-  }
-  return bytes;
-}();
 
 constexpr int letter_pair_hash_bits = 20;
 

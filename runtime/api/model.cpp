@@ -145,14 +145,6 @@ void agree_on_prompts(const detail::ModelState& model, const std::vector<Tokens>
   require_same_arguments("sample", arguments, model.job());
 }
 
-op::TokenFilter filter_for(const SampleOptions& options) {
-  // This inverse temperature leaves weight on the largest logits alone.
-  constexpr float sharpest = std::numeric_limits<float>::max();
-  if (options.temperature == 0) return {sharpest};
-  return {static_cast<float>(std::min<double>(1 / options.temperature, sharpest)), options.top_k,
-          std::max(static_cast<float>(options.top_p), std::numeric_limits<float>::min())};
-}
-
 }  // namespace
 
 Model::Model(Job& job, const Path& base_model, const ModelOptions& options)
@@ -195,13 +187,13 @@ std::vector<Sequence> Model::sample(const std::vector<Tokens>& prompts, const Sa
   agree_on_prompts(*state_, prompts, options);
   const bool is_random = options.temperature > 0;
   if (is_random) state_->shared().checkpoints->mark_unsaved();  // Checkpoints count these calls.
-  std::vector<Tokens> responses =
-      state_->shared().enter().sample({.prompts = prompts,
-                                       .batch_size = state_->options.sampling_batch_size,
-                                       .settings = {state_->micro_batch_tokens(), options.max_new_tokens,
-                                                    options.stop_tokens.value_or(state_->stop_tokens)},
-                                       .filter = filter_for(options),
-                                       .is_random = is_random});
+  std::vector<Tokens> responses = state_->shared().enter().sample(
+      {.prompts = prompts,
+       .batch_size = state_->options.sampling_batch_size,
+       .settings = {state_->micro_batch_tokens(), options.max_new_tokens,
+                    options.stop_tokens.value_or(state_->stop_tokens)},
+       .filter = token_filter(options.temperature, options.top_k, options.top_p),
+       .is_random = is_random});
 
   std::vector<Sequence> sequences;
   for (size_t index = 0; index < prompts.size(); ++index) {

@@ -23,7 +23,7 @@ constexpr auto ignored_keys = std::to_array<IgnoredKeys>({
      "ddp ddp_broadcast_buffers ddp_find_unused_parameters deepcompile eager_attention "
      "embeddings_skip_upcast eval_sample_packing experimental_skip_move_to_device flash_attention "
      "flash_attn_cross_entropy flash_attn_fuse_mlp flash_attn_fuse_qkv flash_attn_rms_norm "
-     "flex_attention generate_samples generation_do_sample hf_mlflow_log_artifacts hf_use_auth_token "
+     "flex_attention hf_mlflow_log_artifacts hf_use_auth_token "
      "include_tkps include_tokens_per_second is_falcon_derived_model is_llama_derived_model "
      "is_mistral_derived_model is_preprocess is_qwen_derived_model liger_cross_entropy "
      "liger_fused_linear_cross_entropy liger_glu_activation liger_layer_norm liger_rms_norm liger_rope "
@@ -47,15 +47,15 @@ constexpr auto ignored_keys = std::to_array<IgnoredKeys>({
      "chunked_cross_entropy_num_chunks dataloader_num_workers dataloader_prefetch_factor "
      "dataset_num_proc dataset_processes ddp_bucket_cap_mb dion_rank_multiple_of eaft_k eval_batch_size "
      "eval_max_new_tokens eval_table_size fsdp_version gc_collect_steps gc_steps "
-     "generation_max_new_tokens generation_top_k local_rank num_dataset_shards_to_save "
-     "num_generation_samples otel_metrics_port pad_to_multiple_of pretrain_multipack_buffer_size "
+     "local_rank num_dataset_shards_to_save "
+     "otel_metrics_port pad_to_multiple_of pretrain_multipack_buffer_size "
      "profiler_steps profiler_steps_start qgalore_gamma_proj qgalore_proj_bits qgalore_proj_group_size "
      "qgalore_queue_size qgalore_rank qgalore_update_proj_gap ray_num_workers "
      "streaming_multipack_buffer_size tiled_mlp_num_shards torch_empty_cache_steps total_num_tokens "
      "total_supervised_tokens world_size"},
     {ValueType::number,
-     "dion_lr dion_momentum dion_rank_fraction eaft_alpha generation_prompt_ratio generation_temperature "
-     "generation_top_p loraplus_lr_embedding qgalore_cos_threshold qgalore_scale sample_packing_eff_est"},
+     "dion_lr dion_momentum dion_rank_fraction eaft_alpha "
+     "loraplus_lr_embedding qgalore_cos_threshold qgalore_scale sample_packing_eff_est"},
     {ValueType::list, "eval_causal_lm_metrics"},
     {ValueType::mapping,
      "capabilities comet_experiment_config env_capabilities flex_attn_compile_kwargs "
@@ -121,9 +121,6 @@ constexpr auto unsupported_keys = std::to_array<UnsupportedKeys>({
     {"use adapter: qlora with the model's unquantized weights instead", "gptq model_quantization_config"},
     {"download that revision, and set base_model to its folder", "revision_of_model=main"},
     {"run 'zrun merge' after training instead", "merge_lora"},
-    {"use val_set_size instead, which holds out a part of the training data", "test_datasets"},
-    {"use eval_steps to set the interval, or val_set_size: 0 for no evaluation",
-     "eval_strategy=steps|epoch evaluation_strategy=steps|epoch"},
     {"use micro_batch_size: auto instead", "auto_find_batch_size"},
     {"zrun publishes to the main branch, so use a separate hub_model_id instead", "hub_revision=main"},
     {"start the ranks with mpirun, srun or torchrun instead", "use_ray"},
@@ -133,14 +130,13 @@ constexpr auto unsupported_keys = std::to_array<UnsupportedKeys>({
      "dataset_shard_idx dataset_shard_num do_bench_eval do_causal_lm_eval dpo_beta "
      "dpo_generate_during_eval dpo_label_smoothing dpo_loss_type dpo_loss_weights dpo_norm_loss "
      "dpo_padding_free dpo_use_liger_kernel dpo_use_logits_to_keep dpo_use_weighting dynamic_checkpoint "
-     "early_stopping_patience ebft embedding_lr embedding_lr_scale eval_sequence_len fix_untrained_tokens "
-     "fp32_norm_classes fp32_norms freeze_mm_modules gemma4_hybrid_attn_impl gptq_groupsize gptq_model_v1 "
-     "greater_is_better heads_k_stride image_resize_algorithm image_size is_multimodal "
-     "jagged_restart_anneal_steps jagged_restart_steps jagged_restart_warmup_steps kto_desirable_weight "
-     "kto_undesirable_weight lisa_n_layers lisa_step_interval llama4_linearized_experts "
-     "load_best_model_at_end lora_alpha_pattern lora_fan_in_fan_out lora_rank_pattern "
-     "lora_target_parameters lr_div_factor lr_groups lr_quadratic_warmup max_packed_sequence_len "
-     "max_prompt_len metric_for_best_model min_sample_len model_quantization_config_kwargs "
+     "ebft embedding_lr embedding_lr_scale eval_sequence_len fix_untrained_tokens fp32_norm_classes "
+     "fp32_norms freeze_mm_modules gemma4_hybrid_attn_impl gptq_groupsize gptq_model_v1 heads_k_stride "
+     "image_resize_algorithm image_size is_multimodal jagged_restart_anneal_steps jagged_restart_steps "
+     "jagged_restart_warmup_steps kto_desirable_weight kto_undesirable_weight lisa_n_layers "
+     "lisa_step_interval llama4_linearized_experts lora_alpha_pattern lora_fan_in_fan_out "
+     "lora_rank_pattern lora_target_parameters lr_div_factor lr_groups lr_quadratic_warmup "
+     "max_packed_sequence_len max_prompt_len min_sample_len model_quantization_config_kwargs "
      "multipack_real_batches noisy_embedding_alpha num_labels optim_target_modules orpo_alpha "
      "overrides_of_model_kwargs peft peft_autocast_adapter_dtype=true peft_ensure_weight_tying "
      "peft_init_lora_weights=true peft_layer_replication peft_layers_pattern peft_layers_to_transform "

@@ -15,7 +15,8 @@ namespace zrun {
 
 constexpr int64_t max_micro_batch_tokens = int64_t{1} << 24;
 
-enum class SaveStrategy { never, steps, epoch };
+enum class SaveStrategy { never, steps, epoch, best };
+enum class EvalStrategy { never, steps, epoch };
 enum class HubStrategy { end, every_save, checkpoint, all_checkpoints };
 
 // The keys chat_template and chat_template_jinja, at the top level or in a dataset.
@@ -95,6 +96,7 @@ struct DataSection {
   std::optional<ExcessLength> excess_length_strategy;  // By default long rows are dropped, unless most are.
   bool shuffle_merged_datasets = true;
   double val_set_size = 0;
+  std::vector<DatasetSource> test_datasets;
 };
 
 struct BatchSection {
@@ -166,6 +168,30 @@ struct LoggingSection {
   bool profile = false;
 };
 
+struct EvaluationSection {
+  std::optional<EvalStrategy> eval_strategy;
+  std::optional<int64_t> early_stopping_patience;
+  bool load_best_model_at_end = false;
+  std::string metric_for_best_model;  // eval_loss or eval_ppl. Empty if the run does not compare evaluations.
+  bool greater_is_better = false;
+
+  bool tracks_best() const { return !metric_for_best_model.empty(); }
+  // As in axolotl, early stopping implies it.
+  bool loads_best() const { return load_best_model_at_end || early_stopping_patience.has_value(); }
+};
+
+// The keys generate_samples, num_generation_samples and generation_*.
+struct GenerationSection {
+  bool enabled = false;  // If so, the session has a KV cache.
+  int64_t samples = 3;
+  int64_t max_new_tokens = 50;
+  bool do_sample = true;
+  double temperature = 0.7;
+  int64_t top_k = 0;
+  double top_p = 1;
+  double prompt_ratio = 0.5;
+};
+
 // A text is empty if its key is not given.
 struct TrackingSection {
   std::optional<bool> use_wandb;
@@ -214,6 +240,8 @@ struct Config {
   HardwareSection hardware;
   SavingSection saving;
   LoggingSection logging;
+  EvaluationSection evaluation;
+  GenerationSection generation;
   TrackingSection tracking;
   PublishingSection publishing;
   uint64_t seed = 42;
@@ -222,6 +250,11 @@ struct Config {
   std::vector<std::string> notices;
   std::vector<std::string> warnings;
 
+  bool evaluates() const {
+    return (data.val_set_size > 0 || !data.test_datasets.empty()) &&
+           evaluation.eval_strategy != EvalStrategy::never;
+  }
+  bool saves_best() const { return evaluation.tracks_best() && saving.save_strategy != SaveStrategy::never; }
   bool publishes_checkpoints() const {
     return publishing.publishes_saves() &&
            (publishing.hub_strategy != HubStrategy::every_save || saving.auto_resume_from_checkpoints);

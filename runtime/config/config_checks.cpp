@@ -5,6 +5,7 @@
 #include "data/chat/templates.h"
 #include "runtime/config/dataset_types.h"
 #include "runtime/config/streaming_keys.h"
+#include "runtime/config/evaluation_keys.h"
 
 namespace zrun {
 namespace {
@@ -172,9 +173,10 @@ void append_dataset(Config& config, DatasetEntry entry) {
   if (entry.chat_template.name == "tokenizer_default") entry.chat_template.name.clear();
   source.chat.own_template = entry.chat_template.text();
   if (!source.chat.own_template) source.chat.own_template = config.data.chat_template.text();
+  std::vector<DatasetSource>& list = entry.is_for_testing ? config.data.test_datasets : config.data.datasets;
   for (const std::string& subset : entry.subsets) {
     source.subset = subset;
-    for (const Split& split : entry.splits) config.data.datasets.emplace_back(source).split = split;
+    for (const Split& split : entry.splits) list.emplace_back(source).split = split;
   }
 }
 
@@ -203,8 +205,7 @@ void resolve_settings(Config& config, const GivenKeys& given, const std::vector<
   note_if(config.model.activation_offloading && !config.model.gradient_checkpointing,
           "activation_offloading moves only the layers' inputs, so it saves little without "
           "gradient_checkpointing");
-  note_if(config.logging.eval_steps && config.data.val_set_size == 0,
-          "eval_steps has no effect without val_set_size");
+  resolve_evaluation_settings(config);
   note_if(config.saving.save_steps && config.saving.save_strategy == SaveStrategy::epoch,
           "save_steps has no effect with save_strategy: epoch");
   note_if(config.saving.saves_per_epoch && config.saving.save_steps,

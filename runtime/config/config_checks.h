@@ -51,7 +51,7 @@ void describe_for_trackers(Config& config, const GivenKeys& given, const Path& p
 // Returns an error message for each combination of keys that cannot work.
 std::vector<std::string> find_conflicts(const Config& config, const GivenKeys& given, RequiredKeys required);
 
-// Adds the entry's sources to the config, with the top-level keys applied to them.
+// Adds the entry's sources to datasets or test_datasets, with the top-level keys applied to them.
 void append_dataset(Config& config, DatasetEntry entry);
 
 // Computes the settings that depend on several keys, and adds a notice for each key that has no effect.

@@ -9,6 +9,7 @@
 #include "core/text_file.h"
 #include "runtime/config/config_checks.h"
 #include "runtime/config/streaming_keys.h"
+#include "runtime/config/evaluation_keys.h"
 #include "runtime/config/yaml_document.h"
 
 namespace zrun {
@@ -173,21 +174,24 @@ class ConfigReader {
       if (value.node().IsNull()) return;
       valid_.emplace(value.key(), GivenKey{value, setting.place(), setting.line == 0});
       if (value.key() == "pretraining_dataset" && !value.is_off()) read_pretraining_datasets(setting);
-      if (value.key() != "datasets") return;
+      const bool is_for_testing = value.key() == "test_datasets" && !value.is_off();
+      if (value.key() != "datasets" && !is_for_testing) return;
       if (value.node().size() == 0) {
         throw InputError("datasets is empty; add an entry such as '- path: data.jsonl'");
       }
       for (const YAML::Node& entry : value.node()) {
-        read_dataset({{"a dataset", entry}, setting.origin, setting.line > 0 ? entry.Mark().line + 1 : 0});
+        read_dataset({{"a dataset", entry}, setting.origin, setting.line > 0 ? entry.Mark().line + 1 : 0},
+                     is_for_testing);
       }
     });
   }
 
-  void read_dataset(const Setting& entry) {
+  void read_dataset(const Setting& entry, bool is_for_testing) {
     if (errors_.size() > max_reported_errors) return;
     collect_errors(entry.place(), [&] {
       if (!entry.value.node().IsMap()) entry.value.reject("'key: value' lines, as in '- path: data.jsonl'");
       DatasetEntry& dataset = datasets_.emplace_back(entry.place(), DatasetEntry{}).second;
+      dataset.is_for_testing = is_for_testing;
       const size_t earlier_errors = errors_.size();
       for (const Setting& setting : settings_in(entry.value.node(), entry.origin, entry.line > 0)) {
         collect_errors(setting.place(),
@@ -225,6 +229,8 @@ class ConfigReader {
     for (const auto& placed : datasets_) {
       collect_errors(placed.first, [&] { append_dataset(config_, placed.second); });
     }
+    if (!errors_.empty()) return;
+    for (const std::string& text : find_evaluation_conflicts(config_)) error(text);
   }
 
   RequiredKeys required_;

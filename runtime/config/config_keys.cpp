@@ -15,6 +15,7 @@
 #include "runtime/config/config_checks.h"
 #include "runtime/config/token_keys.h"
 #include "runtime/config/dataset_types.h"
+#include "runtime/config/evaluation_keys.h"
 
 namespace zrun {
 namespace {
@@ -537,8 +538,9 @@ constexpr auto output_keys = std::to_array<Key<Config>>({
   {"save_strategy", text, [](Config& c, Value v) {
      using enum SaveStrategy;
      c.saving.save_strategy =
-         v.is("false") ? never : v.choice<SaveStrategy>({{"no", never}, {"steps", steps}, {"epoch", epoch}}, {"best"});
-   }, "`epoch`", "Or `steps`, which `save_steps` implies. `no` saves only the final model", allowed},
+         v.is("false") ? never : v.choice<SaveStrategy>({{"no", never}, {"steps", steps}, {"epoch", epoch}, {"best", best}});
+   }, "`epoch`", "Or `steps`, which `save_steps` implies, or [`best`](evaluating.md#the-best-model-and-early-stopping). "
+   "`no` saves only the final model", allowed},
   {"save_steps", number,
    [](Config& c, Value v) { c.saving.save_steps = interval(v); }, "none", "Checkpoint interval", allowed},
   {"eval_steps", number, [](Config& c, Value v) { c.logging.eval_steps = interval(v); },
@@ -624,9 +626,12 @@ constexpr auto checked_keys = std::to_array<Key<Config>>({
 });
 // clang-format on
 
-constexpr auto groups =
-    std::to_array<std::span<const Key<Config>>>({model_keys, lora_keys, data_keys, batch_keys, optimizer_keys,
-                                                 engine_keys, output_keys, tracker_keys, checked_keys});
+const auto& groups() {
+  static const auto all = std::to_array<std::span<const Key<Config>>>(
+      {model_keys, lora_keys, data_keys, batch_keys, optimizer_keys, engine_keys, output_keys,
+       evaluation_keys(), tracker_keys, checked_keys});
+  return all;
+}
 
 }  // namespace table
 
@@ -653,11 +658,11 @@ KeyEffect apply_from_table(std::span<const Key<Target>> keys, const AxolotlKeys&
 
 }  // namespace
 
-std::span<const std::span<const Key<Config>>> config_key_groups() { return table::groups; }
+std::span<const std::span<const Key<Config>>> config_key_groups() { return table::groups(); }
 std::span<const Key<DatasetEntry>> dataset_keys() { return table::entry_keys; }
 
 const std::vector<Key<Config>>& config_keys() {
-  const auto all = std::views::join(table::groups);
+  const auto all = std::views::join(table::groups());
   static const std::vector<Key<Config>> keys(all.begin(), all.end());
   return keys;
 }

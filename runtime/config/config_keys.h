@@ -70,6 +70,7 @@ struct DatasetEntry {
   TemplateChoice chat_template;
   std::vector<std::string> subsets{""};
   PendingDatasetKeys pending;
+  bool is_for_testing = false;  // It is an entry of `test_datasets`.
 };
 
 // The top-level keys, with one group for each table of the manual.

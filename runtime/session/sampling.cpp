@@ -6,6 +6,14 @@
 
 namespace zrun {
 
+op::TokenFilter token_filter(double temperature, int64_t top_k, double top_p) {
+  // This inverse temperature leaves weight on the largest logits alone.
+  constexpr float sharpest = std::numeric_limits<float>::max();
+  if (temperature == 0) return {sharpest};
+  return {static_cast<float>(std::min<double>(1 / temperature, sharpest)), top_k,
+          std::max(static_cast<float>(top_p), std::numeric_limits<float>::min())};
+}
+
 std::vector<std::vector<int32_t>> Session::sample(SamplingRequest request) {
   JobControl& job = hardware_.job();
   if (request.is_random) {
@@ -30,7 +38,10 @@ std::vector<std::vector<int32_t>> Session::sample(SamplingRequest request) {
   std::vector<std::vector<int32_t>> responses(count);
   for (int64_t first = job.rank() * size; first < count; first += job.ranks() * size) {
     Sampler sampler(request.prompts.subspan(first, std::min(size, count - first)), first, request.settings);
-    while (!sampler.done() && is_needed(true)) sampler.accept(draw(sampler.next_step()));
+    while (!sampler.done() && is_needed(true)) {
+      sampler.accept(draw(sampler.next_step()));
+      if (request.on_tokens) request.on_tokens(sampler.responses());
+    }
     std::ranges::copy(sampler.responses(), responses.begin() + first);
   }
   while (is_needed(false)) draw({});

@@ -90,6 +90,13 @@ void Session::load(SavedState& checkpoint) {
   engine_.publish_weights();
 }
 
+void Session::load_trained_weights(SavedState& checkpoint) {
+  engine_.finish();
+  on_every_rank(hardware_.job(), [&] { load_weights(engine_, checkpoint); });
+  engine_.publish_weights();
+  engine_.finish();
+}
+
 std::vector<float> Session::forward(const Objective& objective, Range micro_batches) {
   const auto evaluate = [&](Round& round) {
     decoder().evaluate(round, own_micro_batch(objective, round, micro_batches.begin));

@@ -24,8 +24,13 @@ struct SamplingRequest {
   int64_t batch_size = 1;  // The responses that one rank generates at a time.
   SamplerSettings settings;
   op::TokenFilter filter;
-  bool is_random = false;
+  bool is_random = false;  // Draws with the session's next key, instead of the one in `settings`.
+  // Optional. Called after each new token, with the responses of the batch that this rank is generating.
+  std::function<void(const std::vector<std::vector<int32_t>>&)> on_tokens;
 };
+
+// A temperature of 0 gives greedy decoding.
+op::TokenFilter token_filter(double temperature, int64_t top_k, double top_p);
 
 // One rank's share of a model in training: its memory, its ZeRO engine, its decoder and its counters. The
 // trainer, the probe and the public classes all train through this class.
@@ -44,6 +49,8 @@ class Session {
   void open(const WeightSource& source);
   // Replaces the trained weights, the optimizer state and the counters.
   void load(SavedState& checkpoint);
+  // Replaces only the trained weights, so the checkpoint needs no optimizer state.
+  void load_trained_weights(SavedState& checkpoint);
 
   // The sum of the cross-entropies in each of these micro-batches, of which there are at most
   // pass_capacity().

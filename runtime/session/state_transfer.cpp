@@ -115,6 +115,14 @@ void load_weights(const Engine& engine, const WeightFiles& files) {
   });
 }
 
+void load_weights(const Engine& engine, SavedState& checkpoint) {
+  load_field(engine, proto::TensorPart::MASTER,
+             [&](const std::string& tensor, int64_t first_element, std::span<float> values) {
+               checkpoint.read(tensor, proto::TensorPart::WEIGHTS, first_element, values);
+             });
+  round_masters_to_weights(engine);
+}
+
 void load_base(const Engine& engine, const WeightFiles& files) {
   const std::vector<Parameter>& parameters = engine.sharding().layout->frozen_parameters();
   for (const StateSlice& slice : engine.frozen_slices()) {

@@ -15,6 +15,7 @@ const Tensor& field_of(const StateSlice& slice, StateField field);
 
 void draw_weights(const Engine& engine, uint64_t seed);
 void load_weights(const Engine& engine, const WeightFiles& files);
+void load_weights(const Engine& engine, SavedState& checkpoint);
 // Loads the frozen model under an adapter, and quantizes it if the layout says so.
 void load_base(const Engine& engine, const WeightFiles& files);
 // Starts a new adapter's copies of modules and token rows from the base model's values.

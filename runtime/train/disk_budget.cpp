@@ -34,7 +34,9 @@ void DiskBudget::check_run(int64_t steps_done, const Notify& notify) const {
     throw InputError("{}{}", error.what(), planned > 0 ? ", or set save_strategy: no" : "");
   }
   const ResultSizes with_logs{sizes_.model_bytes, sizes_.checkpoint_bytes + log_bytes(total / 2)};
-  if (const auto lack = shortage(with_logs.most_bytes(planned, places), "this run's results")) {
+  const int64_t most = saves_best_ ? with_logs.most_bytes(planned + 1, std::max<int64_t>(places, 2))
+                                   : with_logs.most_bytes(planned, places);
+  if (const auto lack = shortage(most, "this run's results")) {
     notify(warning("{}; later checkpoints will fail unless you free some space or {} save_total_limit", *lack,
                    saving_.save_total_limit ? "lower" : "set"));
   }

@@ -12,6 +12,7 @@ class DiskBudget {
  public:
   DiskBudget(const RunSetup& setup, const Sharding& sharding, CheckpointStore& store)
       : saving_(setup.config.saving),
+        saves_best_(setup.config.saves_best()),
         plan_(setup.plan()),
         store_(store),
         sizes_(result_sizes(sharding, setup.model.companion_files, saving_.save_only_model)) {}
@@ -32,6 +33,7 @@ class DiskBudget {
   int64_t places_left(int64_t step) const;
 
   const SavingSection& saving_;
+  bool saves_best_;
   const StepPlan& plan_;
   CheckpointStore& store_;
   ResultSizes sizes_;

@@ -28,6 +28,7 @@ void RunEnding::finish(const StopRequest& stop) const {
   const bool was_asked = stop.signal() != 0;
   const auto cancelled = [&] { return !was_asked && stop.signal() != 0; };
   try {
+    if (config.evaluation.loads_best()) saver.load_best_weights();
     saver.save_model(cancelled);
   } catch (const SharedError&) {
     publish_before_failing();
@@ -39,7 +40,7 @@ void RunEnding::finish(const StopRequest& stop) const {
   publish(true, cancelled);
 }
 
-void RunEnding::stop_early(int signal) const {
+void RunEnding::stop_on_signal(int signal) const {
   const int64_t step = session.steps();
   feedback.progress.clear();
   feedback.notify(fmt::format("received {}: saving step {}, then exiting", signal_name(signal), step));

@@ -8,9 +8,9 @@ namespace zrun {
 
 // The three ways in which a run ends, and what each saves and uploads. Every call is collective.
 struct RunEnding {
-  // After the last step.
+  // After the last step, or early stopping.
   void finish(const StopRequest& stop) const;
-  void stop_early(int signal) const;
+  void stop_on_signal(int signal) const;
   [[noreturn]] void fail_as_diverged(const std::string& cause) const;
   // For an error that leaves the trained state sound, such as a shard that cannot be read.
   [[noreturn]] void fail_after_saving(const SharedError& error) const;

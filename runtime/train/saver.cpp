@@ -3,6 +3,8 @@
 #include <thread>
 
 #include "comm/every_rank.h"
+#include "runtime/session/checkpoints/verified_checkpoint.h"
+#include "runtime/train/evaluation/best_model.h"
 #include "runtime/train/setup/run_facts.h"
 
 namespace zrun {
@@ -20,7 +22,8 @@ Saver::Saver(const RunSetup& setup, const TrainingLog& log, Session& session, Ch
       facts_(make_on_every_rank(job_, [&] { return describe_run(setup); })),
       budget_(setup, session.engine().sharding(), store),
       saved_step_(session.steps()),
-      saved_updates_(log.progress().updates()) {
+      saved_updates_(log.progress().updates()),
+      saved_best_step_(log.progress().best().step()) {
   if (setup.source.checkpoint) saved_in_ = setup.source.checkpoint->folder();
   on_first_rank(job_, [&] {
     budget_.check_run(saved_step_, notify_);
@@ -92,7 +95,7 @@ void Saver::begin_checkpoint(Occasion occasion) {
   finish();
   secure_folder();
   // While steps are skipped the state does not change, and more checkpoints of it would only fill the disk.
-  if (!is_saved()) start_writing(occasion);
+  if (!is_saved() || (is_at_best() && saved_step_ != session_.steps())) start_writing(occasion);
 }
 
 void Saver::start_writing(Occasion occasion) {
@@ -105,17 +108,19 @@ void Saver::start_writing(Occasion occasion) {
       if (occasion == Occasion::rolling) return budget_.check_rolling_checkpoint(step);
       budget_.check_checkpoint(step, occasion == Occasion::stop ? ModelFollows::no : ModelFollows::yes);
     });
-    CheckpointRequest request{.small_files = small_files(), .is_rolling = occasion == Occasion::rolling};
+    CheckpointRequest request{.small_files = small_files(), .is_rolling = is_rolling()};
     *request.facts.mutable_run() = facts_;
     *request.facts.mutable_progress() = log_.progress();
     request.facts.mutable_progress()->set_next_learning_rate(setup_.plan().learning_rate(step + 1));
-    request.facts.set_weights_only(saving_.save_only_model);
+    // The optimizer state does not belong to weights that were loaded from an earlier step.
+    request.facts.set_weights_only(saving_.save_only_model || has_loaded_best_);
     if (setup_.config.publishing.publishes_saves()) request.whole_hashes = WholeHashes::yes;
     store_.begin_save(session_, std::move(request));
     saving_step_ = step;
     saving_updates_ = log_.progress().updates();
+    is_saving_best_ = is_at_best();
     holds_state_ = true;
-    if (occasion != Occasion::rolling) retry_step_ = 0;
+    if (!is_rolling()) retry_step_ = 0;
     waited_seconds_ = since_last_try_.seconds();
   } catch (const SharedError& error) {
     note_failure(step, error);
@@ -148,7 +153,7 @@ std::string Saver::describe_what_is_left() const {
 // Retries back off, so that a disk which stays broken costs little. Rolling checkpoints retry by the clock.
 void Saver::note_failure(int64_t step, const Error& error) {
   last_try_failed_ = true;
-  if (occasion_ != Occasion::rolling) {
+  if (!is_rolling()) {
     retry_gap_ = std::clamp<int64_t>(2 * retry_gap_, 1, mebi);
     retry_step_ = session_.steps() + retry_gap_;
   }
@@ -167,11 +172,12 @@ void Saver::advance(bool block) {
                         format_bytes(report->bytes), report->disk_seconds, waited_seconds_));
     saved_step_ = saving_step_;
     saved_updates_ = saving_updates_;
+    if (is_saving_best_) saved_best_step_ = saving_step_;
     since_saved_ = {};
     last_save_seconds_ = since_last_try_.seconds();
     last_try_failed_ = false;
     retry_gap_ = 0;
-    if (!is_displaced_) store_.offer(saved_step_, occasion_ == Occasion::rolling);
+    if (!is_displaced_) store_.offer(saved_step_, is_rolling());
   } catch (const SharedError& error) {
     note_failure(saving_step_, error);
   }
@@ -186,7 +192,7 @@ void Saver::prune_once_for_each_save() {
 
 void Saver::begin_pruning() {
   if (proven_step_ < saved_step_) return;
-  store_.prune({saved_step_, proven_step_, saving_.save_total_limit, facts_.run_id()});
+  store_.prune({saved_step_, proven_step_, saving_.save_total_limit, facts_.run_id(), saved_best_step_});
 }
 
 // All ranks wait here for the slowest disk, rather than in a collective that has a timeout.
@@ -200,18 +206,21 @@ void Saver::release_state() {
   advance(false);
 }
 
-void Saver::step_done() {
+void Saver::step_done(bool is_last) {
   const proto::Progress& progress = log_.progress();
   const int64_t step = progress.step();
   // A step tests the weights from before its update. The weights after the last step have been checked too.
   if (progress.skips_in_a_row() == 0 && progress.high_losses_in_a_row() == 0) {
-    proven_step_ = step == setup_.plan().total_steps() ? step : step - 1;
+    proven_step_ = is_last ? step : step - 1;
   }
   advance(false);
   prune_once_for_each_save();
-  if (setup_.plan().saves_after(step) || (step == 1 && saving_.save_first_step) ||
-      (retry_step_ > 0 && step >= retry_step_)) {
+  const StepPlan& plan = setup_.plan();
+  if (plan.saves_after(step) || (is_last && plan.saves_checkpoints()) ||
+      (step == 1 && saving_.save_first_step) || (retry_step_ > 0 && step >= retry_step_)) {
     begin_checkpoint(Occasion::scheduled);
+  } else if (is_at_best() && plan.saves_checkpoints()) {
+    begin_checkpoint(saving_.save_strategy == SaveStrategy::best ? Occasion::scheduled : Occasion::best);
   }
 }
 
@@ -224,8 +233,38 @@ bool Saver::save_now() {
   begin_checkpoint(Occasion::stop);
   finish();
   // A rolling checkpoint of this step is the job's last, so every target must take it.
-  if (occasion_ == Occasion::rolling) store_.offer(saved_step_, false);
+  if (is_rolling()) store_.offer(saved_step_, false);
   return is_saved();
+}
+
+void Saver::load_best_weights() {
+  finish();
+  const proto::BestEvaluation& best = log_.progress().best();
+  if (is_at_best()) return;
+  const auto fail = [&](const std::string& cause) {
+    if (!is_saved()) save_now();
+    throw SharedError(ExitStatus::failed,
+                      fmt::format("cannot save the best model: {}. {}", cause, describe_what_is_left()));
+  };
+  if (best.step() == 0) {
+    return fail("no evaluation had a finite result; check the validation data, or lower learning_rate");
+  }
+  secure_folder();
+  const std::optional<Path> folder = find_best_checkpoint(saving_, best, store_, job_);
+  if (!folder) {
+    return fail(fmt::format("{} is missing; restore it, or resume from a checkpoint before that step",
+                            store_.folder().checkpoint(best.step()).string()));
+  }
+  try {
+    Feedback feedback(notify_);
+    const std::unique_ptr<SavedState> checkpoint = open_verified(
+        *folder, Verification::Scope::what_reading_leaves, Damage::Place::state, job_, feedback);
+    has_loaded_best_ = true;
+    session_.load_trained_weights(*checkpoint);
+  } catch (const SharedError& error) {
+    throw SharedError(ExitStatus::failed, fmt::format("cannot save the best model: {}. {}", error.what(),
+                                                      describe_what_is_left()));
+  }
 }
 
 void Saver::write_model() {

@@ -20,8 +20,9 @@ class Saver {
   // Call this before the state changes. Waits until the state that is being saved has been read.
   void release_state();
 
-  // Call this after every step. Begins a checkpoint if one is due.
-  void step_done();
+  // Call this after every step and its evaluation. Begins a checkpoint if one is due. With early stopping,
+  // the last step comes sooner than planned.
+  void step_done(bool is_last);
 
   // Whether more than max_unsaved_minutes would be unsaved if a checkpoint began only after one more step of
   // this length. Not collective.
@@ -37,6 +38,9 @@ class Saver {
   // Waits for the checkpoint that is under way.
   void finish();
 
+  // Gives the session the weights of the best checkpoint, for the final model. It cannot train afterwards.
+  void load_best_weights();
+
   // If this fails and no checkpoint holds the last step, it keeps trying for a while, or until `cancelled`.
   void save_model(const std::function<bool()>& cancelled);
 
@@ -44,11 +48,16 @@ class Saver {
   void prune_after_uploads();
 
  private:
-  // A scheduled checkpoint leaves room for the final model. After a stop, no model follows.
-  enum class Occasion { scheduled, rolling, stop };
+  // A scheduled checkpoint leaves room for the final model. After a stop, no model follows. A checkpoint
+  // that is saved only for being the best is a rolling one, which is kept until a better one exists.
+  enum class Occasion { scheduled, rolling, best, stop };
 
   SmallFiles small_files() const;
   bool is_saved() const { return saved_in_ && saved_updates_ == log_.progress().updates(); }
+  bool is_rolling() const { return occasion_ == Occasion::rolling || occasion_ == Occasion::best; }
+  bool is_at_best() const {
+    return session_.steps() > 0 && log_.progress().best().step() == session_.steps();
+  }
   void secure_folder();
   void begin_checkpoint(Occasion occasion);
   void start_writing(Occasion occasion);
@@ -79,6 +88,8 @@ class Saver {
   bool last_try_failed_ = false;
   bool is_displaced_ = false;
   int64_t proven_step_ = 0;  // See Retention.
+  int64_t saved_best_step_ = 0;
+  bool has_loaded_best_ = false;
   int64_t pruned_for_step_ = 0;
   int64_t retry_step_ = 0;
   int64_t retry_gap_ = 0;
@@ -87,6 +98,7 @@ class Saver {
   Occasion occasion_ = Occasion::scheduled;
   int64_t saving_step_ = 0;
   int64_t saving_updates_ = 0;
+  bool is_saving_best_ = false;
   bool holds_state_ = false;
   double waited_seconds_ = 0;
 };

@@ -3,6 +3,8 @@
 #include "comm/every_rank.h"
 #include "runtime/train/cross_entropy.h"
 #include "runtime/train/divergence.h"
+#include "runtime/train/evaluation/best_model.h"
+#include "runtime/train/evaluation/sample_generator.h"
 #include "runtime/train/reporting/reporter.h"
 #include "runtime/train/reporting/tensorboard.h"
 #include "runtime/train/reporting/trackers.h"
@@ -37,31 +39,32 @@ class Trainer {
     open_session(gpu);
     begin_saving();
     begin_tracking();
-    const bool validates = setup_.order.validation_samples() > 0;
+    const bool validates = setup_.config.evaluates();
     if (validates && session_->steps() == 0) evaluate();
     stop_if_diverged();
     stop.begin_listening();
-    for (int64_t step = session_->steps() + 1; step <= plan_.total_steps(); ++step) {
+    for (int64_t step = session_->steps() + 1; has_steps_left(); ++step) {
       const Stopwatch watch;
       take_step(step);
       count_timed_step();
       stop_if_diverged();
       if (validates && plan_.evaluates_after(step)) evaluate();
-      saver_->step_done();
+      saver_->step_done(!has_steps_left());
       if (trackers_) trackers_->send_new_entries();
       relay_messages(publisher_, feedback_);
       // The ranks' clocks differ, so they agree on this too. One exchange carries both, and a signal wins.
       const bool is_overdue = saver_->is_overdue(watch.seconds());
       const int64_t wanted = largest_of_all_ranks(job_, (2 * stop.signal()) + (is_overdue ? 1 : 0));
-      if (step == plan_.total_steps()) break;
+      if (!has_steps_left()) break;
       if (const auto signal = static_cast<int>(wanted / 2); signal != 0) {
-        ending().stop_early(signal);
+        ending().stop_on_signal(signal);
         finish_tracking(TrackedEnding::stopped, stop);
         return signal;
       }
       if (wanted > 0) saver_->begin_rolling_checkpoint();
     }
     reporter_.run_done(log_);
+    report_best();
     ending().finish(stop);
     finish_tracking(TrackedEnding::finished, stop);
     return 0;
@@ -75,6 +78,12 @@ class Trainer {
  private:
   Trace* trace() const { return trace_.get(); }
 
+  const proto::BestEvaluation& best() const { return log_.progress().best(); }
+
+  bool has_steps_left() const {
+    return session_->steps() < plan_.total_steps() && !is_out_of_patience(setup_.config.evaluation, best());
+  }
+
   void open_session(std::optional<int> gpu) {
     // The ranks have just met, so their clocks start together.
     if (setup_.config.logging.profile) trace_ = std::make_unique<Trace>();
@@ -86,7 +95,9 @@ class Trainer {
         log_.restore(*checkpoint, feedback_.notify);
         if (has_other_settings) log_.forget_bad_steps();
         if (setup_.stream) setup_.stream->resume(log_.progress(), setup_.source.resumes_automatically);
+        if (!continues_comparison(setup_, checkpoint->manifest())) forget_best();
       }
+      if (setup_.config.generation.enabled) generator_.emplace(setup_, job_.rank() == 0, feedback_.notify);
       // Only rank 0's log is kept.
       const double matmul_flops =
           job_.rank() == 0 ? hardware.matmul_flops(setup_.model.spec, options.decoder) : 1;
@@ -98,6 +109,20 @@ class Trainer {
     session_->open(setup_.source);
   }
 
+  void forget_best() {
+    const EvaluationSection& keys = setup_.config.evaluation;
+    const int64_t step = log_.progress().step();
+    if (keys.loads_best() && step == plan_.total_steps()) {
+      throw InputError(
+          "the checkpoint is at this run's last step, and its evaluations were not compared as this config "
+          "asks, so none is the best; raise max_steps or num_epochs, or name an earlier checkpoint");
+    }
+    if (keys.tracks_best()) {
+      feedback_.notify(note("the best model is chosen only among the evaluations after step {}", step));
+    }
+    log_.set_best({});
+  }
+
   void begin_saving() {
     const Config& config = setup_.config;
     if (!config.publishing.hub_model_id.empty()) on_first_rank(job_, [&] { begin_publishing(); });
@@ -105,7 +130,8 @@ class Trainer {
     if (config.logging.use_tensorboard && job_.rank() == 0) {
       board_.emplace(store_.files(), config.saving.output_dir, feedback_.notify);
     }
-    claim_.make_way(session_->steps() < plan_.total_steps());
+    claim_.make_way(has_steps_left());
+    if (config.evaluation.loads_best()) recover_best_checkpoint(config, best(), store_, job_, feedback_);
     // The run that wrote the resumed checkpoint may have ended before it could upload it.
     store_.offer(session_->steps(), false);
     relay_messages(publisher_, feedback_);
@@ -204,25 +230,28 @@ class Trainer {
   void evaluate() {
     const TracedScope traced(trace(), {Lane::host, "evaluation at step", session_->steps()});
     const Stopwatch watch;
-    const int64_t samples = setup_.order.validation_samples();
-    double loss_sum = 0;
-    int64_t targets = 0;
-    for_each_chunk({0, samples}, session_->pass_capacity() * plan_.micro_batch_size(), [&](Range positions) {
-      if (positions.begin > 0) {
-        feedback_.progress.show_share("evaluating",
-                                      static_cast<double>(positions.begin) / static_cast<double>(samples));
-      }
-      const Batch batch = setup_.batches->for_validation(positions);
-      const CrossEntropy objective(batch);
-      // One running sum, because how the micro-batches fall into passes depends on the number of ranks.
-      for (const float loss : session_->forward(objective, {0, batch.micro_batches()})) loss_sum += loss;
-      targets += objective.tokens().targets;
-    });
-
-    const double loss = loss_sum / static_cast<double>(targets);
+    const double loss = measure_loss(validation_set(setup_), *session_, feedback_).loss;
     log_.add_evaluation(loss, watch.seconds());
     if (board_) board_->add(log_.last_entry());
-    feedback_.notify(fmt::format("evaluation at step {}: loss {:.4f}", session_->steps(), loss));
+    const int64_t step = session_->steps();
+    // As in transformers, the untrained model does not compete.
+    const bool competes = setup_.config.evaluation.tracks_best() && step > 0;
+    if (competes) log_.set_best(count_evaluation(setup_.config.evaluation, best(), step, loss));
+    feedback_.notify(fmt::format("evaluation at step {}: loss {:.4f}{}", step, loss,
+                                 competes && best().step() == step ? ", the best so far" : ""));
+    if (generator_) generator_->generate(*session_);
+  }
+
+  void report_best() {
+    const EvaluationSection& keys = setup_.config.evaluation;
+    if (session_->steps() < plan_.total_steps()) {
+      feedback_.notify(fmt::format("stopped early at step {} of {}, after {} without a new best",
+                                   session_->steps(), plan_.total_steps(),
+                                   format_count(best().later_evaluations(), "evaluation")));
+    }
+    if (best().step() == 0) return;
+    feedback_.notify(fmt::format("best {}: {:.4f} at step {}{}", keys.metric_for_best_model, best().metric(),
+                                 best().step(), keys.loads_best() ? ", whose weights are the result" : ""));
   }
 
   // This runs at the start too, so that a run which has diverged does not succeed when it is started again.
@@ -250,6 +279,7 @@ class Trainer {
   TrainingLog log_;
   std::optional<TensorBoardLog> board_;
   std::optional<Trackers> trackers_;
+  std::optional<SampleGenerator> generator_;
   std::unique_ptr<Trace> trace_;
   std::unique_ptr<Session> session_;
   std::unique_ptr<Saver> saver_;

@@ -1,6 +1,7 @@
 #include "runtime/session/checkpoints/pruner.h"
 
 #include <ranges>
+#include <set>
 
 #include "checkpoint/checkpoint_reader.h"
 
@@ -13,12 +14,22 @@ void Pruner::begin(Retention retention, const std::function<bool(const Path&)>& 
     int64_t places = retention.count.value_or(std::numeric_limits<int64_t>::max());
     const std::vector<int64_t> steps = folder_.own_checkpoint_steps();
     bool keeps_proven = false;
+    std::set<int64_t> best_steps;
+    if (retention.best_step > 0 && std::ranges::binary_search(steps, retention.best_step)) {
+      best_steps.insert(retention.best_step);
+      --places;
+    }
     for (const int64_t step : std::views::reverse(steps)) {
       if (step > retention.newest_step) continue;
-      const bool has_place = !folder_.is_rolling(step) && places-- > 0;
+      const bool has_place = step != retention.best_step && !folder_.is_rolling(step) && places-- > 0;
       const bool is_newest_proven = step <= retention.proven_step && !std::exchange(keeps_proven, true);
-      if (has_place || is_newest_proven || step == retention.newest_step ||
-          is_needed(folder_.checkpoint(step))) {
+      const bool is_being_copied = is_needed(folder_.checkpoint(step));
+      // A target copies a checkpoint together with the one that was the best at its step.
+      if (is_being_copied && retention.best_step > 0) {
+        best_steps.insert(read_manifest(files_, folder_.checkpoint(step)).progress().best().step());
+      }
+      if (has_place || is_newest_proven || step == retention.newest_step || is_being_copied ||
+          best_steps.contains(step)) {
         continue;
       }
       superseded.insert(superseded.begin(), step);

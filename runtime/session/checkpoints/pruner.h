@@ -13,6 +13,7 @@ struct Retention {
   int64_t proven_step = 0;
   std::optional<int64_t> count;  // Absent to keep all. Rolling checkpoints do not count.
   std::string run_id;            // Checkpoints that record another run are left alone.
+  int64_t best_step = 0;         // Always kept, and counts. 0 if there is none.
 };
 
 // Deletes superseded checkpoints on a thread of its own. A failure is only a warning.
@@ -21,8 +22,9 @@ class Pruner {
   Pruner(FileSystem& files, OutputFolder& folder, Notify notify)
       : files_(files), folder_(folder), notify_(std::move(notify)) {}
 
-  // Keeps the newest `count` checkpoints up to `newest_step`, those that are needed, the newest proven one
-  // and the newest that can be resumed. If the checkpoint of `newest_step` no longer opens, it keeps all.
+  // Keeps the best checkpoint and the newest ones up to `newest_step`, `count` in all. It also keeps those
+  // that are needed, the newest proven one and the newest that can be resumed. If the checkpoint of
+  // `newest_step` no longer opens, it keeps all.
   void begin(Retention retention, const std::function<bool(const Path&)>& is_needed);
   void finish();
 

@@ -16,26 +16,25 @@ int64_t estimate_nccl_bytes(const Sharding& sharding) {
 
 ReplicaOptions RunShape::replica_options() const {
   const int64_t tokens = config.batch.micro_batch_size * config.data.sequence_len;
-  return {
-      .engine = {.stage = config.sharding.zero_stage,
-                 .reduction = config.sharding.reduction,
-                 .weight_type = config.trained_type(),
-                 .state_type = config.state_type(),
-                 .micro_batches = micro_batches(),
-                 .device = device,
-                 .gradient_type = config.sharding.gradient_dtype,
-                 .offloads_state = config.sharding.offload_optimizer,
-                 .frozen_type = config.model.weight_type(),
-                 .seed = config.seed,
-                 .offloads_frozen = config.model.layer_offloading},
-      .decoder = {.type = config.model.weight_type(),
-                  .samples = config.batch.micro_batch_size,
-                  .longest_sample = config.data.sequence_len,
-                  .recompute = config.model.gradient_checkpointing,
-                  .device = device,
-                  .offloads_inputs = config.model.activation_offloading,
-                  .packed_samples =
-                      config.data.sample_packing ? std::min(config.data.packing.most_samples, tokens) : 0}};
+  return {.engine = {.stage = config.sharding.zero_stage,
+                     .reduction = config.sharding.reduction,
+                     .weight_type = config.trained_type(),
+                     .state_type = config.state_type(),
+                     .micro_batches = micro_batches(),
+                     .device = device,
+                     .gradient_type = config.sharding.gradient_dtype,
+                     .offloads_state = config.sharding.offload_optimizer,
+                     .frozen_type = config.model.weight_type(),
+                     .seed = config.seed, .offloads_frozen = config.model.layer_offloading},
+          .decoder = {.type = config.model.weight_type(),
+                      .samples = config.batch.micro_batch_size,
+                      .longest_sample = config.data.sequence_len,
+                      .recompute = config.model.gradient_checkpointing,
+                      .device = device,
+                      .offloads_inputs = config.model.activation_offloading,
+                      .packed_samples =
+                          config.data.sample_packing ? std::min(config.data.packing.most_samples, tokens) : 0,
+                      .sampled_sequences = config.generation.enabled ? 1 : 0}};
 }
 
 HardwareOptions RunShape::hardware_options() const {

@@ -217,6 +217,11 @@ std::optional<RemoteCheckpoint> find_checkpoint_beyond(int64_t step, const std::
       .find_beyond(step);
 }
 
+std::string address_of_step(const std::string& address, int64_t step) {
+  const Address parts = parse_address(address);
+  return fmt::format("hf://{}/checkpoint-{}@{}", parts.repo.name, step, parts.revision);
+}
+
 Path fetch_checkpoint(const std::string& address, const Path& output_dir, Feedback& feedback) {
   try {
     return Fetch(parse_address(address), hub::for_reading(hub::HubSettings::from_environment()), output_dir,

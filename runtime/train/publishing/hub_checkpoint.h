@@ -20,6 +20,9 @@ struct RemoteCheckpoint {
 std::optional<RemoteCheckpoint> find_checkpoint_beyond(int64_t step, const std::string& repo,
                                                        const Path& output_dir, Feedback& feedback);
 
+// The address of the checkpoint of `step` in the same repository and revision.
+std::string address_of_step(const std::string& address, int64_t step);
+
 // Downloads the checkpoint that `address` names, or its repository's newest, resumably. Returns its folder,
 // `output_dir`/checkpoint-STEP, which has that name only once it is whole.
 Path fetch_checkpoint(const std::string& address, const Path& output_dir, Feedback& feedback);

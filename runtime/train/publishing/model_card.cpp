@@ -54,6 +54,9 @@ std::string settings_table(const Config& config, const Json& state) {
     table += fmt::format("| {} | {} |\n", name, value);
   };
   add("Steps", format_count(hub::integer_member(state, "global_step", 0)));
+  if (config.evaluation.loads_best()) {
+    add("Weights of step", format_count(hub::integer_member(state, "best_global_step", 0)));
+  }
   if (const Json& epochs = hub::member(state, "epoch"); epochs.is_number()) {
     add("Epochs", fmt::format("{:.4g}", epochs.get<double>()));
   }

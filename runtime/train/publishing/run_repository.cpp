@@ -168,13 +168,33 @@ void RunRepository::commit_checkpoint(const Access& access, Draft draft, const P
   const int64_t most =
       config_.publishing.hub_total_limit.value_or(keeps_all ? std::numeric_limits<int64_t>::max() : 1);
   std::set<int64_t>& steps = draft.record.checkpoint_steps;
-  for (steps.insert(step); std::ssize(steps) > most && *steps.begin() < step; steps.erase(steps.begin())) {
-    remove_checkpoint(draft, folder_of_step(*steps.begin()), config_.publishing.hub_total_limit.has_value());
+  steps.insert(step);
+  const int64_t best = best_step_at(checkpoint);
+  for (const int64_t old : std::set(steps)) {
+    if (std::ssize(steps) <= most || old >= step || old == best) continue;
+    remove_checkpoint(draft, folder_of_step(old), config_.publishing.hub_total_limit.has_value());
+    steps.erase(old);
   }
   hub::Listing staying = draft.now.files;
   for (const std::string& path : draft.removed) staying.erase(path);
   request.texts[std::string(latest_pointer_name)] = write_latest_pointer(folder, staying);
   commit(access, draft, std::move(request));
+}
+
+int64_t RunRepository::best_step_at(const Path& checkpoint) const {
+  return config_.saves_best() ? read_manifest(local_files(), checkpoint).progress().best().step() : 0;
+}
+
+// A run that resumes on another machine needs its best checkpoint too, which may have been skipped.
+bool RunRepository::commit_earlier_best(const Access& access, const Draft& draft, const Path& checkpoint,
+                                        int64_t step) {
+  const int64_t best = best_step_at(checkpoint);
+  if (best == 0 || best == step || best <= reached_step(draft.now)) return false;
+  const Path folder = checkpoint.parent_path() / folder_of_step(best);
+  if (!local_files().exists(folder / manifest_name)) return false;
+  commit_checkpoint(access, draft, folder, best);
+  if (storage_) storage_->used_bytes += budget_.save_bytes();
+  return true;
 }
 
 void RunRepository::commit_model(const Access& access, Draft draft, const PublishedFiles& files,
@@ -276,6 +296,7 @@ std::string RunRepository::send_save(const Access& access, const Path& checkpoin
   const int64_t saves_left = 1 + (is_rolling ? run_.total_steps - step : saves_after(step));
   if (is_new && !admits(access, draft, step, is_last ? 1 : saves_left)) return "";
 
+  if (is_whole && commit_earlier_best(access, draft, checkpoint, step)) draft = begin_commit(access, step);
   if (is_whole) commit_checkpoint(access, draft, checkpoint, step);
   if (sends_model) {
     commit_model(access, is_whole ? begin_commit(access, step) : draft,

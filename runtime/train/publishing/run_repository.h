@@ -45,6 +45,9 @@ class RunRepository {
   void remove_checkpoint(Draft& draft, const std::string& folder, bool frees) const;
   void commit(const Access& access, const Draft& draft, hub::UploadRequest request);
   void commit_checkpoint(const Access& access, Draft draft, const Path& checkpoint, int64_t step);
+  int64_t best_step_at(const Path& checkpoint) const;
+  // Returns whether it made a commit.
+  bool commit_earlier_best(const Access& access, const Draft& draft, const Path& checkpoint, int64_t step);
   void commit_model(const Access& access, Draft draft, const PublishedFiles& files, int64_t step);
   void free_superseded(const Access& access);
 

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/text.h"
+#include "runtime/train/evaluation/sample_set.h"
 
 namespace zrun {
 namespace {
@@ -60,11 +61,13 @@ void Reporter::describe_run(const Device& device, const Sharding& sharding, cons
                     format_count(setup_.stream->shards().size(), "shard"),
                     format_bytes(setup_.stream->shards().bytes())));
   }
-  feedback_.notify(fmt::format("steps    {}, global batch size {}; {} to train on, {} to validate on",
-                               format_count(setup_.plan().total_steps()),
-                               format_count(setup_.plan().positions(1).size()),
-                               format_count(setup_.order.training_samples(), "sample"),
-                               format_count(setup_.order.validation_samples())));
+  if (const std::optional<Corpus>& test = setup_.test_corpus) {
+    for (const std::string& summary : test->summaries()) feedback_.notify("test     " + summary);
+  }
+  feedback_.notify(fmt::format(
+      "steps    {}, global batch size {}; {} to train on, {} to validate on",
+      format_count(setup_.plan().total_steps()), format_count(setup_.plan().positions(1).size()),
+      format_count(setup_.order.training_samples(), "sample"), format_count(validation_set(setup_).size)));
   if (config.data.sample_packing && !setup_.stream) {
     feedback_.notify(fmt::format(
         "packing  {} of up to {} in the first epoch",

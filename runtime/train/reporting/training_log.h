@@ -52,6 +52,7 @@ class TrainingLog {
   // If the step ends an entry of the log, returns that entry's mean loss.
   std::optional<double> add_step(const StepRecord& record);
   void add_evaluation(double loss, double seconds);
+  void set_best(const proto::BestEvaluation& best) { *progress_.mutable_best() = best; }
 
   // The id that names this run to the experiment trackers, or "". A checkpoint keeps it.
   const std::string& tracker_id() const { return tracker_id_; }

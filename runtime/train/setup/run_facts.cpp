@@ -92,6 +92,7 @@ Settings training_settings(const RunSetup& setup) {
   const std::string files = setup.stream ? setup.stream->shards().sha256() : "";
   Settings settings{{"datasets", to_hex(setup.corpus.sha256() + files)},
                     {"val_set_size", fmt::to_string(setup.order.validation_samples())},
+                    {"test_datasets", setup.test_corpus ? to_hex(setup.test_corpus->sha256()) : ""},
                     {"pad_token_id", fmt::to_string(setup.model.spec.padding_token)},
                     {"warmup_steps", fmt::to_string(schedule.warmup_steps)},
                     {warmup_setting, configured_warmup(config)},

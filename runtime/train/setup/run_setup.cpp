@@ -229,6 +229,10 @@ std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::
         std::make_unique<const Batches>(setup->config, setup->ranks, setup->corpus, setup->order);
     if (shards) open_stream(*setup, std::move(*shards), feedback);
   });
+  if (DataSection data = setup->config.data; !data.test_datasets.empty()) {
+    data.datasets = data.test_datasets;
+    setup->test_corpus = load_shared_corpus(data, setup->model, job, feedback);
+  }
   return setup;
 }
 

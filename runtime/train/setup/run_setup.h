@@ -29,6 +29,7 @@ struct RunSetup {
   // Null unless the data is streamed. If so, training takes its batches from here, and the three members
   // above cover only the first shard.
   std::unique_ptr<StreamedBatches> stream;
+  std::optional<Corpus> test_corpus;
 };
 
 // Collective. `resumed` has only the checkpoint to resume from, if there is one.

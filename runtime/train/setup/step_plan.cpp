@@ -26,6 +26,22 @@ std::optional<int64_t> interval_in_steps(std::optional<double> interval, int64_t
   return interval ? std::optional(ceil_share(*interval, *interval < 1 ? total_steps : 1)) : std::nullopt;
 }
 
+// As in transformers, eval_strategy: steps without eval_steps follows the log.
+std::optional<int64_t> choose_evaluation_interval(const Config& config, int64_t total_steps,
+                                                  std::optional<int64_t> logging_interval) {
+  const std::optional<EvalStrategy> strategy = config.evaluation.eval_strategy;
+  if (strategy == EvalStrategy::epoch) return std::nullopt;
+  if (strategy == EvalStrategy::steps && !config.logging.eval_steps) return logging_interval;
+  return interval_in_steps(config.logging.eval_steps, total_steps);
+}
+
+// With save_strategy: best, only the last step's checkpoint can be planned.
+std::optional<int64_t> choose_save_interval(const SavingSection& saving, int64_t total_steps) {
+  if (saving.save_strategy == SaveStrategy::epoch) return std::nullopt;
+  if (saving.save_strategy == SaveStrategy::best && !saving.save_steps) return total_steps;
+  return interval_in_steps(saving.save_steps, total_steps);
+}
+
 }  // namespace
 
 StepPlan::StepPlan(const Config& config, int64_t first_samples, SamplesInEpoch samples_in,
@@ -38,10 +54,8 @@ StepPlan::StepPlan(const Config& config, int64_t first_samples, SamplesInEpoch s
                                                              : steps_in_epochs(config.batch.num_epochs))),
       logging_interval_(interval_in_steps(config.logging.logging_steps, total_steps())
                             .value_or(std::clamp<int64_t>(total_steps() / 200, 1, 10))),
-      evaluation_interval_(interval_in_steps(config.logging.eval_steps, total_steps())),
-      save_interval_(config.saving.save_strategy == SaveStrategy::epoch
-                         ? std::nullopt
-                         : interval_in_steps(config.saving.save_steps, total_steps())),
+      evaluation_interval_(choose_evaluation_interval(config, total_steps(), logging_interval_)),
+      save_interval_(choose_save_interval(config.saving, total_steps())),
       saves_(config.saving.save_strategy != SaveStrategy::never) {}
 
 const StepPlan::Epoch& StepPlan::add_epoch() const {

@@ -37,6 +37,8 @@ class StepPlan {
   bool evaluates_after(int64_t step) const { return due(step, evaluation_interval_); }
   bool saves_after(int64_t step) const { return saves_ && due(step, save_interval_); }
 
+  bool saves_checkpoints() const { return saves_; }
+
   // An interval of one epoch is given as the number of steps in the first epoch.
   int64_t logging_interval() const { return in_steps(logging_interval_); }
   int64_t evaluation_interval() const { return in_steps(evaluation_interval_); }

@@ -18,7 +18,7 @@ SOURCE_FOLDERS = sorted(
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 SUBCOMMANDS = {
-    "zrun": ["train", "plan", "probe", "preview", "merge", "track", "doctor"],
+    "zrun": ["train", "plan", "probe", "preview", "evaluate", "generate", "merge", "track", "doctor"],
     "zckpt": ["inspect", "verify", "diff", "export", "pull"],
     "zupload": [],
 }
@@ -140,6 +140,8 @@ def test_the_pages_that_the_code_names_exist():
         ("zckpt export", "zckpt.md", "export"),
         ("zrun plan", "memory.md", "The plan"),
         ("zrun probe", "memory.md", "The probe"),
+        ("zrun evaluate", "evaluating.md", "zrun evaluate"),
+        ("zrun generate", "evaluating.md", "zrun generate"),
     ],
 )
 def test_a_commands_section_names_exactly_its_options(command, page, heading):
