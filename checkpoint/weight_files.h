@@ -62,7 +62,7 @@ class WeightFiles {
     std::optional<StridedLayout> strided;  // Set if the tensor is not contiguous.
     std::optional<ZipEntry> storage;       // Set on the one tensor that checks a shared storage's CRC.
     std::shared_ptr<const QuantizedTensor> quantized;
-    ByteReader resized;                    // Set by set_rows().
+    ByteReader resized;  // Set by set_rows().
   };
 
   void add(const std::string& name, Entry entry);

@@ -71,7 +71,7 @@ class CacheFinder {
   static std::string describe_state(const std::vector<Path>& files) {
     std::string state;
     for (const Path& file : files) {
-      struct stat status {};
+      struct stat status{};
       ::stat(file.c_str(), &status);  // A file that cannot be read is reported when it is opened.
       state += fmt::format("{:?} {} {}.{} {}.{}\n", file.string(), status.st_size, status.st_mtim.tv_sec,
                            status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);

@@ -91,9 +91,8 @@ void Decoder::copy_input(Lane lane, size_t layer, int64_t elements) const {
   Stream& stream = streams_.stream_of(lane);
   streams_.order_after_compute(stream);
   streams_.traced(
-      {lane, stores ? "store input of layer" : "fetch input of layer", static_cast<int64_t>(layer)}, [&] {
-        stream.run(stores ? op::Copy{device, host} : op::Copy{host, device});
-      });
+      {lane, stores ? "store input of layer" : "fetch input of layer", static_cast<int64_t>(layer)},
+      [&] { stream.run(stores ? op::Copy{device, host} : op::Copy{host, device}); });
   stream.record(*input_copied_);
 }
 

@@ -76,8 +76,7 @@ void execute(const op::Dequantize& op) {
 }
 
 void execute(const op::AddNoise& op) {
-  fill(
-      op.out, [&](int64_t i, int64_t j) { return op.at(op.key_of(i), j); }, op.out);
+  fill(op.out, [&](int64_t i, int64_t j) { return op.at(op.key_of(i), j); }, op.out);
 }
 
 void execute(const op::Matmul& op) {
@@ -93,8 +92,7 @@ void execute(const op::Matmul& op) {
 }
 
 void execute(const op::AddBias& op) {
-  fill(
-      op.out, [&](int64_t, int64_t j) { return load(op.bias, 0, j); }, op.out);
+  fill(op.out, [&](int64_t, int64_t j) { return load(op.bias, 0, j); }, op.out);
 }
 
 void execute(const op::SumColumns& op) {

@@ -55,9 +55,8 @@ namespace {
 template <class Visit>
 void for_each_block(Workers& workers, const Tensor& tensor, const Visit& visit) {
   if (tensor.rows == 1) {
-    workers.for_ranges(tensor.columns, Workers::elements_per_task, [&](Range part) {
-      visit(Range{0, 1}, part);
-    });
+    workers.for_ranges(tensor.columns, Workers::elements_per_task,
+                       [&](Range part) { visit(Range{0, 1}, part); });
   } else {
     workers.for_rows(tensor, [&](Range part) { visit(part, Range{0, tensor.columns}); });
   }
@@ -142,9 +141,8 @@ void execute(Workers& workers, const op::GatherRows& op) {
 }
 
 void execute(Workers& workers, const op::ScatterAddRows& op) {
-  workers.for_ranges(op.in.columns, Workers::columns_per_task, [&](Range columns) {
-    HWY_DYNAMIC_DISPATCH(scatter_add_columns)(op, columns);
-  });
+  workers.for_ranges(op.in.columns, Workers::columns_per_task,
+                     [&](Range columns) { HWY_DYNAMIC_DISPATCH(scatter_add_columns)(op, columns); });
 }
 
 }  // namespace zrun::cpu

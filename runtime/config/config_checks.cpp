@@ -4,8 +4,8 @@
 
 #include "data/chat/templates.h"
 #include "runtime/config/dataset_types.h"
-#include "runtime/config/streaming_keys.h"
 #include "runtime/config/evaluation_keys.h"
+#include "runtime/config/streaming_keys.h"
 
 namespace zrun {
 namespace {

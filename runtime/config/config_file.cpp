@@ -8,8 +8,8 @@
 #include "core/text.h"
 #include "core/text_file.h"
 #include "runtime/config/config_checks.h"
-#include "runtime/config/streaming_keys.h"
 #include "runtime/config/evaluation_keys.h"
+#include "runtime/config/streaming_keys.h"
 #include "runtime/config/yaml_document.h"
 
 namespace zrun {

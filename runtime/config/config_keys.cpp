@@ -13,9 +13,9 @@
 #include "data/chat/templates.h"
 #include "runtime/config/axolotl_keys.h"
 #include "runtime/config/config_checks.h"
-#include "runtime/config/token_keys.h"
 #include "runtime/config/dataset_types.h"
 #include "runtime/config/evaluation_keys.h"
+#include "runtime/config/token_keys.h"
 
 namespace zrun {
 namespace {

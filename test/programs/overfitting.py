@@ -31,7 +31,9 @@ def state_of(folder):
 
 
 def evaluations(folder):
-    return {entry["step"]: entry["eval_loss"] for entry in state_of(folder)["log_history"] if "eval_loss" in entry}
+    return {
+        entry["step"]: entry["eval_loss"] for entry in state_of(folder)["log_history"] if "eval_loss" in entry
+    }
 
 
 def weights_of(folder):

@@ -106,28 +106,27 @@ std::string TrainingLog::trainer_state() const {
   const bool has_best = best.step() > 0;
   // The file is published, so it names the checkpoint without its path.
   const std::string best_name = fmt::format("checkpoint-{}", best.step());
-  Json state = {
-      {"global_step", progress_.step()},
-      {"epoch", plan_.epochs_done(progress_.step())},
-      {"max_steps", plan_.total_steps()},
-      {"num_train_epochs", plan_.epochs_begun_at_end()},
-      {"logging_steps", plan_.logging_interval()},
-      {"eval_steps", plan_.evaluation_interval()},
-      {"save_steps", plan_.save_interval()},
-      {"train_batch_size", plan_.micro_batch_size()},
-      {"total_flos", flops_for_each_parameter_and_token * static_cast<double>(parameters_) *
-                         static_cast<double>(progress_.tokens_total())},
-      {"num_input_tokens_seen", progress_.tokens_total()},
-      {"best_global_step", has_best ? Json(best.step()) : Json()},
-      {"best_metric", has_best ? Json(best.metric()) : Json()},
-      {"best_model_checkpoint", has_best && plan_.saves_checkpoints() ? Json(best_name) : Json()},
-      {"trial_name", nullptr},
-      {"trial_params", nullptr},
-      {"is_hyper_param_search", false},
-      {"is_local_process_zero", true},
-      {"is_world_process_zero", true},
-      {"stateful_callbacks", Json::object()},
-      {"log_history", history_}};
+  Json state = {{"global_step", progress_.step()},
+                {"epoch", plan_.epochs_done(progress_.step())},
+                {"max_steps", plan_.total_steps()},
+                {"num_train_epochs", plan_.epochs_begun_at_end()},
+                {"logging_steps", plan_.logging_interval()},
+                {"eval_steps", plan_.evaluation_interval()},
+                {"save_steps", plan_.save_interval()},
+                {"train_batch_size", plan_.micro_batch_size()},
+                {"total_flos", flops_for_each_parameter_and_token * static_cast<double>(parameters_) *
+                                   static_cast<double>(progress_.tokens_total())},
+                {"num_input_tokens_seen", progress_.tokens_total()},
+                {"best_global_step", has_best ? Json(best.step()) : Json()},
+                {"best_metric", has_best ? Json(best.metric()) : Json()},
+                {"best_model_checkpoint", has_best && plan_.saves_checkpoints() ? Json(best_name) : Json()},
+                {"trial_name", nullptr},
+                {"trial_params", nullptr},
+                {"is_hyper_param_search", false},
+                {"is_local_process_zero", true},
+                {"is_world_process_zero", true},
+                {"stateful_callbacks", Json::object()},
+                {"log_history", history_}};
   if (!tracker_id_.empty()) state[Json::json_pointer(tracker_id_place)] = tracker_id_;
   return state.dump(2) + "\n";
 }

@@ -57,7 +57,9 @@ def test_prompts_are_independent_unless_they_are_a_chat(chat):
 @pytest.mark.parametrize("stdin", [b"hi", b"hi\n", b"\xef\xbb\xbfhi\r\n"])
 def test_standard_input_is_one_prompt(chat, stdin):
     [response] = responses(chat, stdin=stdin)
-    assert chat.decode(response["prompt_token_ids"]) == "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
+    assert (
+        chat.decode(response["prompt_token_ids"]) == "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
+    )
     assert chat.decode(response["token_ids"]) == "hello<|im_end|>"
     assert (response["text"], response["finish_reason"]) == ("hello", "stop")
 
@@ -93,7 +95,10 @@ def test_the_model_cannot_drive_the_terminal(chat):
 
 
 def test_samples_during_training_are_text_that_cannot_drive_the_terminal(chat):
-    evil = {"path": str(write_rows(chat.folder / "evil.jsonl", [{"messages": ROWS[2]}])), "type": "chat_template"}
+    evil = {
+        "path": str(write_rows(chat.folder / "evil.jsonl", [{"messages": ROWS[2]}])),
+        "type": "chat_template",
+    }
     keys = {"generate_samples": True, "generation_do_sample": False, "generation_prompt_ratio": 0.7}
     start = {"base_model": "out", "reinit_weights": False, "output_dir": "more", "max_steps": 1}
     result = chat.launch(test_datasets=json.dumps([evil]), **keys, **start)
@@ -142,7 +147,9 @@ def test_sampling_follows_the_seed_and_not_the_ranks(chat):
 def test_a_prompt_has_the_format_of_the_training_samples(chat, kind, row):
     source = json.dumps([{"path": str(write_rows(chat.folder / f"{kind}.jsonl", [row])), "type": kind}])
     [sample] = chat.samples(datasets=source, sequence_len=256)
-    [response] = responses(chat, f"--datasets={source}", "--sequence_len=256", "--prompt", "hi", "--max-new-tokens=1")
+    [response] = responses(
+        chat, f"--datasets={source}", "--sequence_len=256", "--prompt", "hi", "--max-new-tokens=1"
+    )
     assert response["prompt_token_ids"] == sample["input_ids"][:-2]
 
 

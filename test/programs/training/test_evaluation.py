@@ -54,7 +54,12 @@ def assert_stopped_with_the_best(out, plain):
 )
 def test_early_stopping_saves_the_best_weights(plain, tmp_path, ranks, keys):
     out = plain.job.train(
-        ranks, output_dir=tmp_path, early_stopping_patience=PATIENCE, save_steps=100, save_total_limit=1, **keys
+        ranks,
+        output_dir=tmp_path,
+        early_stopping_patience=PATIENCE,
+        save_steps=100,
+        save_total_limit=1,
+        **keys,
     )
     assert_stopped_with_the_best(out, plain)
     assert checkpoints_in(out) == [plain.best, plain.stop]
@@ -155,7 +160,9 @@ def test_the_keys_that_choose_the_best_model(plain, tmp_path):
     assert state_of(out)["best_metric"] == logged(out, "eval_ppl")[lowest]
     assert (checkpoints_in(out), weights_of(out)) == ([lowest, STEPS], plain.weights(STEPS))
 
-    out = plain.job.train(output_dir=tmp_path / "highest", load_best_model_at_end=True, greater_is_better=True)
+    out = plain.job.train(
+        output_dir=tmp_path / "highest", load_best_model_at_end=True, greater_is_better=True
+    )
     assert (state_of(out)["global_step"], weights_of(out)) == (STEPS, plain.weights(highest))
 
     out = plain.job.train(output_dir=tmp_path / "best", save_strategy="best", save_steps="")
@@ -221,7 +228,9 @@ def test_generated_samples_change_no_bit_and_are_the_same_at_any_number_of_ranks
         result = plain.job.launch(ranks, output_dir=out, zero_stage=stage, eval_steps=10, **keys)
         assert result.returncode == 0, result.stderr
         assert weights_of(out) == plain.weights(STEPS)
-        shown.append(re.findall(r"sample (\d) at step (\d+)\n  prompt: +(.*)\n  generated: (.*)", result.stderr))
+        shown.append(
+            re.findall(r"sample (\d) at step (\d+)\n  prompt: +(.*)\n  generated: (.*)", result.stderr)
+        )
     assert shown[0] == shown[1]
     prompts = [row["input_ids"][: len(row["input_ids"]) // 2] for row in random_rows(4, 12, 12, seed=1)]
     assert [(int(number), int(step), json.loads(prompt)) for number, step, prompt, _ in shown[0]] == [
@@ -238,7 +247,11 @@ def test_evaluate_repeats_the_losses_of_training(plain):
 
     result = measured()
     targets = sum(label >= 0 for row in random_rows(11, 12, 12, seed=1) for label in row["labels"][1:])
-    assert (result["eval_loss"], result["eval_samples"], result["eval_tokens"]) == (plain.losses[STEPS], 11, targets)
+    assert (result["eval_loss"], result["eval_samples"], result["eval_tokens"]) == (
+        plain.losses[STEPS],
+        11,
+        targets,
+    )
     assert measured(ranks=3, zero_stage=3) == result
     assert measured("--base")["eval_loss"] == measured(output_dir="unused")["eval_loss"] == plain.losses[0]
     assert measured("--model", "out/checkpoint-7")["eval_loss"] == plain.losses[7]
@@ -253,7 +266,9 @@ def test_evaluate_repeats_the_losses_of_training(plain):
 
 def test_evaluate_holds_out_the_samples_that_training_did(tmp_path):
     rows = write_rows(tmp_path / "more.jsonl", random_rows(20, 12, 12))
-    job = overfitting_job(tmp_path, datasets=[{"path": rows}], test_datasets=None, val_set_size=0.25, max_steps=2)
+    job = overfitting_job(
+        tmp_path, datasets=[{"path": rows}], test_datasets=None, val_set_size=0.25, max_steps=2
+    )
     loss = evaluations(job.train())[2]
     assert re.fullmatch(f"validation loss {loss:.4f}, .* of 5 samples\n", job.launch(1, "evaluate").stdout)
 

@@ -49,7 +49,9 @@ def load(folder, base):
 
 
 def greedy(model, prompt, count, stops):
-    ids = model.generate(input_ids=torch.tensor([prompt]), do_sample=False, max_new_tokens=count, eos_token_id=stops)
+    ids = model.generate(
+        input_ids=torch.tensor([prompt]), do_sample=False, max_new_tokens=count, eos_token_id=stops
+    )
     return ids[0, len(prompt) :].tolist()
 
 
@@ -60,7 +62,16 @@ def greedy(model, prompt, count, stops):
 def test_a_greedy_chat_has_the_tokens_of_transformers(tmp_path, family, keys, source, ranks):
     job = trained_chat(tmp_path, family, **keys)
     questions = ["3?", "Und was kommt nach der Vier? 四"]
-    words = ["--model", source, "--chat", "--system", "Count.", "--json", "--max-new-tokens=40", "--zero_stage=3"]
+    words = [
+        "--model",
+        source,
+        "--chat",
+        "--system",
+        "Count.",
+        "--json",
+        "--max-new-tokens=40",
+        "--zero_stage=3",
+    ]
     result = job.launch(ranks, "generate", *words, *(f"--prompt={text}" for text in questions))
     assert result.returncode == 0, result.stderr
 
@@ -96,7 +107,9 @@ def test_greedy_samples_and_the_test_loss_are_those_of_transformers(tmp_path):
 
 
 @pytest.mark.parametrize("greater_is_better", [False, True])
-def test_given_the_same_losses_the_trainer_of_transformers_stops_at_the_same_step(tmp_path, greater_is_better):
+def test_given_the_same_losses_the_trainer_of_transformers_stops_at_the_same_step(
+    tmp_path, greater_is_better
+):
     keys = {"eval_steps": 2, "save_steps": 2, "greater_is_better": greater_is_better, "save_total_limit": 3}
     job = overfitting_job(tmp_path, **keys)
     losses = evaluations(job.train(output_dir="whole"))
@@ -119,7 +132,9 @@ def test_given_the_same_losses_the_trainer_of_transformers_stops_at_the_same_ste
     )
     rows = [{"input_ids": [1, 2], "labels": [1, 2]}]
     model = AutoModelForCausalLM.from_pretrained(out)
-    peer = Replay(model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=[EarlyStoppingCallback(3)])
+    peer = Replay(
+        model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=[EarlyStoppingCallback(3)]
+    )
     peer.train()
 
     ours = TrainerState.load_from_json(out / "trainer_state.json")

@@ -43,7 +43,9 @@ def test_any_ids_give_the_text_of_the_library_and_its_settled_start_never_change
         tokenizer.decoder = decoder
     else:
         tokenizer = Tokenizer.from_file(str(download(name, "tokenizer.json") / "tokenizer.json"))
-    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("<think>", "two words", "café", "你们")])
+    tokenizer.add_tokens(
+        [AddedToken(text, normalized=False) for text in ("<think>", "two words", "café", "你们")]
+    )
     size = tokenizer.get_vocab_size()
     lists = [tokenizer.encode(text).ids for text in random_texts(generator, 100)]
     # A model may write any ids: broken characters, special tokens, and the ids of unused embeddings.
