@@ -64,7 +64,7 @@ class Merger {
         request_(request),
         feedback_(feedback),
         adapter_(adapter),
-        weights_(files, request.model, adapter_, request.threads),
+        weights_(files, request.model, adapter_, request.rounding, request.threads),
         small_files_(gather_files_to_copy(files, request.model, adapter.folder, weights_.resizing())),
         target_(files, request.target),
         staging_(target_.staging("0")) {
@@ -124,8 +124,10 @@ class Merger {
     for (const auto& [name, text] : small_files_) {
       facts += fmt::format(" {:?} {}", name, to_hex(sha256(text)));
     }
-    if (const std::optional<Resizing>& resizing = weights_.resizing())
+    if (const std::optional<Resizing>& resizing = weights_.resizing()) {
       facts += resized_base_record("", *resizing);
+    }
+    if (const std::optional<BaseRounding>& rounding = weights_.rounding()) facts += rounding->facts();
     digest.update(bytes_of(facts));
     return fmt::format("1 {}\n", to_hex(digest.finish()));
   }
@@ -254,6 +256,15 @@ void refuse_superseded_adapter(const Path& adapter) {
                                   folder.checkpoint(steps.back()).string()));
 }
 
+std::optional<BaseRounding> rounding_in_training(const Config& config, const AdapterFiles& adapter) {
+  const std::optional<DType> type = config.adapter.quantized_type();
+  // Other trainers round to int8 in another way, and merge into the original weights.
+  if (!type || (type == DType::int8_weights && !read_base_record(local_files(), adapter.folder))) {
+    return std::nullopt;
+  }
+  return BaseRounding{*type, config.model.weight_type(), config.adapter.unquantized_modules};
+}
+
 }  // namespace
 
 void merge_adapter(FileSystem& files, const AdapterFiles& adapter, const MergeRequest& request,
@@ -283,7 +294,8 @@ Path merge(const Config& config, bool adapter_is_named, const Console& console) 
                              config.saving.overwrite_output_dir,
                              config.hardware.threads.value_or(usable_cores()),
                              config.adapter.allow_other_base,
-                             config.data.sequence_len};
+                             config.data.sequence_len,
+                             rounding_in_training(config, adapter)};
   feedback.notify(fmt::format("merging the adapter in {} ({}) into {}", adapter.folder.string(),
                               format_count(std::ssize(adapter.modules), "module"),
                               config.model.base_model.string()));

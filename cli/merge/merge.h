@@ -1,6 +1,7 @@
 #pragma once
 
 #include "checkpoint/adapter_files.h"
+#include "cli/merge/rounded_base.h"
 #include "core/feedback.h"
 #include "runtime/config/config.h"
 
@@ -13,6 +14,7 @@ struct MergeRequest {
   int threads = 1;
   bool allow_other_base = false;
   int64_t sequence_len = 0;  // The length that the adapter was trained with.
+  std::optional<BaseRounding> rounding;  // It does not apply to a model that is stored quantized.
 };
 
 // Writes the model with the adapter merged in. The target cannot be loaded until it is complete. After a

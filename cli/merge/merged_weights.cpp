@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "checkpoint/bitsandbytes.h"
 #include "checkpoint/model_weights.h"
 #include "compute/cpu/cpu_device.h"
 #include "core/text.h"
@@ -33,9 +34,6 @@ bool takes_standard_names(const JsonFields& config, const AdapterFiles& adapter)
 
 WeightFiles open_model_to_merge(FileSystem& files, const Path& folder, const JsonFields& config,
                                 const AdapterFiles& adapter) {
-  if (config.has("quantization_config")) {
-    config.refuse_unsupported("quantization_config", "merge into the model's unquantized weights");
-  }
   // PEFT transposes the update of these models' Conv1D layers, even if fan_in_fan_out is false.
   if (const Json& type = config.optional("model_type"); type == "gpt2" || type == "openai-gpt") {
     config.refuse_unsupported("model_type", "its weights are [inputs, outputs], so merge with PEFT");
@@ -63,13 +61,15 @@ void set_row_norms(std::span<const float> norms, std::span<float> values) {
 }  // namespace
 
 MergedWeights::MergedWeights(FileSystem& files, const Path& model_folder, const AdapterFiles& adapter,
-                             int threads)
+                             const std::optional<BaseRounding>& rounding, int threads)
     : adapter_(adapter),
       config_origin_((model_folder / config_name).string()),
       config_(read_json_object(config_origin_, max_model_config_bytes)),
+      is_stored_quantized_(stored_quantization({config_, config_origin_}).has_value()),
+      rounding_(is_stored_quantized_ ? std::nullopt : rounding),
       stored_(open_model_to_merge(files, model_folder, {config_, config_origin_}, adapter)),
       vocabulary_(files, stored_, {config_, config_origin_}, adapter),
-      model_(vocabulary_.resized(stored_)),
+      model_(vocabulary_.resized(rounding_ ? rounding_->apply(stored_, threads) : stored_)),
       plan_(model_, {config_, config_origin_}, adapter),
       device_(make_cpu_device(threads)),
       stream_(device_->make_stream(StreamRole::compute)) {
@@ -114,6 +114,17 @@ std::optional<std::string> MergedWeights::index_json() const {
   return Json{{"metadata", {{"total_size", bytes}}}, {"weight_map", weight_map}}.dump(2) + "\n";
 }
 
+void MergedWeights::report_base(const Notify& notify) const {
+  if (is_stored_quantized_) {
+    notify(note("base_model is stored in NF4, so the adapter is added to its dequantized weights"));
+  } else if (rounding_) {
+    const bool is_int8 = rounding_->type == DType::int8_weights;
+    notify(note("the adapter is added to base_model's weights rounded to {}, as they were in training; to add "
+                "it to the original weights, pass --load_in_{}bit=false",
+                is_int8 ? "int8" : "NF4", is_int8 ? 8 : 4));
+  }
+}
+
 void MergedWeights::report_resizing(const Notify& notify) const {
   if (!vocabulary_.resizing) return;
   const int64_t rows = vocabulary_.resizing->rows;
@@ -136,6 +147,7 @@ void MergedWeights::report_resizing(const Notify& notify) const {
 }
 
 void MergedWeights::finish_config(std::string& text, int64_t sequence_len, const Notify& notify) const {
+  report_base(notify);
   report_resizing(notify);
   const JsonFields fields(config_, config_origin_);
   Json changes = Json::object();
@@ -148,8 +160,9 @@ void MergedWeights::finish_config(std::string& text, int64_t sequence_len, const
       names && takes_standard_names(fields, adapter_)) {
     changes["architectures"] = *names;
   }
-  if (changes.empty()) return;
+  if (changes.empty() && !is_stored_quantized_) return;
   Json config = parse_json(text, config_origin_);
+  config.erase("quantization_config");
   config.update(changes);
   text = config.dump(2) + "\n";
 }

@@ -2,6 +2,7 @@
 
 #include "cli/merge/merge_plan.h"
 #include "cli/merge/merged_vocabulary.h"
+#include "cli/merge/rounded_base.h"
 #include "compute/device.h"
 
 namespace zrun {
@@ -10,11 +11,13 @@ namespace zrun {
 class MergedWeights {
  public:
   // Throws an InputError if an adapter tensor has no match in the model. `adapter` must outlive this object.
-  MergedWeights(FileSystem& files, const Path& model_folder, const AdapterFiles& adapter, int threads);
+  MergedWeights(FileSystem& files, const Path& model_folder, const AdapterFiles& adapter,
+                const std::optional<BaseRounding>& rounding, int threads);
 
   // The base model as its files have it.
   const WeightFiles& model() const { return stored_; }
   const std::optional<Resizing>& resizing() const { return vocabulary_.resizing; }
+  const std::optional<BaseRounding>& rounding() const { return rounding_; }
   const std::map<std::string, int64_t>& file_sizes() const { return file_sizes_; }
   // The text of the index, for a model that needs one.
   std::optional<std::string> index_json() const;
@@ -28,6 +31,7 @@ class MergedWeights {
   using Sink = std::function<void(std::span<const std::byte>)>;
 
   void lay_out_files();
+  void report_base(const Notify& notify) const;
   void report_resizing(const Notify& notify) const;
   void copy_tensor(const std::string& name, const Sink& sink) const;
   void merge_tensor(const std::string& name, const TensorRecipe& recipe, const Sink& sink) const;
@@ -42,9 +46,11 @@ class MergedWeights {
   const AdapterFiles& adapter_;
   std::string config_origin_;
   Json config_;
+  bool is_stored_quantized_;
+  std::optional<BaseRounding> rounding_;
   WeightFiles stored_;
   MergedVocabulary vocabulary_;
-  WeightFiles model_;  // With the adapter's vocabulary size.
+  WeightFiles model_;  // With the adapter's vocabulary size, and the rounding that it was trained over.
   MergePlan plan_;
   std::map<std::string, std::vector<NamedTensor>> tensors_by_file_;
   std::map<std::string, int64_t> file_sizes_;

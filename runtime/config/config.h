@@ -38,8 +38,7 @@ struct ModelSection {
   bool activation_offloading = false;
   std::vector<std::string> unfrozen_parameters;
   double neftune_noise_alpha = 0;
-  int64_t neftune_length =
-      0;  // The length that axolotl would pad a sequence to, or 0 for the longest sample's.
+  int64_t neftune_length = 0;  // The length that axolotl would pad to, or 0 for the longest sample's.
   bool layer_offloading = false;
 
   DType weight_type() const { return bf16 ? DType::bf16 : DType::f32; }

@@ -61,7 +61,8 @@ YAML::Node parse_override(const Override& flag, const std::string& origin) {
 // train.
 bool affects_merge(std::string_view key) {
   return is_among(key, {"base_model", "revision_of_model", "lora_model_dir", "output_dir",
-                        "overwrite_output_dir", "threads", "allow_other_base", "sequence_len"});
+                        "overwrite_output_dir", "threads", "allow_other_base", "sequence_len", "adapter",
+                        "load_in_4bit", "load_in_8bit", "bnb_config_kwargs", "bf16", "fp16"});
 }
 
 // An anchor must not hide a misspelled key, or settings that the user expects to apply. So the key must

@@ -28,7 +28,7 @@ std::vector<std::string> checked_tokens(const ConfigValue& value) {
 
 // There may be thousands of tokens, so a checkpoint holds only a digest.
 std::string digest_unless_empty(const Json& tokens) {
-  return tokens.empty() ? "none" : to_hex(sha256(tokens.dump()));
+  return tokens.empty() ? "" : to_hex(sha256(tokens.dump()));
 }
 
 }  // namespace

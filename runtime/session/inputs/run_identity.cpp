@@ -41,13 +41,13 @@ std::vector<std::string> changed_names(const Settings& now, const proto::RunFact
 std::string describe_changes(const std::vector<std::string>& names, const Settings& now,
                              const proto::Manifest& saved) {
   constexpr size_t longest_value = 32;
+  const auto shown = [](std::string_view value) { return value.empty() ? "none" : printable_line(value); };
   std::vector<std::string> changes;
   for (const std::string& name : names) {
     const std::string_view then = setting_of(saved, name);
     const bool is_digest = std::max(then.size(), now.at(name).size()) > longest_value;
     std::string change = name.starts_with("base_model") ? "base_model's weights" : printable_line(name);
-    if (!is_digest)
-      change += fmt::format(" ({} then, {} now)", printable_line(then), printable_line(now.at(name)));
+    if (!is_digest) change += fmt::format(" ({} then, {} now)", shown(then), shown(now.at(name)));
     if (std::ranges::count(changes, change) == 0) changes.push_back(std::move(change));
   }
   constexpr size_t most_named = 8;

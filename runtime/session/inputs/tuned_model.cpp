@@ -21,8 +21,8 @@ struct ChosenAdapter {
 
 [[noreturn]] void refuse_contradiction(const Path& folder, const std::string& difference) {
   throw InputError(
-      "the adapter in lora_model_dir {} has {}; remove that key to train it further, or lora_model_dir for a "
-      "new adapter",
+      "the adapter in lora_model_dir {} has {}; to train it further, give that key the adapter's value, or "
+      "for a new adapter leave out lora_model_dir",
       folder.string(), difference);
 }
 
@@ -125,6 +125,7 @@ TunedModel describe_tuned_model(const Config& config, const Path& folder, const 
                         notify);
   require_adapters_vocabulary(model);
   choose_what_is_trained(config, model, notify);
+  require_new_tokens_to_train(model, notify);
   if (config.adapter.enabled) leave_to_base_model(base_stops, model, notify);
   return model;
 }

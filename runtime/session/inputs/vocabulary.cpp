@@ -1,5 +1,7 @@
 #include "runtime/session/inputs/vocabulary.h"
 
+#include <fmt/ranges.h>
+
 #include <charconv>
 #include <set>
 
@@ -173,6 +175,30 @@ void require_adapters_vocabulary(const TunedModel& model) {
       "resize_token_embeddings_to_32x, shrink_embeddings and mean_resizing_embeddings as they were for it",
       adapter.folder.string(), format_count(trained ? trained->rows : model.stored_vocabulary),
       trained && trained->deviation ? ", of which the new ones were random" : "");
+}
+
+void require_new_tokens_to_train(const TunedModel& model, const Notify& notify) {
+  const DecoderParameters& parameters = model.parameters;
+  const auto leaves_untrained = [&](const auto& module) {
+    if (module.adapter || !module.weight.frozen) return false;
+    return std::ranges::any_of(model.added_token_ids, [&](int32_t id) {
+      return !module.trained_rows || !module.trained_rows->index_of_row.contains(id);
+    });
+  };
+  const bool leaves_embedding = leaves_untrained(parameters.embedding);
+  if (leaves_embedding && model.spec.lora) {
+    throw InputError(
+        "this config adds tokens, but the adapter would not train their embeddings; set lora_modules_to_save: "
+        "[embed_tokens, lm_head], or for less memory peft_trainable_token_indices: {}",
+        parameters.is_tied() ? fmt::format("{}", model.added_token_ids)
+                             : fmt::format("{{embed_tokens: {0}, lm_head: {0}}}", model.added_token_ids));
+  }
+  if (leaves_embedding || leaves_untrained(parameters.head)) {
+    notify(warning("this config adds tokens, but does not train their rows of {}, so the model cannot learn "
+                   "to {} them",
+                   leaves_embedding ? parameters.embedding.name : parameters.head.name,
+                   leaves_embedding ? "read" : "write"));
+  }
 }
 
 bool tokenizes_text(const Config& config) {

@@ -20,6 +20,10 @@ std::optional<RunTokenizer> settle_vocabulary(const Config& config, TunedModel& 
 // or other new rows than it had. The model's companion_files must already hold the run's tokenizer.
 void require_adapters_vocabulary(const TunedModel& model);
 
+// Throws an InputError if the config adds tokens whose embedding an adapter would leave untrained. The model's
+// parameters must be final.
+void require_new_tokens_to_train(const TunedModel& model, const Notify& notify);
+
 bool tokenizes_text(const Config& config);
 
 // Pre-tokenized data needs no tokenizer. Other data reports the error when it is read.

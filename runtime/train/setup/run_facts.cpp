@@ -37,6 +37,19 @@ Settings key_settings(const Config& config, bool compared_on_resume) {
   return settings;
 }
 
+// A key that records nothing while it is off was also off in a checkpoint from before zrun had that key.
+std::vector<std::string> changed_since(const Settings& now, const proto::Manifest& saved) {
+  proto::RunFacts then = saved.run();
+  if (!setting_of(saved, "datasets").empty()) {
+    for (const auto& [name, by_default] : key_settings(Config{}, true)) {
+      if (by_default.empty() && std::ranges::count(then.settings(), name, &proto::Setting::name) == 0) {
+        record_settings({{name, ""}}, then);
+      }
+    }
+  }
+  return changed_names(now, then);
+}
+
 Settings deepspeed_schedule_settings(const Schedule& schedule) {
   if (!schedule.deepspeed) return {};
   const DeepSpeedSchedule& own = *schedule.deepspeed;
@@ -198,7 +211,7 @@ void require_same_run(const RunSetup& setup, const SavedState& checkpoint) {
 std::string differences_from_run(const RunSetup& setup, const proto::Manifest& saved) {
   Settings now = training_settings(setup);
   now.merge(model_settings(setup.model.spec));
-  std::vector<std::string> changed = changed_names(now, saved.run());
+  std::vector<std::string> changed = changed_since(now, saved);
   accept_new_masks(changed, setup, saved);
   std::vector<std::string> refused;
   for (const std::string& name : changed) {
@@ -222,7 +235,7 @@ proto::RunFacts describe_run(const RunSetup& setup) {
 bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint, Feedback& feedback) {
   const proto::Manifest& saved = checkpoint.manifest();
   const Settings now = training_settings(setup);
-  std::vector<std::string> changed = changed_names(now, saved.run());
+  std::vector<std::string> changed = changed_since(now, saved);
   const bool has_new_masks = accept_new_masks(changed, setup, saved);
   require_same_meaning({model_settings(setup.model.spec), adapter_settings(setup.model.spec, setup.source)},
                        checkpoint);

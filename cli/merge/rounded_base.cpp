@@ -1,0 +1,33 @@
+#include "cli/merge/rounded_base.h"
+
+#include <fmt/ranges.h>
+
+#include "checkpoint/bitsandbytes.h"
+#include "checkpoint/resizing.h"
+
+namespace zrun {
+
+WeightFiles BaseRounding::apply(const WeightFiles& model, int threads) const {
+  constexpr std::string_view suffix = ".weight";
+  const auto unrounded = std::make_shared<const WeightFiles>(model);
+  WeightFiles rounded = model;
+  for (const auto& [name, shape] : model.shapes()) {
+    const bool is_in_layer = name.starts_with("layers.") || name.find(".layers.") != std::string::npos;
+    if (shape.size() != 2 || !is_in_layer || !name.ends_with(suffix) || has_token_rows(name) ||
+        skips_quantization(name.substr(0, name.size() - suffix.size()), skip_patterns)) {
+      continue;
+    }
+    const TensorInfo tensor{name, shape};
+    model.require(std::array{tensor});
+    rounded.present_quantized(name, *model.find(name),
+                              QuantizedTensor::of(std::bind_front(&WeightFiles::read, unrounded, name),
+                                                  tensor.elements(), type, loaded_type, threads));
+  }
+  return rounded;
+}
+
+std::string BaseRounding::facts() const {
+  return fmt::format(" {} {} {}", type_name(type), type_name(loaded_type), skip_patterns);
+}
+
+}  // namespace zrun
