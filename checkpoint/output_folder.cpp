@@ -1,6 +1,5 @@
 #include "checkpoint/output_folder.h"
 
-#include <charconv>
 #include <random>
 
 #include "checkpoint/listed_file.h"
@@ -50,10 +49,8 @@ void remove_own_files(FileSystem& files, const Path& checkpoint) {
 
 std::optional<int64_t> step_in_name(std::string_view folder) {
   if (!folder.starts_with(checkpoint_prefix)) return std::nullopt;
-  folder.remove_prefix(checkpoint_prefix.size());
-  int64_t step = 0;
-  const auto [end, error] = std::from_chars(folder.begin(), folder.end(), step);
-  return error == std::errc() && end == folder.end() && step >= 0 ? std::optional(step) : std::nullopt;
+  const std::optional<int64_t> step = parse_number<int64_t>(folder.substr(checkpoint_prefix.size()));
+  return step >= 0 ? step : std::nullopt;
 }
 
 bool OutputFolder::try_to_claim(const Notify& notify) {

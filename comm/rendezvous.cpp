@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <charconv>
 #include <climits>
 #include <cstring>
 #include <fstream>
@@ -46,17 +45,11 @@ constexpr Launcher srun{"srun",
                         "SLURM_STEP_TASKS_PER_NODE",
                         {"SLURM_JOB_ID", "SLURM_STEP_ID"}};
 
-std::optional<int> as_number(const std::string& text) {
-  int number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc{} || end != text.data() + text.size()) return std::nullopt;
-  return number;
-}
-
 // Finds the innermost launcher: mpirun or torchrun may run inside a Slurm step, and torchrun under mpirun.
 const Launcher* find_launcher(const Environment& environment) {
   const auto has_started = [&](const Launcher& launcher) {
-    return as_number(environment(launcher.rank_variable)) && as_number(environment(launcher.size_variable));
+    return parse_number<int>(environment(launcher.rank_variable)) &&
+           parse_number<int>(environment(launcher.size_variable));
   };
   if (has_started(torchrun) && !environment("TORCHELASTIC_RUN_ID").empty()) return &torchrun;
   // srun --mpi=pmi2 sets mpiexec's variables too.
@@ -72,7 +65,7 @@ const Launcher* find_launcher(const Environment& environment) {
 std::optional<int> read_setting(const Environment& environment, const char* variable, int largest) {
   const std::string text = environment(variable);
   if (text.empty()) return std::nullopt;
-  const int number = as_number(text).value_or(0);
+  const int number = parse_number<int>(text).value_or(0);
   if (number < 1 || number > largest) {
     throw InputError("{} must be a whole number from 1 to {}, not {}", variable, largest, in_quotes(text));
   }
@@ -128,7 +121,7 @@ Placement find_placement(const Environment& environment) {
   // same.
   if (launcher == nullptr || (launcher == &srun && has("PRTE_LAUNCHED"))) {
     for (const char* variable : {"PMIX_RANK", "PMI_RANK", "PMI_ID", "MV2_COMM_WORLD_RANK"}) {
-      if (const std::optional<int> rank = as_number(environment(variable))) {
+      if (const std::optional<int> rank = parse_number<int>(environment(variable))) {
         return {fmt::format("the launcher that set {}", variable), *rank, *rank + 1, true, false};
       }
     }
@@ -136,8 +129,8 @@ Placement find_placement(const Environment& environment) {
   if (launcher == nullptr) return {};
   // Any MPI variables that torchrun's children inherit describe torchrun, not them.
   return {.launcher = launcher->name,
-          .rank = as_number(environment(launcher->rank_variable)).value_or(0),
-          .ranks = as_number(environment(launcher->size_variable)).value_or(1),
+          .rank = parse_number<int>(environment(launcher->rank_variable)).value_or(0),
+          .ranks = parse_number<int>(environment(launcher->size_variable)).value_or(1),
           .offers_mpi = !has("TORCHELASTIC_RUN_ID") &&
                         (has(mpirun.rank_variable) || has(mpiexec.rank_variable) || has("PMIX_RANK"))};
 }
@@ -145,7 +138,9 @@ Placement find_placement(const Environment& environment) {
 std::optional<std::string> describe_idle_allocation(const Environment& environment, int ranks) {
   const Launcher* launcher = find_launcher(environment);
   if (launcher == &srun) return std::nullopt;  // Slurm has been asked for a step of this size.
-  const auto count = [&](const char* variable) { return as_number(environment(variable)).value_or(0); };
+  const auto count = [&](const char* variable) {
+    return parse_number<int>(environment(variable)).value_or(0);
+  };
   const int tasks = count("SLURM_NTASKS");
   const int nodes = count("SLURM_JOB_NUM_NODES");
   const bool on_one_node =
@@ -195,7 +190,7 @@ Rendezvous plan_rendezvous(const Environment& environment) {
     // In a job of several hosts, the first host may still call itself localhost.
     rendezvous.loopback_only = local_size.empty() && is_loopback(rendezvous.addresses.front());
   }
-  rendezvous.loopback_only = rendezvous.loopback_only || as_number(local_size) == placement.ranks;
+  rendezvous.loopback_only = rendezvous.loopback_only || parse_number<int>(local_size) == placement.ranks;
   if (rendezvous.loopback_only) rendezvous.addresses = {"127.0.0.1"};
   if (rendezvous.addresses.front().empty()) {
     throw refuse(

@@ -1,16 +1,14 @@
 #pragma once
 
-#include <functional>
+#include <algorithm>
+#include <charconv>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
-#include "core/numbers.h"
-
-#include <algorithm>
-
 #include "core/message.h"
+#include "core/numbers.h"
 
 namespace zrun {
 
@@ -51,6 +49,14 @@ bool is_among(std::string_view name, std::initializer_list<std::string_view> nam
 
 std::string_view trim(std::string_view text);
 std::string to_lower_ascii(std::string_view text);
+
+// Returns nullopt unless all of `text` is a number that the type can hold.
+template <class Number>
+std::optional<Number> parse_number(std::string_view text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc{} && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
+}
 
 // 80GiB, 1.5 TB, 512M (binary, as for Docker and Slurm), or a number of bytes.
 std::optional<int64_t> parse_bytes(std::string_view text);

@@ -1,6 +1,5 @@
 #include "checkpoint/torch/pickle_reader.h"
 
-#include <charconv>
 #include <cstring>
 
 #include "checkpoint/torch/damage.h"
@@ -15,13 +14,6 @@ using Items = std::vector<const PickleValue*>;
 constexpr uint64_t newest_protocol = 5;
 
 const PickleValue nothing;
-
-template <class Number>
-std::optional<Number> parse(std::string_view text) {
-  Number number{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc{} && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
-}
 
 // Pickle's stack machine, with every operation that would run code replaced by a note of it.
 class Machine {
@@ -63,14 +55,14 @@ class Machine {
       case Opcode::none: return push({});
       case Opcode::new_true: return push_integer(1);
       case Opcode::new_false: return push_integer(0);
-      case Opcode::int_line: return push_integer(parse<int64_t>(line()));
+      case Opcode::int_line: return push_integer(parse_number<int64_t>(line()));
       case Opcode::long_line: return push_decimal_long(line());
       case Opcode::uint1: return push_integer(number(1));
       case Opcode::uint2: return push_integer(number(2));
       case Opcode::int4: return push_signed(take(4));
       case Opcode::long1: return push_signed(take(number(1)));
       case Opcode::long4: return push_signed(take(number(4)));
-      case Opcode::float_line: return push_real(parse<double>(line()));
+      case Opcode::float_line: return push_real(parse_number<double>(line()));
       case Opcode::float8: return push_real(std::bit_cast<double>(__builtin_bswap64(number(8))));
 
       case Opcode::text_line: return push_unless_escaped(line());
@@ -157,7 +149,7 @@ class Machine {
     return text;
   }
 
-  uint64_t index_line() { return parse<uint64_t>(line()).value_or(UINT64_MAX); }
+  uint64_t index_line() { return parse_number<uint64_t>(line()).value_or(UINT64_MAX); }
 
   size_t above_mark() const { return stack_.size() - (marks_.empty() ? 0 : marks_.back()); }
 
@@ -241,7 +233,7 @@ class Machine {
 
   void push_decimal_long(std::string_view digits) {
     if (digits.ends_with('L')) digits.remove_suffix(1);
-    push_integer(parse<int64_t>(digits));
+    push_integer(parse_number<int64_t>(digits));
   }
 
   void push_signed(std::string_view bytes) {

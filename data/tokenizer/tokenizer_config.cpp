@@ -1,7 +1,6 @@
 #include "data/tokenizer/tokenizer_config.h"
 
 #include <algorithm>
-#include <charconv>
 #include <set>
 
 #include "core/text.h"
@@ -89,12 +88,9 @@ void read_decoder(const JsonFields& fields, TokenizerConfig& config) {
   if (!fields.has("added_tokens_decoder")) return;
   const JsonFields decoder = fields.object("added_tokens_decoder");
   for (const auto& [key, token] : fields.required("added_tokens_decoder").items()) {
-    int64_t id = 0;
-    const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), id);
-    if (error != std::errc() || end != key.data() + key.size()) {
-      throw InputError("{}: the key {} must be a token id", decoder.origin(), in_quotes(key));
-    }
-    config.numbered_tokens[id] = DeclaredToken::parse(token, false, decoder.object(key).origin());
+    const std::optional<int64_t> id = parse_number<int64_t>(key);
+    if (!id) throw InputError("{}: the key {} must be a token id", decoder.origin(), in_quotes(key));
+    config.numbered_tokens[*id] = DeclaredToken::parse(token, false, decoder.object(key).origin());
   }
 }
 

@@ -2,7 +2,6 @@
 
 #include <curl/curl.h>
 
-#include <charconv>
 #include <ctime>
 #include <sstream>
 
@@ -103,9 +102,8 @@ bool is_transient(const HttpResponse& response) {
 }
 
 std::optional<int64_t> parse_count(std::string_view text) {
-  int64_t count = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), count);
-  return error == std::errc() && end == text.end() && count >= 0 ? std::optional(count) : std::nullopt;
+  const std::optional<int64_t> count = parse_number<int64_t>(text);
+  return count >= 0 ? count : std::nullopt;
 }
 
 std::optional<double> requested_wait_s(const HttpResponse& response) {
