@@ -31,9 +31,7 @@ std::vector<std::string> files_under(const Path& folder) {
 }
 
 std::string read_head(const File& file, int64_t bytes) {
-  std::string head(std::min(file.size(), bytes), '\0');
-  file.read_at(0, std::as_writable_bytes(std::span(head)));
-  return head;
+  return file.read_string(0, std::min(file.size(), bytes));
 }
 
 void refuse_lfs_pointer(std::string_view head, const Path& path) {

@@ -220,9 +220,7 @@ std::string read_file(FileSystem& files, const Path& path, int64_t limit_bytes) 
   const auto file = files.open(path, OpenMode::read);
   const int64_t size = file->size();
   require_size_within(path, size, limit_bytes);
-  std::string contents(size, '\0');
-  file->read_at(0, std::as_writable_bytes(std::span(contents)));
-  return contents;
+  return file->read_string(0, size);
 }
 
 void write_file(FileSystem& files, const Path& path, std::string_view contents) {

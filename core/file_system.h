@@ -24,6 +24,12 @@ class File {
   virtual void sync() = 0;
   // A hint to start flushing these bytes now, which makes sync() faster.
   virtual void begin_sync(Range /*bytes*/) {}
+
+  std::string read_string(int64_t offset, int64_t count) const {
+    std::string bytes(count, '\0');
+    read_at(offset, std::as_writable_bytes(std::span(bytes)));
+    return bytes;
+  }
 };
 
 enum class OpenMode {

@@ -63,9 +63,7 @@ std::string read_header_text(const File& file, const Path& path) {
     throw InputError("{} is not a safetensors file; copy or download it again", path.string());
   }
   require_bytes(file, path, length_bytes + static_cast<int64_t>(length));
-  std::string text(length, '\0');
-  file.read_at(length_bytes, std::as_writable_bytes(std::span(text)));
-  return text;
+  return file.read_string(length_bytes, static_cast<int64_t>(length));
 }
 
 // With overlapping tensors, one would silently get another's values.

@@ -17,8 +17,7 @@ class StoredBytes final : public ByteStream {
   int64_t bytes_read() const override { return offset_; }
 
   std::string read(int64_t bytes) override {
-    std::string block(std::min(bytes, size_ - offset_), '\0');
-    file_->read_at(offset_, std::as_writable_bytes(std::span(block)));
+    std::string block = file_->read_string(offset_, std::min(bytes, size_ - offset_));
     offset_ += std::ssize(block);
     return block;
   }

@@ -10,9 +10,7 @@ namespace {
 
 // Only parsing a pickle shows where it ends, so this reads as much as one may take.
 std::string read_up_to(const File& file, int64_t offset, int64_t limit_bytes) {
-  std::string bytes(std::clamp<int64_t>(file.size() - offset, 0, limit_bytes), '\0');
-  file.read_at(offset, std::as_writable_bytes(std::span(bytes)));
-  return bytes;
+  return file.read_string(offset, std::clamp<int64_t>(file.size() - offset, 0, limit_bytes));
 }
 
 int64_t object_offset(const File& file, const Path& path) {

@@ -110,9 +110,7 @@ class DirectoryReader {
 
   std::string load(uint64_t offset, uint64_t count) const {
     require_inside(offset, count);
-    std::string bytes(count, '\0');
-    file_.read_at(static_cast<int64_t>(offset), std::as_writable_bytes(std::span(bytes)));
-    return bytes;
+    return file_.read_string(static_cast<int64_t>(offset), static_cast<int64_t>(count));
   }
 
   uint64_t find_end_record() const {
@@ -265,8 +263,7 @@ std::string read_zip_entry(const File& file, const Path& path, const ZipEntry& e
                      printable_line(path.string()), format_bytes(entry.bytes.size()), in_quotes(entry.name),
                      format_bytes(limit_bytes));
   }
-  std::string bytes(entry.bytes.size(), '\0');
-  file.read_at(entry.bytes.begin, std::as_writable_bytes(std::span(bytes)));
+  std::string bytes = file.read_string(entry.bytes.begin, entry.bytes.size());
   if (checks_crc) {
     require_crc(path, entry, crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
   }

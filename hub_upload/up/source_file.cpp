@@ -161,9 +161,8 @@ std::unique_ptr<File> SourceFile::open(const Stop& stop) const {
 }
 
 std::string SourceFile::read_start(int64_t max_bytes, const Stop& stop) const {
-  std::string bytes(std::min(stamp.size, max_bytes), '\0');
-  const std::unique_ptr<File> file = open(stop);
-  CheckedReader(*this, *file, {0, std::ssize(bytes)}).read_at(0, std::as_writable_bytes(std::span(bytes)));
+  const int64_t count = std::min(stamp.size, max_bytes);
+  std::string bytes = CheckedReader(*this, *open(stop), {0, count}).read_string(0, count);
   require_unchanged();
   return bytes;
 }
