@@ -3,6 +3,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/file_names.h"
 #include "core/file_system.h"
 #include "core/tensor.h"
 #include "proto/checkpoint.pb.h"
@@ -11,7 +12,6 @@ namespace zrun {
 
 using StateField = proto::TensorPart::Field;
 
-constexpr std::string_view manifest_name = "manifest.pb";
 // Every checkpoint is written in this version. Each earlier one is a subset of it, so one reader reads all.
 constexpr uint32_t checkpoint_format_version = 4;
 

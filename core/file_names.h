@@ -5,6 +5,7 @@
 // Names of files that several parts of zrun must agree on.
 namespace zrun {
 
+constexpr std::string_view manifest_name = "manifest.pb";
 constexpr std::string_view chat_template_name = "chat_template.jinja";
 // transformers prefers these three to the tokenizer files that zrun saves, so none may stay beside those.
 constexpr std::string_view named_templates_folder_name = "additional_chat_templates";

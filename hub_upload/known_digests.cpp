@@ -39,7 +39,7 @@ std::string KnownDigests::fingerprint() const {
 
 // Every checkpoint version lists its files in the same way, so the version is not checked.
 std::map<std::string, KnownDigests> read_checkpoint_digests(const Path& checkpoint) {
-  const Path path = checkpoint / checkpoint_manifest_name;
+  const Path path = checkpoint / manifest_name;
   if (!local_files().exists(path)) throw DamagedFile(path, "is missing");
   const std::string bytes = read_file(local_files(), path, gibi);
   proto::ManifestEnvelope envelope;
@@ -50,7 +50,7 @@ std::map<std::string, KnownDigests> read_checkpoint_digests(const Path& checkpoi
     throw DamagedFile(path, "is damaged");
   }
   std::map<std::string, KnownDigests> digests;
-  digests[std::string(checkpoint_manifest_name)] = KnownDigests::of(bytes);
+  digests[std::string(manifest_name)] = KnownDigests::of(bytes);
   for (const proto::FileRecord& file : manifest.files()) digests[file.name()] = digests_of(file, path);
   return digests;
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/file_names.h"
 #include "core/file_system.h"
 
 namespace zrun::hub {
@@ -34,8 +35,6 @@ class DamagedFile : public SystemError {
  public:
   DamagedFile(const Path& path, std::string_view problem) : SystemError("{} {}", path.string(), problem) {}
 };
-
-constexpr std::string_view checkpoint_manifest_name = "manifest.pb";
 
 // Returns the digests of the manifest in `checkpoint` and of each file that it lists, by file name. Throws
 // DamagedFile if the manifest is missing or damaged.

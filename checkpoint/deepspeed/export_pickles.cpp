@@ -3,7 +3,7 @@
 #include <charconv>
 
 #include "checkpoint/deepspeed/partition.h"
-#include "core/json.h"
+#include "checkpoint/model_weights.h"
 #include "core/text.h"
 
 namespace zrun::deepspeed {
@@ -12,8 +12,6 @@ namespace {
 using namespace pickled;
 
 constexpr std::string_view imitated_version = "0.19.6";
-constexpr const char* embedding_name = "model.embed_tokens.weight";
-constexpr const char* head_name = "lm_head.weight";
 
 double number_setting(const proto::Manifest& manifest, std::string_view name) {
   const std::string_view value = setting_of(manifest, name);
@@ -30,15 +28,15 @@ bool has_tied_head(SavedState& state, const ExportLayout& layout) {
   const auto has = [&](std::string_view name) {
     return std::ranges::find(layout.tensors, name, &TensorInfo::name) != layout.tensors.end();
   };
-  if (!has(embedding_name) || has(head_name)) return false;
+  if (!has(embedding_weight) || has(head_weight)) return false;
   if (state.manifest().run().deepspeed_version().empty()) return true;
   std::string contents;
   try {
-    contents = state.read_whole_file("config.json");
+    contents = state.read_whole_file(config_name);
   } catch (const InputError&) {
     return true;  // A language model is far likelier than one without a head.
   }
-  const std::string origin = printable_line((state.folder() / "config.json").string());
+  const std::string origin = printable_line((state.folder() / config_name).string());
   const Json config = parse_json(contents, origin);
   return JsonFields(config, origin).flag_or("tie_word_embeddings", true);
 }
@@ -99,9 +97,10 @@ Pickled ExportPickles::scheduler() const {
 Pickled ExportPickles::model_file(Members module, const Members& frozen_pieces) const {
   Members aliases;
   if (tied_) {
-    const Pickled embedding = std::ranges::find(module, embedding_name, &Members::value_type::first)->second;
-    module.emplace_back(head_name, embedding);
-    aliases.emplace_back(head_name, text(embedding_name));
+    const Pickled embedding =
+        std::ranges::find(module, embedding_weight, &Members::value_type::first)->second;
+    module.emplace_back(head_weight, embedding);
+    aliases.emplace_back(head_weight, text(embedding_weight));
   }
   Items shapes;
   for (const FlatGroup& group : layout_.flat_groups) shapes.push_back(shapes_of(group.tensors));

@@ -7,10 +7,6 @@
 namespace zrun::jinja {
 namespace {
 
-using Names = std::initializer_list<std::string_view>;
-
-bool is_among(std::string_view name, Names names) { return std::ranges::find(names, name) != names.end(); }
-
 template <Ends Side>
 Value method_strip(const Call& call) {
   return text_value(strip_text(call.work, call.subject.text(), call.get(0), Side));

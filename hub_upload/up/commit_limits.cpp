@@ -48,7 +48,7 @@ class CheckpointFolders {
   }
 
   void note(std::string_view path) {
-    if (path.substr(folder_of(path).size()) == checkpoint_manifest_name) folders_.insert(folder_of(path));
+    if (path.substr(folder_of(path).size()) == manifest_name) folders_.insert(folder_of(path));
   }
 
   std::optional<std::string_view> around(std::string_view path) const {

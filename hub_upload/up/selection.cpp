@@ -31,7 +31,7 @@ std::string as_prefix(const std::string& path_in_repo) {
 
 // Other programs have files named manifest.pb too.
 bool is_checkpoint(const std::vector<std::string>& names) {
-  return std::ranges::count(names, checkpoint_manifest_name) > 0 &&
+  return std::ranges::count(names, manifest_name) > 0 &&
          std::ranges::any_of(names, [](const std::string& name) { return name.ends_with(".safetensors"); });
 }
 
@@ -125,7 +125,7 @@ void Selection::attach_given_digests() {
 
 // Without its manifest, a checkpoint is uploaded as a plain model, whose small files people may edit.
 void Selection::attach_checkpoint_digests(const std::string& relative_prefix) {
-  const bool has_manifest = find(relative_prefix + std::string(checkpoint_manifest_name)) != nullptr;
+  const bool has_manifest = find(relative_prefix + std::string(manifest_name)) != nullptr;
   std::map<std::string, KnownDigests> listed;
   try {
     listed = read_checkpoint_digests(options_.source / relative_prefix);

@@ -4,8 +4,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <csignal>
-
 #include "hub_upload/transfer_display.h"
 
 namespace zrun {
@@ -27,15 +25,6 @@ void lower_thread_priority() {
   ::syscall(SYS_ioprio_set, this_thread, 0, last_of_best_effort);
 }
 
-// A closed connection or a journal's size limit must be an error of the upload, and not the end of the run.
-void block_write_signals() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGPIPE);
-  sigaddset(&signals, SIGXFSZ);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-}
-
 bool is_same_path(const Path& a, const Path& b) {
   return (a / "").lexically_normal() == (b / "").lexically_normal();
 }
@@ -45,7 +34,7 @@ bool is_same_path(const Path& a, const Path& b) {
 UploadQueue::UploadQueue(Priority priority)
     : thread_([this, priority](const hub::Stop& stop) {
         if (priority == Priority::low) lower_thread_priority();
-        block_write_signals();
+        hub::block_write_signals();
         work(stop);
       }) {}
 
