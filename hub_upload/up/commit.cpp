@@ -36,8 +36,7 @@ std::vector<FileOutcome> outcomes(std::span<const Item> items, const Listing& be
   return files;
 }
 
-}  // namespace
-
+// Whether the repository's .gitattributes is `local` and the lines that the Hub adds for large files.
 bool holds_attributes(const Repo& repo, const std::string& commit, const SourceFile& local,
                       const Stop& stop) {
   const std::string ours = local.read_start(local.stamp.size, stop);
@@ -47,6 +46,8 @@ bool holds_attributes(const Repo& repo, const std::string& commit, const SourceF
   return std::ranges::all_of(lines,
                              [](auto line) { return is_added_by_hub(trim({line.begin(), line.end()})); });
 }
+
+}  // namespace
 
 Listing Committer::list_relevant_files(const std::string& commit, const Stop& stop) const {
   return selection_.may_delete() ? repo_.list(commit, stop)

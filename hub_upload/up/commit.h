@@ -53,9 +53,6 @@ class Committer {
   bool may_have_committed_ = false;
 };
 
-// Whether the repository's .gitattributes is `local` and the lines that the Hub adds for large files.
-bool holds_attributes(const Repo& repo, const std::string& commit, const SourceFile& local, const Stop& stop);
-
 // Returns what an upload would change in `commit`, or in a new repository. It reads a file only if the remote
 // file has the same size.
 std::vector<FileOutcome> preview_changes(const Destination& destination,
