@@ -1,6 +1,5 @@
 #include "checkpoint/staged_folder.h"
 
-#include <algorithm>
 #include <map>
 
 #include "checkpoint/model_files.h"

@@ -4,7 +4,6 @@
 
 #include <future>
 #include <sstream>
-#include <thread>
 
 #include "comm/control_plane.h"
 #include "comm/mpi_communicator.h"

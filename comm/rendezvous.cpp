@@ -10,7 +10,6 @@
 #include <climits>
 #include <cstring>
 #include <fstream>
-#include <optional>
 
 #include "core/error.h"
 #include "core/hash.h"

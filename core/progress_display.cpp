@@ -4,8 +4,6 @@
 
 #include <utility>
 
-#include "core/text.h"
-
 namespace zrun {
 namespace {
 

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <utf8proc.h>
 
-#include <cmath>
 #include <numeric>
 #include <vector>
 

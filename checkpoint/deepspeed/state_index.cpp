@@ -1,7 +1,6 @@
 #include "checkpoint/deepspeed/state_index.h"
 
 #include "checkpoint/deepspeed/partition.h"
-#include "checkpoint/deepspeed/step_folder.h"
 
 namespace zrun::deepspeed {
 namespace {

@@ -1,6 +1,5 @@
 #include "data/chat/chat_template.h"
 
-#include "core/text.h"
 #include "data/columns.h"
 
 namespace zrun {

@@ -6,7 +6,6 @@
 #include <set>
 
 #include "core/error.h"
-#include "core/text.h"
 #include "data/files/file_name.h"
 
 namespace zrun {

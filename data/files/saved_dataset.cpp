@@ -5,7 +5,6 @@
 #include <set>
 
 #include "core/json.h"
-#include "core/text.h"
 #include "data/files/folder.h"
 
 namespace zrun {

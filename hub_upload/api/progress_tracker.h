@@ -2,7 +2,6 @@
 
 #include <zrun/upload.h>
 
-#include <atomic>
 #include <list>
 #include <mutex>
 #include <string>

@@ -1,7 +1,5 @@
 #include "hub_upload/filters/credentials.h"
 
-#include <array>
-
 #include "core/text.h"
 #include "hub_upload/api/patterns.h"
 

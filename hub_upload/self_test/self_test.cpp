@@ -6,7 +6,6 @@
 
 #include "core/hash.h"
 #include "hub_upload/pull.h"
-#include "hub_upload/self_test/checks.h"
 #include "hub_upload/storage.h"
 #include "hub_upload/up/commit_body.h"
 #include "hub_upload/up/preupload.h"

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <span>
-
 #include "hub_upload/up/preupload.h"
 
 namespace zrun::hub {

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "hub_upload/api/digests.h"
-#include "hub_upload/api/progress_tracker.h"
 #include "hub_upload/up/record_log.h"
 #include "hub_upload/up/source_file.h"
 #include "hub_upload/xet/hashes.h"

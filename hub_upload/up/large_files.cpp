@@ -3,9 +3,7 @@
 #include <thread>
 
 #include "core/hash.h"
-#include "hub_upload/up/lfs.h"
 #include "hub_upload/up/source_file.h"
-#include "hub_upload/up/xet_transport.h"
 
 namespace zrun::hub {
 namespace {

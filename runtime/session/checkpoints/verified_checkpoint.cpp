@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <ranges>
 #include <sstream>
 
 #include "comm/every_rank.h"

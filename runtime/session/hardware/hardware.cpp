@@ -3,13 +3,11 @@
 #include <set>
 
 #include "comm/every_rank.h"
-#include "comm/launcher.h"
 #include "compute/check/rates.h"
 #include "compute/cpu/cpu_device.h"
 #include "core/host_name.h"
 #include "core/json.h"
 #include "runtime/session/hardware/host_cores.h"
-#include "runtime/session/hardware/kernel_check.h"
 #include "runtime/session/hardware/warm_up.h"
 
 namespace zrun {
@@ -184,8 +182,10 @@ double Hardware::matmul_flops(const DecoderSpec& spec, const DecoderOptions& opt
   constexpr double seconds = 0.01;
   const int64_t longest = gpu_ranks_ ? 8 * kibi : kibi;
   int64_t widest = 1;
-  spec.for_each_body<GatedMlpSpec>([&](const auto& mlp) { widest = std::max(widest, mlp.intermediate_size); });
-  return check::matmul_flops(*device_, options.type, std::min(options.samples * options.longest_sample, longest),
+  spec.for_each_body<GatedMlpSpec>(
+      [&](const auto& mlp) { widest = std::max(widest, mlp.intermediate_size); });
+  return check::matmul_flops(
+      *device_, options.type, std::min(options.samples * options.longest_sample, longest),
       std::min(widest, longest), std::min(spec.hidden_size, longest), Transpose::b, seconds);
 }
 
