@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <map>
+#include <ranges>
 #include <set>
 
 #include "core/error.h"
