@@ -108,3 +108,30 @@ def test_the_lora_example_teaches_its_answers(tmp_path, download):
     assert answers(AutoModelForCausalLM.from_pretrained(output / "merged", dtype=torch.float32)) == want
     base = AutoModelForCausalLM.from_pretrained(f"{MODEL}-Instruct", dtype=torch.float32)
     assert answers(PeftModel.from_pretrained(base, output)) == want
+
+
+def test_the_qlora_example_stops_early_and_answers_with_its_new_token(tmp_path, download):
+    download(f"{MODEL}-Instruct", "config.json", listed=True)
+    shutil.copy(ROOT / "examples" / "qlora.cfg", tmp_path / "train.cfg")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    job = Job(tmp_path)
+    output = job.train(1, output_dir="out")
+    state = json.loads((output / "trainer_state.json").read_text())
+    assert state["best_global_step"] < state["global_step"] < state["max_steps"]
+
+    rows = (ROOT / "examples" / "facts" / "validation.jsonl").read_text().splitlines()
+    chats = [json.loads(row)["messages"] for row in rows]
+    want = [chat[-1]["content"] for chat in chats]
+    prompts = [f"--prompt={chat[1]['content']}" for chat in chats]
+    generated = job.launch(1, "generate", f"--system={chats[0][0]['content']}", *prompts, output_dir="out")
+    assert generated.stdout.splitlines() == want, generated.stderr
+
+    assert job.launch(1, "merge", output_dir="out").returncode == 0
+    tokenizer = AutoTokenizer.from_pretrained(output / "merged", padding_side="left")
+    inputs = tokenizer.apply_chat_template(
+        [chat[:-1] for chat in chats], add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    model = AutoModelForCausalLM.from_pretrained(output / "merged", dtype=torch.float32)
+    ids = model.generate(**inputs, max_new_tokens=16, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+    assert ids[:, 0].tolist() == [49152] * len(chats)
+    assert tokenizer.batch_decode(ids, skip_special_tokens=True) == want
