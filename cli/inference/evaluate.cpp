@@ -20,7 +20,10 @@ class Evaluator {
     const bool has_validation_data = data.val_set_size > 0 || !data.test_datasets.empty();
     const bool wants_training_data = options_.includes_training_data || !has_validation_data;
     // The training data may be large, and is then not read.
-    if (!wants_training_data && !data.test_datasets.empty()) data.datasets = data.test_datasets;
+    if (!wants_training_data && !data.test_datasets.empty()) {
+      data.datasets = data.test_datasets;
+      data.streaming = false;
+    }
     if (data.datasets.empty()) {
       throw SharedError(ExitStatus::bad_input,
                         "there is no data to evaluate on; set datasets or test_datasets");
@@ -34,6 +37,11 @@ class Evaluator {
     });
     session_->open(setup_->source);
 
+    if (wants_training_data && setup_->stream && setup_->stream->shards().size() > 1) {
+      rank_.feedback().notify(
+          note("the data is streamed, so the training loss is that of the first of its {}",
+               format_count(setup_->stream->shards().size(), "shard")));
+    }
     if (wants_training_data) measure("training", "train", training_set(*setup_));
     if (has_validation_data) measure("validation", "eval", validation_set(*setup_));
     session_->engine().finish();

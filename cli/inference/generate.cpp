@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "checkpoint/model_files.h"
-#include "cli/inference/prompt_format.h"
+#include "cli/inference/prompt_encoder.h"
 #include "cli/inference/prompt_input.h"
 #include "comm/every_rank.h"
 #include "core/random.h"
@@ -112,10 +112,10 @@ class TextInterface {
   }
 
  private:
-  PromptFormat::Wish wish() const {
-    if (options_.is_raw) return PromptFormat::Wish::plain_text;
-    return options_.is_chat || options_.system ? PromptFormat::Wish::dialogue
-                                               : PromptFormat::Wish::as_trained;
+  PromptEncoder::Wish wish() const {
+    if (options_.is_raw) return PromptEncoder::Wish::plain_text;
+    return options_.is_chat || options_.system ? PromptEncoder::Wish::dialogue
+                                               : PromptEncoder::Wish::as_trained;
   }
 
   DecodeOptions decode_options() const { return {.continues_text = format_.is_plain_text()}; }
@@ -152,7 +152,7 @@ class TextInterface {
   TokenIds stop_tokens_;
   TokenizerDefinition definition_;
   TokenizerFiles files_;
-  PromptFormat format_;
+  PromptEncoder format_;
   Detokenizer detokenizer_;
   std::vector<std::string> prompts_;
   bool reads_lines_;

@@ -58,6 +58,8 @@ void use_adapter(const Path& folder, AdapterSection& adapter) {
   adapter.rank.reset();
   adapter.alpha.reset();
   adapter.rank_stabilized.reset();
+  adapter.modules_to_save.clear();
+  adapter.token_rows.clear();
   adapter.targets_linear = false;
   adapter.target_modules.clear();
 }

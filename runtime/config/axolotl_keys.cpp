@@ -118,6 +118,7 @@ constexpr auto unsupported_keys = std::to_array<UnsupportedKeys>({
      "context_parallel_size=1 sequence_parallel_degree=1"},
     {"use bf16: true instead", "fp8"},
     {"use bf16: false instead", "float32"},
+    {"use its new name, neftune_noise_alpha", "noisy_embedding_alpha"},
     {"use adapter: qlora with the model's unquantized weights instead", "gptq model_quantization_config"},
     {"download that revision, and set base_model to its folder", "revision_of_model=main"},
     {"run 'zrun merge' after training instead", "merge_lora"},
@@ -137,7 +138,7 @@ constexpr auto unsupported_keys = std::to_array<UnsupportedKeys>({
      "lisa_step_interval llama4_linearized_experts lora_alpha_pattern lora_fan_in_fan_out "
      "lora_rank_pattern lora_target_parameters lr_div_factor lr_groups lr_quadratic_warmup "
      "max_packed_sequence_len max_prompt_len min_sample_len model_quantization_config_kwargs "
-     "multipack_real_batches noisy_embedding_alpha num_labels optim_target_modules orpo_alpha "
+     "multipack_real_batches num_labels optim_target_modules orpo_alpha "
      "overrides_of_model_kwargs peft peft_autocast_adapter_dtype=true peft_ensure_weight_tying "
      "peft_init_lora_weights=true peft_layer_replication peft_layers_pattern peft_layers_to_transform "
      "peft_use_dora pose_max_context_len pose_num_chunks pose_split_on_token_ids precompute_ref_log_probs "

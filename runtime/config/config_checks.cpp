@@ -146,7 +146,7 @@ std::vector<std::string> find_conflicts(const Config& config, const GivenKeys& g
       "themselves, or set shuffle_merged_datasets: true");
   if (required != RequiredKeys::for_merging) check_lora_keys(config, errors);
   check_resolved_keys(config, given, errors);
-  if (required == RequiredKeys::for_training) check_streaming_keys(config, given, errors);
+  check_streaming_keys(config, given, errors);
   return errors;
 }
 
@@ -180,7 +180,7 @@ void append_dataset(Config& config, DatasetEntry entry) {
   }
 }
 
-void resolve_settings(Config& config, const GivenKeys& given, const std::vector<std::string>& ignored_keys) {
+void resolve_settings(Config& config, const GivenKeys& given, std::vector<std::string> ignored_keys) {
   const auto note_if = [&](bool holds, std::string text) {
     if (holds) config.notices.push_back(std::move(text));
   };
@@ -191,6 +191,7 @@ void resolve_settings(Config& config, const GivenKeys& given, const std::vector<
     config.warnings.emplace_back(
         "push_to_hub uploads nothing, as in axolotl; set hub_model_id to publish the run");
   }
+  if (config.model.neftune_noise_alpha > 0) std::erase(ignored_keys, "pad_to_sequence_len");
   note_if(!ignored_keys.empty(),
           fmt::format("these keys have no effect in zrun: {}", fmt::join(ignored_keys, ", ")));
   note_if(config.optimizer.lr_scheduler == ScheduleKind::constant &&

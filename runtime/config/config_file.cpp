@@ -60,9 +60,10 @@ YAML::Node parse_override(const Override& flag, const std::string& origin) {
 // A merge checks only the names of the other keys, because the adapter may come from a job that zrun cannot
 // train.
 bool affects_merge(std::string_view key) {
-  return is_among(key, {"base_model", "revision_of_model", "lora_model_dir", "output_dir",
-                        "overwrite_output_dir", "threads", "allow_other_base", "sequence_len", "adapter",
-                        "load_in_4bit", "load_in_8bit", "bnb_config_kwargs", "bf16", "fp16"});
+  return is_among(key,
+                  {"base_model", "revision_of_model", "lora_model_dir", "output_dir", "overwrite_output_dir",
+                   "threads", "allow_other_base", "sequence_len", "adapter", "load_in_4bit", "load_in_8bit",
+                   "bnb_config_kwargs", "bf16", "bfloat16", "fp16", "float16"});
 }
 
 // An anchor must not hide a misspelled key, or settings that the user expects to apply. So the key must
@@ -206,8 +207,12 @@ class ConfigReader {
 
   void read_pretraining_datasets(const Setting& list) {
     given_.insert("datasets");
-    for (const auto& [entry, line] : pretraining_entries(list.value)) {
-      read_dataset({{"a dataset", entry}, list.origin, list.line > 0 ? line : 0});
+    const auto entries = pretraining_entries(list.value);
+    for (const auto& [entry, line] : entries) {
+      read_dataset({{"a dataset", entry}, list.origin, list.line > 0 ? line : 0}, false);
+    }
+    if (entries.size() > 1) {
+      config_.notices.emplace_back("using every entry of pretraining_dataset; axolotl reads only the first");
     }
   }
 

@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "data/chat/named_templates.h"
+#include "data/files/file_name.h"
 #include "runtime/config/config_value.h"
 
 namespace zrun {
@@ -21,6 +22,14 @@ void require_valid_format(std::string_view key, const std::string& format,
   } catch (const InputError& error) {
     throw InputError("type.{} is invalid: {}", key, error.what());
   }
+}
+
+std::string with_instruction_as_input(std::string format) {
+  constexpr std::string_view input = "{input}";
+  for (size_t at = 0; at < format.size(); at += format.compare(at, 2, "{{") == 0 ? 2 : 1) {
+    if (format.compare(at, input.size(), input) == 0) format.replace(at, input.size(), "{instruction}");
+  }
+  return format;
 }
 
 // The defaults are axolotl's.
@@ -53,6 +62,11 @@ void read_own_format(DatasetEntry& entry, const ConfigValue& value) {
   require_valid_format("no_input_format", format.no_input_format, {{"instruction", ""}});
   // Many datasets call the instruction 'input', and it must not be read a second time by default.
   if (!given.contains("field_input") && is_among(columns.input, {columns.instruction, columns.output})) {
+    // axolotl then finds an input in every row, so it uses `format`.
+    if (given.contains("format") && columns.input == columns.instruction) {
+      format.no_input_format = with_instruction_as_input(format.format);
+      given.insert("no_input_format");
+    }
     columns.input.clear();
   }
   const std::array all{columns.instruction, columns.input, columns.output, columns.system};
@@ -158,6 +172,11 @@ void settle_dataset_keys(DatasetEntry& entry, Config& config) {
     throw InputError("field_prompt and field_completion need type: prompt_completion or chat_template");
   }
   if (keys.train_on_split && !keys.names_split) entry.splits = *keys.train_on_split;
+  // As in axolotl, a folder or a repository is tested on its test split.
+  if (entry.is_for_testing && !keys.names_split && !keys.train_on_split && source.data_files.empty() &&
+      !FileName(source.path).is_data()) {
+    entry.splits = {Split{.text = "test", .name = "test"}};
+  }
   if (source.shard.index >= source.shard.count) {
     throw InputError("shards_idx is {}, but it counts from 0 and must be below shards, which is {}",
                      source.shard.index, source.shard.count);
@@ -176,6 +195,11 @@ void settle_dataset_keys(DatasetEntry& entry, Config& config) {
   note_if(!keys.conversation.empty() && !is_sharegpt(keys.type) && keys.type != "alpaca_chat",
           "conversation has an effect only with type: sharegpt or alpaca_chat");
   note_if(keys.train_on_split && keys.names_split, "train_on_split has no effect beside split");
+  note_if(keys.train_on_split && !keys.names_split && entry.splits.front().text != Split{}.text,
+          "using train_on_split; axolotl ignores that key, and needs split");
+  note_if(source.type == RowType::chat && !config.data.default_system_message.empty(),
+          "chats without a system turn get default_system_message; axolotl uses that key only to replace "
+          "a template's own default");
   note_if(keys.has_only_input_format,
           "a dataset's type has a format but no no_input_format, so rows without an input get the prompt "
           "'{instruction} '");

@@ -117,8 +117,8 @@ void load_weights(const Engine& engine, const WeightFiles& files) {
 
 void load_weights(const Engine& engine, SavedState& checkpoint) {
   load_field(engine, proto::TensorPart::MASTER,
-             [&](const std::string& tensor, int64_t first_element, std::span<float> values) {
-               checkpoint.read(tensor, proto::TensorPart::WEIGHTS, first_element, values);
+             [&](const Parameter& parameter, int64_t first_element, std::span<float> values) {
+               checkpoint.read(parameter.info.name, proto::TensorPart::WEIGHTS, first_element, values);
              });
   round_masters_to_weights(engine);
 }
@@ -179,7 +179,9 @@ proto::Manifest describe_engine(const Engine& engine) {
     tensor.set_name(info.name);
     tensor.mutable_shape()->Assign(info.shape.begin(), info.shape.end());
     tensor.set_frozen(index >= trained.size() || trained[index].masked);
-    if (index < trained.size()) tensor.set_missed_updates(engine.counts().missed[index]);
+    // A frozen tensor has missed every update, which Adam's bias correction needs if it is trained later.
+    const UpdateCounts& counts = engine.counts();
+    tensor.set_missed_updates(index < trained.size() ? counts.missed[index] : counts.updates);
   }
   return manifest;
 }

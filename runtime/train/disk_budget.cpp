@@ -24,7 +24,9 @@ void DiskBudget::check_run(int64_t steps_done, const Notify& notify) const {
   const int64_t places = places_left(steps_done);
   // A run that was stopped has left a checkpoint too many, which will make room for the next.
   if (places < 0) return;
-  const int64_t interval = plan_.save_interval();
+  // With save_strategy: best, every evaluation may bring a checkpoint.
+  const int64_t interval =
+      saving_.save_strategy == SaveStrategy::best ? plan_.evaluation_interval() : plan_.save_interval();
   const int64_t total = plan_.total_steps();
   const int64_t planned =
       interval > 0 && steps_done < total ? ceil_div(total, interval) - (steps_done / interval) : 0;
@@ -51,10 +53,11 @@ void DiskBudget::check_checkpoint(int64_t step, ModelFollows model_follows) cons
   if (lack) throw SystemError("{}; free some space", *lack);
 }
 
-void DiskBudget::check_rolling_checkpoint(int64_t step) const {
+void DiskBudget::check_rolling_checkpoint(int64_t step, int64_t best_step) const {
   const OutputFolder& folder = store_.folder();
-  const bool replaces_one = std::ranges::any_of(folder.own_checkpoint_steps(),
-                                                [&](int64_t saved) { return folder.is_rolling(saved); });
+  const bool replaces_one = std::ranges::any_of(folder.own_checkpoint_steps(), [&](int64_t saved) {
+    return saved != best_step && folder.is_rolling(saved);
+  });
   const int64_t own_bytes = sizes_.checkpoint_bytes + log_bytes(step);
   const auto lack = replaces_one ? shortage(own_bytes, "a checkpoint")
                                  : shortage((2 * own_bytes) + sizes_.model_bytes + log_bytes(step),

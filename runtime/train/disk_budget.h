@@ -22,8 +22,8 @@ class DiskBudget {
 
   // A checkpoint must leave room for a model that follows, unless it will push out an older checkpoint.
   void check_checkpoint(int64_t step, ModelFollows model_follows) const;
-  // A rolling checkpoint must also leave room for the checkpoint that will supersede it.
-  void check_rolling_checkpoint(int64_t step) const;
+  // A rolling checkpoint must also leave room for the checkpoint that will supersede it. The best one stays.
+  void check_rolling_checkpoint(int64_t step, int64_t best_step) const;
   void check_model(int64_t step) const;
 
  private:

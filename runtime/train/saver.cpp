@@ -9,7 +9,7 @@
 
 namespace zrun {
 
-Saver::Saver(const RunSetup& setup, const TrainingLog& log, Session& session, CheckpointStore& store,
+Saver::Saver(const RunSetup& setup, TrainingLog& log, Session& session, CheckpointStore& store,
              OutputClaim& claim, Notify notify)
     : setup_(setup),
       saving_(setup.config.saving),
@@ -23,12 +23,13 @@ Saver::Saver(const RunSetup& setup, const TrainingLog& log, Session& session, Ch
       budget_(setup, session.engine().sharding(), store),
       saved_step_(session.steps()),
       saved_updates_(log.progress().updates()),
-      saved_best_step_(log.progress().best().step()) {
+      saved_best_(log.progress().best()) {
   if (setup.source.checkpoint) saved_in_ = setup.source.checkpoint->folder();
   on_first_rank(job_, [&] {
     budget_.check_run(saved_step_, notify_);
     try {
-      if (saving_.keeps_rolling_checkpoint()) budget_.check_rolling_checkpoint(saved_step_);
+      if (saving_.keeps_rolling_checkpoint())
+        budget_.check_rolling_checkpoint(saved_step_, saved_best_.step());
     } catch (const SystemError& error) {
       notify_(note("more than {:g} minutes of training may be unsaved, because {}",
                    saving_.max_unsaved_minutes, error.what()));
@@ -105,7 +106,7 @@ void Saver::start_writing(Occasion occasion) {
   try {
     check_space([&] {
       if (is_displaced_) return;  // The budget is about output_dir.
-      if (occasion == Occasion::rolling) return budget_.check_rolling_checkpoint(step);
+      if (occasion == Occasion::rolling) return budget_.check_rolling_checkpoint(step, saved_best_.step());
       budget_.check_checkpoint(step, occasion == Occasion::stop ? ModelFollows::no : ModelFollows::yes);
     });
     CheckpointRequest request{.small_files = small_files(), .is_rolling = is_rolling()};
@@ -118,7 +119,7 @@ void Saver::start_writing(Occasion occasion) {
     store_.begin_save(session_, std::move(request));
     saving_step_ = step;
     saving_updates_ = log_.progress().updates();
-    is_saving_best_ = is_at_best();
+    saving_best_ = is_at_best() ? std::optional(log_.progress().best()) : std::nullopt;
     holds_state_ = true;
     if (!is_rolling()) retry_step_ = 0;
     waited_seconds_ = since_last_try_.seconds();
@@ -159,6 +160,19 @@ void Saver::note_failure(int64_t step, const Error& error) {
   }
   notify_(warning("saving the checkpoint of step {} failed{}: {}", step,
                   occasion_ == Occasion::stop ? "" : ", but training continues", error.what()));
+  give_up_best(step);
+}
+
+// The weights of a best evaluation that could not be saved are gone with the next step.
+void Saver::give_up_best(int64_t unsaved_step) {
+  const proto::BestEvaluation& lost = log_.progress().best();
+  if (lost.step() != unsaved_step || lost.step() == saved_best_.step()) return;
+  if (is_at_best() && (has_taken_last_step_ || occasion_ == Occasion::stop)) return;
+  proto::BestEvaluation best = saved_best_;
+  best.set_later_evaluations(lost.later_evaluations());
+  log_.set_best(best);
+  notify_(warning("step {} had the best evaluation, but it cannot be the best model without its checkpoint",
+                  unsaved_step));
 }
 
 void Saver::advance(bool block) {
@@ -172,7 +186,7 @@ void Saver::advance(bool block) {
                         format_bytes(report->bytes), report->disk_seconds, waited_seconds_));
     saved_step_ = saving_step_;
     saved_updates_ = saving_updates_;
-    if (is_saving_best_) saved_best_step_ = saving_step_;
+    if (saving_best_) saved_best_ = *saving_best_;
     since_saved_ = {};
     last_save_seconds_ = since_last_try_.seconds();
     last_try_failed_ = false;
@@ -192,7 +206,7 @@ void Saver::prune_once_for_each_save() {
 
 void Saver::begin_pruning() {
   if (proven_step_ < saved_step_) return;
-  store_.prune({saved_step_, proven_step_, saving_.save_total_limit, facts_.run_id(), saved_best_step_});
+  store_.prune({saved_step_, proven_step_, saving_.save_total_limit, facts_.run_id(), saved_best_.step()});
 }
 
 // All ranks wait here for the slowest disk, rather than in a collective that has a timeout.
@@ -209,6 +223,7 @@ void Saver::release_state() {
 void Saver::step_done(bool is_last) {
   const proto::Progress& progress = log_.progress();
   const int64_t step = progress.step();
+  has_taken_last_step_ = is_last;
   // A step tests the weights from before its update. The weights after the last step have been checked too.
   if (progress.skips_in_a_row() == 0 && progress.high_losses_in_a_row() == 0) {
     proven_step_ = is_last ? step : step - 1;
@@ -247,7 +262,7 @@ void Saver::load_best_weights() {
                       fmt::format("cannot save the best model: {}. {}", cause, describe_what_is_left()));
   };
   if (best.step() == 0) {
-    return fail("no evaluation had a finite result; check the validation data, or lower learning_rate");
+    return fail("no evaluation has both a finite result and a checkpoint; check the warnings above");
   }
   secure_folder();
   const std::optional<Path> folder = find_best_checkpoint(saving_, best, store_, job_);

@@ -14,8 +14,8 @@ namespace zrun {
 class Saver {
  public:
   // Checks the free space, and allocates what saving needs.
-  Saver(const RunSetup& setup, const TrainingLog& log, Session& session, CheckpointStore& store,
-        OutputClaim& claim, Notify notify);
+  Saver(const RunSetup& setup, TrainingLog& log, Session& session, CheckpointStore& store, OutputClaim& claim,
+        Notify notify);
 
   // Call this before the state changes. Waits until the state that is being saved has been read.
   void release_state();
@@ -63,6 +63,7 @@ class Saver {
   void start_writing(Occasion occasion);
   void advance(bool block);
   void note_failure(int64_t step, const Error& error);
+  void give_up_best(int64_t unsaved_step);
   void prune_once_for_each_save();
   void begin_pruning();
   void check_space(const std::function<void()>& check);
@@ -70,7 +71,7 @@ class Saver {
 
   const RunSetup& setup_;
   const SavingSection& saving_;
-  const TrainingLog& log_;
+  TrainingLog& log_;
   Session& session_;
   JobControl& job_;
   CheckpointStore& store_;
@@ -88,7 +89,8 @@ class Saver {
   bool last_try_failed_ = false;
   bool is_displaced_ = false;
   int64_t proven_step_ = 0;  // See Retention.
-  int64_t saved_best_step_ = 0;
+  proto::BestEvaluation saved_best_;
+  bool has_taken_last_step_ = false;
   bool has_loaded_best_ = false;
   int64_t pruned_for_step_ = 0;
   int64_t retry_step_ = 0;
@@ -98,7 +100,7 @@ class Saver {
   Occasion occasion_ = Occasion::scheduled;
   int64_t saving_step_ = 0;
   int64_t saving_updates_ = 0;
-  bool is_saving_best_ = false;
+  std::optional<proto::BestEvaluation> saving_best_;
   bool holds_state_ = false;
   double waited_seconds_ = 0;
 };

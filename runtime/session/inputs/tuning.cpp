@@ -79,15 +79,16 @@ std::vector<std::string> expand_lora_targets(std::span<const std::string> target
 
 std::map<std::string, std::vector<Range>> find_unfrozen(std::span<const std::string> patterns,
                                                         const BaseModel& model) {
-  const std::vector<TensorInfo>& tensors = model.parameters.model_tensors;
   const std::string embedding = model.spec.embedding_name + ".weight";
+  const std::string head = model.spec.head_name + ".weight";
+  std::vector<TensorInfo> tensors = model.parameters.model_tensors;
+  // The weight files may yet show that the head is not tied.
+  if (model.spec.tied_embedding) tensors.push_back({head, {model.spec.vocabulary, model.spec.hidden_size}});
   std::map<std::string, std::vector<Range>> rows;
-  bool names_tied_head = false;
   for (const std::string& text : patterns) {
     const UnfrozenEntry entry(text);
     const NamePattern pattern(entry.expression, "unfrozen_parameters");
-    bool matches = model.spec.tied_embedding && pattern.match(model.spec.head_name + ".weight");
-    names_tied_head |= matches;
+    bool matches = false;
     for (const TensorInfo& tensor : tensors) {
       const Range own = entry.rows.overlap({0, tensor.shape.front()});
       if (own.empty() || !pattern.match(tensor.name)) continue;
@@ -99,7 +100,7 @@ std::map<std::string, std::vector<Range>> find_unfrozen(std::span<const std::str
         "{} in unfrozen_parameters matches no weights; it must match from the start of a name, such as {}",
         in_quotes(text), embedding);
   }
-  if (names_tied_head && !rows.contains(embedding)) {
+  if (model.spec.tied_embedding && rows.contains(head) && !rows.contains(embedding)) {
     throw InputError(
         "unfrozen_parameters names {}, which this model ties to its embedding; add {} to train both",
         model.spec.head_name, embedding);

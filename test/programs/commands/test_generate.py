@@ -142,10 +142,20 @@ def test_sampling_follows_the_seed_and_not_the_ranks(chat):
 
 
 @pytest.mark.parametrize(
-    ("kind", "row"), [("alpaca", {"instruction": "hi", "output": "x"}), ("completion", {"text": "hix"})]
+    ("kind", "row"),
+    [
+        ("alpaca", {"instruction": "hi", "output": "x"}),
+        ("completion", {"text": "hix"}),
+        ("prompt_completion", {"prompt": "hi", "completion": "x"}),
+        (
+            "input_output",
+            {"segments": [{"label": False, "text": "hi"}, {"label": True, "text": "x<|im_end|>"}]},
+        ),
+        ({"field_instruction": "q", "field_output": "a", "system_prompt": "Hush. "}, {"q": "hi", "a": "x"}),
+    ],
 )
 def test_a_prompt_has_the_format_of_the_training_samples(chat, kind, row):
-    source = json.dumps([{"path": str(write_rows(chat.folder / f"{kind}.jsonl", [row])), "type": kind}])
+    source = json.dumps([{"path": str(write_rows(chat.folder / "other.jsonl", [row])), "type": kind}])
     [sample] = chat.samples(datasets=source, sequence_len=256)
     [response] = responses(
         chat, f"--datasets={source}", "--sequence_len=256", "--prompt", "hi", "--max-new-tokens=1"

@@ -284,3 +284,21 @@ def test_evaluate_names_the_ways_out_if_there_is_no_result(plain, tmp_path):
         result = plain.job.launch(1, "evaluate", *words)
         assert (result.returncode, result.stdout) == (2, "")
         assert message in result.stderr
+
+
+def test_a_folder_is_tested_on_its_test_split(plain, tmp_path):
+    shutil.copy(plain.job.folder / "rows.jsonl", tmp_path / "train.jsonl")
+    shutil.copy(plain.job.folder / "test.jsonl", tmp_path / "test.jsonl")
+    folder = json.dumps([{"path": str(tmp_path)}])
+    out = plain.job.train(output_dir=tmp_path.with_suffix(".out"), test_datasets=folder, max_steps=1)
+    assert evaluations(out)[0] == plain.losses[0]
+
+
+def test_a_best_that_cannot_be_saved_leaves_the_previous_one(plain, tmp_path):
+    (tmp_path / f"checkpoint-{plain.best}").write_text("in the way")
+    result = plain.job.launch(output_dir=tmp_path, load_best_model_at_end=True, save_steps=100)
+    assert result.returncode == 0, result.stderr
+    assert f"step {plain.best} had the best evaluation" in result.stderr
+    second = min((step for step in plain.losses if step not in (0, plain.best)), key=plain.losses.get)
+    assert state_of(tmp_path)["best_global_step"] == second
+    assert weights_of(tmp_path) == plain.weights(second)

@@ -80,6 +80,23 @@ def test_frozen_tensors_are_saved_unchanged_and_without_state(tmp_path):
     assert not any(np.array_equal(after[name], before[name]) for name in before)
 
 
+def test_a_thawed_tensor_takes_adams_first_step(tmp_path):
+    job = make_job(tmp_path, bf16=False, lr_scheduler="constant", learning_rate=1e-3, weight_decay=0)
+    job.train(**UNFROZEN, max_steps=20, save_steps=20)
+    thawed = job.train(resume_from_checkpoint="out/checkpoint-20", max_steps=21, output_dir="thawed")
+    name = "model.layers.0.mlp.up_proj.weight"
+    before = read_tensors(MODELS / "llama-tied" / "model.safetensors")[name]
+    change = read_tensors(thawed / "model.safetensors")[name] - before
+    assert np.median(np.abs(change)) == pytest.approx(1e-3, rel=1e-2)
+
+
+def test_a_key_that_an_older_checkpoint_lacks_counts_as_off(tmp_path):
+    shutil.copytree(ROOT / "test/fixtures/checkpoint-v1", tmp_path, dirs_exist_ok=True)
+    sample = ROOT / "test/fixtures/checkpoint-v4"
+    result = Job(tmp_path).launch(resume_from_checkpoint=sample, neftune_noise_alpha=5)
+    assert "neftune_noise_alpha changed since the checkpoint" in result.stderr
+
+
 def test_the_sample_of_version_4_with_frozen_tensors_resumes(tmp_path):
     shutil.copytree(ROOT / "test/fixtures/checkpoint-v1", tmp_path, dirs_exist_ok=True)
     sample = ROOT / "test/fixtures/checkpoint-v4-frozen"

@@ -1,4 +1,4 @@
-#include "cli/inference/prompt_format.h"
+#include "cli/inference/prompt_encoder.h"
 
 #include "core/file_names.h"
 #include "data/plain_rows.h"
@@ -30,8 +30,8 @@ OrderedJson prompting_variables(const DataSection& data, const TokenizerConfig& 
 
 }  // namespace
 
-PromptFormat::PromptFormat(const DataSection& data, Wish wish, const TokenizerFolder& folder,
-                           const TokenizerDefinition& definition, const TokenizerFiles& files)
+PromptEncoder::PromptEncoder(const DataSection& data, Wish wish, const TokenizerFolder& folder,
+                             const TokenizerDefinition& definition, const TokenizerFiles& files)
     : tokenizer_(files) {
   if (wish == Wish::plain_text) return;
   const auto first_of = [&](RowType type) {
@@ -42,8 +42,12 @@ PromptFormat::PromptFormat(const DataSection& data, Wish wish, const TokenizerFo
     alpaca_ = *source;
     return;
   }
-  const bool trains_plain_text = !trains_chats && first_of(RowType::completion) != data.datasets.end();
-  if (trains_plain_text && wish == Wish::as_trained) return;
+  const auto plain = std::ranges::find_if(
+      data.datasets, [](const DatasetSource& source) { return source.type != RowType::tokenized; });
+  if (!trains_chats && plain != data.datasets.end() && wish == Wish::as_trained) {
+    adds_prefix_ = plain->type != RowType::segments;
+    return;
+  }
   if (const std::optional<TemplateText> text = default_template(folder, definition.config)) {
     template_.emplace(*text, prompting_variables(data, definition.config));
   } else if (trains_chats || wish == Wish::dialogue) {
@@ -53,15 +57,15 @@ PromptFormat::PromptFormat(const DataSection& data, Wish wish, const TokenizerFo
   }
 }
 
-std::vector<int32_t> PromptFormat::encode(const Dialogue& dialogue) {
+std::vector<int32_t> PromptEncoder::encode(const Dialogue& dialogue) {
   if (template_) return encode_chat(*template_, dialogue);
   if (alpaca_) return encode_instruction(*alpaca_, dialogue);
-  std::vector<int32_t> tokens = tokenizer_.prefix();
+  std::vector<int32_t> tokens = adds_prefix_ ? tokenizer_.prefix() : std::vector<int32_t>();
   tokenizer_.encode(dialogue.turns.back(), tokens);
   return tokens;
 }
 
-std::vector<int32_t> PromptFormat::encode_chat(const ChatTemplate& chat_template, const Dialogue& dialogue) {
+std::vector<int32_t> PromptEncoder::encode_chat(const ChatTemplate& chat_template, const Dialogue& dialogue) {
   OrderedJson variables = chat_template.variables();
   variables["add_generation_prompt"] = true;
   const auto add = [&](const char* role, const std::string& text) {
@@ -81,8 +85,9 @@ std::vector<int32_t> PromptFormat::encode_chat(const ChatTemplate& chat_template
 }
 
 // The prompt is a training sample up to its last output, so the two cannot differ in format.
-std::vector<int32_t> PromptFormat::encode_instruction(DatasetSource source, const Dialogue& dialogue) {
+std::vector<int32_t> PromptEncoder::encode_instruction(DatasetSource source, const Dialogue& dialogue) {
   source.train_on_inputs = false;
+  source.prompt.columns.reset();  // The row below has Alpaca's column names.
   const std::vector<std::string>& turns = dialogue.turns;
   Json row{{"instruction", turns.back()}, {"output", "?"}, {"system", dialogue.system.value_or("")}};
   for (size_t index = 0; index + 1 < turns.size(); index += 2) {

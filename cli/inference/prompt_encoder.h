@@ -14,12 +14,12 @@ struct Dialogue {
 };
 
 // Turns a dialogue into the tokens that the model continues, in the format that the run trains on.
-class PromptFormat {
+class PromptEncoder {
  public:
   enum class Wish { as_trained, dialogue, plain_text };
 
-  PromptFormat(const DataSection& data, Wish wish, const TokenizerFolder& folder,
-               const TokenizerDefinition& definition, const TokenizerFiles& files);
+  PromptEncoder(const DataSection& data, Wish wish, const TokenizerFolder& folder,
+                const TokenizerDefinition& definition, const TokenizerFiles& files);
 
   // If so, only the last turn counts, and the response continues it.
   bool is_plain_text() const { return !template_ && !alpaca_; }
@@ -33,6 +33,7 @@ class PromptFormat {
   Tokenizer tokenizer_;
   std::optional<ChatTemplate> template_;
   std::optional<DatasetSource> alpaca_;
+  bool adds_prefix_ = true;
 };
 
 }  // namespace zrun
