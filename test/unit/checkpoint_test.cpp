@@ -26,7 +26,7 @@ void write_checkpoint(const Path& folder, const ModelFiles& model, int ranks) {
       if (!slice.empty()) state.slices.push_back({tensor, slice});
     }
     state.copy = [&](size_t slice, StateField field, Range part, std::span<std::byte> bytes) {
-      const auto [tensor, elements] = state.slices[slice];
+      const auto [tensor, elements, is_frozen] = state.slices[slice];
       std::vector<float> values(part.size());
       for (int64_t i = 0; i < part.size(); ++i) {
         values[i] = value_of(tensor, field, elements.begin + part.begin + i);

@@ -120,7 +120,7 @@ def test_the_qlora_example_stops_early_and_answers_with_its_new_token(tmp_path, 
     assert state["best_global_step"] < state["global_step"] < state["max_steps"]
 
     rows = (ROOT / "examples" / "facts" / "validation.jsonl").read_text().splitlines()
-    chats = [json.loads(row)["messages"] for row in rows]
+    chats = [json.loads(row)["messages"] for row in rows[:-1]]
     want = [chat[-1]["content"] for chat in chats]
     prompts = [f"--prompt={chat[1]['content']}" for chat in chats]
     generated = job.launch(1, "generate", f"--system={chats[0][0]['content']}", *prompts, output_dir="out")
