@@ -10,7 +10,7 @@ namespace {
 constexpr const char* overview_footer = R"(Examples:
   zckpt verify out/checkpoint-100
   zckpt diff out/checkpoint-100 other/checkpoint-100
-  zckpt export out/checkpoint-100 model --format hf
+  zckpt export out/checkpoint-100 ./model --format hf
   zckpt pull org/repo ./ckpt
   zckpt export --help
 
@@ -19,7 +19,7 @@ zckpt reads zrun's checkpoints, and DeepSpeed's from ZeRO stage 1, 2 or 3.
 
 constexpr const char* inspect_footer = R"(Examples:
   zckpt inspect out/checkpoint-100
-  zckpt inspect from-deepspeed --json   also list the files and the tensors
+  zckpt inspect ./deepspeed-ckpt --json  also list the files and the tensors
 
 This command does not read the tensors. To check that they are intact, use 'zckpt verify'.
 )";
@@ -46,9 +46,9 @@ constexpr const char* export_footer = R"(Formats:
   state       One safetensors file with the weights and both Adam moments in fp32
 
 Examples:
-  zckpt export out/checkpoint-100 model --format hf --dtype fp32
+  zckpt export out/checkpoint-100 ./model --format hf --dtype fp32
   zckpt export out/checkpoint-100 for-deepspeed --format deepspeed --ranks 8 --stage 3
-  zckpt export from-deepspeed model --format hf --model base-model
+  zckpt export ./deepspeed-ckpt ./model --format hf --model ./base-model
 
 An export that fails leaves no partial result in OUT.
 
@@ -198,7 +198,7 @@ int run(int argc, char** argv) {
     return command;
   };
   CLI::App* inspect =
-      add_tool("inspect", "CKPT", "Show a checkpoint's step, sharding, types and settings", inspect_footer);
+      add_tool("inspect", "CKPT", "Show a checkpoint's step, sharding, dtypes and settings", inspect_footer);
   CLI::App* verify = add_tool("verify", "CKPT", "Check every byte of a checkpoint and list its damaged files",
                               verify_footer);
   CLI::App* diff = add_tool("diff", "CKPT OTHER",
@@ -219,7 +219,7 @@ int run(int argc, char** argv) {
   download.add_option("REPO", options.repo.name, "The repository, such as org/repo")->required();
   download.add_option("DIR", folder, "The folder to download into")->required();
   flags.add_to(download, options.repo.type, options.revision, options.filter.include, options.filter.exclude);
-  download.add_flag("--overwrite", options.overwrite, "Also replace local files that you created or changed");
+  download.add_flag("--overwrite", options.overwrite, "Replace conflicting local files, even if you edited them");
   download.get_option("--revision")->description("Branch, tag or commit to download (default: main)");
 
   if (const std::optional<int> status = parse_command_line(app, argc, argv)) return *status;

@@ -58,7 +58,7 @@ constexpr const char* generate_footer = R"(Examples:
   zrun generate train.cfg --chat --temperature 0.7     type one turn per line, and end with Ctrl-D
   zrun generate train.cfg --model out/checkpoint-100 < prompt.txt
 
-The prompt gets the format that the config trains on. 'zrun inference' is the same command.
+zrun formats the prompt as it formats the training data. 'zrun inference' is the same command.
 )";
 
 constexpr const char* merge_footer = R"(Examples:
@@ -70,7 +70,7 @@ The merged model is saved in output_dir/merged. 'zrun merge-lora' is the same co
 
 constexpr const char* track_footer = R"(Examples:
   zrun track train.cfg                           send the log in output_dir to the config's trackers
-  zrun track train.cfg --wandb-project my-runs   send a run that was trained without a tracker
+  zrun track train.cfg --wandb-project my-runs   send the log of a run that had no tracker
 
 Entries that a tracker already has are not sent again.
 )";
@@ -179,7 +179,7 @@ void add_model_options(CLI::App& command, ModelChoice& choice) {
   CLI::Option* folder =
       command
           .add_option_function<std::string>(
-              "--model", set_folder, "A model, checkpoint or adapter (default: the result in output_dir)")
+              "--model", set_folder, "A model, checkpoint or adapter (default: the final one in output_dir)")
           ->option_text("FOLDER");
   command.add_flag("--base", choice.wants_base, "Use base_model, without any training")->excludes(folder);
 }
@@ -193,7 +193,7 @@ void add_generation_options(CLI::App& command, GenerateOptions& options) {
       ->option_text("TEXT")
       ->trigger_on_parse();
   CLI::Option* chat = command.add_flag("--chat", options.is_chat,
-                                       "Treat the prompts, or the lines of the input, as one chat");
+                                       "Treat each prompt or input line as a user turn in one conversation");
   CLI::Option* system =
       command.add_option("--system", options.system, "The system message")->option_text("TEXT");
   command.add_flag("--raw", options.is_raw, "Continue the prompt as plain text, without a template")
@@ -211,7 +211,7 @@ void add_generation_options(CLI::App& command, GenerateOptions& options) {
   command.add_option("--top-k", options.top_k, "Sample from the N likeliest tokens; 0 means all")
       ->option_text("N")
       ->check(in_range<int64_t>(0, gibi));
-  command.add_option("--top-p", options.top_p, "Sample from the likeliest tokens, up to this probability")
+  command.add_option("--top-p", options.top_p, "Sample from the likeliest tokens, up to this cumulative probability")
       ->option_text("P")
       ->check(in_range(0.0, 1.0));
   command.add_flag("--json", options.as_json,
@@ -232,7 +232,7 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
   std::optional<std::string> link;
 
   CLI::App app("Train a language model with ZeRO sharding", "zrun");
-  describe_command(app, "COMMAND CONFIG", overview_footer).require_subcommand(0, 1);
+  describe_command(app, "[COMMAND] [CONFIG] [OPTIONS]", overview_footer).require_subcommand(0, 1);
   const auto add_config = [&](CLI::App& command) {
     command.add_option("CONFIG", config, "A YAML file; docs/configuration.md lists its keys");
   };
@@ -247,7 +247,7 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
 
   CLI::App* plan = add_command(
       Command::plan, "plan", "Show the memory, disk space and network traffic that a run needs", plan_footer);
-  plan->add_option("--ranks", arguments.ranks, "Number of ranks to plan for (default: as launched)")
+  plan->add_option("--ranks", arguments.ranks, "Number of ranks to plan for (default: 1, or the launcher's number)")
       ->option_text("N")
       ->check(in_range(1, 1 << 20));
   CLI::Option* compute =
@@ -276,7 +276,7 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
 
   CLI::App* preview =
       add_command(Command::preview, "preview",
-                  "Print the training samples and mark the tokens that are trained", preview_footer);
+                  "Print the training samples and mark the tokens that count in the loss", preview_footer);
   preview->add_option("--limit", arguments.limit, "Print only the first N samples")
       ->option_text("N")
       ->check(in_range<int64_t>(0, 1'000'000'000'000));
@@ -286,7 +286,7 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
                                    "Measure a model's loss on the validation data", evaluate_footer);
   add_model_options(*evaluate, arguments.model);
   evaluate->add_flag("--training-data", arguments.includes_training_data,
-                     "Also measure it on the training data");
+                     "Also measure the loss on the training data");
   evaluate->add_flag("--json", arguments.json, "Print the figures as JSON");
 
   CLI::App* generate =

@@ -14,7 +14,7 @@ constexpr const char* examples = R"(Examples:
   zupload ./ckpt org/repo                          upload a folder to a private repository
   zupload ./ckpt org/repo step-100                 upload it to the folder step-100 there
   zupload ./ckpt org/repo --exclude '*optim*'      leave out the optimizer state
-  zupload ./ckpt org/repo --delete '*' --dry-run   list the changes that an exact copy needs
+  zupload ./ckpt org/repo --delete '*' --dry-run   preview making the repository mirror ./ckpt
   zupload --self-test org/new-repo                 check that uploads to the Hub work
 
 The token comes from HF_TOKEN or 'hf auth login'.
@@ -124,7 +124,7 @@ int run(int argc, char** argv) {
       {"auto", Transport::automatic}, {"xet", Transport::xet}, {"lfs", Transport::lfs}};
 
   CLI::App app("Upload a folder or a file to the Hugging Face Hub", "zupload");
-  describe_command(app, "DIR_OR_FILE REPO", examples);
+  describe_command(app, "DIR_OR_FILE REPO [PATH_IN_REPO]", examples);
   CLI::Option* const source_option = app.add_option("DIR_OR_FILE", source, "The folder or file to upload");
   CLI::Option* const repo_option =
       app.add_option("REPO", repo, "The repository, such as org/repo; it is created if needed");
@@ -135,7 +135,7 @@ int run(int argc, char** argv) {
   app.add_flag("--create-pr", options.create_pull_request,
                "Open a pull request instead of changing the branch");
   add_patterns(app, "--delete", options.delete_patterns,
-               "Delete matching remote files that this upload lacks; can be repeated");
+               "Delete matching remote files that are not part of this upload; can be repeated");
   app.add_flag("--dry-run", options.dry_run, "List the changes without making them");
   app.add_option("--transport", transport, "Protocol for large files: auto, xet or lfs (default: auto)")
       ->option_text("NAME")
