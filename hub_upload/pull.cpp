@@ -101,10 +101,8 @@ std::vector<Download> still_needed(ProgressTracker& tracker, const std::vector<D
     const Download& download = downloads[index];
     if (!local_files().exists(download.target)) return;
     ProgressTracker::Entry progress(tracker, download.path_in_repo, download.remote.size);
-    if (has_content(*local_files().open(download.target, OpenMode::read), download.remote, progress,
-                    file_stop)) {
-      is_there[index] = 1;
-    }
+    const std::unique_ptr<File> file = local_files().open(download.target, OpenMode::read);
+    is_there[index] = has_content(*file, download.remote, progress, file_stop) ? 1 : 0;
   });
   std::vector<Download> needed;
   for (size_t index = 0; index < downloads.size(); ++index) {
@@ -161,8 +159,8 @@ std::unique_ptr<FolderClaim> claim_folder(const Path& folder, const std::vector<
   return claim;
 }
 
-PullResult pull_files(HubSession& session, const PullOptions& options, const Stop& stop) {
-  const Repo repo(session, options.repo);
+PullResult pull_files(const Repo& repo, const PullOptions& options, const Stop& stop) {
+  HubSession& session = repo.session();
   const std::string commit = repo.revision(options.revision, stop).commit;
   const std::vector<Download> all = plan_downloads(repo, options, commit, stop);
 
@@ -204,28 +202,24 @@ PullResult pull_files(HubSession& session, const PullOptions& options, const Sto
 PullResult pull(const HubSettings& settings, const PullOptions& options, const Observer& observer) {
   require_valid(options.repo, options.revision);
   refuse_url(options.folder, "the folder to download into");
-  PullResult result;
-  run_session(for_reading(settings), observer,
-              [&](HubSession& session, const Stop& stop) { result = pull_files(session, options, stop); });
-  return result;
+  return with_repo(for_reading(settings), options.repo, observer,
+                   [&](const Repo& repo, const Stop& stop) { return pull_files(repo, options, stop); });
 }
 
 Snapshot take_snapshot(const HubSettings& settings, const RepoId& repo_id, const std::string& revision,
                        const std::vector<std::string_view>& text_paths, const Observer& observer) {
   constexpr int64_t max_text_bytes = 4 * mebi;
   require_valid(repo_id, revision);
-  Snapshot snapshot;
-  run_session(settings, observer, [&](HubSession& session, const Stop& stop) {
-    const Repo repo(session, repo_id);
-    snapshot.commit = repo.revision(revision, stop).commit;
+  return with_repo(settings, repo_id, observer, [&](const Repo& repo, const Stop& stop) {
+    Snapshot snapshot{repo.revision(revision, stop).commit};
     snapshot.files = list_for_download(repo, snapshot.commit, stop);
     for (const std::string_view path : text_paths) {
       const auto file = snapshot.files.find(std::string(path));
       if (file == snapshot.files.end() || file->second.size > max_text_bytes) continue;
       snapshot.texts[file->first] = repo.read_small_file(snapshot.commit, file->first, stop);
     }
+    return snapshot;
   });
-  return snapshot;
 }
 
 }  // namespace zrun::hub

@@ -4,8 +4,8 @@
 
 #include "core/file_lock.h"
 #include "core/file_operations.h"
-#include "hub_upload/api/replies.h"
 #include "hub_upload/down/downloads.h"
+#include "hub_upload/pull.h"
 
 namespace zrun::hub {
 namespace {
@@ -116,11 +116,9 @@ CachedRepo CachedRepo::resolve(const HubSettings& settings, const RepoId& repo_i
   };
   try {
     CachedRepo newest(settings, repo_id, revision);
-    run_session(newest.settings_, with_timeout, [&](HubSession& session, const Stop& stop) {
-      const Repo repo(session, repo_id);
-      newest.commit_ = repo.revision(revision, stop).commit;
-      newest.listing_ = list_for_download(repo, newest.commit_, stop);
-    });
+    Snapshot snapshot = take_snapshot(newest.settings_, repo_id, revision, {}, with_timeout);
+    newest.commit_ = std::move(snapshot.commit);
+    newest.listing_ = std::move(snapshot.files);
     newest.uncached_.emplace();
     return newest;
   } catch (const Error& error) {
@@ -158,10 +156,9 @@ void CachedRepo::fetch(const std::vector<std::string>& paths, const Observer& ob
   if (std::ranges::none_of(paths, is_missing)) return;  // A complete cache may be read-only.
   ProgressTracker tracker;
   tracker.run(observer, [&](const Stop& stop) {
-    const Path locks = settings_.cache_folder / ".locks" / folder_name();
-    local_files().make_folders(locks);
+    local_files().make_folders(locks());
     tracker.set_phase(waiting_phase);
-    const FileLock repo_lock = wait_for_lock(locks / "zrun.lock", stop);
+    const FileLock repo_lock = wait_for_lock(locks() / "zrun.lock", stop);
     std::vector<std::string> missing;
     std::ranges::copy_if(paths, std::back_inserter(missing), is_missing);
     if (!missing.empty()) fetch_missing(missing, tracker, stop);
@@ -190,9 +187,8 @@ void CachedRepo::fetch_missing(const std::vector<std::string>& paths, ProgressTr
   fetch_all(tracker, downloads, settings_.cache_folder, "set HF_HOME to a folder on a larger disk", stop,
             [&](const Download& download, ProgressTracker::Entry& progress, const Stop& file_stop) {
               // The lock that the official client takes.
-              const Path lock =
-                  settings_.cache_folder / ".locks" / folder_name() / (content_id(download.remote) + ".lock");
-              const FileLock blob_lock = wait_for_lock(lock, file_stop);
+              const FileLock lock =
+                  wait_for_lock(locks() / (content_id(download.remote) + ".lock"), file_stop);
               if (!local_files().exists(download.target)) download_file(repo, download, progress, file_stop);
             });
   for (const std::string& path : paths) link_into_snapshot(path);

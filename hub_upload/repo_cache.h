@@ -52,6 +52,7 @@ class CachedRepo {
 
   std::string folder_name() const;
   Path root() const { return settings_.cache_folder / folder_name(); }
+  Path locks() const { return settings_.cache_folder / ".locks" / folder_name(); }
   Path tree_file() const { return root() / "trees" / (commit_ + ".json"); }
   bool take_cached_commit();
   void find_uncached_files();

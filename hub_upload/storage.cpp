@@ -93,21 +93,16 @@ FreedStorage free_unused(const Repo& repo, const std::set<std::string>& digests,
 Storage ask_for_storage(const HubSettings& settings, const RepoId& repo_id, bool would_be_private,
                         const Observer& observer, const Json& user) {
   require_valid(repo_id, "main");
-  Storage storage;
-  run_session(settings, observer, [&](HubSession& session, const Stop& stop) {
-    storage = find_storage(Repo(session, repo_id), would_be_private, user, stop);
+  return with_repo(settings, repo_id, observer, [&](const Repo& repo, const Stop& stop) {
+    return find_storage(repo, would_be_private, user, stop);
   });
-  return storage;
 }
 
 FreedStorage free_large_files(const HubSettings& settings, const RepoId& repo_id,
                               const std::set<std::string>& digests, const Observer& observer) {
   require_valid(repo_id, "main");
-  FreedStorage freed;
-  run_session(settings, observer, [&](HubSession& session, const Stop& stop) {
-    freed = free_unused(Repo(session, repo_id), digests, stop);
-  });
-  return freed;
+  return with_repo(settings, repo_id, observer,
+                   [&](const Repo& repo, const Stop& stop) { return free_unused(repo, digests, stop); });
 }
 
 }  // namespace zrun::hub

@@ -250,11 +250,10 @@ void require_valid(const HubSettings& settings, const UploadRequest& options) {
 
 void prepare_repository(const HubSettings& settings, const UploadRequest& options, const Observer& observer) {
   require_valid(settings, options);
-  run_session(settings, observer, [&](HubSession& session, const Stop& stop) {
+  with_repo(settings, options.repo(), observer, [&](const Repo& repo, const Stop& stop) {
     // The run's duration is unknown, so warn of any expiry.
-    warn_of_expiring_login(session, std::numeric_limits<int32_t>::max());
-    open_for_writing({Repo(session, options.repo()), options.revision, options.create_pull_request}, options,
-                     0, stop);
+    warn_of_expiring_login(repo.session(), std::numeric_limits<int32_t>::max());
+    return open_for_writing({repo, options.revision, options.create_pull_request}, options, 0, stop);
   });
 }
 

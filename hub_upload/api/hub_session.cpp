@@ -157,15 +157,6 @@ void HubSession::notify_once(const Message& message) {
   if (notified_.insert(message.text).second) tracker_.notify(message);
 }
 
-void run_session(const HubSettings& settings, const Observer& observer,
-                 const std::function<void(HubSession&, const Stop&)>& work) {
-  ProgressTracker tracker;
-  tracker.run(observer, [&](const Stop& stop) {
-    HubSession session(settings, tracker);
-    work(session, stop);
-  });
-}
-
 HttpResponse Retry::run(const HttpRequest& request, const std::function<HttpResponse(HttpRequest)>& attempt) {
   for (;;) {
     HttpResponse response = attempt(adjusted(request));

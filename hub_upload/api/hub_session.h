@@ -63,10 +63,6 @@ class HubSession {
   std::atomic<int64_t> retries_ = 0;
 };
 
-// Runs `work` with a new session on another thread, and reports its progress to `observer`.
-void run_session(const HubSettings& settings, const Observer& observer,
-                 const std::function<void(HubSession&, const Stop&)>& work);
-
 // The retry state of one request.
 class Retry {
  public:

@@ -64,4 +64,16 @@ class Repo {
   std::string web_url_;
 };
 
+// Returns work(repo, stop), which runs in a new session on another thread and reports to `observer`.
+template <class Work>
+auto with_repo(const HubSettings& settings, const RepoId& id, const Observer& observer, const Work& work) {
+  std::invoke_result_t<Work, Repo, Stop> result;
+  ProgressTracker tracker;
+  tracker.run(observer, [&](const Stop& stop) {
+    HubSession session(settings, tracker);
+    result = work(Repo(session, id), stop);
+  });
+  return result;
+}
+
 }  // namespace zrun::hub

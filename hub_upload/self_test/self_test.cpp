@@ -247,10 +247,8 @@ std::vector<Finding> self_test(const HubSettings& settings, const RepoId& repo_i
   own.journal_folder = scratch.path() / "journals";
   own.retry_for_s = std::min(own.retry_for_s, max_retry_s);
   own.send_token_to_read = true;
-  std::vector<Finding> all;
-  run_session(own, observer, [&](HubSession& session, const Stop& stop) {
-    ProgressTracker& tracker = session.tracker();
-    const Repo repo(session, repo_id);
+  return with_repo(own, repo_id, observer, [&](const Repo& repo, const Stop& stop) {
+    ProgressTracker& tracker = repo.session().tracker();
     // The repository may be removed later only if the Hub confirms that this call has created it.
     if (repo.request_revision("main", stop).ok()) {
       throw InputError("{} exists, and the self-test removes its repository; name a new one", repo_id.name);
@@ -270,9 +268,8 @@ std::vector<Finding> self_test(const HubSettings& settings, const RepoId& repo_i
       throw;
     }
     findings.add(remove_repo(repo));
-    all = findings.all();
+    return findings.all();
   });
-  return all;
 }
 
 }  // namespace zrun::hub
