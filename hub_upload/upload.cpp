@@ -51,7 +51,7 @@ class Uploader {
         stop_(std::move(stop)),
         destination_{Repo(session, options.repo()), options.revision, options.create_pull_request},
         large_files_(destination_, options.transport),
-        committer_(destination_, selection, options) {
+        committer_(destination_, selection, options, items_, stop_) {
     for (const SourceFile& file : selection.files()) items_.push_back({file});
   }
 
@@ -137,7 +137,7 @@ class Uploader {
     for (const Item& item : items_) {
       if (item.kind != Item::Kind::ignored) item.source.require_unchanged();
     }
-    UploadResult result = committer_.commit(items_, stop_);
+    UploadResult result = committer_.commit();
     result.kept_bytes = large_files_.kept_bytes();
     for (const Item& item : items_) {
       if (item.kind == Item::Kind::large) large_files_.shrink_journal(item);
@@ -223,9 +223,9 @@ class Uploader {
   Stop stop_;
   Destination destination_;
   LargeFiles large_files_;
+  std::vector<Item> items_;
   Committer committer_;
   Revision start_;
-  std::vector<Item> items_;
 };
 
 void require_valid(const HubSettings& settings, const UploadRequest& options) {

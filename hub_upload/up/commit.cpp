@@ -36,6 +36,14 @@ std::vector<FileOutcome> outcomes(std::span<const Item> items, const Listing& be
   return files;
 }
 
+std::vector<std::string> deletions_in(const Listing& listing, const Selection& selection) {
+  std::vector<std::string> paths;
+  for (const auto& [path, remote] : listing) {
+    if (selection.deletes(path)) paths.push_back(path);
+  }
+  return paths;
+}
+
 // Whether the repository's .gitattributes is `local` and the lines that the Hub adds for large files.
 bool holds_attributes(const Repo& repo, const std::string& commit, const SourceFile& local,
                       const Stop& stop) {
@@ -49,39 +57,34 @@ bool holds_attributes(const Repo& repo, const std::string& commit, const SourceF
 
 }  // namespace
 
-Listing Committer::list_relevant_files(const std::string& commit, const Stop& stop) const {
-  return selection_.may_delete() ? repo_.list(commit, stop)
-                                 : repo_.look_up(commit, selection_.paths_in_repo(), stop);
+Listing Committer::list_relevant_files(const std::string& commit) const {
+  return selection_.may_delete() ? repo_.list(commit, stop_)
+                                 : repo_.look_up(commit, selection_.paths_in_repo(), stop_);
 }
 
-Changes Committer::compare(std::span<const Item> items, const std::string& commit, const Listing& listing,
-                           const Stop& stop) const {
-  Changes changes;
-  for (const Item& item : items) {
+Changes Committer::compare(const std::string& commit, const Listing& listing) const {
+  Changes changes{.deletions = deletions_in(listing, selection_)};
+  for (const Item& item : items_) {
     if (item.kind == Item::Kind::ignored) continue;
     const auto remote = listing.find(item.source.path_in_repo);
     const bool is_there =
         remote != listing.end() &&
         (item.matches(remote->second) ||
-         (remote->first == attributes_name && holds_attributes(repo_, commit, item.source, stop)));
+         (remote->first == attributes_name && holds_attributes(repo_, commit, item.source, stop_)));
     if (!is_there) changes.writes.push_back(&item);
-  }
-  for (const auto& [path, remote] : listing) {
-    if (selection_.deletes(path)) changes.deletions.push_back(path);
   }
   return changes;
 }
 
 // Whether `commit` differs from the branch only in what this upload changes.
-bool Committer::is_start_of_upload(std::span<const Item> items, const std::string& commit,
-                                   const Stop& stop) const {
-  Listing theirs = repo_.list(commit, stop);
-  Listing base = repo_.list(destination_.revision, stop);
+bool Committer::is_start_of_upload(const std::string& commit) const {
+  Listing theirs = repo_.list(commit, stop_);
+  Listing base = repo_.list(destination_.revision, stop_);
   const auto forget = [&](const std::string& path) {
     theirs.erase(path);
     base.erase(path);
   };
-  for (const Item& item : items) {
+  for (const Item& item : items_) {
     const auto found = theirs.find(item.source.path_in_repo);
     if (found != theirs.end() && item.matches(found->second)) forget(item.source.path_in_repo);
   }
@@ -101,24 +104,24 @@ void Committer::continue_in_pull_request(int64_t number) {
 
 // Looks for an open pull request with this title that holds the wanted state, or its first parts. Such a pull
 // request comes from an attempt that only seemed to fail, and becomes the destination.
-bool Committer::find_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop) {
+bool Committer::find_pull_request() {
   const std::string action = "list the pull requests of " + repo_.id().name;
   for (int64_t page = 0, seen = 0;; ++page) {
     const std::string url =
         repo_.api_url(fmt::format("discussions?type=pull_request&status=open&p={}", page));
-    const Json reply = json_of(action, repo_.session().call_with_token(action, {.url = url}, stop));
+    const Json reply = json_of(action, repo_.session().call_with_token(action, {.url = url}, stop_));
     const Json& discussions = member(reply, "discussions");
     for (const Json& discussion : discussions) {
       const std::string title = text_member(discussion, "title");
       const bool has_parts = title == summary_of(message_of_part(1));
       if (!has_parts && title != summary_of(message_)) continue;
       const int64_t number = integer_member(discussion, "num", 0);
-      const HttpResponse answer = repo_.request_revision(fmt::format("refs/pr/{}", number), stop);
+      const HttpResponse answer = repo_.request_revision(fmt::format("refs/pr/{}", number), stop_);
       if (!answer.ok()) continue;
       const std::string commit = repo_.revision_in(answer).commit;
-      const bool is_whole = compare(items, commit, list_relevant_files(commit, stop), stop).empty();
-      if (!is_whole && !(has_parts && is_start_of_upload(items, commit, stop))) continue;
-      if (is_whole && !may_have_committed_) result.files = outcomes(items, {}, {});
+      const bool is_whole = compare(commit, list_relevant_files(commit)).empty();
+      if (!is_whole && !(has_parts && is_start_of_upload(commit))) continue;
+      if (is_whole && !may_have_committed_) result_.files = outcomes(items_, {}, {});
       continue_in_pull_request(number);
       return true;
     }
@@ -127,44 +130,42 @@ bool Committer::find_pull_request(std::span<const Item> items, UploadResult& res
   }
 }
 
-void Committer::await_pull_request(std::span<const Item> items, UploadResult& result, const Stop& stop) {
+void Committer::await_pull_request() {
   constexpr int attempts = 10;
   const double timeout_s = pull_request_timeout_factor * repo_.session().settings().network.idle_timeout_s;
-  for (int attempt = 0; attempt < attempts && !find_pull_request(items, result, stop); ++attempt) {
-    sleep_for(timeout_s / attempts, stop);
+  for (int attempt = 0; attempt < attempts && !find_pull_request(); ++attempt) {
+    sleep_for(timeout_s / attempts, stop_);
   }
 }
 
 // Not every server of the Hub may know the new commit yet.
-Listing Committer::list_changed_files(const std::string& commit, const Changes& changes,
-                                      const Stop& stop) const {
+Listing Committer::list_changed_files(const std::string& commit, const Changes& changes) const {
   constexpr int max_attempts = 3;
   for (int attempts = 1;; ++attempts) {
     try {
-      return repo_.look_up(commit, changes.paths(), stop);
+      return repo_.look_up(commit, changes.paths(), stop_);
     } catch (const RequestError& error) {
       if (attempts == max_attempts || error.status() == ExitStatus::try_again) {
         throw Error(ExitStatus::try_again,
                     fmt::format("commit {} was made, but not checked: {}", commit, error.what()));
       }
-      sleep_for(attempts, stop);
+      sleep_for(attempts, stop_);
     }
   }
 }
 
-void Committer::read_back(const Changes& changes, UploadResult& result, const HttpResponse& reply,
-                          const Stop& stop) const {
+void Committer::read_back(const Changes& changes, const HttpResponse& reply) {
   const std::string action = "check the commit to " + repo_.id().name;
   const Json body = json_of(action, reply);
-  result.commit = text_member(body, "commitOid");
-  if (!is_commit_id(result.commit)) throw_bad_reply(action, "names no commit");
-  result.url = fmt::format("{}/commit/{}", repo_.web_url(), result.commit);
-  if (const std::string url = text_member(body, "pullRequestUrl"); !url.empty()) result.url = url;
+  result_.commit = text_member(body, "commitOid");
+  if (!is_commit_id(result_.commit)) throw_bad_reply(action, "names no commit");
+  result_.url = fmt::format("{}/commit/{}", repo_.web_url(), result_.commit);
+  if (const std::string url = text_member(body, "pullRequestUrl"); !url.empty()) result_.url = url;
 
-  const Listing after = list_changed_files(result.commit, changes, stop);
+  const Listing after = list_changed_files(result_.commit, changes);
   const auto fail = [&](const std::string& path, std::string_view problem) {
     throw SystemError("the Hub made commit {}, but in it {} {}; keep your files, and run this again",
-                      result.commit, in_quotes(path), problem);
+                      result_.commit, in_quotes(path), problem);
   };
   for (const Item* item : changes.writes) {
     const std::string& path = item->source.path_in_repo;
@@ -178,8 +179,8 @@ void Committer::read_back(const Changes& changes, UploadResult& result, const Ht
   }
 }
 
-std::string Committer::head_commit(const Stop& stop) const {
-  Revision head = repo_.revision(destination_.revision, stop);
+std::string Committer::head_commit() const {
+  Revision head = repo_.revision(destination_.revision, stop_);
   if (options_.insists_on_private && !head.is_private) {
     throw NotPrivate(
         "{} was to be private, but has become public, so nothing more was committed; see {}/settings",
@@ -212,10 +213,10 @@ void Committer::handle_failed_commit(const HttpResponse& reply, const Changes& p
 }
 
 // Returns false if the repository must be listed again.
-bool Committer::commit_parts(std::span<const Item> items, const Changes& changes, const Listing& before,
-                             UploadResult& result, Retry& retry, const Stop& stop) {
+bool Committer::commit_parts(const Changes& changes, const Listing& before, Retry& retry) {
   HubSession& session = repo_.session();
-  std::deque<Changes> sets = options_.needs_every_file ? std::deque{changes} : divide(changes, items, before);
+  std::deque<Changes> sets =
+      options_.needs_every_file ? std::deque{changes} : divide(changes, items_, before);
   for (;;) {
     const size_t sets_before = sets.size();
     const Changes part = take_part(sets, max_files_);
@@ -227,51 +228,51 @@ bool Committer::commit_parts(std::span<const Item> items, const Changes& changes
     const HttpRequest request{.method = "POST",
                               .url = destination_.write_url("commit"),
                               .headers = {{"content-type", "application/x-ndjson"}},
-                              .body = commit_body(part, message, result.commit, stop),
+                              .body = commit_body(part, message, result_.commit, stop_),
                               .reply_timeout_factor = slow_reply_timeout_factor,
                               .idempotent = false};
-    const HttpResponse reply = session.send_with_token(retry.adjusted(request), stop);
+    const HttpResponse reply = session.send_with_token(retry.adjusted(request), stop_);
     if (!reply.ok()) {
       handle_failed_commit(reply, part, sets_before - sets.size() > 1, retry);
-      if (has_unknown_outcome(reply) && destination_.pull_request) await_pull_request(items, result, stop);
+      if (has_unknown_outcome(reply) && destination_.pull_request) await_pull_request();
       return false;
     }
     may_have_committed_ = true;
     ++parts_made_;
     session.note_progress();
-    read_back(part, result, reply, stop);
+    read_back(part, reply);
     if (sets.empty()) return true;
     session.tracker().notify(
         fmt::format("committed part {}, of {}", parts_made_, format_count(part.size(), "file")));
     if (destination_.pull_request) {
-      const std::optional<int64_t> number = parse_count(result.url.substr(result.url.rfind('/') + 1));
+      const std::optional<int64_t> number = parse_count(result_.url.substr(result_.url.rfind('/') + 1));
       if (!number) throw_bad_reply("commit to " + repo_.id().name, "names no pull request");
       continue_in_pull_request(*number);
     }
-    if (options_.insists_on_private && head_commit(stop) != result.commit) return false;
+    if (options_.insists_on_private && head_commit() != result_.commit) return false;
   }
 }
 
-UploadResult Committer::commit(std::span<const Item> items, const Stop& stop) {
-  Retry retry(repo_.session(), "commit to " + repo_.id().name, stop);
-  UploadResult result;
+UploadResult Committer::commit() {
+  Retry retry(repo_.session(), "commit to " + repo_.id().name, stop_);
+  result_ = {};
   bool is_done = false;
   for (bool first = true; !is_done; first = false) {
-    result.commit = head_commit(stop);
-    const Listing before = list_relevant_files(result.commit, stop);
-    const Changes changes = compare(items, result.commit, before, stop);
+    result_.commit = head_commit();
+    const Listing before = list_relevant_files(result_.commit);
+    const Changes changes = compare(result_.commit, before);
     // Files that our earlier parts have committed must not count as unchanged.
-    if (first || (!changes.empty() && !is_in_parts_)) result.files = outcomes(items, before, changes);
+    if (first || (!changes.empty() && !is_in_parts_)) result_.files = outcomes(items_, before, changes);
     if (changes.empty()) {
-      result.url = repo_.web_url() + (may_have_committed_ ? "/commit/" + result.commit : "");
+      result_.url = repo_.web_url() + (may_have_committed_ ? "/commit/" + result_.commit : "");
       break;
     }
-    if (destination_.pull_request && find_pull_request(items, result, stop)) continue;
-    is_done = commit_parts(items, changes, before, result, retry, stop);
+    if (destination_.pull_request && find_pull_request()) continue;
+    is_done = commit_parts(changes, before, retry);
   }
-  result.committed = may_have_committed_;
-  if (!pull_request_url_.empty()) result.url = pull_request_url_;
-  return result;
+  result_.committed = may_have_committed_;
+  if (!pull_request_url_.empty()) result_.url = pull_request_url_;
+  return result_;
 }
 
 std::vector<FileOutcome> preview_changes(const Destination& destination,
@@ -279,26 +280,20 @@ std::vector<FileOutcome> preview_changes(const Destination& destination,
                                          std::span<const Item> items, const Stop& stop) {
   const Repo& repo = destination.repo;
   const Listing listing = commit ? repo.list(*commit, stop) : Listing();
-  std::vector<FileOutcome> files;
+  Changes changes{.deletions = deletions_in(listing, selection)};
   for (const Item& item : items) {
     const SourceFile& file = item.source;
     ProgressTracker::Entry progress(repo.session().tracker(), file.path_in_repo, file.stamp.size);
     const auto remote = listing.find(file.path_in_repo);
-    FileAction action = FileAction::added;
-    if (item.kind == Item::Kind::ignored) {
-      action = FileAction::ignored;
-    } else if (commit && remote != listing.end()) {
-      const bool same = has_content(*file.open(stop), remote->second, progress, stop) ||
-                        (remote->first == attributes_name && holds_attributes(repo, *commit, file, stop));
-      action = same ? FileAction::unchanged : FileAction::updated;
-    }
-    files.push_back({file.path_in_repo, file.stamp.size, action});
+    const auto is_there = [&] {
+      return commit && remote != listing.end() &&
+             (has_content(*file.open(stop), remote->second, progress, stop) ||
+              (remote->first == attributes_name && holds_attributes(repo, *commit, file, stop)));
+    };
+    if (item.kind != Item::Kind::ignored && !is_there()) changes.writes.push_back(&item);
     progress.finish();
   }
-  for (const auto& [path, remote] : listing) {
-    if (selection.deletes(path)) files.push_back({path, remote.size, FileAction::deleted});
-  }
-  return files;
+  return outcomes(items, listing, changes);
 }
 
 }  // namespace zrun::hub
