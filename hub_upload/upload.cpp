@@ -169,13 +169,6 @@ class Uploader {
     if (!changes.empty()) std::rethrow_exception(changes.front());
   }
 
-  static bool should_abort_upload(const Error& error) {
-    const auto* failed_request = dynamic_cast<const RequestError*>(&error);
-    return dynamic_cast<const WrongTransport*>(&error) != nullptr ||
-           dynamic_cast<const DamagedFile*>(&error) != nullptr ||
-           (failed_request != nullptr && failed_request->affects_all_files());
-  }
-
   void prepare_one(Item& item, int64_t priority, const Stop& stop) {
     const SourceFile& source = item.source;
     ProgressTracker::Entry progress(tracker_, source.path_in_repo, source.stamp.size);

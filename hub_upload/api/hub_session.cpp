@@ -1,5 +1,6 @@
 #include "hub_upload/api/hub_session.h"
 
+#include <boost/algorithm/string/replace.hpp>
 #include <cmath>
 #include <random>
 
@@ -35,14 +36,9 @@ void hide_credential(const HttpRequest& request, HttpResponse& response) {
   const std::string secret = header->second.substr(header->second.find(' ') + 1);
   constexpr size_t min_secret_size = 6;  // A shorter token is a placeholder, and could match ordinary words.
   if (secret.size() < min_secret_size) return;
-  const auto hide = [&](std::string& text) {
-    for (size_t at = text.find(secret); at != std::string::npos; at = text.find(secret, at + 1)) {
-      text.replace(at, secret.size(), "***");
-    }
-  };
-  hide(response.body);
+  boost::replace_all(response.body, secret, "***");
   for (auto& [name, value] : response.headers) {
-    if (name != "location") hide(value);
+    if (name != "location") boost::replace_all(value, secret, "***");
   }
 }
 

@@ -73,13 +73,10 @@ class MultipartProbe {
 
   void finish(const proto::MultipartUpload& upload) {
     const std::string action = "complete a multipart upload";
-    Json parts = Json::array();
     for (int number = 1; number <= upload.part_urls_size(); ++number) {
       if (!etags_.contains(number)) require_ok("send a part", put(upload, number));
-      parts.push_back({{"partNumber", number}, {"etag", etags_[number]}});
     }
-    const HttpRequest request =
-        lfs_request(upload.completion_url(), {{"oid", to_hex(object_.sha256)}, {"parts", parts}});
+    const HttpRequest request = completion_request(upload, etags_);
     const auto complete = [&] {
       return with_failure_as_status(destination_.repo.session().send(request, stop_));
     };
@@ -121,7 +118,8 @@ class Sample {
   std::string shard() const {
     xet::ShardBuilder builder;
     builder.add_xorb(chunks_);
-    return builder.finish(sha256(content_)).body;
+    builder.end_file(sha256(content_));
+    return builder.take_shard();
   }
 
  private:

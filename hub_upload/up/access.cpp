@@ -77,11 +77,10 @@ void create_as_asked(const Repo& repo, bool is_public, const Stop& stop) {
   }
 }
 
-void require_write_access(const Repo& repo, const Stop& stop) {
-  const std::string action = "write to " + repo.id().name;
-  const HttpResponse response =
-      repo.session().call_with_token(action, {.url = repo.api_url("auth-check/write")}, stop);
-  // Servers that imitate the Hub may lack this call.
+// Other errors pass, because servers that imitate the Hub may lack the call.
+void require_not_denied(const Repo& repo, const std::string& action, const std::string& url,
+                        const Stop& stop) {
+  const HttpResponse response = repo.session().call_with_token(action, {.url = url}, stop);
   if (is_denial(response)) require_permitted(repo, action, response);
 }
 
@@ -101,14 +100,6 @@ void warn_of_quota(ProgressTracker& tracker, int64_t total_bytes) {
               static_cast<double>(total_bytes) / 1e9, free_private_bytes / 1'000'000'000));
 }
 
-void require_valid_token(const Repo& repo, const Stop& stop) {
-  HubSession& session = repo.session();
-  const std::string action = "sign in";
-  const HttpResponse response =
-      session.call_with_token(action, {.url = session.settings().endpoint + "/api/whoami-v2"}, stop);
-  if (is_denial(response)) require_permitted(repo, action, response);
-}
-
 std::string_view visibility(bool is_public) { return is_public ? "public" : "private"; }
 
 void preview_new_repo(const Repo& repo, bool is_public, const Stop& stop) {
@@ -116,7 +107,7 @@ void preview_new_repo(const Repo& repo, bool is_public, const Stop& stop) {
   if (repo.session().settings().token.empty()) {
     tracker.notify(warning("there is no token, so a private repository counts as missing"));
   } else {
-    require_valid_token(repo, stop);
+    require_not_denied(repo, "sign in", repo.session().settings().endpoint + "/api/whoami-v2", stop);
   }
   tracker.notify(fmt::format("would create the {} repository {}", visibility(is_public), repo.id().name));
 }
@@ -174,7 +165,7 @@ std::optional<Revision> open_for_writing(const Destination& destination, const U
   }
   // The author of a pull request may add to it without the right to write to the repository.
   if (!destination.pull_request && !is_to_pull_request && !repo.session().settings().token.empty()) {
-    require_write_access(repo, stop);
+    require_not_denied(repo, "write to " + repo.id().name, repo.api_url("auth-check/write"), stop);
   }
 
   const bool needs_branch =

@@ -34,17 +34,11 @@ std::vector<std::vector<Item*>> batches_among(std::span<Item* const> items) {
   return batches;
 }
 
-// Ignores errors that may concern only one file, which must not hold up the other files.
 void ignore_per_file_errors(const Stop& stop, const std::function<void()>& work) {
   try {
     work();
-  } catch (const RequestError& error) {
-    if (error.affects_all_files()) throw;
-  } catch (const DamagedFile&) {
-    throw;
-  } catch (const WrongTransport&) {
-    throw;
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    if (should_abort_upload(error)) throw;
     throw_if_stopped(stop);
   }
 }
@@ -62,12 +56,18 @@ int hashing_threads() { return std::max(static_cast<int>(std::thread::hardware_c
 
 }  // namespace
 
+bool should_abort_upload(const Error& error) {
+  const auto* failed_request = dynamic_cast<const RequestError*>(&error);
+  return dynamic_cast<const WrongTransport*>(&error) != nullptr ||
+         dynamic_cast<const DamagedFile*>(&error) != nullptr ||
+         (failed_request != nullptr && failed_request->affects_all_files());
+}
+
 LargeFiles::LargeFiles(const Destination& destination, Transport wanted)
     : destination_(destination),
       session_(destination.repo.session()),
       wanted_(wanted == Transport::automatic && session_.settings().xet_disabled ? Transport::lfs : wanted),
-      xet_store_(destination),
-      xet_(xet_store_, session_.settings().max_connections),
+      xet_(destination),
       hashing_(hashing_threads()) {}
 
 // A file with known digests gets a separate journal, so that everything in it has been checked against them.
@@ -77,7 +77,8 @@ Path LargeFiles::journal_path_of(const SourceFile& source) const {
                       source.path_in_repo + checks);
 }
 
-void LargeFiles::wait_for_log(RecordLog& log, const SourceFile& source, const Stop& stop) {
+void LargeFiles::with_journal(const SourceFile& source, const Stop& stop,
+                              const std::function<void(Journal&)>& work) {
   const auto warn = [this](const Message& trouble) {
     if (warned_of_disk_.exchange(true)) return;
     session_.tracker().notify(
@@ -85,17 +86,12 @@ void LargeFiles::wait_for_log(RecordLog& log, const SourceFile& source, const St
                 "XDG_STATE_HOME to keep journals elsewhere",
                 trouble.text));
   };
+  RecordLog log;
   while (!log.try_open(journal_path_of(source), warn)) {
     session_.notify_once(printable_line(source.path_in_repo) +
                          ": waiting for another zupload that is sending it");
     sleep_for(0.1, stop);
   }
-}
-
-void LargeFiles::with_journal(const SourceFile& source, const Stop& stop,
-                              const std::function<void(Journal&)>& work) {
-  RecordLog log;
-  wait_for_log(log, source, stop);
   Journal journal(log, destination_.repo.web_url(), source);
   work(journal);
 }
@@ -118,7 +114,7 @@ void LargeFiles::store(Item& item, int64_t priority, ProgressTracker::Entry& pro
     if (!item.remote_id.empty()) compute_sha256(job, stop);
     const bool is_there = !item.remote_id.empty() && item.remote_id == to_hex(job.journal.facts().sha256);
     if (!is_there && !(should_use_xet(job.journal.facts(), stop) &&
-                       try_xet([&] { xet_.send(job, item.remote_id, stop); }, stop))) {
+                       try_xet([&] { send_by_xet(xet_, job, item.remote_id, stop); }, stop))) {
       compute_sha256(job, stop);
       send_by_lfs(destination_, job, std::nullopt, stop);
     }
@@ -265,14 +261,14 @@ bool LargeFiles::should_use_xet(const Journal::Facts& facts, const Stop& stop) {
 }
 
 LargeFiles::XetState LargeFiles::find_xet_state(const Stop& stop) {
-  if (const std::optional<std::string> reason = xet_store_.why_not_offered(stop)) {
+  if (const std::optional<std::string> reason = xet_.store.why_not_offered(stop)) {
     if (wanted_ == Transport::xet) throw WrongTransport(*reason);
     session_.tracker().notify(note("using LFS for large files, because {}", *reason));
     return XetState::absent;
   }
   if (wanted_ == Transport::xet) return XetState::usable;
   // Firewalls often allow the Hub and its storage, but not the host of the Xet store.
-  if (const std::optional<std::string> reason = xet_store_.why_not_reachable(stop)) {
+  if (const std::optional<std::string> reason = xet_.store.why_not_reachable(stop)) {
     session_.tracker().notify(note("using LFS for large files, because {}", *reason));
     return XetState::unreachable;
   }

@@ -13,6 +13,9 @@ class WrongTransport : public InputError {
       : InputError("{}; leave out --transport to use LFS", reason) {}
 };
 
+// False for an error that may concern only one file, which must not hold up the other files.
+bool should_abort_upload(const Error& error);
+
 // Uploads large files to the Hub's storage, and chooses the transport for each. Thread-safe.
 class LargeFiles {
  public:
@@ -34,7 +37,6 @@ class LargeFiles {
   enum class XetState { unknown, usable, unreachable, absent };
 
   Path journal_path_of(const SourceFile& source) const;
-  void wait_for_log(RecordLog& log, const SourceFile& source, const Stop& stop);
   void with_journal(const SourceFile& source, const Stop& stop, const std::function<void(Journal&)>& work);
   void with_job(const SourceFile& source, int64_t priority, ProgressTracker::Entry& progress,
                 const Stop& stop, const std::function<void(FileJob&)>& work);
@@ -50,7 +52,6 @@ class LargeFiles {
   const Destination& destination_;
   HubSession& session_;
   Transport wanted_;
-  XetStore xet_store_;
   XetTransport xet_;
   Semaphore transport_lock_{1};
   XetState xet_state_ = XetState::unknown;

@@ -31,6 +31,8 @@ LfsOffer request_lfs_upload(const Destination& destination, const FileJob& job, 
                             const Stop& stop);
 
 HttpRequest lfs_request(std::string url, const Json& body);
+// `etags` is keyed by part number.
+HttpRequest completion_request(const proto::MultipartUpload& upload, const std::map<int, std::string>& etags);
 
 // Normalizes the reply to a completion request. S3 can report a failure in the body of a 200, and the Hub may
 // wrap S3's failure in its own status.

@@ -102,6 +102,13 @@ HttpRequest lfs_request(std::string url, const Json& body) {
   return request;
 }
 
+HttpRequest completion_request(const proto::MultipartUpload& upload,
+                               const std::map<int, std::string>& etags) {
+  Json parts = Json::array();
+  for (const auto& [number, etag] : etags) parts.push_back({{"partNumber", number}, {"etag", etag}});
+  return lfs_request(upload.completion_url(), {{"oid", to_hex(upload.sha256())}, {"parts", parts}});
+}
+
 LfsOffer request_lfs_upload(const Destination& destination, const FileJob& job, const std::string& sha256,
                             const Stop& stop) {
   const LfsObject object{sha256, job.size()};

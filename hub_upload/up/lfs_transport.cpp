@@ -175,11 +175,7 @@ class LfsSender {
   }
 
   void complete(const proto::MultipartUpload& upload) {
-    Json parts = Json::array();
-    for (const auto& [number, etag] : job_.journal.facts().etags) {
-      parts.push_back({{"partNumber", number}, {"etag", etag}});
-    }
-    HttpRequest request = lfs_request(upload.completion_url(), {{"oid", to_hex(sha256_)}, {"parts", parts}});
+    HttpRequest request = completion_request(upload, job_.journal.facts().etags);
     request.reply_timeout_factor = slow_reply_timeout_factor;
     const auto attempt = [&](HttpRequest next) {
       return with_failure_as_status(job_.session.send(std::move(next), stop_));

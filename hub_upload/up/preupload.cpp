@@ -35,14 +35,9 @@ void require_valid_card(const Repo& repo, const SourceFile& card, const Stop& st
 
 void apply_upload_mode(const Json& verdict, Item& item) {
   item.remote_id = text_member(verdict, "oid");
-  if (member(verdict, "shouldIgnore") == true) {
-    item.kind = Item::Kind::ignored;
-  } else if (text_member(verdict, "uploadMode") == "lfs" && item.source.stamp.size > 0) {
-    item.kind = Item::Kind::large;
-  } else {
-    item.kind = Item::Kind::small;
-    if (item.source.stamp.size > max_small_bytes) item.kind = Item::Kind::large;
-  }
+  const int64_t most_inline_bytes = text_member(verdict, "uploadMode") == "lfs" ? 0 : max_small_bytes;
+  item.kind = item.source.stamp.size > most_inline_bytes ? Item::Kind::large : Item::Kind::small;
+  if (member(verdict, "shouldIgnore") == true) item.kind = Item::Kind::ignored;
 }
 
 }  // namespace

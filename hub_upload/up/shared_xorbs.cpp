@@ -13,7 +13,7 @@ class XorbPacker {
   XorbPacker(XetTransport& transport, Journal& journal, std::string name, int64_t bytes,
              XorbWriter::Trust trust)
       : transport_(transport),
-        session_(transport.store().session()),
+        session_(transport.store.session()),
         journal_(journal),
         action_("send " + name),
         progress_(session_.tracker(), std::move(name), bytes),
@@ -34,7 +34,7 @@ class XorbPacker {
         std::ssize(chunks_) + ceil_div(size, xet::min_chunk_bytes) > max_chunks) {
       close_xorb(group);
     }
-    if (!buffer_) buffer_ = transport_.borrow_buffer(group.stop());
+    if (!buffer_) buffer_ = transport_.buffers.borrow(group.stop());
     const std::span<std::byte> bytes(buffer_.get() + xet::xorb_headroom_bytes + filled_bytes_, size);
     try {
       CheckedReader(source, *source.open(group.stop()), {0, size}).read_at(0, bytes);
@@ -78,7 +78,7 @@ class XorbPacker {
     progress_.set_phase("finishing");
     const std::string body = shard_.take_shard();
     const Semaphore::Permit connection = session_.pool().acquire(std::ssize(body), stop);
-    return !transport_.store().post_shard(action_, body, stop);
+    return !transport_.store.post_shard(action_, body, stop);
   }
 
   int64_t kept_bytes() const { return kept_bytes_; }
@@ -98,7 +98,7 @@ class XorbPacker {
     if (!journal_.is_stored(hash)) {
       const auto make_body = [&] { return memory.first(xet::encode_xorb_in_place(memory, chunks)); };
       const bool is_old = trust_ == XorbWriter::Trust::any && journal_.is_stale(hash);
-      was_sent = transport_.writer().write(
+      was_sent = transport_.writer.write(
           {action_, hash, make_body, is_old ? XorbWriter::Trust::grants : trust_}, part_progress, stop);
       journal_.record_stored(hash);
     }

@@ -29,14 +29,19 @@ void flush_mapped_writes(const Path& path) {
   if (!has_no_writer) ::fdatasync(file.get());
 }
 
-class StampedFile final : public File {
+class OpenedSource final : public ReadOnlyFile {
  public:
-  explicit StampedFile(const SourceFile& source)
-      : source_(source), file_(local_files().open(source.path, OpenMode::read)) {}
+  explicit OpenedSource(const SourceFile& source)
+      : source_(source),
+        file_(source.text == nullptr ? local_files().open(source.path, OpenMode::read) : nullptr) {}
 
   int64_t size() const override { return source_.stamp.size; }
 
   void read_at(int64_t offset, std::span<std::byte> bytes) const override {
+    if (!file_) {
+      std::ranges::copy(bytes_of(*source_.text).subspan(offset, bytes.size()), bytes.begin());
+      return;
+    }
     try {
       file_->read_at(offset, bytes);
     } catch (const Error&) {
@@ -45,31 +50,9 @@ class StampedFile final : public File {
     }
   }
 
-  void write_at(int64_t offset, std::span<const std::byte> bytes) override { file_->write_at(offset, bytes); }
-  void sync() override { file_->sync(); }
-
  private:
   const SourceFile& source_;
-  std::unique_ptr<File> file_;
-};
-
-class TextInMemory final : public File {
- public:
-  explicit TextInMemory(std::string_view text) : bytes_(bytes_of(text)) {}
-
-  int64_t size() const override { return std::ssize(bytes_); }
-
-  void read_at(int64_t offset, std::span<std::byte> bytes) const override {
-    std::ranges::copy(bytes_.subspan(offset, bytes.size()), bytes.begin());
-  }
-
-  void write_at(int64_t /*offset*/, std::span<const std::byte> /*bytes*/) override {
-    expect(false, "an upload to leave its texts alone");
-  }
-  void sync() override {}
-
- private:
-  std::span<const std::byte> bytes_;
+  std::unique_ptr<File> file_;  // Null for a text in memory.
 };
 
 }  // namespace
@@ -90,10 +73,6 @@ void CheckedReader::read_at(int64_t offset, std::span<std::byte> bytes) const {
   if (cursor.offset == range_.end && cursor.offset > start_of(cursor.piece)) {
     hash_from_disk(cursor, pieces[cursor.piece].end);
   }
-}
-
-void CheckedReader::write_at(int64_t /*offset*/, std::span<const std::byte> /*bytes*/) {
-  expect(false, "an upload to leave its files alone");
 }
 
 int64_t CheckedReader::start_of(size_t piece) const {
@@ -150,14 +129,14 @@ void SourceFile::require_unchanged() const {
 }
 
 std::unique_ptr<File> SourceFile::open(const Stop& stop) const {
-  if (text != nullptr) return std::make_unique<TextInMemory>(*text);
+  if (text != nullptr) return std::make_unique<OpenedSource>(*this);
   if (digests != nullptr && digests->size() != stamp.size) {
     throw DamagedFile(path, fmt::format("has {} bytes, but was written with {}", format_count(stamp.size),
                                         format_count(digests->size())));
   }
   sleep_for(time_until_quiet_s(stamp, clock_tick_s(stamp)), stop);
   flush_mapped_writes(path);
-  return std::make_unique<StampedFile>(*this);
+  return std::make_unique<OpenedSource>(*this);
 }
 
 std::string SourceFile::read_start(int64_t max_bytes, const Stop& stop) const {

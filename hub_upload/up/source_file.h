@@ -53,18 +53,24 @@ struct SourceFile {
   HttpBody body(const File& opened, Range range) const;
 };
 
+class ReadOnlyFile : public File {
+ public:
+  void write_at(int64_t /*offset*/, std::span<const std::byte> /*bytes*/) final {
+    break_rule("an upload to leave its files alone");
+  }
+  void sync() final {}
+};
+
 // Reads one range of a source file sequentially, and may restart at its beginning. If the source has digests,
 // it hashes exactly the bytes that it returns, and the last read of the range throws DamagedFile if any were
 // wrong.
-class CheckedReader final : public File {
+class CheckedReader final : public ReadOnlyFile {
  public:
   CheckedReader(const SourceFile& source, const File& opened, Range range)
       : source_(source), opened_(opened), range_(range) {}
 
   int64_t size() const override { return opened_.size(); }
   void read_at(int64_t offset, std::span<std::byte> bytes) const override;
-  void write_at(int64_t offset, std::span<const std::byte> bytes) override;
-  void sync() override {}
 
  private:
   struct Cursor {

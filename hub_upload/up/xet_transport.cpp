@@ -33,37 +33,10 @@ std::vector<xet::Chunk> cut_xorb(std::span<const std::byte> window, ResumableSha
   return chunks;
 }
 
-}  // namespace
-
-BufferPool::~BufferPool() {
-  for (std::byte* buffer : spare_) ::munmap(buffer, bytes_each_);
-}
-
-BufferPool::Buffer BufferPool::borrow(const Stop& stop) {
-  Semaphore::Permit permit = lent_.acquire(stop);
-  return {take_spare_or_new(), [this, held = std::move(permit)](std::byte* returned) {
-            const std::scoped_lock lock(mutex_);
-            spare_.push_back(returned);
-          }};
-}
-
-std::byte* BufferPool::take_spare_or_new() {
-  const std::scoped_lock lock(mutex_);
-  if (!spare_.empty()) {
-    std::byte* buffer = spare_.back();
-    spare_.pop_back();
-    return buffer;
-  }
-  void* memory = ::mmap(nullptr, bytes_each_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) throw std::bad_alloc();
-  ::madvise(memory, bytes_each_, MADV_HUGEPAGE);
-  return static_cast<std::byte*>(memory);
-}
-
-class XetTransport::Sender {
+class XetSender {
  public:
-  Sender(XetTransport& transport, FileJob& job, const std::string& remote_id)
-      : transport_(transport), store_(transport.store_), job_(job) {
+  XetSender(XetTransport& transport, FileJob& job, const std::string& remote_id)
+      : transport_(transport), store_(transport.store), job_(job) {
     if (!remote_id.empty()) previous_ = ChunkIndex::read(index_path(remote_id));
   }
 
@@ -126,7 +99,7 @@ class XetTransport::Sender {
     for_each_packing([&](Range /*range*/, const Packing& packing) { all.insert(newest = packing.new_xorb); });
     const bool suspects_all =
         rejection.misses_xorbs ||
-        (trust == Trust::any && (transport_.writer_.has_used_grants() || store_.has_xorb(newest, stop)));
+        (trust == Trust::any && (transport_.writer.has_used_grants() || store_.has_xorb(newest, stop)));
     if (suspects_all) written_.clear();
     if (std::ranges::includes(written_, all)) return false;
     job_.journal.forget_xorbs();
@@ -157,7 +130,7 @@ class XetTransport::Sender {
   }
 
   Xorb cut_one(int64_t offset, ResumableSha256& file_hash, const Stop& stop) {
-    Xorb xorb{.range = {offset, offset}, .buffer = transport_.buffers_.borrow(stop)};
+    Xorb xorb{.range = {offset, offset}, .buffer = transport_.buffers.borrow(stop)};
     const std::span window = xorb.room_for(std::min(window_bytes, job_.size() - offset));
     CheckedReader(job_.source, job_.file, {offset, offset + std::ssize(window)}).read_at(offset, window);
     job_.source.require_unchanged();
@@ -189,7 +162,7 @@ class XetTransport::Sender {
     }
     started_.insert(packing.new_xorb);
     const bool is_read = xorb.buffer != nullptr;
-    if (!is_read) xorb.buffer = transport_.buffers_.borrow(group.stop());
+    if (!is_read) xorb.buffer = transport_.buffers.borrow(group.stop());
     Semaphore::Permit connection = job_.session.pool().acquire(xorb.range.size(), group.stop());
     group.start([this, is_read, stop = group.stop(), owned = std::move(xorb), held = std::move(connection)] {
       store(owned, is_read, stop);
@@ -206,7 +179,7 @@ class XetTransport::Sender {
       return xorb.memory().first(xet::encode_xorb_in_place(xorb.memory(), packing.new_chunks));
     };
     const bool is_old = trust_ == Trust::any && job_.journal.is_stale(packing.new_xorb);
-    const bool was_sent = transport_.writer_.write(
+    const bool was_sent = transport_.writer.write(
         {job_.action(), packing.new_xorb, make_body, is_old ? Trust::grants : trust_}, part_progress, stop);
     job_.kept_bytes += xorb.range.size() - (was_sent ? new_bytes : 0);
     job_.journal.record_stored(packing.new_xorb);
@@ -243,7 +216,7 @@ class XetTransport::Sender {
   std::optional<ShardRejection> register_file(const Stop& stop) {
     job_.progress.set_phase("finishing");
     // A shard takes a thousandth of its file's size, and a few times that while it is built.
-    const Semaphore::Permit exclusive = job_.size() > gibi ? transport_.large_shard_.acquire(stop) : nullptr;
+    const Semaphore::Permit exclusive = job_.size() > gibi ? transport_.large_shard.acquire(stop) : nullptr;
     const auto post = [&](std::string_view body) {
       const Semaphore::Permit connection = job_.session.pool().acquire(std::ssize(body), stop);
       return store_.post_shard(job_.action(), body, stop);
@@ -257,7 +230,8 @@ class XetTransport::Sender {
       if (builder.listed_bytes() > max_listed_bytes) rejection = post(builder.take_shard());
     });
     if (rejection) return rejection;
-    return post(builder.finish(job_.journal.facts().sha256).body);
+    builder.end_file(job_.journal.facts().sha256);
+    return post(builder.take_shard());
   }
 
   // The index lets the upload of the file's next version skip unchanged chunks.
@@ -281,13 +255,37 @@ class XetTransport::Sender {
   std::set<xet::Hash> started_;
 };
 
-XetTransport::XetTransport(XetStore& store, int max_connections)
-    : store_(store),
-      writer_(store),
-      buffers_(std::min(max_connections + buffers_ahead, max_buffers), buffer_bytes) {}
+}  // namespace
 
-void XetTransport::send(FileJob& job, const std::string& remote_id, const Stop& stop) {
-  Sender(*this, job, remote_id).send(stop);
+BufferPool::~BufferPool() {
+  for (std::byte* buffer : spare_) ::munmap(buffer, bytes_each_);
+}
+
+BufferPool::Buffer BufferPool::borrow(const Stop& stop) {
+  Semaphore::Permit permit = lent_.acquire(stop);
+  std::unique_lock lock(mutex_);
+  if (spare_.empty()) {
+    void* memory = ::mmap(nullptr, bytes_each_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) throw std::bad_alloc();
+    ::madvise(memory, bytes_each_, MADV_HUGEPAGE);
+    spare_.push_back(static_cast<std::byte*>(memory));
+  }
+  std::byte* const buffer = spare_.back();
+  spare_.pop_back();
+  lock.unlock();
+  return {buffer, [this, held = std::move(permit)](std::byte* returned) {
+            const std::scoped_lock returning(mutex_);
+            spare_.push_back(returned);
+          }};
+}
+
+XetTransport::XetTransport(const Destination& destination)
+    : store(destination),
+      buffers(std::min(store.session().settings().max_connections + buffers_ahead, max_buffers),
+              buffer_bytes) {}
+
+void send_by_xet(XetTransport& transport, FileJob& job, const std::string& remote_id, const Stop& stop) {
+  XetSender(transport, job, remote_id).send(stop);
 }
 
 }  // namespace zrun::hub

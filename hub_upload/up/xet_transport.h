@@ -22,36 +22,25 @@ class BufferPool {
   Buffer borrow(const Stop& stop);
 
  private:
-  std::byte* take_spare_or_new();
-
   Semaphore lent_;
   int64_t bytes_each_;
   std::mutex mutex_;
   std::vector<std::byte*> spare_;
 };
 
-// Sends files as xorbs, reading each once. Threads may send several files at a time.
-class XetTransport {
- public:
-  XetTransport(XetStore& store, int max_connections);
+// What the threads that send files as xorbs share.
+struct XetTransport {
+  explicit XetTransport(const Destination& destination);
 
-  // Returns once the store has registered the file and its SHA-256 is in the journal. If this machine
-  // uploaded the previous version, whose SHA-256 is `remote_id`, that version's chunks are not sent again.
-  void send(FileJob& job, const std::string& remote_id, const Stop& stop);
-
-  XetStore& store() { return store_; }
-  XorbWriter& writer() { return writer_; }
-  // Room for the chunks of one xorb, after xet::xorb_headroom_bytes.
-  BufferPool::Buffer borrow_buffer(const Stop& stop) { return buffers_.borrow(stop); }
-
- private:
-  class Sender;
-
-  XetStore& store_;
-  XorbWriter writer_;
-  BufferPool buffers_;
-  Semaphore large_shard_{1};
+  XetStore store;
+  XorbWriter writer{store};
+  BufferPool buffers;  // Each has room for the chunks of one xorb, after xet::xorb_headroom_bytes.
+  Semaphore large_shard{1};
 };
+
+// Reads the file once, and returns once the store has registered it and its SHA-256 is in the journal. If
+// this machine uploaded the previous version, whose SHA-256 is `remote_id`, its chunks are not sent again.
+void send_by_xet(XetTransport& transport, FileJob& job, const std::string& remote_id, const Stop& stop);
 
 // Packs files that are much smaller than a xorb into shared xorbs, with one shard for all. The same files
 // give the same xorbs, so a rerun finds them in `journal` or in the store.

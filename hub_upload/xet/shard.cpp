@@ -95,9 +95,4 @@ Hash ShardBuilder::end_file(std::string_view sha256) {
   return file_hash;
 }
 
-ShardBuilder::FileShard ShardBuilder::finish(std::string_view sha256) {
-  const Hash file_hash = end_file(sha256);
-  return {file_hash, take_shard()};
-}
-
 }  // namespace zrun::xet

@@ -29,13 +29,6 @@ class ShardBuilder {
   // shard would be too large.
   std::string take_shard();
 
-  struct FileShard {
-    Hash file_hash;
-    std::string body;
-  };
-  // Ends the file, and takes the last shard.
-  FileShard finish(std::string_view sha256);
-
  private:
   FileHasher file_hasher_;
   std::set<Hash> listed_;

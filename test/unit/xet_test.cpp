@@ -253,14 +253,15 @@ TEST_CASE("chunks, hashes and shards equal those of the official client", "[xet]
       }
       builder.add_xorb(xorb);
     }
-    const auto shard = builder.finish(data.empty() ? std::string(32, 0) : digest);
-    CHECK(xet::to_text(shard.file_hash) == expected["file_hash"].get<std::string>());
+    const xet::Hash file_hash = builder.end_file(data.empty() ? std::string(32, 0) : digest);
+    const std::string shard = builder.take_shard();
+    CHECK(xet::to_text(file_hash) == expected["file_hash"].get<std::string>());
     // hf_xet lists several xorbs in an order of its own.
     if (expected["terms"].size() <= 1) {
-      CHECK(to_hex(sha256(shard.body)) == expected["upload_shard_sha256"].get<std::string>());
+      CHECK(to_hex(sha256(shard)) == expected["upload_shard_sha256"].get<std::string>());
     }
     if (name == "hello" || name == "rand-1000000") {
-      CHECK(to_hex(shard.body) == to_hex(fixture(name + ".shard")));
+      CHECK(to_hex(shard) == to_hex(fixture(name + ".shard")));
     }
   }
 }
@@ -377,21 +378,21 @@ TEST_CASE("a repeated xorb is a new term but is listed once, even across shards"
   for (const auto& xorb : {first, first, second, first}) at_once.add_xorb(xorb);
   CHECK(at_once.listed_bytes() == (4 + 6) * record_bytes);
   // Header, file, 4 terms, 4 verifications, SHA-256, end; listings of 4 and 6 records, end.
-  const auto whole = at_once.finish(sha256("file"));
-  REQUIRE(whole.body.size() == 23 * record_bytes);
-  CHECK(number_at(whole.body, record_bytes + 36, 4) == 4);
-  CHECK(records(whole.body, 2, 1) == records(whole.body, 5, 1));
-  const std::string end = records(whole.body, 22, 1);
+  const xet::Hash file_hash = at_once.end_file(sha256("file"));
+  const std::string whole = at_once.take_shard();
+  REQUIRE(whole.size() == 23 * record_bytes);
+  CHECK(number_at(whole, record_bytes + 36, 4) == 4);
+  CHECK(records(whole, 2, 1) == records(whole, 5, 1));
+  const std::string end = records(whole, 22, 1);
 
   xet::ShardBuilder in_parts;
   in_parts.add_xorb(first);
   const std::string ahead = in_parts.take_shard();
-  CHECK(to_hex(ahead) == records(whole.body, 0, 1) + end + records(whole.body, 12, 4) + end);
+  CHECK(to_hex(ahead) == records(whole, 0, 1) + end + records(whole, 12, 4) + end);
   CHECK(in_parts.listed_bytes() == 0);
   for (const auto& xorb : {first, second, first}) in_parts.add_xorb(xorb);
-  const auto last = in_parts.finish(sha256("file"));
-  CHECK(last.file_hash == whole.file_hash);
-  CHECK(to_hex(last.body) == records(whole.body, 0, 12) + records(whole.body, 16, 7));
+  CHECK(in_parts.end_file(sha256("file")) == file_hash);
+  CHECK(to_hex(in_parts.take_shard()) == records(whole, 0, 12) + records(whole, 16, 7));
 }
 
 TEST_CASE("the folded CRC equals the plain one at any length, on every instruction set", "[xet]") {
