@@ -29,9 +29,7 @@ Ini read_logins(const Path& token_file) {
   try {
     std::istringstream text(read_text_file(logins_path(token_file), mebi));
     boost::property_tree::read_ini(text, logins);
-  } catch (const Error&) {
-    return {};
-  } catch (const boost::property_tree::ptree_error&) {
+  } catch (const std::runtime_error&) {  // Ours, or Boost's.
     return {};
   }
   return logins;

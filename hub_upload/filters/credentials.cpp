@@ -102,8 +102,7 @@ Secrets find_secrets(const File& file, std::string_view own_token) {
   if (file.size() > max_searched_bytes) return {};
   std::string text;
   for (const int64_t size : {std::min(file.size(), sample_bytes), file.size()}) {
-    text.resize(size);
-    file.read_at(0, std::as_writable_bytes(std::span(text)));
+    text = file.read_string(0, size);
     const bool is_utf16 = text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff");
     if (std::erase(text, '\0') > 0 && !is_utf16) return {};
   }

@@ -19,7 +19,11 @@ bool is_certificate_error(CURLcode result) {
          result == CURLE_SSL_ISSUER_ERROR;
 }
 
-CurlRequest& request_at(void* address) { return *static_cast<CurlRequest*>(address); }
+// libcurl's callbacks for reading, writing and headers all have this signature.
+template <size_t (CurlRequest::*method)(std::span<char>)>
+size_t call_method(char* bytes, size_t /*one*/, size_t size, void* self) {
+  return (static_cast<CurlRequest*>(self)->*method)({bytes, size});
+}
 
 }  // namespace
 
@@ -88,26 +92,17 @@ void CurlRequest::set_callbacks() {
        {CURLOPT_READDATA, CURLOPT_SEEKDATA, CURLOPT_HEADERDATA, CURLOPT_WRITEDATA}) {
     set(option, static_cast<void*>(this));
   }
-  set(
-      CURLOPT_READFUNCTION, +[](char* room, size_t /*one*/, size_t size, void* self) {
-        return request_at(self).read_body(std::as_writable_bytes(std::span(room, size)));
-      });
-  set(
-      CURLOPT_SEEKFUNCTION, +[](void* self, curl_off_t offset, int /*from_start*/) {
-        request_at(self).body_offset_ = offset;
-        return CURL_SEEKFUNC_OK;
-      });
-  set(
-      CURLOPT_HEADERFUNCTION, +[](char* line, size_t /*one*/, size_t size, void* self) {
-        return request_at(self).take_header({line, size});
-      });
-  set(
-      CURLOPT_WRITEFUNCTION, +[](char* bytes, size_t /*one*/, size_t size, void* self) {
-        return request_at(self).take_body(std::as_bytes(std::span(bytes, size)));
-      });
+  const curl_seek_callback seek = [](void* self, curl_off_t offset, int /*from_start*/) {
+    static_cast<CurlRequest*>(self)->body_offset_ = offset;
+    return CURL_SEEKFUNC_OK;
+  };
+  set(CURLOPT_SEEKFUNCTION, seek);
+  set(CURLOPT_READFUNCTION, &call_method<&CurlRequest::read_body>);
+  set(CURLOPT_HEADERFUNCTION, &call_method<&CurlRequest::take_header>);
+  set(CURLOPT_WRITEFUNCTION, &call_method<&CurlRequest::take_body>);
 }
 
-size_t CurlRequest::read_body(std::span<std::byte> room) {
+size_t CurlRequest::read_body(std::span<char> room) {
   int64_t count = std::min(std::ssize(room), request_.body.size - body_offset_);
   if (count == 0) return 0;
   if (allowance_bytes_) {
@@ -117,7 +112,7 @@ size_t CurlRequest::read_body(std::span<std::byte> room) {
     if (paused_) return CURL_READFUNC_PAUSE;
   }
   try {
-    request_.body.read(body_offset_, room.first(count));
+    request_.body.read(body_offset_, std::as_writable_bytes(room.first(count)));
   } catch (...) {
     callback_failure_ = std::current_exception();
     return CURL_READFUNC_ABORT;
@@ -126,7 +121,8 @@ size_t CurlRequest::read_body(std::span<std::byte> room) {
   return count;
 }
 
-size_t CurlRequest::take_header(std::string_view line) {
+size_t CurlRequest::take_header(std::span<char> bytes) {
+  const std::string_view line(bytes.data(), bytes.size());
   last_activity_s_ = now_s();
   if (line.starts_with("HTTP/")) {
     long status = 0;
@@ -140,16 +136,16 @@ size_t CurlRequest::take_header(std::string_view line) {
   return line.size();
 }
 
-size_t CurlRequest::take_body(std::span<const std::byte> bytes) {
+size_t CurlRequest::take_body(std::span<char> bytes) {
   try {
     received_bytes_ += std::ssize(bytes);
     if (request_.receive && response_.ok()) {
-      request_.receive(response_, bytes);
+      request_.receive(response_, std::as_bytes(bytes));
     } else if (received_bytes_ > max_reply_bytes) {
       throw SystemError("{} sent a reply of more than {}", host_of(request_.url),
                         format_bytes(max_reply_bytes));
     } else {
-      response_.body.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+      response_.body.append(bytes.data(), bytes.size());
     }
     return bytes.size();
   } catch (...) {

@@ -46,9 +46,9 @@ class CurlRequest {
   void set(CURLoption option, Value value);
   void set_headers();
   void set_callbacks();
-  size_t read_body(std::span<std::byte> room);
-  size_t take_header(std::string_view line);
-  size_t take_body(std::span<const std::byte> bytes);
+  size_t read_body(std::span<char> room);
+  size_t take_header(std::span<char> bytes);
+  size_t take_body(std::span<char> bytes);
   int64_t delivered_bytes() const;
 
   const HttpRequest& request_;

@@ -13,24 +13,6 @@
 namespace zrun::xet {
 namespace {
 
-// Writes an LZ4 frame of independent blocks. Unlike with liblz4's frames, a block can be stored untried.
-class Lz4Frame {
- public:
-  // Enough for a frame of up to four blocks.
-  static constexpr int64_t room_for(int64_t bytes) { return bytes + 32; }
-
-  explicit Lz4Frame(std::span<std::byte> room);
-
-  // Takes up to 256 KiB, and stores them as they are unless they shrink. Returns their size in the frame.
-  int64_t add_block(std::span<const std::byte> bytes, bool try_compression = true);
-
-  std::span<const std::byte> finish();
-
- private:
-  std::byte* begin_;
-  std::byte* end_;
-};
-
 // The magic number; independent blocks without checksums; at most 256 KiB each; this header's checksum.
 constexpr std::array<std::uint8_t, 7> frame_header{0x04, 0x22, 0x4d, 0x18, 0x60, 0x50, 0xfb};
 constexpr uint32_t stored_flag = 1U << 31;
@@ -53,19 +35,31 @@ int64_t compress(std::span<const std::byte> bytes, std::byte* out) {
   return compressed > 0 ? compressed : size;
 }
 
-Lz4Frame::Lz4Frame(std::span<std::byte> room) : begin_(room.data()), end_(put(begin_, frame_header)) {}
+// Writes an LZ4 frame of independent blocks. Unlike with liblz4's frames, a block can be stored untried.
+class Lz4Frame {
+ public:
+  // Enough for a frame of up to four blocks.
+  static constexpr int64_t room_for(int64_t bytes) { return bytes + 32; }
 
-int64_t Lz4Frame::add_block(std::span<const std::byte> bytes, bool try_compression) {
-  if (bytes.empty()) return 0;  // Some decoders take an empty block for the end.
-  std::byte* const payload = end_ + sizeof(uint32_t);
-  const int64_t size = try_compression ? compress(bytes, payload) : std::ssize(bytes);
-  const bool stored = size == std::ssize(bytes);
-  if (stored) std::memcpy(payload, bytes.data(), bytes.size());
-  end_ = put(end_, static_cast<uint32_t>(size) | (stored ? stored_flag : 0)) + size;
-  return size;
-}
+  explicit Lz4Frame(std::span<std::byte> room) : begin_(room.data()), end_(put(begin_, frame_header)) {}
 
-std::span<const std::byte> Lz4Frame::finish() { return {begin_, put(end_, end_mark)}; }
+  // Takes up to 256 KiB, and stores them as they are unless they shrink. Returns their size in the frame.
+  int64_t add_block(std::span<const std::byte> bytes, bool try_compression = true) {
+    if (bytes.empty()) return 0;  // Some decoders take an empty block for the end.
+    std::byte* const payload = end_ + sizeof(uint32_t);
+    const int64_t size = try_compression ? compress(bytes, payload) : std::ssize(bytes);
+    const bool stored = size == std::ssize(bytes);
+    if (stored) std::memcpy(payload, bytes.data(), bytes.size());
+    end_ = put(end_, static_cast<uint32_t>(size) | (stored ? stored_flag : 0)) + size;
+    return size;
+  }
+
+  std::span<const std::byte> finish() { return {begin_, put(end_, end_mark)}; }
+
+ private:
+  std::byte* begin_;
+  std::byte* end_;
+};
 
 constexpr int64_t header_bytes = 8;
 constexpr int64_t probe_bytes = 8 * kibi;
