@@ -9,9 +9,10 @@
 
 #include <string>
 
-// The module zrun._native, which only the package's own Python calls. zrun/_native.pyi describes it.
+#include "comm/communicator.h"
 #include "core/message.h"
 
+// The module zrun._native, which only the package's own Python calls. zrun/_native.pyi describes it.
 namespace zrun::python {
 
 namespace nb = nanobind;
@@ -32,5 +33,9 @@ void log_message(const Message& message);
 
 void bind_optimizer(nb::module_& module);
 void bind_upload(nb::module_& module);
+
+// Collectives of CPU tensors, executed by a Python object, a zrun._peers.TorchPeers. Its methods are called
+// on the stream's thread, except `exchange`.
+std::unique_ptr<Communicator> make_hosted_communicator(nb::object peers);
 
 }  // namespace zrun::python

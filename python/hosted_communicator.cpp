@@ -1,4 +1,4 @@
-#include "python/hosted_communicator.h"
+#include "python/bindings.h"
 
 #include <nanobind/ndarray.h>
 

@@ -6,7 +6,7 @@
 #include "comm/mpi_communicator.h"
 #include "comm/rendezvous.h"
 #include "core/file_system.h"
-#include "python/hosted_communicator.h"
+#include "python/bindings.h"
 #include "runtime/api/state.h"
 
 namespace zrun::python {

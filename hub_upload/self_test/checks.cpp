@@ -1,4 +1,4 @@
-#include "hub_upload/self_test/checks.h"
+#include "hub_upload/self_test/self_test.h"
 
 #include "core/hash.h"
 #include "hub_upload/api/hub_session.h"

@@ -2,7 +2,7 @@
 
 #include "hub_upload/api/hub_session.h"
 #include "hub_upload/net/url.h"
-#include "hub_upload/xet/crc64.h"
+#include "hub_upload/xet/hashes.h"
 
 namespace zrun::hub {
 namespace {

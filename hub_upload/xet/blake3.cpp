@@ -1,7 +1,7 @@
 // BLAKE3 hashes 1 KiB leaves and then pairs of hashes, up to a root. The nodes of one level are independent,
 // so each vector lane takes one.
 
-#include "hub_upload/xet/blake3.h"
+#include "hub_upload/xet/hashes.h"
 
 #include <hwy/cache_control.h>
 

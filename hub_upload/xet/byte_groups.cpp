@@ -1,4 +1,4 @@
-#include "hub_upload/xet/byte_groups.h"
+#include "hub_upload/xet/xorb.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "hub_upload/xet/byte_groups.cpp"

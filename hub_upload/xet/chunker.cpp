@@ -1,4 +1,4 @@
-#include "hub_upload/xet/chunker.h"
+#include "hub_upload/xet/xorb.h"
 
 #include "hub_upload/xet/gear_table.h"
 

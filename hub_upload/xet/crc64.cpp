@@ -1,6 +1,6 @@
 // Boost's table alone would double the processor time of an upload. So carry-less multiplication first folds
 // the bytes into one block with the same remainder, and Boost takes that block and the tail.
-#include "hub_upload/xet/crc64.h"
+#include "hub_upload/xet/hashes.h"
 
 #include <array>
 #include <boost/crc.hpp>

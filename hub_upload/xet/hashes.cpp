@@ -4,8 +4,6 @@
 
 #include <iterator>
 
-#include "hub_upload/xet/blake3.h"
-
 namespace zrun::xet {
 namespace {
 

@@ -9,6 +9,10 @@
 
 namespace zrun::xet {
 
+using Blake3Key = std::array<std::uint8_t, 32>;
+
+std::array<std::byte, 32> keyed_blake3(const Blake3Key& key, std::span<const std::byte> bytes);
+
 using Hash = std::array<std::byte, 32>;
 
 // The text form in URLs and JSON: four little-endian 64-bit words in hex.
@@ -37,5 +41,8 @@ class FileHasher {
  private:
   std::vector<std::vector<Chunk>> ungrouped_by_level_;
 };
+
+// CRC-64/NVME, by which storage checks the body of a xorb.
+uint64_t crc64_nvme(std::span<const std::byte> bytes);
 
 }  // namespace zrun::xet

@@ -8,7 +8,6 @@
 
 #include "core/error.h"
 #include "core/numbers.h"
-#include "hub_upload/xet/byte_groups.h"
 
 namespace zrun::xet {
 namespace {

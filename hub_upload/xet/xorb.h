@@ -1,11 +1,23 @@
 #pragma once
 
+#include <array>
 #include <span>
 
-#include "hub_upload/xet/chunker.h"
 #include "hub_upload/xet/hashes.h"
 
 namespace zrun::xet {
+
+constexpr int64_t min_chunk_bytes = 8 * kibi;
+constexpr int64_t max_chunk_bytes = 128 * kibi;
+
+// The length of the chunk that starts `bytes`, which must hold max_chunk_bytes or reach the end of the file.
+int64_t first_chunk_size(std::span<const std::byte> bytes);
+
+using ByteGroups = std::array<std::span<const std::byte>, 4>;
+
+// Group i gets the bytes at offsets i, i + 4, i + 8 and so on, which separates the exponents of floats from
+// their noisy mantissas. The groups are stored in `room`, which must be as large as `bytes`.
+ByteGroups group_bytes(std::span<const std::byte> bytes, std::span<std::byte> room);
 
 // A xorb closes when its next chunk would take it past this many uncompressed bytes. The Hub can only tell
 // which xorbs have arrived if every run cuts the same ones, so this must never change.

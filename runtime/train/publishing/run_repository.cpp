@@ -11,6 +11,8 @@
 namespace zrun {
 namespace {
 
+constexpr int64_t run_record_version = 1;
+
 std::string folder_of_step(int64_t step) { return fmt::format("checkpoint-{}", step); }
 
 bool holds_model(const hub::Listing& files) {
@@ -54,6 +56,24 @@ void upload_card(const RunRepository::Access& access, const ModelCard& card) {
 }
 
 }  // namespace
+
+std::optional<RunRecord> RunRecord::parse(std::string_view text) {
+  const Json fields = hub::json_or_null(text);
+  if (hub::integer_member(fields, "format_version", 0) != run_record_version) return std::nullopt;
+  try {
+    return RunRecord{fields.at("run_id"), fields.at("checkpoint_steps"), fields.at("model_step"),
+                     fields.at("model_files"), fields.at("superseded")};
+  } catch (const Json::exception&) {
+    return std::nullopt;
+  }
+}
+
+std::string RunRecord::text() const {
+  const OrderedJson fields{{"format_version", run_record_version}, {"run_id", run_id},
+                           {"checkpoint_steps", checkpoint_steps}, {"model_step", model_step},
+                           {"model_files", model_files},           {"superseded", superseded}};
+  return fields.dump(2) + "\n";
+}
 
 RunRepository::RunRepository(const Config& config, PublishedRun run)
     : config_(config), run_(std::move(run)), budget_(config, run_.checkpoint_bytes, run_.model_bytes) {}
