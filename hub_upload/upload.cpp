@@ -51,7 +51,7 @@ class Uploader {
         stop_(std::move(stop)),
         destination_{Repo(session, options.repo()), options.revision, options.create_pull_request},
         large_files_(destination_, options.transport),
-        committer_(destination_, selection, options) {
+        committer_(destination_, selection, options, items_, stop_) {
     for (const SourceFile& file : selection.files()) items_.push_back({file});
   }
 
@@ -137,7 +137,7 @@ class Uploader {
     for (const Item& item : items_) {
       if (item.kind != Item::Kind::ignored) item.source.require_unchanged();
     }
-    UploadResult result = committer_.commit(items_, stop_);
+    UploadResult result = committer_.commit();
     result.kept_bytes = large_files_.kept_bytes();
     for (const Item& item : items_) {
       if (item.kind == Item::Kind::large) large_files_.shrink_journal(item);
@@ -167,13 +167,6 @@ class Uploader {
     std::erase(changes, nullptr);
     if (!failures.empty()) std::rethrow_exception(failures.front());
     if (!changes.empty()) std::rethrow_exception(changes.front());
-  }
-
-  static bool should_abort_upload(const Error& error) {
-    const auto* failed_request = dynamic_cast<const RequestError*>(&error);
-    return dynamic_cast<const WrongTransport*>(&error) != nullptr ||
-           dynamic_cast<const DamagedFile*>(&error) != nullptr ||
-           (failed_request != nullptr && failed_request->affects_all_files());
   }
 
   void prepare_one(Item& item, int64_t priority, const Stop& stop) {
@@ -223,9 +216,9 @@ class Uploader {
   Stop stop_;
   Destination destination_;
   LargeFiles large_files_;
+  std::vector<Item> items_;
   Committer committer_;
   Revision start_;
-  std::vector<Item> items_;
 };
 
 void require_valid(const HubSettings& settings, const UploadRequest& options) {
@@ -246,15 +239,35 @@ void require_valid(const HubSettings& settings, const UploadRequest& options) {
   }
 }
 
+// Written so that NaN fails.
+void require_between(const char* option, double value, double least, double most) {
+  if (value >= least && value <= most) return;
+  throw InputError("the upload's {} must be from {:g} to {:g}, not {:g}", option, least, most, value);
+}
+
+HubSettings settings_for(const UploadOptions& options) {
+  require_between("connections", options.connections, 1, connections_limit);
+  require_between("timeout", options.timeout.count(), min_timeout_s, max_wait_s);
+  require_between("retry_for", options.retry_for.count(), 0, max_wait_s);
+  if (options.limit_bytes_per_s != 0) {
+    require_between("limit_bytes_per_s", options.limit_bytes_per_s, min_rate_limit, max_rate_limit);
+  }
+  HubSettings settings = HubSettings::from_environment(options.endpoint, options.token);
+  settings.max_connections = options.connections;
+  settings.retry_for_s = options.retry_for.count();
+  settings.network.idle_timeout_s = options.timeout.count();
+  settings.network.send_limit_bytes_per_s = options.limit_bytes_per_s;
+  return settings;
+}
+
 }  // namespace
 
 void prepare_repository(const HubSettings& settings, const UploadRequest& options, const Observer& observer) {
   require_valid(settings, options);
-  run_session(settings, observer, [&](HubSession& session, const Stop& stop) {
+  with_repo(settings, options.repo(), observer, [&](const Repo& repo, const Stop& stop) {
     // The run's duration is unknown, so warn of any expiry.
-    warn_of_expiring_login(session, std::numeric_limits<int32_t>::max());
-    open_for_writing({Repo(session, options.repo()), options.revision, options.create_pull_request}, options,
-                     0, stop);
+    warn_of_expiring_login(repo.session(), std::numeric_limits<int32_t>::max());
+    return open_for_writing({repo, options.revision, options.create_pull_request}, options, 0, stop);
   });
 }
 
@@ -275,4 +288,19 @@ UploadResult upload(const HubSettings& settings, const UploadRequest& options, c
   return result;
 }
 
+UploadResult upload(const Path& source, const std::string& repo, const UploadOptions& options,
+                    const Notify& notify) {
+  Observer observer{.notify = notify, .stop = options.stop};
+  // By reference, so that a callback with state of its own sees all of its calls.
+  if (options.progress) observer.progress = std::cref(options.progress);
+  return upload(settings_for(options), {options, source, repo}, observer);
+}
+
 }  // namespace zrun::hub
+
+zrun::UploadResult zrun::upload(const std::filesystem::path& source, const std::string& repo,
+                                const UploadOptions& options) {
+  return hub::upload(source, repo, options, [&](const Message& message) {
+    if (options.notify) options.notify(message.line());
+  });
+}

@@ -1,5 +1,6 @@
 #include "hub_upload/api/hub_session.h"
 
+#include <boost/algorithm/string/replace.hpp>
 #include <cmath>
 #include <random>
 
@@ -35,14 +36,9 @@ void hide_credential(const HttpRequest& request, HttpResponse& response) {
   const std::string secret = header->second.substr(header->second.find(' ') + 1);
   constexpr size_t min_secret_size = 6;  // A shorter token is a placeholder, and could match ordinary words.
   if (secret.size() < min_secret_size) return;
-  const auto hide = [&](std::string& text) {
-    for (size_t at = text.find(secret); at != std::string::npos; at = text.find(secret, at + 1)) {
-      text.replace(at, secret.size(), "***");
-    }
-  };
-  hide(response.body);
+  boost::replace_all(response.body, secret, "***");
   for (auto& [name, value] : response.headers) {
-    if (name != "location") hide(value);
+    if (name != "location") boost::replace_all(value, secret, "***");
   }
 }
 
@@ -155,15 +151,6 @@ void HubSession::look_for_newer_token(const Stop& stop) {
 void HubSession::notify_once(const Message& message) {
   const std::scoped_lock lock(mutex_);
   if (notified_.insert(message.text).second) tracker_.notify(message);
-}
-
-void run_session(const HubSettings& settings, const Observer& observer,
-                 const std::function<void(HubSession&, const Stop&)>& work) {
-  ProgressTracker tracker;
-  tracker.run(observer, [&](const Stop& stop) {
-    HubSession session(settings, tracker);
-    work(session, stop);
-  });
 }
 
 HttpResponse Retry::run(const HttpRequest& request, const std::function<HttpResponse(HttpRequest)>& attempt) {
