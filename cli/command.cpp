@@ -71,6 +71,16 @@ CLI::App& describe_command(CLI::App& command, std::string_view arguments, const 
   return *command.usage(std::string(trim(fmt::format("Usage: {} {}", name, arguments))))->footer(footer);
 }
 
+void add_repeated(CLI::App& command, const std::string& usage, std::vector<std::string>& texts,
+                  const std::string& description) {
+  const size_t space = usage.find(' ');
+  // If the option were bound to the vector, CLI11 would read a text in brackets as a list.
+  const auto append = [&texts](const std::string& text) { texts.push_back(text); };
+  command.add_option_function<std::string>(usage.substr(0, space), append, description)
+      ->option_text(usage.substr(space + 1))
+      ->trigger_on_parse();
+}
+
 std::optional<std::string> parse_words(CLI::App& app, std::vector<std::string> words) {
   const auto chosen = [&] { return app.get_subcommands().empty() ? &app : app.get_subcommands().front(); };
   std::ranges::reverse(words);  // CLI11 takes the words from the back.

@@ -12,8 +12,20 @@
 namespace zrun {
 
 // Sets the help of a program or command. `arguments` follow its name in the usage line, and `footer` has the
-// examples. In the help, an option's option_text names its value.
+// examples.
 CLI::App& describe_command(CLI::App& command, std::string_view arguments, const std::string& footer);
+
+// Adds an option that takes a value. `usage` is as the help shows it, such as "--ranks N".
+template <class Value>
+CLI::Option* add_value(CLI::App& command, const std::string& usage, Value& value,
+                       const std::string& description) {
+  const size_t space = usage.find(' ');
+  return command.add_option(usage.substr(0, space), value, description)->option_text(usage.substr(space + 1));
+}
+
+// The same for an option that may be repeated, with one text each time.
+void add_repeated(CLI::App& command, const std::string& usage, std::vector<std::string>& texts,
+                  const std::string& description);
 
 // CLI11's own range check accepts NaN, and its message is hard to read.
 template <class Number>

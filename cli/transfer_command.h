@@ -16,6 +16,8 @@ struct TransferFlags {
 
   // The settings from the environment, with these flags applied.
   hub::HubSettings settings() const;
+  // Forwards the messages that --quiet lets through.
+  Notify filtered(const Notify& notify) const;
 
   bool json = false;
   bool quiet = false;
@@ -23,10 +25,6 @@ struct TransferFlags {
   std::optional<double> timeout_s;
   double retry_for_s = hub::HubSettings().retry_for_s;
 };
-
-// An option that may be repeated, with one pattern each time.
-void add_patterns(CLI::App& app, const std::string& name, std::vector<std::string>& patterns,
-                  const std::string& description);
 
 // Like run_command. `transfer` returns the text to print as the result.
 int run_transfer(const std::string& program, const TransferFlags& flags,

@@ -113,29 +113,21 @@ int run_tool(bool as_json, const std::function<tools::Report(const tools::Observ
 struct ExportFlags {
   void add_to(CLI::App& command) {
     constexpr int max_export_ranks = 65'536;
-    command.add_option("--format", format, "Required: hf, deepspeed or state")
+    add_value(command, "--format NAME", format, "Required: hf, deepspeed or state")
         ->required()
-        ->option_text("NAME")
         ->check(CLI::IsMember({"hf", "deepspeed", "state"}));
-    command.add_option("--model", model, "Take config.json and the tokenizer from this model folder")
-        ->option_text("DIR");
-    command.add_option("--dtype", weight_type, "For hf: bf16 or fp32 (default: as saved)")
-        ->option_text("TYPE")
+    add_value(command, "--model DIR", model, "Take config.json and the tokenizer from this model folder");
+    add_value(command, "--dtype TYPE", weight_type, "For hf: bf16 or fp32 (default: as saved)")
         ->check(CLI::IsMember({"bf16", "fp32"}));
-    command
-        .add_option("--ranks", request.ranks,
-                    "For deepspeed: number of ranks that will resume (default: as saved)")
-        ->option_text("N")
+    add_value(command, "--ranks N", request.ranks,
+              "For deepspeed: number of ranks that will resume (default: as saved)")
         ->check(in_range(1, max_export_ranks));
-    command.add_option("--stage", request.stage, "For deepspeed: ZeRO stage 1, 2 or 3 (default: as saved)")
-        ->option_text("N")
+    add_value(command, "--stage N", request.stage, "For deepspeed: ZeRO stage 1, 2 or 3 (default: as saved)")
         ->check(in_range(1, 3));
     command.add_flag("--single-group", request.single_group,
                      "For deepspeed: put all parameters in one optimizer group");
-    command
-        .add_option("--sub-group-size", request.sub_group_size,
-                    "For deepspeed: sub_group_size in your ds_config.json (default: 1000000000)")
-        ->option_text("N")
+    add_value(command, "--sub-group-size N", request.sub_group_size,
+              "For deepspeed: sub_group_size in your ds_config.json (default: 1000000000)")
         ->check(in_range<int64_t>(0, std::numeric_limits<int64_t>::max()));
   }
 

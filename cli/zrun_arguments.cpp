@@ -185,34 +185,23 @@ void add_model_options(CLI::App& command, ModelChoice& choice) {
 }
 
 void add_generation_options(CLI::App& command, GenerateOptions& options) {
-  // Each value is one text, even if it looks like a list to CLI11.
-  command
-      .add_option_function<std::string>(
-          "--prompt", [&options](const std::string& text) { options.prompts.push_back(text); },
-          "The text to respond to; may be repeated (default: standard input)")
-      ->option_text("TEXT")
-      ->trigger_on_parse();
+  add_repeated(command, "--prompt TEXT", options.prompts,
+               "The text to respond to; may be repeated (default: standard input)");
   CLI::Option* chat = command.add_flag("--chat", options.is_chat,
                                        "Treat the prompts, or the lines of the input, as one chat");
-  CLI::Option* system =
-      command.add_option("--system", options.system, "The system message")->option_text("TEXT");
+  CLI::Option* system = add_value(command, "--system TEXT", options.system, "The system message");
   command.add_flag("--raw", options.is_raw, "Continue the prompt as plain text, without a template")
       ->excludes(chat)
       ->excludes(system);
-  command
-      .add_option("--max-new-tokens", options.max_new_tokens, "Maximum tokens in a response (default: 512)")
-      ->option_text("N")
+  add_value(command, "--max-new-tokens N", options.max_new_tokens,
+            "Maximum tokens in a response (default: 512)")
       ->check(in_range<int64_t>(1, max_micro_batch_tokens));
-  command
-      .add_option("--temperature", options.temperature,
-                  "0 is greedy decoding (default: 0, or 1 with --top-k or --top-p)")
-      ->option_text("T")
+  add_value(command, "--temperature T", options.temperature,
+            "0 is greedy decoding (default: 0, or 1 with --top-k or --top-p)")
       ->check(in_range(0.0, 1000.0));
-  command.add_option("--top-k", options.top_k, "Sample from the N likeliest tokens; 0 means all")
-      ->option_text("N")
+  add_value(command, "--top-k N", options.top_k, "Sample from the N likeliest tokens; 0 means all")
       ->check(in_range<int64_t>(0, gibi));
-  command.add_option("--top-p", options.top_p, "Sample from the likeliest tokens, up to this probability")
-      ->option_text("P")
+  add_value(command, "--top-p P", options.top_p, "Sample from the likeliest tokens, up to this probability")
       ->check(in_range(0.0, 1.0));
   command.add_flag("--json", options.as_json,
                    "Print each response's exact text and token ids as a JSON line");
@@ -247,24 +236,20 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
 
   CLI::App* plan = add_command(
       Command::plan, "plan", "Show the memory, disk space and network traffic that a run needs", plan_footer);
-  plan->add_option("--ranks", arguments.ranks, "Number of ranks to plan for (default: as launched)")
-      ->option_text("N")
+  add_value(*plan, "--ranks N", arguments.ranks, "Number of ranks to plan for (default: as launched)")
       ->check(in_range(1, 1 << 20));
   CLI::Option* compute =
-      plan->add_option("--tflops", tflops, "Sustained TFLOP/s per rank, to estimate the step time")
-          ->option_text("N")
+      add_value(*plan, "--tflops N", tflops, "Sustained TFLOP/s per rank, to estimate the step time")
           ->check(in_range(1e-6, 1e6));
-  plan->add_option("--link", link, "Network speed per rank for that estimate, such as 50GB/s or 400Gbit/s")
-      ->option_text("RATE")
+  add_value(*plan, "--link RATE", link,
+            "Network speed per rank for that estimate, such as 50GB/s or 400Gbit/s")
       ->needs(compute);
   plan->add_flag("--json", arguments.json, "Print the plan as JSON");
 
   CLI::App* probe = add_command(Command::probe, "probe",
                                 "Measure speed and memory at increasing micro-batch sizes", probe_footer);
-  probe
-      ->add_option("--sizes", arguments.sizes,
-                   "Micro-batch sizes to try, such as 4,8,12 (default: powers of 2 up to 64)")
-      ->option_text("LIST")
+  add_value(*probe, "--sizes LIST", arguments.sizes,
+            "Micro-batch sizes to try, such as 4,8,12 (default: powers of 2 up to 64)")
       ->delimiter(',')
       ->allow_extra_args(false)
       ->check(in_range<int64_t>(1, max_micro_batch_tokens));
@@ -277,8 +262,7 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
   CLI::App* preview =
       add_command(Command::preview, "preview",
                   "Print the training samples and mark the tokens that are trained", preview_footer);
-  preview->add_option("--limit", arguments.limit, "Print only the first N samples")
-      ->option_text("N")
+  add_value(*preview, "--limit N", arguments.limit, "Print only the first N samples")
       ->check(in_range<int64_t>(0, 1'000'000'000'000));
   preview->add_flag("--json", arguments.json, "Print input_ids and labels as JSON Lines");
 

@@ -94,13 +94,10 @@ std::string list_files(const UploadResult& result) {
 int run_self_test(const std::string& program, const hub::RepoId& repo, const TransferFlags& flags) {
   constexpr std::array<std::string_view, 3> verdict_names{"ok", "note", "failed"};
   const auto work = [&](Feedback& feedback, const Interruption& interruption) {
-    const auto notify = [&](const Message& message) {
-      if (!flags.quiet || message.level == Level::warning) feedback.notify(message);
-    };
+    const hub::Observer observer{.notify = flags.filtered(feedback.notify), .stop = interruption.stop()};
     CommandResult result;
     OrderedJson checks = Json::array();
-    for (const hub::Finding& finding :
-         hub::self_test(flags.settings(), repo, {.notify = notify, .stop = interruption.stop()})) {
+    for (const hub::Finding& finding : hub::self_test(flags.settings(), repo, observer)) {
       const std::string_view verdict = verdict_names.at(static_cast<size_t>(finding.verdict));
       checks.push_back({{"name", finding.name}, {"verdict", verdict}, {"text", finding.text}});
       result.text += fmt::format("{:<6}  {:<25}  {}\n", verdict, finding.name, printable_line(finding.text));
@@ -131,19 +128,18 @@ int run(int argc, char** argv) {
   app.add_option("PATH_IN_REPO", options.path_in_repo, "An optional destination inside the repository");
   app.add_flag("--public", options.make_public, "Make a new repository public instead of private");
   app.add_flag("--private", options.insists_on_private, "Refuse to upload to a public repository");
-  app.add_option("--commit-message", options.commit_message, "Message for the commit")->option_text("MSG");
+  add_value(app, "--commit-message MSG", options.commit_message, "Message for the commit");
   app.add_flag("--create-pr", options.create_pull_request,
                "Open a pull request instead of changing the branch");
-  add_patterns(app, "--delete", options.delete_patterns,
+  add_repeated(app, "--delete PATTERN", options.delete_patterns,
                "Delete matching remote files that this upload lacks; can be repeated");
   app.add_flag("--dry-run", options.dry_run, "List the changes without making them");
-  app.add_option("--transport", transport, "Protocol for large files: auto, xet or lfs (default: auto)")
-      ->option_text("NAME")
+  add_value(app, "--transport NAME", transport, "Protocol for large files: auto, xet or lfs (default: auto)")
       ->check(CLI::IsMember(transports));
-  app.add_option("--limit-rate", rate, "Maximum bytes per second, such as 20M")->option_text("RATE");
+  add_value(app, "--limit-rate RATE", rate, "Maximum bytes per second, such as 20M");
   flags.add_to(app, options.repo_type, options.revision, options.include, options.exclude);
-  app.add_option("--self-test", self_test_repo, "Test uploads in this new private repository, then delete it")
-      ->option_text("REPO");
+  add_value(app, "--self-test REPO", self_test_repo,
+            "Test uploads in this new private repository, then delete it");
   app.callback([&] {
     const std::set<std::string> for_self_test{"--self-test", "--repo-type", "--timeout",
                                               "--retry-for", "--json",      "--quiet"};
