@@ -34,40 +34,8 @@ void print_error(const Error& error) { print_line(fmt::format("zrun: error: {}",
 
 void print_result_line(const std::string& line) { print_result(printable(line) + "\n"); }
 
-void run_doctor(bool quick, JobControl& job) {
-  LaunchedRank rank(job, standard_error_console());
-  rank.run([&] { doctor(job, quick, print_result_line); });
-}
-
-void run_plan(const ZrunArguments& arguments, int launched_ranks) {
-  const Config config = load_config(arguments.config, arguments.overrides, RequiredKeys::base_model);
-  const PlanReport report =
-      plan_run(config, {arguments.ranks.value_or(launched_ranks), arguments.rates}, standard_error_console());
-  print_result(arguments.json ? report.json.dump(2) + "\n" : report.text);
-}
-
-void run_merge(const ZrunArguments& arguments) {
-  const Config config = load_config(arguments.config, arguments.overrides, RequiredKeys::for_merging);
-  const bool is_named = std::ranges::count(arguments.overrides, "lora_model_dir", &Override::key) > 0;
-  print_result_line("saved the merged model in " +
-                    merge(config, is_named, standard_error_console()).string());
-}
-
-void run_inference(const ZrunArguments& arguments, JobControl& job) {
-  const Config config = make_on_every_rank(
-      job, [&] { return load_config(arguments.config, arguments.overrides, RequiredKeys::base_model); });
-  if (arguments.command == ZrunArguments::Command::generate) {
-    return generate(config, arguments.model, arguments.generation, job, standard_error_console(),
-                    print_result);
-  }
-  evaluate(config, arguments.model, {arguments.includes_training_data, arguments.json}, job,
-           standard_error_console(), print_result_line);
-}
-
 PreviewFormat choose_preview_format(const ZrunArguments& arguments) {
-  const auto is_set = [](const char* name) {
-    return std::getenv(name) != nullptr && *std::getenv(name) != 0;
-  };
+  const auto is_set = [](const char* name) { return !process_environment(name).empty(); };
   if (arguments.json) return PreviewFormat::json_lines;
   const bool coloured = is_set("FORCE_COLOR") || (::isatty(STDOUT_FILENO) != 0 && !is_set("NO_COLOR"));
   return coloured ? PreviewFormat::coloured_text : PreviewFormat::text;
@@ -85,44 +53,7 @@ std::optional<std::string> text_asked_for(const std::vector<std::string>& words)
   return std::nullopt;
 }
 
-int run(const std::vector<std::string>& words, JobControl& job) {
-  const ZrunArguments arguments = make_on_every_rank(job, [&] { return parse_zrun_arguments(words); });
-  if (arguments.command == ZrunArguments::Command::doctor) {
-    run_doctor(arguments.quick, job);
-    return 0;
-  }
-  if (arguments.command == ZrunArguments::Command::plan) {
-    on_first_rank(job, [&] { run_plan(arguments, job.ranks()); });
-    return 0;
-  }
-  if (arguments.command == ZrunArguments::Command::track) {
-    on_first_rank(job, [&] {
-      const Config config = load_config(arguments.config, arguments.overrides, RequiredKeys::base_model);
-      print_result_line("sent the log in " + track(config, standard_error_console()).string());
-    });
-    return 0;
-  }
-  if (arguments.command == ZrunArguments::Command::merge) {
-    on_first_rank(job, [&] { run_merge(arguments); });
-    return 0;
-  }
-  if (arguments.command == ZrunArguments::Command::evaluate ||
-      arguments.command == ZrunArguments::Command::generate) {
-    run_inference(arguments, job);
-    return 0;
-  }
-  const Config config =
-      make_on_every_rank(job, [&] { return load_config(arguments.config, arguments.overrides); });
-  if (arguments.command == ZrunArguments::Command::preview) {
-    const PreviewFormat format = choose_preview_format(arguments);
-    on_first_rank(job,
-                  [&] { preview(config, format, arguments.limit, standard_error_console(), print_result); });
-    return 0;
-  }
-  if (arguments.command == ZrunArguments::Command::probe) {
-    probe(config, arguments.sizes, job, standard_error_console(), print_result_line);
-    return 0;
-  }
+int run_training(const Config& config, JobControl& job) {
   std::signal(SIGPIPE, SIG_IGN);  // Training continues if the program that reads the log exits.
   if (const int signal = train(config, job, standard_error_console(), stop_on_signals(job.rank() == 0))) {
     return Interruption::exit_status(signal);
@@ -132,6 +63,62 @@ int run(const std::vector<std::string>& words, JobControl& job) {
     std::puts(printable((config.adapter.enabled ? "saved the adapter in " : "saved the model in ") +
                         config.saving.output_dir.string())
                   .c_str());
+  }
+  return 0;
+}
+
+int run(const std::vector<std::string>& words, JobControl& job) {
+  using Command = ZrunArguments::Command;
+  const ZrunArguments arguments = make_on_every_rank(job, [&] { return parse_zrun_arguments(words); });
+  const Console console = standard_error_console();
+  const auto own_config = [&](RequiredKeys required) {
+    return load_config(arguments.config, arguments.overrides, required);
+  };
+  const auto shared_config = [&](RequiredKeys required) {
+    return make_on_every_rank(job, [&] { return own_config(required); });
+  };
+  switch (arguments.command) {
+    case Command::train: return run_training(shared_config(RequiredKeys::for_training), job);
+    case Command::plan:
+      on_first_rank(job, [&] {
+        const PlanReport report = plan_run(own_config(RequiredKeys::base_model),
+                                           arguments.ranks.value_or(job.ranks()), arguments.rates, console);
+        print_result(arguments.json ? report.json.dump(2) + "\n" : report.text);
+      });
+      break;
+    case Command::probe:
+      probe(shared_config(RequiredKeys::for_training), arguments.sizes, job, console, print_result_line);
+      break;
+    case Command::preview: {
+      const Config config = shared_config(RequiredKeys::for_training);
+      const PreviewFormat format = choose_preview_format(arguments);
+      on_first_rank(job, [&] { preview(config, format, arguments.limit, console, print_result); });
+      break;
+    }
+    case Command::evaluate:
+      evaluate(shared_config(RequiredKeys::base_model), arguments.model,
+               {arguments.includes_training_data, arguments.json}, job, console, print_result_line);
+      break;
+    case Command::generate:
+      generate(shared_config(RequiredKeys::base_model), arguments.model, arguments.generation, job, console,
+               print_result);
+      break;
+    case Command::merge:
+      on_first_rank(job, [&] {
+        const bool is_named = std::ranges::count(arguments.overrides, "lora_model_dir", &Override::key) > 0;
+        const Path folder = merge(own_config(RequiredKeys::for_merging), is_named, console);
+        print_result_line("saved the merged model in " + folder.string());
+      });
+      break;
+    case Command::track:
+      on_first_rank(job, [&] {
+        print_result_line("sent the log in " + track(own_config(RequiredKeys::base_model), console).string());
+      });
+      break;
+    case Command::doctor:
+      LaunchedRank(job, console).run([&] { doctor(job, arguments.quick, print_result_line); });
+      break;
+    case Command::print_text: break;  // main has printed it, before joining the job.
   }
   return 0;
 }

@@ -39,8 +39,10 @@ class Planner {
   PlanReport report(const std::optional<Rates>& rates) {
     describe_run();
     describe_memory();
-    describe_disk();
-    if (!shape_.config.publishing.hub_model_id.empty()) describe_hub();
+    const ResultSizes sizes =
+        result_sizes(shape_.sharding(), shape_.model->companion_files, shape_.config.saving.save_only_model);
+    describe_disk(sizes);
+    if (!shape_.config.publishing.hub_model_id.empty()) describe_hub(sizes);
     describe_traffic();
     if (rates) describe_estimates(*rates);
     describe_fit();
@@ -146,13 +148,11 @@ class Planner {
     return std::nullopt;
   }
 
-  void describe_disk() {
-    const ResultSizes sizes =
-        result_sizes(shape_.sharding(), shape_.model->companion_files, shape_.config.saving.save_only_model);
+  void describe_disk(const ResultSizes& sizes) {
     std::optional<int64_t> limit = shape_.config.saving.save_total_limit;
     std::optional<int64_t> written = checkpoints_written();
-    if (shape_.config
-            .saves_best()) {  // The best checkpoint may be an extra one, and is kept beside the newest.
+    // The best checkpoint may be an extra one, and is kept beside the newest.
+    if (shape_.config.saves_best()) {
       if (written) ++*written;
       if (limit == 1) limit = 2;
     }
@@ -177,10 +177,8 @@ class Planner {
              : "");
   }
 
-  void describe_hub() {
+  void describe_hub(const ResultSizes& sizes) {
     const Config& config = shape_.config;
-    const ResultSizes sizes =
-        result_sizes(shape_.sharding(), shape_.model->companion_files, config.saving.save_only_model);
     const StorageBudget budget(config, sizes.checkpoint_bytes, sizes.model_bytes);
     const std::optional<int64_t> saves = config.publishing.publishes_saves() ? checkpoints_written() : 0;
     const std::optional<int64_t> room = ask_for_room_on_hub(config);
@@ -249,11 +247,12 @@ class Planner {
 
 }  // namespace
 
-PlanReport plan_run(const Config& config, const PlanRequest& request, const Console& console) {
+PlanReport plan_run(const Config& config, int ranks, const std::optional<Rates>& rates,
+                    const Console& console) {
   Feedback feedback(console);
   for (const std::string& notice : config.notices) feedback.notify(note("{}", notice));
   for (const std::string& text : config.warnings) feedback.notify(warning("{}", text));
-  if (!config.batch.global_batch_size && config.samples_in_step(1) > (int64_t{1} << 48) / request.ranks) {
+  if (!config.batch.global_batch_size && config.samples_in_step(1) > (int64_t{1} << 48) / ranks) {
     throw InputError("the global batch size would be over 2^48; lower gradient_accumulation_steps");
   }
   TunedModel model = describe_tuned_model(
@@ -261,12 +260,12 @@ PlanReport plan_run(const Config& config, const PlanRequest& request, const Cons
   if (!config.model.reinit_weights) model.untie_head_by_local_weights(feedback.notify);
   const bool on_gpu =
       config.hardware.device ? *config.hardware.device == DeviceKind::cuda : survey_gpus().usable();
-  RunShape shape{&model, config, request.ranks, on_gpu ? DeviceKind::cuda : DeviceKind::cpu};
+  RunShape shape{&model, config, ranks, on_gpu ? DeviceKind::cuda : DeviceKind::cpu};
   const Capacity capacity = expected_capacity(shape);
   if (config.batch.chooses_micro_batch_size) {
     shape.config.batch.micro_batch_size = choose_micro_batch_size(shape, capacity);
   }
-  return Planner(shape, capacity).report(request.rates);
+  return Planner(shape, capacity).report(rates);
 }
 
 }  // namespace zrun

@@ -6,11 +6,6 @@
 
 namespace zrun {
 
-struct PlanRequest {
-  int ranks = 1;
-  std::optional<Rates> rates;
-};
-
 // The text and the JSON hold the same facts.
 struct PlanReport {
   std::string text;
@@ -18,6 +13,7 @@ struct PlanReport {
 };
 
 // `zrun plan`. It reads neither the weights nor the data.
-PlanReport plan_run(const Config& config, const PlanRequest& request, const Console& console);
+PlanReport plan_run(const Config& config, int ranks, const std::optional<Rates>& rates,
+                    const Console& console);
 
 }  // namespace zrun
