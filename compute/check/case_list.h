@@ -34,7 +34,8 @@ class CaseList {
   std::string operation_;
 };
 
-void add_matmul_cases(std::vector<Case>& cases);
-void add_attention_cases(std::vector<Case>& cases);
+void add_matmul_cases(CaseList& list, DType type);
+void add_attention_cases(CaseList& list, DType type);
+void add_cached_attention_cases(CaseList& list, DType type);
 
 }  // namespace zrun::check

@@ -436,7 +436,7 @@ std::vector<Case> conformance_cases() {
   add("Dequantize", dequantize_cases);
   add("AddNoise", add_noise_cases);
   add("Scale", scale_cases);
-  add_matmul_cases(cases);
+  add("Matmul", add_matmul_cases);
   add("AddBias", add_bias_cases);
   add("SumColumns", sum_columns_cases);
   add("GatherRows", gather_cases);
@@ -444,7 +444,8 @@ std::vector<Case> conformance_cases() {
   add("RmsNorm", norm_cases);
   add("RmsNormBackward", norm_backward_cases);
   add("Rope", rope_cases);
-  add_attention_cases(cases);
+  add("Attention", add_attention_cases);
+  add("CachedAttention", add_cached_attention_cases);
   add("SwiGlu", swiglu_cases);
   add("SwiGluBackward", swiglu_backward_cases);
   add("CrossEntropy", cross_entropy_cases);

@@ -137,7 +137,9 @@ struct CachedAttentionCase {
   }
 };
 
-void add_cached_attention_cases_of(DType type, CaseList& list) {
+}  // namespace
+
+void add_cached_attention_cases(CaseList& list, DType type) {
   const auto add = [&](const CachedAttentionCase& attention) { list.add(attention.details(), attention); };
   // The first two share a prompt.
   const std::vector<int32_t> rows{0, 300, 301, 302, 0, 300, 310, 343, 300, 301, 350, 357};
@@ -148,7 +150,7 @@ void add_cached_attention_cases_of(DType type, CaseList& list) {
   list.add_in_views(small.details(), small);
 }
 
-void add_attention_cases_of(DType type, CaseList& list) {
+void add_attention_cases(CaseList& list, DType type) {
   const auto add = [&](const AttentionCase& attention, bool large = false) {
     list.add(attention.details(), attention, large);
   };
@@ -174,9 +176,7 @@ void add_attention_cases_of(DType type, CaseList& list) {
   list.add_in_views(small.details(), small);
 }
 
-}  // namespace
-
-void add_matmul_cases(std::vector<Case>& cases) {
+void add_matmul_cases(CaseList& list, DType type) {
   constexpr std::array<std::array<int64_t, 3>, 15> all_sizes{
       {{1, 1, 1},
        {1, 70, 33},
@@ -194,25 +194,15 @@ void add_matmul_cases(std::vector<Case>& cases) {
        // Aligned, for a library's large tiles and its split sums.
        {384, 512, 128},
        {64, 128, 2048}}};
-  CaseList list(cases, "Matmul");
-  for (const DType type : float_types) {
-    for (const auto& sizes : all_sizes) {
-      const bool large = sizes[0] * sizes[1] * sizes[2] > 100'000;
-      for (const MatmulCase& matmul : matmul_variants(type, sizes)) {
-        if (!large || matmul.addend != Addend::separate) list.add(matmul.details(), matmul, large);
-      }
-    }
-    for (const MatmulCase& matmul : matmul_variants(type, {8, 24, 16})) {
-      if (matmul.addend == Addend::separate) list.add_in_views(matmul.details(), matmul);
+  for (const auto& sizes : all_sizes) {
+    const bool large = sizes[0] * sizes[1] * sizes[2] > 100'000;
+    for (const MatmulCase& matmul : matmul_variants(type, sizes)) {
+      if (!large || matmul.addend != Addend::separate) list.add(matmul.details(), matmul, large);
     }
   }
-}
-
-void add_attention_cases(std::vector<Case>& cases) {
-  CaseList list(cases, "Attention");
-  for (const DType type : float_types) add_attention_cases_of(type, list);
-  CaseList cached(cases, "CachedAttention");
-  for (const DType type : float_types) add_cached_attention_cases_of(type, cached);
+  for (const MatmulCase& matmul : matmul_variants(type, {8, 24, 16})) {
+    if (matmul.addend == Addend::separate) list.add_in_views(matmul.details(), matmul);
+  }
 }
 
 std::vector<Case> matmul_cases(DType type, bool tf32) {
