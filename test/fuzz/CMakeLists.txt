@@ -20,8 +20,8 @@ add_compile_definitions(NDEBUG NDEBUG_SANITIZER _GLIBCXX_ASSERTIONS ZRUN_VERSION
 add_link_options(${sanitizers} LINKER:--gc-sections,-z,start-stop-gc)
 
 set(sources
-  comm/call_ledger comm/control_hub comm/control_member comm/rendezvous
-  core/file_operations core/file_system core/hash core/json core/numbers core/quantities core/safetensors core/text
+  comm/call_ledger comm/control_coordinator comm/control_member comm/rendezvous
+  core/file_operations core/file_system core/hash core/json core/numbers core/safetensors core/text
   hub_upload/api/digests hub_upload/net/tasks hub_upload/up/journal hub_upload/up/record_log
   test/fuzz/message_mutator)
 list(TRANSFORM sources REPLACE "(.+)" "${root}/\\1.cpp")
