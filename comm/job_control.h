@@ -17,6 +17,10 @@ struct Call;
 class SharedError : public Error {
  public:
   using Error::Error;
+  template <class... Args>
+    requires(sizeof...(Args) > 0)
+  SharedError(ExitStatus status, fmt::format_string<Args...> format, Args&&... args)
+      : Error(status, fmt::format(format, std::forward<Args>(args)...)) {}
 };
 
 // The job cannot continue, because a rank is lost, has aborted, or has called different collectives. Every

@@ -96,9 +96,8 @@ void require_same_model(const ModelLayout& layout, const EngineOptions& options,
   }
   const std::optional<int> other = first_to_differ(control, sha256(description));
   if (!other) return;
-  throw SharedError(
-      ExitStatus::bad_input,
-      fmt::format("rank {} has other tensors or options than rank 0; give all ranks the same", *other));
+  throw SharedError(ExitStatus::bad_input,
+                    "rank {} has other tensors or options than rank 0; give all ranks the same", *other);
 }
 
 void require_unit(const ModelLayout& layout, int unit) {

@@ -23,11 +23,10 @@ void JobState::switch_to(const OptimizerState& optimizer) {
   if (optimizer.number != active_number) {
     finish_active_engine();
     if (const std::optional<int> other = first_to_differ(*control, std::to_string(optimizer.number))) {
-      throw SharedError(
-          ExitStatus::bad_input,
-          fmt::format("ranks 0 and {} are using different optimizers; make the same calls in the "
-                      "same order on all",
-                      *other));
+      throw SharedError(ExitStatus::bad_input,
+                        "ranks 0 and {} are using different optimizers; make the same calls in the "
+                        "same order on all",
+                        *other);
     }
   }
   active_number = optimizer.number;

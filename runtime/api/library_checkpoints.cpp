@@ -127,7 +127,7 @@ Path LibraryCheckpoints::save(const Path& folder, const SaveOptions& options) {
   return folder / path.filename();
 }
 
-void LibraryCheckpoints::finish_save(bool block) {
+void LibraryCheckpoints::finish_save(bool block, bool is_awaited) {
   if (!store_ || !store_->is_saving()) return;
   try {
     if (store_->wait(block)) prune();
@@ -135,17 +135,14 @@ void LibraryCheckpoints::finish_save(bool block) {
     store_.reset();
     saved_.reset();
     failure_ = error;
-    if (!is_awaited_)
-      notify_(warning("saving the checkpoint of step {} failed: {}", newest_step_, error.what()));
+    if (is_awaited) return;
+    notify_(warning("saving the checkpoint of step {} failed: {}", newest_step_, error.what()));
   }
 }
 
 void LibraryCheckpoints::wait() {
-  is_awaited_ = true;
-  finish_save(true);
-  is_awaited_ = false;
-  if (const std::optional<SharedError> failure = std::exchange(failure_, std::nullopt))
-    throw SharedError(*failure);
+  finish_save(true, /*is_awaited=*/true);
+  if (const auto failure = std::exchange(failure_, std::nullopt)) throw SharedError(*failure);
 }
 
 // The folder is claimed only while it changes, so that other optimizers of the program can save there too.
@@ -226,18 +223,16 @@ std::optional<LibraryCheckpoints::Opened> LibraryCheckpoints::open_newest(const 
   opened.state =
       store.open_newest(steps, feedback, [&](SavedState& found) { opened.files = read_other_files(found); });
   if (!opened.state) {
-    throw SharedError(
-        ExitStatus::bad_input,
-        fmt::format("no checkpoint in {} verifies; restore one, or move them away to start again",
-                    folder.string()));
+    throw SharedError(ExitStatus::bad_input,
+                      "no checkpoint in {} verifies; restore one, or move them away to start again",
+                      folder.string());
   }
   require_fit(*opened.state);
   if (const std::string changes = changes_since(*opened.state); !changes.empty()) {
-    throw SharedError(
-        ExitStatus::bad_input,
-        fmt::format("{} is of another run, which differs in {}; choose another folder for a new "
-                    "run, or pass that checkpoint to load() to continue from it anyway",
-                    opened.state->folder().string(), changes));
+    throw SharedError(ExitStatus::bad_input,
+                      "{} is of another run, which differs in {}; choose another folder for a new "
+                      "run, or pass that checkpoint to load() to continue from it anyway",
+                      opened.state->folder().string(), changes);
   }
   return opened;
 }

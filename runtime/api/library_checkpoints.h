@@ -51,7 +51,8 @@ class LibraryCheckpoints {
   proto::RunFacts describe_run(std::string_view origin = "");
   void set_others_aside(OutputFolder& folder, int64_t step);
   void begin_save(SmallFiles files);
-  void finish_save(bool block);
+  // Keeps a failure for wait(). Unless wait() is the caller, it also warns of it.
+  void finish_save(bool block, bool is_awaited = false);
   void prune();
   void require_fit(SavedState& checkpoint) const;
   std::string changes_since(const SavedState& checkpoint) const;
@@ -69,7 +70,6 @@ class LibraryCheckpoints {
       saved_;  // Its path and the digest of its files, until a change.
   int64_t newest_step_ = 0;
   int keep_ = 0;  // 0 once nothing is left to delete.
-  bool is_awaited_ = false;
   std::optional<SharedError> failure_;
   std::unique_ptr<CheckpointStore> store_;  // Last, because its threads use the other members.
 };

@@ -198,11 +198,10 @@ std::vector<Sequence> Model::sample(const std::vector<Tokens>& prompts, const Sa
   std::vector<Sequence> sequences;
   for (size_t index = 0; index < prompts.size(); ++index) {
     if (responses[index].back() < 0) {
-      throw SharedError(
-          ExitStatus::failed,
-          fmt::format("the logits after prompt {} are not finite, so the weights have diverged; "
-                      "load an earlier checkpoint, and lower the learning rate",
-                      index));
+      throw SharedError(ExitStatus::failed,
+                        "the logits after prompt {} are not finite, so the weights have diverged; "
+                        "load an earlier checkpoint, and lower the learning rate",
+                        index);
     }
     sequences.push_back({prompts[index], std::move(responses[index])});
   }

@@ -36,7 +36,7 @@ GpuCandidates find_candidates(std::optional<DeviceKind> wanted) {
 
 template <class... Args>
 [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
-  throw SharedError(ExitStatus::bad_input, fmt::format(format, std::forward<Args>(args)...));
+  throw SharedError(ExitStatus::bad_input, format, std::forward<Args>(args)...);
 }
 
 [[noreturn]] void refuse_crowded_host(const std::vector<GpuCandidates>& all_ranks, size_t rank) {
@@ -157,9 +157,9 @@ void Hardware::warm_up_collectives(const std::set<CollectiveCall>& calls) const 
     const std::string wrong = first_reported_problem(*gpu_ranks_, warm_up(*gpu_ranks_, bench, call));
     if (wrong.empty()) continue;
     throw SharedError(ExitStatus::failed,
-                      fmt::format("the GPUs exchange wrong values ({}); try NCCL_P2P_DISABLE=1, and check it "
-                                  "with 'zrun doctor'",
-                                  wrong));
+                      "the GPUs exchange wrong values ({}); try NCCL_P2P_DISABLE=1, and check it "
+                      "with 'zrun doctor'",
+                      wrong);
   }
 }
 
