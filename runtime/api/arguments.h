@@ -21,4 +21,11 @@ void require_unit(const ModelLayout& layout, int unit);
 std::vector<Tensor> tensors_for(const ModelLayout& layout, int unit, std::span<const Values> values);
 void require_settings(const ModelLayout& layout, std::span<const AdamW> settings, double max_gradient_norm);
 
+// What a Model refuses. None of these is collective.
+void require_model_options(const ModelOptions& options);
+void require_sequences(const detail::ModelState& model, const std::vector<Sequence>& sequences);
+void require_token_weights(const std::vector<Sequence>& sequences, const TokenValues& weights);
+void require_sampling(const detail::ModelState& model, const std::vector<Tokens>& prompts,
+                      const SampleOptions& options);
+
 }  // namespace zrun

@@ -2,7 +2,6 @@
 #include "comm/every_rank.h"
 #include "data/tokenizer/tokenizer_folder.h"
 #include "runtime/api/arguments.h"
-#include "runtime/api/model_arguments.h"
 #include "runtime/api/weighted_log_probs.h"
 #include "runtime/session/shared_lists.h"
 
