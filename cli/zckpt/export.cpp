@@ -52,8 +52,7 @@ class Exporter {
                   "model's config.json into it, or export with --model DIR"));
     }
     if (const auto index = model.index_json()) small_files[std::string(weights_index_name)] = *index;
-    begin(bytes_in(model), small_files);
-    write_tensors(model, sources);
+    write_model(model, sources, small_files);
   }
 
   void write_state() {
@@ -70,8 +69,7 @@ class Exporter {
     }
     ModelFiles layout(std::move(tensors), DType::f32, std::numeric_limits<int64_t>::max());
     layout.files.front().name = state_name;
-    begin(bytes_in(layout), {});
-    write_tensors(layout, sources);
+    write_model(layout, sources, {});
   }
 
   void write_deepspeed() {
@@ -95,12 +93,6 @@ class Exporter {
   }
 
  private:
-  static int64_t bytes_in(const ModelFiles& model) {
-    int64_t bytes = 0;
-    for (const ModelFiles::WeightsFile& file : model.files) bytes += file.layout.file_bytes;
-    return bytes;
-  }
-
   static int64_t bytes_in(const SmallFiles& small_files) {
     constexpr int64_t block_bytes = 4 * kibi;
     int64_t bytes = 0;
@@ -174,13 +166,12 @@ class Exporter {
     }
   }
 
-  void begin(int64_t tensor_bytes, const SmallFiles& small_files) {
-    staged_.require_space(tensor_bytes + bytes_in(small_files));
+  void write_model(const ModelFiles& model, std::span<const Source> sources, const SmallFiles& small_files) {
+    int64_t total_bytes = 0;
+    for (const ModelFiles::WeightsFile& file : model.files) total_bytes += file.layout.file_bytes;
+    staged_.require_space(total_bytes + bytes_in(small_files));
     write_small_files(small_files);
-  }
 
-  void write_tensors(const ModelFiles& model, std::span<const Source> sources) {
-    const int64_t total_bytes = bytes_in(model);
     int64_t done_bytes = 0;
     std::vector<float> values;
     std::vector<std::byte> bytes;

@@ -1,4 +1,5 @@
 #include <mutex>
+#include <ranges>
 #include <set>
 
 #include "checkpoint/listed_file.h"
@@ -19,12 +20,13 @@ int choose_threads(const proto::Manifest& manifest, int cores) {
       std::clamp<int64_t>(budget_bytes / reader_bytes, 1, std::clamp(cores, 1, max_threads)));
 }
 
-std::vector<Damage> verify_in_shares(FileSystem& files, const Path& folder, SavedState& state, int shares,
-                                     const Observer& observer) {
+std::vector<std::string> verify_in_shares(FileSystem& files, const Path& folder, SavedState& state,
+                                          int shares, const Observer& observer) {
   std::mutex mutex;
   std::vector<int64_t> done(shares);
   std::vector<int64_t> totals(shares);
-  const auto verify_share = [&](int share) {
+  std::vector<std::vector<Damage>> results(shares);
+  parallel_for(shares, shares, [&](size_t share, size_t /*thread*/) {
     const auto progress = [&](int64_t done_bytes, int64_t total_bytes) {
       const std::scoped_lock lock(mutex);
       done[share] = done_bytes;
@@ -32,16 +34,12 @@ std::vector<Damage> verify_in_shares(FileSystem& files, const Path& folder, Save
       observer.progress("verifying", std::reduce(done.begin(), done.end()),
                         std::reduce(totals.begin(), totals.end()));
     };
-    const Verification how{.share = share, .shares = shares, .progress = progress};
-    return share == 0 ? state.verify(how) : open_checkpoint(files, folder)->verify(how);
-  };
-  std::vector<std::vector<Damage>> results(shares);
-  parallel_for(shares, shares, [&](size_t share, size_t /*thread*/) {
-    results[share] = verify_share(static_cast<int>(share));
+    const Verification how{.share = static_cast<int>(share), .shares = shares, .progress = progress};
+    results[share] = share == 0 ? state.verify(how) : open_checkpoint(files, folder)->verify(how);
   });
-  std::vector<Damage> damages;
-  for (auto& result : results) std::ranges::move(result, std::back_inserter(damages));
-  return damages;
+  std::vector<std::string> errors;
+  for (const Damage& damage : std::views::join(results)) errors.push_back(damage.message);
+  return errors;
 }
 
 ListedFile::Problem first_error(FileSystem& files, const Path& folder, const proto::FileRecord& record,
@@ -83,24 +81,20 @@ struct Findings {
 };
 
 Findings find_errors(FileSystem& files, const Path& folder, int cores, const Observer& observer) {
-  std::vector<std::string> errors;
   std::unique_ptr<SavedState> state;
   try {
     state = open_checkpoint(files, folder);
   } catch (const InputError& refusal) {
     try {
-      errors = check_listed_files(files, folder, read_manifest(files, folder), observer);
+      std::vector<std::string> errors =
+          check_listed_files(files, folder, read_manifest(files, folder), observer);
+      if (errors.empty()) errors.emplace_back(refusal.what());
+      return {errors};
     } catch (const InputError&) {
       return {.errors = {refusal.what()}, .all_checked = false};
     }
-    if (errors.empty()) errors.emplace_back(refusal.what());
-    return {errors};
   }
-  for (Damage& damage :
-       verify_in_shares(files, folder, *state, choose_threads(state->manifest(), cores), observer)) {
-    errors.push_back(std::move(damage.message));
-  }
-  return {errors};
+  return {verify_in_shares(files, folder, *state, choose_threads(state->manifest(), cores), observer)};
 }
 
 // Finds the file that an error message names, relative to the checkpoint. Checkpoint file names have no
