@@ -86,10 +86,7 @@ class Translator {
   // Returns whether fp16 is enabled. The section's other keys tune loss scaling, which bf16 does not need.
   bool read_fp16(Section fp16) {
     bool is_enabled = false;
-    findings_.collect_errors([&] {
-      const std::optional<ConfigValue> value = fp16.explicit_value("enabled");
-      is_enabled = value && value->is_on();
-    });
+    fp16.read("enabled", [&](const ConfigValue& value) { is_enabled = value.is_on(); });
     const GivenKey* const own = given("fp16");
     if (is_enabled && (own == nullptr || !own->value.is_on())) {
       replace_fp16_with_bf16(config_, findings_.file + ": fp16.enabled");
@@ -192,13 +189,11 @@ class Translator {
     if (config_.optimizer.adamw.weight_decay > 0 && decays_gradient) {
       findings_.add_error(
           "optimizer.params.adam_w_mode false is not supported with weight decay; zrun implements only "
-          "AdamW's "
-          "decoupled weight decay, which adam_w_mode true selects");
+          "AdamW's decoupled weight decay, which adam_w_mode true selects");
     } else if (config_.optimizer.adamw.weight_decay > 0) {
       note(
           "zrun applies no weight decay to norm weights and biases; DeepSpeed does, unless the training "
-          "script "
-          "excludes them");
+          "script excludes them");
     }
     params.ignore(ValueType::flag, "foreach fused set_grad_none");
     params.require_off("amsgrad maximize");
@@ -248,11 +243,7 @@ class Translator {
     scheduler.reject_unread_keys();
     DeepSpeedSchedule& schedule = config_.optimizer.deepspeed_schedule.emplace();
     const auto read_number = [&](std::string_view key, double& number) {
-      findings_.collect_errors([&] {
-        if (const std::optional<ConfigValue> value = params.explicit_value(key)) {
-          number = value->non_negative();
-        }
-      });
+      params.read(key, [&](const ConfigValue& value) { number = value.non_negative(); });
     };
     if (config_.optimizer.lr_scheduler == ScheduleKind::cosine) {
       read_number("warmup_min_ratio", schedule.warmup_min_ratio);
@@ -263,9 +254,8 @@ class Translator {
       supply("learning_rate", has_default ? value_or_default(params, "warmup_max_lr", 0.001)
                                           : params.explicit_value("warmup_max_lr"));
     }
-    findings_.collect_errors([&] {
-      const std::optional<ConfigValue> type = params.explicit_value("warmup_type");
-      if (type) schedule.warms_up_linearly = type->choice<bool>({{"log", false}, {"linear", true}});
+    params.read("warmup_type", [&](const ConfigValue& type) {
+      schedule.warms_up_linearly = type.choice<bool>({{"log", false}, {"linear", true}});
     });
     findings_.collect_errors([&] { read_warmup_steps(params); });
     if (config_.optimizer.lr_scheduler != ScheduleKind::constant_with_warmup) {

@@ -95,6 +95,10 @@ std::optional<ConfigValue> Section::explicit_value(std::string_view key) {
   return as_config_value(name_of(key), value);
 }
 
+void Section::read(std::string_view key, const std::function<void(const ConfigValue&)>& use) {
+  if (const auto value = explicit_value(key)) findings_.collect_errors([&] { use(*value); });
+}
+
 Section Section::section(std::string_view key) {
   static const Json nothing = Json::object();
   const Json& value = take(key);

@@ -43,6 +43,8 @@ class Section {
   const Json& take(std::string_view key);
   // Nothing if the key is absent or "auto".
   std::optional<ConfigValue> explicit_value(std::string_view key);
+  // Calls use(value) if there is an explicit value, and records an InputError that it throws.
+  void read(std::string_view key, const std::function<void(const ConfigValue&)>& use);
   // Empty if the key is absent.
   Section section(std::string_view key);
 
