@@ -22,18 +22,6 @@ Frame make_frame(const Fill& fill) {
   return std::make_shared<const std::string>(message.SerializeAsString());
 }
 
-inline Frame failure_frame(const JobFailure& error) {
-  return make_frame([&](proto::ControlMessage& message) {
-    message.mutable_failure()->set_exit_status(static_cast<int>(error.status()));
-    message.mutable_failure()->set_cause(error.what());
-    message.mutable_failure()->set_reporter(error.reporter());
-  });
-}
-
-inline Frame leaving_frame() {
-  return make_frame([](proto::ControlMessage& message) { message.set_leaving(true); });
-}
-
 // A rank's step and its latest calls.
 struct Progress {
   int64_t step = 0;

@@ -114,7 +114,11 @@ class Node : public JobControl, protected FrameServer::Handler {
   void fail(const Error& error, int reporter = 0) {
     if (failure_ || has_left_) return;
     const JobFailure& failure = failure_.emplace(error, reporter);
-    broadcast(failure_frame(failure));
+    broadcast(make_frame([&](proto::ControlMessage& out) {
+      out.mutable_failure()->set_exit_status(static_cast<int>(failure.status()));
+      out.mutable_failure()->set_cause(failure.what());
+      out.mutable_failure()->set_reporter(reporter);
+    }));
     if (hooks_.on_failure) hooks_.on_failure(failure);
   }
 
@@ -131,7 +135,7 @@ class Node : public JobControl, protected FrameServer::Handler {
   void leave() {
     disconnect_after([this] {
       has_left_ = true;
-      broadcast(leaving_frame());
+      broadcast(make_frame([](proto::ControlMessage& out) { out.set_leaving(true); }));
     });
     server().stop();
   }

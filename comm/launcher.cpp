@@ -129,8 +129,7 @@ std::unique_ptr<JobControl> join_job(const WatchOptions& options) {
   if (!placement.knows_ranks) {
     throw InputError(
         "{} may have started other ranks, and this one cannot reach them over MPI; {}, or unset that "
-        "variable to "
-        "train alone",
+        "variable to train alone",
         placement.launcher, why_mpi_is_unavailable().value_or("use mpirun, srun or torchrun"));
   }
   const std::shared_ptr<JobControl> plane =
