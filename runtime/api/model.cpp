@@ -2,7 +2,6 @@
 #include "comm/every_rank.h"
 #include "data/tokenizer/tokenizer_folder.h"
 #include "runtime/api/arguments.h"
-#include "runtime/api/model_arguments.h"
 #include "runtime/api/weighted_log_probs.h"
 #include "runtime/session/shared_lists.h"
 
@@ -198,11 +197,10 @@ std::vector<Sequence> Model::sample(const std::vector<Tokens>& prompts, const Sa
   std::vector<Sequence> sequences;
   for (size_t index = 0; index < prompts.size(); ++index) {
     if (responses[index].back() < 0) {
-      throw SharedError(
-          ExitStatus::failed,
-          fmt::format("the logits after prompt {} are not finite, so the weights have diverged; "
-                      "load an earlier checkpoint, and lower the learning rate",
-                      index));
+      throw SharedError(ExitStatus::failed,
+                        "the logits after prompt {} are not finite, so the weights have diverged; "
+                        "load an earlier checkpoint, and lower the learning rate",
+                        index);
     }
     sequences.push_back({prompts[index], std::move(responses[index])});
   }
