@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "checkpoint/torch/torch_reader.h"
-#include "checkpoint/torch/zip_reader.h"
+#include "checkpoint/torch/zip.h"
 #include "core/file_operations.h"
 #include "core/text.h"
 

@@ -8,7 +8,7 @@
 
 #include "checkpoint/quantized_tensor.h"
 #include "checkpoint/torch/strided_reader.h"
-#include "checkpoint/torch/zip_format.h"
+#include "checkpoint/torch/zip.h"
 #include "core/safetensors.h"
 
 namespace zrun {

@@ -1,4 +1,4 @@
-#include "checkpoint/deepspeed/export_layout.h"
+#include "checkpoint/deepspeed/export.h"
 
 #include <charconv>
 

@@ -1,4 +1,4 @@
-#include "checkpoint/deepspeed/optimizer_states.h"
+#include "checkpoint/deepspeed/state_files.h"
 
 #include <cmath>
 

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "checkpoint/deepspeed/model_states.h"
-#include "checkpoint/deepspeed/optimizer_states.h"
+#include "checkpoint/deepspeed/state_files.h"
 #include "checkpoint/deepspeed/step_folder.h"
 
 namespace zrun::deepspeed {

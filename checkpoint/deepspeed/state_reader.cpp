@@ -3,7 +3,7 @@
 #include "checkpoint/deepspeed/deepspeed.h"
 #include "checkpoint/deepspeed/state_index.h"
 #include "checkpoint/deepspeed/step_folder.h"
-#include "checkpoint/torch/zip_reader.h"
+#include "checkpoint/torch/zip.h"
 
 namespace zrun::deepspeed {
 namespace {

@@ -1,7 +1,7 @@
 #include <deque>
 
 #include "checkpoint/deepspeed/deepspeed.h"
-#include "checkpoint/deepspeed/export_pickles.h"
+#include "checkpoint/deepspeed/export.h"
 #include "checkpoint/deepspeed/partition.h"
 #include "checkpoint/deepspeed/step_folder.h"
 #include "checkpoint/torch/torch_writer.h"

@@ -1,9 +1,8 @@
-#include "checkpoint/torch/legacy_format.h"
+#include "checkpoint/torch/torch_format.h"
 
 #include <map>
 
 #include "checkpoint/torch/damage.h"
-#include "checkpoint/torch/torch_format.h"
 
 namespace zrun {
 namespace {

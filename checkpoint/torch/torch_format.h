@@ -1,10 +1,9 @@
 #pragma once
 
 #include <array>
-#include <optional>
-#include <string_view>
 
 #include "checkpoint/torch/pickle_reader.h"
+#include "checkpoint/torch/zip.h"
 
 namespace zrun {
 
@@ -34,5 +33,16 @@ inline const StorageClass* find_storage_class(const PickleValue& global) {
       storage_classes, [&](const StorageClass& type) { return global.is_global("torch", type.name); });
   return found == storage_classes.end() ? nullptr : found;
 }
+
+// The legacy format is what torch.save wrote before PyTorch 1.6, and still writes if asked: three small
+// pickles, the pickle of the object, one of its storages' keys, and then each storage after its count of
+// elements.
+bool has_legacy_format(const File& file);
+
+// Bytes that start with the object's pickle.
+std::string read_legacy_pickle(const File& file, const Path& path);
+
+// The storages, under the names that they would have in an archive. They have no CRCs.
+std::vector<ZipEntry> find_legacy_storages(const File& file, const Path& path, const Pickle& object);
 
 }  // namespace zrun

@@ -1,8 +1,8 @@
 #include "checkpoint/torch/torch_reader.h"
 
 #include "checkpoint/torch/damage.h"
-#include "checkpoint/torch/legacy_format.h"
-#include "checkpoint/torch/zip_reader.h"
+#include "checkpoint/torch/torch_format.h"
+#include "checkpoint/torch/zip.h"
 
 namespace zrun {
 namespace {

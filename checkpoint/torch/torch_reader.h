@@ -4,7 +4,7 @@
 
 #include "checkpoint/torch/strided_reader.h"
 #include "checkpoint/torch/torch_format.h"
-#include "checkpoint/torch/zip_format.h"
+#include "checkpoint/torch/zip.h"
 #include "core/tensor.h"
 
 namespace zrun {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/torch/pickle_writer.h"
-#include "checkpoint/torch/zip_writer.h"
+#include "checkpoint/torch/zip.h"
 #include "core/tensor.h"
 
 namespace zrun {

@@ -1,4 +1,4 @@
-#include "checkpoint/torch/zip_reader.h"
+#include "checkpoint/torch/zip.h"
 
 #include <zlib.h>
 

@@ -1,4 +1,4 @@
-#include "checkpoint/torch/zip_writer.h"
+#include "checkpoint/torch/zip.h"
 
 #include <zlib.h>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "data/chat/chat_template.h"
+#include "data/chat/rendered_chat.h"
 #include "data/finding.h"
 #include "data/source.h"
 
@@ -24,5 +24,9 @@ struct Conversation {
 // A row with tools uses the template `for_tools`. Throws an InputError that starts with `origin`.
 Conversation read_conversation(OrderedJson columns, const std::string& origin, const DatasetSource& source,
                                const ChatTemplate& plain, const ChatTemplate& for_tools);
+
+// Adds a finding for each text that the template left out. A turn that is left out entirely becomes
+// untrained, so that the model does not learn to give empty answers.
+void find_omissions(Conversation& conversation, const RenderedChat& rendered);
 
 }  // namespace zrun

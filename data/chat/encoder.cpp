@@ -2,7 +2,7 @@
 
 #include "core/text.h"
 #include "data/chat/chat_json.h"
-#include "data/chat/omissions.h"
+#include "data/chat/conversation.h"
 
 namespace zrun {
 namespace {

@@ -1,4 +1,4 @@
-#include "data/chat/omissions.h"
+#include "data/chat/conversation.h"
 
 #include "core/text.h"
 #include "data/jinja/python_text.h"

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "core/text.h"
 #include "data/source.h"
 
@@ -19,5 +21,18 @@ void refuse_files_without_split(const DatasetSource& source, const std::vector<s
 // Whether a wildcard passes over the file: it is hidden, or it describes the dataset. `pattern` may ask for
 // it.
 bool is_skipped_by_wildcards(const std::string& path, const std::string& pattern = "*");
+
+// A local folder or a repository.
+struct DatasetFolder {
+  std::vector<std::string> paths;                 // Sorted, and relative to the folder.
+  std::function<Path(const std::string&)> fetch;  // Returns a local path for one of `paths`.
+  Notify notify;
+
+  bool has(const std::string& path) const { return std::ranges::binary_search(paths, path); }
+};
+
+// A split's files, in order. Where the `datasets` library's save_to_disk wrote the folder or a part of it,
+// its records decide. Elsewhere the files' names do.
+std::vector<std::string> files_of_split(const DatasetSource& source, const DatasetFolder& folder);
 
 }  // namespace zrun

@@ -1,11 +1,10 @@
-#include "data/files/saved_dataset.h"
+#include "data/files/folder.h"
 
 #include <fmt/ranges.h>
 
 #include <set>
 
 #include "core/json.h"
-#include "data/files/folder.h"
 
 namespace zrun {
 namespace {

@@ -1,4 +1,4 @@
-#include "data/jinja/lexer.h"
+#include "data/jinja/program.h"
 
 #include <charconv>
 #include <optional>

@@ -3,7 +3,6 @@
 #include <optional>
 
 #include "core/text.h"
-#include "data/jinja/lexer.h"
 #include "data/jinja/program.h"
 
 namespace zrun::jinja {

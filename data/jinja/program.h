@@ -4,8 +4,20 @@
 #include "data/jinja/operators.h"
 #include "data/jinja/value.h"
 
-// A parsed template, and the three passes over it.
+// A template's tokens and its tree, and the passes over them.
 namespace zrun::jinja {
+
+// A symbol is an operator, a bracket, or one of {{ }} {% %}.
+enum class TokenKind { text, symbol, name, string, integer, real, end };
+
+struct Token {
+  TokenKind kind;
+  int line;
+  std::string text;  // A string's escapes are decoded.
+};
+
+// Drops comments and the white space that trim_blocks, lstrip_blocks and "-" remove. The last token is `end`.
+std::vector<Token> split_into_tokens(std::string_view source);
 
 // Each comment lists the operands.
 enum class Form {

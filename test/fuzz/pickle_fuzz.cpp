@@ -4,8 +4,7 @@
 
 #include "checkpoint/deepspeed/deepspeed.h"
 #include "checkpoint/torch/pickle_reader.h"
-#include "checkpoint/torch/zip_reader.h"
-#include "checkpoint/torch/zip_writer.h"
+#include "checkpoint/torch/zip.h"
 #include "test/fuzz/saved_states.h"
 #include "test/support/files_in_memory.h"
 

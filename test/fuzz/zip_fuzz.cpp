@@ -1,7 +1,7 @@
 // The input is an archive, read entry by entry and then as a file of torch.save.
 
 #include "checkpoint/torch/torch_reader.h"
-#include "checkpoint/torch/zip_reader.h"
+#include "checkpoint/torch/zip.h"
 #include "test/fuzz/harness.h"
 #include "test/support/files_in_memory.h"
 

@@ -2,8 +2,7 @@
 
 #include <random>
 
-#include "checkpoint/torch/zip_reader.h"
-#include "checkpoint/torch/zip_writer.h"
+#include "checkpoint/torch/zip.h"
 #include "test/support/files_in_memory.h"
 
 // Making and editing the zip archives of torch.save.

@@ -1,9 +1,9 @@
 #include <random>
 
-#include "checkpoint/deepspeed/export_layout.h"
+#include "checkpoint/deepspeed/export.h"
 #include "checkpoint/deepspeed/partition.h"
 #include "checkpoint/deepspeed/step_folder.h"
-#include "checkpoint/torch/zip_reader.h"
+#include "checkpoint/torch/zip.h"
 #include "test/support/checks.h"
 #include "test/support/files_in_memory.h"
 #include "test/support/scratch_folder.h"

@@ -8,7 +8,6 @@
 #include "core/text_file.h"
 #include "data/files/file_name.h"
 #include "data/files/folder.h"
-#include "data/files/saved_dataset.h"
 #include "hub_upload/repo_cache.h"
 #include "hub_upload/transfer_display.h"
 #include "runtime/config/config_value.h"
