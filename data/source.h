@@ -12,6 +12,9 @@
 
 namespace zrun {
 
+// The longest row, and the longest stretch of plain text without a break between words.
+constexpr int64_t max_text_bytes = 64 * mebi;
+
 enum class RowType { tokenized, completion, chat, alpaca, prompt_completion, segments };
 enum class FileFormat { json, text, parquet, arrow, csv };
 enum class ExcessLength { drop, truncate, raise };

@@ -8,10 +8,8 @@ namespace zrun {
 
 enum class Codec { gzip, zstd, bzip2, lz4 };
 
-struct ColumnOptions {
-  std::function<bool(std::string_view)> is_used;  // Only called while the file is being opened.
-  int64_t max_row_bytes = 0;
-};
+// Whether a column is used. It is only called while the file is being opened.
+using ColumnFilter = std::function<bool(std::string_view)>;
 
 constexpr int32_t max_csv_columns = 65'536;
 
@@ -30,9 +28,9 @@ struct CsvRecord {
 class ArrowModule {
  public:
   virtual ~ArrowModule() = default;
-  virtual std::unique_ptr<RowStream> open_parquet(const Path& path, const ColumnOptions& options) const = 0;
-  // The stream format or the file format.
-  virtual std::unique_ptr<RowStream> open_arrow(const Path& path, const ColumnOptions& options) const = 0;
+  // Parquet, or Arrow's stream format or file format.
+  virtual std::unique_ptr<RowStream> open_columnar(const Path& path, FileFormat format,
+                                                   const ColumnFilter& is_used) const = 0;
   virtual std::unique_ptr<ByteStream> decompress(const Path& path, Codec codec) const = 0;
   // The first record of non-empty `text`. It may be cut off if it takes all of `text`.
   virtual CsvRecord parse_csv_record(std::string_view text, char separator) const = 0;

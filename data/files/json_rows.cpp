@@ -3,7 +3,6 @@
 #include "core/json.h"
 #include "core/text.h"
 #include "data/files/contents.h"
-#include "data/text_stream.h"
 
 namespace zrun {
 namespace {

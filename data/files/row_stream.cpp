@@ -5,7 +5,6 @@
 #include "data/columns.h"
 #include "data/files/arrow_module.h"
 #include "data/files/contents.h"
-#include "data/text_stream.h"
 
 namespace zrun {
 namespace {
@@ -74,10 +73,8 @@ class StandardJsonRows final : public RowStream {
 };
 
 std::unique_ptr<RowStream> open_columnar(const DatasetSource& source, const Path& path, FileFormat format) {
-  const ColumnOptions options{.is_used = [&](std::string_view name) { return uses_column(source, name); },
-                              .max_row_bytes = max_text_bytes};
-  return format == FileFormat::parquet ? arrow_module(path, "Parquet").open_parquet(path, options)
-                                       : arrow_module(path, "Arrow files").open_arrow(path, options);
+  return arrow_module(path, format == FileFormat::parquet ? "Parquet" : "Arrow files")
+      .open_columnar(path, format, [&](std::string_view name) { return uses_column(source, name); });
 }
 
 }  // namespace

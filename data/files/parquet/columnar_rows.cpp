@@ -1,4 +1,4 @@
-#include "data/files/parquet/columnar_rows.h"
+#include "data/files/parquet/reading.h"
 
 #include <arrow/array.h>
 #include <arrow/io/file.h>
@@ -12,9 +12,6 @@
 #include <numeric>
 #include <utility>
 
-#include "data/files/parquet/json_writer.h"
-#include "data/files/parquet/status.h"
-
 namespace zrun {
 namespace {
 
@@ -27,7 +24,7 @@ class BatchRows : public RowStream {
         if (!load_batch()) return std::nullopt;
       }
       std::string origin = fmt::format("{} (row {})", path_.string(), ++rows_read_);
-      std::string json = row_as_json(columns_, next_in_batch_++, max_row_bytes_, origin);
+      std::string json = row_as_json(columns_, next_in_batch_++, origin);
       return RawRow{std::move(json), std::move(origin)};
     });
   }
@@ -38,16 +35,15 @@ class BatchRows : public RowStream {
   int64_t count_rows() override { return rows_; }
 
  protected:
-  BatchRows(Path path, std::string_view format, const ColumnOptions& options)
-      : path_(std::move(path)), format_(format), max_row_bytes_(options.max_row_bytes) {}
+  BatchRows(Path path, std::string_view format) : path_(std::move(path)), format_(format) {}
 
   // Null at the end.
   virtual std::shared_ptr<arrow::RecordBatch> next_batch() = 0;
 
   // Returns the indices of the columns that the dataset uses.
-  const std::vector<int>& choose_columns(const arrow::Schema& schema, const ColumnOptions& options) {
+  const std::vector<int>& choose_columns(const arrow::Schema& schema, const ColumnFilter& is_used) {
     for (const std::string& name : schema.field_names()) {
-      if (options.is_used(name)) {
+      if (is_used(name)) {
         if (schema.GetAllFieldIndices(name).size() > 1) {
           throw InputError("{} has several columns named '{}'; keep one", path_.string(), name);
         }
@@ -77,7 +73,6 @@ class BatchRows : public RowStream {
 
   Path path_;
   std::string_view format_;
-  int64_t max_row_bytes_;
   std::vector<ArrowColumn> columns_;
   std::vector<int> used_;
   int64_t rows_in_batch_ = 0;
@@ -90,7 +85,7 @@ class ParquetRows final : public BatchRows {
  public:
   static constexpr std::string_view format = "Parquet";
 
-  ParquetRows(const Path& path, const ColumnOptions& options) : BatchRows(path, format, options) {
+  ParquetRows(const Path& path, const ColumnFilter& is_used) : BatchRows(path, format) {
     constexpr int64_t rows_at_once = 128;
     // Without these, a whole group of rows is read at once, and that may be the whole file.
     parquet::ReaderProperties input;
@@ -108,7 +103,7 @@ class ParquetRows final : public BatchRows {
     std::shared_ptr<arrow::Schema> schema;
     require_ok(file_->GetSchema(&schema));
     std::vector<int> leaves;
-    for (const int column : choose_columns(*schema, options)) {
+    for (const int column : choose_columns(*schema, is_used)) {
       collect_leaves(file_->manifest().schema_fields.at(column), leaves);
     }
     std::vector<int> groups(file_->num_row_groups());
@@ -133,8 +128,8 @@ class ArrowRows final : public BatchRows {
  public:
   static constexpr std::string_view format = "Arrow data";
 
-  ArrowRows(const Path& path, const ColumnOptions& options)
-      : BatchRows(path, format, options),
+  ArrowRows(const Path& path, const ColumnFilter& is_used)
+      : BatchRows(path, format),
         file_(value_of(arrow::io::MemoryMappedFile::Open(path, arrow::io::FileMode::READ))),
         size_(value_of(file_->GetSize())) {
     constexpr std::string_view file_signature = "ARROW1";
@@ -144,11 +139,11 @@ class ArrowRows final : public BatchRows {
     decoding.ensure_alignment = arrow::ipc::Alignment::kDataTypeSpecificAlignment;
     if (start_->ToString() == file_signature) {
       const auto open = [&] { return value_of(arrow::ipc::RecordBatchFileReader::Open(file_, decoding)); };
-      decoding.included_fields = choose_columns(*open()->schema(), options);
+      decoding.included_fields = choose_columns(*open()->schema(), is_used);
       indexed_ = open();
       set_row_count(value_of(indexed_->CountRows()));
     } else {
-      decoding.included_fields = choose_columns(*open_stream(decoding)->schema(), options);
+      decoding.included_fields = choose_columns(*open_stream(decoding)->schema(), is_used);
       set_row_count(count_streamed_rows(decoding));
       stream_ = open_stream(decoding);
     }
@@ -206,19 +201,14 @@ class ArrowRows final : public BatchRows {
   int64_t unreleased_bytes_ = 0;
 };
 
-template <class Rows>
-std::unique_ptr<RowStream> open_as(const Path& path, const ColumnOptions& options) {
-  return reading(path, Rows::format, [&] { return std::make_unique<Rows>(path, options); });
-}
-
 }  // namespace
 
-std::unique_ptr<RowStream> open_parquet_rows(const Path& path, const ColumnOptions& options) {
-  return open_as<ParquetRows>(path, options);
-}
-
-std::unique_ptr<RowStream> open_arrow_rows(const Path& path, const ColumnOptions& options) {
-  return open_as<ArrowRows>(path, options);
+std::unique_ptr<RowStream> open_columnar_rows(const Path& path, FileFormat format,
+                                              const ColumnFilter& is_used) {
+  if (format == FileFormat::parquet) {
+    return reading(path, ParquetRows::format, [&] { return std::make_unique<ParquetRows>(path, is_used); });
+  }
+  return reading(path, ArrowRows::format, [&] { return std::make_unique<ArrowRows>(path, is_used); });
 }
 
 }  // namespace zrun

@@ -1,4 +1,4 @@
-#include "data/files/parquet/json_writer.h"
+#include "data/files/parquet/reading.h"
 
 #include <arrow/array.h>
 #include <arrow/extension_type.h>
@@ -8,14 +8,12 @@
 
 #include <cmath>
 
-#include "data/files/parquet/status.h"
-
 namespace zrun {
 namespace {
 
 class JsonWriter {
  public:
-  JsonWriter(int64_t max_bytes, std::string_view origin) : max_bytes_(max_bytes), origin_(origin) {}
+  explicit JsonWriter(std::string_view origin) : origin_(origin) {}
 
   std::string write_row(std::span<const ArrowColumn> columns, int64_t row) {
     json_ = "{";
@@ -89,8 +87,8 @@ class JsonWriter {
   }
 
   void append(std::string_view json) {
-    if (std::ssize(json_) + std::ssize(json) > max_bytes_) {
-      throw InputError("{}: the row is over the limit of {} MiB; split it", origin_, max_bytes_ / mebi);
+    if (std::ssize(json_) + std::ssize(json) > max_text_bytes) {
+      throw InputError("{}: the row is over the limit of {} MiB; split it", origin_, max_text_bytes / mebi);
     }
     json_ += json;
   }
@@ -188,7 +186,6 @@ class JsonWriter {
     write(*array.storage(), index);
   }
 
-  int64_t max_bytes_;
   std::string_view origin_;
   std::string_view column_;
   int open_structs_ = 0;
@@ -197,10 +194,9 @@ class JsonWriter {
 
 }  // namespace
 
-std::string row_as_json(std::span<const ArrowColumn> columns, int64_t row, int64_t max_bytes,
-                        std::string_view origin) {
+std::string row_as_json(std::span<const ArrowColumn> columns, int64_t row, std::string_view origin) {
   arrow::util::InitializeUTF8();
-  return JsonWriter(max_bytes, origin).write_row(columns, row);
+  return JsonWriter(origin).write_row(columns, row);
 }
 
 }  // namespace zrun

@@ -4,8 +4,7 @@
 #include <arrow/io/file.h>
 #include <arrow/util/compression.h>
 
-#include "data/files/parquet/columnar_rows.h"
-#include "data/files/parquet/status.h"
+#include "data/files/parquet/reading.h"
 
 namespace zrun {
 namespace {
@@ -59,12 +58,9 @@ class DecompressedBytes final : public ByteStream {
 
 class LoadedArrowModule final : public ArrowModule {
  public:
-  std::unique_ptr<RowStream> open_parquet(const Path& path, const ColumnOptions& options) const override {
-    return open_parquet_rows(path, options);
-  }
-
-  std::unique_ptr<RowStream> open_arrow(const Path& path, const ColumnOptions& options) const override {
-    return open_arrow_rows(path, options);
+  std::unique_ptr<RowStream> open_columnar(const Path& path, FileFormat format,
+                                           const ColumnFilter& is_used) const override {
+    return open_columnar_rows(path, format, is_used);
   }
 
   std::unique_ptr<ByteStream> decompress(const Path& path, Codec codec) const override {

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <arrow/result.h>
+#include <arrow/type_fwd.h>
 
 #include "core/error.h"
-#include "core/file_system.h"
+#include "data/files/arrow_module.h"
 
+// What the files of the Arrow module share.
 namespace zrun {
 
 inline void require_ok(const arrow::Status& status) {
@@ -36,5 +38,18 @@ auto reading(const Path& file, std::string_view format, const Read& read) {
         file.string(), format, reason);
   }
 }
+
+struct ArrowColumn {
+  std::string name;
+  std::shared_ptr<arrow::Array> values;  // None for a column that is not used, which becomes null.
+};
+
+// A row as Python's json module would write it, so with NaN and Infinity. Arrow pads a struct with the
+// members of all others, so null members are omitted. Throws an InputError that starts with `origin` for a
+// value that JSON has no form for.
+std::string row_as_json(std::span<const ArrowColumn> columns, int64_t row, std::string_view origin);
+
+std::unique_ptr<RowStream> open_columnar_rows(const Path& path, FileFormat format,
+                                              const ColumnFilter& is_used);
 
 }  // namespace zrun
