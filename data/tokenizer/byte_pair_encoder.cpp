@@ -4,13 +4,12 @@
 #include <charconv>
 
 #include "data/tokenizer/byte_alphabet.h"
-#include "data/tokenizer/merge_queue.h"
-#include "data/tokenizer/token_chain.h"
 
 namespace zrun {
 namespace {
 
 constexpr int letter_pair_hash_bits = 20;
+constexpr size_t most_remembered_runs = size_t{1} << 15;
 
 size_t letter_pair_hash(int32_t left, int32_t right) {
   return (pair_key(left, right) * 0x9e3779b97f4a7c15U) >> (64 - letter_pair_hash_bits);
@@ -31,31 +30,6 @@ std::optional<std::pair<std::string_view, std::string_view>> merge_parts(const J
 }
 
 }  // namespace
-
-// Aligned, so that no two threads write to one cache line.
-struct alignas(64) BytePairEncoder::Workspace::Buffers {
-  struct alignas(64) RememberedRun {
-    uint8_t text_bytes = 0;
-    uint8_t id_count = 0;
-    std::array<char, 86> text{};
-    std::array<int32_t, 10> ids{};
-  };
-  static constexpr size_t most_remembered = size_t{1} << 15;
-
-  TokenChain tokens;
-  MergeQueue candidates;
-  // A direct-mapped cache: a run evicts any other run with the same slot.
-  std::vector<RememberedRun> remembered = std::vector<RememberedRun>(most_remembered);
-};
-
-BytePairEncoder::Workspace::Workspace() = default;
-BytePairEncoder::Workspace::Workspace(const Workspace& /*other*/) {}
-BytePairEncoder::Workspace::~Workspace() = default;
-
-BytePairEncoder::Workspace& BytePairEncoder::Workspace::operator=(const Workspace& other) {
-  if (this != &other) buffers_.reset();
-  return *this;
-}
 
 BytePairEncoder::BytePairEncoder(const JsonFields& model, Letters letters)
     : letters_(letters),
@@ -196,7 +170,7 @@ void BytePairEncoder::encode(std::string_view word, Workspace& workspace, std::v
     if (run_mark) ids.push_back(*run_mark);
     return;
   }
-  if (!workspace.buffers_) workspace.buffers_ = std::make_unique<Workspace::Buffers>();
+  if (workspace.remembered.empty()) workspace.remembered.resize(most_remembered_runs);
   while (!word.empty()) {
     auto [last, bytes] = first_letter(word);
     while (bytes < word.size()) {
@@ -205,23 +179,23 @@ void BytePairEncoder::encode(std::string_view word, Workspace& workspace, std::v
       last = next.value;
       bytes += next.bytes;
     }
-    encode_run(word.substr(0, bytes), *workspace.buffers_, ids);
+    encode_run(word.substr(0, bytes), workspace, ids);
     if (run_mark) ids.push_back(*run_mark);
     word.remove_prefix(bytes);
   }
 }
 
-void BytePairEncoder::encode_run(std::string_view run, Workspace::Buffers& buffers,
+void BytePairEncoder::encode_run(std::string_view run, Workspace& workspace,
                                  std::vector<int32_t>& ids) const {
-  auto& known = buffers.remembered[TextHash{}(run) % Workspace::Buffers::most_remembered];
+  auto& known = workspace.remembered[TextHash{}(run) % most_remembered_runs];
   if (run == std::string_view(known.text.data(), known.text_bytes)) {
     for (size_t i = 0; i < known.id_count; ++i) ids.push_back(known.ids[i]);
     return;
   }
-  spell_out(run, buffers);
-  merge(buffers);
+  spell_out(run, workspace);
+  merge(workspace);
   const size_t first = ids.size();
-  const TokenChain& tokens = buffers.tokens;
+  const TokenChain& tokens = workspace.tokens;
   for (int32_t place = 0; place < tokens.places(); place = tokens.next(place)) {
     ids.push_back(tokens.id(place));
   }
@@ -235,8 +209,8 @@ void BytePairEncoder::encode_run(std::string_view run, Workspace::Buffers& buffe
 
 // As in the library, an unknown token waits for the next letter that has a token, and so comes after the
 // bytes of any letters between them.
-void BytePairEncoder::spell_out(std::string_view run, Workspace::Buffers& buffers) const {
-  TokenChain& tokens = buffers.tokens;
+void BytePairEncoder::spell_out(std::string_view run, Workspace& workspace) const {
+  TokenChain& tokens = workspace.tokens;
   tokens.reset(run.size());
   const auto fallback_id = [&](char byte) { return fallback_ids_[static_cast<unsigned char>(byte)]; };
   std::optional<int32_t> waiting;
@@ -262,9 +236,9 @@ void BytePairEncoder::spell_out(std::string_view run, Workspace::Buffers& buffer
   if (waiting) tokens.append(*waiting);
 }
 
-void BytePairEncoder::merge(Workspace::Buffers& buffers) const {
-  TokenChain& tokens = buffers.tokens;
-  MergeQueue& candidates = buffers.candidates;
+void BytePairEncoder::merge(Workspace& workspace) const {
+  TokenChain& tokens = workspace.tokens;
+  MergeQueue& candidates = workspace.candidates;
   const auto offer = [&](int32_t left) {
     const int32_t right = tokens.next(left);
     const int32_t* rank =

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <memory>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -10,6 +9,8 @@
 #include "core/json.h"
 #include "core/text.h"
 #include "data/tokenizer/integer_map.h"
+#include "data/tokenizer/merge_queue.h"
+#include "data/tokenizer/token_chain.h"
 
 namespace zrun {
 
@@ -25,18 +26,20 @@ class BytePairEncoder {
  public:
   enum class Letters { bytes, characters };
 
-  // One thread's buffers and its cache of merged runs. A copy starts empty.
-  class Workspace {
-   public:
-    Workspace();
-    Workspace(const Workspace& other);
-    Workspace& operator=(const Workspace& other);
-    ~Workspace();
+  // One thread's buffers and its cache of merged runs. Aligned, so that no two threads write to one cache
+  // line.
+  struct alignas(64) Workspace {
+    struct alignas(64) RememberedRun {
+      uint8_t text_bytes = 0;
+      uint8_t id_count = 0;
+      std::array<char, 86> text{};
+      std::array<int32_t, 10> ids{};
+    };
 
-   private:
-    friend BytePairEncoder;
-    struct Buffers;
-    std::unique_ptr<Buffers> buffers_;
+    TokenChain tokens;
+    MergeQueue candidates;
+    // A direct-mapped cache, allocated at its first use: a run evicts any other run with the same slot.
+    std::vector<RememberedRun> remembered;
   };
 
   struct TextHash : std::hash<std::string_view> {
@@ -65,9 +68,9 @@ class BytePairEncoder {
   int32_t letter_of(int32_t character_in_token) const;
   CodePoint first_letter(std::string_view text) const;
   bool stay_apart(int32_t left_letter, int32_t right_letter) const;
-  void encode_run(std::string_view run, Workspace::Buffers& buffers, std::vector<int32_t>& ids) const;
-  void spell_out(std::string_view run, Workspace::Buffers& buffers) const;
-  void merge(Workspace::Buffers& buffers) const;
+  void encode_run(std::string_view run, Workspace& workspace, std::vector<int32_t>& ids) const;
+  void spell_out(std::string_view run, Workspace& workspace) const;
+  void merge(Workspace& workspace) const;
 
   Letters letters_;
   Vocabulary vocabulary_;

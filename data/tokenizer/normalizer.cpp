@@ -83,7 +83,11 @@ Normalizer::Normalizer(const JsonFields& tokenizer) {
 
 Normalizer::Step Normalizer::parse_step(const JsonFields& fields) {
   const std::string type = fields.text("type");
-  if (type == "Prepend") return Prepend{fields.text("prepend")};
+  if (type == "Prepend") {
+    return [prefix = fields.text("prepend")](std::string& text, PieceStart start, size_t) {
+      if (!text.empty() && start != PieceStart::cut) text.insert(0, prefix);
+    };
+  }
   if (type == "Replace") {
     const std::string pattern = fields.object("pattern").text_or("String", "");
     if (pattern.empty() || pattern.size() > longest_replaced_bytes) {
@@ -91,27 +95,25 @@ Normalizer::Step Normalizer::parse_step(const JsonFields& fields) {
           "pattern", fmt::format("zrun replaces a String of 1 to {} bytes; use a pre-tokenized dataset",
                                  longest_replaced_bytes));
     }
-    return Replace{pattern, fields.text("content")};
+    return [pattern, content = fields.text("content")](std::string& text, PieceStart, size_t limit_bytes) {
+      text = replace_up_to(text, pattern, content, limit_bytes);
+    };
   }
   if (type != "NFC" && type != "NFD" && type != "NFKC" && type != "NFKD") {
     fields.refuse_unsupported(
         "type", "zrun supports NFC, NFD, NFKC, NFKD, Prepend and Replace; use a pre-tokenized dataset");
   }
-  return UnicodeForm{UTF8PROC_STABLE | (type.ends_with('C') ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
-                     (type[2] == 'K' ? UTF8PROC_COMPAT : 0)};
+  const auto options = static_cast<utf8proc_option_t>(
+      UTF8PROC_STABLE | (type.ends_with('C') ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
+      (type[2] == 'K' ? UTF8PROC_COMPAT : 0));
+  return [options](std::string& text, PieceStart, size_t) { text = to_normal_form(text, options); };
 }
 
 std::string Normalizer::normalize(std::string_view text, PieceStart start) const {
   const size_t limit_bytes = (most_normalized_growth * text.size()) + spare_normalized_bytes;
   std::string result(text);
   for (const Step& step : steps_) {
-    if (const auto* form = std::get_if<UnicodeForm>(&step)) {
-      result = to_normal_form(result, static_cast<utf8proc_option_t>(form->options));
-    } else if (const auto* replace = std::get_if<Replace>(&step)) {
-      result = replace_up_to(result, replace->pattern, replace->content, limit_bytes);
-    } else if (!result.empty() && start != PieceStart::cut) {
-      result.insert(0, std::get<Prepend>(step).text);
-    }
+    step(result, start, limit_bytes);
     if (result.size() > limit_bytes) {
       throw InputError(
           "the tokenizer's normalizer makes {} more than {} times as long; use a pre-tokenized dataset",

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <functional>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "data/tokenizer/tokenizer_step.h"
@@ -17,17 +17,8 @@ class Normalizer {
   std::string normalize(std::string_view text, PieceStart start) const;
 
  private:
-  struct UnicodeForm {
-    int options;  // utf8proc's options.
-  };
-  struct Prepend {
-    std::string text;
-  };
-  struct Replace {
-    std::string pattern;
-    std::string content;
-  };
-  using Step = std::variant<UnicodeForm, Prepend, Replace>;
+  // Changes `text` in place. It may stop early once the text is longer than `limit_bytes`.
+  using Step = std::function<void(std::string& text, PieceStart start, size_t limit_bytes)>;
 
   static Step parse_step(const JsonFields& fields);
 

@@ -26,7 +26,7 @@ struct TokenizerFiles {
 };
 
 // Gives the ids that the `tokenizers` library gives, for BPE on bytes or in the manner of SentencePiece.
-// Each thread needs its own copy. Copies share the tables, and so are cheap.
+// Each thread needs its own copy. Copies share the tables, so those of an unused tokenizer are cheap.
 class Tokenizer {
  public:
   explicit Tokenizer(const TokenizerFiles& files);
