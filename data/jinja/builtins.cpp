@@ -1,6 +1,5 @@
 #include "data/jinja/builtins.h"
 
-#include <charconv>
 #include <cstdlib>
 #include <ctime>
 
@@ -169,15 +168,15 @@ Value function_raise_exception(const Call& call) {
 std::tm template_time() {
   constexpr std::time_t last_second = 253'402'300'799;  // The end of the year 9999.
   std::tm parts{};
-  std::time_t seconds = std::time(nullptr);
   const char* const variable = std::getenv("SOURCE_DATE_EPOCH");
   const std::string_view fixed = variable != nullptr ? variable : "";
   if (fixed.empty()) {
-    localtime_r(&seconds, &parts);
+    const std::time_t now = std::time(nullptr);
+    localtime_r(&now, &parts);
     return parts;
   }
-  const auto [end, error] = std::from_chars(fixed.data(), fixed.data() + fixed.size(), seconds);
-  if (error != std::errc() || end != fixed.data() + fixed.size() || seconds < 0 || seconds > last_second) {
+  const std::time_t seconds = parse_number<std::time_t>(fixed).value_or(-1);
+  if (seconds < 0 || seconds > last_second) {
     refuse("SOURCE_DATE_EPOCH is {}; set it to the seconds since 1970, or unset it", in_quotes(fixed));
   }
   gmtime_r(&seconds, &parts);

@@ -140,8 +140,8 @@ class Interpreter {
     Loop loop{
         .statement = statement,
         .source = source.is(Kind::range) ? source : items_value(Kind::list, elements_of(work_, source))};
-    bool finished_a_pass =
-        false;  // As in Jinja, one that ends in break or continue does not rule `else` out.
+    // As in Jinja, a pass that ends in break or continue does not rule `else` out.
+    bool finished_a_pass = false;
     for (; reaches(loop, loop.index); ++loop.index) {
       enter_scope(statement.blocks[0]);
       slots_[statement.first_slot] = {.kind = Kind::loop, .loop = &loop};
@@ -183,7 +183,7 @@ class Interpreter {
     const std::vector<Expression>& operands = expression.operands;
     switch (expression.form) {
       case Form::captured: return captured_;
-      case Form::attribute: return evaluate_attribute(expression);
+      case Form::attribute: return attribute_of(evaluate_owner(expression), expression.text);
       case Form::call: return evaluate_call(expression);
       case Form::comparison: return boolean_value(evaluate_comparison(expression));
       case Form::negation: return boolean_value(!is_true(evaluate(operands[0])));
@@ -259,10 +259,6 @@ class Interpreter {
 
   Value attribute_of(const Value& owner, std::string_view name) {
     return owner.is(Kind::loop) ? loop_attribute(*owner.loop, name) : get_attribute(work_, owner, name);
-  }
-
-  Value evaluate_attribute(const Expression& attribute) {
-    return attribute_of(evaluate_owner(attribute), attribute.text);
   }
 
   bool evaluate_comparison(const Expression& comparison) {

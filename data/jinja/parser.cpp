@@ -1,5 +1,4 @@
 #include <array>
-#include <charconv>
 #include <optional>
 
 #include "core/text.h"
@@ -432,14 +431,12 @@ class Parser {
 
   Value parse_numeral() {
     const Token& token = take();
-    const char* const end = token.text.data() + token.text.size();
-    int64_t integer = 0;
-    double real = 0;
-    const bool is_integer = token.kind == TokenKind::integer;
-    const auto result = is_integer ? std::from_chars(token.text.data(), end, integer)
-                                   : std::from_chars(token.text.data(), end, real);
-    if (result.ec != std::errc()) refuse_lacking("a number beyond 64 bits", token.line);
-    return is_integer ? integer_value(integer) : real_value(real);
+    if (token.kind == TokenKind::integer) {
+      if (const auto integer = parse_number<int64_t>(token.text)) return integer_value(*integer);
+    } else if (const auto real = parse_number<double>(token.text)) {
+      return real_value(*real);
+    }
+    refuse_lacking("a number beyond 64 bits", token.line);
   }
 
   void parse_brackets(Expression& result) {

@@ -16,6 +16,17 @@ bool is_line_break(int32_t code_point) {
          code_point == 0x85 || code_point == 0x2028 || code_point == 0x2029;
 }
 
+template <class Predicate>
+std::string_view strip_characters(std::string_view text, Ends ends, const Predicate& is_unwanted) {
+  while (ends != Ends::right && !text.empty() && is_unwanted(first_character(text))) {
+    text.remove_prefix(first_character(text).size());
+  }
+  while (ends != Ends::left && !text.empty() && is_unwanted(last_character(text))) {
+    text.remove_suffix(last_character(text).size());
+  }
+  return text;
+}
+
 // utf8proc maps one letter to one. Python turns some into several, and lowers a sigma by its place in the
 // word.
 int32_t change_letter(int32_t letter, Casing casing) {
@@ -89,14 +100,9 @@ size_t find_text(Workspace& work, std::string_view text, std::string_view part, 
 }
 
 std::string_view strip_spaces(std::string_view text, Ends ends) {
-  while (ends != Ends::right && !text.empty() && is_python_space(first_code_point(text).value)) {
-    text.remove_prefix(first_character(text).size());
-  }
-  while (ends != Ends::left && !text.empty() &&
-         is_python_space(first_code_point(last_character(text)).value)) {
-    text.remove_suffix(last_character(text).size());
-  }
-  return text;
+  return strip_characters(text, ends, [](std::string_view character) {
+    return is_python_space(first_code_point(character).value);
+  });
 }
 
 std::string_view strip_text(Workspace& work, std::string_view text, const Value& characters, Ends ends) {
@@ -106,16 +112,9 @@ std::string_view strip_text(Workspace& work, std::string_view text, const Value&
     return stripped;
   }
   const std::string_view unwanted = as_string(characters);
-  const auto is_unwanted = [&](std::string_view character) {
+  return strip_characters(text, ends, [&](std::string_view character) {
     return find_text(work, unwanted, character) != std::string_view::npos;
-  };
-  while (ends != Ends::right && !text.empty() && is_unwanted(first_character(text))) {
-    text.remove_prefix(first_character(text).size());
-  }
-  while (ends != Ends::left && !text.empty() && is_unwanted(last_character(text))) {
-    text.remove_suffix(last_character(text).size());
-  }
-  return text;
+  });
 }
 
 Value replace_text(Workspace& work, std::string_view text, std::string_view old_part,

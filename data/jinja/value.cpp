@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <memory>
 
 #include "core/text.h"
 
@@ -29,11 +30,6 @@ Value text_value(std::string_view text, Kind kind) {
   const char* const start = text.data();
   return {.kind = kind, .size = checked_size(text.size()), .bytes = start};
 }
-Value undefined_value(std::string_view name) { return text_value(name, Kind::undefined); }
-Value none_value() { return {.kind = Kind::none}; }
-Value boolean_value(bool truth) { return {.kind = Kind::boolean, .integer = truth ? 1 : 0}; }
-Value integer_value(int64_t integer) { return {.kind = Kind::integer, .integer = integer}; }
-
 Value real_value(double real) {
   if (!std::isfinite(real)) refuse_lacking("a number that is not finite");
   return {.kind = Kind::real, .real = real};
@@ -106,18 +102,9 @@ void Workspace::spend_bytes(size_t bytes) {
 }
 
 char* Workspace::allocate(size_t bytes) {
-  constexpr size_t block_bytes = 16 * kibi;
   bytes = round_up(static_cast<int64_t>(bytes), alignof(Value));
   spend_bytes(bytes);
-  const auto add_block = [&](size_t size) {
-    std::unique_ptr<void, Release> block(::operator new(size));
-    return static_cast<char*>(blocks_.emplace_back(std::move(block)).get());
-  };
-  if (bytes > block_bytes / 8) return add_block(bytes);
-  if (bytes >= unused_.size()) unused_ = {add_block(block_bytes), block_bytes};
-  char* const start = unused_.data();
-  unused_ = unused_.subspan(bytes);
-  return start;
+  return static_cast<char*>(memory_.allocate(bytes, alignof(Value)));
 }
 
 std::span<Value> Workspace::create_items(size_t count) {

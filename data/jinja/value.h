@@ -1,6 +1,6 @@
 #pragma once
 
-#include <memory>
+#include <memory_resource>
 #include <span>
 #include <string>
 #include <string_view>
@@ -83,10 +83,10 @@ struct Generator {
 };
 
 Value text_value(std::string_view text, Kind kind = Kind::string);
-Value undefined_value(std::string_view name = "");
-Value none_value();
-Value boolean_value(bool truth);
-Value integer_value(int64_t integer);
+inline Value undefined_value(std::string_view name = "") { return text_value(name, Kind::undefined); }
+inline Value none_value() { return {.kind = Kind::none}; }
+inline Value boolean_value(bool truth) { return {.kind = Kind::boolean, .integer = truth ? 1 : 0}; }
+inline Value integer_value(int64_t integer) { return {.kind = Kind::integer, .integer = integer}; }
 Value real_value(double real);  // Refuses what is not finite.
 Value items_value(Kind kind, Values items);
 
@@ -134,17 +134,12 @@ class Workspace {
   char* allocate(size_t bytes);
   const char* append(std::string_view left, std::string_view right);
 
-  struct Release {
-    void operator()(void* block) const { ::operator delete(block); }
-  };
-
   int64_t steps_ = 0;
   int64_t max_steps_ = step_allowance.base;
   int64_t bytes_ = 0;
   int64_t max_bytes_ = byte_allowance.base;
   int value_depth_ = 0;
-  std::vector<std::unique_ptr<void, Release>> blocks_;
-  std::span<char> unused_;
+  std::pmr::monotonic_buffer_resource memory_{16 * kibi};
   std::unordered_map<const char*, std::span<char>> room_after_;  // By the end of a long concatenation.
   PieceIndex traced_;
   PieceIndex marked_;
