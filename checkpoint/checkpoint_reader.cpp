@@ -7,20 +7,18 @@
 namespace zrun {
 namespace {
 
-// The fewest elements that can be decoded alone.
-int64_t group_elements(DType type) { return type == DType::int8 ? int8_block_elements : 1; }
-
 DType known_type(const proto::Extent& extent) { return type_of(extent.part()).value_or(DType::f32); }
 
 Range elements_of(const proto::Extent& extent) {
-  const DType type = known_type(extent);
-  const int64_t groups = extent.size() / stored_bytes(type, group_elements(type));
-  return Range{0, groups * group_elements(type)}.shifted(extent.part().first_element());
+  const TypeTraits& traits = traits_of(known_type(extent));
+  const int64_t blocks = extent.size() / traits.block_bytes;
+  return Range{0, blocks * traits.block_elements}.shifted(extent.part().first_element());
 }
 
 void decode_from(DType type, std::span<const std::byte> bytes, int64_t first_element,
                  std::span<float> values) {
-  const int64_t skipped = first_element % group_elements(type);
+  const int64_t skipped =
+      first_element % traits_of(type).block_elements;  // Only whole blocks can be decoded.
   const int64_t count = skipped + std::ssize(values);
   bytes = bytes.subspan(stored_bytes(type, first_element - skipped), stored_bytes(type, count));
   if (skipped == 0) return decode_floats(type, bytes, values);

@@ -35,9 +35,7 @@ class CacheFinder {
 
  private:
   TokenizerPool& tokenizers() {
-    if (!tokenizers_) {
-      tokenizers_ = std::make_unique<TokenizerPool>(Tokenizer(tokenizer_files()), options_.threads);
-    }
+    if (!tokenizers_) tokenizers_.emplace(Tokenizer(tokenizer_files()), options_.threads);
     return *tokenizers_;
   }
 
@@ -106,7 +104,7 @@ class CacheFinder {
   const Corpus::ReadProgress& progress_;
   std::optional<TokenizerFiles> tokenizer_files_;
   std::optional<ChatModel> chat_model_;
-  std::unique_ptr<TokenizerPool> tokenizers_;
+  std::optional<TokenizerPool> tokenizers_;
 };
 
 }  // namespace

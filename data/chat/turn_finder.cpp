@@ -2,9 +2,6 @@
 
 namespace zrun {
 
-TurnFinder::TurnFinder(const Conversation& conversation, const RenderedChat& rendered)
-    : conversation_(conversation), rendered_(rendered) {}
-
 Range TurnFinder::room_of_empty(size_t message) const {
   const std::vector<Segment>& segments = rendered_.segments();
   for (size_t earlier = message; earlier-- > 0;) {

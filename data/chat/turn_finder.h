@@ -11,7 +11,8 @@ class TurnFinder {
   using Segment = RenderedChat::Segment;
 
   // Both must outlive it.
-  TurnFinder(const Conversation& conversation, const RenderedChat& rendered);
+  TurnFinder(const Conversation& conversation, const RenderedChat& rendered)
+      : conversation_(conversation), rendered_(rendered) {}
 
   // The segments of a message. An empty answer gets an empty segment where its text would be.
   std::vector<Segment> segments_of(size_t message);
