@@ -102,8 +102,7 @@ void require_few_omissions(const DatasetSource& source, const DatasetReport& rep
   }
   throw InputError(
       "{}: {} of {} would lose part of their content:\n{}\nTo train on what is left, add 'allow_dropped: "
-      "[{}]' to the "
-      "dataset",
+      "[{}]' to the dataset",
       source.label(), format_count(rows), format_count(report.rows_read, "row"), fmt::join(lines, "\n"),
       fmt::join(names, ", "));
 }

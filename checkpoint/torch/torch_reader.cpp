@@ -113,8 +113,7 @@ std::optional<TorchTensor> TorchReader::tensor(const PickleValue& value) const {
   if (!found->is_contiguous) {
     throw InputError(
         "{} has a parameter that is not stored row by row; save the model in Hugging Face's format, and "
-        "start "
-        "from it as base_model",
+        "start from it as base_model",
         printable_line(path_.string()));
   }
   return TorchTensor{{found->layout.offset, *type}, found->layout.shape, found->elements, found->storage};

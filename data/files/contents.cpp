@@ -219,8 +219,7 @@ void require_compression(const DatasetSource& source, const Path& file, FileForm
   if (!compression && !extension.empty() && !is_columnar(format)) {
     throw InputError(
         "{} is not compressed, or is cut short; take {} off its name if it has been unpacked, or else "
-        "download "
-        "it again",
+        "download it again",
         file.string(), extension);
   }
 }

@@ -213,8 +213,7 @@ class CsvRows final : public RowStream {
     if (most_cells > 0) return;
     throw InputError(
         "{}: the first row, {}, names no column that the dataset reads; check the dataset's 'type' and {}, "
-        "and "
-        "that the file starts with the names of its columns, with no title above them",
+        "and that the file starts with the names of its columns, with no title above them",
         records_.origin(), in_quotes(records_.first_line()),
         source_.type == RowType::chat ? "'field_messages'" : "'field'");
   }
@@ -302,8 +301,7 @@ class CsvRows final : public RowStream {
     if (holds_json && (text.starts_with("[{'") || text.starts_with("[['") || text.starts_with("[array("))) {
       throw InputError(
           "{}: {} is written as Python prints it, which is not JSON; write its cells with json.dumps, or "
-          "save "
-          "the rows as JSON Lines",
+          "save the rows as JSON Lines",
           origin, in_quotes(column.name));
     }
     return Json(text).dump();

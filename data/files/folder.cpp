@@ -207,9 +207,7 @@ void require_all_shards(const PathList& paths, const DatasetSource& source) {
     if (std::ssize(files) >= set.second) continue;
     throw InputError(
         "the dataset {} has {} of the {} files that the name {} implies; download the others, or list the "
-        "files to "
-        "train "
-        "on in the dataset's data_files",
+        "files to train on in the dataset's data_files",
         source.path, files.size(), set.second, in_quotes(files.front()));
   }
 }
@@ -260,8 +258,7 @@ PathList files_named_for(const DatasetSource& source, const PathList& paths, con
   if (data.empty()) {
     throw InputError(
         "the dataset {} holds no file named as JSON, JSON Lines, Parquet, Arrow, CSV or text (.txt); check "
-        "its "
-        "'path', or list its files in 'data_files'",
+        "its 'path', or list its files in 'data_files'",
         source.path);
   }
   const FilesBySplit splits = by_name(data);
