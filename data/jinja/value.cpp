@@ -30,6 +30,7 @@ Value text_value(std::string_view text, Kind kind) {
   const char* const start = text.data();
   return {.kind = kind, .size = checked_size(text.size()), .bytes = start};
 }
+
 Value real_value(double real) {
   if (!std::isfinite(real)) refuse_lacking("a number that is not finite");
   return {.kind = Kind::real, .real = real};
