@@ -211,7 +211,8 @@ int run(int argc, char** argv) {
   download.add_option("REPO", options.repo.name, "The repository, such as org/repo")->required();
   download.add_option("DIR", folder, "The folder to download into")->required();
   flags.add_to(download, options.repo.type, options.revision, options.filter.include, options.filter.exclude);
-  download.add_flag("--overwrite", options.overwrite, "Replace conflicting local files, even if you edited them");
+  download.add_flag("--overwrite", options.overwrite,
+                    "Replace conflicting local files, even if you edited them");
   download.get_option("--revision")->description("Branch, tag or commit to download (default: main)");
 
   if (const std::optional<int> status = parse_command_line(app, argc, argv)) return *status;

@@ -201,7 +201,8 @@ void add_generation_options(CLI::App& command, GenerateOptions& options) {
       ->check(in_range(0.0, 1000.0));
   add_value(command, "--top-k N", options.top_k, "Sample from the N likeliest tokens; 0 means all")
       ->check(in_range<int64_t>(0, gibi));
-  add_value(command, "--top-p P", options.top_p, "Sample from the likeliest tokens, up to this cumulative probability")
+  add_value(command, "--top-p P", options.top_p,
+            "Sample from the likeliest tokens, up to this cumulative probability")
       ->check(in_range(0.0, 1.0));
   command.add_flag("--json", options.as_json,
                    "Print each response's exact text and token ids as a JSON line");
@@ -236,7 +237,8 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
 
   CLI::App* plan = add_command(
       Command::plan, "plan", "Show the memory, disk space and network traffic that a run needs", plan_footer);
-  add_value(*plan, "--ranks N", arguments.ranks, "Number of ranks to plan for (default: 1, or the launcher's number)")
+  add_value(*plan, "--ranks N", arguments.ranks,
+            "Number of ranks to plan for (default: 1, or the launcher's number)")
       ->check(in_range(1, 1 << 20));
   CLI::Option* compute =
       add_value(*plan, "--tflops N", tflops, "Sustained TFLOP/s per rank, to estimate the step time")

@@ -13,7 +13,7 @@ struct MergeRequest {
   bool overwrite = false;  // Whether to replace another model in the target.
   int threads = 1;
   bool allow_other_base = false;
-  int64_t sequence_len = 0;  // The length that the adapter was trained with.
+  int64_t sequence_len = 0;              // The length that the adapter was trained with.
   std::optional<BaseRounding> rounding;  // It does not apply to a model that is stored quantized.
 };
 

@@ -119,9 +119,10 @@ void MergedWeights::report_base(const Notify& notify) const {
     notify(note("base_model is stored in NF4, so the adapter is added to its dequantized weights"));
   } else if (rounding_) {
     const bool is_int8 = rounding_->type == DType::int8_weights;
-    notify(note("the adapter is added to base_model's weights rounded to {}, as they were in training; to add "
-                "it to the original weights, pass --load_in_{}bit=false",
-                is_int8 ? "int8" : "NF4", is_int8 ? 8 : 4));
+    notify(
+        note("the adapter is added to base_model's weights rounded to {}, as they were in training; to add "
+             "it to the original weights, pass --load_in_{}bit=false",
+             is_int8 ? "int8" : "NF4", is_int8 ? 8 : 4));
   }
 }
 

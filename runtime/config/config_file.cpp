@@ -53,7 +53,10 @@ void refuse_other_syntaxes(std::string_view text, const std::string& origin) {
 // Only lists and mappings are parsed as YAML, so that a path may contain '#' or ':'.
 YAML::Node parse_override(const Override& flag, const std::string& origin) {
   const std::optional<ValueType> type = type_of_key(flag.key);
-  if (type == ValueType::list || type == ValueType::mapping) return parse_yaml(flag.value, origin).root;
+  const bool is_bracketed = flag.value.starts_with('[') || flag.value.starts_with('{');
+  if (type == ValueType::list || type == ValueType::mapping || (type == ValueType::any && is_bracketed)) {
+    return parse_yaml(flag.value, origin).root;
+  }
   return flag.value.empty() || flag.value == "null" ? YAML::Node() : YAML::Node(flag.value);
 }
 

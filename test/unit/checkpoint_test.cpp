@@ -134,8 +134,11 @@ TEST_CASE("a manifest with a valid hash is refused if no save could have written
 }
 
 TEST_CASE("a manifest of any released version is read, and is written in the current one", "[checkpoint]") {
-  const auto [sample, version] = GENERATE(table<std::string, uint32_t>(
-      {{"checkpoint-v1/bf16", 1}, {"checkpoint-v2/int8", 2}, {"checkpoint-v3-torch/checkpoint-3", 3}, {"checkpoint-v4", 4}}));
+  const auto [sample, version] =
+      GENERATE(table<std::string, uint32_t>({{"checkpoint-v1/bf16", 1},
+                                             {"checkpoint-v2/int8", 2},
+                                             {"checkpoint-v3-torch/checkpoint-3", 3},
+                                             {"checkpoint-v4", 4}}));
   const Path folder = source_path("test/fixtures") / sample;
   proto::ManifestEnvelope envelope;
   REQUIRE(envelope.ParseFromString(read_file(local_files(), folder / manifest_name, mebi)));

@@ -81,7 +81,7 @@ TEST_CASE("an error in the configuration is named with its line and the way out"
       {"weight_decay: .nan", "weight_decay must be a number"},
       {"bf16: [true]", "bf16 must be true, false or auto, not a list"},
       {"base_model: other", ":5: 'base_model' is set twice"},
-      {"load_in_4bit: true", ":5: load_in_4bit is not supported"},
+      {"gptq: true", ":5: gptq is not supported"},
       {"fsdp: [ful_shard]", "each option of fsdp must be one of full_shard,"},
       {"fp8: true", "fp8 is not supported; use bf16: true"},
       {"peft_autocast_adapter_dtype: no", "peft_autocast_adapter_dtype is not supported"},
@@ -290,11 +290,9 @@ TEST_CASE("ignored keys accept the values that axolotl accepts", "[config]") {
 TEST_CASE("every unsupported key is listed, however many there are", "[config]") {
   const ScratchFolder folder;
   std::istringstream names(
-      "mora fp8 gptq qat rl diffusion relora use_ray streaming tokens load_in_4bit load_in_8bit "
-      "peft_use_dora "
-      "lr_groups "
-      "group_by_length test_datasets neftune_noise_alpha unfrozen_parameters lora_modules_to_save peft "
-      "embedding_lr tensor_parallel_size");
+      "mora fp8 gptq qat rl diffusion relora use_ray use_pose use_eaft ebft reward_model peft_use_dora "
+      "lr_groups lisa_n_layers num_labels orpo_alpha rl_beta trainer_cls peft embedding_lr "
+      "tensor_parallel_size");
   std::vector<std::string> keys{std::istream_iterator<std::string>(names), {}};
   std::string text;
   for (const std::string& key : keys) text += key + ": 2\n";
@@ -320,7 +318,7 @@ TEST_CASE("merge keys fill a mapping, and its own keys win", "[config]") {
 TEST_CASE("an anchor hides no mistake", "[config]") {
   const auto [text, message] = GENERATE(table<std::string, std::string>({
       {"warmup_step: &n 5\nmax_steps: *n", "did you mean 'warmup_steps'"},
-      {"neftune_noise_alpha: &n 5\nmax_steps: *n", "neftune_noise_alpha is not supported"},
+      {"lisa_n_layers: &n 5\nmax_steps: *n", "lisa_n_layers is not supported"},
       {"defaults: &unused {seed: 1}", "unknown key 'defaults'"},
       {"x-a: &a\n  seed: many\n<<: *a", "train.cfg:6: seed must be"},
       {"x-a: &a {seed: 1, seed: 2}\n<<: *a", "'seed' is set twice"},
@@ -358,7 +356,6 @@ TEST_CASE("a model option that zrun lacks is refused by name", "[config]") {
       {R"({"rope_scaling": {"type": "dynamic"}})", "type 'dynamic' is not supported"},
       {R"({"rope_parameters": {"partial_rotary_factor": 0.5}})",
        "partial_rotary_factor 0.5 is not supported"},
-      {R"({"quantization_config": {"bits": 4}})", "quantization_config"},
       {R"({"num_key_value_heads": 3})", "a divisor of num_attention_heads (4)"},
       {R"({"head_dim": 7})", "even"},
       {R"({"hidden_size": "64"})", "'hidden_size' must be a whole number"},

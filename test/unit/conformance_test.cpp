@@ -135,7 +135,7 @@ TEST_CASE("rates are measured for matmuls, attention and the memory-bound kernel
   const std::vector<check::Rate> rates =
       check::measure_rates(*device, GENERATE(DType::f32, DType::bf16), check::Scale::tiny);
   CHECK(std::ranges::count(rates, check::RateUnit::flops, &check::Rate::unit) == 5);
-  CHECK(std::ranges::count(rates, check::RateUnit::bytes, &check::Rate::unit) == 8);
+  CHECK(std::ranges::count(rates, check::RateUnit::bytes, &check::Rate::unit) == 9);
   for (const check::Rate& rate : rates) {
     CAPTURE(rate.name);
     CHECK(rate.per_second > 0);

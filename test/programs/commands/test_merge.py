@@ -40,7 +40,7 @@ def job(tmp_path):
         (base / name).write_text("of the model")
     shutil.copytree(LORA, tmp_path / "adapter", ignore=shutil.ignore_patterns("merged", "expected*"))
     (tmp_path / "adapter" / "chat_template.jinja").write_text("of the adapter")
-    return Job(tmp_path, base_model="base", lora_model_dir="adapter", adapter="qlora", load_in_4bit=True)
+    return Job(tmp_path, base_model="base", lora_model_dir="adapter", adapter="lora", peft_use_dora=True)
 
 
 def edit_adapter(job, tensors=lambda old: old, **config):

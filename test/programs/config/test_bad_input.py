@@ -44,7 +44,7 @@ def change_model(job, **changes):
         ("train.cfg", "sequence_length: 8", ["train.cfg:6", "did you mean 'sequence_len'"]),
         ("train.cfg", "max_steps = 8", ["train.cfg:6", "max_steps: 8"]),
         ("train.cfg", "max_steps: many", ["train.cfg:6", "whole number", "'many'"]),
-        ("train.cfg", "load_in_4bit: true", ["load_in_4bit is not supported"]),
+        ("train.cfg", "gptq: true", ["gptq is not supported"]),
         ("train.cfg", "device: cuda", ["device is cuda, but", "device: cpu"]),
         ("train.cfg", "sequence_len: 2", ["6 rows dropped", "raise sequence_len"]),
         ("train.cfg", "val_set_size: 6", ["val_set_size"]),

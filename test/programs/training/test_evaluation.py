@@ -7,7 +7,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from harness import checkpoints_in, logged, random_rows, write_rows
+from harness import checkpoints_in, logged, random_rows, run, write_rows
 from overfitting import LORA, STEPS, evaluations, overfitting_job, state_of, weights_of
 
 PATIENCE = 3
@@ -295,10 +295,17 @@ def test_a_folder_is_tested_on_its_test_split(plain, tmp_path):
 
 
 def test_a_best_that_cannot_be_saved_leaves_the_previous_one(plain, tmp_path):
-    (tmp_path / f"checkpoint-{plain.best}").write_text("in the way")
-    result = plain.job.launch(output_dir=tmp_path, load_best_model_at_end=True, save_steps=100)
+    (tmp_path / "small").mkdir()
+    if run(["unshare", "-rm", "mount", "-t", "tmpfs", "none", "small"], tmp_path).returncode != 0:
+        pytest.skip("this user may not mount a file system")
+    # There is room for the first checkpoint and the model, but not for a second checkpoint as well.
+    checkpoint_bytes = sum(path.stat().st_size for path in (plain.out / "checkpoint-1").iterdir())
+    size = int(1.9 * checkpoint_bytes) + len(plain.weights(1))
+    script = f'cd {plain.job.folder} && mount -t tmpfs -o size={size} none $0 && "$@" && cp -r $0 $0.copy'
+    small = tmp_path / "small"
+    command = plain.job.command(1, output_dir=small, load_best_model_at_end=True, save_steps=100)
+    result = run(["unshare", "-rm", "sh", "-c", script, small, *command], tmp_path)
     assert result.returncode == 0, result.stderr
     assert f"step {plain.best} had the best evaluation" in result.stderr
-    second = min((step for step in plain.losses if step not in (0, plain.best)), key=plain.losses.get)
-    assert state_of(tmp_path)["best_global_step"] == second
-    assert weights_of(tmp_path) == plain.weights(second)
+    # The last step's weights are still in memory, so they need no checkpoint.
+    assert weights_of(tmp_path / "small.copy") == plain.weights(min(1, STEPS, key=plain.losses.get))
