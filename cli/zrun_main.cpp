@@ -23,6 +23,8 @@
 namespace zrun {
 namespace {
 
+using Command = ZrunArguments::Command;
+
 // Safe on any thread, because it takes no lock that a stuck thread could hold. It overwrites a progress bar.
 void print_line(const std::string& text) {
   const std::string line =
@@ -68,7 +70,6 @@ int run_training(const Config& config, JobControl& job) {
 }
 
 int run(const std::vector<std::string>& words, JobControl& job) {
-  using Command = ZrunArguments::Command;
   const ZrunArguments arguments = make_on_every_rank(job, [&] { return parse_zrun_arguments(words); });
   const Console console = standard_error_console();
   const auto own_config = [&](RequiredKeys required) {

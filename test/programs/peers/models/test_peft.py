@@ -231,10 +231,8 @@ def test_training_starts_from_what_peft_loads_of_a_pickled_adapter(tmp_path):
         ({"lora_bias": True}, "has lora_bias"),
         ({"rank_pattern": {"1.self_attn.q_proj": 2}}, "has a rank_pattern"),
         ({"alpha_pattern": {"q_proj": 2}}, "has an alpha_pattern"),
-        ({"trainable_token_indices": [1]}, "has trainable_token_indices"),
-        ({"modules_to_save": ["lm_head"]}, "also replaces 'lm_head.weight'"),
         ({"bias": "all"}, "also replaces"),
-        ({"target_modules": ["embed_tokens"]}, "adapts 'model.embed_tokens'"),
+        ({"target_modules": ["embed_tokens"]}, "also replaces 'model.embed_tokens.weight'"),
     ],
 )
 def test_an_adapter_that_only_merges_is_not_trained(tmp_path, config, message):

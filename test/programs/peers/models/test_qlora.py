@@ -1,5 +1,6 @@
 """QLoRA against transformers with PEFT and bitsandbytes."""
 
+import functools
 import json
 import shutil
 
@@ -25,6 +26,17 @@ def base(tmp_path_factory):
     folder = tmp_path_factory.mktemp("base")
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def nearest_scale_codes(monkeypatch):
+    """Selects the portable kernel of bitsandbytes for the scales, which takes the nearest code, as on a GPU.
+
+    Its CPU kernel looks codes up in a coarse table, and so differs in under 1% of the blocks.
+    """
+    operator = torch.ops.bitsandbytes.quantize_blockwise
+    portable = functools.partial(operator.default._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
+    monkeypatch.setattr(operator, "default", portable)
 
 
 def load_in_4bit(folder, **options):
@@ -80,9 +92,8 @@ def test_the_values_are_those_of_bitsandbytes(tmp_path, base, twice):
         want = dequantize_4bit(*quantize_4bit(weight, quant_type="nf4", compress_statistics=twice))
         if not twice:
             assert torch.equal(got[name], want)
-        # bitsandbytes' CPU kernel finds a scale's code in a coarse table. Its GPU kernel takes the nearest.
-        assert torch.isclose(got[name], want, rtol=1e-6, atol=0).float().mean() > 0.99
-        assert torch.allclose(got[name], want, rtol=1e-2, atol=0)
+        # The mean of the scales is summed in another order.
+        assert torch.allclose(got[name], want, rtol=1e-6, atol=0)
 
 
 def test_a_merge_without_quantization_adds_to_the_original_weights(tmp_path, base):

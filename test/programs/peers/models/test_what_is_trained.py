@@ -73,7 +73,7 @@ def test_an_adapter_trains_as_in_peft_and_goes_back(tmp_path, case, config):
                 "^model.embed_tokens.weight$[:30]",
                 "model.embed_tokens.weight[50]",
                 "lm_head",
-                "model.layers.[02]",
+                "model.layers.[02].",
             ],
             ("model.embed_tokens", "model.layers.0", "model.layers.2"),
             [*range(30, 50), *range(51, 103)],
