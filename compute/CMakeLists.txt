@@ -1,4 +1,4 @@
-set(cpu_sources activation.cpp attention.cpp cpu_device.cpp cpu_stream.cpp loss.cpp matmul.cpp movement.cpp norm.cpp
+set(cpu_sources activation.cpp attention.cpp cpu_device.cpp loss.cpp matmul.cpp movement.cpp norm.cpp
                 optimizer.cpp reduction.cpp workers.cpp)
 list(TRANSFORM cpu_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/cpu/)
 set(zrun_cpu_sources ${cpu_sources} PARENT_SCOPE)

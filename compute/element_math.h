@@ -75,6 +75,11 @@ ZRUN_ON_ANY_DEVICE inline AdamWElement adamw_update(AdamWElement old, float raw_
   return {(old.weight * c.decay) - (c.step_size * exp_avg / denominator), exp_avg, exp_avg_sq};
 }
 
+// A program that embeds zrun may edit the bf16 weights in place. An edited weight replaces its master copy.
+constexpr float master_unless_edited(float master, float weight) {
+  return widen(round_to_bf16(master)) == weight ? master : weight;
+}
+
 // Uniform in (0, 1], so that its logarithm is finite.
 constexpr float to_unit_interval(uint32_t bits) {
   return static_cast<float>(static_cast<int32_t>(bits >> 8) + 1) * 0x1p-24F;

@@ -4,7 +4,6 @@
 
 #include "comm/every_rank.h"
 #include "core/json.h"
-#include "model/initial_weights.h"
 #include "runtime/session/state_transfer.h"
 
 namespace zrun {

@@ -7,7 +7,7 @@
 #include "core/int8_blocks.h"
 #include "core/quantized_weights.h"
 
-#include "compute/master_weight.h"
+#include "compute/element_math.h"
 
 namespace zrun::check {
 namespace {

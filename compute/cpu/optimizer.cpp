@@ -5,7 +5,7 @@
 
 #include "core/int8_blocks.h"
 
-#include "compute/master_weight.h"
+#include "compute/element_math.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "compute/cpu/optimizer.cpp"

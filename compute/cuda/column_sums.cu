@@ -1,6 +1,6 @@
 // Operations that add rows to one another. None uses an atomic, so each sum has one order.
 
-#include "compute/cuda/column_sums.h"
+#include "compute/cuda/kernels.h"
 #include "compute/cuda/rows.cuh"
 
 namespace zrun::cuda {

@@ -4,9 +4,27 @@
 
 #include <thread>
 
+#include <cuda.h>
+#include "core/shared_library.h"
 #include "core/text.h"
 
 namespace zrun::cuda {
+namespace {
+
+// The runtime cannot tell a thread that uses GPU 0 from one that uses none. Going back to GPU 0 through it
+// would make every rank open that GPU, and take memory there. The driver can tell.
+struct Driver {
+  SharedLibrary library{"the NVIDIA driver", "cuCtxGetCurrent", {"libcuda.so.1"}};
+  decltype(&cuCtxGetCurrent) get_context = ZRUN_FIND(library, cuCtxGetCurrent);
+  decltype(&cuCtxSetCurrent) set_context = ZRUN_FIND(library, cuCtxSetCurrent);
+};
+
+const Driver& driver() {
+  static const Driver loaded;
+  return loaded;
+}
+
+}  // namespace
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
@@ -17,6 +35,15 @@ void check(cudaError_t status, const char* action) {
                     cudaGetErrorName(status),
                     lacks_code ? "update the driver, or build with this GPU in ZRUN_CUDA_ARCHITECTURES"
                                : "'zrun doctor' checks the GPU, its driver and the kernels");
+}
+
+CurrentGpu::CurrentGpu(int index) {
+  if (driver().get_context(&previous_) != CUDA_SUCCESS) previous_ = nullptr;
+  check(cudaSetDevice(index), "open the GPU");
+}
+
+CurrentGpu::~CurrentGpu() {
+  if (previous_ != nullptr) driver().set_context(previous_);
 }
 
 GpuInfo describe_gpu(int index) {

@@ -41,6 +41,16 @@ void execute(const Queue& queue, const op::Matmul& op);
 void execute(const Queue& queue, const op::Attention& op);
 void execute(const Queue& queue, const op::AttentionBackward& op);
 
+// values[i, j] * factors[i, j] * row_factors[i]. The factors are both present or both absent.
+struct ColumnTerms {
+  Tensor values;
+  Tensor factors;
+  Tensor row_factors;
+};
+
+// Uses the queue's workspace.
+void sum_columns(const Queue& queue, ColumnTerms terms, const Tensor& out, bool accumulate);
+
 // Fills op.row_dots with each head's d_out . out. Both backward passes start with it.
 void compute_row_dots(const Queue& queue, const op::AttentionBackward& op);
 

@@ -3,7 +3,7 @@
 #include <numbers>
 
 #include "compute/cuda/packs.cuh"
-#include "compute/master_weight.h"
+#include "compute/element_math.h"
 #include "core/int8_blocks.h"
 
 namespace zrun::cuda {

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "compute/cuda/column_sums.h"
+#include "compute/cuda/kernels.h"
 #include "compute/cuda/rows.cuh"
 #include "compute/token_draw.h"
 

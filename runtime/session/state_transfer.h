@@ -13,6 +13,11 @@ namespace zrun {
 // Where there is no master copy, the weights stand for it.
 const Tensor& field_of(const StateSlice& slice, StateField field);
 
+// Fills `out` with the initial values of these elements of the parameter. A value depends only on the seed,
+// the parameter's name and the element's index, so it is the same at any number of ranks.
+void draw_initial_weights(Stream& stream, const Parameter& parameter, uint64_t seed, Range elements,
+                          const Tensor& out);
+
 void draw_weights(const Engine& engine, uint64_t seed);
 void load_weights(const Engine& engine, const WeightFiles& files);
 void load_weights(const Engine& engine, SavedState& checkpoint);

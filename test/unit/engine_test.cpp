@@ -4,7 +4,6 @@
 
 #include "core/json.h"
 #include "model/hf_config.h"
-#include "model/initial_weights.h"
 #include "runtime/session/inputs/base_model.h"
 #include "runtime/session/state_transfer.h"
 #include "test/support/checks.h"

@@ -4,7 +4,6 @@
 
 #include "checkpoint/model_files.h"
 #include "model/parameters.h"
-#include "runtime/session/inputs/saved_token_ids.h"
 #include "runtime/session/inputs/tokenizer_companions.h"
 #include "runtime/session/inputs/tuning.h"
 #include "runtime/session/inputs/vocabulary.h"
