@@ -94,7 +94,6 @@ struct LinearLayer {
   int64_t out_features = 0;
   ParameterId weight;
   std::optional<ParameterId> bias;
-  bool takes_adapter = false;
   std::optional<LoraAdapter> adapter;
   std::optional<TrainedRows> trained_rows;
 };

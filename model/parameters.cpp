@@ -27,6 +27,16 @@ int64_t DecoderParameters::adapter_count() const {
   return count;
 }
 
+SampleFlops DecoderParameters::sample_flops(int64_t tokens, int64_t targets) const {
+  Flops in_layers;
+  for (size_t index = 0; index < layers.size(); ++index) {
+    for (const ResidualBlock& block : layers[index].blocks) in_layers = in_layers + block.flops(tokens);
+    if (index < first_backward_layer) in_layers.backward = 0;
+  }
+  const Flops all = in_layers + head.flops(targets);
+  return {in_layers.forward, all.forward, all.backward};
+}
+
 std::vector<std::string> adapted_modules(const DecoderParameters& parameters) {
   std::map<std::string, std::vector<std::string>> adapted;
   std::set<std::string> not_everywhere;
@@ -156,10 +166,9 @@ LinearLayer ModelBuilder::linear(const LinearSpec& spec, int64_t in_features, in
   LinearLayer linear{.name = prefix_ + spec.name,
                      .in_features = in_features,
                      .out_features = out_features,
-                     .weight = parameter(spec.name + ".weight", {out_features, in_features}, traits),
-                     .takes_adapter = spec.takes_adapter};
+                     .weight = parameter(spec.name + ".weight", {out_features, in_features}, traits)};
   if (spec.bias) linear.bias = parameter(spec.name + ".bias", {out_features}, {.decays = false});
-  if (spec.takes_adapter) linear.adapter = adapter_for(linear, true);
+  linear.adapter = adapter_for(linear, true);
   return built_.linear_layers.emplace_back(std::move(linear));
 }
 
@@ -230,17 +239,16 @@ std::optional<TrainedRows> ModelBuilder::trained_rows_for(const std::string& mod
 // As in PEFT, A starts uniform, and B starts at zero.
 std::optional<LoraAdapter> ModelBuilder::adapter_for(const LinearLayer& linear, bool is_in_layer) {
   if (!is_target(linear.name, is_in_layer)) return std::nullopt;
-  const LoraSpec& lora = lora_;
   const Initializer uniform{Initializer::Kind::uniform,
                             1 / std::sqrt(static_cast<float>(linear.in_features))};
   ModelLayout& layout = built_.layout;
   return LoraAdapter{
-      .a = layout.add_parameter(lora_a_name(linear.name), {lora.rank, linear.in_features}, {uniform}),
-      .b = layout.add_parameter(lora_b_name(linear.name), {linear.out_features, lora.rank},
-                                {.learning_rate_factor = lora.b_learning_rate_factor}),
-      .rank = lora.rank,
-      .scale = lora.scale,
-      .dropout = lora.dropout,
+      .a = layout.add_parameter(lora_a_name(linear.name), {lora_.rank, linear.in_features}, {uniform}),
+      .b = layout.add_parameter(lora_b_name(linear.name), {linear.out_features, lora_.rank},
+                                {.learning_rate_factor = lora_.b_learning_rate_factor}),
+      .rank = lora_.rank,
+      .scale = lora_.scale,
+      .dropout = lora_.dropout,
       .index_in_layer = layer_->adapters++};
 }
 
@@ -252,9 +260,7 @@ void ModelBuilder::require_names_to_match() const {
         "peft_trainable_token_indices names {:?}, which has no token rows of its own; choose from {}", name,
         fmt::join(choices, ", "));
   }
-  for (const LinearLayer& linear : built_.linear_layers) {
-    if (linear.takes_adapter) choices.insert(short_name(linear.name));
-  }
+  for (const LinearLayer& linear : built_.linear_layers) choices.insert(short_name(linear.name));
   for (const std::string& target : lora_.targets) {
     if (matched_targets_.contains(target)) continue;
     throw InputError(

@@ -7,6 +7,15 @@
 
 namespace zrun {
 
+struct SampleFlops {
+  double forward_layers = 0;
+  double forward = 0;  // With the head.
+  double backward = 0;
+
+  double total() const { return forward + backward; }
+  double with_recomputation() const { return total() + forward_layers; }
+};
+
 // A decoder's modules and the layout of their parameters. It holds no tensor.
 struct DecoderParameters {
   // Throws an InputError if a name in spec.lora matches no module.
@@ -14,6 +23,7 @@ struct DecoderParameters {
 
   int64_t model_parameter_count() const;
   int64_t adapter_count() const;
+  SampleFlops sample_flops(int64_t tokens, int64_t targets) const;
   // False for a tied model too, if the adapter has its own copy of the embedding or the head.
   bool is_tied() const { return head_layer.unit == embedding_unit; }
 

@@ -22,7 +22,6 @@ struct NormSpec {
 struct LinearSpec {
   std::string name;
   bool bias = false;
-  bool takes_adapter = true;
 };
 
 struct RopeSpec {

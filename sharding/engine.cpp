@@ -84,24 +84,16 @@ void Engine::append_slices(int unit, Range range, const StateVectors& state,
   }
 }
 
-std::vector<StateSlice> Engine::held_slices() const {
+std::vector<StateSlice> Engine::slices_in(ShardRange range) const {
   std::vector<StateSlice> slices;
   for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) {
-    append_slices(unit, sharding_.held(unit), state_.held(unit), slices);
+    const Range part = (sharding_.*range)(unit, trained_segment);
+    append_slices(unit, part, state_.held(unit).slice(part.shifted(-sharding_.held(unit).begin)), slices);
   }
   return slices;
 }
 
-std::vector<StateSlice> Engine::owned_slices() const {
-  std::vector<StateSlice> slices;
-  for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) {
-    const Range owned = sharding_.owned(unit);
-    append_slices(unit, owned, state_.held(unit).slice(owned.shifted(-sharding_.held(unit).begin)), slices);
-  }
-  return slices;
-}
-
-std::vector<StateSlice> Engine::frozen_slices_in(Range (Sharding::*range)(int, size_t) const) const {
+std::vector<StateSlice> Engine::frozen_slices_in(ShardRange range) const {
   std::vector<StateSlice> slices;
   const std::vector<Parameter>& parameters = sharding_.layout->frozen_parameters();
   for (int index = 0; index < std::ssize(parameters); ++index) {

@@ -78,8 +78,8 @@ class Engine {
   const Sharding& sharding() const { return sharding_; }
 
   // The slices in Sharding::held and in Sharding::owned. Access them on stream().
-  std::vector<StateSlice> held_slices() const;
-  std::vector<StateSlice> owned_slices() const;
+  std::vector<StateSlice> held_slices() const { return slices_in(&Sharding::held); }
+  std::vector<StateSlice> owned_slices() const { return slices_in(&Sharding::owned); }
   // The same for the frozen weights. Their indices are into ModelLayout::frozen_parameters().
   std::vector<StateSlice> frozen_slices() const { return frozen_slices_in(&Sharding::held); }
   std::vector<StateSlice> owned_frozen_slices() const { return frozen_slices_in(&Sharding::owned); }
@@ -118,9 +118,12 @@ class Engine {
 
  private:
   friend Round;
+  using ShardRange = Range (Sharding::*)(int unit, size_t segment) const;
+
   // `state` starts at range.begin.
   void append_slices(int unit, Range range, const StateVectors& state, std::vector<StateSlice>& slices) const;
-  std::vector<StateSlice> frozen_slices_in(Range (Sharding::*range)(int unit, size_t segment) const) const;
+  std::vector<StateSlice> slices_in(ShardRange range) const;
+  std::vector<StateSlice> frozen_slices_in(ShardRange range) const;
   void run_rounds(const Pass& pass, bool ends_step);
   void share_which_have_gradients();
   PassResult sum_statistics(int64_t micro_batches);

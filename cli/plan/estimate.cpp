@@ -1,6 +1,6 @@
 #include "cli/plan/estimate.h"
 
-#include "model/flops.h"
+#include "model/parameters.h"
 
 namespace zrun {
 
@@ -13,8 +13,8 @@ Traffic traffic_of(const RunShape& shape) {
 // first.
 Estimate estimate_step(const RunShape& shape, const Rates& rates) {
   const Config& config = shape.config;
-  const SampleFlops sample = FlopCounter(shape.model->parameters)
-                                 .of_sample(config.data.sequence_len, config.data.sequence_len);
+  const SampleFlops sample =
+      shape.model->parameters.sample_flops(config.data.sequence_len, config.data.sequence_len);
   const auto rounds = static_cast<double>(shape.rounds());
   const auto samples =
       static_cast<double>(std::min(config.batch.micro_batch_size, config.samples_in_step(shape.ranks)));

@@ -29,7 +29,6 @@ class Trainer {
         claim_(claim),
         publisher_(publisher),
         reporter_(feedback_, setup),
-        flops_(setup.model.parameters),
         log_(plan_, setup.model.parameters.model_parameter_count(), job_.ranks()) {}
 
   // The store outlives the session, whose memory a save may still be reading.
@@ -213,7 +212,7 @@ class Trainer {
         .has_high_loss = optimizer.loss_watchdog_threshold && loss > *optimizer.loss_watchdog_threshold,
         .tokens = objective.tokens(),
         .seconds = watch.seconds(),
-        .flops = batch.flops(flops_, objective.tokens())};
+        .flops = batch.flops(setup_.model.parameters, objective.tokens())};
     const std::optional<double> logged_loss = log_.add_step(record);
     if (board_ && logged_loss) board_->add(log_.last_entry());
     reporter_.step_done(record, logged_loss);
@@ -275,7 +274,6 @@ class Trainer {
   OutputClaim& claim_;
   Publisher* publisher_;
   Reporter reporter_;
-  FlopCounter flops_;
   TrainingLog log_;
   std::optional<TensorBoardLog> board_;
   std::optional<Trackers> trackers_;

@@ -1,9 +1,7 @@
 #include "runtime/session/checkpoints/checkpoint_store.h"
 
 #include <thread>
-#include "checkpoint/output_folder.h"
 #include "comm/every_rank.h"
-#include "comm/job_control.h"
 #include "compute/element_math.h"
 #include "core/json.h"
 #include "core/stopwatch.h"

@@ -21,10 +21,10 @@ TokenCounts Batch::count_tokens() const {
   return counts;
 }
 
-double Batch::flops(const FlopCounter& counter, const TokenCounts& counts) const {
-  double sum = counter.of_sample(0, counts.targets).total();
+double Batch::flops(const DecoderParameters& model, const TokenCounts& counts) const {
+  double sum = model.sample_flops(0, counts.targets).total();
   for (const int64_t id : samples | std::views::join) {
-    sum += counter.of_sample(corpus.counts(id).total, 0).total();
+    sum += model.sample_flops(corpus.counts(id).total, 0).total();
   }
   return sum;
 }

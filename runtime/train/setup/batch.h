@@ -5,8 +5,8 @@
 #include "data/corpus.h"
 #include "data/length_groups.h"
 #include "data/sample_order.h"
-#include "model/flops.h"
 #include "model/micro_batch.h"
+#include "model/parameters.h"
 #include "runtime/train/setup/step_plan.h"
 
 namespace zrun {
@@ -23,7 +23,7 @@ struct Batch {
   TokenCounts count_tokens() const;
   // The FLOPs of a forward and backward pass, without recomputation. `counts` is the result of
   // count_tokens().
-  double flops(const FlopCounter& counter, const TokenCounts& counts) const;
+  double flops(const DecoderParameters& model, const TokenCounts& counts) const;
 };
 
 // The steps of a run, and the samples of each. The corpus and the order must outlive it.
