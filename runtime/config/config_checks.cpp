@@ -10,6 +10,11 @@
 namespace zrun {
 namespace {
 
+bool is_given_as_true(const GivenKeys& given, std::string_view name) {
+  const GivenKey* const key = find_unless_off(given, name);
+  return key != nullptr && key->value.is_on();
+}
+
 void check_lora_keys(const Config& config, std::vector<std::string>& errors) {
   const AdapterSection& lora = config.adapter;
   if (!config.adapter.enabled) {
@@ -60,8 +65,8 @@ void check_resolved_keys(const Config& config, const GivenKeys& given, std::vect
     errors.emplace_back(
         "batch_size is not supported alone; set gradient_accumulation_steps or global_batch_size");
   }
-  if (const auto push = given.find("push_to_hub");
-      push != given.end() && !push->second.value.is_on() && !config.publishing.hub_model_id.empty()) {
+  if (given.contains("push_to_hub") && !is_given_as_true(given, "push_to_hub") &&
+      !config.publishing.hub_model_id.empty()) {
     errors.emplace_back(
         "push_to_hub is false, but hub_model_id uploads the run; set push_to_hub: true to upload it, or "
         "leave hub_model_id empty to keep it local");
@@ -70,12 +75,10 @@ void check_resolved_keys(const Config& config, const GivenKeys& given, std::vect
 
 // In axolotl, each of these asks for 16-bit weights even beside bf16: false.
 void apply_16_bit_keys(Config& config, const GivenKeys& given) {
-  const auto is_on = [&](std::string_view name) {
-    const GivenKey* const key = find_unless_off(given, name);
-    return key != nullptr && key->value.is_on();
-  };
-  config.model.bf16 |= is_on("bfloat16");
-  if (is_on("fp16") || is_on("float16")) replace_fp16_with_bf16(config, is_on("fp16") ? "fp16" : "float16");
+  config.model.bf16 |= is_given_as_true(given, "bfloat16");
+  for (const char* key : {"fp16", "float16"}) {
+    if (is_given_as_true(given, key)) return replace_fp16_with_bf16(config, key);
+  }
 }
 
 // As in axolotl, the interval becomes a fraction of the whole run. If that is 1 or more, only the last step
@@ -138,9 +141,8 @@ std::vector<std::string> find_conflicts(const Config& config, const GivenKeys& g
   refuse_if(config.saving.save_only_model && config.saving.auto_resume_from_checkpoints,
             "auto_resume_from_checkpoints needs the optimizer state, which save_only_model leaves out; turn "
             "one of the two off");
-  const auto shuffles_each = given.find("shuffle_before_merging_datasets");
   refuse_if(
-      shuffles_each != given.end() && !shuffles_each->second.value.is_off() &&
+      find_unless_off(given, "shuffle_before_merging_datasets") != nullptr &&
           !config.data.shuffle_merged_datasets,
       "shuffle_before_merging_datasets is not supported without shuffle_merged_datasets; shuffle the files "
       "themselves, or set shuffle_merged_datasets: true");
@@ -186,8 +188,7 @@ void resolve_settings(Config& config, const GivenKeys& given, std::vector<std::s
   };
   apply_checkpoint_offloading(config, given);
   apply_16_bit_keys(config, given);
-  if (const GivenKey* push = find_unless_off(given, "push_to_hub");
-      push != nullptr && push->value.is_on() && config.publishing.hub_model_id.empty()) {
+  if (is_given_as_true(given, "push_to_hub") && config.publishing.hub_model_id.empty()) {
     config.warnings.emplace_back(
         "push_to_hub uploads nothing, as in axolotl; set hub_model_id to publish the run");
   }
@@ -223,10 +224,9 @@ void resolve_settings(Config& config, const GivenKeys& given, std::vector<std::s
   note_if(
       config.model.layer_offloading && !config.adapter.enabled && config.model.unfrozen_parameters.empty(),
       "layer_offloading has no effect, because no weights are frozen");
-  const auto pads = given.find("pad_to_sequence_len");
   if (config.data.sample_packing) {
     config.model.neftune_length = config.batch.micro_batch_size * config.data.sequence_len;
-  } else if (pads != given.end() && !pads->second.value.is_off()) {
+  } else if (find_unless_off(given, "pad_to_sequence_len") != nullptr) {
     config.model.neftune_length = config.data.sequence_len;
   }
 }

@@ -75,7 +75,7 @@ bool only_holds_anchors(const YamlDocument& document, const std::string& key) {
   const auto holder = document.anchor_holders.find(key);
   if (holder == document.anchor_holders.end()) return false;
   if (key.starts_with("x-") || key.starts_with('.')) return true;
-  return holder->second.is_used && !type_of_key(key) && !meant_key(key, known_key_names());
+  return holder->second && !type_of_key(key) && !meant_key(key, known_key_names());
 }
 
 class ConfigReader {
@@ -100,7 +100,11 @@ class ConfigReader {
     for (const Setting& setting : settings_in(root, origin, true)) {
       if (!only_holds_anchors(document, setting.value.key())) apply(setting);
     }
-    if (config_.sharding.deepspeed) read_deepspeed_config(*config_.sharding.deepspeed);
+    if (const std::optional<Path>& file = config_.sharding.deepspeed) {
+      collect_errors(valid_.at("deepspeed").place, [&] {
+        given_.merge(apply_deepspeed_config(*file, valid_, config_, leftovers_, errors_));
+      });
+    }
     collect_errors(origin, [&] { apply_fsdp_keys(config_, valid_, leftovers_); });
     leftovers_.report(config_, errors_);
     // A key that already has an error would be reported a second time.
@@ -217,11 +221,6 @@ class ConfigReader {
     if (entries.size() > 1) {
       config_.notices.emplace_back("using every entry of pretraining_dataset; axolotl reads only the first");
     }
-  }
-
-  void read_deepspeed_config(const Path& path) {
-    collect_errors(valid_.at("deepspeed").place,
-                   [&] { given_.merge(apply_deepspeed_config(path, valid_, config_, leftovers_, errors_)); });
   }
 
   void check_combinations(const std::string& origin) {

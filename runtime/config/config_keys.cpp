@@ -144,16 +144,17 @@ void read_optimizer(Config& config, Value value) {
   }
 }
 
+const std::initializer_list<std::pair<std::string_view, ScheduleKind>> schedulers{
+    {"cosine", ScheduleKind::cosine},
+    {"linear", ScheduleKind::linear},
+    {"constant", ScheduleKind::constant},
+    {"constant_with_warmup", ScheduleKind::constant_with_warmup},
+    {"cosine_with_min_lr", ScheduleKind::cosine_with_min_lr},
+    {"warmup_stable_decay", ScheduleKind::warmup_stable_decay}};
+
 void read_scheduler(Config& config, Value value) {
-  using enum ScheduleKind;
   config.optimizer.lr_scheduler =
-      value.choice<ScheduleKind>({{"cosine", cosine},
-                                  {"linear", linear},
-                                  {"constant", constant},
-                                  {"constant_with_warmup", constant_with_warmup},
-                                  {"cosine_with_min_lr", cosine_with_min_lr},
-                                  {"warmup_stable_decay", warmup_stable_decay}},
-                                 {"cosine_with_restarts", "polynomial", "inverse_sqrt", "one_cycle", "rex"});
+      value.choice(schedulers, {"cosine_with_restarts", "polynomial", "inverse_sqrt", "one_cycle", "rex"});
 }
 
 // For keys that only the later steps of load_config act on.
@@ -699,13 +700,8 @@ KeyEffect apply_key(DatasetEntry& entry, const ConfigValue& value) {
 }
 
 std::string_view lr_scheduler_name(ScheduleKind kind) {
-  switch (kind) {
-    case ScheduleKind::cosine: return "cosine";
-    case ScheduleKind::linear: return "linear";
-    case ScheduleKind::constant: return "constant";
-    case ScheduleKind::constant_with_warmup: return "constant_with_warmup";
-    case ScheduleKind::cosine_with_min_lr: return "cosine_with_min_lr";
-    case ScheduleKind::warmup_stable_decay: return "warmup_stable_decay";
+  for (const auto& [name, each] : table::schedulers) {
+    if (each == kind) return name;
   }
   return "unknown";
 }

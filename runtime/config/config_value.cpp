@@ -45,12 +45,8 @@ std::optional<double> ConfigValue::parsed_number() const {
   std::string digits(trim(node_.Scalar()));
   std::erase(digits, '_');
   if (digits.starts_with('+')) digits.erase(0, 1);
-  double number = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
-  if (error != std::errc{} || end != digits.data() + digits.size() || !std::isfinite(number)) {
-    return std::nullopt;
-  }
-  return number;
+  const std::optional<double> number = parse_number<double>(digits);
+  return number && std::isfinite(*number) ? number : std::nullopt;
 }
 
 void ConfigValue::require_type(ValueType type) const {

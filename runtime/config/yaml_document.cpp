@@ -61,7 +61,7 @@ class AliasSurvey : public YAML::EventHandler {
     if (std::ssize(open_) + extent.depth > max_alias_depth) {
       refuse(fmt::format("aliases nest deeper than the limit of {} levels; use fewer", max_alias_depth));
     }
-    document_.anchor_holders[holder].is_used = true;
+    document_.anchor_holders[holder] = true;
     add(YAML::NullAnchor, extent);
   }
 

@@ -8,13 +8,9 @@
 namespace zrun {
 
 struct YamlDocument {
-  struct AnchorHolder {
-    bool is_used = false;  // An alias refers to one of its anchors.
-  };
-
   YAML::Node root;
-  // The top-level keys whose values have or contain an anchor.
-  std::map<std::string, AnchorHolder> anchor_holders;
+  // The top-level keys whose values have or contain an anchor, and whether an alias refers to one of those.
+  std::map<std::string, bool> anchor_holders;
 };
 
 // Parses one document, and resolves its merge keys (<<) as PyYAML does. Aliases that form a cycle or expand
