@@ -213,25 +213,21 @@ class Merger {
 
 // In a training config, lora_model_dir is the starting point, and the trained adapter is in output_dir.
 Path choose_adapter_to_merge(const Config& config, bool is_named) {
-  Path adapter = config.adapter.model_dir.value_or(config.saving.output_dir);
-  if (!is_named && !is_same_folder(adapter, config.saving.output_dir) &&
-      local_files().exists(config.saving.output_dir / adapter_config_name)) {
+  const OutputFolder output(local_files(), config.saving.output_dir);
+  Path adapter = config.adapter.model_dir.value_or(output.path());
+  if (is_named || is_same_folder(adapter, output.path())) return adapter;
+  if (local_files().exists(output.path() / adapter_config_name)) {
     throw InputError(
         "both lora_model_dir and output_dir hold an adapter; choose with --lora_model_dir={} or "
         "--lora_model_dir={}",
-        config.saving.output_dir.string(), adapter.string());
+        output.path().string(), adapter.string());
   }
-  const std::vector<int64_t> steps =
-      OutputFolder(local_files(), config.saving.output_dir).own_checkpoint_steps();
-  if (!is_named && !is_same_folder(adapter, config.saving.output_dir) && !steps.empty()) {
-    throw InputError(
-        "the run in {0} has not finished; finish it, merge its newest checkpoint with --lora_model_dir={1}, "
-        "or merge the adapter that it started from with --lora_model_dir={2}",
-        config.saving.output_dir.string(),
-        OutputFolder(local_files(), config.saving.output_dir).checkpoint(steps.back()).string(),
-        adapter.string());
-  }
-  return adapter;
+  const std::vector<int64_t> steps = output.own_checkpoint_steps();
+  if (steps.empty()) return adapter;
+  throw InputError(
+      "the run in {0} has not finished; finish it, merge its newest checkpoint with --lora_model_dir={1}, "
+      "or merge the adapter that it started from with --lora_model_dir={2}",
+      output.path().string(), output.checkpoint(steps.back()).string(), adapter.string());
 }
 
 // Earlier releases did not mark an outdated model. In their folders, the sign is a checkpoint from a later

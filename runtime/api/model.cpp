@@ -1,6 +1,7 @@
 #include "checkpoint/model_files.h"
 #include "comm/every_rank.h"
 #include "data/tokenizer/tokenizer_folder.h"
+#include "model/hf_config.h"
 #include "runtime/api/arguments.h"
 #include "runtime/api/weighted_log_probs.h"
 #include "runtime/session/shared_lists.h"
@@ -51,7 +52,7 @@ ReplicaOptions replica_options_for(const ModelOptions& options, const Config& co
 
 // Makes checkpoints record which model this is, and refuse to load into another.
 void identify_run(const TunedModel& model, const WeightSource& source, LibraryCheckpoints& checkpoints) {
-  const ModelIdentity identity{model_settings(model.spec), adapter_settings(model.spec, source)};
+  const ModelIdentity identity{arithmetic_settings(model.spec), adapter_settings(model.spec, source)};
   Settings settings{{std::string(base_weights_setting), source.base_digest}};
   if (model.spec.lora) settings["lora_model_dir"] = source.adapter_digest;
   settings.insert(identity.model.begin(), identity.model.end());

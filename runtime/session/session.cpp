@@ -47,7 +47,6 @@ op::TokenFilter token_filter(double temperature, int64_t top_k, double top_p) {
 Session::Session(const Hardware& hardware, const BaseModel& model, const ReplicaOptions& options,
                  Trace* trace)
     : hardware_(hardware),
-      model_(&model),
       arena_(allocate_for_decoder(hardware, model, options)),
       engine_(hardware.device(), hardware.communicator(), model.parameters.layout, options.engine, arena_,
               trace),

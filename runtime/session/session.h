@@ -90,7 +90,6 @@ class Session {
   void read_checkpoint(SavedState& checkpoint);
 
   const Hardware& hardware_;
-  const BaseModel* model_ = nullptr;
   Arena arena_;
   Engine engine_;
   std::optional<Decoder> decoder_;

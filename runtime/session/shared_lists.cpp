@@ -9,9 +9,9 @@ void require_same_arguments(std::string_view call, const std::string& arguments,
   const std::optional<int> other = first_to_differ(ranks, std::string(call) + sha256(arguments));
   if (!other) return;
   throw SharedError(ExitStatus::bad_input,
-                    fmt::format("rank {} did not call {} with the arguments of rank 0; give every rank the "
-                                "whole list, and zrun divides the work",
-                                *other, call));
+                    "rank {} did not call {} with the arguments of rank 0; give every rank the "
+                    "whole list, and zrun divides the work",
+                    *other, call);
 }
 
 std::vector<std::string> exchange_in_pieces(const std::string& message, JobControl& ranks) {

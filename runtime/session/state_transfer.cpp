@@ -38,6 +38,12 @@ void load_field(const Engine& engine, StateField field, const ReadValues& read) 
   load_slices(engine.stream(), engine.sharding().layout->parameters(), engine.held_slices(), field, read);
 }
 
+ReadValues field_reader(SavedState& checkpoint, StateField field) {
+  return [&checkpoint, field](const Parameter& parameter, int64_t first_element, std::span<float> values) {
+    checkpoint.read(parameter.info.name, field, first_element, values);
+  };
+}
+
 // Loads the weights of every tensor in ModelLayout::tensors().
 void load_saved_weights(const Engine& engine, const ReadValues& read) {
   const ModelLayout& layout = *engine.sharding().layout;
@@ -136,10 +142,7 @@ void load_weights(const Engine& engine, const WeightFiles& files) {
 }
 
 void load_weights(const Engine& engine, SavedState& checkpoint) {
-  load_field(engine, proto::TensorPart::MASTER,
-             [&](const Parameter& parameter, int64_t first_element, std::span<float> values) {
-               checkpoint.read(parameter.info.name, proto::TensorPart::WEIGHTS, first_element, values);
-             });
+  load_field(engine, proto::TensorPart::MASTER, field_reader(checkpoint, proto::TensorPart::WEIGHTS));
   round_masters_to_weights(engine);
 }
 
@@ -174,14 +177,9 @@ void load_checkpoint(Engine& engine, SavedState& checkpoint) {
     counts.missed.push_back(missed[parameter.info.name]);
   }
   engine.set_counts(std::move(counts));
-  const auto reader = [&](StateField field) -> ReadValues {
-    return [&checkpoint, field](const Parameter& parameter, int64_t first_element, std::span<float> values) {
-      checkpoint.read(parameter.info.name, field, first_element, values);
-    };
-  };
-  load_saved_weights(engine, reader(proto::TensorPart::MASTER));
+  load_saved_weights(engine, field_reader(checkpoint, proto::TensorPart::MASTER));
   for (const StateField field : {proto::TensorPart::EXP_AVG, proto::TensorPart::EXP_AVG_SQ}) {
-    load_field(engine, field, reader(field));
+    load_field(engine, field, field_reader(checkpoint, field));
   }
 }
 

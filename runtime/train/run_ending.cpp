@@ -47,9 +47,8 @@ void RunEnding::stop_on_signal(int signal) const {
   finish_computing();
   if (!saver.save_now()) {
     publish_before_failing();
-    throw SharedError(ExitStatus::failed,
-                      fmt::format("stopped by {}, but step {} could not be saved. {}", signal_name(signal),
-                                  step, saver.describe_what_is_left()));
+    throw SharedError(ExitStatus::failed, "stopped by {}, but step {} could not be saved. {}",
+                      signal_name(signal), step, saver.describe_what_is_left());
   }
   save_profile();
   feedback.notify(config.saving.save_only_model

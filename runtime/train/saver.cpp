@@ -86,10 +86,8 @@ void Saver::secure_folder() {
   advance(true);
   const std::string how_to_resume = fmt::format(
       "; resume with --output_dir={} --auto_resume_from_checkpoints=true", folder.path().string());
-  throw SharedError(
-      ExitStatus::failed,
-      fmt::format("another job has taken output_dir {}, so this one has stopped. {}{}",
-                  saving_.output_dir.string(), describe_what_is_left(), is_saved() ? how_to_resume : ""));
+  throw SharedError(ExitStatus::failed, "another job has taken output_dir {}, so this one has stopped. {}{}",
+                    saving_.output_dir.string(), describe_what_is_left(), is_saved() ? how_to_resume : "");
 }
 
 void Saver::begin_checkpoint(Occasion occasion) {
@@ -256,10 +254,13 @@ void Saver::load_best_weights() {
   finish();
   const proto::BestEvaluation& best = log_.progress().best();
   if (is_at_best()) return;
+  const auto failure = [&](std::string_view cause) {
+    return SharedError(ExitStatus::failed, "cannot save the best model: {}. {}", cause,
+                       describe_what_is_left());
+  };
   const auto fail = [&](const std::string& cause) {
     if (!is_saved()) save_now();
-    throw SharedError(ExitStatus::failed,
-                      fmt::format("cannot save the best model: {}. {}", cause, describe_what_is_left()));
+    throw failure(cause);
   };
   if (best.step() == 0) {
     return fail("no evaluation has both a finite result and a checkpoint; check the warnings above");
@@ -277,8 +278,7 @@ void Saver::load_best_weights() {
     has_loaded_best_ = true;
     session_.load_trained_weights(*checkpoint);
   } catch (const SharedError& error) {
-    throw SharedError(ExitStatus::failed, fmt::format("cannot save the best model: {}. {}", error.what(),
-                                                      describe_what_is_left()));
+    throw failure(error.what());
   }
 }
 
@@ -307,8 +307,8 @@ void Saver::save_model(const std::function<bool()>& cancelled) {
     } catch (const SharedError& error) {
       const bool gives_up = watch.seconds() >= timeout_s || cancelled();
       if (is_saved() || largest_of_all_ranks(job_, gives_up ? 1 : 0) > 0) {
-        throw SharedError(error.status(), fmt::format("cannot save the model: {}. {}", error.what(),
-                                                      describe_what_is_left()));
+        throw SharedError(error.status(), "cannot save the model: {}. {}", error.what(),
+                          describe_what_is_left());
       }
       if (attempt == 0) {
         notify_(warning("cannot save the model, and will keep trying for {}: {}", format_duration(timeout_s),

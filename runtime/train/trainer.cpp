@@ -75,8 +75,6 @@ class Trainer {
   }
 
  private:
-  Trace* trace() const { return trace_.get(); }
-
   const proto::BestEvaluation& best() const { return log_.progress().best(); }
 
   bool has_steps_left() const {
@@ -100,7 +98,7 @@ class Trainer {
       // Only rank 0's log is kept.
       const double matmul_flops =
           job_.rank() == 0 ? hardware.matmul_flops(setup_.model.spec, options.decoder) : 1;
-      session_ = std::make_unique<Session>(hardware, setup_.model, options, trace());
+      session_ = std::make_unique<Session>(hardware, setup_.model, options, trace_.get());
       const MemoryPlan memory = session_->arena().taken();
       reporter_.describe_run(hardware.device(), session_->engine().sharding(), memory);
       log_.describe_device({memory.total_bytes(), matmul_flops, [gpu] { return measured_peak_bytes(gpu); }});
@@ -185,7 +183,7 @@ class Trainer {
 
   void take_step(int64_t step) {
     job_.begin_step(step);
-    const TracedScope traced(trace(), {Lane::host, "step", step});
+    const TracedScope traced(trace_.get(), {Lane::host, "step", step});
     const Stopwatch watch;
     const OptimizerSection& optimizer = setup_.config.optimizer;
     const Batch batch = setup_.stream ? next_streamed_batch() : setup_.batches->for_step(step);
@@ -227,7 +225,7 @@ class Trainer {
   }
 
   void evaluate() {
-    const TracedScope traced(trace(), {Lane::host, "evaluation at step", session_->steps()});
+    const TracedScope traced(trace_.get(), {Lane::host, "evaluation at step", session_->steps()});
     const Stopwatch watch;
     const double loss = measure_loss(validation_set(setup_), *session_, feedback_).loss;
     log_.add_evaluation(loss, watch.seconds());

@@ -160,24 +160,21 @@ std::unique_ptr<SavedState> CheckpointStore::open_newest(
   return nullptr;
 }
 
-SaveOrder CheckpointStore::make_order(Session& session, SmallFiles small_files) {
+SaveOrder CheckpointStore::make_order(Session& session, CheckpointRequest request) {
   expect(!save_, "one save at a time");
-  return {.step = session.steps(),
+  return {.request = std::move(request),
+          .step = session.steps(),
           .model = &model_files_.emplace(session.layout().tensors(),
                                          session.engine().sharding().options.weight_type),
           .state = session.state_view(),
-          .small_files = std::move(small_files),
           .trace = session.engine().streams().trace};
 }
 
 void CheckpointStore::begin_save(Session& session, CheckpointRequest request) {
-  SaveOrder order = make_order(session, std::move(request.small_files));
-  if (request.may_have_edits) order.state = with_edits_in_master(std::move(order.state));
-  order.manifest.emplace(session.describe_state()).MergeFrom(request.facts);
+  SaveOrder order = make_order(session, std::move(request));
+  if (order.request.may_have_edits) order.state = with_edits_in_master(std::move(order.state));
+  order.manifest.emplace(session.describe_state()).MergeFrom(order.request.facts);
   if (copy_) order.copy = &*copy_;
-  order.whole_hashes = request.whole_hashes;
-  order.make_way = std::move(request.make_way);
-  order.is_rolling = request.is_rolling;
   save_.emplace(job_, files_, folder_, std::move(order));
 }
 
@@ -193,19 +190,19 @@ std::optional<SaveReport> CheckpointStore::wait(bool block) {
     save_.reset();
     throw;
   }
-  const SaveReport report{save_->bytes(), save_->disk_seconds()};
+  SaveReport report = save_->report();
   save_.reset();
   return report;
 }
 
 std::optional<Path> CheckpointStore::save_model(Session& session, SmallFiles small_files,
                                                 const std::string& run_id, EarlierModel earlier) {
-  SaveOrder order = make_order(session, std::move(small_files));
+  SaveOrder order = make_order(session, {.small_files = std::move(small_files)});
   order.run_id = run_id;
   order.earlier_model = earlier;
   FolderSave save(job_, files_, folder_, std::move(order));
   save.advance(true);
-  return save.set_aside_in();
+  return save.report().set_aside_in;
 }
 
 void CheckpointStore::offer(int64_t step, bool is_rolling) const {

@@ -20,22 +20,6 @@ struct ResultSizes {
 
 ResultSizes result_sizes(const Sharding& sharding, const SmallFiles& small_files, bool weights_only);
 
-struct CheckpointRequest {
-  proto::Manifest facts;   // Merged into the manifest: the run's settings and what its log needs.
-  SmallFiles small_files;  // Only rank 0's are written.
-  bool is_rolling = false;
-  // The caller may have edited the bf16 weights since the last update, and the master weights must follow.
-  bool may_have_edits = false;
-  WholeHashes whole_hashes = WholeHashes::no;
-  // Optional. Rank 0 calls it once everything is written, just before the checkpoint gets its name.
-  std::function<void()> make_way;
-};
-
-struct SaveReport {
-  int64_t bytes = 0;  // Both are known on rank 0 only.
-  double disk_seconds = 0;
-};
-
 // A folder of checkpoints, and the remote places that they are copied to. The trainer and the public classes
 // both save and resume through this class, and decide for themselves when to do so.
 //
@@ -91,7 +75,7 @@ class CheckpointStore {
   void finish_pruning() { pruner_.finish(); }
 
  private:
-  SaveOrder make_order(Session& session, SmallFiles small_files);
+  SaveOrder make_order(Session& session, CheckpointRequest request);
 
   JobControl& job_;
   FileSystem& files_;

@@ -35,7 +35,7 @@ FolderSave::FolderSave(JobControl& job, FileSystem& files, OutputFolder& folder,
       folder_(folder),
       order_(std::move(order)),
       staging_(begin_staging()),
-      writer_(files, staging_, order_.whole_hashes) {
+      writer_(files, staging_, order_.request.whole_hashes) {
   // A promise that is dropped by a failure releases its waiter too.
   std::promise<void> release;
   released_ = release.get_future();
@@ -85,7 +85,7 @@ void FolderSave::write(std::promise<void> release) {
   if (order_.manifest && !order_.manifest->weights_only()) writer_.write_shard(*order_.model, state);
   if (order_.copy == nullptr) release.set_value();
   if (job_.rank() == 0) {
-    for (const auto& [name, text] : order_.small_files) writer_.write_whole_file(name, text);
+    for (const auto& [name, text] : order_.request.small_files) writer_.write_whole_file(name, text);
   }
   writer_.sync();
   traced.reset();
@@ -134,36 +134,26 @@ proto::Manifest FolderSave::verify_parts() const {
 void FolderSave::publish() {
   const TracedScope traced(order_.trace, {Lane::saving, "publish step", order_.step});
   proto::Manifest whole = verify_parts();
-  for (const proto::FileRecord& file : whole.files()) bytes_ += file.size();
+  for (const proto::FileRecord& file : whole.files()) report_.bytes += file.size();
   if (order_.manifest) {
     order_.manifest->mutable_files()->Swap(whole.mutable_files());
-    if (order_.is_rolling) write_file(files_, staging_ / rolling_mark_name, "");
+    if (order_.request.is_rolling) write_file(files_, staging_ / rolling_mark_name, "");
     write_file(files_, staging_ / manifest_name, encode_manifest(*order_.manifest));
-    if (order_.make_way) order_.make_way();
+    if (order_.request.make_way) order_.request.make_way();
     folder_.publish_checkpoint(staging_, order_.step);
   } else {
-    set_aside_in_ = folder_.publish_model(staging_, {order_.run_id, order_.step}, order_.earlier_model);
+    report_.set_aside_in =
+        folder_.publish_model(staging_, {order_.run_id, order_.step}, order_.earlier_model);
   }
-  disk_seconds_ = since_start_.seconds();
+  report_.disk_seconds = since_start_.seconds();
 }
 
 bool FolderSave::has_ended_everywhere(std::future<void>& work, bool wait) {
   if (wait) work.wait();
   const bool has_ended = work.wait_for(0s) == std::future_status::ready;
   if (std::ranges::count(job_.exchange(has_ended ? "" : "busy"), "busy") > 0) return false;
-  discard_on_failure([&] { on_every_rank(job_, [&] { work.get(); }); });
-  return true;
-}
-
-bool FolderSave::advance(bool wait) {
-  if (writing_.valid() && !has_ended_everywhere(writing_, wait)) return false;
-  settle(true);
-  return has_ended_everywhere(publishing_, wait);
-}
-
-void FolderSave::discard_on_failure(const std::function<void()>& collective_work) {
   try {
-    collective_work();
+    on_every_rank(job_, [&] { work.get(); });
   } catch (const SharedError&) {
     settle(false);
     if (publishing_.valid()) publishing_.wait();
@@ -172,6 +162,13 @@ void FolderSave::discard_on_failure(const std::function<void()>& collective_work
     discard_staging();
     throw;
   }
+  return true;
+}
+
+bool FolderSave::advance(bool wait) {
+  if (writing_.valid() && !has_ended_everywhere(writing_, wait)) return false;
+  settle(true);
+  return has_ended_everywhere(publishing_, wait);
 }
 
 void FolderSave::discard_staging() {

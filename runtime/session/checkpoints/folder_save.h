@@ -11,19 +11,33 @@
 
 namespace zrun {
 
+struct CheckpointRequest {
+  proto::Manifest facts;   // Merged into the manifest: the run's settings and what its log needs.
+  SmallFiles small_files;  // Only rank 0's are written.
+  bool is_rolling = false;
+  // The caller may have edited the bf16 weights since the last update, and the master weights must follow.
+  bool may_have_edits = false;
+  WholeHashes whole_hashes = WholeHashes::no;
+  // Optional. Rank 0 calls it once everything is written, just before the checkpoint gets its name.
+  std::function<void()> make_way;
+};
+
+// Known on rank 0 only.
+struct SaveReport {
+  int64_t bytes = 0;
+  double disk_seconds = 0;
+  std::optional<Path> set_aside_in;  // Where the files went that were in a model's way.
+};
+
 struct SaveOrder {
+  CheckpointRequest request;  // For a model, it has only the small files.
   int64_t step = 0;
   const ModelFiles* model = nullptr;
   RankState state;
   StateCopy* copy = nullptr;  // Optional.
   // The checkpoint's manifest, without its files. If it is absent, only the model is saved.
   std::optional<proto::Manifest> manifest;
-  WholeHashes whole_hashes = WholeHashes::no;
-  std::map<std::string, std::string> small_files;  // Only rank 0's are written.
   Trace* trace = nullptr;
-  // Optional. Rank 0 calls it once all is written, just before a checkpoint gets its name.
-  std::function<void()> make_way;
-  bool is_rolling = false;
   // These apply only to a model.
   std::string run_id;
   EarlierModel earlier_model = EarlierModel::set_aside;
@@ -42,19 +56,14 @@ class FolderSave {
   // Abandons the writing.
   ~FolderSave();
 
-  int64_t step() const { return order_.step; }
-
   // Returns once this rank's state may change.
   void await_release() const { released_.wait(); }
 
   // Collective. Whether the folder is published. With `wait`, it always is.
   bool advance(bool wait);
 
-  // These are known on rank 0, once the folder is published.
-  int64_t bytes() const { return bytes_; }
-  double disk_seconds() const { return disk_seconds_; }
-  // Where the files went that were in a model's way.
-  const std::optional<Path>& set_aside_in() const { return set_aside_in_; }
+  // Complete once the folder is published.
+  const SaveReport& report() const { return report_; }
 
  private:
   Path begin_staging();
@@ -66,7 +75,6 @@ class FolderSave {
   void settle(bool all_written);
   bool has_ended_everywhere(std::future<void>& work, bool wait);
   void discard_staging();
-  void discard_on_failure(const std::function<void()>& collective_work);
 
   JobControl& job_;
   FileSystem& files_;
@@ -74,10 +82,8 @@ class FolderSave {
   SaveOrder order_;
   Path staging_;
   FolderWriter writer_;
-  std::optional<Path> set_aside_in_;
   Stopwatch since_start_;
-  int64_t bytes_ = 0;
-  double disk_seconds_ = 0;
+  SaveReport report_;
   std::atomic<bool> abandoned_ = false;
   std::future<void> released_;
   // What the ranks have told each other of their writing, until that is known.

@@ -42,16 +42,14 @@ void Pruner::begin(Retention retention, const std::function<bool(const Path&)>& 
 
 // With save_only_model, the newest checkpoint cannot be resumed.
 std::optional<int64_t> Pruner::newest_resumable_step(int64_t newest_step) const {
-  if (!CheckpointReader(files_, folder_.checkpoint(newest_step)).manifest().weights_only()) {
-    return newest_step;
-  }
+  const auto can_resume = [&](int64_t step) {
+    return !CheckpointReader(files_, folder_.checkpoint(step)).manifest().weights_only();
+  };
+  if (can_resume(newest_step)) return newest_step;
   const std::vector<int64_t> steps = folder_.own_checkpoint_steps();
   for (const int64_t step : std::views::reverse(steps)) {
     try {
-      if (step < newest_step &&
-          !CheckpointReader(files_, folder_.checkpoint(step)).manifest().weights_only()) {
-        return step;
-      }
+      if (step < newest_step && can_resume(step)) return step;
     } catch (const InputError&) {
       continue;
     }

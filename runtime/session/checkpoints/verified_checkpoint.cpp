@@ -42,11 +42,10 @@ std::unique_ptr<SavedState> open_verified(const Path& folder, Verification::Scop
   // A host may still remember an earlier folder of this name.
   const std::string digest = sha256(checkpoint->manifest().SerializeAsString());
   if (const std::optional<int> other = first_to_differ(job, digest)) {
-    throw SharedError(
-        ExitStatus::try_again,
-        fmt::format("rank {} sees another checkpoint than rank 0 as {}; give every host the same "
-                    "one, or if they share it, try again in a minute",
-                    *other, folder.string()));
+    throw SharedError(ExitStatus::try_again,
+                      "rank {} sees another checkpoint than rank 0 as {}; give every host the same "
+                      "one, or if they share it, try again in a minute",
+                      *other, folder.string());
   }
   for (const Damage& damage : verify_together(*checkpoint, scope, job, feedback)) {
     if (damage.place <= refused) {

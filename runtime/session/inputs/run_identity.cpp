@@ -4,11 +4,8 @@
 
 #include "core/hash.h"
 #include "core/text.h"
-#include "model/hf_config.h"
 
 namespace zrun {
-
-Settings model_settings(const DecoderSpec& spec) { return arithmetic_settings(spec); }
 
 Settings adapter_settings(const DecoderSpec& spec, const WeightSource& source) {
   if (!spec.lora || !source.base) return {};

@@ -14,9 +14,6 @@ namespace zrun {
 // name.
 using Settings = std::map<std::string, std::string>;
 
-// What the tensors' names and shapes do not already say about a model.
-Settings model_settings(const DecoderSpec& spec);
-
 // What gives an adapter's stored numbers their meaning. Empty without an adapter.
 Settings adapter_settings(const DecoderSpec& spec, const WeightSource& source);
 
@@ -30,7 +27,7 @@ std::string describe_changes(const std::vector<std::string>& names, const Settin
                              const proto::Manifest& saved);
 
 struct ModelIdentity {
-  Settings model;
+  Settings model;  // From arithmetic_settings().
   Settings adapter;
 };
 

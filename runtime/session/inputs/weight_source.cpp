@@ -8,6 +8,10 @@
 namespace zrun {
 namespace {
 
+bool is_renamed_on_hub(const Config& config, const proto::Manifest& saved, const ModelOrigin& origin) {
+  return origin.is_on_hub() && setting_of(saved, base_name_setting) != config.model.base_model.native();
+}
+
 // A full fine-tune takes its weights from the checkpoint, and reads base_model's only to tell which run this
 // is. That is not worth a download, unless the name on the Hub has changed.
 bool compares_base_weights(const Config& config, const WeightSource& source, const ModelOrigin& origin,
@@ -15,31 +19,17 @@ bool compares_base_weights(const Config& config, const WeightSource& source, con
   const proto::Manifest& saved = source.checkpoint->manifest();
   if (origin.is_on_hub()) {
     return source.resumes_automatically && !setting_of(saved, base_weights_setting).empty() &&
-           setting_of(saved, base_name_setting) != config.model.base_model.native();
+           is_renamed_on_hub(config, saved, origin);
   }
   return largest_of_all_ranks(job, has_weights(local_files(), origin.folder()) ? 0 : 1) == 0;
 }
 
-std::string inherited_digest(const Config& config, const proto::Manifest& saved, const ModelOrigin& origin) {
-  const bool is_renamed =
-      origin.is_on_hub() && setting_of(saved, base_name_setting) != config.model.base_model.native();
-  return is_renamed ? "" : std::string(setting_of(saved, base_weights_setting));
-}
-
 void require_finite(const WeightCheck& check, std::string_view key) {
   if (check.non_finite_tensor.empty()) return;
-  throw SharedError(
-      ExitStatus::bad_input,
-      fmt::format("{} in {} has values that are not finite, and so would the result; download it "
-                  "again, or start from an earlier checkpoint",
-                  in_quotes(check.non_finite_tensor), key));
-}
-
-WeightFiles open_weights_and_settle_head(BaseModel& model, JobControl& job, const Notify& notify) {
-  WeightFiles weights = make_on_every_rank(job, [&] { return model.open_weights(); });
-  const bool is_untied = make_on_every_rank(job, [&] { return model.must_untie_head(weights); });
-  untie_head_if(is_untied, model, job, notify);
-  return weights;
+  throw SharedError(ExitStatus::bad_input,
+                    "{} in {} has values that are not finite, and so would the result; download it "
+                    "again, or start from an earlier checkpoint",
+                    in_quotes(check.non_finite_tensor), key);
 }
 
 void open_saved_adapter(const Config& config, const Path& folder, WeightSource& source,
@@ -62,10 +52,9 @@ void open_saved_adapter(const Config& config, const Path& folder, WeightSource& 
 
 void untie_head_if(bool is_untied, BaseModel& model, JobControl& job, const Notify& notify) {
   if (const std::optional<int> other = first_to_differ(job, is_untied ? "untied" : "")) {
-    throw SharedError(
-        ExitStatus::bad_input,
-        fmt::format("rank {} differs from rank 0 in base_model's {}; give every host the same files", *other,
-                    head_weight));
+    throw SharedError(ExitStatus::bad_input,
+                      "rank {} differs from rank 0 in base_model's {}; give every host the same files",
+                      *other, head_weight);
   }
   if (is_untied) model.untie_head(notify);
 }
@@ -78,12 +67,17 @@ WeightSource open_weight_source(const Config& config, WeightSource source, const
     return source;
   }
   if (checkpoint_is_model && !compares_base_weights(config, source, origin, job)) {
-    source.base_digest = inherited_digest(config, source.checkpoint->manifest(), origin);
+    const proto::Manifest& saved = source.checkpoint->manifest();
+    source.base_digest =
+        is_renamed_on_hub(config, saved, origin) ? "" : setting_of(saved, base_weights_setting);
     return source;
   }
   origin.fetch_weights(job, feedback);
-  WeightFiles weights = checkpoint_is_model ? make_on_every_rank(job, [&] { return model.open_weights(); })
-                                            : open_weights_and_settle_head(model, job, feedback.notify);
+  const WeightFiles weights = make_on_every_rank(job, [&] { return model.open_weights(); });
+  if (!checkpoint_is_model) {
+    const bool is_untied = make_on_every_rank(job, [&] { return model.must_untie_head(weights); });
+    untie_head_if(is_untied, model, job, feedback.notify);
+  }
   const WeightCheck check = check_weights(weights, "base_model", job, feedback);
   source.base_digest = check.digest;
   if (config.adapter.enabled) {

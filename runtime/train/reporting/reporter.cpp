@@ -36,73 +36,68 @@ std::string describe_state(const Sharding& sharding) {
 
 void Reporter::describe_run(const Device& device, const Sharding& sharding, const MemoryPlan& memory) const {
   const Config& config = setup_.config;
+  const TunedModel& model = setup_.model;
+  const StepPlan& plan = setup_.plan();
+  const std::unique_ptr<SavedState>& resumed = setup_.source.checkpoint;
   const std::string origin =
-      setup_.source.checkpoint
-          ? "resumed from " + setup_.source.checkpoint->folder().string()
-          : std::string(config.model.reinit_weights ? "from scratch" : "with its weights");
-  feedback_.notify(fmt::format("model    {}, {}: {} in {}", config.model.base_model.string(), origin,
-                               format_count(setup_.model.parameters.model_parameter_count(), "parameter"),
-                               setup_.model.describe_storage(config.model.weight_type())));
-  if (!setup_.model.spec.unfrozen.empty()) {
-    feedback_.notify(fmt::format("unfrozen {} in {}",
-                                 format_count(sharding.layout->parameter_count(), "parameter"),
-                                 format_count(std::ssize(sharding.layout->parameters()), "tensor")));
+      resumed ? "resumed from " + resumed->folder().string()
+              : std::string(config.model.reinit_weights ? "from scratch" : "with its weights");
+  print("model    {}, {}: {} in {}", config.model.base_model.string(), origin,
+        format_count(model.parameters.model_parameter_count(), "parameter"),
+        model.describe_storage(config.model.weight_type()));
+  if (!model.spec.unfrozen.empty()) {
+    print("unfrozen {} in {}", format_count(sharding.layout->parameter_count(), "parameter"),
+          format_count(std::ssize(sharding.layout->parameters()), "tensor"));
   }
-  if (const std::optional<LoraSpec>& lora = setup_.model.spec.lora) {
-    feedback_.notify(fmt::format("adapter  LoRA of rank {} on {}: {} in fp32{}", lora->rank,
-                                 format_count(setup_.model.parameters.adapter_count(), "module"),
-                                 format_count(sharding.layout->parameter_count(), "parameter"),
-                                 setup_.source.model ? ", from lora_model_dir" : ""));
+  if (const std::optional<LoraSpec>& lora = model.spec.lora) {
+    print("adapter  LoRA of rank {} on {}: {} in fp32{}", lora->rank,
+          format_count(model.parameters.adapter_count(), "module"),
+          format_count(sharding.layout->parameter_count(), "parameter"),
+          setup_.source.model ? ", from lora_model_dir" : "");
   }
   for (const std::string& summary : setup_.corpus.summaries()) feedback_.notify("data     " + summary);
   if (setup_.stream) {
-    feedback_.notify(
-        fmt::format("stream   {} of {} in all; the counts of samples are those of the first shard",
-                    format_count(setup_.stream->shards().size(), "shard"),
-                    format_bytes(setup_.stream->shards().bytes())));
+    print("stream   {} of {} in all; the counts of samples are those of the first shard",
+          format_count(setup_.stream->shards().size(), "shard"),
+          format_bytes(setup_.stream->shards().bytes()));
   }
   if (const std::optional<Corpus>& test = setup_.test_corpus) {
     for (const std::string& summary : test->summaries()) feedback_.notify("test     " + summary);
   }
-  feedback_.notify(fmt::format(
-      "steps    {}, global batch size {}; {} to train on, {} to validate on",
-      format_count(setup_.plan().total_steps()), format_count(setup_.plan().positions(1).size()),
-      format_count(setup_.order.training_samples(), "sample"), format_count(validation_set(setup_).size)));
+  print("steps    {}, global batch size {}; {} to train on, {} to validate on",
+        format_count(plan.total_steps()), format_count(plan.positions(1).size()),
+        format_count(setup_.order.training_samples(), "sample"), format_count(validation_set(setup_).size));
   if (config.data.sample_packing && !setup_.stream) {
-    feedback_.notify(fmt::format(
-        "packing  {} of up to {} in the first epoch",
-        format_count(setup_.plan().samples_in_first_epoch() / config.batch.micro_batch_size, "pack"),
-        format_count(config.batch.micro_batch_size * config.data.sequence_len, "token")));
+    print("packing  {} of up to {} in the first epoch",
+          format_count(plan.samples_in_first_epoch() / config.batch.micro_batch_size, "pack"),
+          format_count(config.batch.micro_batch_size * config.data.sequence_len, "token"));
   }
   const int64_t offloaded = memory.total_pinned_bytes();
-  feedback_.notify(
-      fmt::format("ranks    {} on {} and {} each{}", sharding.ranks, device.description(),
-                  format_bytes(memory.total_bytes()),
-                  offloaded > 0 ? fmt::format(", with {} offloaded", format_bytes(offloaded)) : ""));
-  feedback_.notify(fmt::format("engine   ZeRO stage {}, {} reduction; optimizer state {}{}",
-                               config.sharding.zero_stage, sharding.reduces_in_order() ? "ordered" : "native",
-                               describe_state(sharding),
-                               sharding.rounds_gradients() ? "; bf16 gradients" : ""));
+  print("ranks    {} on {} and {} each{}", sharding.ranks, device.description(),
+        format_bytes(memory.total_bytes()),
+        offloaded > 0 ? fmt::format(", with {} offloaded", format_bytes(offloaded)) : "");
+  print("engine   ZeRO stage {}, {} reduction; optimizer state {}{}", config.sharding.zero_stage,
+        sharding.reduces_in_order() ? "ordered" : "native", describe_state(sharding),
+        sharding.rounds_gradients() ? "; bf16 gradients" : "");
   if (offloaded > 0 && setup_.device == DeviceKind::cpu) {
     feedback_.notify(note("on a CPU, offloading saves no memory"));
   }
-  if (setup_.source.checkpoint && !setup_.source.checkpoint->manifest().run().deepspeed_version().empty()) {
+  if (resumed && !resumed->manifest().run().deepspeed_version().empty()) {
     feedback_.notify(note(
         "DeepSpeed saves no place in the data, so training resumes at this step in zrun's own sample order"));
   }
-  if (setup_.source.checkpoint &&
-      setup_.source.checkpoint->manifest().progress().step() == setup_.plan().total_steps()) {
+  if (resumed && resumed->manifest().progress().step() == plan.total_steps()) {
     feedback_.notify(note("the checkpoint is of the last step, so nothing is left to train{}",
                           config.saving.auto_resume_from_checkpoints
                               ? "; to start again, set auto_resume_from_checkpoints: false"
                               : ""));
   }
-  if (const Schedule& schedule = setup_.plan().schedule();
+  if (const Schedule& schedule = plan.schedule();
       schedule.learning_rate(schedule.total_steps) < schedule.peak_learning_rate &&
       schedule.warmup_steps >= schedule.total_steps) {
     feedback_.notify(note("the run ends during its warm-up, before it reaches learning_rate"));
   }
-  if (const int64_t busy = setup_.plan().most_micro_batches(); busy < sharding.ranks) {
+  if (const int64_t busy = plan.most_micro_batches(); busy < sharding.ranks) {
     feedback_.notify(
         note("a step has work for only {} of the {} ranks; raise global_batch_size or lower "
              "micro_batch_size",
@@ -134,7 +129,7 @@ void Reporter::step_done(const StepRecord& record, std::optional<double> logged_
   if (feedback_.progress.columns() == 0) {
     progress.details.insert(progress.details.begin() + 1, figures);
   } else if (logged_loss) {
-    feedback_.notify(fmt::format("{}  {}  {}", progress.label, progress.details.front(), figures));
+    print("{}  {}  {}", progress.label, progress.details.front(), figures);
   }
   feedback_.progress.show(progress, logged_loss.has_value());
 }
@@ -144,12 +139,11 @@ void Reporter::run_done(const TrainingLog& log) const {
   feedback_.progress.clear();
   for (const auto& [key, name] : {std::pair("loss", "training"), std::pair("eval_loss", "evaluation")}) {
     const std::string trend = describe_trend(log.history(), key);
-    if (!trend.empty()) feedback_.notify(fmt::format("{} loss: {}", name, trend));
+    if (!trend.empty()) print("{} loss: {}", name, trend);
   }
   if (all_tokens_ > 0) {
-    feedback_.notify(fmt::format("trained on {} in {}, at {}", format_count(all_tokens_, "token"),
-                                 format_duration(all_seconds_),
-                                 format_rate(static_cast<double>(all_tokens_), all_seconds_)));
+    print("trained on {} in {}, at {}", format_count(all_tokens_, "token"), format_duration(all_seconds_),
+          format_rate(static_cast<double>(all_tokens_), all_seconds_));
   }
   if (const int64_t skipped = progress.step() - progress.updates(); skipped > 0) {
     feedback_.notify(warning("{} of {} skipped as not finite; check the weights, or lower learning_rate",

@@ -18,6 +18,11 @@ class Reporter {
   void run_done(const TrainingLog& log) const;
 
  private:
+  template <class... Args>
+  void print(fmt::format_string<Args...> format, Args&&... args) const {
+    feedback_.notify(fmt::format(format, std::forward<Args>(args)...));
+  }
+
   Feedback& feedback_;
   const RunSetup& setup_;
   // Exponentially decaying sums, so that the rate follows the last few dozen steps.

@@ -26,7 +26,7 @@ OutputClaim::OutputClaim(const Config& config, CheckpointStore& store, JobContro
     store.claim();
   } catch (const SharedError& error) {
     if (error.status() == ExitStatus::bad_input) throw;
-    throw SharedError(ExitStatus::bad_input, fmt::format("output_dir is not usable: {}", error.what()));
+    throw SharedError(ExitStatus::bad_input, "output_dir is not usable: {}", error.what());
   }
   on_first_rank(job_, [&] { refuse_inputs_in_folder(config); });
   store.check_file_system();

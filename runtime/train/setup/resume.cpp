@@ -117,9 +117,9 @@ WeightSource choose_checkpoint(const Config& config, HubCheckpoints own_reposito
     claim.continue_from(on_hub ? std::nullopt : named);
   } else if (!on_hub && !config.saving.overwrite_output_dir) {
     throw SharedError(ExitStatus::bad_input,
-                      fmt::format("no checkpoint in {} verifies; restore one, or start again with "
-                                  "--overwrite_output_dir=true",
-                                  config.saving.output_dir.string()));
+                      "no checkpoint in {} verifies; restore one, or start again with "
+                      "--overwrite_output_dir=true",
+                      config.saving.output_dir.string());
   }
   if (!named) return {};
   if (on_hub) {

@@ -7,6 +7,7 @@
 #include "comm/every_rank.h"
 #include "core/hash.h"
 #include "core/text.h"
+#include "model/hf_config.h"
 #include "runtime/config/config_keys.h"
 #include "runtime/session/inputs/run_identity.h"
 #include "runtime/session/inputs/vocabulary.h"
@@ -210,7 +211,7 @@ void require_same_run(const RunSetup& setup, const SavedState& checkpoint) {
 
 std::string differences_from_run(const RunSetup& setup, const proto::Manifest& saved) {
   Settings now = training_settings(setup);
-  now.merge(model_settings(setup.model.spec));
+  now.merge(arithmetic_settings(setup.model.spec));
   std::vector<std::string> changed = changed_since(now, saved);
   accept_new_masks(changed, setup, saved);
   std::vector<std::string> refused;
@@ -224,7 +225,7 @@ std::string differences_from_run(const RunSetup& setup, const proto::Manifest& s
 proto::RunFacts describe_run(const RunSetup& setup) {
   proto::RunFacts facts;
   facts.set_global_batch_size(setup.plan().global_batch_size());
-  record_settings(model_settings(setup.model.spec), facts);
+  record_settings(arithmetic_settings(setup.model.spec), facts);
   record_settings(training_settings(setup), facts);
   facts.set_run_id(choose_run_id(setup, facts));
   record_settings(other_settings(setup), facts);
@@ -237,8 +238,8 @@ bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint
   const Settings now = training_settings(setup);
   std::vector<std::string> changed = changed_since(now, saved);
   const bool has_new_masks = accept_new_masks(changed, setup, saved);
-  require_same_meaning({model_settings(setup.model.spec), adapter_settings(setup.model.spec, setup.source)},
-                       checkpoint);
+  require_same_meaning(
+      {arithmetic_settings(setup.model.spec), adapter_settings(setup.model.spec, setup.source)}, checkpoint);
   for (const std::string& name : changed) {
     if (resume_rule(name) != OnResume::stops) continue;
     throw InputError("cannot resume {} with a different {}; restore the old value, or start a new run",
@@ -278,7 +279,7 @@ bool compare_with_checkpoint(const RunSetup& setup, const SavedState& checkpoint
 
 void require_ranks_to_agree(const RunSetup& setup, JobControl& job) {
   Settings own = job_settings(setup);
-  own.merge(model_settings(setup.model.spec));
+  own.merge(arithmetic_settings(setup.model.spec));
   own.merge(training_settings(setup));
   own.merge(other_settings(setup));
   proto::RunFacts facts;

@@ -1,6 +1,5 @@
 #include "runtime/train/setup/run_setup.h"
 
-#include <charconv>
 #include <set>
 
 #include "checkpoint/model_weights.h"
@@ -28,33 +27,27 @@ void keep_frozen(const proto::Manifest& saved, ModelLayout& layout, Feedback& fe
                        names.size() > 1 ? " and others" : ""));
 }
 
-// Rank 0 goes first, so that a bad row is found once rather than by each rank in turn.
-Corpus load_shared_corpus(const DataSection& data, const BaseModel& model, JobControl& job,
-                          Feedback& feedback) {
-  std::optional<Corpus> loaded;
+// Returns load(commits). Rank 0 goes first, so that all ranks use the same commit of a repository, and a bad
+// row is found once rather than by each rank in turn.
+template <class Load>
+auto load_on_first_rank_first(JobControl& job, const Load& load) {
   DatasetCommits commits;
+  std::optional<decltype(load(commits))> loaded;
   commits = Json::parse(text_from_first_rank(job, [&] {
-    loaded = load_corpus(data, model, commits, feedback);
-    if (!loaded->missing_stop_token().empty()) {
-      for (const std::string& summary : loaded->summaries()) feedback.notify("data     " + summary);
-      throw InputError("{}", loaded->missing_stop_token());
-    }
+    loaded.emplace(load(commits));
     return Json(commits).dump(-1, ' ', false, Json::error_handler_t::replace);
   }));
-  return make_on_every_rank(
-      job, [&] { return loaded ? std::move(*loaded) : load_corpus(data, model, commits, feedback); });
+  return make_on_every_rank(job, [&] { return loaded ? std::move(*loaded) : load(commits); });
 }
 
-// Rank 0 goes first, so that all ranks list the same commit of a repository.
-ShardCache list_shared_shards(const Config& config, JobControl& job, Feedback& feedback) {
-  std::optional<ShardCache> listed;
-  DatasetCommits commits;
-  commits = Json::parse(text_from_first_rank(job, [&] {
-    listed.emplace(config, commits, feedback);
-    return Json(commits).dump(-1, ' ', false, Json::error_handler_t::replace);
-  }));
-  return make_on_every_rank(
-      job, [&] { return listed ? std::move(*listed) : ShardCache(config, commits, feedback); });
+Corpus load_shared_corpus(const DataSection& data, const BaseModel& model, JobControl& job,
+                          Feedback& feedback) {
+  return load_on_first_rank_first(job, [&](DatasetCommits& commits) {
+    Corpus corpus = load_corpus(data, model, commits, feedback);
+    if (job.rank() > 0 || corpus.missing_stop_token().empty()) return corpus;
+    for (const std::string& summary : corpus.summaries()) feedback.notify("data     " + summary);
+    throw InputError("{}", corpus.missing_stop_token());
+  });
 }
 
 void open_stream(RunSetup& setup, ShardCache shards, Feedback& feedback) {
@@ -90,14 +83,9 @@ bool fits_with_its_samples(RunShape shape, const Capacity& capacity, JobControl&
   return true;
 }
 
-std::optional<int64_t> saved_micro_batch_size(const proto::RunFacts& run, int64_t sequence_len) {
-  for (const proto::Setting& setting : run.settings()) {
-    if (setting.name() != "micro_batch_size") continue;
-    int64_t size = 0;
-    std::from_chars(setting.value().data(), setting.value().data() + setting.value().size(), size);
-    if (size > 0 && size <= max_micro_batch_tokens / sequence_len) return size;
-  }
-  return std::nullopt;
+std::optional<int64_t> saved_micro_batch_size(const proto::Manifest& saved, int64_t sequence_len) {
+  const std::optional<int64_t> size = parse_number<int64_t>(setting_of(saved, "micro_batch_size"));
+  return size > 0 && size <= max_micro_batch_tokens / sequence_len ? size : std::nullopt;
 }
 
 int64_t choose_global_batch_size(const Config& config, int64_t saved, int ranks, Feedback& feedback) {
@@ -121,24 +109,24 @@ Capacity settle_batch_sizes(RunShape& shape, const SavedState* checkpoint, std::
                             JobControl& job, Feedback& feedback) {
   Capacity capacity = measure_capacity(shape, gpu, job);
   BatchSection& batch = shape.config.batch;
-  const proto::RunFacts saved = checkpoint != nullptr ? checkpoint->manifest().run() : proto::RunFacts();
+  const proto::Manifest& saved =
+      checkpoint != nullptr ? checkpoint->manifest() : proto::Manifest::default_instance();
+  const int64_t saved_samples = saved.run().global_batch_size();
   if (batch.chooses_micro_batch_size) {
     RunShape wanted = shape;
-    if (saved.global_batch_size() > 0) wanted.config.batch.global_batch_size = saved.global_batch_size();
+    if (saved_samples > 0) wanted.config.batch.global_batch_size = saved_samples;
     const std::optional<int64_t> kept = saved_micro_batch_size(saved, shape.config.data.sequence_len);
     batch.micro_batch_size = kept ? *kept : choose_micro_batch_size(wanted, capacity);
     feedback.notify(note("micro_batch_size is {}, {}", batch.micro_batch_size,
                          kept ? "as in the checkpoint" : "chosen by the plan"));
   }
-  const int64_t samples =
-      choose_global_batch_size(shape.config, saved.global_batch_size(), shape.ranks, feedback);
+  const int64_t samples = choose_global_batch_size(shape.config, saved_samples, shape.ranks, feedback);
   if (samples != shape.config.samples_in_step(shape.ranks)) batch.global_batch_size = samples;
   return capacity;
 }
 
 bool has_head(const proto::Manifest& saved) {
-  return std::ranges::any_of(saved.tensors(),
-                             [](const proto::TensorRecord& tensor) { return tensor.name() == head_weight; });
+  return std::ranges::count(saved.tensors(), head_weight, &proto::TensorRecord::name) > 0;
 }
 
 void match_model_to_checkpoint(const Config& config, const WeightSource& source, TunedModel& model,
@@ -148,9 +136,9 @@ void match_model_to_checkpoint(const Config& config, const WeightSource& source,
                                           config.adapter.model_dir.has_value(), source.checkpoint != nullptr);
   if (const std::optional<int> other = first_to_differ(job, choices)) {
     throw SharedError(ExitStatus::bad_input,
-                      fmt::format("rank {} differs from rank 0 in reinit_weights, adapter, lora_model_dir or "
-                                  "the checkpoint; give every host the same config, model and data",
-                                  *other));
+                      "rank {} differs from rank 0 in reinit_weights, adapter, lora_model_dir or "
+                      "the checkpoint; give every host the same config, model and data",
+                      *other);
   }
   // A full fine-tune resumes with the head that it had, and may not have base_model's weights at hand.
   if (source.checkpoint && !config.adapter.enabled) {
@@ -212,7 +200,8 @@ std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::
   std::optional<ShardCache> shards;
   DataSection first_data = config.data;
   if (config.data.streaming) {
-    const ShardCache& listed = shards.emplace(list_shared_shards(config, job, feedback));
+    const ShardCache& listed = shards.emplace(load_on_first_rank_first(
+        job, [&](DatasetCommits& commits) { return ShardCache(config, commits, feedback); }));
     on_every_rank(job, [&] { first_data = listed.fetch(listed.shard_at(0)); });
   }
   Corpus corpus = load_shared_corpus(first_data, model, job, feedback);

@@ -44,9 +44,9 @@ class AnotherRunOnHub : public SharedError {
  public:
   AnotherRunOnHub(const Config& config, std::string_view differences)
       : SharedError(ExitStatus::bad_input,
-                    fmt::format("{} holds another run, which differs in {}; choose another hub_model_id, or "
-                                "replace that run with --hub_overwrite=true",
-                                config.publishing.hub_model_id, differences)) {}
+                    "{} holds another run, which differs in {}; choose another hub_model_id, or "
+                    "replace that run with --hub_overwrite=true",
+                    config.publishing.hub_model_id, differences) {}
 };
 
 }  // namespace zrun
