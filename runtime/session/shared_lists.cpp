@@ -1,7 +1,9 @@
 #include "runtime/session/shared_lists.h"
 
+#include <algorithm>
 #include "comm/every_rank.h"
 #include "core/hash.h"
+#include "core/numbers.h"
 
 namespace zrun {
 
