@@ -1,6 +1,5 @@
 #include "runtime/session/state_transfer.h"
 
-#include "model/initial_weights.h"
 #include "runtime/session/hardware/host_cores.h"
 
 namespace zrun {
@@ -37,6 +36,12 @@ void load_slices(Stream& stream, std::span<const Parameter> parameters, const st
 
 void load_field(const Engine& engine, StateField field, const ReadValues& read) {
   load_slices(engine.stream(), engine.sharding().layout->parameters(), engine.held_slices(), field, read);
+}
+
+ReadValues field_reader(SavedState& checkpoint, StateField field) {
+  return [&checkpoint, field](const Parameter& parameter, int64_t first_element, std::span<float> values) {
+    checkpoint.read(parameter.info.name, field, first_element, values);
+  };
 }
 
 // Loads the weights of every tensor in ModelLayout::tensors().
@@ -96,6 +101,27 @@ const Tensor& field_of(const StateSlice& slice, StateField field) {
   }
 }
 
+void draw_initial_weights(Stream& stream, const Parameter& parameter, uint64_t seed, Range elements,
+                          const Tensor& out) {
+  const Initializer& initial = parameter.traits.initial;
+  const uint64_t key = random_key(seed, RandomPurpose::initial_weights, 0, parameter.info.name);
+  if (initial.kind == Initializer::Kind::normal) {
+    stream.run(op::RandomNormal{out, initial.value, key, elements.begin});
+  } else {
+    std::vector<float> values(elements.size(), initial.value);
+    for (int64_t i = 0; i < elements.size() && initial.kind == Initializer::Kind::uniform; ++i) {
+      const uint32_t bits = random_bits(key, static_cast<uint32_t>(elements.begin + i)).first;
+      values[i] *= (2 * to_unit_interval(bits)) - 1;
+    }
+    std::vector<std::byte> bytes(out.bytes());
+    encode_floats(out.type, values, bytes);
+    stream.upload(bytes, out);
+  }
+  const int64_t columns = parameter.info.shape.back();
+  const Range zeros = Range{0, columns}.shifted(initial.zero_row * columns).overlap(elements);
+  if (!zeros.empty()) stream.run(op::Zero{out.slice(zeros.shifted(-elements.begin))});
+}
+
 void draw_weights(const Engine& engine, uint64_t seed) {
   const ModelLayout& layout = *engine.sharding().layout;
   const auto draw = [&](std::span<const Parameter> parameters, const std::vector<StateSlice>& slices) {
@@ -116,10 +142,7 @@ void load_weights(const Engine& engine, const WeightFiles& files) {
 }
 
 void load_weights(const Engine& engine, SavedState& checkpoint) {
-  load_field(engine, proto::TensorPart::MASTER,
-             [&](const Parameter& parameter, int64_t first_element, std::span<float> values) {
-               checkpoint.read(parameter.info.name, proto::TensorPart::WEIGHTS, first_element, values);
-             });
+  load_field(engine, proto::TensorPart::MASTER, field_reader(checkpoint, proto::TensorPart::WEIGHTS));
   round_masters_to_weights(engine);
 }
 
@@ -154,14 +177,9 @@ void load_checkpoint(Engine& engine, SavedState& checkpoint) {
     counts.missed.push_back(missed[parameter.info.name]);
   }
   engine.set_counts(std::move(counts));
-  const auto reader = [&](StateField field) -> ReadValues {
-    return [&checkpoint, field](const Parameter& parameter, int64_t first_element, std::span<float> values) {
-      checkpoint.read(parameter.info.name, field, first_element, values);
-    };
-  };
-  load_saved_weights(engine, reader(proto::TensorPart::MASTER));
+  load_saved_weights(engine, field_reader(checkpoint, proto::TensorPart::MASTER));
   for (const StateField field : {proto::TensorPart::EXP_AVG, proto::TensorPart::EXP_AVG_SQ}) {
-    load_field(engine, field, reader(field));
+    load_field(engine, field, field_reader(checkpoint, field));
   }
 }
 

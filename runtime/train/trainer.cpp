@@ -29,7 +29,6 @@ class Trainer {
         claim_(claim),
         publisher_(publisher),
         reporter_(feedback_, setup),
-        flops_(setup.model.parameters),
         log_(plan_, setup.model.parameters.model_parameter_count(), job_.ranks()) {}
 
   // The store outlives the session, whose memory a save may still be reading.
@@ -76,8 +75,6 @@ class Trainer {
   }
 
  private:
-  Trace* trace() const { return trace_.get(); }
-
   const proto::BestEvaluation& best() const { return log_.progress().best(); }
 
   bool has_steps_left() const {
@@ -101,7 +98,7 @@ class Trainer {
       // Only rank 0's log is kept.
       const double matmul_flops =
           job_.rank() == 0 ? hardware.matmul_flops(setup_.model.spec, options.decoder) : 1;
-      session_ = std::make_unique<Session>(hardware, setup_.model, options, trace());
+      session_ = std::make_unique<Session>(hardware, setup_.model, options, trace_.get());
       const MemoryPlan memory = session_->arena().taken();
       reporter_.describe_run(hardware.device(), session_->engine().sharding(), memory);
       log_.describe_device({memory.total_bytes(), matmul_flops, [gpu] { return measured_peak_bytes(gpu); }});
@@ -186,7 +183,7 @@ class Trainer {
 
   void take_step(int64_t step) {
     job_.begin_step(step);
-    const TracedScope traced(trace(), {Lane::host, "step", step});
+    const TracedScope traced(trace_.get(), {Lane::host, "step", step});
     const Stopwatch watch;
     const OptimizerSection& optimizer = setup_.config.optimizer;
     const Batch batch = setup_.stream ? next_streamed_batch() : setup_.batches->for_step(step);
@@ -213,7 +210,7 @@ class Trainer {
         .has_high_loss = optimizer.loss_watchdog_threshold && loss > *optimizer.loss_watchdog_threshold,
         .tokens = objective.tokens(),
         .seconds = watch.seconds(),
-        .flops = batch.flops(flops_, objective.tokens())};
+        .flops = batch.flops(setup_.model.parameters, objective.tokens())};
     const std::optional<double> logged_loss = log_.add_step(record);
     if (board_ && logged_loss) board_->add(log_.last_entry());
     reporter_.step_done(record, logged_loss);
@@ -228,7 +225,7 @@ class Trainer {
   }
 
   void evaluate() {
-    const TracedScope traced(trace(), {Lane::host, "evaluation at step", session_->steps()});
+    const TracedScope traced(trace_.get(), {Lane::host, "evaluation at step", session_->steps()});
     const Stopwatch watch;
     const double loss = measure_loss(validation_set(setup_), *session_, feedback_).loss;
     log_.add_evaluation(loss, watch.seconds());
@@ -275,7 +272,6 @@ class Trainer {
   OutputClaim& claim_;
   Publisher* publisher_;
   Reporter reporter_;
-  FlopCounter flops_;
   TrainingLog log_;
   std::optional<TensorBoardLog> board_;
   std::optional<Trackers> trackers_;
