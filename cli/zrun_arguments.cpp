@@ -222,7 +222,7 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
   std::optional<std::string> link;
 
   CLI::App app("Train a language model with ZeRO sharding", "zrun");
-  describe_command(app, "[COMMAND] [CONFIG] [OPTIONS]", overview_footer).require_subcommand(0, 1);
+  describe_command(app, "COMMAND CONFIG", overview_footer).require_subcommand(0, 1);
   const auto add_config = [&](CLI::App& command) {
     command.add_option("CONFIG", config, "A YAML file; docs/configuration.md lists its keys");
   };
@@ -284,7 +284,8 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
   add_command(Command::merge, "merge", "Merge a LoRA adapter into its base model", merge_footer)
       ->alias("merge-lora");
   add_command(Command::track, "track", "Send a run's log to Weights & Biases or MLflow", track_footer);
-  add_command(Command::doctor, "doctor", "Check and benchmark this machine's GPUs or CPU", doctor_footer)
+  add_command(Command::doctor, "doctor", "Check and benchmark this machine's GPUs or CPU; takes no CONFIG",
+              doctor_footer)
       ->add_flag("--quick", arguments.quick, "Check only a few small cases of each kernel");
 
   OverrideFilter filter(app, words);

@@ -121,7 +121,7 @@ int run(int argc, char** argv) {
       {"auto", Transport::automatic}, {"xet", Transport::xet}, {"lfs", Transport::lfs}};
 
   CLI::App app("Upload a folder or a file to the Hugging Face Hub", "zupload");
-  describe_command(app, "DIR_OR_FILE REPO [PATH_IN_REPO]", examples);
+  describe_command(app, "DIR_OR_FILE REPO", examples);
   CLI::Option* const source_option = app.add_option("DIR_OR_FILE", source, "The folder or file to upload");
   CLI::Option* const repo_option =
       app.add_option("REPO", repo, "The repository, such as org/repo; it is created if needed");

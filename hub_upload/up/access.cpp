@@ -161,7 +161,8 @@ std::optional<Revision> open_for_writing(const Destination& destination, const U
     create_as_asked(repo, options.make_public, stop);
     answer = repo.request_revision(destination.revision, stop);
     if (lacks_repo(answer)) repo.revision_in(answer);  // It exists, but not for this token.
-    tracker.notify(note("created the {} repository {}", visibility(options.make_public), repo.id().name));
+    tracker.notify(
+        fmt::format("created the {} repository {}", visibility(options.make_public), repo.id().name));
   }
   // The author of a pull request may add to it without the right to write to the repository.
   if (!destination.pull_request && !is_to_pull_request && !repo.session().settings().token.empty()) {

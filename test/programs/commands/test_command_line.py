@@ -111,7 +111,7 @@ def test_preview_stops_at_its_limit(job, limit):
         ("zrun train.cfg --output-dir --max-steps 3", "--output-dir needs a value"),
         ("zrun --max-step 3 train.cfg", "did you mean 'max_steps'"),
         ("zrun train.cfg --tf32 banana", "tf32 must be true, false or auto, not 'banana'"),
-        ("zrun train.cfg --load-in-4bit", "load_in_4bit is not supported"),
+        ("zrun train.cfg --peft-use-dora", "peft_use_dora is not supported"),
         ("zrun train.cfg --limit 3", "there is no option '--limit'"),
         ("zrun preview train.cfg --limt 3", "did you mean 'limit'"),
         ("zrun preview train.cfg --limit -1", "'-1' is not a whole number from 0"),

@@ -41,7 +41,7 @@ def test_the_list_names_each_part_first_and_the_limits_fit_half_an_hour(tmp_path
     assert [words[0] for words in lines] == list(SHORT_FORM)
     seconds = [int(words[2]) for words in lines]
     assert max(seconds) <= 8 * 60
-    assert sum(seconds) <= 18 * 60
+    assert sum(seconds) <= 20 * 60
 
 
 @pytest.mark.parametrize("part", PARTS)

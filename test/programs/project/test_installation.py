@@ -12,7 +12,7 @@ from hub_harness import PROGRAMS, REPO, digests
 BUILD = PROGRAMS.parent
 VERSION = re.search(r"project\(zrun VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text())[1]
 COMMANDS = {
-    "zrun": ["train", "plan", "probe", "preview", "merge", "doctor"],
+    "zrun": ["train", "plan", "probe", "preview", "evaluate", "generate", "merge", "track", "doctor"],
     "zupload": [],
     "zckpt": ["inspect", "verify", "diff", "export", "pull"],
 }

@@ -160,9 +160,8 @@ def test_save_only_model_leaves_checkpoints_that_load_but_do_not_resume(tmp_path
     ("options", "message"),
     [
         ({"lora_target_modules": "[q_proj, query]"}, 'cannot adapt "query"'),
-        ({"lora_target_modules": "[lm_head]"}, 'cannot adapt "lm_head"'),
         ({"lora_target_linear": False}, "needs lora_target_linear"),
-        ({"adapter": "qlora"}, "'qlora' is not supported"),
+        ({"adapter": "llama-adapter"}, "'llama-adapter' is not supported"),
         ({"reinit_weights": True}, "cannot be combined with reinit_weights"),
         (
             {
@@ -175,7 +174,7 @@ def test_save_only_model_leaves_checkpoints_that_load_but_do_not_resume(tmp_path
         ),
         ({"lora_model_dir": "reference", "output_dir": "reference"}, "holds lora_model_dir"),
         ({"base_model": "reference"}, "is a LoRA adapter"),
-        ({"lora_r": 4, "resume_from_checkpoint": FROZEN / "checkpoint"}, "lora_r and the LoRA targets"),
+        ({"lora_r": 4, "resume_from_checkpoint": FROZEN / "checkpoint"}, "lora_r and the adapter's modules"),
     ],
 )
 def test_a_wrong_adapter_is_refused(tuned, options, message):

@@ -39,7 +39,7 @@ def test_a_type_gives_the_text_and_the_mask_of_axolotl(tmp_path, case):
 def test_an_instruction_in_the_column_input_gets_the_format(tmp_path):
     kind = {"field_instruction": "input", "format": "[{instruction}|{input}|{{input}}]"}
     job = Chat(tmp_path, [{"input": "Q", "output": "A"}], {"type": kind})
-    assert marked(job) == ["[Q|Q|{input}]⟦A<|im_end|>⟧"]
+    assert marked(job) == ["<s>[Q|Q|{input}]⟦A<|im_end|>⟧"]
 
 
 def test_every_spelling_of_a_prompt_style_gives_that_style(tmp_path):

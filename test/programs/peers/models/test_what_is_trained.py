@@ -90,5 +90,7 @@ def test_only_unfrozen_parameters_are_trained(tmp_path, case, patterns, prefixes
     output = make_job(tmp_path, MODELS / case, unfrozen_parameters=patterns).train(3, max_steps=4)
     require_curve(output, curve_of(model, 4))
     result = dict(load(output).named_parameters())
+    start = dict(load(MODELS / case).named_parameters())
+    # Adam magnifies the rounding of a gradient that is nearly zero, so single elements cannot be compared.
     for name, want in model.named_parameters():
-        assert torch.allclose(result[name], want, rtol=0, atol=2e-4 if want.requires_grad else 0), name
+        assert (result[name] - want).norm() <= 5e-3 * (want - start[name]).norm(), name
