@@ -56,7 +56,7 @@ def command_of(trainer: str, work: Workload) -> list[str]:
 
 
 def measure(trainers: Sequence[str], work: Workload, folder: Path) -> dict[str, Run]:
-    """Interleaves the trainers, and exits unless all of them compute the same losses as the first on the same base."""
+    """Interleaves the trainers, and exits unless those on the same base compute the same losses."""
     print(f"interleaving: {'; '.join(trainers)}", file=sys.stderr)
     commands = [command_of(trainer, work) for trainer in trainers]
     runs = {}

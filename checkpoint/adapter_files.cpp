@@ -72,7 +72,8 @@ void require_trained_on(FileSystem& files, const Path& adapter_folder, const Wei
   if (saved == trim(wanted)) return;
   throw InputError(
       "the adapter in {} was trained on other weights than those of base_model (is the adapter already "
-      "merged into it?); set base_model to the adapter's base model, {}",
+      "merged into it? Then use that model without the adapter); set base_model to the adapter's base "
+      "model, {}",
       adapter_folder.string(), way_out);
 }
 

@@ -54,8 +54,9 @@ class PackedWeight {
  private:
   void read_state(const JsonFields& state) {
     if (state.text("quant_type") != "nf4") state.refuse_unsupported("quant_type", use_unquantized);
-    if (state.required("blocksize") != weight_group_elements)
+    if (state.required("blocksize") != weight_group_elements) {
       state.refuse_unsupported("blocksize", use_unquantized);
+    }
     if (state.has("nested_blocksize")) {
       if (state.required("nested_blocksize") != nested_group_elements / weight_group_elements) {
         state.refuse_unsupported("nested_blocksize", use_unquantized);
@@ -69,8 +70,9 @@ class PackedWeight {
                 : dtype == "float16" ? StoredTensor{"F16", DType::f16}
                                      : StoredTensor{"BF16", DType::bf16};
     const Shape& shape = unpacked_.shape = state.indices("shape", gibi);
-    if (shape.size() != 2 || shape[0] * shape[1] > max_tensor_elements)
+    if (shape.size() != 2 || shape[0] * shape[1] > max_tensor_elements) {
       state.reject("shape", "that of a linear layer");
+    }
     elements_ = shape[0] * shape[1];
   }
 
@@ -92,8 +94,9 @@ class PackedWeight {
     require(suffix, stored_bytes(DType::f32, std::ssize(expected)), "F32");
     const std::vector<float> table = read<float>(suffix, {0, std::ssize(expected)});
     if (std::ranges::equal(table, expected,
-                           [](float a, float b) { return std::abs(a - b) <= 1e-6F * std::abs(b); }))
+                           [](float a, float b) { return std::abs(a - b) <= 1e-6F * std::abs(b); })) {
       return;
+    }
     throw InputError("{} in {} is not the usual table; {}", in_quotes(name_ + std::string(suffix)),
                      files_->folder().string(), use_unquantized);
   }
@@ -171,8 +174,9 @@ void unpack_bitsandbytes(WeightFiles& weights) {
     const PackedWeight weight(packed, name, state_name);
     weights.present_quantized(name, weight.unpacked(), weight.quantized());
     weights.erase(state_name);
-    for (const char* part : {".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"})
+    for (const char* part : {".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"}) {
       weights.erase(name + part);
+    }
   }
 }
 

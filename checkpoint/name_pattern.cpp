@@ -16,8 +16,9 @@ NamePattern::NamePattern(const std::string& pattern, std::string origin, Extent 
                             PCRE2_ANCHORED | (extent == Extent::whole ? PCRE2_ENDANCHORED : 0), &error,
                             &offset, nullptr),
               pcre2_code_free);
-  if (!code_)
+  if (!code_) {
     throw InputError("{} must be made of valid regular expressions, but has {}", origin_, in_quotes(pattern));
+  }
 }
 
 std::optional<std::string> NamePattern::match(const std::string& name) const {

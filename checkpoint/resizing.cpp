@@ -49,8 +49,9 @@ class ExtendedRows {
     if (deviation_) {
       // The run's seed is left out, so that a merge need not know it.
       const uint64_t key = random_key(0, RandomPurpose::initial_weights, 0, name_);
-      for (float& value : values)
+      for (float& value : values) {
         value = static_cast<float>(*deviation_ * draw_standard_normal(key, element++));
+      }
       return;
     }
     std::call_once(has_sums_, [this] { sum_rows(); });
@@ -66,8 +67,9 @@ class ExtendedRows {
       values.resize(rows.size() * columns_);
       stored_.read(name_, rows.begin * columns_, values);
       for (int64_t row = 0; row < rows.size(); ++row) {
-        for (int64_t column = 0; column < columns_; ++column)
+        for (int64_t column = 0; column < columns_; ++column) {
           sums_[column] += values[(row * columns_) + column];
+        }
       }
     });
   }

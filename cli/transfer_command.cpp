@@ -49,8 +49,9 @@ int run_transfer(const std::string& program, const TransferFlags& flags,
       has_progressed |= progress.total.done_bytes > 0;
       if (shows_progress) shown.progress(progress);
     };
-    return CommandResult{
-        transfer({.notify = flags.filtered(shown.notify), .progress = show, .stop = interruption.stop()})};
+    const hub::Observer observer{
+        .notify = flags.filtered(shown.notify), .progress = show, .stop = interruption.stop()};
+    return CommandResult{transfer(observer)};
   };
   return run_command(program, fmt::format("interrupted; {}", resume_hint), flags.json, work, [&] {
     if (has_progressed) std::fputs(fmt::format("{}: {}\n", program, resume_hint).c_str(), stderr);

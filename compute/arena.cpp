@@ -28,8 +28,9 @@ std::vector<std::vector<Tensor>> Arena::take_overlaid(MemoryUse use,
   std::vector<std::vector<Tensor>> tensors(groups.size());
   for (size_t group = 0; group < groups.size(); ++group) {
     taken_ = before;
-    for (const BufferSize& size : groups[group])
+    for (const BufferSize& size : groups[group]) {
       tensors[group].push_back(take(use, size.type, size.elements));
+    }
     if (taken_.bytes(use) > largest.bytes(use)) largest = taken_;
   }
   taken_ = largest;

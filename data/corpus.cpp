@@ -41,9 +41,9 @@ class CacheFinder {
 
   const ChatModel& chat_model() {
     if (chat_model_) return *chat_model_;
-    chat_model_ = ChatModel::read(options_.model_folder);
-    chat_model_->templates.special_tokens = tokenizer_files().named_tokens;
-    return *chat_model_;
+    ChatModel model = ChatModel::read(options_.model_folder);
+    model.templates.special_tokens = tokenizer_files().named_tokens;
+    return chat_model_.emplace(std::move(model));
   }
 
   const TokenizerFiles& tokenizer_files() {

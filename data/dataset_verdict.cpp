@@ -171,6 +171,7 @@ std::string describe_finding(const Finding& finding, const Tally& tally) {
     case Kind::ignored_tools: return fmt::format("the template leaves out the tool definitions of {}", rows);
     case Kind::other_role: return fmt::format("{} with the role {}, not trained", turns, name);
     case Kind::empty_answer: return format_count(tally.count, "empty answer");
+    case Kind::empty_prompt: return format_count(tally.count, "empty prompt");
     case Kind::unmarked_answer:
       return fmt::format("{} outside the template's generation blocks, not trained",
                          format_count(tally.count, "answer"));
@@ -267,7 +268,8 @@ std::string explain_missing_stop(const DatasetSource& source, const DatasetRepor
       return explain(fmt::format("the template writes nothing after an answer; use {}", remedy));
     }
     return explain(fmt::format(
-        "the template ends a turn with {}, which is ordinary text to this model's tokenizer; use {}",
+        "the template ends a turn with {}, which is ordinary text to this model's tokenizer; make that the "
+        "eos_token under special_tokens, or use {}",
         in_quotes(closing), remedy));
   }
   return report.count(Kind::cut_turn) > 0 ? explain("all trained turns are cut off; raise sequence_len") : "";

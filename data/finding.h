@@ -39,6 +39,7 @@ struct Finding {
     without_target,
     dropped_for_omission,
     has_flag,
+    empty_prompt,
   };
 
   Kind kind;

@@ -159,6 +159,7 @@ EncodedRow encode_prompt_completion_row(const Json& row, const std::string& orig
   const std::string completion = text_of(source.completion_field, "field_completion");
   if (completion.empty()) return {};
   EncodedRow encoded{.tokens = tokenizer.prefix(), .findings = unused_columns_of(row, source)};
+  if (prompt.empty()) encoded.findings.push_back({Finding::Kind::empty_prompt});
   append_whole_text(tokenizer, prompt + completion, encoded.tokens);
   encoded.labels = encoded.tokens;
   if (source.train_on_inputs) return encoded;

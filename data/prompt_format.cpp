@@ -91,16 +91,17 @@ std::string PromptFormat::describe() const {
   std::vector<std::string> texts{system_format, format,        no_input_format,
                                  separator,     system_prompt, no_input_system_prompt,
                                  output_prefix};
-  if (columns)
+  if (columns) {
     texts.insert(texts.end(), {columns->instruction, columns->input, columns->output, columns->system});
+  }
   return fmt::format("{}", texts);
 }
 
 PromptFormat alpaca_format() { return format_of_type("alpaca", ""); }
 
 std::vector<std::string_view> instruction_type_names() {
-  std::vector<std::string_view> names;
-  for (const InstructionType& type : instruction_types) names.push_back(type.name);
+  std::vector<std::string_view> names(instruction_types.size());
+  std::ranges::transform(instruction_types, names.begin(), &InstructionType::name);
   return names;
 }
 
@@ -135,8 +136,9 @@ std::string fill_format(std::string_view format, std::initializer_list<Placehold
     }
     const std::string_view field = format.substr(0, std::min(format.find('}'), format.size()) + 1);
     std::vector<std::string> known;
-    for (const Placeholder& placeholder : placeholders)
+    for (const Placeholder& placeholder : placeholders) {
       known.push_back(fmt::format("{{{}}}", placeholder.name));
+    }
     const auto found = std::ranges::find(known, field);
     if (found == known.end()) {
       throw InputError("it has {}, but can hold only {}; write a literal brace twice", in_quotes(field),

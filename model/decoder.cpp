@@ -171,13 +171,15 @@ void Decoder::backward_layers(Round& round, const BatchBuffers& batch, uint64_t 
       const Tensor input = per_token(activations_.hidden[index], batch);
       if (!activations_.offloaded.empty()) {
         round.stream().wait(*input_copied_);
-        if (index > parameters_.first_backward_layer)
+        if (index > parameters_.first_backward_layer) {
           copy_input(Lane::to_device, index - 1, input.elements());
+        }
       }
       streams_.traced({Lane::compute, "backward layer", static_cast<int64_t>(index)}, [&] {
         // The last layer needs no recomputation: the shared buffers still hold its activations.
-        if (activations_.recompute && index + 1 < parameters_.layers.size())
+        if (activations_.recompute && index + 1 < parameters_.layers.size()) {
           layer.forward(context, input, {});
+        }
         layer.backward(context, input, per_token(activations_.d_hidden, batch));
       });
     }

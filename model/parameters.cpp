@@ -152,8 +152,9 @@ ParameterId ModelBuilder::add_to_layout(const TensorInfo& tensor, ParameterTrait
     traits.storage.frozen |= spec_.lora || !spec_.unfrozen.empty();
   } else {
     const int64_t columns = tensor.elements() / tensor.shape.front();
-    for (const Range rows : unfrozen->second)
+    for (const Range rows : unfrozen->second) {
       traits.frozen_elements.push_back({rows.begin * columns, rows.end * columns});
+    }
   }
   return built_.layout.add_parameter(tensor.name, tensor.shape, traits);
 }

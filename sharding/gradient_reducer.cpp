@@ -34,8 +34,9 @@ GradientReducer::Buffers::Buffers(Arena& arena, const Sharding& sharding) {
     int64_t& size = sizes.at(sharding.slot_of(unit));
     size = std::max(size, sharding.partition(unit).padded_elements());
   }
-  for (size_t i = 0; i < slot_count; ++i)
+  for (size_t i = 0; i < slot_count; ++i) {
     slots.at(i) = arena.take(MemoryUse::buffers, DType::f32, sizes.at(i));
+  }
   if (!sharding.shards_state()) return;
   const int64_t largest_share = std::ranges::max(shards, {}, &Tensor::elements).elements();
   received = arena.take(MemoryUse::buffers, DType::f32,
@@ -126,8 +127,9 @@ void GradientReducer::reduce(int unit, RoundPosition round) {
        std::span(sharding_.layout->parameters()).subspan(members.begin, members.size())) {
     const Tensor gradient = local_buffer(unit).slice(member.elements);
     if (member.masked) streams_.compute->run(op::Zero{gradient});
-    for (const Range frozen : member.traits.frozen_elements)
+    for (const Range frozen : member.traits.frozen_elements) {
       streams_.compute->run(op::Zero{gradient.slice(frozen)});
+    }
   }
   streams_.order_after_compute(*streams_.communication);
   streams_.traced({Lane::communication, "reduce unit", unit}, [&] {

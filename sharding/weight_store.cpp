@@ -60,8 +60,9 @@ UnitWeights WeightStore::borrow(int unit, std::optional<int> next) {
 void WeightStore::fetch(int unit) {
   const size_t slot = sharding_.slot_of(unit);
   std::vector<bool>& is_current = is_current_.at(slot);
-  if (std::exchange(occupants_.at(slot), unit) != unit)
+  if (std::exchange(occupants_.at(slot), unit) != unit) {
     is_current.assign(sharding_.segment_count(unit), false);
+  }
   for (size_t segment = 0; segment < is_current.size(); ++segment) {
     if (!is_current[segment] && sharding_.uses_slot(segment)) gather(unit, segment);
     is_current[segment] = true;

@@ -113,8 +113,8 @@ def lora(item: Item) -> None:
 
 def qlora(item: Item) -> None:
     """The merge of a new adapter is the dequantized base, on which a plain LoRA must give the same bits."""
-    keys = {"lora_r": LORA["rank"], "lora_alpha": LORA["alpha"], "lora_target_linear": True, "max_steps": 2}
-    keys |= {"neftune_noise_alpha": 5, "lora_modules_to_save": ["norm"]}
+    keys: dict[str, Any] = {"lora_r": LORA["rank"], "lora_alpha": LORA["alpha"], "lora_target_linear": True}
+    keys |= {"neftune_noise_alpha": 5, "lora_modules_to_save": ["norm"], "max_steps": 2}
     untrained = job(item, "untrained", adapter="qlora", **keys | {"learning_rate": 0, "max_steps": 1}).train()
     Process(untrained.command("merge")).succeed()
     want = job(item, "dequantized", adapter="lora", base_model=untrained.output / "merged", **keys).train()

@@ -38,8 +38,9 @@ void require_plain_data_parallelism(const TorchReader& file) {
       degrees["pp_degree"].integer > 1) {
     refuse_kind(file.path(), "is from a run with tensor or pipeline parallelism");
   }
-  if (root["num_experts"].kind != Kind::none)
+  if (root["num_experts"].kind != Kind::none) {
     refuse_kind(file.path(), "is from a run with expert parallelism");
+  }
   // LAMB keeps the same moments as Adam, so only its name tells.
   const std::string optimizer = to_lower_ascii(root["ds_config"]["optimizer"]["type"].text);
   if (!optimizer.empty() && optimizer.find("adam") == std::string::npos) {

@@ -141,8 +141,9 @@ class TextInterface {
   }
 
   void show(std::string_view text) {
-    if (text.size() > shown_bytes_)
+    if (text.size() > shown_bytes_) {
       write_(printable_with_tabs(text.substr(std::exchange(shown_bytes_, text.size()))));
+    }
   }
 
   const GenerateOptions& options_;

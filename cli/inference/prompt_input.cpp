@@ -40,8 +40,9 @@ bool is_input_a_terminal() { return ::isatty(STDIN_FILENO) != 0; }
 
 std::string read_whole_prompt() {
   std::string text = read_input_until(EOF).value_or("");
-  if (trim(text).empty())
+  if (trim(text).empty()) {
     throw InputError("there is no prompt; give one with --prompt, or on standard input");
+  }
   return text;
 }
 

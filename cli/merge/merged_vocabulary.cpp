@@ -8,8 +8,9 @@ namespace {
 // Returns 0 unless the config's vocab_size is that of tensors that can be resized.
 int64_t resizable_rows(const WeightFiles& model, const JsonFields& config) {
   for (const auto& [name, shape] : model.shapes()) {
-    if (has_token_rows(name) && shape.size() == 2 && config.optional("vocab_size") == shape[0])
+    if (has_token_rows(name) && shape.size() == 2 && config.optional("vocab_size") == shape[0]) {
       return shape[0];
+    }
   }
   return 0;
 }

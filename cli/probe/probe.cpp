@@ -3,7 +3,7 @@
 #include "cli/probe/probe_report.h"
 #include "comm/every_rank.h"
 #include "core/stopwatch.h"
-#include "runtime/train/cross_entropy.h"
+#include "runtime/train/objectives/cross_entropy.h"
 #include "runtime/train/setup/launched_rank.h"
 #include "runtime/train/setup/run_facts.h"
 

@@ -13,7 +13,7 @@ namespace {
 // A run that did not finish has its log only in checkpoints, and the final one may be an earlier run's.
 Path newest_log(const Path& output_dir) {
   const OutputFolder folder(local_files(), output_dir);
-  const Path final_log = output_dir / trainer_state_name;
+  Path final_log = output_dir / trainer_state_name;
   if (local_files().exists(final_log) && !folder.is_model_outdated()) return final_log;
   const std::vector<int64_t> steps =
       local_files().exists(output_dir) ? folder.checkpoint_steps() : std::vector<int64_t>();

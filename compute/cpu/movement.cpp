@@ -120,8 +120,9 @@ void execute(Workers& workers, const op::AddNoise& op) {
       const Tensor out = op.out.row_range({row, row + 1});
       const Tensor wide = widened_tile(out, 0);
       const uint64_t key = op.key_of(row);
-      for (int64_t column = 0; column < out.columns; ++column)
+      for (int64_t column = 0; column < out.columns; ++column) {
         wide.row<float>()[column] += op.at(key, column);
+      }
       convert_tile(wide, out);
     }
   });

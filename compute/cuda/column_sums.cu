@@ -65,7 +65,8 @@ void sum_columns(const Queue& queue, ColumnTerms terms, const Tensor& out, bool 
     const bool last = groups <= 1;
     const Tensor sums = last ? out : spare.shaped(groups, stride).block({0, groups}, {0, out.columns});
     launch_on_packs(sum_row_groups_kernel, queue, packs_of(sums), terms.values.rows, terms.values,
-                    terms.factors, terms.row_factors.row<float>(), sums, last && accumulate);
+                    terms.factors, terms.row_factors ? terms.row_factors.row<float>() : nullptr, sums,
+                    last && accumulate);
     if (last) return;
     terms = {sums};
     spare = spare.slice({groups * stride, spare.columns});

@@ -126,6 +126,19 @@ Detokenizer::Detokenizer(const TokenizerFiles& files) {
   for (const JsonFields& step : steps_of(fields, "decoder", "decoders")) add_step(step);
 }
 
+void Detokenizer::add_metaspace_step(const JsonFields& step) {
+  const bool has_prefix =
+      step.flag_or("add_prefix_space", true) && step.text_or("prepend_scheme", "always") != "never";
+  steps_.emplace_back([mark = decoding::one_character(step, "replacement"), has_prefix](
+                          Pieces& pieces, const DecodeOptions& options) {
+    // The library drops every mark of the first token, and not only a leading one.
+    bool drops_marks = has_prefix && !options.continues_text;
+    for (std::string& piece : pieces) {
+      piece = decoding::replaced(piece, mark, std::exchange(drops_marks, false) ? "" : " ");
+    }
+  });
+}
+
 void Detokenizer::add_step(const JsonFields& step) {
   if (steps_.size() == decoding::most_steps) {
     throw InputError("{}: more than {} steps", step.origin(), decoding::most_steps);
@@ -159,16 +172,7 @@ void Detokenizer::add_step(const JsonFields& step) {
       }
     });
   } else if (type == "Metaspace") {
-    const bool has_prefix =
-        step.flag_or("add_prefix_space", true) && step.text_or("prepend_scheme", "always") != "never";
-    steps_.emplace_back([mark = decoding::one_character(step, "replacement"), has_prefix](
-                            Pieces& pieces, const DecodeOptions& options) {
-      // The library drops every mark of the first token, and not only a leading one.
-      bool drops_marks = has_prefix && !options.continues_text;
-      for (std::string& piece : pieces) {
-        piece = decoding::replaced(piece, mark, std::exchange(drops_marks, false) ? "" : " ");
-      }
-    });
+    add_metaspace_step(step);
   } else {
     step.refuse_unsupported("type",
                             "zrun supports ByteLevel, ByteFallback, Fuse, Metaspace, Replace and Strip");
@@ -185,8 +189,9 @@ Detokenizer::Pieces Detokenizer::pieces_of(std::span<const int32_t> ids, const D
 }
 
 std::string Detokenizer::run_steps(Pieces pieces, const DecodeOptions& options) const {
-  if (!has_decoder_)
+  if (!has_decoder_) {
     return (options.continues_text && !pieces.empty() ? " " : "") + decoding::joined(pieces, " ");
+  }
   for (const Step& step : steps_) step(pieces, options);
   return decoding::joined(pieces);
 }

@@ -32,6 +32,7 @@ class Detokenizer {
   using Step = std::function<void(Pieces&, const DecodeOptions&)>;
 
   void add_step(const JsonFields& step);
+  void add_metaspace_step(const JsonFields& step);
   Pieces pieces_of(std::span<const int32_t> ids, const DecodeOptions& options) const;
   std::string run_steps(Pieces pieces, const DecodeOptions& options) const;
 

@@ -37,8 +37,9 @@ class WeightedLogProbs final : public Objective {
       tokens.insert(tokens.end(), response.begin(), response.end());
       labels.insert(labels.end(), response.begin(), response.end());
       batch.add_sample(tokens, labels);
-      if (weights_ != nullptr)
+      if (weights_ != nullptr) {
         std::ranges::copy((*weights_)[member], std::back_inserter(batch.target_weights));
+      }
     }
     return batch;
   }

@@ -182,7 +182,7 @@ void append_dataset(Config& config, DatasetEntry entry) {
   }
 }
 
-void resolve_settings(Config& config, const GivenKeys& given, std::vector<std::string> ignored_keys) {
+void resolve_settings(Config& config, const GivenKeys& given, std::vector<std::string> without_effect) {
   const auto note_if = [&](bool holds, std::string text) {
     if (holds) config.notices.push_back(std::move(text));
   };
@@ -192,9 +192,9 @@ void resolve_settings(Config& config, const GivenKeys& given, std::vector<std::s
     config.warnings.emplace_back(
         "push_to_hub uploads nothing, as in axolotl; set hub_model_id to publish the run");
   }
-  if (config.model.neftune_noise_alpha > 0) std::erase(ignored_keys, "pad_to_sequence_len");
-  note_if(!ignored_keys.empty(),
-          fmt::format("these keys have no effect in zrun: {}", fmt::join(ignored_keys, ", ")));
+  if (config.model.neftune_noise_alpha > 0) std::erase(without_effect, "pad_to_sequence_len");
+  note_if(!without_effect.empty(),
+          fmt::format("these keys have no effect in zrun: {}", fmt::join(without_effect, ", ")));
   note_if(config.optimizer.lr_scheduler == ScheduleKind::constant &&
               (config.optimizer.warmup_steps > 0 || config.optimizer.warmup_ratio > 0),
           "lr_scheduler: constant has no warm-up; use constant_with_warmup for one");

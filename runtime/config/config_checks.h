@@ -55,6 +55,6 @@ std::vector<std::string> find_conflicts(const Config& config, const GivenKeys& g
 void append_dataset(Config& config, DatasetEntry entry);
 
 // Computes the settings that depend on several keys, and adds a notice for each key that has no effect.
-void resolve_settings(Config& config, const GivenKeys& given, std::vector<std::string> ignored_keys);
+void resolve_settings(Config& config, const GivenKeys& given, std::vector<std::string> without_effect);
 
 }  // namespace zrun

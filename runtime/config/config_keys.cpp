@@ -90,8 +90,9 @@ void read_token_rows(Config& config, Value value) {
     if (!list.node().IsSequence()) list.reject("a list of token ids");
     std::vector<int64_t> ids;
     for (const YAML::Node& id : list.node()) ids.push_back(ConfigValue(list.key(), id).integer(0, max_count));
-    if (std::set(ids.begin(), ids.end()).size() != ids.size())
+    if (std::set(ids.begin(), ids.end()).size() != ids.size()) {
       list.reject("a list of token ids that all differ");
+    }
     if (!ids.empty()) config.adapter.token_rows[module] = std::move(ids);
   };
   if (value.is_off()) return;

@@ -95,8 +95,9 @@ void apply_fsdp_keys(Config& config, const GivenKeys& given, LeftoverKeys& lefto
   const GivenKey* const options = find_unless_off(given, "fsdp");
   const GivenKey* const members = find_unless_off(given, "fsdp_config");
   const GivenKey* const shards = find_unless_off(given, "dp_shard_size");
-  if (options == nullptr && members == nullptr && (shards == nullptr || shards->value.positive() == 1))
+  if (options == nullptr && members == nullptr && (shards == nullptr || shards->value.positive() == 1)) {
     return;
+  }
   if (config.sharding.deepspeed) {
     throw InputError("deepspeed and the FSDP keys both choose the sharding; keep the one that you want");
   }

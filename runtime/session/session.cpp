@@ -117,8 +117,9 @@ std::vector<std::vector<float>> Session::log_probs(const Objective& objective) {
     const auto score = [&](Round& round) {
       std::vector<float> own = decoder().target_losses(round, own_micro_batch(objective, round, part.begin));
       for (float& value : own) value = -value;
-      if (const std::optional<int64_t> index = round.micro_batch())
+      if (const std::optional<int64_t> index = round.micro_batch()) {
         values[part.begin + *index] = std::move(own);
+      }
     };
     engine_.run_forward({part.size(), decoder().evaluation_order(), score});
   });

@@ -1,7 +1,7 @@
 #include "runtime/train/divergence.h"
 
 #include "checkpoint/weight_digest.h"
-#include "runtime/train/cross_entropy.h"
+#include "runtime/train/objectives/cross_entropy.h"
 
 namespace zrun {
 namespace {

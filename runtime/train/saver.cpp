@@ -28,8 +28,9 @@ Saver::Saver(const RunSetup& setup, TrainingLog& log, Session& session, Checkpoi
   on_first_rank(job_, [&] {
     budget_.check_run(saved_step_, notify_);
     try {
-      if (saving_.keeps_rolling_checkpoint())
+      if (saving_.keeps_rolling_checkpoint()) {
         budget_.check_rolling_checkpoint(saved_step_, saved_best_.step());
+      }
     } catch (const SystemError& error) {
       notify_(note("more than {:g} minutes of training may be unsaved, because {}",
                    saving_.max_unsaved_minutes, error.what()));

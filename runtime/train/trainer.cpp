@@ -1,10 +1,10 @@
 #include "runtime/train/trainer.h"
 
 #include "comm/every_rank.h"
-#include "runtime/train/cross_entropy.h"
 #include "runtime/train/divergence.h"
 #include "runtime/train/evaluation/best_model.h"
 #include "runtime/train/evaluation/sample_generator.h"
+#include "runtime/train/objectives/cross_entropy.h"
 #include "runtime/train/reporting/reporter.h"
 #include "runtime/train/reporting/tensorboard.h"
 #include "runtime/train/reporting/trackers.h"

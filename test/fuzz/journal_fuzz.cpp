@@ -76,7 +76,7 @@ void check_parts(const hub::Journal::Facts& facts) {
 
 void check(const Path& path, const hub::SourceFile& source) {
   hub::RecordLog log;
-  expect(log.try_open(path, [](const std::string& trouble) { throw std::runtime_error(trouble); }),
+  expect(log.try_open(path, [](const Message& trouble) { throw std::runtime_error(trouble.text); }),
          "a free log");
   hub::Journal journal(log, "url", source);
   const hub::Journal::Facts facts = journal.facts();

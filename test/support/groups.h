@@ -13,7 +13,9 @@ inline std::string failed_in_group(Collectives& group, const std::vector<int>& m
   const int64_t size = std::ssize(members);
   if (group.ranks() != size) return "ranks ";
   const int own = group.rank();
-  const auto value = [](int job_rank, int64_t index) { return static_cast<float>((100 * job_rank) + index); };
+  const auto value = [](int job_rank, int64_t index) {
+    return static_cast<float>((int64_t{100} * job_rank) + index);
+  };
   std::vector<float> values;
   std::vector<double> sums(size);
   std::vector<double> received;

@@ -54,8 +54,9 @@ TEST_CASE("every epoch takes each training row once, in a new order, and never a
 
 TEST_CASE("a shuffle puts each row first equally often", "[data]") {
   std::vector<int> firsts(7);
-  for (int64_t epoch = 0; epoch < 7000; ++epoch)
+  for (int64_t epoch = 0; epoch < 7000; ++epoch) {
     ++firsts[SampleOrder(7, 0, 1, true).training_sample(epoch, 0)];
+  }
   for (const int count : firsts) CHECK_THAT(count, WithinAbs(1000, 120));
 }
 

@@ -179,8 +179,8 @@ TEST_CASE("every family refuses a value of the wrong type by its key", "[engine]
 
 // A model with random weights on one CPU rank, whose memory a test can read and edit between passes.
 struct EditableModel {
-  EditableModel(const DecoderSpec& model_spec, bool recompute)
-      : spec(model_spec),
+  EditableModel(DecoderSpec model_spec, bool recompute)
+      : spec(std::move(model_spec)),
         parameters(spec),
         replica(spec, parameters, {{}, {DType::f32, 1, 5, recompute}}, device, *communicator),
         slices(replica.engine.held_slices()) {
@@ -285,7 +285,8 @@ TEST_CASE("frozen segments of several types reach every rank, and have no optimi
   const auto bytes_of_rows = [](ParameterId id, DType type, Range elements) {
     std::vector<float> values;
     for (int64_t i = elements.begin; i < elements.end; ++i) {
-      values.push_back(static_cast<float>((id.index * int64_t{23}) + (i / block_elements)));
+      const int64_t block = i / block_elements;
+      values.push_back(static_cast<float>((id.index * int64_t{23}) + block));
     }
     std::vector<std::byte> bytes(stored_bytes(type, elements.size()));
     encode_floats(type, values, bytes);

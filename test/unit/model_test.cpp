@@ -31,7 +31,7 @@ std::vector<Tokens> responses_of(const std::vector<Sequence>& sequences) {
   return responses;
 }
 
-ModelHistory history_of(int ranks, OptimizerOptions optimizer, bool gradient_checkpointing = false) {
+ModelHistory history_of(int ranks, const OptimizerOptions& optimizer, bool gradient_checkpointing = false) {
   const ModelOptions options{optimizer, 20, 1, 4, gradient_checkpointing};
   const auto histories = on_models(ranks, tiny_model("mistral"), options, [](Model& model, Job&) {
     ModelHistory history;

@@ -29,7 +29,7 @@ TEST_CASE("any shard of a quantized tensor has the whole tensor's blocks", "[qua
   std::vector<std::byte> want(stored_bytes(type, count));
   whole.read_blocks({0, count}, want);
   std::vector<std::byte> got(want.size());
-  for_each_chunk({0, count}, 5 * 4096, [&](Range shard) {
+  for_each_chunk({0, count}, 20 * kibi, [&](Range shard) {
     quantized_from(values, type, 3)
         .read_blocks(
             shard, std::span(got).subspan(stored_bytes(type, shard.begin), stored_bytes(type, shard.size())));

@@ -231,12 +231,14 @@ void save_chat_templates(const Config& config, const Path& model_folder, SmallFi
   }
   const std::optional<TemplateText> configured = config.data.chat_template.text();
   const std::optional<TemplateText> top_level = chosen(configured);
-  if (chats.empty() && (configured || !config.data.default_system_message.empty()))
+  if (chats.empty() && (configured || !config.data.default_system_message.empty())) {
     chats.push_back(top_level);
+  }
   NamedTemplates templates = templates_of_chats(chats, top_level, model_folder);
   NamedTemplates of_adapter;
-  if (config.adapter.enabled && config.adapter.model_dir)
+  if (config.adapter.enabled && config.adapter.model_dir) {
     of_adapter = templates_in(*config.adapter.model_dir);
+  }
   if (templates.empty() && !of_adapter.empty()) return write_templates(of_adapter, model_folder, files);
   if (templates.empty()) return keep_chat_templates(model_folder, files);
   if (used.size() > 1 && templates.contains("trained_1")) {

@@ -122,8 +122,8 @@ TunedModel describe_tuned_model(const Config& config, const Path& folder, const 
   // The spec has been read by now, so a new pad_token_id does not change what is trained.
   adapt_tokenizer_files(config, folder, settle_vocabulary(config, model, notify), model.companion_files,
                         notify);
-  require_adapters_vocabulary(model);
   choose_what_is_trained(config, model, notify);
+  require_adapters_vocabulary(model);
   require_new_tokens_to_train(model, notify);
   if (config.adapter.enabled) leave_to_base_model(base_stops, model, notify);
   return model;

@@ -1,7 +1,5 @@
 #include "runtime/session/inputs/tuning.h"
 
-#include <charconv>
-
 #include "checkpoint/bitsandbytes.h"
 #include "checkpoint/model_files.h"
 #include "checkpoint/name_pattern.h"
@@ -17,11 +15,13 @@ struct UnfrozenEntry {
     if (bracket != std::string_view::npos && bracket > 0 && text.ends_with(']') &&
         slice.find_first_not_of("0123456789:") == std::string_view::npos &&
         std::ranges::count(slice, ':') <= 1) {
-      const char* end = slice.data() + slice.size();
-      const char* colon = std::find(slice.data(), end, ':');
-      std::from_chars(slice.data(), colon, rows.begin);
-      if (colon != end) std::from_chars(colon + 1, end, rows.end);
-      if (colon == end && !slice.empty()) rows.end = std::min(rows.begin, max_tensor_elements) + 1;
+      const size_t colon = slice.find(':');
+      rows.begin = parse_number<int64_t>(slice.substr(0, colon)).value_or(0);
+      if (colon != std::string_view::npos) {
+        rows.end = parse_number<int64_t>(slice.substr(colon + 1)).value_or(rows.end);
+      } else if (!slice.empty()) {
+        rows.end = std::min(rows.begin, max_tensor_elements) + 1;
+      }
       text = text.substr(0, bracket);
     }
     // axolotl takes a dot literally, unless a plus follows it.
@@ -89,13 +89,22 @@ std::map<std::string, std::vector<Range>> find_unfrozen(std::span<const std::str
     const UnfrozenEntry entry(text);
     const NamePattern pattern(entry.expression, "unfrozen_parameters");
     bool matches = false;
+    std::string too_short;
     for (const TensorInfo& tensor : tensors) {
       const Range own = entry.rows.overlap({0, tensor.shape.front()});
-      if (own.empty() || !pattern.match(tensor.name)) continue;
+      if (!pattern.match(tensor.name)) continue;
+      if (own.empty()) {
+        too_short = fmt::format("{} has {}", tensor.name, format_count(tensor.shape.front(), "row"));
+        continue;
+      }
       rows[tensor.name].push_back(own);
       matches = true;
     }
     if (matches) continue;
+    if (!too_short.empty()) {
+      throw InputError("{} in unfrozen_parameters selects no rows, because {}; correct the slice",
+                       in_quotes(text), too_short);
+    }
     throw InputError(
         "{} in unfrozen_parameters matches no weights; it must match from the start of a name, such as {}",
         in_quotes(text), embedding);
@@ -123,8 +132,9 @@ std::optional<QuantizationSpec> choose_quantization(const AdapterSection& keys, 
   }
   const StoredQuantization chosen =
       stored.value_or(StoredQuantization{wanted.value_or(DType::nf4), keys.unquantized_modules});
-  if (chosen.type != wanted)
+  if (chosen.type != wanted) {
     notify(note("base_model is stored in {}, and keeps that format", type_name(chosen.type)));
+  }
   QuantizationSpec spec{chosen.type};
   for (const LinearLayer& linear : model.parameters.linear_layers) {
     if (skips_quantization(linear.name, chosen.skip_patterns)) spec.skipped.insert(linear.name);

@@ -186,8 +186,9 @@ std::vector<std::string> advice_lines(const RunShape& shape, const Capacity& cap
   if (capacity.device && capacity.device->is_shared) {
     lines.emplace_back("Fewer ranks on a host would leave more memory for each.");
   }
-  if (!shape.config.hardware.memory)
+  if (!shape.config.hardware.memory) {
     lines.emplace_back("If the measured limit is wrong, set it with --memory=SIZE.");
+  }
   return lines;
 }
 

@@ -1,6 +1,6 @@
 #include "runtime/train/evaluation/sample_set.h"
 
-#include "runtime/train/cross_entropy.h"
+#include "runtime/train/objectives/cross_entropy.h"
 
 namespace zrun {
 namespace {

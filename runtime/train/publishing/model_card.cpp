@@ -69,8 +69,9 @@ std::string settings_table(const Config& config, const Json& state) {
   }
   if (config.data.sample_packing) add("`sample_packing`", true);
   if (config.adapter.enabled) add("`adapter`", "lora, as in `adapter_config.json`");
-  if (config.adapter.enabled && config.adapter.plus_ratio)
+  if (config.adapter.enabled && config.adapter.plus_ratio) {
     add("`loraplus_lr_ratio`", *config.adapter.plus_ratio);
+  }
   add("`learning_rate`", config.optimizer.learning_rate);
   add("`lr_scheduler`", lr_scheduler_name(config.optimizer.lr_scheduler));
   if (config.optimizer.warmup_steps) add("`warmup_steps`", *config.optimizer.warmup_steps);

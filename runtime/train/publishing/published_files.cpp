@@ -121,8 +121,9 @@ bool is_result_file(std::string_view name) {
                                       "configuration_*.py", "tokenization_*.py"});
   // transformers would prefer these to the tokenizer and the template that the run trained with.
   if (name == processor_template_name || name == tekken_name) return true;
-  if (name.starts_with(fmt::format("{}/", named_templates_folder_name)) && name.ends_with(".jinja"))
+  if (name.starts_with(fmt::format("{}/", named_templates_folder_name)) && name.ends_with(".jinja")) {
     return true;
+  }
   return name.find('/') == std::string_view::npos &&
          (is_model_file(name) || is_shard(name) || name == manifest_name || foreign.match(std::string(name)));
 }

@@ -46,8 +46,9 @@ class HubPublisher final : public Publisher {
     repository_ = std::make_unique<RunRepository>(config_, std::move(run));
     std::optional<std::string> forecast;
     if (has_answered_) ask_at_start([&](const Access& access) { forecast = repository_->check(access); });
-    if (!forecast || !config_.resumes_from_hub() || !config_.saving.keeps_rolling_checkpoint())
+    if (!forecast || !config_.resumes_from_hub() || !config_.saving.keeps_rolling_checkpoint()) {
       return forecast;
+    }
     takes_rolling_ = config_.publishing.hub_total_limit || repository_->knows_limit();
     return *forecast + (takes_rolling_
                             ? "; rolling checkpoints are uploaded too, as far as they fit"

@@ -41,7 +41,8 @@ UploadQueue::UploadQueue(Priority priority)
 void UploadQueue::offer(UploadJob job) {
   const Lock lock(mutex_);
   if (waiting_ && waiting_->name != job.name) {
-    messages_.push_back(fmt::format("skipped the upload of {}, since {} is newer", waiting_->name, job.name));
+    messages_.emplace_back(
+        fmt::format("skipped the upload of {}, since {} is newer", waiting_->name, job.name));
   }
   waiting_ = std::move(job);
   changed_.notify_all();
@@ -100,7 +101,7 @@ void UploadQueue::run_upload(ActiveUpload& upload, Lock& lock, const hub::Stop& 
     lock.lock();
     if (is_over) return;
   }
-  messages_.push_back(fmt::format(
+  messages_.emplace_back(fmt::format(
       "skipped the upload of {}, since it keeps failing and a newer checkpoint exists", upload.job.name));
 }
 
@@ -122,7 +123,7 @@ bool UploadQueue::attempt(ActiveUpload& upload, const hub::Stop& stop) {
     const Lock lock(mutex_);
     if (std::exchange(is_failing_, false)) messages_.emplace_back("uploads work again");
     if (!url.empty()) {
-      messages_.push_back(fmt::format("uploaded {} to {}", upload.job.name, printable_line(url)));
+      messages_.emplace_back(fmt::format("uploaded {} to {}", upload.job.name, printable_line(url)));
     }
     pause_s_ = 0;
     return true;

@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "core/text.h"
-#include "runtime/train/evaluation/sample_set.h"
 
 namespace zrun {
 namespace {
@@ -46,7 +45,11 @@ void Reporter::describe_run(const Device& device, const Sharding& sharding, cons
         format_count(model.parameters.model_parameter_count(), "parameter"),
         model.describe_storage(config.model.weight_type()));
   if (!model.spec.unfrozen.empty()) {
-    print("unfrozen {} in {}", format_count(sharding.layout->parameter_count(), "parameter"),
+    int64_t trained = sharding.layout->parameter_count();
+    for (const Parameter& parameter : sharding.layout->parameters()) {
+      for (const Range frozen : parameter.traits.frozen_elements) trained -= frozen.size();
+    }
+    print("unfrozen {} in {}", format_count(trained, "parameter"),
           format_count(std::ssize(sharding.layout->parameters()), "tensor"));
   }
   if (const std::optional<LoraSpec>& lora = model.spec.lora) {
@@ -66,7 +69,8 @@ void Reporter::describe_run(const Device& device, const Sharding& sharding, cons
   }
   print("steps    {}, global batch size {}; {} to train on, {} to validate on",
         format_count(plan.total_steps()), format_count(plan.positions(1).size()),
-        format_count(setup_.order.training_samples(), "sample"), format_count(validation_set(setup_).size));
+        format_count(setup_.order.training_samples(), "sample"),
+        format_count(setup_.test_corpus ? setup_.test_corpus->size() : setup_.order.validation_samples()));
   if (config.data.sample_packing && !setup_.stream) {
     print("packing  {} of up to {} in the first epoch",
           format_count(plan.samples_in_first_epoch() / config.batch.micro_batch_size, "pack"),

@@ -53,8 +53,7 @@ Trackers::Trackers(const TrackingSection& settings, const std::string& id, const
 Trackers::~Trackers() {
   try {
     for (Tracker& tracker : trackers_) send(tracker);
-  } catch (
-      const std::exception&) {  // NOLINT(bugprone-empty-catch): the run has a failure of its own to report.
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the run reports its own failure.
   }
 }
 

@@ -194,8 +194,9 @@ std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::
   match_model_to_checkpoint(config, resumed, model, job, feedback);
   WeightSource source = open_weight_source(config, std::move(resumed), origin, model, job, feedback);
   if (model.was_untied) check_fit();
-  if (source.checkpoint && model.spec.unfrozen.empty())
+  if (source.checkpoint && model.spec.unfrozen.empty()) {
     keep_frozen(source.checkpoint->manifest(), model.parameters.layout, feedback);
+  }
 
   std::optional<ShardCache> shards;
   DataSection first_data = config.data;
@@ -212,7 +213,7 @@ std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::
 
   auto setup = std::make_unique<RunSetup>(std::move(config), shape.ranks, shape.device, std::move(origin),
                                           std::move(model), hardware, capacity, std::move(source),
-                                          std::move(corpus), std::move(order));
+                                          std::move(corpus), order);
   on_every_rank(job, [&] {
     setup->batches =
         std::make_unique<const Batches>(setup->config, setup->ranks, setup->corpus, setup->order);

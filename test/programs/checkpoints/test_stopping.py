@@ -132,7 +132,5 @@ def test_a_token_cache_that_is_truncated_under_a_run_is_named(job):
         [cache] = (job.folder / "last_run_prepared").iterdir()
         os.truncate(cache, 0)
         assert process.wait(60) == 1
-    assert (
-        "has been truncated or can no longer be read; restart the run" in (job.folder / "log").read_text()
-    )
+    assert "has been truncated or can no longer be read; restart the run" in (job.folder / "log").read_text()
     job.train(overwrite_output_dir=True)

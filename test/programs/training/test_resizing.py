@@ -182,6 +182,24 @@ def test_a_merge_has_the_rows_that_training_used_without_the_runs_keys(tmp_path,
     np.testing.assert_equal(weights_in(merged), want)
 
 
+@pytest.mark.parametrize("command", ["train", "evaluate"])
+def test_an_adapter_with_new_tokens_needs_the_same_tokens(tmp_path, command):
+    job = make_job(tmp_path)
+    keys = LORA | {"lora_modules_to_save": "[embed_tokens, lm_head]"}
+    job.train(tokens=TOKENS, output_dir="start", **keys)
+    for tokens in ('["<b>", "<a>", "<c>"]', "[]"):
+        result = job.launch(1, command, lora_model_dir="start", tokens=tokens, **keys)
+        assert "has '<a>' as token 263, and this run does not" in refusal(result)
+    assert job.launch(1, command, lora_model_dir="start", tokens=TOKENS, **keys).returncode == 0
+
+
+def test_an_adapter_must_train_the_new_tokens(tmp_path):
+    job = make_job(tmp_path, tie_word_embeddings=False)
+    assert "{embed_tokens: [263, 264, 265], lm_head:" in refusal(job.launch(tokens=TOKENS, **LORA))
+    result = job.launch(tokens=TOKENS, peft_trainable_token_indices="[263,264,265]", **LORA)
+    assert (result.returncode, "cannot learn to write them" in result.stderr) == (0, True)
+
+
 def test_the_frozen_record_of_a_resized_base_gives_the_same_rows(tmp_path):
     models = ROOT / "test" / "fixtures" / "models"
     shutil.copytree(models / "llama-lora", tmp_path / "out", ignore=shutil.ignore_patterns("merged"))

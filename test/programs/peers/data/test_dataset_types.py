@@ -42,6 +42,13 @@ def test_an_instruction_in_the_column_input_gets_the_format(tmp_path):
     assert marked(job) == ["<s>[Q|Q|{input}]⟦A<|im_end|>⟧"]
 
 
+def test_empty_prompts_are_reported(tmp_path):
+    rows = [{"prompt": prompt, "completion": "A"} for prompt in ("Q", "", None)]
+    assert (
+        "2 empty prompts" in Chat(tmp_path, rows, {"type": "prompt_completion"}).launch(1, "preview").stderr
+    )
+
+
 def test_every_spelling_of_a_prompt_style_gives_that_style(tmp_path):
     job = Chat(tmp_path, [ALPACA], {"type": "alpaca:chatml"})
     want = marked(job)

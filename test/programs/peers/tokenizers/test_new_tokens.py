@@ -1,4 +1,4 @@
-"""Tokens that a config adds get the ids that transformers gives them under axolotl, and are saved with them."""
+"""Added tokens get the ids that transformers gives them under axolotl, and are saved with the model."""
 
 import json
 import random
