@@ -16,7 +16,8 @@ struct UnfrozenEntry {
         slice.find_first_not_of("0123456789:") == std::string_view::npos &&
         std::ranges::count(slice, ':') <= 1) {
       const size_t colon = slice.find(':');
-      rows.begin = parse_number<int64_t>(slice.substr(0, colon)).value_or(0);
+      const std::string_view first = slice.substr(0, colon);
+      if (!first.empty()) rows.begin = parse_number<int64_t>(first).value_or(max_tensor_elements);
       if (colon != std::string_view::npos) {
         rows.end = parse_number<int64_t>(slice.substr(colon + 1)).value_or(rows.end);
       } else if (!slice.empty()) {
