@@ -49,8 +49,8 @@ int run_transfer(const std::string& program, const TransferFlags& flags,
       has_progressed |= progress.total.done_bytes > 0;
       if (shows_progress) shown.progress(progress);
     };
-    const hub::Observer observer{
-        .notify = flags.filtered(shown.notify), .progress = show, .stop = interruption.stop()};
+    hub::Observer observer{.progress = show, .stop = interruption.stop()};
+    observer.notify = flags.filtered(shown.notify);
     return CommandResult{transfer(observer)};
   };
   return run_command(program, fmt::format("interrupted; {}", resume_hint), flags.json, work, [&] {

@@ -25,6 +25,15 @@ std::string describe_trend(const Json& history, const char* key) {
   return fmt::to_string(fmt::join(points, ", "));
 }
 
+// A slice in unfrozen_parameters leaves some rows of a trained tensor frozen.
+int64_t count_unfrozen(const ModelLayout& layout) {
+  int64_t count = layout.parameter_count();
+  for (const Parameter& parameter : layout.parameters()) {
+    for (const Range frozen : parameter.traits.frozen_elements) count -= frozen.size();
+  }
+  return count;
+}
+
 std::string describe_state(const Sharding& sharding) {
   if (sharding.options.state_type == DType::bf16) return "bf16, rounded stochastically";
   if (sharding.options.state_type == DType::int8) return "int8 in blocks of 256, rounded stochastically";
@@ -45,11 +54,7 @@ void Reporter::describe_run(const Device& device, const Sharding& sharding, cons
         format_count(model.parameters.model_parameter_count(), "parameter"),
         model.describe_storage(config.model.weight_type()));
   if (!model.spec.unfrozen.empty()) {
-    int64_t trained = sharding.layout->parameter_count();
-    for (const Parameter& parameter : sharding.layout->parameters()) {
-      for (const Range frozen : parameter.traits.frozen_elements) trained -= frozen.size();
-    }
-    print("unfrozen {} in {}", format_count(trained, "parameter"),
+    print("unfrozen {} in {}", format_count(count_unfrozen(*sharding.layout), "parameter"),
           format_count(std::ssize(sharding.layout->parameters()), "tensor"));
   }
   if (const std::optional<LoraSpec>& lora = model.spec.lora) {

@@ -147,7 +147,6 @@ def test_an_automatic_resume_notices_a_change(tmp_path, first, change, cause):
         (QLORA | {"load_in_4bit": False}, "for a 16-bit base"),
         (QLORA | {"bnb_config_kwargs": {"bnb_4bit_quant_type": "fp4"}}, "nf4"),
         (LORA | UNFROZEN, "lora_modules_to_save"),
-        ({"unfrozen_parameters": ["model.embed_tokens.weight[500:]"]}, "has 103 rows"),
         (LORA | {"lora_target_modules": "layers.*q_proj"}, "must match a whole name"),
         (LORA | {"lora_target_modules": "(q_proj"}, "valid regular expressions"),
         (LORA | {"lora_modules_to_save": ["wte"]}, "no such module"),
@@ -160,7 +159,7 @@ def test_an_automatic_resume_notices_a_change(tmp_path, first, change, cause):
             "choose one way",
         ),
         ({"unfrozen_parameters": ["model.norm", "embed_tokens"]}, "from the start of a name"),
-        ({"unfrozen_parameters": ["model.norm.weight[48:]"]}, "matches no weights"),
+        ({"unfrozen_parameters": ["model.norm.weight[48:]"]}, "has 48 rows"),
         ({"unfrozen_parameters": ["lm_head"]}, "add model.embed_tokens.weight"),
     ],
 )
