@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/feedback.h"
+#include "runtime/config/config.h"
 #include "runtime/session/hardware/hardware.h"
 
 namespace zrun {
