@@ -132,7 +132,7 @@ int run(int argc, char** argv) {
   app.add_flag("--create-pr", options.create_pull_request,
                "Open a pull request instead of changing the branch");
   add_repeated(app, "--delete PATTERN", options.delete_patterns,
-               "Delete matching remote files that are not part of this upload; can be repeated");
+               "Delete matching remote files that are not in this upload; can be repeated");
   app.add_flag("--dry-run", options.dry_run, "List the changes without making them");
   add_value(app, "--transport NAME", transport, "Protocol for large files: auto, xet or lfs (default: auto)")
       ->check(CLI::IsMember(transports));
