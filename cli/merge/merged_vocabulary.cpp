@@ -1,6 +1,6 @@
 #include "cli/merge/merged_vocabulary.h"
 
-#include "data/tokenizer/tokenizer_definition.h"
+#include "runtime/session/inputs/vocabulary.h"
 
 namespace zrun {
 namespace {
@@ -33,11 +33,8 @@ int64_t rows_in_tensors(const AdapterFiles& adapter) {
 
 // Returns 0 if the folder has no tokenizer that zrun can read.
 int64_t tokens_in_folder(const Path& folder) {
-  try {
-    return TokenizerDefinition({folder}).json.end_of_ids();
-  } catch (const InputError&) {
-    return 0;
-  }
+  std::optional<TokenizerDefinition> tokenizer = readable_tokenizer({folder});
+  return tokenizer ? tokenizer->json.end_of_ids() : 0;
 }
 
 int64_t infer_rows(const AdapterFiles& adapter, const Path& model_folder, int64_t stored_rows) {
@@ -49,8 +46,7 @@ int64_t infer_rows(const AdapterFiles& adapter, const Path& model_folder, int64_
     if (tokens <= in_tensors) return in_tensors;
     throw InputError(
         "the adapter in {} has rows for {}, but the tokenizer has {}; set base_model to the model that it "
-        "was "
-        "trained on",
+        "was trained on",
         adapter.folder.string(), format_count(in_tensors, "token"), format_count(tokens));
   }
   // Some models are published with a token that has no row, which is no sign of resizing.

@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <charconv>
 #include <set>
 
 namespace zrun {
@@ -227,10 +226,7 @@ int64_t saved_vocabulary(const proto::Manifest& saved) {
   for (const proto::TensorRecord& tensor : saved.tensors()) {
     if (has_token_rows(tensor.name()) && tensor.shape_size() == 2) return tensor.shape(0);
   }
-  const std::string_view recorded = setting_of(saved, resized_setting);
-  int64_t rows = 0;
-  std::from_chars(recorded.data(), recorded.data() + recorded.size(), rows);
-  return rows;
+  return parse_number<int64_t>(setting_of(saved, resized_setting)).value_or(0);
 }
 
 }  // namespace zrun

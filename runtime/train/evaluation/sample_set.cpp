@@ -5,15 +5,11 @@
 namespace zrun {
 namespace {
 
+// Packing would not change a loss, so these are never packed.
 SampleSet samples_of(const Corpus& corpus, int64_t size, int64_t micro_batch_size,
                      std::function<int64_t(int64_t)> sample_at) {
   const auto batch_at = [&corpus, micro_batch_size, sample_at = std::move(sample_at)](Range positions) {
-    Batch batch{corpus};
-    for (int64_t position = positions.begin; position < positions.end; ++position) {
-      if ((position - positions.begin) % micro_batch_size == 0) batch.samples.emplace_back();
-      batch.samples.back().push_back(sample_at(position));
-    }
-    return batch;
+    return unpacked_batch(corpus, micro_batch_size, positions, sample_at);
   };
   return {size, micro_batch_size, batch_at};
 }
@@ -25,8 +21,8 @@ SampleSet validation_set(const RunSetup& setup) {
   if (const std::optional<Corpus>& test = setup.test_corpus) {
     return samples_of(*test, test->size(), micro_batch_size, [](int64_t position) { return position; });
   }
-  return {setup.order.validation_samples(), micro_batch_size,
-          [&setup](Range positions) { return setup.batches->for_validation(positions); }};
+  return samples_of(setup.corpus, setup.order.validation_samples(), micro_batch_size,
+                    [&setup](int64_t position) { return setup.order.validation_sample(position); });
 }
 
 SampleSet training_set(const RunSetup& setup) {

@@ -65,9 +65,10 @@ EpochPacks& Batches::packs_of(int64_t epoch) const {
   return *packs_;
 }
 
-Batch Batches::unpacked(Range positions, const std::function<int64_t(int64_t)>& sample_at) const {
-  Batch batch{corpus_};
-  for_each_chunk(positions, micro_batch_size_, [&](Range own) {
+Batch unpacked_batch(const Corpus& corpus, int64_t micro_batch_size, Range positions,
+                     const std::function<int64_t(int64_t)>& sample_at) {
+  Batch batch{corpus};
+  for_each_chunk(positions, micro_batch_size, [&](Range own) {
     std::vector<int64_t>& samples = batch.samples.emplace_back();
     for (int64_t position = own.begin; position < own.end; ++position) samples.push_back(sample_at(position));
   });
@@ -80,17 +81,13 @@ Batch Batches::for_step(int64_t step) const {
   const auto sample_at = [&](int64_t position) {
     return order_.training_sample(epoch, groups_by_length_ ? groups_of(epoch).at(position) : position);
   };
-  if (!packing_) return unpacked(positions, sample_at);
+  if (!packing_) return unpacked_batch(corpus_, micro_batch_size_, positions, sample_at);
   Batch batch{corpus_};
   for (int64_t pack = positions.begin / micro_batch_size_; pack < positions.end / micro_batch_size_; ++pack) {
     std::ranges::transform(packs_of(epoch).at(pack), std::back_inserter(batch.samples.emplace_back()),
                            sample_at);
   }
   return batch;
-}
-
-Batch Batches::for_validation(Range positions) const {
-  return unpacked(positions, [&](int64_t position) { return order_.validation_sample(position); });
 }
 
 }  // namespace zrun

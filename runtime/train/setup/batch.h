@@ -26,6 +26,10 @@ struct Batch {
   double flops(const DecoderParameters& model, const TokenCounts& counts) const;
 };
 
+// The samples at these positions, in micro-batches of consecutive ones.
+Batch unpacked_batch(const Corpus& corpus, int64_t micro_batch_size, Range positions,
+                     const std::function<int64_t(int64_t)>& sample_at);
+
 // The steps of a run, and the samples of each. The corpus and the order must outlive it.
 class Batches {
  public:
@@ -35,13 +39,10 @@ class Batches {
 
   const StepPlan& plan() const { return plan_; }
   Batch for_step(int64_t step) const;
-  // Packing would not change a loss, so these are never packed.
-  Batch for_validation(Range positions) const;
 
  private:
   EpochPacks& packs_of(int64_t epoch) const;
   LengthGroups& groups_of(int64_t epoch) const;
-  Batch unpacked(Range positions, const std::function<int64_t(int64_t)>& sample_at) const;
 
   const Corpus& corpus_;
   const SampleOrder& order_;

@@ -11,6 +11,7 @@ from test_saved_tokenizer import (
     add_weights,
     declare,
     edit,
+    for_each_tokenizer_class,
     ids_of,
     make_job,
     merge,
@@ -47,15 +48,7 @@ def draw_keys(generator):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize(
-    ("kind", "model_type", "tokenizer_class"),
-    [
-        ("llama2", "mistral", "LlamaTokenizer"),
-        ("llama3", "llama", "PreTrainedTokenizerFast"),
-        ("mistral", "llama", "LlamaTokenizer"),
-        ("qwen", "qwen2", "Qwen2Tokenizer"),
-    ],
-)
+@for_each_tokenizer_class
 def test_any_keys_give_the_ids_of_transformers(tmp_path, kind, model_type, tokenizer_class, seed):
     generator = random.Random(f"{kind} {seed}")
     model = tmp_path / "model"

@@ -231,8 +231,7 @@ def test_every_result_is_served_with_the_trained_ids_and_stops_at_the_end_of_a_t
     assert [library.encode(text).ids for text in texts] == [ids[:-1] for ids in trained[len(chats) :]]
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(
+for_each_tokenizer_class = pytest.mark.parametrize(
     ("kind", "model_type", "tokenizer_class"),
     [
         ("llama2", "mistral", "LlamaTokenizer"),
@@ -241,6 +240,10 @@ def test_every_result_is_served_with_the_trained_ids_and_stops_at_the_end_of_a_t
         ("qwen", "qwen2", "Qwen2Tokenizer"),
     ],
 )
+
+
+@pytest.mark.parametrize("way", WAYS)
+@for_each_tokenizer_class
 def test_declared_tokens_are_read_as_transformers_reads_them(
     tmp_path, kind, model_type, tokenizer_class, way
 ):
