@@ -169,6 +169,9 @@ void Saver::give_up_best(int64_t unsaved_step) {
   if (is_at_best() && (has_taken_last_step_ || occasion_ == Occasion::stop)) return;
   proto::BestEvaluation best = saved_best_;
   best.set_later_evaluations(lost.later_evaluations());
+  const bool has_better_unsaved = lost.unsaved_step() > 0;
+  best.set_unsaved_step(has_better_unsaved ? lost.unsaved_step() : lost.step());
+  best.set_unsaved_metric(has_better_unsaved ? lost.unsaved_metric() : lost.metric());
   log_.set_best(best);
   notify_(warning("step {} had the best evaluation, but it cannot be the best model without its checkpoint",
                   unsaved_step));

@@ -65,6 +65,7 @@ class Trainer {
     reporter_.run_done(log_);
     report_best();
     ending().finish(stop);
+    fail_if_best_is_lost();
     finish_tracking(TrackedEnding::finished, stop);
     return 0;
   }
@@ -249,6 +250,16 @@ class Trainer {
     if (best().step() == 0) return;
     feedback_.notify(fmt::format("best {}: {:.4f} at step {}{}", keys.metric_for_best_model, best().metric(),
                                  best().step(), keys.loads_best() ? ", whose weights are the result" : ""));
+  }
+
+  // The model has been saved by now, because the best that is left is still worth having.
+  void fail_if_best_is_lost() const {
+    if (!setup_.config.evaluation.loads_best() || best().unsaved_step() == 0) return;
+    throw SharedError(
+        ExitStatus::failed,
+        "the saved model has the weights of step {}, because the checkpoint of the best step, {}, "
+        "could not be saved; for those weights, fix the cause and train again",
+        best().step(), best().unsaved_step());
   }
 
   // This runs at the start too, so that a run which has diverged does not succeed when it is started again.

@@ -185,21 +185,19 @@ void require_new_tokens_to_train(const TunedModel& model, const Notify& notify) 
     });
   };
   const bool leaves_embedding = leaves_untrained(parameters.embedding);
-  if (leaves_embedding && model.spec.lora) {
-    throw InputError(
-        "this config adds tokens, but the adapter would not train their embeddings; set "
-        "lora_modules_to_save: "
-        "[embed_tokens, lm_head], or for less memory peft_trainable_token_indices: {}",
-        parameters.is_tied() ? fmt::format("{}", model.added_token_ids)
-                             : fmt::format("{{embed_tokens: {0}, lm_head: {0}}}", model.added_token_ids));
-  }
-  if (leaves_embedding || leaves_untrained(parameters.head)) {
-    notify(
-        warning("this config adds tokens, but does not train their rows of {}, so the model cannot learn "
-                "to {} them",
-                leaves_embedding ? parameters.embedding.name : parameters.head.name,
-                leaves_embedding ? "read" : "write"));
-  }
+  if (!leaves_embedding && !leaves_untrained(parameters.head)) return;
+  const std::string& module = leaves_embedding ? parameters.embedding.name : parameters.head.name;
+  const std::string problem = fmt::format(
+      "this config adds tokens, but would not train their rows of {}, so the model cannot learn to {} them",
+      module, leaves_embedding ? "read" : "write");
+  // Whoever lists unfrozen_parameters has chosen the frozen tensors, and axolotl accepts that too.
+  if (!model.spec.lora) return notify(warning("{}", problem));
+  throw InputError(
+      "{}; set lora_modules_to_save: [embed_tokens, lm_head], or for less memory "
+      "peft_trainable_token_indices: {}",
+      problem,
+      parameters.is_tied() ? fmt::format("{}", model.added_token_ids)
+                           : fmt::format("{{embed_tokens: {0}, lm_head: {0}}}", model.added_token_ids));
 }
 
 bool tokenizes_text(const Config& config) {

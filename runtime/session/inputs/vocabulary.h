@@ -20,7 +20,7 @@ std::optional<RunTokenizer> settle_vocabulary(const Config& config, TunedModel& 
 // or other new rows than it had. The model's companion_files must already hold the run's tokenizer.
 void require_adapters_vocabulary(const TunedModel& model);
 
-// Throws an InputError if the config adds tokens whose embedding an adapter would leave untrained. The
+// Throws an InputError if the config adds tokens whose rows an adapter would leave untrained. The
 // model's parameters must be final.
 void require_new_tokens_to_train(const TunedModel& model, const Notify& notify);
 

@@ -36,8 +36,9 @@ std::vector<std::string> hub_addresses_of_run(const Config& config) {
 proto::BestEvaluation count_evaluation(const EvaluationSection& keys, proto::BestEvaluation best,
                                        int64_t step, double loss) {
   const double metric = keys.metric_for_best_model == "eval_ppl" ? perplexity(loss) : loss;
-  const bool beats_best = keys.greater_is_better ? metric > best.metric() : metric < best.metric();
-  if (std::isfinite(metric) && (best.step() == 0 || beats_best)) {
+  const auto beats = [&](double other) { return keys.greater_is_better ? metric > other : metric < other; };
+  if (std::isfinite(metric) && (best.step() == 0 || beats(best.metric()))) {
+    if (beats(best.unsaved_metric())) best.clear_unsaved_step();
     best.set_step(step);
     best.set_metric(metric);
     best.clear_later_evaluations();

@@ -301,11 +301,14 @@ def test_a_best_that_cannot_be_saved_leaves_the_previous_one(plain, tmp_path):
     # There is room for the first checkpoint and the model, but not for a second checkpoint as well.
     checkpoint_bytes = sum(path.stat().st_size for path in (plain.out / "checkpoint-1").iterdir())
     size = int(1.9 * checkpoint_bytes) + len(plain.weights(1))
-    script = f'cd {plain.job.folder} && mount -t tmpfs -o size={size} none $0 && "$@" && cp -r $0 $0.copy'
+    mount = f"cd {plain.job.folder} && mount -t tmpfs -o size={size} none $0"
+    script = mount + ' && "$@"; status=$?; cp -r $0 $0.copy; exit $status'
     small = tmp_path / "small"
     command = plain.job.command(1, output_dir=small, load_best_model_at_end=True, save_steps=100)
     result = run(["unshare", "-rm", "sh", "-c", script, small, *command], tmp_path)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 1, result.stderr
+    best = min((step for step in plain.losses if step > 0), key=plain.losses.get)
+    assert f"the checkpoint of the best step, {best}, could not be saved" in result.stderr
     assert f"step {plain.best} had the best evaluation" in result.stderr
     # The last step's weights are still in memory, so they need no checkpoint.
     assert weights_of(tmp_path / "small.copy") == plain.weights(min(1, STEPS, key=plain.losses.get))

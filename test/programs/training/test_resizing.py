@@ -197,7 +197,9 @@ def test_an_adapter_must_train_the_new_tokens(tmp_path):
     job = make_job(tmp_path, tie_word_embeddings=False)
     assert "{embed_tokens: [263, 264, 265], lm_head:" in refusal(job.launch(tokens=TOKENS, **LORA))
     result = job.launch(tokens=TOKENS, peft_trainable_token_indices="[263,264,265]", **LORA)
-    assert (result.returncode, "cannot learn to write them" in result.stderr) == (0, True)
+    assert "cannot learn to write them" in refusal(result)
+    both = "{embed_tokens: [263, 264, 265], lm_head: [263, 264, 265]}"
+    job.train(tokens=TOKENS, peft_trainable_token_indices=both, **LORA)
 
 
 def test_the_frozen_record_of_a_resized_base_gives_the_same_rows(tmp_path):
