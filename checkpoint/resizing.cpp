@@ -1,7 +1,6 @@
 #include "checkpoint/resizing.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <mutex>
 #include <numbers>
@@ -85,12 +84,6 @@ class ExtendedRows {
   std::vector<double> sums_;
 };
 
-template <class Number>
-bool parse_whole_word(std::string_view word, Number& number) {
-  const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
-  return error == std::errc() && end == word.data() + word.size();
-}
-
 }  // namespace
 
 bool has_token_rows(std::string_view tensor) {
@@ -137,14 +130,12 @@ std::optional<Resizing> parse_resized_base_record(std::string_view record) {
   constexpr int64_t most_rows = int64_t{1} << 24;
   std::vector<std::string_view> words;
   for (const auto word : std::views::split(trim(record), ' ')) words.emplace_back(word.begin(), word.end());
-  Resizing resizing;
-  if (words.size() != 4 || words[0] != "3" || !parse_whole_word(words[2], resizing.rows) ||
-      resizing.rows < 1 || resizing.rows > most_rows) {
-    return std::nullopt;
-  }
+  if (words.size() != 4 || words[0] != "3") return std::nullopt;
+  Resizing resizing{.rows = parse_number<int64_t>(words[2]).value_or(0)};
+  if (resizing.rows < 1 || resizing.rows > most_rows) return std::nullopt;
   if (words[3] == "mean") return resizing;
-  const bool is_number = parse_whole_word(words[3], resizing.deviation.emplace());
-  return is_number && resizing.deviation >= 0 ? std::optional(resizing) : std::nullopt;
+  resizing.deviation = parse_number<float>(words[3]);
+  return resizing.deviation >= 0 ? std::optional(resizing) : std::nullopt;
 }
 
 std::optional<std::string> read_base_record(FileSystem& files, const Path& adapter_folder) {
