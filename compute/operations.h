@@ -81,13 +81,16 @@ struct Scale {
   DropoutMask mask;
 };
 
-// out = op(a) op(b) + addend
+// out = alpha * op(a) op(b) + bias + addend. On a GPU, an fp32 addend is added to the finished product, so
+// the result has the bits of a matmul without it that is followed by an addition.
 struct Matmul {
   Tensor a;
   Tensor b;
   Tensor out;
   Transpose transpose = Transpose::neither;
   Tensor addend;  // Optional; may be `out`.
+  float alpha = 1;
+  Tensor bias;  // Optional [columns]
 };
 
 struct AddBias {
@@ -199,7 +202,7 @@ struct SwiGluBackward {
 };
 
 struct CrossEntropy {
-  Tensor logits;    // [rows, vocabulary] f32, overwritten
+  Tensor logits;    // [rows, vocabulary], overwritten. f32, or on a GPU also bf16.
   Tensor targets;   // [rows] i32
   Tensor losses;    // [rows] f32
   Tensor d_logits;  // Optional; may be `logits`. The gradient of scale * sum(losses).
