@@ -6,7 +6,7 @@ set(zrun_cpu_sources ${cpu_sources} PARENT_SCOPE)
 zrun_add_folder(compute OWN_HEADERS
   SOURCES arena.cpp ${cpu_sources}
           check/cases.cpp check/conformance.cpp check/full_size.cpp check/plain_device.cpp check/fast_kernel_cases.cpp
-          check/rates.cpp
+          check/epilogue_cases.cpp check/rates.cpp
   USES core
   PRIVATE DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX)
 target_compile_definitions(zrun_compute PRIVATE $<$<COMPILE_LANGUAGE:CXX>:${zrun_simd_definitions}>)

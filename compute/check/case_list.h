@@ -35,6 +35,7 @@ class CaseList {
 };
 
 void add_matmul_cases(CaseList& list, DType type);
+void add_epilogue_cases(CaseList& list, DType type);
 void add_attention_cases(CaseList& list, DType type);
 void add_cached_attention_cases(CaseList& list, DType type);
 

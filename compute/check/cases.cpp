@@ -292,9 +292,10 @@ void cross_entropy_cases(CaseList& list, DType type) {
       std::vector<int32_t> targets = trial.bench().random_indices(form.rows, form.columns);
       targets.front() = 0;
       targets.back() = static_cast<int32_t>(form.columns - 1);
+      const Form logits = gradient == Gradient::separate ? as(DType::f32, form) : form;
       op::CrossEntropy op{.logits = gradient == Gradient::in_place
-                                        ? trial.updated("logits", form, {}, values)
-                                        : trial.workspace("logits", as(DType::f32, form), values),
+                                        ? trial.updated("logits", logits, {}, values)
+                                        : trial.workspace("logits", logits, values),
                           .targets = trial.indices("targets", targets),
                           .losses = trial.output("losses", floats(form.rows)),
                           .scale = 0.25F};
@@ -309,8 +310,9 @@ void cross_entropy_cases(CaseList& list, DType type) {
   add_forms(list, ", huge logits", {{type, 29, 2}, {type, 29, 101}, {type, 29, 5003}, {type, 3, 8200}},
             loss(Gradient::separate, 60));
   add_forms(list, ", weighted", few(type), loss(Gradient::separate, 1, true));
-  if (type == DType::bf16) return;
-  add_forms_and_views(list, ", in place", {{type, 5, 37}, {type, 3, 8200}}, loss(Gradient::in_place, 1));
+  add_forms_and_views(list, ", in place", {{type, 5, 37}, {type, 3, 8200}, {type, 2, 40'008}},
+                      loss(Gradient::in_place, 1));
+  add_forms(list, ", in place, weighted, huge logits", few(type), loss(Gradient::in_place, 60, true));
   add_forms(list, ", no gradient", few(type), loss(Gradient::none, 1));
 }
 
@@ -437,6 +439,7 @@ std::vector<Case> conformance_cases() {
   add("AddNoise", add_noise_cases);
   add("Scale", scale_cases);
   add("Matmul", add_matmul_cases);
+  add("Matmul", add_epilogue_cases);
   add("AddBias", add_bias_cases);
   add("SumColumns", sum_columns_cases);
   add("GatherRows", gather_cases);

@@ -28,8 +28,8 @@ std::string wrong_row(const std::string& subject, Matrix got, const Matrix& want
   return {};
 }
 
-// Freivalds' check: out p = a (b p) + addend p, for a few random vectors p. It covers every element of `out`
-// at a small part of the cost of computing them again.
+// Freivalds' check: out p = alpha a (b p) + bias p + addend p, for a few random vectors p. It covers every
+// element of `out` at a small part of the cost of computing them again.
 std::string matmul_mismatch(const std::string& subject, const op::Matmul& op, Bench& tested,
                             Bench& reference) {
   constexpr int64_t probe_count = 8;
@@ -41,11 +41,15 @@ std::string matmul_mismatch(const std::string& subject, const op::Matmul& op, Be
   const Tensor got = vectors(op.out.rows);
 
   tested.stream().synchronize();
-  if (op.addend) reference.run(op::Matmul{op.addend, probes, want});
+  reference.run(op::Zero{want});
+  const Tensor bias_in_each_row{op.bias.data, op.bias.type, op.out.rows, op.out.columns, 0};
+  for (const Tensor& term : {op.addend, bias_in_each_row}) {
+    if (term) reference.run(op::Matmul{term, probes, want, Transpose::neither, want});
+  }
   reference.run(
       op::Matmul{op.b, probes, inner, op.transpose == Transpose::b ? Transpose::a : Transpose::neither});
-  reference.run(op::Matmul{op.a, inner, want, transposes_a ? Transpose::a : Transpose::neither,
-                           op.addend ? want : Tensor{}});
+  reference.run(
+      op::Matmul{op.a, inner, want, transposes_a ? Transpose::a : Transpose::neither, want, op.alpha});
   const Matrix wanted = reference.read(want);
 
   tested.run(op);
@@ -79,7 +83,7 @@ op::AttentionBackward random_attention(Bench& bench, DType type, const Attention
 }
 
 std::string linear_mismatch(const LinearShape& shape, Bench& tested, Bench& reference) {
-  const auto [tokens, in, out, type, out_type, trained] = shape;
+  const auto [tokens, in, out, type, out_type, trained, has_bias] = shape;
   const auto mismatch = [&](const char* pass, const op::Matmul& op) {
     std::string found = matmul_mismatch(fmt::format("{} of {} tokens and a weight of {} x {}", pass,
                                                     shape.tokens, shape.out_features, shape.in_features),
@@ -88,8 +92,14 @@ std::string linear_mismatch(const LinearShape& shape, Bench& tested, Bench& refe
     tested.clear();
     return found;
   };
-  std::string found = mismatch("forward pass", {tested.normal(type, tokens, in), tested.normal(type, out, in),
-                                                tested.allocate(out_type, tokens, out), Transpose::b});
+  // The bias is as large as the product, so that an error in either one shows.
+  std::string found = mismatch(
+      "forward pass",
+      {.a = tested.normal(type, tokens, in),
+       .b = tested.normal(type, out, in),
+       .out = tested.allocate(out_type, tokens, out),
+       .transpose = Transpose::b,
+       .bias = has_bias ? tested.normal(type, 1, out, std::sqrt(static_cast<float>(in))) : Tensor{}});
   if (!found.empty()) return found;
   found = mismatch("input gradient", {tested.normal(type, tokens, out), tested.normal(type, out, in),
                                       tested.allocate(type, tokens, in)});
@@ -97,6 +107,24 @@ std::string linear_mismatch(const LinearShape& shape, Bench& tested, Bench& refe
   const Tensor sum = tested.normal(DType::f32, out, in, std::sqrt(static_cast<float>(tokens)));
   return mismatch("weight gradient", {tested.normal(type, tokens, out), tested.normal(type, tokens, in), sum,
                                       Transpose::a, sum});
+}
+
+bool accumulates_exactly(const LinearShape& shape, Bench& tested) {
+  const Tensor d_out = tested.normal(shape.type, shape.tokens, shape.out_features);
+  const Tensor x = tested.normal(shape.type, shape.tokens, shape.in_features);
+  const Tensor sum = tested.normal(DType::f32, shape.out_features, shape.in_features,
+                                   std::sqrt(static_cast<float>(shape.tokens)));
+  const Tensor want = tested.allocate(DType::f32, sum.rows, sum.columns);
+  const Tensor row_errors = tested.allocate(DType::f32, 1, sum.rows);
+  tested.run(op::Matmul{d_out, x, want, Transpose::a});
+  tested.run(op::Scale{want, want, 1, sum});
+  tested.run(op::Matmul{d_out, x, sum, Transpose::a, sum});
+  // The difference of two floats is zero only if they are equal.
+  tested.run(op::Scale{want, want, -1, sum});
+  tested.run(op::SumRowSquares{want, row_errors});
+  const bool equal = std::ranges::count(tested.read(row_errors).values, 0.0) == sum.rows;
+  tested.clear();
+  return equal;
 }
 
 std::string attention_mismatch(const AttentionShape& shape, Bench& tested, Bench& reference) {

@@ -17,6 +17,7 @@ struct LinearShape {
   DType type = DType::bf16;
   DType out_type = DType::bf16;
   bool trained = true;  // If not, it has no weight gradient.
+  bool has_bias = false;
 
   auto operator<=>(const LinearShape&) const = default;
 };
@@ -33,6 +34,8 @@ struct AttentionShape {
 op::AttentionBackward random_attention(Bench& bench, DType type, const AttentionShape& shape);
 
 std::string linear_mismatch(const LinearShape& shape, Bench& tested, Bench& reference);
+// Whether the weight gradient, added to an earlier one by the matmul, has the bits of a separate addition.
+bool accumulates_exactly(const LinearShape& shape, Bench& tested);
 std::string attention_mismatch(const AttentionShape& shape, Bench& tested, Bench& reference);
 
 }  // namespace zrun::check

@@ -88,7 +88,10 @@ void execute(const op::Matmul& op) {
       for (int64_t j = 0; j < b.columns; ++j) product(i, j) += a(i, k) * b(k, j);
     }
   }
-  fill(op.out, product, op.addend);
+  const auto element = [&](int64_t i, int64_t j) {
+    return (op.alpha * product(i, j)) + (op.bias ? load(op.bias, 0, j) : 0);
+  };
+  fill(op.out, element, op.addend);
 }
 
 void execute(const op::AddBias& op) {

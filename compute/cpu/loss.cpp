@@ -18,8 +18,9 @@ void cross_entropy_rows(const op::CrossEntropy& op, Range rows) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const int64_t target = op.targets.row<int32_t>()[row];
     expect(target >= 0 && target < vocabulary.end, "a target inside the vocabulary");
-    const Row logits(op.logits, row);
-    float& at_target = op.logits.row<float>(row)[target];
+    const Tensor wide = widened_tile(op.logits.row_range({row, row + 1}), 0);
+    const Row logits(wide);
+    float& at_target = wide.row<float>()[target];
     const float largest = largest_of(logits, vocabulary, std::numeric_limits<float>::lowest());
     const float shortfall = largest - at_target;
     const float sum = exponentiate(logits, vocabulary, largest);

@@ -10,7 +10,7 @@
 namespace zrun::cpu {
 namespace {
 
-enum Slot : size_t { a_slot, b_slot, sum_slot };
+enum Slot : size_t { a_slot, b_slot, sum_slot, term_slot };
 
 struct TileShape {
   int64_t rows;
@@ -46,7 +46,24 @@ op::Matmul part_of(const op::Matmul& op, Range rows, Range columns, Range depth)
           .b = operand_block(op.b, op.transpose == Transpose::b, depth, columns),
           .out = op.out.block(rows, columns),
           .transpose = op.transpose,
-          .addend = op.addend ? op.addend.block(rows, columns) : Tensor{}};
+          .addend = op.addend ? op.addend.block(rows, columns) : Tensor{},
+          .alpha = op.alpha,
+          .bias = op.bias ? op.bias.slice(columns) : Tensor{}};
+}
+
+// sum = sum * factor + terms, where `terms` is absent, one row for all rows, or as large as the fp32 `sum`.
+void scale_and_add(const Tensor& sum, float factor, const Tensor& terms) {
+  const Tensor wide = terms ? widened_tile(terms, term_slot) : Tensor{};
+  for (int64_t row = 0; row < sum.rows; ++row) {
+    const std::span values(sum.row<float>(row), sum.columns);
+    if (factor != 1) {
+      for (float& value : values) value *= factor;
+    }
+    if (!wide) continue;
+    const float* added = wide.row<float>(wide.rows == 1 ? 0 : row);
+#pragma omp simd
+    for (size_t column = 0; column < values.size(); ++column) values[column] += added[column];
+  }
 }
 
 // For tiles of this size sgemm reads its operands in place. Walking down rows that lie a multiple of 1 KiB
@@ -77,9 +94,10 @@ void multiply_with_sgemm(const op::Matmul& op) {
   for_each_chunk({0, depth}, step, [&](Range block) {
     const op::Matmul part = part_of(op, {0, sum.rows}, {0, sum.columns}, block);
     multiply_tiles(copies_a ? staggered_copy(part.a, a_slot) : part.a,
-                   copies_b ? staggered_copy(part.b, b_slot) : part.b, sum, op.transpose, 1,
+                   copies_b ? staggered_copy(part.b, b_slot) : part.b, sum, op.transpose, op.alpha,
                    op.addend || block.begin > 0);
   });
+  if (op.bias) scale_and_add(sum, 1, op.bias);
   convert_tile(sum, op.out);
 }
 
@@ -87,6 +105,17 @@ void multiply_with_sgemm(const op::Matmul& op) {
 class Bf16Multiplier {
  public:
   void multiply(const op::Matmul& op) {
+    if (op.alpha == 1 && !op.bias) return run_primitive(op);
+    // The product stays in fp32 until all terms are added, so that the result is rounded only once.
+    const Tensor sum = scratch_tile(a_slot, op.out.rows, op.out.columns);
+    run_primitive({op.a, op.b, sum, op.transpose});
+    scale_and_add(sum, op.alpha, op.bias);
+    if (op.addend) scale_and_add(sum, 1, op.addend);
+    convert_tile(sum, op.out);
+  }
+
+ private:
+  void run_primitive(const op::Matmul& op) {
     if (op.addend) convert_tile(op.addend, op.out);
     const Plan& plan = plan_for(op);
     plan.arguments.at(DNNL_ARG_SRC).set_data_handle(op.a.data);
@@ -98,7 +127,6 @@ class Bf16Multiplier {
     stream_.wait();
   }
 
- private:
   struct Plan {
     dnnl::matmul primitive;
     std::unordered_map<int, dnnl::memory> arguments;

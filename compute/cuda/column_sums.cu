@@ -13,12 +13,12 @@ __global__ void sum_row_groups_kernel(Packs packs, int64_t rows, Matrix values, 
   if (at.count == 0) return;
   const int64_t group = ceil_div(rows, packs.rows);
   const int64_t end = std::min((at.row + 1) * group, rows);
-  Pack sum = out.load_or_zero(accumulate, at);
+  Pack sum{};
   for (int64_t row = at.row * group; row < end; ++row) {
     const Pack term = values.load(at.in_row(row));
     sum = sum + (factors ? factors.load(at.in_row(row)) * row_factors[row] * term : term);
   }
-  out.store(at, sum);
+  out.store(at, sum + out.load_or_zero(accumulate, at));
 }
 
 __global__ void fold_kernel(Packs packs, int64_t rows, Matrix pieces, Matrix own_piece, int64_t own_row,

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -23,6 +24,8 @@ class Context : public std::enable_shared_from_this<Context> {
   const GpuOptions& options() const { return options_; }
   const GpuInfo& info() const { return info_; }
   CurrentGpu make_current() const { return CurrentGpu(options_.index); }
+  AddendMode addend_mode() const { return addend_mode_; }
+  void set_addend_mode(AddendMode mode) { addend_mode_ = mode; }
 
   DeviceMemory allocate(int64_t bytes);
   DeviceMemory allocate_pinned(int64_t bytes);
@@ -47,6 +50,7 @@ class Context : public std::enable_shared_from_this<Context> {
   GpuOptions options_;
   GpuInfo info_;
   OwnedStream copy_stream_;
+  std::atomic<AddendMode> addend_mode_ = AddendMode::epilogue;
   mutable std::mutex mutex_;  // Guards failure_.
   std::exception_ptr failure_;
 };

@@ -163,7 +163,8 @@ class CudaStream final : public Stream {
     if constexpr (std::is_same_v<Arguments, op::Matmul>) {
       if (!options.fast.matmul) return false;
       if (!plans_) plans_ = std::make_unique<MatmulPlans>(queue(), options);
-      return plans_->try_multiply(arguments);
+      plans_->multiply(arguments, context_->addend_mode());
+      return true;
     } else if constexpr (requires { try_flash_attention(queue(), arguments); }) {
       return options.fast.attention && try_flash_attention(queue(), arguments);
     } else {
@@ -224,6 +225,10 @@ void fail_device(Device& device, const std::exception_ptr& cause) {
 
 std::unique_ptr<Device> make_cuda_device(const GpuOptions& options) {
   return std::make_unique<cuda::CudaDevice>(options);
+}
+
+void set_addend_mode(Device& gpu, AddendMode mode) {
+  dynamic_cast<cuda::CudaDevice&>(gpu).context().set_addend_mode(mode);
 }
 
 }  // namespace zrun

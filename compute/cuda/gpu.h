@@ -75,4 +75,11 @@ constexpr int64_t gpu_stream_bytes = 48 * mebi;
 
 std::unique_ptr<Device> make_cuda_device(const GpuOptions& options = {});
 
+// What adds an fp32 addend to a matmul's product. cuBLASLt's epilogue is faster, but the library does not
+// promise to finish the product first, as op::Matmul does.
+enum class AddendMode { epilogue, separate_kernel };
+
+// It holds for the device's later matmuls. The default is the epilogue.
+void set_addend_mode(Device& gpu, AddendMode mode);
+
 }  // namespace zrun

@@ -15,8 +15,8 @@ class MatmulPlans {
   MatmulPlans(const Queue& queue, const GpuOptions& options);
   ~MatmulPlans();
 
-  // Returns false, and does nothing, if the library cannot serve the operation.
-  bool try_multiply(const op::Matmul& op);
+  // Uses the plain kernel if the library cannot serve the operation.
+  void multiply(const op::Matmul& op, AddendMode mode);
 
  private:
   struct State;

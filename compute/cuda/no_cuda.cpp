@@ -19,4 +19,6 @@ std::string cublaslt_version() { throw InputError("{}", absent); }
 
 std::unique_ptr<Device> make_cuda_device(const GpuOptions& /*options*/) { throw InputError("{}", absent); }
 
+void set_addend_mode(Device& /*gpu*/, AddendMode /*mode*/) { throw InputError("{}", absent); }
+
 }  // namespace zrun

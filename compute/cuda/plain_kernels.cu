@@ -21,7 +21,7 @@ __device__ float dot(const Matrix& left, Place in_left, const Matrix& right, Pla
 }
 
 __global__ void plain_matmul_kernel(Packs packs, int64_t depth, Matrix a, Matrix b, Transpose transpose,
-                                    Matrix addend, Matrix out) {
+                                    float alpha, Matrix bias, Matrix addend, Matrix out) {
   const Place at = packs.own();
   if (at.count == 0) return;
   Pack sum{};
@@ -34,6 +34,7 @@ __global__ void plain_matmul_kernel(Packs packs, int64_t depth, Matrix a, Matrix
       sum = make_pack([&](int i) { return std::fma(left, right[i], sum[i]); });
     }
   }
+  sum = (sum * alpha) + bias.load_or_zero(static_cast<bool>(bias), at.in_row(0));
   out.store(at, sum + addend.load_or_zero(static_cast<bool>(addend), at));
 }
 
@@ -274,8 +275,8 @@ LaunchShape warp_for_each_head(const Tensor& heads, int64_t head_size) {
 
 void execute(const Queue& queue, const op::Matmul& op) {
   launch_on_packs(plain_matmul_kernel, queue, packs_of(op.out),
-                  op.transpose == Transpose::a ? op.a.rows : op.a.columns, op.a, op.b, op.transpose,
-                  op.addend, op.out);
+                  op.transpose == Transpose::a ? op.a.rows : op.a.columns, op.a, op.b, op.transpose, op.alpha,
+                  op.bias, op.addend, op.out);
 }
 
 void execute(const Queue& queue, const op::Attention& op) {

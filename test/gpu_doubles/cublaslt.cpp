@@ -39,6 +39,13 @@ struct Description {
   cublasComputeType_t compute = CUBLAS_COMPUTE_32F;
   cudaDataType scale = CUDA_R_32F;
   std::array<int32_t, 2> transforms{CUBLAS_OP_N, CUBLAS_OP_N};
+  uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+  void* bias = nullptr;  // It has D's type, and an element for each of D's rows.
+
+  bool has_bias() const { return epilogue == CUBLASLT_EPILOGUE_BIAS; }
+  uint32_t bias_alignment_bytes() const {
+    return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(bias) | 256U);
+  }
 };
 
 struct Preference {
@@ -51,6 +58,7 @@ struct Preference {
 struct Algorithm {
   uint64_t problem = 0;
   Preference preference;
+  uint32_t bias_alignment_bytes = 0;  // The heuristic reads it off the bias's address.
 };
 static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
 
@@ -76,7 +84,7 @@ cublasStatus_t destroy(Handle handle) {
 template <class Value>
 cublasStatus_t assign(Value& attribute, const void* value, size_t bytes) {
   if (value == nullptr || bytes != sizeof(Value)) return CUBLAS_STATUS_INVALID_VALUE;
-  std::memcpy(&attribute, value, bytes);
+  std::memcpy(static_cast<void*>(&attribute), value, bytes);
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -101,6 +109,9 @@ struct Problem {
         violation("the double of cuBLASLt lacks this transform");
       }
     }
+    if (description.epilogue != CUBLASLT_EPILOGUE_DEFAULT && !description.has_bias()) {
+      violation("the double of cuBLASLt lacks this epilogue");
+    }
     const bool shapes_fit = rows(0) == d.rows && columns(0) == rows(1) && columns(1) == d.columns &&
                             c.rows == d.rows && c.columns == d.columns;
     // C alone may repeat one column.
@@ -119,6 +130,7 @@ struct Problem {
 
   uint64_t digest() const {
     uint64_t sum = mix(mix(description.compute, description.transforms[0]), description.transforms[1]);
+    sum = mix(sum, description.epilogue);
     for (const Layout& layout : layouts) {
       sum = mix(mix(mix(mix(sum, layout.type), layout.rows), layout.columns), layout.leading);
     }
@@ -186,6 +198,15 @@ void require_usable_memory(const Problem& problem, const Matrices& matrices, con
   }
 }
 
+void require_usable_bias(const Problem& problem, const Algorithm& algorithm) {
+  const Description& description = problem.description;
+  const Layout& d = problem.layouts[3];
+  require_device_memory(description.bias, d.rows * d.element_bytes(), "cuBLASLt's bias");
+  if (description.bias_alignment_bytes() < algorithm.bias_alignment_bytes) {
+    violation("cuBLASLt's bias is less aligned than the one that the heuristic saw");
+  }
+}
+
 HostMatmul matmul_of(const Problem& problem, const Matrices& matrices, const Preference& allowed) {
   const auto operand = [&](size_t i) {
     const Layout& layout = problem.layouts[i];
@@ -195,6 +216,7 @@ HostMatmul matmul_of(const Problem& problem, const Matrices& matrices, const Pre
   };
   HostMatmul matmul{operand(0),      operand(1),         operand(2),        operand(3),
                     problem.rows(3), problem.columns(3), problem.columns(0)};
+  if (problem.description.has_bias()) matmul.bias = {problem.description.bias, matmul.d.bf16};
   matmul.tf32 = problem.description.compute == CUBLAS_COMPUTE_32F_FAST_TF32;
   // Both schemes need a workspace, for counters or for the parts.
   constexpr uint32_t in_output_type =
@@ -265,10 +287,12 @@ cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* matmul, cublasComp
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmul,
                                               cublasLtMatmulDescAttributes_t attribute, const void* value,
                                               size_t bytes) {
-  auto& transforms = behind<Description>(matmul).transforms;
+  auto& description = behind<Description>(matmul);
   switch (attribute) {
-    case CUBLASLT_MATMUL_DESC_TRANSA: return assign(transforms[0], value, bytes);
-    case CUBLASLT_MATMUL_DESC_TRANSB: return assign(transforms[1], value, bytes);
+    case CUBLASLT_MATMUL_DESC_TRANSA: return assign(description.transforms[0], value, bytes);
+    case CUBLASLT_MATMUL_DESC_TRANSB: return assign(description.transforms[1], value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE: return assign(description.epilogue, value, bytes);
+    case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return assign(description.bias, value, bytes);
     default: violation("the double of cuBLASLt lacks this attribute of a matmul");
   }
 }
@@ -319,11 +343,13 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
   *found = 0;
   const Problem problem(matmul, {a, b, c, d});
   if (const cublasStatus_t status = problem.status(); status != CUBLAS_STATUS_SUCCESS) return status;
-  const Algorithm algorithm{problem.digest(), behind<Preference>(preference)};
+  const Algorithm algorithm{problem.digest(), behind<Preference>(preference),
+                            problem.description.bias_alignment_bytes()};
   for (const uint32_t alignment : algorithm.preference.alignment_bytes) {
     if (!std::has_single_bit(alignment)) violation("an alignment for cuBLASLt is no power of two");
   }
-  if (setting("FAULT") == "no_algorithm") {
+  if (setting("FAULT") == "no_algorithm" ||
+      (setting("FAULT") == "no_epilogue" && problem.description.has_bias())) {
     // The library has two ways to say so.
     return algorithm.problem % 2 == 0 ? CUBLAS_STATUS_NOT_SUPPORTED : CUBLAS_STATUS_SUCCESS;
   }
@@ -365,6 +391,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
   const bool is_wrong = setting("FAULT") == "matmul" || (setting("FAULT") == "large_matmul" && is_large);
   matmul.alpha = *static_cast<const float*>(alpha) * (is_wrong ? 1.5F : 1);
   matmul.beta = *static_cast<const float*>(beta);
+  matmul.adds_c_midway = setting("FAULT") == "early_addend";
+  if (problem.description.has_bias()) require_usable_bias(problem, algorithm);
+  if (setting("FAULT") == "no_bias") matmul.bias = {};
   require_usable_memory(problem, matrices, algorithm.preference, {workspace, workspace_bytes},
                         matmul.beta != 0);
   enqueue(stream, "a cuBLASLt matmul", [=] {

@@ -67,6 +67,11 @@ struct Matmul {
     cublasLtMatmulDescCreate(&matmul, compute, CUDA_R_32F);
     cublasLtMatmulDescSetAttribute(matmul, CUBLASLT_MATMUL_DESC_TRANSA, &a_transform, 4);
     cublasLtMatmulDescSetAttribute(matmul, CUBLASLT_MATMUL_DESC_TRANSB, &b_transform, 4);
+    if (bias != nullptr) {
+      const uint32_t epilogue = CUBLASLT_EPILOGUE_BIAS;
+      cublasLtMatmulDescSetAttribute(matmul, CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue, 4);
+      cublasLtMatmulDescSetAttribute(matmul, CUBLASLT_MATMUL_DESC_BIAS_POINTER, static_cast<void*>(&bias), 8);
+    }
     std::vector<cublasLtMatrixLayout_t> layouts;
     for (const Matrix& matrix : {a, b, c, d}) {
       cublasLtMatrixLayoutCreate(&layouts.emplace_back(), matrix.bf16 ? CUDA_R_16BF : CUDA_R_32F, matrix.rows,
@@ -85,6 +90,7 @@ struct Matmul {
   Gpu gpu;
   cublasLtHandle_t handle = nullptr;
   Matrix a, b, c, d;
+  float* bias = nullptr;
   int32_t a_transform = CUBLAS_OP_N;
   int32_t b_transform = CUBLAS_OP_N;
   cublasComputeType_t compute = CUBLAS_COMPUTE_32F;
@@ -135,6 +141,13 @@ TEST_CASE("cuBLASLt's matmuls equal plain loops", "[doubles]") {
     m.beta = -1;
     CHECK(m.result() == want);
   }
+}
+
+TEST_CASE("cuBLASLt's bias has an element for each row of D", "[doubles]") {
+  Matmul m;
+  m.bias = m.gpu.put({10, 20, 30, 40});
+  const Floats result = m.result();
+  CHECK(Floats(result.end() - 4, result.end()) == Floats{15, 25, 35, 45});
 }
 
 TEST_CASE("cuBLASLt ignores C if beta is 0, and spoils its workspace", "[doubles]") {
@@ -210,6 +223,12 @@ TEST_CASE("what cuBLASLt cannot notice is a violation", "[doubles]") {
   check_refuses("D is less aligned", [](Matmul& m) {
     m.alignment = 16;
     m.d.data = m.workspace + 129;
+  });
+  check_refuses("bias is not inside", [](Matmul& m) { m.bias = m.gpu.put(Floats(3)); });
+  check_refuses("bias is less aligned", [](Matmul& m) {
+    m.bias = m.gpu.put(Floats(8));
+    m.choose();
+    ++m.bias;
   });
   check_refuses("B overlaps D", [](Matmul& m) { m.b = m.d; });
   check_refuses("C overlaps D", [](Matmul& m) {

@@ -31,7 +31,7 @@ struct Operand {
   }
 };
 
-// d = alpha a b + beta c
+// d = alpha a b + beta c + bias
 struct HostMatmul {
   Operand a, b, c, d;
   int64_t rows = 0;
@@ -39,6 +39,8 @@ struct HostMatmul {
   int64_t depth = 0;
   float alpha = 1;
   float beta = 0;
+  Operand bias;                // Optional: one column.
+  bool adds_c_midway = false;  // As a kernel may that splits its sums, and adds c to the first part.
   bool tf32 = false;
   int64_t parts = 1;  // If there are several, each part of a sum is rounded to bf16.
 
@@ -89,6 +91,13 @@ struct HostMatmul {
     return total;
   }
 
+  // The real epilogue fuses alpha's product with the addition, and adds the bias last.
+  ZRUN_UNSANITIZED void finish(int64_t row, int64_t column, float early, float late) const {
+    const float addend = beta == 0 ? 0 : beta * c.load(row, column);
+    const float value = __builtin_fmaf(alpha, early, addend) + (alpha * late);
+    d.store(row, column, bias.data != nullptr ? value + bias.load(row, 0) : value);
+  }
+
   ZRUN_UNSANITIZED void compute(float* wide_b, Lanes* strip) const {
     for (int64_t j = 0; j < columns; ++j) {
       for (int64_t k = 0; k < depth; ++k) wide_b[(j * depth) + k] = input(b, k, j);
@@ -101,10 +110,12 @@ struct HostMatmul {
       }
       for (int64_t j = 0; j < columns; ++j) {
         const float* column = wide_b + (j * depth);
-        const Sums sums = parts == 1 ? dot(strip, column, 0, depth) : split_dot(strip, column);
+        const int64_t split = adds_c_midway && parts == 1 ? depth / 2 : depth;
+        const Sums early = parts == 1 ? dot(strip, column, 0, split) : split_dot(strip, column);
+        const Sums late = dot(strip, column, split, depth);
         for (int64_t i = 0; i < height; ++i) {
-          const float scaled = alpha * reinterpret_cast<const float*>(&sums)[i];
-          d.store(top + i, j, beta == 0 ? scaled : scaled + (beta * c.load(top + i, j)));
+          finish(top + i, j, reinterpret_cast<const float*>(&early)[i],
+                 reinterpret_cast<const float*>(&late)[i]);
         }
       }
     }

@@ -177,6 +177,69 @@ TEST_CASE("a matmul that cuBLASLt lacks is computed all the same, and reported o
   CHECK_THAT(notices[0], ContainsSubstring("slower"));
 }
 
+TEST_CASE("a bias that has no epilogue is added by a kernel, without leaving cuBLASLt", "[cuda_device]") {
+  const Setting fault("EMULATED_FAULT", "no_epilogue");
+  Workbench fast(make_cuda_device({.notify = [](const Message& message) { FAIL(message.text); }}));
+  Workbench plain(make_reference_gpu({}));
+  const DType type = GENERATE(DType::f32, DType::bf16);
+  CHECK(check::linear_mismatch({9, 24, 40, type, type, true, true}, fast, plain).empty());
+}
+
+TEST_CASE("an fp32 addend is added to the finished product", "[cuda_device]") {
+  const float alpha = GENERATE(1.0F, 0.25F, 0.3F);
+  const bool has_bias = GENERATE(false, true);
+  Workbench bench(make_cuda_device());
+  const Tensor sum = bench.random(DType::f32, 9, 24);
+  op::Matmul matmul{.a = bench.random(DType::bf16, 9, 40),
+                    .b = bench.random(DType::bf16, 40, 24),
+                    .out = bench.unwritten(DType::f32, 9, 24),
+                    .alpha = alpha,
+                    .bias = has_bias ? bench.random(DType::f32, 1, 24) : Tensor{}};
+  const Tensor want = matmul.out;
+  bench.run(matmul);
+  bench.run(op::Scale{want, want, 1, sum});
+  matmul.out = matmul.addend = sum;
+  bench.run(matmul);
+  CHECK(bench.download(sum) == bench.download(want));
+}
+
+TEST_CASE("an epilogue that adds too early is found, and a separate kernel keeps the bits", "[cuda_device]") {
+  const check::LinearShape shape{70, 24, 40};
+  Workbench bench(make_cuda_device());
+  CHECK(check::accumulates_exactly(shape, bench));
+  const Setting fault("EMULATED_FAULT", "early_addend");
+  CHECK(!check::accumulates_exactly(shape, bench));
+  set_addend_mode(bench.device(), AddendMode::separate_kernel);
+  CHECK(check::accumulates_exactly(shape, bench));
+}
+
+TEST_CASE("a product that outgrows the workspace is finished in tiles", "[cuda_device]") {
+  const std::unique_ptr<Device> device = make_cuda_device();
+  // Only a communication stream has a workspace that is small enough for a quick test.
+  const std::unique_ptr<Stream> stream = device->make_stream(StreamRole::communication);
+  check::Bench bench(*device);
+  const Transpose transpose = GENERATE(Transpose::a, Transpose::b);
+  const auto operand = [&](int64_t size) {
+    return transpose == Transpose::a ? bench.random(DType::bf16, 2, size)
+                                     : bench.random(DType::bf16, size, 2);
+  };
+  const Tensor want = bench.unwritten(DType::f32, 520, 301);
+  const Tensor got = bench.unwritten(DType::f32, 520, 301);
+  op::Matmul matmul{operand(520),
+                    operand(301),
+                    want,
+                    transpose,
+                    bench.random(DType::f32, 520, 301),
+                    0.3F,
+                    bench.random(DType::f32, 1, 301)};
+  bench.run(matmul);
+  bench.stream().synchronize();
+  matmul.out = got;
+  stream->run(matmul);
+  stream->synchronize();
+  CHECK((bench.download(got) == bench.download(want)));
+}
+
 TEST_CASE("a host function runs in its turn, and its failure reaches the next wait", "[cuda_device]") {
   Workbench bench(make_cuda_device());
   std::vector<int> order;
@@ -246,6 +309,12 @@ TEST_CASE("the checks at full size pass right kernels, and name wrong ones", "[c
     const Setting fault("EMULATED_FAULT", "large_matmul");
     CHECK_THAT(check::linear_mismatch({8, 128, 16}, fast, plain),
                ContainsSubstring("input gradient of 8 tokens and a weight of 16 x 128: row 0 is off by 0."));
+  }
+  {
+    const Setting fault("EMULATED_FAULT", "no_bias");
+    CHECK_THAT(check::linear_mismatch({.tokens = 8, .in_features = 24, .out_features = 16, .has_bias = true},
+                                      fast, plain),
+               ContainsSubstring("forward pass"));
   }
   const Setting fault("EMULATED_FAULT", "mma");
   CHECK_THAT(check::attention_mismatch({1, 20, 1, 1, 64}, fast, plain), ContainsSubstring("out of 1 x 20"));

@@ -119,7 +119,7 @@ std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, JobControl& job,
 
 Hardware::Hardware(const HardwareOptions& options, std::optional<int> gpu, JobControl& job,
                    const Notify& notify)
-    : job_(job) {
+    : job_(job), notify_(notify) {
   if (!gpu) {
     const int shared_cores = default_threads(job, [&](const Message& message) {
       if (!options.threads) notify(note("{}", message.text));
@@ -168,7 +168,19 @@ void Hardware::check_matmuls(const DecoderSpec& spec, const DecoderParameters& p
   if (!gpu_ranks_ || !gpu_options_.fast.matmul) return;
   check::Bench tested(*device_);
   check::Bench reference(make_reference_gpu(gpu_options_));
-  for (const check::LinearShape& shape : linear_shapes(spec, parameters, options)) {
+  const std::set<check::LinearShape> shapes = linear_shapes(spec, parameters, options);
+  // The mode changes the bits, so the choice must not depend on the stage or on the number of ranks.
+  set_addend_mode(*device_, AddendMode::epilogue);
+  const auto is_exact = [&](const check::LinearShape& shape) {
+    return !shape.trained || check::accumulates_exactly(shape, tested);
+  };
+  if (!std::ranges::all_of(shapes, is_exact)) {
+    set_addend_mode(*device_, AddendMode::separate_kernel);
+    notify_(
+        note("cuBLASLt {} rounds differently when it accumulates, so a separate kernel adds the gradients",
+             cublaslt_version()));
+  }
+  for (const check::LinearShape& shape : shapes) {
     const std::string mismatch = check::linear_mismatch(shape, tested, reference);
     if (mismatch.empty()) continue;
     throw SystemError(

@@ -35,7 +35,8 @@ class Hardware {
   Device& device() const { return *device_; }
   // Null unless `times_operations` was set and the device is a GPU.
   OperationTimes* operation_times() const { return gpu_options_.operation_times.get(); }
-  // On a GPU, throws if cuBLASLt gets one of the model's matmuls wrong at its real size.
+  // On a GPU, throws if cuBLASLt gets one of the model's matmuls wrong at its real size. If its epilogue
+  // accumulates a weight gradient to other bits than a separate addition, the device stops using it for that.
   void check_matmuls(const DecoderSpec& spec, const DecoderParameters& parameters,
                      const DecoderOptions& options) const;
   // FLOP/s, measured now on a part of the model's largest matmul.
@@ -46,6 +47,7 @@ class Hardware {
   void warm_up_collectives(const std::set<CollectiveCall>& calls) const;
 
   JobControl& job_;
+  Notify notify_;
   GpuOptions gpu_options_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Communicator> gpu_ranks_;

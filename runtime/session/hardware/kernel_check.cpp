@@ -88,7 +88,8 @@ std::set<check::LinearShape> linear_shapes(const DecoderSpec& spec, const Decode
   std::set<check::LinearShape> shapes{{head_chunk_rows(spec, options.device, tokens), spec.hidden_size,
                                        spec.vocabulary, type, DType::f32, !parameters.head.weight.frozen}};
   for (const LinearLayer& linear : parameters.linear_layers) {
-    shapes.insert({tokens, linear.in_features, linear.out_features, type, type, !linear.weight.frozen});
+    shapes.insert({tokens, linear.in_features, linear.out_features, type, type, !linear.weight.frozen,
+                   linear.bias.has_value()});
     if (!linear.adapter) continue;
     shapes.insert({tokens, linear.in_features, linear.adapter->rank, type, DType::f32});
     shapes.insert({tokens, linear.adapter->rank, linear.out_features, type, type});
