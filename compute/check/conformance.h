@@ -26,6 +26,9 @@ std::vector<Case> matmul_cases(DType type, bool tf32 = false);
 // Forward and backward, with the model's grouping but fewer heads and a shorter window.
 std::vector<Case> attention_cases(DType type, int64_t heads, int64_t kv_heads, int64_t head_size,
                                   int64_t window);
+// The same for sampling.
+std::vector<Case> cached_attention_cases(DType type, int64_t heads, int64_t kv_heads, int64_t head_size,
+                                         int64_t window);
 
 // The output that is furthest beyond, or else nearest to, its tolerance. A write to an input, or beside a
 // view, is an infinite error.

@@ -137,10 +137,32 @@ struct CachedAttentionCase {
   }
 };
 
+// Head sizes that fill a flash kernel's tiles, or are padded to them, and groups that are split among blocks.
+void add_flash_cases(CaseList& list) {
+  const auto add = [&](const AttentionCase& attention, bool large) {
+    list.add(attention.details(), attention, large);
+  };
+  constexpr DType type = DType::bf16;
+  for (int64_t size = 32; size <= 256; size += 32) {
+    // Three query heads in two splits.
+    add({type, 6, 2, size, 0, {0, 3, 90}}, size != 32 && size != 96);
+    add({type, 2, 1, size, 40, {0, 70, 71, 135}}, size != 192);
+    add({type, 1, 1, size, 0, {0, 200}}, size != 256);
+    add({type, 5, 1, size, 0, {0, 1, 100}}, true);
+  }
+  add({type, 4, 2, 256, 0, {0, 7, 20}}, false);
+  add({type, 3, 1, 224, 0, {0, 86}}, false);
+  add({type, 12, 2, 128, 100, {0, 190, 200}}, true);
+  const AttentionCase wide{type, 2, 1, 160, 0, {0, 3, 9}};
+  list.add(wide.details() + ", padded", [=](Trial& trial) { trial.perform_with_all_as(View::padded, wide); });
+}
+
 }  // namespace
 
 void add_cached_attention_cases(CaseList& list, DType type) {
-  const auto add = [&](const CachedAttentionCase& attention) { list.add(attention.details(), attention); };
+  const auto add = [&](const CachedAttentionCase& attention, bool large = false) {
+    list.add(attention.details(), attention, large);
+  };
   // The first two share a prompt.
   const std::vector<int32_t> rows{0, 300, 301, 302, 0, 300, 310, 343, 300, 301, 350, 357};
   for (const int64_t window : {0, 1, 7, 40, 1000}) add({type, 4, 2, 10, window, rows});
@@ -148,6 +170,16 @@ void add_cached_attention_cases(CaseList& list, DType type) {
   add({type, 71, 1, 8, 0, {0, 2, 2, 4}});
   const CachedAttentionCase small{type, 2, 1, 64, 0, {0, 3, 4, 6, 3, 4, 6, 7}};
   list.add_in_views(small.details(), small);
+  if (type != DType::bf16) return;
+  // For split-KV, the first two sequences have two splits, unless the window leaves them one.
+  for (int64_t size = 32; size <= 256; size += 32) {
+    add({type, 6, 2, size, 0, rows}, size != 96 && size != 256);
+    for (const int64_t window : {1, 40, 256, 257}) add({type, 3, 1, size, window, rows}, size != 64);
+  }
+  add({type, 38, 2, 40, 0, rows});
+  add({type, 2, 2, 128, 0, {0, 256, 256, 257, 0, 0, 257, 258}});
+  // So long that the splits grow.
+  add({type, 2, 1, 32, 0, {0, 8000, 8001, 8300}});
 }
 
 void add_attention_cases(CaseList& list, DType type) {
@@ -174,6 +206,7 @@ void add_attention_cases(CaseList& list, DType type) {
   }
   const AttentionCase small{type, 2, 1, 64, 0, {0, 3, 9}};
   list.add_in_views(small.details(), small);
+  if (!fp32) add_flash_cases(list);
 }
 
 void add_matmul_cases(CaseList& list, DType type) {
@@ -228,12 +261,27 @@ std::vector<Case> attention_cases(DType type, int64_t heads, int64_t kv_heads, i
   const int64_t short_window = std::min<int64_t>(window, 70);
   std::vector<Case> cases;
   CaseList list(cases, "Attention");
-  // The heads and the tiles are tested separately, because their costs would multiply.
+  // The heads and the tiles are tested separately, because their costs would multiply. The second case is
+  // long enough for the backward pass to split a group.
   for (const AttentionCase& attention :
        {AttentionCase{type, groups * group, groups, head_size, short_window, {0, 1, 12, 19}},
-        AttentionCase{type, 1, 1, head_size, short_window, {0, 5, 6, 141}}}) {
+        AttentionCase{type, std::min<int64_t>(group, 2), 1, head_size, short_window, {0, 5, 6, 141}}}) {
     list.add(attention.details(), attention);
   }
+  return cases;
+}
+
+std::vector<Case> cached_attention_cases(DType type, int64_t heads, int64_t kv_heads, int64_t head_size,
+                                         int64_t window) {
+  constexpr int64_t most_heads = 20;  // More than one block takes.
+  const int64_t group = std::min(heads / kv_heads, most_heads);
+  const int64_t groups = std::min<int64_t>(kv_heads, 2);
+  // The first two share a prompt, and are long enough to be split.
+  const std::vector<int32_t> rows{0, 270, 271, 272, 0, 270, 280, 313, 270, 271, 320, 323};
+  const CachedAttentionCase attention{type, groups * group, groups, head_size, std::min<int64_t>(window, 280),
+                                      rows};
+  std::vector<Case> cases;
+  CaseList(cases, "CachedAttention").add(attention.details(), attention);
   return cases;
 }
 

@@ -51,12 +51,12 @@ struct HostCall {
 class CudaStream final : public Stream {
  public:
   // Collectives get priority, so that one need not queue for an SM while other ranks wait for it.
-  // The workspace is what cuBLAS recommends for Hopper.
+  // The workspace holds the partial sums of attention's backward pass. cuBLAS recommends half as much.
   CudaStream(std::shared_ptr<Context> context, bool computes)
       : context_(std::move(context)),
         stream_(context_->make_stream(!computes)),
         staging_(*context_, stream_.get(), computes ? 8 * mebi : mebi),
-        workspace_bytes_(computes ? 32 * mebi : mebi),
+        workspace_bytes_(computes ? 64 * mebi : mebi),
         workspace_(context_->allocate(workspace_bytes_)),
         timer_(*context_, stream_.get()) {}
 

@@ -7,12 +7,14 @@
 namespace zrun::cuda::flash {
 
 // Two strips a warp use each fragment of keys and values twice.
-constexpr int forward_strips = 2;
-constexpr int forward_queries = block_warps * forward_strips * strip_rows;
+template <int Size>
+constexpr int forward_strips = Size <= largest_narrow_size ? 2 : 1;
+template <int Size>
+constexpr int forward_queries = block_warps * strip_rows * forward_strips<Size>;
 constexpr int forward_keys = 64;
 
 template <int Size>
-constexpr int forward_shared_bytes = Tile<forward_queries + (2 * forward_keys), Size>::bytes;
+constexpr int forward_shared_bytes = Tile<forward_queries<Size> + (2 * forward_keys), Size>::bytes;
 
 // Four neighbouring lanes share a row.
 __device__ inline float largest_of_row(float value) {
@@ -55,38 +57,39 @@ struct RunningSoftmax {
 
 template <int Size>
 __global__ void __launch_bounds__(block_threads) attend(Problem problem, Schedule schedule, Heads out) {
+  constexpr int strips = forward_strips<Size>;
   const int first_query = schedule.first_token();
   if (first_query >= out.tokens) return;
   const int head = schedule.head();
-  const int kv_head = head / problem.group;
-  const Tile<forward_queries, Size> q{dynamic_shared<Bf16>()};
+  const Head kv_head = problem.head(head / problem.group);
+  const Tile<forward_queries<Size>, Size> q{dynamic_shared<Bf16>()};
   const Tile<forward_keys, Size> k{q.end()};
   const Tile<forward_keys, Size> v{k.end()};
 
   // Downwards from the diagonal, which is known before the samples have been searched.
-  int first_key = problem.clamped(first_query + forward_queries - 1) / forward_keys * forward_keys;
-  q.start_load(problem.q, first_query, head);
+  int first_key = problem.clamped(first_query + forward_queries<Size> - 1) / forward_keys * forward_keys;
+  q.start_load(problem.q, first_query, problem.head(head));
   k.start_load(problem.k, first_key, kv_head);
   commit_copies();
-  __shared__ Mask<forward_strips> mask;
+  const Mask mask(q);
   mask.set_for_queries(problem, first_query);
 
-  Sums<forward_strips, Size> weighted;
-  std::array<RunningSoftmax, forward_strips * 2> softmax;
+  Sums<strips, Size> weighted;
+  std::array<RunningSoftmax, strips * 2> softmax;
   // Values arrive while the keys are in use, and the next keys while the values are.
   for (bool more = true; more; first_key -= forward_keys) {
     await_copies<0>();
     __syncthreads();
     v.start_load(problem.v, first_key, kv_head);
     commit_copies();
-    auto scores = dot_rows<forward_strips>(q.of_warp(), k);
+    auto scores = dot_rows<strips>(q.of_warp(), k);
     mask.apply(scores, first_key);
 #pragma unroll
     for (int row = 0; row < weighted.lane_rows; ++row) {
       weighted.scale_row(row, softmax[row].weigh(scores, row, problem.exponent_scale));
     }
     // Rounding now frees the registers that the next load's addresses need.
-    const Held<forward_strips, forward_keys> weights(scores);
+    const Held<strips, forward_keys> weights(scores);
 
     await_copies<0>();
     __syncthreads();
@@ -107,7 +110,7 @@ __global__ void __launch_bounds__(block_threads) attend(Problem problem, Schedul
           (softmax[row].largest + std::log2(sum)) * std::numbers::ln2_v<float>;
     }
   }
-  q.of_warp().store(weighted, out, first_of_warp, head);
+  q.of_warp().store(weighted, out, first_of_warp, problem.head(head));
 }
 
 }  // namespace zrun::cuda::flash

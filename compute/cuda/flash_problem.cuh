@@ -30,9 +30,12 @@ struct Problem {
         v(op.v),
         logsumexp(op.logsumexp),
         samples(op),
+        head_size(static_cast<int>(op.head_size)),
         group(static_cast<int>(op.q.columns / op.k.columns)),
         scale(op.scale),
         exponent_scale(scale * log2_e) {}
+
+  __device__ Head head(int index) const { return {index * head_size, head_size}; }
 
   // Rows past the end borrow the last token's bounds and statistics. Their results are dropped.
   __device__ int clamped(int token) const { return std::min(token, q.tokens - 1); }
@@ -42,6 +45,7 @@ struct Problem {
   Heads v;
   QueryValues logsumexp;
   Samples samples;
+  int head_size;
   int group;  // Query heads for each KV head.
   float scale;
   float exponent_scale;  // From q . k to a power of two.
@@ -84,37 +88,42 @@ class Schedule {
   int runs_;
 };
 
-// For each of a block's rows of scores, the tokens that count among its columns. They live in shared memory,
-// because most tiles need no mask and the registers are full. A barrier must follow any write.
-template <int Strips>
+// For each of a block's rows of scores, the tokens that count among its columns. They live beside the rows of
+// the block's own tile, because most tiles need no mask and the registers are full. A barrier must follow any
+// write.
+template <int Rows, int Size>
 class Mask {
  public:
-  static constexpr int warp_rows = Strips * strip_rows;
-  static constexpr int rows = block_warps * warp_rows;
+  static constexpr int warp_rows = Rows / block_warps;
 
-  __device__ void set_for_queries(const Problem& problem, int first_query) {
-    if (thread_index() >= rows) return;
+  __device__ explicit Mask(const Tile<Rows, Size>& own) : own_(own) {}
+
+  __device__ void set_for_queries(const Problem& problem, int first_query) const {
+    if (thread_index() >= Rows) return;
     const int query = first_query + thread_index();
-    spans_[thread_index()] = {problem.samples.first_key(problem.clamped(query)), query + 1};
+    span_of(thread_index()) = {problem.samples.first_key(problem.clamped(query)), query + 1};
   }
 
-  __device__ void set_for_keys(const Problem& problem, int first_key) {
-    if (thread_index() >= rows) return;
+  __device__ void set_for_keys(const Problem& problem, int first_key) const {
+    if (thread_index() >= Rows) return;
     const int key = first_key + thread_index();
-    spans_[thread_index()] = {key, problem.samples.end_of_queries(problem.clamped(key))};
+    span_of(thread_index()) = {key, problem.samples.end_of_queries(problem.clamped(key))};
   }
 
   // Whether a row sees a token before this one.
-  __device__ bool reaches_below(int token) const { return spans_[0].begin < token; }
+  __device__ bool reaches_below(int token) const { return span_of(0).begin < token; }
 
   template <int Columns>
-  __device__ void apply(Sums<Strips, Columns>& scores, int first_token) const {
-    const Span* spans = spans_.data() + (warp_index() * warp_rows);
-    if (spans[warp_rows - 1].begin <= first_token && first_token + Columns <= spans[0].end) return;
+  __device__ void apply(Sums<warp_rows / strip_rows, Columns>& scores, int first_token) const {
+    const int first_row = warp_index() * warp_rows;
+    if (span_of(first_row + warp_rows - 1).begin <= first_token &&
+        first_token + Columns <= span_of(first_row).end) {
+      return;
+    }
     const int first_of_lane = first_token + scores.warp_column(0);
 #pragma unroll
     for (int row = 0; row < scores.lane_rows; ++row) {
-      const Span span = spans[scores.warp_row(row)];
+      const Span span = span_of(first_row + scores.warp_row(row));
       const int begin = span.begin - first_of_lane;
       const int end = span.end - first_of_lane;
 #pragma unroll
@@ -131,7 +140,9 @@ class Mask {
     int end;
   };
 
-  std::array<Span, rows> spans_;
+  __device__ Span& span_of(int row) const { return own_.template beside<Span>(row); }
+
+  Tile<Rows, Size> own_;
 };
 
 }  // namespace zrun::cuda::flash

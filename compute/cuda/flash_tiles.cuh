@@ -5,6 +5,8 @@
 // A warp computes strips of 16 rows. Of each 16x8 part of a strip, lane l holds columns 2 (l % 4) and the
 // next, in rows l / 4 and l / 4 + 8 (PTX ISA, "Matrix Fragments for mma.m16n8k16 with floating point type").
 
+#include <cmath>
+
 #include "compute/cuda/intrinsics.cuh"
 #include "core/tensor.h"
 
@@ -37,6 +39,33 @@ struct Heads {
   int tokens;
 };
 
+// The columns of one head in such a tensor.
+struct Head {
+  int first_column;
+  int size;
+};
+
+// A piece that is summed in fp32 from the results of several blocks.
+class PieceSum {
+ public:
+  __device__ void add(const float* piece, float factor) {
+    const auto* halves = reinterpret_cast<const float4*>(piece);
+    const float4 low = halves[0];
+    const float4 high = halves[1];
+    const std::array terms{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < piece_elements; ++i) sums_[i] = std::fma(terms[i], factor, sums_[i]);
+  }
+
+  __device__ void store(void* target) const {
+    *static_cast<uint4*>(target) = uint4{pack_bf16(sums_[0], sums_[1]), pack_bf16(sums_[2], sums_[3]),
+                                         pack_bf16(sums_[4], sums_[5]), pack_bf16(sums_[6], sums_[7])};
+  }
+
+ private:
+  std::array<float, piece_elements> sums_{};
+};
+
 // A lane's part of a 16x16 left operand: the upper and the lower left quarter, then those on the right.
 using Fragment = std::array<uint32_t, 4>;
 
@@ -65,6 +94,20 @@ struct Sums {
     for (int row = 0; row < lane_rows; ++row) scale_row(row, factor);
   }
 
+  // Writes the first `rows` and `columns` to an fp32 matrix.
+  __device__ void store(float* corner, int stride, int rows, int columns) {
+#pragma unroll
+    for (int row = 0; row < lane_rows; ++row) {
+      if (warp_row(row) >= rows) continue;
+      float* target = corner + (warp_row(row) * stride);
+#pragma unroll
+      for (int column = 0; column < lane_columns; column += 2) {
+        if (past_first(column) >= columns) continue;
+        *reinterpret_cast<float2*>(target + warp_column(column)) = {at(row, column), at(row, column + 1)};
+      }
+    }
+  }
+
   // Two neighbouring parts have the layout of a left operand, so a result feeds the next matmul in place.
   __device__ Fragment fragment(int strip, int step) const {
     const std::array<float, 4>& left = parts[strip][step * 2];
@@ -76,7 +119,7 @@ struct Sums {
   std::array<std::array<std::array<float, 4>, Columns / 8>, Strips> parts{};
 };
 
-// [Rows, Size] in shared memory.
+// [Rows, Size] in shared memory. A smaller head is padded with zeros, which change no dot product.
 template <int Rows, int Size>
 struct Tile {
   // The padding spreads a piece of each of eight rows over all the banks, and unlike a swizzle it leaves
@@ -89,28 +132,37 @@ struct Tile {
   __device__ Bf16* at(int row, int column) const { return data + ((row * stride) + column); }
   __device__ Bf16* end() const { return data + elements; }
 
+  // A value that is kept in a row's padding, because the widest tiles leave no other shared memory.
+  template <class Value>
+  __device__ Value& beside(int row) const {
+    static_assert(sizeof(Value) <= piece_elements * sizeof(Bf16));
+    return *reinterpret_cast<Value*>(at(row, Size));
+  }
+
   // This warp's share of the rows.
   __device__ Tile<Rows / block_warps, Size> of_warp() const {
     return {at(warp_index() * (Rows / block_warps), 0)};
   }
 
-  // Whole block. Rows past the last token become zeros.
-  __device__ void start_load(const Heads& source, int first_token, int head) const {
+  // Whole block. `source` is like Heads. Rows past its last token become zeros.
+  template <class Source>
+  __device__ void start_load(const Source& source, int first_token, Head head) const {
     constexpr int rows_at_once = block_threads / row_pieces;
+    static_assert(Rows % rows_at_once == 0);
     const int first_row = thread_index() / row_pieces;
     const int column = thread_index() % row_pieces * piece_elements;
+    const int source_column = head.first_column + std::min(column, head.size - piece_elements);
 #pragma unroll
     for (int row = 0; row < Rows; row += rows_at_once) {
       const int token = first_token + first_row + row;
-      start_copy(at(first_row + row, column),
-                 source.at(std::min(token, source.tokens - 1), (head * Size) + column),
-                 token < source.tokens);
+      start_copy(at(first_row + row, column), source.at(std::min(token, source.tokens - 1), source_column),
+                 token < source.tokens && column < head.size);
     }
   }
 
   // Whole warp, on rows that no other warp uses. They pass through the tile to leave in whole pieces.
   __device__ void store(Sums<Rows / strip_rows, Size>& sums, const Heads& target, int first_token,
-                        int head) const {
+                        Head head) const {
 #pragma unroll
     for (int row = 0; row < sums.lane_rows; ++row) {
 #pragma unroll
@@ -124,8 +176,8 @@ struct Tile {
 #pragma unroll
     for (int first_row = 0; first_row < Rows; first_row += warp_lanes / row_pieces) {
       const int row = first_row + (lane_index() / row_pieces);
-      if (first_token + row < target.tokens) {
-        *static_cast<uint4*>(target.at(first_token + row, (head * Size) + column)) =
+      if (first_token + row < target.tokens && column < head.size) {
+        *static_cast<uint4*>(target.at(first_token + row, head.first_column + column)) =
             *reinterpret_cast<const uint4*>(at(row, column));
       }
     }
@@ -165,6 +217,14 @@ struct Held {
   std::array<std::array<Fragment, Columns / 16>, Strips> fragments;
 };
 
+// Beyond this size a warp's registers hold one strip of sums, and no operand beside it.
+constexpr int largest_narrow_size = 128;
+
+// A warp's rows of a tile as a left operand, in registers if there is room, to spare shared memory's
+// bandwidth.
+template <int Size>
+using LeftRows = std::conditional_t<Size <= largest_narrow_size, Held<1, Size>, Tile<strip_rows, Size>>;
+
 // sums += left right, over a depth of 16 a step. load_right(step, square) gives two right operands.
 template <int Steps, int Strips, int Columns, class Left, class LoadRight>
 __device__ void accumulate(Sums<Strips, Columns>& sums, const Left& left, const LoadRight& load_right) {
@@ -194,9 +254,9 @@ __device__ Sums<Strips, Rows> dot_rows(const Left& left, const Tile<Rows, Size>&
   return dots;
 }
 
-// Whole warp. sums += weights rows, with the weights rounded to bf16.
-template <int Strips, class Weights, int Rows, int Size>
-__device__ void add_weighted_rows(Sums<Strips, Size>& sums, const Weights& weights,
+// Whole warp. sums += weights rows, over the rows' first `Columns`, with the weights rounded to bf16.
+template <int Strips, int Columns, class Weights, int Rows, int Size>
+__device__ void add_weighted_rows(Sums<Strips, Columns>& sums, const Weights& weights,
                                   const Tile<Rows, Size>& rows) {
   accumulate<Rows / 16>(sums, weights, [&](int step, int square) {
     return load_fragments_transposed(rows.quarters_down(step, square));

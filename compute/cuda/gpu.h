@@ -50,7 +50,7 @@ GpuMemory gpu_memory(int index);
 std::string cublaslt_version();
 
 constexpr bool has_flash_attention(DType type, int64_t head_size) {
-  return type == DType::bf16 && (head_size == 64 || head_size == 128);
+  return type == DType::bf16 && head_size >= 32 && head_size <= 256 && head_size % 8 == 0;
 }
 
 // Each is replaced by a plain kernel if it is off.
@@ -71,7 +71,7 @@ struct GpuOptions {
 };
 
 // An upper bound on what a run's streams allocate for themselves: workspaces and staging buffers.
-constexpr int64_t gpu_stream_bytes = 48 * mebi;
+constexpr int64_t gpu_stream_bytes = 80 * mebi;
 
 std::unique_ptr<Device> make_cuda_device(const GpuOptions& options = {});
 

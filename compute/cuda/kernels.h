@@ -57,5 +57,6 @@ void compute_row_dots(const Queue& queue, const op::AttentionBackward& op);
 // Each returns false, and does nothing, if the tensor cores cannot serve the operation.
 bool try_flash_attention(const Queue& queue, const op::Attention& op);
 bool try_flash_attention(const Queue& queue, const op::AttentionBackward& op);
+bool try_flash_attention(const Queue& queue, const op::CachedAttention& op);
 
 }  // namespace zrun::cuda

@@ -94,12 +94,14 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
 
   const ReplicaOptions sizes = replica_options();
   const Sharding sharding{&tuned.parameters.layout, sizes.engine, ranks.rank(), ranks.ranks()};
-  state->hardware = std::make_unique<Hardware>(HardwareOptions{.collectives = collective_calls(sharding),
-                                                               .threads = options.optimizer.threads,
-                                                               .timeout = job.timeout,
-                                                               .decoder = &tuned.spec,
-                                                               .decoder_type = sizes.decoder.type},
-                                               state->gpu, ranks, job.notify);
+  state->hardware =
+      std::make_unique<Hardware>(HardwareOptions{.collectives = collective_calls(sharding),
+                                                 .threads = options.optimizer.threads,
+                                                 .timeout = job.timeout,
+                                                 .decoder = &tuned.spec,
+                                                 .decoder_type = sizes.decoder.type,
+                                                 .decoder_samples = options.sampling_batch_size > 0},
+                                 state->gpu, ranks, job.notify);
   state->start(options.optimizer,
                "lower sequence_len, micro_batch_size or sampling_batch_size, or use gradient_checkpointing, "
                "LoRA, more ranks or a higher stage",

@@ -132,7 +132,8 @@ Hardware::Hardware(const HardwareOptions& options, std::optional<int> gpu, JobCo
                   .timeout = options.timeout,
                   .notify = [notify](const Message& message) { notify(warning("{}", message.text)); }};
   if (options.decoder != nullptr) {
-    gpu_options_.fast = check_fast_kernels(gpu_options_, *options.decoder, options.decoder_type, job, notify);
+    gpu_options_.fast = check_fast_kernels(gpu_options_, *options.decoder, options.decoder_type,
+                                           options.decoder_samples, job, notify);
   }
   if (options.times_operations) gpu_options_.operation_times = std::make_shared<OperationTimes>();
   on_every_rank(job, [&] { device_ = make_cuda_device(gpu_options_); });

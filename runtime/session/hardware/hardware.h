@@ -20,6 +20,7 @@ struct HardwareOptions {
   // Optional. On a GPU, the fast kernels that it will use in `decoder_type` are checked first.
   const DecoderSpec* decoder = nullptr;
   DType decoder_type = DType::f32;
+  bool decoder_samples = false;
   bool tf32 = false;
   bool times_operations = false;
 };

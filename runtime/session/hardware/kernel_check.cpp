@@ -6,15 +6,17 @@
 namespace zrun {
 namespace {
 
-std::vector<check::Case> flash_cases(const DecoderSpec& spec, DType type) {
+using MakeCases = decltype(&check::attention_cases);
+
+// For each kind of layer that the tensor cores serve.
+std::vector<check::Case> flash_cases(const DecoderSpec& spec, DType type, MakeCases make_cases) {
   std::vector<check::Case> cases;
   std::set<std::pair<int64_t, bool>> seen;
   spec.for_each_body<AttentionSpec>([&](const AttentionSpec& layer) {
     if (!has_flash_attention(type, layer.head_size)) return;
     if (!seen.emplace(layer.head_size, layer.window > 0).second) return;
-    std::ranges::move(
-        check::attention_cases(type, layer.heads, layer.kv_heads, layer.head_size, layer.window),
-        std::back_inserter(cases));
+    std::ranges::move(make_cases(type, layer.heads, layer.kv_heads, layer.head_size, layer.window),
+                      std::back_inserter(cases));
   });
   return cases;
 }
@@ -39,8 +41,8 @@ std::string first_mismatch(const std::vector<check::Case>& cases, check::Bench& 
   return {};
 }
 
-FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DType type, JobControl& job,
-                               const Notify& notify) {
+FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DType type, bool samples,
+                               JobControl& job, const Notify& notify) {
   const Stopwatch watch;
   std::optional<check::Bench> fast;
   std::optional<check::Bench> plain;
@@ -60,14 +62,19 @@ FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DTyp
                 kernel, mismatch));
     return false;
   };
-  const FastKernels passed{.matmul = passes("cuBLASLt", check::matmul_cases(type, options.tf32)),
-                           .attention = passes("flash attention", flash_cases(spec, type))};
+  FastKernels passed{.matmul = passes("cuBLASLt", check::matmul_cases(type, options.tf32)),
+                     .attention = passes("flash attention", flash_cases(spec, type, check::attention_cases))};
+  // Split-KV is built from flash attention's parts, so the two are turned off together.
+  if (samples && passed.attention) {
+    passed.attention = passes("split-KV attention", flash_cases(spec, type, check::cached_attention_cases));
+  }
   if (passed == FastKernels{}) {
-    notify(
-        fmt::format("kernels  match their references ({:.2f} s){}", watch.seconds(),
-                    all_attention_is_flash(spec, type)
-                        ? ""
-                        : "; attention is slow, because only bf16 heads of 64 or 128 use the tensor cores"));
+    constexpr std::string_view slow =
+        "; attention is slow, because the tensor cores take only bf16 heads whose size is a multiple of 8 "
+        "from "
+        "32 to 256";
+    notify(fmt::format("kernels  match their references ({:.2f} s){}", watch.seconds(),
+                       all_attention_is_flash(spec, type) ? "" : slow));
   }
   if (spec.vocabulary % 8 != 0) {
     notify(note("a vocab_size of {} keeps cuBLASLt from its fastest kernels; pad it to a multiple of 8",

@@ -17,8 +17,8 @@ std::string first_mismatch(const std::vector<check::Case>& cases, check::Bench& 
 
 // Collective. Runs the fast kernels that a model needs beside their plain references, on each rank's GPU.
 // A kernel that differs anywhere is turned off everywhere, so that results still do not depend on the rank.
-FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DType type, JobControl& job,
-                               const Notify& notify);
+FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DType type, bool samples,
+                               JobControl& job, const Notify& notify);
 
 // The same GPU, computing with the plain kernels.
 std::unique_ptr<Device> make_reference_gpu(GpuOptions options);

@@ -44,6 +44,7 @@ HardwareOptions RunShape::hardware_options() const {
           .timeout = config.hardware.ddp_timeout,
           .decoder = &model->spec,
           .decoder_type = config.model.weight_type(),
+          .decoder_samples = config.generation.enabled,
           .tf32 = config.hardware.tf32,
           .times_operations = config.logging.profile};
 }

@@ -155,7 +155,7 @@ def test_out_of_memory_names_the_sizes(job, monkeypatch):
     monkeypatch.setenv("EMULATED_MEMORY", str(200 << 20))
     refused = job.launch(2, sequence_len=1 << 20)
     assert refused.returncode == 2
-    assert "GiB, and the limit is 152.0 MiB (free on GPU 0" in refused.stderr
+    assert "GiB, and the limit is 120.0 MiB (free on GPU 0" in refused.stderr
     failed = job.launch(2, sequence_len=1 << 20, memory="1TiB")
     assert failed.returncode == 1
     assert re.search(r"out of memory on GPU 0 .* asked for \d.*, and .* of 200.0 MiB is free", failed.stderr)
@@ -166,7 +166,7 @@ def test_a_run_that_is_accepted_has_room_beside_nccl(job, monkeypatch, keys):
     """Each connection takes 1 GiB at its first use, and large messages use other ones than small messages."""
     connections = {0: 2, 1: 3, 3: 3}[keys["zero_stage"]]
     plan = json.loads(job.launch(1, "plan", "--json", ranks=2, **keys).stdout)
-    needed = plan["peak_bytes"] + (connections << 30) + (48 << 20)
+    needed = plan["peak_bytes"] + (connections << 30) + (80 << 20)
     monkeypatch.setenv("EMULATED_NCCL_MEMORY", str(1 << 30))
     monkeypatch.setenv("EMULATED_MEMORY", str(needed + (64 << 20)))
     job.train(2, **keys)

@@ -29,3 +29,11 @@ def test_every_kernel_is_compiled_for_every_gpu_and_keeps_its_values_in_register
             # The cosine's reduction of huge angles has an array. That kernel runs once, at the start.
             assert stack == "0" or "random_normal" in kernel, (kernel, architecture)
     assert all(found == {80, 89, 90, 100, 120} for found in architectures.values())
+
+
+def test_flash_attention_has_no_static_shared_memory():
+    """The tiles of the widest heads take all 99 KiB that an RTX 4090 gives a block."""
+    [report] = (Path(os.environ["ZRUN_BUILD"]) / "compute").rglob("flash_attention.cu.o.resources")
+    usages = re.findall(r"Used \d+ registers.*", report.read_text())
+    assert usages
+    assert not [usage for usage in usages if "smem" in usage]
