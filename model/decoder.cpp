@@ -118,14 +118,14 @@ LayerContext Decoder::forward(Round& round, const BatchBuffers& batch,
   return borrow(round, parameters_.head_layer.unit, activations_.head.buffers, batch, dropout_key);
 }
 
-// Returns the head's input, [targets, hidden_size].
-Tensor Decoder::norm_target_rows(const LayerContext& head) const {
-  const Tensor& rows = head.batch.target_rows;
-  const Tensor selected = activations_.head.selected.shaped(rows.columns, spec_.hidden_size);
-  const Tensor normed = activations_.head.normed.shaped(rows.columns, spec_.hidden_size);
-  head.stream.run(op::GatherRows{per_token(activations_.hidden.back(), head.batch), rows, selected});
+void Decoder::run_head(LayerContext& head, Range targets, const Tensor& logits) const {
+  head.rows = {0, targets.size()};
+  const Tensor selected = activations_.head.selected.shaped(targets.size(), spec_.hidden_size);
+  const Tensor normed = activations_.head.normed.shaped(targets.size(), spec_.hidden_size);
+  head.stream.run(op::GatherRows{per_token(activations_.hidden.back(), head.batch),
+                                 head.batch.target_rows.slice(targets), selected});
   parameters_.final_norm.forward(head, selected, normed);
-  return normed;
+  parameters_.head_group().forward(head, normed, logits);
 }
 
 // Only tokens with a target reach the head, a chunk at a time. With a loss scale, each chunk's backward pass
@@ -136,30 +136,29 @@ void Decoder::compute_loss(Round& round, const LayerContext& head, std::optional
   const BatchBuffers& batch = head.batch;
   const HeadActivations& buffers = activations_.head;
   const int64_t targets = batch.targets.columns;
-  const Tensor normed = norm_target_rows(head);
-  const Tensor d_normed = activations_.d_branch.shaped(targets, spec_.hidden_size);
+  const Tensor d_hidden = per_token(activations_.d_hidden, batch);
+  if (loss_scale) stream.run(op::Zero{d_hidden});
 
+  // The chunks are about equal, so that the last is not left with a few rows.
+  const int64_t even_rows = ceil_div(targets, ceil_div(targets, buffers.chunk_rows));
   LayerContext chunk = head;
-  for_each_chunk({0, targets}, ceil_div(targets, ceil_div(targets, buffers.chunk_rows)), [&](Range rows) {
+  for_each_chunk({0, targets}, round_up(even_rows, head_row_multiple), [&](Range rows) {
+    const auto hidden = [&](const Tensor& buffer) { return buffer.shaped(rows.size(), spec_.hidden_size); };
     const Tensor logits = buffers.logits.shaped(rows.size(), spec_.vocabulary);
     const Tensor d_logits = loss_scale ? buffers.d_logits.shaped(rows.size(), spec_.vocabulary) : Tensor{};
-    parameters_.head.forward(chunk, normed.row_range(rows), logits);
+    run_head(chunk, rows, logits);
     stream.run(op::CrossEntropy{logits, batch.targets.slice(rows), buffers.losses.slice(rows), d_logits,
                                 loss_scale.value_or(1),
                                 batch.target_weights ? batch.target_weights.slice(rows) : Tensor{}});
     if (!loss_scale) return;
-    parameters_.head.backward(chunk, normed.row_range(rows), d_logits, d_normed.row_range(rows), false);
+    const Tensor d_normed = hidden(buffers.d_normed);
+    parameters_.head_group().backward(chunk, hidden(buffers.normed), d_logits, d_normed, false);
+    parameters_.final_norm.backward(chunk, hidden(buffers.selected), d_normed, d_normed, false);
+    stream.run(op::ScatterAddRows{d_normed, batch.target_rows.slice(rows), d_hidden});
     chunk.gradients.accumulate = true;
     chunk.dropout_key = mix64(chunk.dropout_key.value_or(0));  // A mask counts rows from its chunk's start.
   });
   stream.run(op::Sum{buffers.losses.slice({0, targets}), round.loss_sum()});
-  if (!loss_scale) return;
-
-  const Tensor selected = buffers.selected.shaped(targets, spec_.hidden_size);
-  parameters_.final_norm.backward(head, selected, d_normed, d_normed, false);
-  const Tensor d_hidden = per_token(activations_.d_hidden, batch);
-  stream.run(op::Zero{d_hidden});
-  stream.run(op::ScatterAddRows{d_normed, batch.target_rows, d_hidden});
 }
 
 void Decoder::backward_layers(Round& round, const BatchBuffers& batch, uint64_t dropout_key) const {
@@ -167,6 +166,7 @@ void Decoder::backward_layers(Round& round, const BatchBuffers& batch, uint64_t 
     const DecoderLayer& layer = parameters_.layers[index];
     LayerContext context = borrow(round, layer.unit, activations_.layers[index], batch, dropout_key);
     context.gradients = round.open_gradient(layer.unit);
+    context.is_recomputing = true;
     if (!idle(batch)) {
       const Tensor input = per_token(activations_.hidden[index], batch);
       if (!activations_.offloaded.empty()) {
@@ -177,7 +177,7 @@ void Decoder::backward_layers(Round& round, const BatchBuffers& batch, uint64_t 
       }
       streams_.traced({Lane::compute, "backward layer", static_cast<int64_t>(index)}, [&] {
         // The last layer needs no recomputation: the shared buffers still hold its activations.
-        if (activations_.recompute && index + 1 < parameters_.layers.size()) {
+        if (activations_.options.recompute && index + 1 < parameters_.layers.size()) {
           layer.forward(context, input, {});
         }
         layer.backward(context, input, per_token(activations_.d_hidden, batch));
@@ -190,9 +190,9 @@ void Decoder::backward_layers(Round& round, const BatchBuffers& batch, uint64_t 
 // A tied embedding adds its gradient to the head's, and their unit is submitted once.
 void Decoder::backward_embedding(Round& round, const LayerContext& head) const {
   const int unit = parameters_.embedding_unit;
-  LayerContext context = head;
-  if (parameters_.embedding.adapter) context.weights = round.borrow(unit);
-  if (!parameters_.is_tied()) context.gradients = round.open_gradient(unit);
+  LayerContext context =
+      parameters_.embedding.adapter ? borrow(round, unit, head.buffers, head.batch, head.dropout_key) : head;
+  context.gradients = parameters_.is_tied() ? head.gradients : round.open_gradient(unit);
   if (!idle(head.batch)) {
     parameters_.embedding.backward(context, per_token(activations_.d_hidden, head.batch),
                                    parameters_.is_tied());
@@ -232,17 +232,18 @@ std::vector<int32_t> Decoder::draw_tokens(Round& round, const SamplingStep& step
   uploaded.draws = upload_into(stream, step.draws, activations_.batch.draws);
   uploaded.cache_rows = upload_into(stream, step.cache_rows, activations_.batch.cache_rows);
   uploaded.first_cache_row = step.first_cache_row;
-  const LayerContext head = forward(round, uploaded, std::nullopt);
+  LayerContext head = forward(round, uploaded, std::nullopt);
   if (idle(uploaded)) return {};
 
-  const Tensor normed = norm_target_rows(head);
+  const int64_t draws = uploaded.target_rows.columns;
   const Tensor& tokens = activations_.batch.targets;
-  for_each_chunk({0, normed.rows}, activations_.head.chunk_rows, [&](Range rows) {
-    const Tensor logits = activations_.head.logits.shaped(rows.size(), spec_.vocabulary);
-    parameters_.head.forward(head, normed.row_range(rows), logits);
+  const Tensor& room = activations_.head.sampled_logits;
+  for_each_chunk({0, draws}, room.elements() / spec_.vocabulary, [&](Range rows) {
+    const Tensor logits = room.shaped(rows.size(), spec_.vocabulary);
+    run_head(head, rows, logits);
     stream.run(op::DrawTokens{logits, uploaded.draws.slice(rows), tokens.slice(rows), filter});
   });
-  return download_from<int32_t>(stream, tokens, normed.rows);
+  return download_from<int32_t>(stream, tokens, draws);
 }
 
 }  // namespace zrun

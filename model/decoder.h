@@ -37,7 +37,8 @@ class Decoder {
                       std::optional<uint64_t> dropout_key) const;
   // Runs the embedding and the layers, and returns the context of the head.
   LayerContext forward(Round& round, const BatchBuffers& batch, std::optional<uint64_t> dropout_key) const;
-  Tensor norm_target_rows(const LayerContext& head) const;
+  // Computes the logits of these targets, and sets the context's rows to their number.
+  void run_head(LayerContext& head, Range targets, const Tensor& logits) const;
   void compute_loss(Round& round, const LayerContext& head, std::optional<float> loss_scale) const;
   void backward_layers(Round& round, const BatchBuffers& batch, uint64_t dropout_key) const;
   void backward_embedding(Round& round, const LayerContext& head) const;

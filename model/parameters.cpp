@@ -33,7 +33,7 @@ SampleFlops DecoderParameters::sample_flops(int64_t tokens, int64_t targets) con
     for (const ResidualBlock& block : layers[index].blocks) in_layers = in_layers + block.flops(tokens);
     if (index < first_backward_layer) in_layers.backward = 0;
   }
-  const Flops all = in_layers + head.flops(targets);
+  const Flops all = in_layers + head_group().flops(targets);
   return {in_layers.forward, all.forward, all.backward};
 }
 
@@ -106,7 +106,8 @@ void ModelBuilder::build_layer(size_t index) {
   prefix_ = fmt::format("{}.{}.", spec_.layers_name, index);
   for (const BlockSpec& block : spec_.layers[index]) {
     if (!layer_->blocks.empty()) layer_->between_blocks.push_back(buffer(Lifetime::saved, hidden_size()));
-    layer_->blocks.emplace_back(block, *this);
+    first_buffer_of_block_ = layer_->buffers.size();
+    layer_->blocks.push_back(ResidualBlock(block, *this));
   }
   for (const auto& add : std::exchange(at_end_of_layer_, {})) add();
 }
@@ -122,14 +123,14 @@ void ModelBuilder::build_head(bool is_tied) {
   if (!spec_.tied_embedding) built_.model_tensors.push_back(tensor);
   if (!is_tied) head.weight = add_to_layout(tensor, {.initial = normal(), .source = source});
   head.trained_rows = trained_rows_for(head.name, source);
-  head.adapter = adapter_for(head, false);
-  if (is_tied && (head.trained_rows || (head.adapter && built_.embedding.trained_rows))) {
+  if (is_tied && (head.trained_rows || (is_target(head.name, false) && built_.embedding.trained_rows))) {
     throw InputError(
         "the model ties {} to its embedding, so it shares the embedding's trained tokens; name only the "
         "embedding in peft_trainable_token_indices, and take {} out of the LoRA targets",
         head.name, head.name);
   }
   if (is_tied) head.trained_rows = built_.embedding.trained_rows;
+  adapt_and_group({&head, 1}, std::ssize(built_.layout.parameters()), false);
   built_.final_norm = norm(spec_.final_norm, hidden_size());
 }
 
@@ -159,18 +160,55 @@ ParameterId ModelBuilder::add_to_layout(const TensorInfo& tensor, ParameterTrait
   return built_.layout.add_parameter(tensor.name, tensor.shape, traits);
 }
 
-LinearLayer ModelBuilder::linear(const LinearSpec& spec, int64_t in_features, int64_t out_features) {
-  ParameterTraits traits{normal()};
-  if (spec_.quantization && !spec_.quantization->skipped.contains(prefix_ + spec.name)) {
-    traits.storage = {true, spec_.quantization->type};
+// All weights come first, and then all biases, so that each kind lies back to back.
+LinearGroup ModelBuilder::linears(int64_t in_features, const std::vector<SizedLinear>& layers) {
+  const int64_t first_parameter = std::ssize(built_.layout.parameters());
+  for (const auto& [spec, out_features] : layers) {
+    ParameterTraits traits{normal()};
+    if (spec_.quantization && !spec_.quantization->skipped.contains(prefix_ + spec.name)) {
+      traits.storage = {true, spec_.quantization->type};
+    }
+    built_.linear_layers.push_back(
+        {.name = prefix_ + spec.name,
+         .in_features = in_features,
+         .out_features = out_features,
+         .weight = parameter(spec.name + ".weight", {out_features, in_features}, traits)});
   }
-  LinearLayer linear{.name = prefix_ + spec.name,
-                     .in_features = in_features,
-                     .out_features = out_features,
-                     .weight = parameter(spec.name + ".weight", {out_features, in_features}, traits)};
-  if (spec.bias) linear.bias = parameter(spec.name + ".bias", {out_features}, {.decays = false});
-  linear.adapter = adapter_for(linear, true);
-  return built_.linear_layers.emplace_back(std::move(linear));
+  const std::span made = std::span(built_.linear_layers).last(layers.size());
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const auto& [spec, out_features] = layers[i];
+    if (spec.bias) made[i].bias = parameter(spec.name + ".bias", {out_features}, {.decays = false});
+  }
+  return adapt_and_group(made, first_parameter, true);
+}
+
+// As in PEFT, A starts uniform, and B starts at zero. All A matrices come first, so that they can be stacked.
+LinearGroup ModelBuilder::adapt_and_group(std::span<LinearLayer> layers, int64_t first_parameter,
+                                          bool is_in_layer) {
+  ModelLayout& layout = built_.layout;
+  // A mask's number counts trained tensors module by module, so that it does not depend on their layout.
+  int64_t tensors = first_parameter;
+  for (LinearLayer& linear : layers) {
+    tensors += (linear.weight.frozen ? 0 : 1) + (linear.bias && !linear.bias->frozen ? 1 : 0);
+    if (!is_target(linear.name, is_in_layer)) continue;
+    const Initializer uniform{Initializer::Kind::uniform,
+                              1 / std::sqrt(static_cast<float>(linear.in_features))};
+    linear.adapter = LoraAdapter{
+        .a = layout.add_parameter(lora_a_name(linear.name), {lora_.rank, linear.in_features}, {uniform}),
+        .rank = lora_.rank,
+        .scale = lora_.scale,
+        .dropout = lora_.dropout,
+        .mask_number = tensors};
+    tensors += 2;
+  }
+  for (LinearLayer& linear : layers) {
+    if (!linear.adapter) continue;
+    linear.adapter->b = layout.add_parameter(lora_b_name(linear.name), {linear.out_features, lora_.rank},
+                                             {.learning_rate_factor = lora_.b_learning_rate_factor});
+  }
+  const LinearGroup group(layout, layers, [&](int64_t ranks) { return buffer(Lifetime::kept, ranks); });
+  layer_->linears.push_back({layer_->blocks.size(), group});
+  return group;
 }
 
 NormLayer ModelBuilder::norm(const NormSpec& spec, int64_t size, int64_t groups) {
@@ -180,7 +218,12 @@ NormLayer ModelBuilder::norm(const NormSpec& spec, int64_t size, int64_t groups)
 }
 
 BufferId ModelBuilder::buffer(Lifetime lifetime, int64_t columns, BufferType type) {
-  return layer_->buffers.emplace_back(BufferId{lifetime, type, columns, layer_->buffers.size()});
+  layer_->buffers.push_back({lifetime, type, columns, layer_->blocks.size()});
+  return {layer_->buffers.size() - 1, {0, columns}};
+}
+
+void ModelBuilder::confine_block_to_tiles() {
+  for (BufferSpec& spec : std::span(layer_->buffers).subspan(first_buffer_of_block_)) spec.per_tile = true;
 }
 
 size_t ModelBuilder::rope_table(const RopeTable& table) {
@@ -235,22 +278,6 @@ std::optional<TrainedRows> ModelBuilder::trained_rows_for(const std::string& mod
       built_.layout.add_parameter(adapter_tensor_name(module, token_rows_suffix),
                                   {std::ssize(rows), hidden_size()}, {.source = source, .source_rows = rows}),
       rows);
-}
-
-// As in PEFT, A starts uniform, and B starts at zero.
-std::optional<LoraAdapter> ModelBuilder::adapter_for(const LinearLayer& linear, bool is_in_layer) {
-  if (!is_target(linear.name, is_in_layer)) return std::nullopt;
-  const Initializer uniform{Initializer::Kind::uniform,
-                            1 / std::sqrt(static_cast<float>(linear.in_features))};
-  ModelLayout& layout = built_.layout;
-  return LoraAdapter{
-      .a = layout.add_parameter(lora_a_name(linear.name), {lora_.rank, linear.in_features}, {uniform}),
-      .b = layout.add_parameter(lora_b_name(linear.name), {linear.out_features, lora_.rank},
-                                {.learning_rate_factor = lora_.b_learning_rate_factor}),
-      .rank = lora_.rank,
-      .scale = lora_.scale,
-      .dropout = lora_.dropout,
-      .index_in_layer = layer_->adapters++};
 }
 
 void ModelBuilder::require_names_to_match() const {

@@ -6,10 +6,10 @@
 namespace zrun {
 namespace {
 
-class LinearBody final : public BlockBody {
+class LinearBody final : public TokenwiseBody {
  public:
   LinearBody(const LinearSpec& spec, ModelBuilder& builder)
-      : linear_(builder.linear(spec, builder.hidden_size(), builder.hidden_size())) {}
+      : linear_(builder.linears(builder.hidden_size(), {{spec, builder.hidden_size()}})) {}
 
   void forward(const LayerContext& context, const Tensor& x, const Tensor& out,
                const Tensor& addend) const override {
@@ -24,12 +24,12 @@ class LinearBody final : public BlockBody {
   Flops flops(int64_t tokens) const override { return linear_.flops(tokens); }
 
  private:
-  LinearLayer linear_;
+  LinearGroup linear_;
 };
 
 }  // namespace
 
-std::shared_ptr<const BlockBody> make_body(const LinearSpec& spec, ModelBuilder& builder) {
+std::shared_ptr<const TokenwiseBody> make_body(const LinearSpec& spec, ModelBuilder& builder) {
   return std::make_shared<LinearBody>(spec, builder);
 }
 

@@ -90,16 +90,24 @@ std::unique_ptr<Device> make_reference_gpu(GpuOptions options) {
 
 std::set<check::LinearShape> linear_shapes(const DecoderSpec& spec, const DecoderParameters& parameters,
                                            const DecoderOptions& options) {
-  const int64_t tokens = options.samples * options.longest_sample;
   const DType type = options.type;
-  std::set<check::LinearShape> shapes{{head_chunk_rows(spec, options.device, tokens), spec.hidden_size,
-                                       spec.vocabulary, type, DType::f32, !parameters.head.weight.frozen}};
-  for (const LinearLayer& linear : parameters.linear_layers) {
-    shapes.insert({tokens, linear.in_features, linear.out_features, type, type, !linear.weight.frozen,
-                   linear.bias.has_value()});
-    if (!linear.adapter) continue;
-    shapes.insert({tokens, linear.in_features, linear.adapter->rank, type, DType::f32});
-    shapes.insert({tokens, linear.adapter->rank, linear.out_features, type, type});
+  std::set<check::LinearShape> shapes;
+  const auto add = [&](const LinearGroup& group, int64_t rows, DType out_type) {
+    for (const LinearGroup::Run& run : group.runs()) {
+      shapes.insert({rows, group.in_features(), run.outputs.size(), type, out_type, !run.weight.first.frozen,
+                     run.bias.has_value()});
+    }
+    if (!group.adapters()) return;
+    shapes.insert({rows, group.in_features(), group.adapters()->ranks(), type, type});
+    for (const AdapterGroup::Member& member : group.adapters()->members()) {
+      shapes.insert({rows, group.in_features(), member.ranks.size(), type, type});
+      shapes.insert({rows, member.ranks.size(), member.outputs.size(), type, out_type});
+    }
+  };
+  add(parameters.head_group(), head_chunk_rows(spec, options.device, options.tokens()),
+      options.logits_type());
+  for (const DecoderLayer& layer : parameters.layers) {
+    for (const BlockLinears& linears : layer.linears) add(linears.group, options.tile_rows(), type);
   }
   return shapes;
 }
