@@ -32,7 +32,8 @@ On Ctrl-C, SIGTERM, SIGUSR1 or SIGHUP, zrun saves a checkpoint and then exits.
 constexpr const char* plan_footer = R"(Examples:
   zrun plan train.cfg --ranks 5
   zrun plan train.cfg --ranks 8 --zero-stage 3 --json
-  zrun plan train.cfg --device cuda --ranks 64 --memory 80GiB --tflops 400 --link 50GB/s
+  zrun plan train.cfg --device cuda --ranks 64 --memory 80GiB --ranks-per-host 8
+  zrun plan train.cfg --device cuda --ranks 64 --tflops 400 --link 400Gbit/s --host-link 450GB/s
 )";
 
 constexpr const char* probe_footer = R"(Examples:
@@ -160,7 +161,7 @@ class OverrideFilter {
 };
 
 // Returns bytes per second, from 50GB/s or, as networks are sold, 400Gbit/s.
-double parse_link_rate(const std::string& text) {
+double parse_link_rate(std::string_view option, const std::string& text) {
   std::string size = text;
   for (const std::string_view ending : {"/s", "ps"}) {
     if (size.ends_with(ending)) size.resize(size.size() - ending.size());
@@ -169,7 +170,7 @@ double parse_link_rate(const std::string& text) {
   const bool has_unit = size.ends_with('b') || size.ends_with('B');
   const int64_t count = has_unit ? parse_bytes(size).value_or(0) : 0;
   if (count == 0) {
-    throw InputError("--link must be a rate such as 50GB/s or 400Gbit/s, not {}", in_quotes(text));
+    throw InputError("{} must be a rate such as 50GB/s or 400Gbit/s, not {}", option, in_quotes(text));
   }
   return static_cast<double>(count) / (size.ends_with('b') ? 8 : 1);
 }
@@ -220,6 +221,7 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
   std::string config;
   std::optional<double> tflops;
   std::optional<std::string> link;
+  std::optional<std::string> host_link;
 
   CLI::App app("Train a language model with ZeRO sharding", "zrun");
   describe_command(app, "COMMAND CONFIG", overview_footer).require_subcommand(0, 1);
@@ -240,11 +242,17 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
   add_value(*plan, "--ranks N", arguments.ranks,
             "Number of ranks to plan for (default: 1, or the launcher's number)")
       ->check(in_range(1, 1 << 20));
+  add_value(*plan, "--ranks-per-host N", arguments.ranks_per_host,
+            "Ranks on each host (default: 8 on GPUs, and all on CPUs)")
+      ->check(in_range(1, 1 << 20));
   CLI::Option* compute =
       add_value(*plan, "--tflops N", tflops, "Sustained TFLOP/s per rank, to estimate the step time")
           ->check(in_range(1e-6, 1e6));
   add_value(*plan, "--link RATE", link,
             "Network speed per rank for that estimate, such as 50GB/s or 400Gbit/s")
+      ->needs(compute);
+  add_value(*plan, "--host-link RATE", host_link,
+            "Speed per rank within a host, such as NVLink's (default: that of --link)")
       ->needs(compute);
   plan->add_flag("--json", arguments.json, "Print the plan as JSON");
 
@@ -295,7 +303,11 @@ ZrunArguments parse_zrun_arguments(const std::vector<std::string>& words) {
   arguments.overrides = std::move(filter.overrides);
   arguments.model.names_base_model = sets_key(arguments.overrides, "base_model");
   arguments.model.names_lora_model_dir = sets_key(arguments.overrides, "lora_model_dir");
-  if (tflops) arguments.rates = {*tflops * 1e12, link ? std::optional(parse_link_rate(*link)) : std::nullopt};
+  if (tflops) {
+    Rates& rates = arguments.rates.emplace(Rates{*tflops * 1e12});
+    if (link) rates.link_bytes = parse_link_rate("--link", *link);
+    rates.host_link_bytes = host_link ? parse_link_rate("--host-link", *host_link) : rates.link_bytes;
+  }
   if (arguments.command == Command::doctor) {
     if (config.empty() && arguments.overrides.empty()) return arguments;
     throw InputError("'zrun doctor' takes no config file and no config keys; see zrun doctor --help");

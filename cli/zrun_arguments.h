@@ -17,6 +17,7 @@ struct ZrunArguments {
   bool json = false;
   bool quick = false;
   std::optional<int> ranks;
+  std::optional<int> ranks_per_host;
   std::optional<Rates> rates;
   std::vector<int64_t> sizes;
   std::optional<int64_t> limit;

@@ -82,8 +82,9 @@ int run(const std::vector<std::string>& words, JobControl& job) {
     case Command::train: return run_training(shared_config(RequiredKeys::for_training), job);
     case Command::plan:
       on_first_rank(job, [&] {
-        const PlanReport report = plan_run(own_config(RequiredKeys::base_model),
-                                           arguments.ranks.value_or(job.ranks()), arguments.rates, console);
+        const PlanReport report =
+            plan_run(own_config(RequiredKeys::base_model), arguments.ranks.value_or(job.ranks()),
+                     arguments.ranks_per_host, arguments.rates, console);
         print_result(arguments.json ? report.json.dump(2) + "\n" : report.text);
       });
       break;

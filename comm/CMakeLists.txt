@@ -1,6 +1,7 @@
 zrun_add_folder(comm
   SOURCES call_ledger.cpp communicator.cpp control_coordinator.cpp control_member.cpp control_plane.cpp
-    every_rank.cpp frame_server.cpp launcher.cpp rendezvous.cpp thread_communicator.cpp watched_job.cpp
+    every_rank.cpp frame_server.cpp hosts.cpp launcher.cpp rendezvous.cpp shared_memory.cpp
+    thread_communicator.cpp watched_job.cpp
   USES core compute proto
   PRIVATE Boost::headers)
 

@@ -15,13 +15,10 @@ constexpr const char* mismatch_advice =
 struct Call {
   enum class Kind : uint32_t { none, all_reduce, reduce_scatter, all_gather, all_to_all, exchange, end };
 
-  static constexpr uint64_t whole_job = 0;
-
   Kind kind = Kind::none;
-  int64_t bytes = 0;           // The size of one rank's part.
-  int64_t senders = 0;         // The number of ranks that send in an all-to-all.
-  int64_t step = 0;            // Used only in error messages.
-  uint64_t group = whole_job;  // For a sub-group, a hash of its members.
+  int64_t bytes = 0;    // The size of one rank's part.
+  int64_t senders = 0;  // The number of ranks that send in an all-to-all.
+  int64_t step = 0;     // Used only in error messages.
 
   bool matches(const Call& other) const {
     return kind == other.kind && bytes == other.bytes && senders == other.senders;

@@ -1,7 +1,6 @@
 #include "comm/communicator.h"
 
-#include <algorithm>
-#include <map>
+#include "comm/call_ledger.h"
 
 namespace zrun {
 namespace {
@@ -14,7 +13,7 @@ class SingleRank final : public Communicator {
   void abort(int /*exit_status*/) override {}
 
   void all_reduce(Stream& /*stream*/, const Tensor& /*values*/) override {}
-  void all_to_all(Stream& /*stream*/, const Tensor& /*outgoing*/, const Tensor& /*incoming*/) override {}
+  void transfer(Stream& /*stream*/, Transfer /*pieces*/) override {}
 
   void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& shard) override {
     copy(stream, whole, shard, shard.elements());
@@ -24,10 +23,6 @@ class SingleRank final : public Communicator {
     copy(stream, shard, whole, shard.elements());
   }
 
-  std::unique_ptr<Collectives> make_group(const std::vector<int>& /*members*/) override {
-    return std::make_unique<SingleRank>();
-  }
-
  private:
   static void copy(Stream& stream, const Tensor& from, const Tensor& to, int64_t elements) {
     if (from.data == to.data || elements == 0) return;
@@ -35,35 +30,28 @@ class SingleRank final : public Communicator {
   }
 };
 
-std::vector<int> ranks_with_label_of(int rank, const std::vector<int>& labels) {
-  std::vector<int> members;
-  for (int other = 0; other < std::ssize(labels); ++other) {
-    if (labels[other] == labels[rank]) members.push_back(other);
-  }
-  return members;
-}
-
 }  // namespace
 
-int rank_in_group(const std::vector<int>& members, int rank) {
-  const auto found = std::ranges::find(members, rank);
-  expect(found != members.end() && std::ranges::is_sorted(members), "a sorted group that includes this rank");
-  return static_cast<int>(found - members.begin());
+Transfer all_to_all_pieces(int rank, int ranks, const Tensor& outgoing, const Tensor& incoming) {
+  Transfer pieces;
+  for (int distance = 1; distance < ranks && incoming.columns > 0; ++distance) {
+    const int sender = (rank + ranks - distance) % ranks;
+    const int receiver = (rank + distance) % ranks;
+    if (sender < incoming.rows) pieces.receives.push_back({sender, incoming.row_range({sender, sender + 1})});
+    if (rank < incoming.rows)
+      pieces.sends.push_back({receiver, outgoing.row_range({receiver, receiver + 1})});
+  }
+  return pieces;
 }
 
-HostGroups make_host_groups(Communicator& communicator, const std::string& host) {
-  std::map<std::string, int> host_numbers;
-  std::vector<int> ranks_on_host(communicator.ranks());
-  std::vector<int> local_ranks;
-  HostGroups groups;
-  for (const std::string& name : communicator.exchange(host)) {
-    const int number = host_numbers.try_emplace(name, static_cast<int>(host_numbers.size())).first->second;
-    groups.host_of_rank.push_back(number);
-    local_ranks.push_back(ranks_on_host[number]++);
-  }
-  groups.within_host = communicator.make_group(ranks_with_label_of(communicator.rank(), groups.host_of_rank));
-  groups.across_hosts = communicator.make_group(ranks_with_label_of(communicator.rank(), local_ranks));
-  return groups;
+Transfer all_gather_pieces(int rank, int ranks, const Tensor& shard, const Tensor& whole) {
+  const Tensor same_for_all{shard.data, shard.type, ranks, shard.elements(), 0};
+  return all_to_all_pieces(rank, ranks, same_for_all, whole.shaped(ranks, shard.elements()));
+}
+
+void Communicator::all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) {
+  record({Call::Kind::all_to_all, stored_bytes(incoming.type, incoming.columns), incoming.rows});
+  transfer(stream, all_to_all_pieces(rank(), ranks(), outgoing, incoming));
 }
 
 std::unique_ptr<Communicator> make_single_rank_communicator() { return std::make_unique<SingleRank>(); }

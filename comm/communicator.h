@@ -7,8 +7,21 @@
 
 namespace zrun {
 
-// Tensor collectives among a group of ranks, which rank() numbers from 0. All members make the same calls in
-// the same order. Each call is queued on `stream`, which must be the same stream for all groups of a rank.
+// One rank's part in an exchange between pairs of ranks.
+struct Transfer {
+  struct Piece {
+    int peer = 0;  // Never the rank itself.
+    Tensor vector;
+  };
+
+  std::vector<Piece> sends;
+  std::vector<Piece> receives;
+
+  bool empty() const { return sends.empty() && receives.empty(); }
+};
+
+// Tensor collectives among a job's ranks. All ranks make the same calls in the same order. Each call is
+// queued on `stream`.
 class Collectives {
  public:
   virtual ~Collectives() = default;
@@ -25,9 +38,10 @@ class Collectives {
   // Part r of `whole` becomes rank r's `shard`. The shard may be this rank's own part of `whole`.
   virtual void all_gather(Stream& stream, const Tensor& shard, const Tensor& whole) = 0;
 
-  // Each of the first incoming.rows ranks sends row r of its `outgoing` to rank r, where it lands in the
-  // sender's row of `incoming`. A rank sends nothing to itself.
-  virtual void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) = 0;
+  // A rank's n-th send to a peer lands in that peer's n-th receive from it, which must be as long. A rank
+  // without pieces makes the call too, but need not wait for the others. The job cannot compare calls that
+  // differ by rank, so the caller records the collective that they make up.
+  virtual void transfer(Stream& stream, Transfer pieces) = 0;
 };
 
 // A job together with the collectives among all of its ranks. Code that needs only one half takes that half.
@@ -37,24 +51,16 @@ class Communicator : public JobControl, public Collectives {
   int ranks() const override = 0;
   Communicator* cpu_communicator() override { return this; }
 
-  // Collective over the whole job, which it partitions: each rank passes the ranks of its own group, in
-  // ascending order. The group shares the job's timeouts and failures. It must outlive the work that it has
-  // queued, and must not outlive this communicator.
-  virtual std::unique_ptr<Collectives> make_group(const std::vector<int>& members) = 0;
+  // Each of the first incoming.rows ranks sends row r of its `outgoing` to rank r, where it lands in the
+  // sender's row of `incoming`. A rank sends nothing to itself.
+  void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming);
 };
 
-// The position of `rank` in a group, which is its rank there.
-int rank_in_group(const std::vector<int>& members, int rank);
+// The pieces of that all-to-all. Ranks start with different peers, so that they do not all send to one first.
+Transfer all_to_all_pieces(int rank, int ranks, const Tensor& outgoing, const Tensor& incoming);
 
-struct HostGroups {
-  std::vector<int> host_of_rank;  // Hosts are numbered in the order of their lowest ranks.
-  std::unique_ptr<Collectives> within_host;
-  // The ranks whose within_host->rank() equals this rank's: one from each host that has that many ranks.
-  std::unique_ptr<Collectives> across_hosts;
-};
-
-// Collective. Ranks that pass the same `host`, such as network_identity(), are on one host.
-HostGroups make_host_groups(Communicator& communicator, const std::string& host);
+// An all-gather as pieces. It leaves this rank's own part of `whole` to the caller.
+Transfer all_gather_pieces(int rank, int ranks, const Tensor& shard, const Tensor& whole);
 
 // A job of one rank, on any device.
 std::unique_ptr<Communicator> make_single_rank_communicator();

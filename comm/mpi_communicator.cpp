@@ -34,7 +34,7 @@ bool mpi_has_ended() {
   return ended != 0;
 }
 
-// What all groups of one rank share: MPI's start and end, the job's failure and the timeout.
+// MPI's start and end, the job's failure and the timeout.
 class MpiRuntime {
  public:
   explicit MpiRuntime(FailureSource failure) : failure_(std::move(failure)) {
@@ -65,10 +65,10 @@ class MpiRuntime {
     if (owns_mpi_) MPI_Finalize();
   }
 
-  // Collective over `parent`. The ranks that pass the same `color` form a group, which lasts as long as this.
-  MPI_Comm split(MPI_Comm parent, int color) {
+  // Collective. The copy lasts as long as this object.
+  MPI_Comm copy_world() {
     MPI_Comm group = MPI_COMM_NULL;
-    check(MPI_Comm_split(parent, color, 0, &group));
+    check(MPI_Comm_split(MPI_COMM_WORLD, 0, 0, &group));
     check(MPI_Comm_set_errhandler(group, MPI_ERRORS_RETURN));
     return groups_.emplace_back(group);
   }
@@ -96,18 +96,17 @@ class Requests {
 
   MPI_Request* add() { return &requests_.emplace_back(); }
 
-  void send(const Tensor& vector, int peer, MPI_Comm group) {
-    for_each_chunk({0, vector.bytes()}, message_bytes, [&](Range part) {
-      check(MPI_Isend(vector.data + part.begin, static_cast<int>(part.size()), MPI_BYTE, peer, 0, group,
-                      add()));
-    });
-  }
-
-  void receive(const Tensor& vector, int peer, MPI_Comm group) {
-    for_each_chunk({0, vector.bytes()}, message_bytes, [&](Range part) {
-      check(MPI_Irecv(vector.data + part.begin, static_cast<int>(part.size()), MPI_BYTE, peer, 0, group,
-                      add()));
-    });
+  void start(const Transfer& pieces, MPI_Comm group) {
+    const auto start_all = [&](const std::vector<Transfer::Piece>& list, const auto& start_message) {
+      for (const Transfer::Piece& piece : list) {
+        for_each_chunk({0, piece.vector.bytes()}, message_bytes, [&](Range part) {
+          check(start_message(piece.vector.data + part.begin, static_cast<int>(part.size()), MPI_BYTE,
+                              piece.peer, 0, group, add()));
+        });
+      }
+    };
+    start_all(pieces.receives, MPI_Irecv);
+    start_all(pieces.sends, MPI_Isend);
   }
 
   // MPI_Wait spins on a core that the compute threads need. This wait spins only while data is moving, which
@@ -163,14 +162,9 @@ class Requests {
   std::vector<MPI_Request> requests_;
 };
 
-Tensor row_of(const Tensor& matrix, int row) { return matrix.row_range({row, row + 1}); }
-
-// `Base` is Collectives for a sub-group, and Communicator for the whole job.
-template <class Base>
-class MpiCollectives : public Base {
+class MpiCommunicator final : public Communicator {
  public:
-  MpiCollectives(std::shared_ptr<MpiRuntime> mpi, MPI_Comm parent, int color)
-      : mpi_(std::move(mpi)), group_(mpi_->split(parent, color)) {
+  explicit MpiCommunicator(const FailureSource& failure) : mpi_(failure) {
     check(MPI_Comm_rank(group_, &rank_));
     check(MPI_Comm_size(group_, &ranks_));
   }
@@ -181,7 +175,7 @@ class MpiCollectives : public Base {
   void all_reduce(Stream& stream, const Tensor& values) override {
     stream.call([this, values] {
       for_each_chunk({0, values.elements()}, reduction_elements, [&](Range part) {
-        Requests requests(*mpi_, "all-reduce", mpi_->timeout());
+        Requests requests(mpi_, "all-reduce", mpi_.timeout());
         requests.check(MPI_Iallreduce(MPI_IN_PLACE, values.slice(part).data, static_cast<int>(part.size()),
                                       MPI_FLOAT, MPI_SUM, group_, requests.add()));
         requests.finish();
@@ -200,7 +194,7 @@ class MpiCollectives : public Base {
         for (int owner = 0; owner < ranks_; ++owner) counts[owner] = static_cast<int>(owned_by(owner).size());
         const Range own = owned_by(rank_);
         const Tensor result = own.empty() ? shard : shard.slice(own.shifted(-shard.elements() * rank_));
-        Requests requests(*mpi_, "reduce-scatter", mpi_->timeout());
+        Requests requests(mpi_, "reduce-scatter", mpi_.timeout());
         requests.check(MPI_Ireduce_scatter(whole.slice(stretch).data, result.data, counts.data(), MPI_FLOAT,
                                            MPI_SUM, group_, requests.add()));
         requests.finish();
@@ -208,56 +202,30 @@ class MpiCollectives : public Base {
     });
   }
 
-  // This and all_to_all use sends and receives. MPI's collectives would use a temporary or copy a rank's own
-  // part, and their counts are 32-bit.
+  // MPI's own all-gather would use a temporary or copy a rank's own part, and its counts are 32-bit.
   void all_gather(Stream& stream, const Tensor& shard, const Tensor& whole) override {
-    stream.call([this, shard, parts = whole.shaped(ranks_, shard.elements())] {
-      Requests requests(*mpi_, "all-gather", mpi_->timeout());
-      for_each_peer([&](int sender, int receiver) {
-        requests.receive(row_of(parts, sender), sender, group_);
-        requests.send(shard, receiver, group_);
-      });
-      auto* own = parts.row<std::byte>(rank_);
+    stream.call([this, shard, whole] {
+      Requests requests(mpi_, "all-gather", mpi_.timeout());
+      requests.start(all_gather_pieces(rank_, ranks_, shard, whole), group_);
+      std::byte* own = whole.data + (rank_ * shard.bytes());
       if (own != shard.data) std::copy_n(shard.data, shard.bytes(), own);
       requests.finish();
     });
   }
 
-  void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
-    stream.call([this, outgoing, incoming] {
-      Requests requests(*mpi_, "all-to-all", mpi_->timeout());
-      for_each_peer([&](int sender, int receiver) {
-        if (sender < incoming.rows) requests.receive(row_of(incoming, sender), sender, group_);
-        if (rank_ < incoming.rows) requests.send(row_of(outgoing, receiver), receiver, group_);
-      });
+  void transfer(Stream& stream, Transfer pieces) override {
+    if (pieces.empty()) return;
+    stream.call([this, pieces = std::move(pieces)] {
+      Requests requests(mpi_, "transfer", mpi_.timeout());
+      requests.start(pieces, group_);
       requests.finish();
     });
   }
 
- private:
-  // Ranks start with different peers, so that they do not all send to the same rank first.
-  template <class Visit>
-  void for_each_peer(const Visit& visit) const {
-    for (int distance = 1; distance < ranks_; ++distance) {
-      visit((rank_ + ranks_ - distance) % ranks_, (rank_ + distance) % ranks_);
-    }
-  }
-
-  std::shared_ptr<MpiRuntime> mpi_;
-  MPI_Comm group_;
-  int rank_ = 0;
-  int ranks_ = 1;
-};
-
-class MpiCommunicator final : public MpiCollectives<Communicator> {
- public:
-  explicit MpiCommunicator(const std::shared_ptr<MpiRuntime>& mpi)
-      : MpiCollectives(mpi, MPI_COMM_WORLD, 0), mpi_(mpi), host_world_(mpi->split(MPI_COMM_WORLD, 0)) {}
-
   std::vector<std::string> exchange(const std::string& message) override {
     const int size = static_cast<int>(message.size());
     std::vector<int> sizes(ranks());
-    Requests size_request(*mpi_, "exchange", milliseconds::max());
+    Requests size_request(mpi_, "exchange", milliseconds::max());
     size_request.check(
         MPI_Iallgather(&size, 1, MPI_INT, sizes.data(), 1, MPI_INT, host_world_, size_request.add()));
     size_request.finish();
@@ -267,7 +235,7 @@ class MpiCommunicator final : public MpiCollectives<Communicator> {
     std::vector<int> offsets(ranks());
     std::exclusive_scan(sizes.begin(), sizes.end(), offsets.begin(), 0);
     std::string joined(total, '\0');
-    Requests text_request(*mpi_, "exchange", milliseconds::max());
+    Requests text_request(mpi_, "exchange", milliseconds::max());
     text_request.check(MPI_Iallgatherv(message.data(), size, MPI_BYTE, joined.data(), sizes.data(),
                                        offsets.data(), MPI_BYTE, host_world_, text_request.add()));
     text_request.finish();
@@ -284,25 +252,21 @@ class MpiCommunicator final : public MpiCollectives<Communicator> {
     if (!failure()) MPI_Abort(MPI_COMM_WORLD, exit_status);
   }
 
-  std::exception_ptr failure() const override { return mpi_->failure(); }
-  void set_timeouts(const Timeouts& timeouts) override { mpi_->set_timeout(timeouts.collective); }
-
-  std::unique_ptr<Collectives> make_group(const std::vector<int>& members) override {
-    exchange("");  // MPI_Comm_split cannot be interrupted, so first wait for all ranks in a way that can be.
-    auto group = std::make_unique<MpiCollectives<Collectives>>(mpi_, host_world_, members.front());
-    expect(group->ranks() == std::ssize(members) && members[group->rank()] == rank(),
-           "ranks to agree on their group");
-    return group;
-  }
+  std::exception_ptr failure() const override { return mpi_.failure(); }
+  void set_timeouts(const Timeouts& timeouts) override { mpi_.set_timeout(timeouts.collective); }
 
  private:
-  std::shared_ptr<MpiRuntime> mpi_;
-  MPI_Comm host_world_;  // The host thread and the stream call MPI independently, so each needs its own.
+  MpiRuntime mpi_;
+  // The stream and the host thread call MPI independently, so each needs its own.
+  MPI_Comm group_ = mpi_.copy_world();
+  MPI_Comm host_world_ = mpi_.copy_world();
+  int rank_ = 0;
+  int ranks_ = 1;
 };
 
 }  // namespace
 }  // namespace zrun
 
 zrun::Communicator* zrun_make_mpi_communicator(const zrun::FailureSource& failure) {
-  return std::make_unique<zrun::MpiCommunicator>(std::make_shared<zrun::MpiRuntime>(failure)).release();
+  return std::make_unique<zrun::MpiCommunicator>(failure).release();
 }

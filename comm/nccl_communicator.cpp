@@ -1,7 +1,6 @@
 #include "comm/nccl_communicator.h"
 
 #include <future>
-#include <numeric>
 #include <thread>
 
 #include "comm/nccl_handle.h"
@@ -34,33 +33,30 @@ bool uses_blocking_mode() {
   return version_code() / 100 == 226 || (blocking != nullptr && std::string_view(blocking) == "1");
 }
 
-ncclResult_t send_and_receive(const Tensor& outgoing, const Tensor& incoming, int rank, int ranks,
-                              ncclComm_t handle, cudaStream_t stream) {
-  const int64_t bytes = incoming.columns * element_bytes(incoming.type);
+ncclResult_t send_and_receive(const Transfer& pieces, ncclComm_t handle, cudaStream_t stream) {
   ncclResult_t result = nccl().group_start();
   if (is_error(result)) return result;
-  for (int peer = 0; peer < ranks && !is_error(result); ++peer) {
-    if (peer == rank) continue;
-    if (rank < incoming.rows) {
-      result = nccl().send(outgoing.row<std::byte>(peer), bytes, ncclInt8, peer, handle, stream);
-    }
-    if (peer >= incoming.rows || is_error(result)) continue;
-    result = nccl().receive(incoming.row<std::byte>(peer), bytes, ncclInt8, peer, handle, stream);
+  for (const auto& [peer, vector] : pieces.sends) {
+    if (!is_error(result)) result = nccl().send(vector.data, vector.bytes(), ncclInt8, peer, handle, stream);
+  }
+  for (const auto& [peer, vector] : pieces.receives) {
+    if (!is_error(result))
+      result = nccl().receive(vector.data, vector.bytes(), ncclInt8, peer, handle, stream);
   }
   // This runs after an error too, because an open group would capture this thread's later calls.
   const ncclResult_t end = nccl().group_end();
   return is_error(result) ? result : end;
 }
 
-// Collective. Returns the id that rank `leader` has made for its group. A rank that cannot load NCCL reports
-// that here, because the other ranks would otherwise wait for it until the timeout.
-ncclUniqueId agree_on_id(JobControl& job, int leader) {
+// Collective. Returns the id that rank 0 has made. A rank that cannot load NCCL reports that here, because
+// the other ranks would otherwise wait for it until the timeout.
+ncclUniqueId agree_on_id(JobControl& job) {
   constexpr char ready = '+';
   ncclUniqueId id{};
   std::string report;
   try {
     const Nccl& loaded = nccl();
-    if (job.rank() == leader) check(loaded.get_unique_id(&id), "start");
+    if (job.rank() == 0) check(loaded.get_unique_id(&id), "start");
     report = ready + std::string(id.internal, sizeof(id));
   } catch (const Error& error) {
     report = fmt::format("rank {} cannot use NCCL: {}", job.rank(), error.what());
@@ -69,20 +65,33 @@ ncclUniqueId agree_on_id(JobControl& job, int leader) {
   for (const std::string& other : reports) {
     if (!other.starts_with(ready)) throw SystemError("{}", other);
   }
-  reports[leader].copy(id.internal, sizeof(id), 1);
+  reports.front().copy(id.internal, sizeof(id), 1);
   return id;
 }
 
-// What all groups of one rank share: the timeouts, the watchdog and the first failure, which ends them all.
+// A rank's connection to NCCL, with its timeouts, its watchdog and its first failure. The constructor is
+// collective.
 class NcclRuntime {
  public:
   NcclRuntime(JobControl& job, Device& gpu, milliseconds timeout, RanksAre kind)
-      : job_(job), gpu_(gpu), timeout_(timeout), kind_(kind) {}
+      : job_(job), gpu_(gpu), timeout_(timeout), kind_(kind) {
+    const CurrentGpu current(gpu_index_);
+    const ncclUniqueId id = agree_on_id(job);
+    is_blocking_ = uses_blocking_mode();
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = is_blocking_ ? 1 : 0;
+    or_fail([&] {
+      complete("start", timeout_,
+               [id, config, rank = job.rank(), ranks = job.ranks()](ncclComm_t& made) mutable {
+                 return nccl().init(&made, ranks, id, rank, &config);
+               });
+      watchdog_ = std::thread([this, stop = stop_watchdog_.get_future()] { watch(stop); });
+    });
+  }
   NcclRuntime(const NcclRuntime&) = delete;
   NcclRuntime& operator=(const NcclRuntime&) = delete;
 
   ~NcclRuntime() {
-    if (!watchdog_.joinable()) return;  // The first group never connected.
     stop_watchdog_.set_value();
     watchdog_.join();
     try {
@@ -91,52 +100,25 @@ class NcclRuntime {
       const milliseconds limit = std::min(timeout_, shutdown_timeout);
       const CurrentGpu current(gpu_index_);
       poll("last collective", limit, [&] { return inspect() == nullptr; });
-      for (const auto& handle : handles()) complete(*handle, "shutdown", limit, nccl().finalize);
-      end_all(nccl().destroy);
+      complete("shutdown", limit, nccl().finalize);
+      end(nccl().destroy);
     } catch (const std::exception&) {
       fail(std::current_exception());
     }
   }
 
-  JobControl& job() const { return job_; }
-
-  // Collective over the job. The group's handle lasts as long as this object.
-  NcclHandle& connect(const std::vector<int>& members) {
-    if (kind_ == RanksAre::threads && std::ssize(members) < job_.ranks()) {
-      throw SystemError(
-          "GPU ranks that are threads of one process cannot form sub-groups; start a process for each GPU");
-    }
-    const int rank = rank_in_group(members, job_.rank());
-    const CurrentGpu current(gpu_index_);
-    const ncclUniqueId id = agree_on_id(job_, members.front());
-    is_blocking_ = uses_blocking_mode();
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = is_blocking_ ? 1 : 0;
-    std::unique_lock lock(mutex_);
-    NcclHandle& handle = *handles_.emplace_back(std::make_shared<NcclHandle>(gpu_index_));
-    lock.unlock();
-    or_fail([&] {
-      complete(handle, "start", timeout_,
-               [id, config, rank, ranks = static_cast<int>(members.size())](ncclComm_t& made) mutable {
-                 return nccl().init(&made, ranks, id, rank, &config);
-               });
-      if (!watchdog_.joinable()) {
-        watchdog_ = std::thread([this, stop = stop_watchdog_.get_future()] { watch(stop); });
-      }
-    });
-    return handle;
-  }
+  // Threads take part in every call, so that they stay in step.
+  bool may_skip_calls() const { return kind_ != RanksAre::threads; }
 
   template <class Launch>
-  void issue(NcclHandle& handle, const char* name, Stream& stream, const Launch& launch) {
+  void issue(const char* name, Stream& stream, const Launch& launch) {
     or_fail([&] {
       throw_if_failed();
       const CurrentGpu current(gpu_index_);
       cudaStream_t native = native_stream(stream);
       keep_threads_in_step();
       pending_.add(name, native, [&] {
-        complete(handle, name, timeout_,
-                 [launch, native](ncclComm_t group) { return launch(group, native); });
+        complete(name, timeout_, [launch, native](ncclComm_t group) { return launch(group, native); });
       });
       keep_threads_in_step();
     });
@@ -151,7 +133,7 @@ class NcclRuntime {
       failure_ = lost_rank ? lost_rank : cause;
     }
     fail_device(gpu_, own_failure());
-    end_all(nccl().abort);
+    end(nccl().abort);
   }
 
   std::exception_ptr own_failure() const {
@@ -165,19 +147,8 @@ class NcclRuntime {
   }
 
  private:
-  std::vector<std::shared_ptr<NcclHandle>> handles() const {
-    const std::scoped_lock lock(mutex_);
-    return handles_;
-  }
-
-  // All are started before any is awaited, because one group's kernel can block another's on their stream.
-  void end_all(ncclResult_t (*how)(ncclComm_t)) {
-    std::vector<std::future<ncclResult_t>> endings;
-    for (const auto& handle : handles()) {
-      if (auto ending = handle->end(how)) endings.push_back(std::move(*ending));
-    }
-    const Clock::time_point deadline = Clock::now() + shutdown_timeout;
-    for (const auto& ending : endings) ending.wait_until(deadline);
+  void end(ncclResult_t (*how)(ncclComm_t)) {
+    if (const auto ending = handle_->end(how)) ending->wait_for(shutdown_timeout);
   }
 
   // Within a process, an allocation or a full launch queue can wait for another GPU. That is a deadlock if
@@ -189,13 +160,13 @@ class NcclRuntime {
   // Another thread executes the call: NCCL's own, or in blocking mode one of ours. So the wait has a deadline
   // in both modes. Until the call returns, the collective is not in its stream, and later work would overtake
   // it. This waits for that thread, not for the GPU.
-  void complete(NcclHandle& handle, const char* action, milliseconds limit, const NcclHandle::Call& call) {
+  void complete(const char* action, milliseconds limit, const NcclHandle::Call& call) {
     throw_if_failed();
     const ncclResult_t result =
-        is_blocking_ ? await(action, limit, handle.call_on_own_thread(call)) : handle.call(call);
+        is_blocking_ ? await(action, limit, handle_->call_on_own_thread(call)) : handle_->call(call);
     throw_if_failed();
     check(result, action);
-    if (result == ncclInProgress) poll(action, limit, [&] { return state(handle, action) == ncclSuccess; });
+    if (result == ncclInProgress) poll(action, limit, [&] { return state(action) == ncclSuccess; });
   }
 
   ncclResult_t await(const char* action, milliseconds limit, std::future<ncclResult_t> result) const {
@@ -223,10 +194,10 @@ class NcclRuntime {
   }
 
   // Throws if NCCL reports an error. Another thread's call counts as work in progress.
-  ncclResult_t state(NcclHandle& handle, const char* action) {
+  ncclResult_t state(const char* action) {
     ncclResult_t found = ncclInProgress;
     const std::optional<ncclResult_t> asked =
-        handle.try_call([&](ncclComm_t group) { return nccl().get_state(group, &found); });
+        handle_->try_call([&](ncclComm_t group) { return nccl().get_state(group, &found); });
     throw_if_failed();
     check(asked.value_or(ncclSuccess), action);
     check(found, action);
@@ -236,7 +207,7 @@ class NcclRuntime {
   const char* inspect() {
     throw_if_failed();
     const char* unfinished = pending_.inspect(timeout_);
-    for (const auto& handle : handles()) state(*handle, unfinished != nullptr ? unfinished : "communication");
+    state(unfinished != nullptr ? unfinished : "communication");
     return unfinished;
   }
 
@@ -284,31 +255,26 @@ class NcclRuntime {
   milliseconds timeout_;
   RanksAre kind_;
   bool is_blocking_ = false;
-  mutable std::mutex mutex_;  // Guards handles_ and failure_.
-  std::vector<std::shared_ptr<NcclHandle>> handles_;
+  std::shared_ptr<NcclHandle> handle_ = std::make_shared<NcclHandle>(gpu_index_);
+  mutable std::mutex mutex_;  // Guards failure_.
   std::exception_ptr failure_;
   PendingCollectives pending_;
   std::promise<void> stop_watchdog_;
   std::thread watchdog_;
 };
 
-// `Base` is Collectives for a sub-group, and Communicator for the whole job.
-template <class Base>
-class NcclCollectives : public Base {
+class NcclCommunicator final : public Communicator {
  public:
-  NcclCollectives(std::shared_ptr<NcclRuntime> runtime, const std::vector<int>& members)
-      : runtime_(std::move(runtime)),
-        handle_(runtime_->connect(members)),
-        rank_(rank_in_group(members, runtime_->job().rank())),
-        ranks_(static_cast<int>(members.size())) {}
+  NcclCommunicator(JobControl& job, Device& gpu, milliseconds timeout, RanksAre kind)
+      : job_(job), runtime_(job, gpu, timeout, kind) {}
 
-  int rank() const override { return rank_; }
-  int ranks() const override { return ranks_; }
+  int rank() const override { return job_.rank(); }
+  int ranks() const override { return job_.ranks(); }
 
   void all_reduce(Stream& stream, const Tensor& values) override {
     expect(values.type == DType::f32 && values.contiguous(), "an fp32 vector to sum");
     if (values.elements() == 0) return;
-    runtime_->issue(handle_, "all-reduce", stream, [=](ncclComm_t group, cudaStream_t native) {
+    runtime_.issue("all-reduce", stream, [=](ncclComm_t group, cudaStream_t native) {
       return nccl().all_reduce(values.data, values.data, values.elements(), ncclFloat32, ncclSum, group,
                                native);
     });
@@ -318,7 +284,7 @@ class NcclCollectives : public Base {
     expect(whole.type == DType::f32, "an fp32 vector to sum");
     expect_parts(whole, shard);
     if (shard.elements() == 0) return;
-    runtime_->issue(handle_, "reduce-scatter", stream, [=](ncclComm_t group, cudaStream_t native) {
+    runtime_.issue("reduce-scatter", stream, [=](ncclComm_t group, cudaStream_t native) {
       return nccl().reduce_scatter(whole.data, shard.data, shard.elements(), ncclFloat32, ncclSum, group,
                                    native);
     });
@@ -327,67 +293,44 @@ class NcclCollectives : public Base {
   void all_gather(Stream& stream, const Tensor& shard, const Tensor& whole) override {
     expect_parts(whole, shard);
     if (shard.elements() == 0) return;
-    runtime_->issue(handle_, "all-gather", stream, [=](ncclComm_t group, cudaStream_t native) {
+    runtime_.issue("all-gather", stream, [=](ncclComm_t group, cudaStream_t native) {
       return nccl().all_gather(shard.data, whole.data, shard.bytes(), ncclInt8, group, native);
     });
   }
 
-  // NCCL's own all-to-all supports neither strides nor ranks that only receive.
-  void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
-    if (ranks_ == 1 || incoming.elements() == 0) return;
-    const bool sends = rank_ < incoming.rows;
-    expect(incoming.rows <= ranks_ && (!sends || (outgoing.rows >= ranks_ && outgoing.type == incoming.type &&
-                                                  outgoing.columns == incoming.columns)),
-           "an outgoing row for each rank, as long as the incoming rows");
-    runtime_->issue(
-        handle_, "all-to-all", stream,
-        [outgoing, incoming, rank = rank_, ranks = ranks_](ncclComm_t group, cudaStream_t native) {
-          return send_and_receive(outgoing, incoming, rank, ranks, group, native);
-        });
+  void transfer(Stream& stream, Transfer pieces) override {
+    if (pieces.empty() && runtime_.may_skip_calls()) return;
+    runtime_.issue("transfer", stream, [pieces = std::move(pieces)](ncclComm_t group, cudaStream_t native) {
+      return send_and_receive(pieces, group, native);
+    });
   }
-
- private:
-  void expect_parts(const Tensor& whole, const Tensor& shard) const {
-    expect(whole.type == shard.type && whole.contiguous() && shard.contiguous() &&
-               whole.elements() >= shard.elements() * ranks_,
-           "a vector with a shard for each rank");
-  }
-
-  std::shared_ptr<NcclRuntime> runtime_;
-  NcclHandle& handle_;
-  int rank_;
-  int ranks_;
-};
-
-class NcclCommunicator final : public NcclCollectives<Communicator> {
- public:
-  NcclCommunicator(const std::shared_ptr<NcclRuntime>& runtime, const std::vector<int>& all_ranks)
-      : NcclCollectives(runtime, all_ranks), runtime_(runtime), job_(runtime->job()) {}
 
   std::vector<std::string> exchange(const std::string& message) override {
     // The other ranks may be stuck in a collective that this rank has abandoned, and would never answer.
-    if (const std::exception_ptr cause = runtime_->own_failure()) std::rethrow_exception(cause);
+    if (const std::exception_ptr cause = runtime_.own_failure()) std::rethrow_exception(cause);
     return job_.exchange(message);
   }
 
   void abort(int exit_status) override {
-    runtime_->fail(std::make_exception_ptr(SystemError("rank {} has aborted the job", rank())));
+    runtime_.fail(std::make_exception_ptr(SystemError("rank {} has aborted the job", rank())));
     job_.abort(exit_status);
   }
 
-  std::exception_ptr failure() const override { return runtime_->failure(); }
+  std::exception_ptr failure() const override { return runtime_.failure(); }
   void set_timeouts(const Timeouts& timeouts) override { job_.set_timeouts(timeouts); }
   void begin_step(int64_t step) override { job_.begin_step(step); }
   void record(const Call& call) override { job_.record(call); }
   Communicator* cpu_communicator() override { return job_.cpu_communicator(); }
 
-  std::unique_ptr<Collectives> make_group(const std::vector<int>& members) override {
-    return std::make_unique<NcclCollectives<Collectives>>(runtime_, members);
+ private:
+  void expect_parts(const Tensor& whole, const Tensor& shard) const {
+    expect(whole.type == shard.type && whole.contiguous() && shard.contiguous() &&
+               whole.elements() >= shard.elements() * ranks(),
+           "a vector with a shard for each rank");
   }
 
- private:
-  std::shared_ptr<NcclRuntime> runtime_;
   JobControl& job_;
+  NcclRuntime runtime_;
 };
 
 }  // namespace
@@ -395,10 +338,7 @@ class NcclCommunicator final : public NcclCollectives<Communicator> {
 
 std::unique_ptr<Communicator> make_nccl_communicator(JobControl& job, Device& gpu,
                                                      std::chrono::milliseconds timeout, RanksAre kind) {
-  std::vector<int> all_ranks(job.ranks());
-  std::iota(all_ranks.begin(), all_ranks.end(), 0);
-  return std::make_unique<cuda::NcclCommunicator>(
-      std::make_shared<cuda::NcclRuntime>(job, gpu, timeout, kind), all_ranks);
+  return std::make_unique<cuda::NcclCommunicator>(job, gpu, timeout, kind);
 }
 
 std::string nccl_version() {

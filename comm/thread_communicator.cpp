@@ -1,7 +1,5 @@
 #include <condition_variable>
-#include <map>
 #include <mutex>
-#include <numeric>
 
 #include "comm/communicator.h"
 
@@ -72,30 +70,12 @@ class ValueBarrier {
 };
 
 // The state that all ranks of a job share.
-class ThreadJob {
- public:
-  explicit ThreadJob(int ranks) : messages_(ranks) {}
+struct ThreadJob {
+  explicit ThreadJob(int ranks) : messages(ranks), tensors(ranks), sends(ranks) {}
 
-  ValueBarrier<std::string>& messages() { return messages_; }
-
-  ValueBarrier<Tensor>& tensors(const std::vector<int>& members) {
-    const std::scoped_lock lock(mutex_);
-    ValueBarrier<Tensor>& barrier =
-        tensors_.try_emplace(members, static_cast<int>(members.size())).first->second;
-    if (messages_.failure()) barrier.cancel();
-    return barrier;
-  }
-
-  void cancel() {
-    const std::scoped_lock lock(mutex_);
-    for (auto& [members, barrier] : tensors_) barrier.cancel();
-    messages_.cancel();
-  }
-
- private:
-  ValueBarrier<std::string> messages_;
-  std::mutex mutex_;
-  std::map<std::vector<int>, ValueBarrier<Tensor>> tensors_;  // By group.
+  ValueBarrier<std::string> messages;
+  ValueBarrier<Tensor> tensors;
+  ValueBarrier<std::vector<Transfer::Piece>> sends;
 };
 
 void copy_bytes(const Tensor& from, const Tensor& to) {
@@ -115,14 +95,21 @@ void add_parts(const std::vector<Tensor>& wholes, Range part, const Tensor& sum)
   }
 }
 
-// `Base` is Collectives for a sub-group, and Communicator for the whole job.
-template <class Base>
-class ThreadCollectives : public Base {
+void receive_pieces(int rank, const Transfer& own, const std::vector<std::vector<Transfer::Piece>>& sends) {
+  std::vector<size_t> next(sends.size());
+  for (const auto& [sender, vector] : own.receives) {
+    const std::vector<Transfer::Piece>& sent = sends[sender];
+    size_t& index = next[sender];
+    while (index < sent.size() && sent[index].peer != rank) ++index;
+    expect(index < sent.size() && sent[index].vector.bytes() == vector.bytes(), "a send for each receive");
+    copy_bytes(sent[index++].vector, vector);
+  }
+}
+
+class ThreadCommunicator final : public Communicator {
  public:
-  ThreadCollectives(const std::shared_ptr<ThreadJob>& job, const std::vector<int>& members, int job_rank)
-      : barrier_(job, &job->tensors(members)),
-        rank_(rank_in_group(members, job_rank)),
-        ranks_(static_cast<int>(members.size())) {}
+  ThreadCommunicator(std::shared_ptr<ThreadJob> job, int rank, int ranks)
+      : job_(std::move(job)), rank_(rank), ranks_(ranks) {}
 
   int rank() const override { return rank_; }
   int ranks() const override { return ranks_; }
@@ -149,58 +136,45 @@ class ThreadCollectives : public Base {
     });
   }
 
-  void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
-    share(stream, outgoing, [incoming, rank = rank_](const std::vector<Tensor>& all) {
-      for (int64_t sender = 0; sender < incoming.rows; ++sender) {
-        if (sender == rank) continue;
-        copy_bytes(all[sender].row_range({rank, rank + 1}), incoming.row_range({sender, sender + 1}));
-      }
+  void transfer(Stream& stream, Transfer pieces) override {
+    stream.call([job = job_, rank = rank_, pieces = std::move(pieces)] {
+      job->sends.share(rank, pieces.sends, [&](const auto& all) { receive_pieces(rank, pieces, all); });
     });
   }
+
+  std::vector<std::string> exchange(const std::string& message) override {
+    std::vector<std::string> messages;
+    job_->messages.share(rank_, message, [&](const std::vector<std::string>& all) { messages = all; });
+    return messages;
+  }
+
+  void abort(int /*exit_status*/) override {
+    job_->tensors.cancel();
+    job_->sends.cancel();
+    job_->messages.cancel();
+  }
+
+  std::exception_ptr failure() const override { return job_->messages.failure(); }
 
  private:
   template <class Read>
   void share(Stream& stream, const Tensor& own, const Read& read) {
-    stream.call([barrier = barrier_, rank = rank_, own, read] { barrier->share(rank, own, read); });
+    stream.call([job = job_, rank = rank_, own, read] { job->tensors.share(rank, own, read); });
   }
 
-  std::shared_ptr<ValueBarrier<Tensor>> barrier_;
+  std::shared_ptr<ThreadJob> job_;
   int rank_;
   int ranks_;
-};
-
-class ThreadCommunicator final : public ThreadCollectives<Communicator> {
- public:
-  ThreadCommunicator(const std::shared_ptr<ThreadJob>& job, const std::vector<int>& all_ranks, int rank)
-      : ThreadCollectives(job, all_ranks, rank), job_(job) {}
-
-  std::vector<std::string> exchange(const std::string& message) override {
-    std::vector<std::string> messages;
-    job_->messages().share(rank(), message, [&](const std::vector<std::string>& all) { messages = all; });
-    return messages;
-  }
-
-  void abort(int /*exit_status*/) override { job_->cancel(); }
-  std::exception_ptr failure() const override { return job_->messages().failure(); }
-
-  std::unique_ptr<Collectives> make_group(const std::vector<int>& members) override {
-    return std::make_unique<ThreadCollectives<Collectives>>(job_, members, rank());
-  }
-
- private:
-  std::shared_ptr<ThreadJob> job_;
 };
 
 }  // namespace
 
 std::vector<std::unique_ptr<Communicator>> make_thread_communicators(int ranks) {
   const auto job = std::make_shared<ThreadJob>(ranks);
-  std::vector<int> all_ranks(ranks);
-  std::iota(all_ranks.begin(), all_ranks.end(), 0);
   std::vector<std::unique_ptr<Communicator>> communicators;
   communicators.reserve(ranks);
-  for (const int rank : all_ranks) {
-    communicators.push_back(std::make_unique<ThreadCommunicator>(job, all_ranks, rank));
+  for (int rank = 0; rank < ranks; ++rank) {
+    communicators.push_back(std::make_unique<ThreadCommunicator>(job, rank, ranks));
   }
   return communicators;
 }

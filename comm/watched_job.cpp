@@ -2,7 +2,6 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <map>
 #include <thread>
 
 #include "comm/call_ledger.h"
@@ -25,51 +24,31 @@ uint64_t add_to_digest(uint64_t digest, int64_t value) {
   return (digest ^ static_cast<uint64_t>(value)) * fnv_prime;
 }
 
-// Reports each collective to `job`, and forwards it to `inner`. `Base` is Collectives or Communicator.
-template <class Base>
-class RecordedCollectives : public Base {
+// Takes its job control from `job`, and its collectives from `inner`. It reports each collective to `job`.
+class RecordedCommunicator final : public Communicator {
  public:
-  RecordedCollectives(JobControl& job, std::shared_ptr<Collectives> inner, uint64_t group)
-      : job_(job), inner_(std::move(inner)), group_(group) {}
+  RecordedCommunicator(JobControl& job, std::shared_ptr<Collectives> inner)
+      : job_(job), inner_(std::move(inner)) {}
 
   int rank() const override { return inner_->rank(); }
   int ranks() const override { return inner_->ranks(); }
 
   void all_reduce(Stream& stream, const Tensor& values) override {
-    report(Call::Kind::all_reduce, values.bytes());
+    record({Call::Kind::all_reduce, values.bytes()});
     inner_->all_reduce(stream, values);
   }
 
   void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& shard) override {
-    report(Call::Kind::reduce_scatter, shard.bytes());
+    record({Call::Kind::reduce_scatter, shard.bytes()});
     inner_->reduce_scatter(stream, whole, shard);
   }
 
   void all_gather(Stream& stream, const Tensor& shard, const Tensor& whole) override {
-    report(Call::Kind::all_gather, shard.bytes());
+    record({Call::Kind::all_gather, shard.bytes()});
     inner_->all_gather(stream, shard, whole);
   }
 
-  void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
-    report(Call::Kind::all_to_all, incoming.columns * element_bytes(incoming.type), incoming.rows);
-    inner_->all_to_all(stream, outgoing, incoming);
-  }
-
- private:
-  void report(Call::Kind kind, int64_t bytes, int64_t senders = 0) {
-    job_.record({.kind = kind, .bytes = bytes, .senders = senders, .group = group_});
-  }
-
-  JobControl& job_;
-  std::shared_ptr<Collectives> inner_;
-  uint64_t group_;
-};
-
-// Takes its job control from `job`, and its collectives from `inner`.
-class RecordedCommunicator final : public RecordedCollectives<Communicator> {
- public:
-  RecordedCommunicator(JobControl& job, const std::shared_ptr<Communicator>& inner)
-      : RecordedCollectives(job, inner, Call::whole_job), job_(job), inner_(*inner) {}
+  void transfer(Stream& stream, Transfer pieces) override { inner_->transfer(stream, std::move(pieces)); }
 
   std::vector<std::string> exchange(const std::string& message) override { return job_.exchange(message); }
   void abort(int exit_status) override { job_.abort(exit_status); }
@@ -79,16 +58,9 @@ class RecordedCommunicator final : public RecordedCollectives<Communicator> {
   void record(const Call& call) override { job_.record(call); }
   Communicator* cpu_communicator() override { return job_.cpu_communicator(); }
 
-  std::unique_ptr<Collectives> make_group(const std::vector<int>& members) override {
-    uint64_t group = UINT64_MAX;
-    for (const int member : members) group = add_to_digest(group, member);
-    job_.record({.group = group});  // So that a member which never uses the group is compared too.
-    return std::make_unique<RecordedCollectives<Collectives>>(job_, inner_.make_group(members), group);
-  }
-
  private:
   JobControl& job_;
-  Communicator& inner_;
+  std::shared_ptr<Collectives> inner_;
 };
 
 class WatchedJob final : public JobControl {
@@ -144,55 +116,43 @@ class WatchedJob final : public JobControl {
   }
 
   void record(const Call& call) override {
-    uint64_t& digest = digests_[call.group];
     for (const int64_t field : {static_cast<int64_t>(call.kind), call.bytes, call.senders}) {
-      digest = add_to_digest(digest, field);
+      digest_ = add_to_digest(digest_, field);
     }
-    // The control plane compares only the calls that all ranks make.
-    if (plane_ && call.group == Call::whole_job) plane_->record(call);
+    if (plane_) plane_->record(call);
   }
 
  private:
   // The control plane compares calls with a short delay. Every save is confirmed by an exchange, so comparing
   // digests here keeps a wrong result from being saved during that delay.
   std::vector<std::string> checked_exchange(Call::Kind kind, const std::string& message) {
-    constexpr size_t digits = 16;
     if (const std::exception_ptr raised = latch_->failure()) std::rethrow_exception(raised);
     record({kind});
-    std::string header;
-    for (const auto& [group, digest] : digests_) header += fmt::format("{:016x}{:016x}", group, digest);
-    std::vector<std::string> messages = job_->exchange(header + '\n' + message);
-    std::map<std::string, std::pair<int, std::string>> first_member_and_digest;  // By group.
+    const std::string header = fmt::format("{:016x}", digest_);
+    std::vector<std::string> messages = job_->exchange(header + message);
+    const std::string first = messages.front().substr(0, header.size());
     for (int sender = 0; sender < ranks(); ++sender) {
-      std::string& received = messages[sender];
-      const size_t header_size = std::min(received.find('\n'), received.size());
-      for (size_t at = 0; at + digits < header_size; at += 2 * digits) {
-        const std::string digest = received.substr(at + digits, digits);
-        const auto& first =
-            first_member_and_digest.try_emplace(received.substr(at, digits), sender, digest).first->second;
-        if (first.second != digest) throw_mismatch(first.first, sender, at == 0);
-      }
-      received.erase(0, header_size + 1);
+      if (!messages[sender].starts_with(first)) throw_mismatch(sender);
+      messages[sender].erase(0, header.size());
     }
     return messages;
   }
 
-  // For a call of the whole job, the control plane soon raises a better error, which names the two calls.
-  [[noreturn]] void throw_mismatch(int one, int other, bool is_whole_job) {
+  // The control plane soon raises a better error, which names the two calls.
+  [[noreturn]] void throw_mismatch(int other) {
     const auto deadline = std::chrono::steady_clock::now() + mismatch_details_timeout;
-    while (plane_ && is_whole_job && !latch_->failure() && std::chrono::steady_clock::now() < deadline) {
+    while (plane_ && !latch_->failure() && std::chrono::steady_clock::now() < deadline) {
       std::this_thread::sleep_for(10ms);
     }
     latch_->raise(
-        {SystemError("ranks {} and {} have called different collectives; {}", one, other, mismatch_advice),
-         0});
+        {SystemError("ranks 0 and {} have called different collectives; {}", other, mismatch_advice), 0});
     std::rethrow_exception(latch_->failure());
   }
 
   std::shared_ptr<JobControl> plane_;  // Destroyed last, so that it also watches MPI's shutdown.
   std::shared_ptr<JobControl> job_;
   std::shared_ptr<FailureLatch> latch_;
-  std::map<uint64_t, uint64_t> digests_;  // Of this rank's calls so far, by group. The whole job sorts first.
+  uint64_t digest_ = 0;  // Of this rank's calls so far.
   std::optional<RecordedCommunicator> cpu_;
 };
 

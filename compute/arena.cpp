@@ -2,23 +2,29 @@
 
 namespace zrun {
 
-Arena::Arena(Device& device, const MemoryPlan& plan)
-    : memory_(device.allocate(plan.total_bytes())),
+Arena::Arena(Device& device, const MemoryPlan& plan, DeviceMemory shared)
+    : memory_(device.allocate(plan.total_own_bytes())),
       pinned_memory_(plan.total_pinned_bytes() > 0 ? device.allocate_pinned(plan.total_pinned_bytes())
                                                    : nullptr),
-      plan_(plan) {}
+      shared_memory_(std::move(shared)),
+      plan_(plan) {
+  expect(shared_memory_ || plan.total_shared_bytes() == 0, "the shared memory that the plan has");
+}
 
 Tensor Arena::take(MemoryUse use, DType type, int64_t elements, MemoryPlace place) {
   constexpr int64_t alignment_bytes = 256;
-  const bool pinned = place == MemoryPlace::pinned;
-  const int64_t offset = pinned ? taken_.total_pinned_bytes() : taken_.total_bytes();
-  (pinned ? taken_.pinned : taken_.on_device).at(static_cast<size_t>(use)) +=
-      round_up(stored_bytes(type, elements), alignment_bytes);
+  const auto index = static_cast<size_t>(place);
+  const auto bytes_of =
+      std::array{&MemoryPlan::on_device, &MemoryPlan::pinned, &MemoryPlan::shared}.at(index);
+  const auto total = [&](const MemoryPlan& plan) {
+    return std::reduce((plan.*bytes_of).begin(), (plan.*bytes_of).end());
+  };
+  const int64_t offset = total(taken_);
+  (taken_.*bytes_of).at(static_cast<size_t>(use)) += round_up(stored_bytes(type, elements), alignment_bytes);
   if (!memory_) return Tensor::vector(nullptr, type, elements);
-  expect(taken_.total_bytes() <= plan_.total_bytes() &&
-             taken_.total_pinned_bytes() <= plan_.total_pinned_bytes(),
-         "buffers that fit the plan");
-  return Tensor::vector((pinned ? pinned_memory_ : memory_).get() + offset, type, elements);
+  expect(total(taken_) <= total(plan_), "buffers that fit the plan");
+  std::byte* start = std::array{memory_.get(), pinned_memory_.get(), shared_memory_.get()}.at(index);
+  return Tensor::vector(start + offset, type, elements);
 }
 
 std::vector<std::vector<Tensor>> Arena::take_overlaid(MemoryUse use,

@@ -11,6 +11,12 @@ nb::object as_dlpack(const Tensor& tensor) {
       .cast(nb::rv_policy::reference);
 }
 
+nb::list as_pairs(const std::vector<Transfer::Piece>& pieces) {
+  nb::list pairs;
+  for (const auto& [peer, vector] : pieces) pairs.append(nb::make_tuple(peer, as_dlpack(vector)));
+  return pairs;
+}
+
 class HostedCommunicator final : public Communicator {
  public:
   explicit HostedCommunicator(nb::object peers)
@@ -40,22 +46,13 @@ class HostedCommunicator final : public Communicator {
     const Tensor parts = whole.shaped(ranks_, shard.elements());
     const Tensor own = parts.row_range({rank_, rank_ + 1});
     if (own.data != shard.data) stream.run(op::Copy{shard, own});
-    Tensor same_for_all = parts;
-    same_for_all.data = shard.data;
-    same_for_all.stride = 0;
-    all_to_all(stream, same_for_all, parts);
+    transfer(stream, all_gather_pieces(rank_, ranks_, shard, whole));
   }
 
-  void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
-    enqueue_python(stream, [this, outgoing, incoming] {
-      const nb::dict sends;
-      const nb::dict receives;
-      for (int peer = 0; peer < ranks_; ++peer) {
-        if (peer == rank_) continue;
-        if (rank_ < incoming.rows) sends[nb::int_(peer)] = as_dlpack(outgoing.row_range({peer, peer + 1}));
-        if (peer < incoming.rows) receives[nb::int_(peer)] = as_dlpack(incoming.row_range({peer, peer + 1}));
-      }
-      peers_.attr("transfer")(sends, receives);
+  void transfer(Stream& stream, Transfer pieces) override {
+    if (pieces.empty()) return;
+    enqueue_python(stream, [this, pieces = std::move(pieces)] {
+      peers_.attr("transfer")(as_pairs(pieces.sends), as_pairs(pieces.receives));
     });
   }
 
@@ -71,11 +68,6 @@ class HostedCommunicator final : public Communicator {
 
   // The other ranks and the launcher learn of the failure when this process exits.
   void abort(int /*exit_status*/) override {}
-
-  std::unique_ptr<Collectives> make_group(const std::vector<int>& /*members*/) override {
-    throw InputError(
-        "ranks that communicate through torch.distributed cannot form sub-groups; start them with mpirun");
-  }
 
  private:
   static void with_gil(const std::function<void()>& work) {

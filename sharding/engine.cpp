@@ -18,8 +18,8 @@ void scale_into(Stream& stream, const Tensor& in, float factor, const Tensor& ou
 }  // namespace
 
 std::optional<int64_t> Round::micro_batch() const {
-  const int rank = engine_.sharding_.rank;
-  return rank < position_.working_ranks ? std::optional(position_.first_micro_batch + rank) : std::nullopt;
+  const int own = engine_.sharding_.position();
+  return own < position_.working_ranks ? std::optional(position_.first_micro_batch + own) : std::nullopt;
 }
 
 Stream& Round::stream() const { return engine_.stream(); }
@@ -32,7 +32,10 @@ UnitWeights Round::borrow(int unit) {
   return engine_.weights_.borrow(unit, next);
 }
 
-GradientBuffer Round::open_gradient(int unit) { return engine_.gradients_.open(unit, position_); }
+GradientBuffer Round::open_gradient(int unit) {
+  engine_.state_.end_update();
+  return engine_.gradients_.open(unit, position_);
+}
 
 void Round::submit_gradient(int unit) {
   engine_.gradients_.submit(unit, position_);
@@ -42,14 +45,17 @@ void Round::submit_gradient(int unit) {
 }
 
 Tensor Round::loss_sum() const {
-  return engine_.losses_.slice(Range{0, 1}.shifted(position_.first_micro_batch + engine_.sharding_.rank));
+  return engine_.losses_.slice(
+      Range{0, 1}.shifted(position_.first_micro_batch + engine_.sharding_.position()));
 }
 
 Engine::Buffers::Buffers(Arena& arena, const Sharding& sharding)
     : weights(arena, sharding),
       gradients(arena, sharding),
       state(arena, sharding),
-      statistics(arena.take(MemoryUse::buffers, DType::f32, sharding.statistics_elements())) {}
+      statistics(arena.take(MemoryUse::buffers, DType::f32, sharding.statistics_elements())) {
+  if (sharding.shares_memory()) arena.set_sharers(sharding.ranks);
+}
 
 Engine::Engine(Device& device, Communicator& communicator, const ModelLayout& layout,
                const EngineOptions& options, Arena& arena, Trace* trace)
@@ -85,6 +91,7 @@ void Engine::append_slices(int unit, Range range, const StateVectors& state,
 }
 
 std::vector<StateSlice> Engine::slices_in(ShardRange range) const {
+  state_.end_update();
   std::vector<StateSlice> slices;
   for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) {
     const Range part = (sharding_.*range)(unit, trained_segment);
@@ -109,10 +116,15 @@ std::vector<StateSlice> Engine::frozen_slices_in(ShardRange range) const {
   return slices;
 }
 
+void Engine::reclaim_weights() {
+  state_.end_update();
+  weights_.reclaim();
+}
+
 void Engine::publish_weights() {
   for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) {
     for (size_t segment = 0; segment < sharding_.segment_count(unit); ++segment) {
-      weights_.publish(unit, segment);
+      weights_.publish(stream(), unit, segment);
     }
   }
 }
@@ -124,13 +136,14 @@ void Engine::assign_weights(int unit, std::span<const Tensor> values) {
   const std::vector<Tensor> nothing(values.size());
   add_gradients(unit, sharding_.rank == 0 ? values : nothing, 1, true);
   discard_gradients();
+  reclaim_weights();
   std::vector<StateSlice> slices;
   append_slices(unit, sharding_.held(unit), state_.held(unit), slices);
   for (const StateSlice& slice : slices) {
     stream().run(op::Convert{slice.gradient, slice.weights});
     if (slice.master) stream().run(op::Convert{slice.gradient, slice.master});
   }
-  weights_.publish(unit);
+  weights_.publish(stream(), unit);
 }
 
 void Engine::run_rounds(const Pass& pass, bool ends_step) {
@@ -188,6 +201,7 @@ void Engine::add_gradients(const Pass& pass) {
 
 void Engine::add_gradients(int unit, std::span<const Tensor> gradients, float scale, bool seem_last) {
   gradient_norm_.reset();
+  state_.end_update();
   const RoundPosition round{.working_ranks = sharding_.ranks, .last = seem_last};
   const GradientBuffer buffer = gradients_.open(unit, round);
   int64_t index = sharding_.layout->units()[unit].parameters.begin;
@@ -217,6 +231,7 @@ void Engine::share_which_have_gradients() {
 
 double Engine::gradient_norm() {
   if (gradient_norm_) return *gradient_norm_;
+  state_.end_update();
   streams_.order_after_compute(*streams_.communication);
   streams_.communication->run(op::Zero{buffers_.statistics});
   for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) {
@@ -242,6 +257,7 @@ PassResult Engine::evaluate(const Pass& pass) {
 }
 
 void Engine::finish() const {
+  state_.end_update();
   streams_.compute->synchronize();
   streams_.communication->synchronize();
 }
@@ -250,26 +266,29 @@ void Engine::finish() const {
 void Engine::apply(std::span<const AdamW> by_parameter, double norm_limit) {
   const double clipping = clipping_factor(gradient_norm(), norm_limit);
   const int64_t update = ++counts_.updates;
-  streams_.make_compute_wait_for_communication();  // A borrow may have left a gather under way.
+  reclaim_weights();
+  state_.begin_update();
+  Stream& updater = state_.update_stream();
+  const Lane lane = &updater == &stream() ? Lane::compute : Lane::to_device;
   std::vector<StateSlice> slices;
   for (int unit = 0; unit < sharding_.layout->unit_count(); ++unit) {
     state_.update(unit, [&](Range elements, const StateVectors& state) {
       slices.clear();
       append_slices(unit, elements.shifted(sharding_.held(unit).begin), state, slices);
-      streams_.traced({Lane::compute, "update unit", unit}, [&] {
+      streams_.traced(updater, {lane, "update unit", unit}, [&] {
         for (const StateSlice& slice : slices) {
           const int index = slice.parameter;
           const Parameter& parameter = sharding_.layout->parameters()[index];
           if (parameter.masked || has_gradient_[index] == '0') continue;
-          stream().run(adamw_operation(
+          updater.run(adamw_operation(
               slice, by_parameter[index], update - counts_.missed[index], clipping,
               random_key(sharding_.options.seed, RandomPurpose::rounding, update, parameter.info.name)));
         }
       });
     });
-    weights_.publish(unit);
+    weights_.publish(updater, unit);
   }
-  state_.end_update();
+  if (&updater == &stream()) state_.end_update();
   for (size_t index = 0; index < has_gradient_.size(); ++index) {
     if (has_gradient_[index] == '0') ++counts_.missed[index];
   }

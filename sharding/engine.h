@@ -77,12 +77,14 @@ class Engine {
   Streams& streams() { return streams_; }
   const Sharding& sharding() const { return sharding_; }
 
-  // The slices in Sharding::held and in Sharding::owned. Access them on stream().
+  // The slices in Sharding::held and in Sharding::owned. Access them on stream(), until the next apply().
   std::vector<StateSlice> held_slices() const { return slices_in(&Sharding::held); }
   std::vector<StateSlice> owned_slices() const { return slices_in(&Sharding::owned); }
   // The same for the frozen weights. Their indices are into ModelLayout::frozen_parameters().
   std::vector<StateSlice> frozen_slices() const { return frozen_slices_in(&Sharding::held); }
   std::vector<StateSlice> owned_frozen_slices() const { return frozen_slices_in(&Sharding::owned); }
+  // Both are collective. Call them before and after changing the weights of a model that has been in use.
+  void reclaim_weights();
   void publish_weights();
 
   // Broadcasts rank 0's values of the unit's trained parameters. No gradients may be pending.
@@ -102,7 +104,8 @@ class Engine {
   double gradient_norm();
   void discard_gradients();
 
-  // Clips the gradients, runs AdamW and discards them. Their values stay readable until new ones arrive.
+  // Clips the gradients, runs AdamW and discards them. Their values stay readable until new ones arrive. With
+  // EngineOptions::overlaps_update, the next pass may start on the units that are done.
   void apply(std::span<const AdamW> by_parameter, double norm_limit);
   const UpdateCounts& counts() const { return counts_; }
   void set_counts(UpdateCounts counts) { counts_ = std::move(counts); }

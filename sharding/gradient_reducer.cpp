@@ -1,5 +1,7 @@
 #include "sharding/gradient_reducer.h"
 
+#include "sharding/host_chain.h"
+
 namespace zrun {
 namespace {
 
@@ -19,6 +21,18 @@ std::vector<Tensor> take_gradients(Arena& arena, const Sharding& sharding, bool 
   return buffers;
 }
 
+HostChain chain_for(const Sharding& sharding, int unit) {
+  return {sharding.hosts(), sharding.partition(unit).elements, sharding.options.device};
+}
+
+// The fp32 elements that reducing the unit needs for what arrives from other ranks.
+int64_t received_elements(const Sharding& sharding, int unit) {
+  if (!sharding.shards_state() || sharding.shares_gradients()) return 0;
+  if (sharding.reduces_in_chain()) return chain_for(sharding, unit).scratch_elements();
+  const int64_t share = sharding.partition(unit).share();
+  return sharding.reduces_in_order() ? std::min(share, sharding.window_elements()) * sharding.ranks : share;
+}
+
 FoldNoise noise_for(int unit, RoundPosition round, int64_t first_element) {
   return {extend_key(round.rounding_key, unit), round.first_micro_batch, first_element};
 }
@@ -30,19 +44,22 @@ GradientReducer::Buffers::Buffers(Arena& arena, const Sharding& sharding) {
   if (!sharding.shards_gradients()) wholes = take_gradients(arena, sharding, false);
   if (!has_slots(sharding)) return;
   std::array<int64_t, slot_count> sizes{};
+  int64_t most_received = 0;
   for (int unit = 0; unit < sharding.layout->unit_count(); ++unit) {
+    if (sharding.accumulates_in_place(unit)) continue;
     int64_t& size = sizes.at(sharding.slot_of(unit));
     size = std::max(size, sharding.partition(unit).padded_elements());
+    most_received = std::max(most_received, received_elements(sharding, unit));
   }
+  const bool shares = sharding.shares_gradients();
+  const int rows = shares ? sharding.ranks : 1;
   for (size_t i = 0; i < slot_count; ++i) {
-    slots.at(i) = arena.take(MemoryUse::buffers, DType::f32, sizes.at(i));
+    slots.at(i) = arena
+                      .take(MemoryUse::buffers, DType::f32, rows * sizes.at(i),
+                            shares ? MemoryPlace::shared : MemoryPlace::device)
+                      .shaped(rows, sizes.at(i));
   }
-  if (!sharding.shards_state()) return;
-  const int64_t largest_share = std::ranges::max(shards, {}, &Tensor::elements).elements();
-  received = arena.take(MemoryUse::buffers, DType::f32,
-                        sharding.reduces_in_order()
-                            ? std::min(largest_share, sharding.window_elements()) * sharding.ranks
-                            : largest_share);
+  received = arena.take(MemoryUse::buffers, DType::f32, most_received);
 }
 
 GradientReducer::GradientReducer(const Sharding& sharding, Streams& streams, Buffers buffers)
@@ -52,9 +69,15 @@ GradientReducer::GradientReducer(const Sharding& sharding, Streams& streams, Buf
       slot_reduced_(streams.make_events(slot_count)),
       tallies_(sharding.layout->unit_count()) {}
 
+bool GradientReducer::uses_slot(int unit) const {
+  return has_slots(sharding_) && !sharding_.accumulates_in_place(unit);
+}
+
 Tensor GradientReducer::local_buffer(int unit) const {
-  if (!has_slots(sharding_)) return buffers_.wholes[unit];
-  return buffers_.slots.at(sharding_.slot_of(unit)).slice({0, sharding_.partition(unit).padded_elements()});
+  if (!uses_slot(unit)) return sharding_.shards_gradients() ? buffers_.shards[unit] : buffers_.wholes[unit];
+  const int row = sharding_.shares_gradients() ? sharding_.rank : 0;
+  return buffers_.slots.at(sharding_.slot_of(unit))
+      .block({row, row + 1}, {0, sharding_.partition(unit).padded_elements()});
 }
 
 Tensor GradientReducer::held(int unit) const {
@@ -70,10 +93,10 @@ GradientBuffer GradientReducer::open(int unit, RoundPosition round) {
     make_sum_local_again(unit);
   }
   const Tensor values = local_buffer(unit);
-  if (!has_slots(sharding_) && !round.first()) return {values, true};
+  if (!uses_slot(unit) && !round.first()) return {values, true};
 
   streams_.compute->wait(*slot_reduced_[sharding_.slot_of(unit)]);
-  if (sharding_.rank < round.working_ranks) {
+  if (sharding_.position() < round.working_ranks) {
     // The padding counts towards the gradient norm, and may still hold another unit's gradient.
     for (const Range gap : sharding_.layout->gaps(unit)) streams_.compute->run(op::Zero{values.slice(gap)});
   } else if (!sharding_.reduces_in_order()) {
@@ -132,8 +155,15 @@ void GradientReducer::reduce(int unit, RoundPosition round) {
     }
   }
   streams_.order_after_compute(*streams_.communication);
+  if (sharding_.accumulates_in_place(unit)) return;
   streams_.traced({Lane::communication, "reduce unit", unit}, [&] {
-    if (sharding_.reduces_in_order()) {
+    if (sharding_.shares_gradients()) {
+      reduce_in_shared_memory(unit, round);
+    } else if (sharding_.reduces_in_chain()) {
+      chain_for(sharding_, unit)
+          .reduce(streams_.communicator, *streams_.communication, {round.working_ranks, !round.first()},
+                  local_buffer(unit), held(unit), buffers_.received, noise_for(unit, round, 0));
+    } else if (sharding_.reduces_in_order()) {
       reduce_in_order(unit, round);
     } else if (sharding_.shards_gradients()) {
       reduce_natively(unit, round);
@@ -164,6 +194,20 @@ void GradientReducer::reduce_in_order(int unit, RoundPosition round) {
                  .own_row = sharding_.rank,
                  .noise = noise_for(unit, round, sharding_.held(unit).begin + owned.begin)});
   });
+}
+
+// The same sum, read straight from the other ranks' slots. The second meeting frees those.
+void GradientReducer::reduce_in_shared_memory(int unit, RoundPosition round) {
+  const Range owned = sharding_.owned(unit);
+  streams_.meet_other_ranks();
+  if (!owned.empty()) {
+    streams_.communication->run(
+        op::Fold{.pieces = buffers_.slots.at(sharding_.slot_of(unit)).block({0, round.working_ranks}, owned),
+                 .sum = held(unit),
+                 .accumulate = !round.first(),
+                 .noise = noise_for(unit, round, owned.begin)});
+  }
+  streams_.meet_other_ranks();
 }
 
 void GradientReducer::add_to_held(int unit, const Tensor& piece, RoundPosition round, bool accumulate) {

@@ -7,7 +7,7 @@
 
 namespace zrun {
 
-// In round k, rank r computes micro-batch k * ranks + r, if the step has that many.
+// In round k, a rank computes micro-batch k * ranks + Sharding::position(), if the step has that many.
 struct RoundPosition {
   int64_t first_micro_batch = 0;
   int working_ranks = 1;
@@ -29,7 +29,7 @@ class GradientReducer {
     Buffers(Arena& arena, const Sharding& sharding);
     std::vector<Tensor> wholes;
     std::vector<Tensor> shards;
-    std::array<Tensor, slot_count> slots;
+    std::array<Tensor, slot_count> slots;  // With shared memory, a row for each rank.
     Tensor received;
   };
 
@@ -54,8 +54,10 @@ class GradientReducer {
 
   void make_sum_local_again(int unit);
   void reduce(int unit, RoundPosition round);
+  bool uses_slot(int unit) const;
   Tensor local_buffer(int unit) const;
   void reduce_in_order(int unit, RoundPosition round);
+  void reduce_in_shared_memory(int unit, RoundPosition round);
   void reduce_natively(int unit, RoundPosition round);
   void reduce_local_sums(int unit, RoundPosition round);
   void add_to_held(int unit, const Tensor& piece, RoundPosition round, bool accumulate);

@@ -3,6 +3,7 @@
 #include <array>
 #include <optional>
 
+#include "comm/hosts.h"
 #include "compute/arena.h"
 #include "sharding/layout.h"
 
@@ -22,6 +23,13 @@ struct EngineOptions {
   DType frozen_type = DType::f32;  // Of frozen parameters that name no type of their own.
   uint64_t seed = 0;               // For the stochastic rounding in AdamW.
   bool offloads_frozen = false;    // Frozen weights stay in host memory until they are borrowed.
+  // The ordered reduction adds the ranks' gradients in the order of their positions on these hosts. If the
+  // hosts share memory, nothing but the engine may change the weights.
+  Hosts hosts;
+  bool hybrid_sharding = false;  // Stage 3 keeps a second copy of the weights, sharded within each host.
+  // One operation writes each element of a layer's gradient, and adds its finished result if asked to.
+  bool writes_layer_gradients_once = false;
+  bool overlaps_update = false;  // Offloaded state is updated beside the next forward pass.
 };
 
 // What one rank keeps of a model. The stage is read here and nowhere else.
@@ -36,6 +44,33 @@ struct Sharding {
   bool shards_weights() const { return options.stage >= 3; }
   bool reduces_in_order() const { return shards_gradients() && options.reduction == Reduction::ordered; }
   bool has_master() const { return options.state_type == DType::f32 && options.weight_type != DType::f32; }
+
+  Hosts hosts() const { return options.hosts.with_ranks(ranks); }
+  // An all-to-all has the least latency, and serves while it sends no more than one gradient from any host.
+  // The number of its messages grows with the ranks, so a large job never uses it between hosts.
+  bool reduces_in_chain() const {
+    constexpr int most_ranks = 64;
+    const int64_t local = hosts().largest();
+    return reduces_in_order() && local < ranks && (ranks > most_ranks || local * (ranks - local) > ranks);
+  }
+  // Which of a round's micro-batches this rank computes.
+  int position() const { return reduces_in_chain() ? hosts().position_of(rank) : rank; }
+  bool gathers_across_hosts() const { return options.device == DeviceKind::cpu && hosts().count() > 1; }
+  bool keeps_host_copy() const { return options.hybrid_sharding && shards_weights() && hosts().count() > 1; }
+
+  bool shares_memory() const {
+    return options.device == DeviceKind::cpu && ranks > 1 && hosts().share_memory();
+  }
+  bool shares_gradients() const { return shares_memory() && reduces_in_order(); }
+  bool shares_weights(size_t segment) const {
+    return shares_memory() && gathers(segment) && !uses_slot(segment);
+  }
+  // On a single rank, adding to the sum in place gives the bits of the ordered reduction without its pass
+  // over memory.
+  bool accumulates_in_place(int unit) const {
+    return ranks == 1 && shards_gradients() && !rounds_gradients() && options.writes_layer_gradients_once &&
+           layout->units()[unit].kind == UnitKind::layer;
+  }
 
   int state_vectors() const { return has_master() ? 3 : 2; }
   bool rounds_gradients() const { return options.gradient_type != DType::f32; }

@@ -42,22 +42,36 @@ StateStore::StateStore(const Sharding& sharding, Streams& streams, Buffers buffe
     : sharding_(sharding),
       streams_(streams),
       buffers_(std::move(buffers)),
-      fetched_(streams.device.make_event()),
+      handed_over_(streams.device.make_event()),
       window_stored_(streams.make_events(buffers_.windows.size())) {
-  if (sharding.options.offloads_state) streams.add_copy_streams();
+  if (sharding.options.offloads_state) {
+    to_device_ = streams.device.make_stream(StreamRole::to_device);
+    to_host_ = streams.device.make_stream(StreamRole::to_host);
+  }
   for (const StateVectors& state : buffers_.kept) {
     zero(*streams.compute, state.exp_avg);
     zero(*streams.compute, state.exp_avg_sq);
   }
 }
 
+// On a GPU, AdamW takes a small fraction of the time of a window's copy, so the two can share a stream.
+Stream& StateStore::update_stream() const {
+  return to_device_ && sharding_.options.overlaps_update ? *to_device_ : *streams_.compute;
+}
+
+void StateStore::begin_update() {
+  is_updating_ = true;
+  if (to_device_) streams_.order_after_compute(*to_device_);
+}
+
 void StateStore::end_update() const {
+  if (!std::exchange(is_updating_, false)) return;
   for (const auto& stored : window_stored_) streams_.compute->wait(*stored);
 }
 
-void StateStore::copy(Trace::Label label, const StateVectors& from, const StateVectors& to) const {
-  Stream& stream = streams_.stream_of(label.lane);
-  streams_.traced(label, [&] {
+void StateStore::copy(Stream& stream, Trace::Label label, const StateVectors& from,
+                      const StateVectors& to) const {
+  streams_.traced(stream, label, [&] {
     if (from.master) stream.run(op::Copy{from.master, to.master});
     stream.run(op::Copy{from.exp_avg, to.exp_avg});
     stream.run(op::Copy{from.exp_avg_sq, to.exp_avg_sq});
@@ -71,14 +85,15 @@ void StateStore::update(int unit, const Update& queue_update) {
     const size_t index = std::exchange(next_window_, (next_window_ + 1) % window_count);
     const StateVectors window = buffers_.windows[index].slice({0, part.size()});
     const StateVectors kept = held(unit).slice(part);
-    streams_.to_device->wait(*window_stored_[index]);
-    copy({Lane::to_device, "fetch state of unit", unit}, kept, window);
-    streams_.to_device->record(*fetched_);
-    streams_.compute->wait(*fetched_);
+    to_device_->wait(*window_stored_[index]);
+    copy(*to_device_, {Lane::to_device, "fetch state of unit", unit}, kept, window);
+    to_device_->record(*handed_over_);
+    update_stream().wait(*handed_over_);
     queue_update(part, window);
-    streams_.order_after_compute(*streams_.to_host);
-    copy({Lane::to_host, "store state of unit", unit}, window, kept);
-    streams_.to_host->record(*window_stored_[index]);
+    update_stream().record(*handed_over_);
+    to_host_->wait(*handed_over_);
+    copy(*to_host_, {Lane::to_host, "store state of unit", unit}, window, kept);
+    to_host_->record(*window_stored_[index]);
   });
 }
 

@@ -33,21 +33,30 @@ class StateStore {
 
   const StateVectors& held(int unit) const { return buffers_.kept[unit]; }
 
-  // `queue_update` must queue the update of the given elements on the compute stream. It is called for each
-  // window, so that copies overlap it. All earlier use of the state must have finished, as it has once a
-  // pass's result is read. Compute may use held() again after end_update().
+  // Where updates run. With EngineOptions::overlaps_update, this is not the compute stream.
+  Stream& update_stream() const;
+  // The updates that follow come after all work that compute has been given so far.
+  void begin_update();
+  // `queue_update` must queue the update of the given elements on update_stream(). It is called for each
+  // window, so that copies overlap it.
   void update(int unit, const Update& queue_update);
+  // Makes compute wait for the updates. It may then use held() and the gradients again.
   void end_update() const;
 
  private:
-  void copy(Trace::Label label, const StateVectors& from, const StateVectors& to) const;
+  void copy(Stream& stream, Trace::Label label, const StateVectors& from, const StateVectors& to) const;
 
   const Sharding& sharding_;
   Streams& streams_;
   Buffers buffers_;
-  std::unique_ptr<Event> fetched_;
+  // Null unless the state is offloaded. Offloaded activations have other streams, so that they do not queue
+  // behind an update.
+  std::unique_ptr<Stream> to_device_;
+  std::unique_ptr<Stream> to_host_;
+  std::unique_ptr<Event> handed_over_;
   std::vector<std::unique_ptr<Event>> window_stored_;
   size_t next_window_ = 0;
+  mutable bool is_updating_ = false;
 };
 
 }  // namespace zrun

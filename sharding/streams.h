@@ -38,6 +38,12 @@ struct Streams {
     compute->wait(*communicated);
   }
 
+  // For CPU ranks that share memory. Later work on the communication stream waits until all ranks' streams
+  // have come this far.
+  void meet_other_ranks() {
+    communicator.all_reduce(*communication, Tensor::vector(&meeting_point, DType::f32, 1));
+  }
+
   std::vector<std::unique_ptr<Event>> make_events(size_t count) const {
     std::vector<std::unique_ptr<Event>> events(count);
     for (auto& event : events) event = device.make_event();
@@ -48,11 +54,15 @@ struct Streams {
   // runs.
   template <class QueueWork>
   void traced(Trace::Label label, const QueueWork& queue_work) const {
+    traced(stream_of(label.lane), label, queue_work);
+  }
+  template <class QueueWork>
+  void traced(Stream& stream, Trace::Label label, const QueueWork& queue_work) const {
     if (trace == nullptr || !trace->admits_stream_span()) return queue_work();
     const auto begin_s = std::make_shared<double>();
-    stream_of(label.lane).call([begin_s, into = trace] { *begin_s = into->now_s(); });
+    stream.call([begin_s, into = trace] { *begin_s = into->now_s(); });
     queue_work();
-    stream_of(label.lane).call([begin_s, into = trace, label] { into->add(label, *begin_s); });
+    stream.call([begin_s, into = trace, label] { into->add(label, *begin_s); });
   }
 
   Stream& stream_of(Lane lane) const {
@@ -67,9 +77,10 @@ struct Streams {
   Device& device;
   Communicator& communicator;
   Trace* trace;
+  float meeting_point = 0;
   std::unique_ptr<Stream> compute;
   std::unique_ptr<Stream> communication;
-  // Null unless something is offloaded. There are two, because PCIe carries both directions at once.
+  // Null unless activations are offloaded. There are two, because PCIe carries both directions at once.
   std::unique_ptr<Stream> to_device;
   std::unique_ptr<Stream> to_host;
   std::unique_ptr<Event> computed;

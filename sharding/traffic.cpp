@@ -1,38 +1,153 @@
 #include "sharding/traffic.h"
 
-namespace zrun {
+#include <map>
 
-Traffic step_traffic(const Sharding& sharding, std::span<const int> borrow_order) {
-  const int64_t rounds = ceil_div(sharding.options.micro_batches, sharding.ranks);
-  const auto sent = [&](int unit, size_t segment) {
-    return sharding.partition(unit, segment).share() * (sharding.ranks - 1);
+#include "sharding/host_chain.h"
+
+namespace zrun {
+namespace {
+
+// Layers are alike, so each size of a trained segment is worked out once. Returns how many units have it.
+std::map<int64_t, int64_t> trained_sizes(const Sharding& sharding) {
+  std::map<int64_t, int64_t> units;
+  for (const Unit& unit : sharding.layout->units()) {
+    if (unit.trained_elements() > 0) ++units[unit.trained_elements()];
+  }
+  return units;
+}
+
+HostChain chain_of_size(const Sharding& sharding, int64_t elements) {
+  return {sharding.hosts(), elements, sharding.options.device};
+}
+
+// The bytes of one rank's shards, summed over a step's gathers.
+struct GatheredShards {
+  int64_t from_owners = 0;
+  int64_t within_host = 0;
+};
+
+GatheredShards gathered_shards(const Sharding& sharding, std::span<const int> borrow_order) {
+  const auto shard_bytes = [&](int unit, size_t segment) {
+    return stored_bytes(sharding.weight_type(unit, segment), sharding.partition(unit, segment).share());
   };
   int64_t trained = 0;
-  for (int unit = 0; unit < sharding.layout->unit_count(); ++unit) trained += sent(unit, trained_segment);
+  for (int unit = 0; unit < sharding.layout->unit_count(); ++unit)
+    trained += shard_bytes(unit, trained_segment);
+  if (!sharding.shards_weights()) return {sharding.shards_state() ? trained : 0};
 
-  // A unit that is still in its slot is not gathered again. Only a step's first round finds the slots stale.
+  // A unit that is still in its slot is not gathered again, except for what an update has changed since.
   std::array<int, slot_count> occupants{-1, -1, -1};
-  const auto gathered_in_next_round = [&] {
+  const auto gathered_in_next_round = [&](bool follows_update) {
+    std::array<bool, slot_count> is_stale{follows_update, follows_update, follows_update};
     int64_t bytes = 0;
     for (const int unit : borrow_order) {
-      if (std::exchange(occupants.at(sharding.slot_of(unit)), unit) == unit) continue;
-      for (size_t segment = 0; segment < sharding.segment_count(unit); ++segment) {
-        bytes += stored_bytes(sharding.weight_type(unit, segment), sent(unit, segment));
+      const size_t slot = sharding.slot_of(unit);
+      const bool is_new = std::exchange(occupants.at(slot), unit) != unit;
+      if (std::exchange(is_stale.at(slot), false) || is_new) bytes += shard_bytes(unit, trained_segment);
+      for (size_t segment = trained_segment + 1; is_new && segment < sharding.segment_count(unit);
+           ++segment) {
+        bytes += shard_bytes(unit, segment);
       }
     }
     return bytes;
   };
-  int64_t gathered_bytes = sharding.shards_state() ? stored_bytes(sharding.options.weight_type, trained) : 0;
-  if (sharding.shards_weights()) {
-    gathered_bytes = gathered_in_next_round();
-    gathered_bytes += (rounds - 1) * gathered_in_next_round();
-  }
+  gathered_in_next_round(true);  // The step before.
+  int64_t all = gathered_in_next_round(true);
+  all += (ceil_div(sharding.options.micro_batches, sharding.ranks) - 1) * gathered_in_next_round(false);
+  return sharding.keeps_host_copy() ? GatheredShards{trained, all - trained} : GatheredShards{all};
+}
 
-  int64_t reduced = sharding.shards_gradients() ? rounds * trained : trained;
-  if (!sharding.shards_state()) {
-    reduced = 2 * (sharding.layout->grains() * grain_elements / sharding.ranks) * (sharding.ranks - 1);
+// What a rank sends in a ring. A ring leaves each host once, so a host sends as much.
+int64_t ring_gradient_bytes(const Sharding& sharding) {
+  int64_t elements = 0;
+  for (const auto& [size, units] : trained_sizes(sharding)) {
+    elements += units * (sharding.shards_state() ? Partition{size, sharding.ranks}.share()
+                                                 : 2 * size / sharding.ranks);
   }
-  return {stored_bytes(DType::f32, reduced), gathered_bytes};
+  const int64_t rounds =
+      sharding.shards_gradients() ? ceil_div(sharding.options.micro_batches, sharding.ranks) : 1;
+  return stored_bytes(DType::f32, rounds * elements * (sharding.ranks - 1));
+}
+
+// What the ordered reduction sends from the host in one round.
+int64_t ordered_bytes_from(const Sharding& sharding, const std::map<int64_t, int64_t>& sizes, int host,
+                           HostChain::Terms terms) {
+  const Hosts hosts = sharding.hosts();
+  const Range positions = hosts.positions(host);
+  int64_t senders = 0;
+  for (int64_t position = positions.begin; position < positions.end; ++position) {
+    if (hosts.rank_at(position) < terms.count) ++senders;
+  }
+  int64_t bytes = 0;
+  for (const auto& [size, units] : sizes) {
+    bytes += units * (sharding.reduces_in_chain()
+                          ? stored_bytes(sharding.options.gradient_type,
+                                         chain_of_size(sharding, size).elements_sent(host, terms))
+                          : stored_bytes(DType::f32, senders * (sharding.ranks - positions.size()) *
+                                                         Partition{size, sharding.ranks}.share()));
+  }
+  return bytes;
+}
+
+Traffic busiest_host(const Sharding& sharding, const Traffic& of_rings, int64_t shard_bytes) {
+  const Hosts hosts = sharding.hosts();
+  const std::map<int64_t, int64_t> sizes = trained_sizes(sharding);
+  const int64_t rounds = ceil_div(sharding.options.micro_batches, sharding.ranks);
+  const auto in_last_round =
+      static_cast<int>(sharding.options.micro_batches - ((rounds - 1) * sharding.ranks));
+  Traffic most;
+  for (int host = 0; host < hosts.count() && hosts.count() > 1; ++host) {
+    const int64_t on_next_host = hosts.positions((host + 1) % hosts.count()).size();
+    Traffic own{of_rings.gradient_bytes,
+                shard_bytes * (sharding.ranks - (sharding.gathers_across_hosts() ? on_next_host : 1))};
+    if (sharding.reduces_in_order()) {
+      const auto in_round = [&](int terms, bool accumulate) {
+        return ordered_bytes_from(sharding, sizes, host, {terms, accumulate});
+      };
+      own.gradient_bytes = in_round(in_last_round, rounds > 1);
+      if (rounds > 1) {
+        own.gradient_bytes +=
+            in_round(sharding.ranks, false) + ((rounds - 2) * in_round(sharding.ranks, true));
+      }
+    }
+    if (own.total_bytes() > most.total_bytes()) most = own;
+  }
+  return most;
+}
+
+double pipeline_factor(const Sharding& sharding) {
+  if (!sharding.reduces_in_chain()) return 1;
+  double ticks = 0;
+  double pieces = 0;
+  for (const auto& [size, units] : trained_sizes(sharding)) {
+    const HostChain chain = chain_of_size(sharding, size);
+    const auto per_piece = static_cast<double>(units * size) / static_cast<double>(chain.pieces());
+    ticks += per_piece * static_cast<double>(chain.ticks({sharding.ranks}));
+    pieces += static_cast<double>(units * size);
+  }
+  return ticks / pieces;
+}
+
+}  // namespace
+
+StepTraffic step_traffic(const Sharding& sharding, std::span<const int> borrow_order) {
+  const GatheredShards shards = gathered_shards(sharding, borrow_order);
+  const int64_t local = sharding.hosts().largest();
+  const Traffic of_rank{ring_gradient_bytes(sharding),
+                        (shards.from_owners * (sharding.ranks - 1)) +
+                            (shards.within_host * sharding.ranks / local * (local - 1))};
+  return {of_rank, busiest_host(sharding, of_rank, shards.from_owners), pipeline_factor(sharding)};
+}
+
+int64_t reduction_calls(const Sharding& sharding) {
+  if (!sharding.reduces_in_order() || sharding.shares_gradients()) return 0;
+  int64_t calls = 0;
+  for (const auto& [size, units] : trained_sizes(sharding)) {
+    const int64_t windows = ceil_div(Partition{size, sharding.ranks}.share(), sharding.window_elements());
+    calls += units * (sharding.reduces_in_chain() ? chain_of_size(sharding, size).most_calls()
+                                                  : windows * 2 * (sharding.ranks - 1));
+  }
+  return calls;
 }
 
 std::set<CollectiveCall> collective_calls(const Sharding& sharding) {
@@ -51,9 +166,14 @@ std::set<CollectiveCall> collective_calls(const Sharding& sharding) {
     for (size_t segment = 0; segment < sharding.segment_count(unit); ++segment) {
       if (!sharding.gathers(segment)) continue;
       add(all_gather, sharding.weight_type(unit, segment), sharding.partition(unit, segment).share());
+      if (!sharding.keeps_host_copy()) continue;
+      add(gather_within_host, sharding.weight_type(unit, segment),
+          sharding.partition(unit, segment).elements);
     }
     const int64_t share = sharding.partition(unit).share();
-    if (sharding.reduces_in_order()) {
+    if (sharding.reduces_in_chain()) {
+      add(host_chain, DType::f32, sharding.partition(unit).elements);
+    } else if (sharding.reduces_in_order()) {
       add(all_to_all, DType::f32, std::min(share, sharding.window_elements()));
       add(all_to_all, DType::f32, share % sharding.window_elements());
     } else {

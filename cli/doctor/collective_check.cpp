@@ -60,6 +60,17 @@ std::string failed_collectives(Communicator& communicator, check::Bench& bench, 
     });
   }
 
+  if (ranks > 1) {
+    // Two pieces between the same ranks must arrive in their order.
+    const auto next = static_cast<int>((rank + 1) % ranks);
+    const auto previous = static_cast<int>((rank + ranks - 1) % ranks);
+    const Tensor incoming = bench.unwritten(DType::f32, 1, share);
+    communicator.transfer(bench.stream(),
+                          {{{next, whole.slice({1, share})}, {next, whole.slice({0, 1})}},
+                           {{previous, incoming.slice({1, share})}, {previous, incoming.slice({0, 1})}}});
+    check("transfer ", incoming, [&](int64_t i) { return value_of(previous, i); });
+  }
+
   communicator.all_reduce(bench.stream(), whole);
   check("all_reduce ", whole, sum_at);
 

@@ -4,7 +4,7 @@
 
 namespace zrun {
 
-Traffic traffic_of(const RunShape& shape) {
+StepTraffic traffic_of(const RunShape& shape) {
   return step_traffic(shape.sharding(), borrow_order(shape.model->parameters));
 }
 
@@ -23,14 +23,20 @@ Estimate estimate_step(const RunShape& shape, const Rates& rates) {
       rates.flops;
   const double forward_s = samples * sample.forward / rates.flops;
 
-  const Traffic traffic = traffic_of(shape);
-  const auto seconds = [&](int64_t bytes) {
-    return rates.link_bytes ? static_cast<double>(bytes) / *rates.link_bytes : 0;
-  };
+  // The ranks of a host share its network traffic. That and the traffic within the host run side by side.
+  const StepTraffic traffic = traffic_of(shape);
   const Sharding sharding = shape.sharding();
-  const double weights_s = seconds(traffic.weight_bytes);
+  const int ranks_on_host = sharding.hosts().largest();
+  const auto seconds = [&](int64_t Traffic::* kind, double network_factor) {
+    const double local = ranks_on_host > 1 ? static_cast<double>(traffic.rank.*kind) : 0;
+    const double network = network_factor * static_cast<double>(traffic.host.*kind) / ranks_on_host;
+    return std::max(rates.host_link_bytes ? local / *rates.host_link_bytes : 0,
+                    rates.link_bytes ? network / *rates.link_bytes : 0);
+  };
+  const double weights_s = seconds(&Traffic::weight_bytes, 1);
+  const double gradients_s = seconds(&Traffic::gradient_bytes, traffic.pipeline_factor);
   const double forward_traffic_s = sharding.shards_weights() ? weights_s / 2 : weights_s;
-  const double backward_traffic_s = seconds(traffic.gradient_bytes) + (weights_s - forward_traffic_s);
+  const double backward_traffic_s = gradients_s + (weights_s - forward_traffic_s);
   const double exposed_s =
       std::max(forward_traffic_s - (forward_s * (sharding.shards_weights() ? rounds : 1)), 0.0) +
       std::max(backward_traffic_s - ((round_s - forward_s) * (sharding.shards_gradients() ? rounds : 1)),
@@ -38,7 +44,7 @@ Estimate estimate_step(const RunShape& shape, const Rates& rates) {
   const double step_s = (rounds * round_s) + exposed_s;
   return {.ranks = shape.ranks,
           .compute_s = rounds * round_s,
-          .traffic_s = seconds(traffic.total_bytes()),
+          .traffic_s = weights_s + gradients_s,
           .step_s = step_s,
           .tokens_per_second = static_cast<double>(config.samples_in_step(shape.ranks)) *
                                static_cast<double>(config.data.sequence_len) / step_s};

@@ -8,7 +8,9 @@ namespace zrun {
 // What one rank sustains per second.
 struct Rates {
   double flops = 0;
-  std::optional<double> link_bytes;  // In each direction. Absent if traffic counts as free.
+  // Over the network, and to the other ranks of its host, in each direction. Absent if it counts as free.
+  std::optional<double> link_bytes;
+  std::optional<double> host_link_bytes;
 };
 
 // The computed, not measured, time of a step whose samples all have sequence_len tokens.
@@ -20,7 +22,7 @@ struct Estimate {
   double tokens_per_second = 0;
 };
 
-Traffic traffic_of(const RunShape& shape);
+StepTraffic traffic_of(const RunShape& shape);
 Estimate estimate_step(const RunShape& shape, const Rates& rates);
 
 }  // namespace zrun

@@ -188,17 +188,40 @@ class Planner {
   }
 
   void describe_traffic() {
-    const Traffic traffic = traffic_of(shape_);
-    json_["traffic_bytes"] = traffic.total_bytes();
-    if (shape_.ranks == 1) return;
-    line("traffic", "each rank sends {} per step: {} of gradients and {} of weights",
-         format_bytes(traffic.total_bytes()), format_bytes(traffic.gradient_bytes),
-         format_bytes(traffic.weight_bytes));
+    const StepTraffic traffic = traffic_of(shape_);
+    const Hosts hosts = shape_.sharding().hosts();
+    json_["hosts"] = hosts.count();
+    json_["ranks_per_host"] = hosts.largest();
+    json_["traffic_bytes"] = traffic.rank.total_bytes();
+    json_["network_bytes_per_host"] = traffic.host.total_bytes();
+    json_["reduction_calls_per_round"] = reduction_calls(shape_.sharding());
+    json_["hybrid_sharding_offer"] = nullptr;
+    const auto describe = [](const Traffic& bytes) {
+      return fmt::format("{} per step: {} of gradients and {} of weights", format_bytes(bytes.total_bytes()),
+                         format_bytes(bytes.gradient_bytes), format_bytes(bytes.weight_bytes));
+    };
+    if (shape_.ranks > 1) line("traffic", "each rank sends {}", describe(traffic.rank));
+    if (hosts.count() == 1) return;
+    line("network", "{} hosts of {}; the busiest sends {}", format_count(hosts.count()),
+         format_count(hosts.largest(), "rank"), describe(traffic.host));
+    offer_hybrid_sharding(traffic.host.total_bytes());
+  }
+
+  void offer_hybrid_sharding(int64_t present_bytes) {
+    RunShape hybrid = shape_;
+    hybrid.config.sharding.hybrid_sharding = true;
+    const int64_t bytes = traffic_of(hybrid).host.total_bytes();
+    const Footprint footprint = hybrid.footprint();
+    if (bytes >= present_bytes || capacity_.fit(footprint) != Fit::yes) return;
+    json_["hybrid_sharding_offer"] = {{"network_bytes_per_host", bytes},
+                                      {"peak_bytes", footprint.device_bytes()}};
+    line("", "--hybrid_sharding=true would lower that to {}, and a rank would need {}", format_bytes(bytes),
+         format_bytes(footprint.device_bytes()));
   }
 
   void describe_estimates(const Rates& rates) {
     line("estimate", "computed from the given speeds, not measured{}",
-         rates.link_bytes ? "" : "; without --link, traffic counts as free");
+         rates.link_bytes ? "" : "; without --link, network traffic counts as free");
     line("", "{:>8}{:>12}{:>12}{:>12}{:>14}{:>9}", "ranks", "compute s", "traffic s", "step s", "tokens/s",
          "scaling");
     RunShape scaled = shape_;
@@ -247,8 +270,8 @@ class Planner {
 
 }  // namespace
 
-PlanReport plan_run(const Config& config, int ranks, const std::optional<Rates>& rates,
-                    const Console& console) {
+PlanReport plan_run(const Config& config, int ranks, std::optional<int> ranks_per_host,
+                    const std::optional<Rates>& rates, const Console& console) {
   Feedback feedback(console);
   for (const std::string& notice : config.notices) feedback.notify(note("{}", notice));
   for (const std::string& text : config.warnings) feedback.notify(warning("{}", text));
@@ -260,7 +283,8 @@ PlanReport plan_run(const Config& config, int ranks, const std::optional<Rates>&
   if (!config.model.reinit_weights) model.untie_head_by_local_weights(feedback.notify);
   const bool on_gpu =
       config.hardware.device ? *config.hardware.device == DeviceKind::cuda : survey_gpus().usable();
-  RunShape shape{&model, config, ranks, on_gpu ? DeviceKind::cuda : DeviceKind::cpu};
+  RunShape shape{&model, config, ranks, on_gpu ? DeviceKind::cuda : DeviceKind::cpu,
+                 Hosts::of_size(ranks_per_host.value_or(on_gpu ? 8 : std::numeric_limits<int>::max()))};
   const Capacity capacity = expected_capacity(shape);
   if (config.batch.chooses_micro_batch_size) {
     shape.config.batch.micro_batch_size = choose_micro_batch_size(shape, capacity);

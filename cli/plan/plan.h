@@ -13,7 +13,8 @@ struct PlanReport {
 };
 
 // `zrun plan`. It reads neither the weights nor the data.
-PlanReport plan_run(const Config& config, int ranks, const std::optional<Rates>& rates,
-                    const Console& console);
+// Unless `ranks_per_host` is given, a host has eight GPUs, or all the ranks of a CPU job.
+PlanReport plan_run(const Config& config, int ranks, std::optional<int> ranks_per_host,
+                    const std::optional<Rates>& rates, const Console& console);
 
 }  // namespace zrun

@@ -26,10 +26,10 @@ class TorchPeers:
     def reduce_scatter(self, whole: object, shard: object) -> None:
         dist.reduce_scatter(_floats(shard), list(_floats(whole).chunk(self.ranks)), group=self._tensors)
 
-    def transfer(self, sends: dict[int, object], receives: dict[int, object]) -> None:
+    def transfer(self, sends: list[tuple[int, object]], receives: list[tuple[int, object]]) -> None:
         group = self._tensors
-        pending = [dist.irecv(torch.from_dlpack(buffer), peer, group) for peer, buffer in receives.items()]
-        pending += [dist.isend(torch.from_dlpack(buffer), peer, group) for peer, buffer in sends.items()]
+        pending = [dist.irecv(torch.from_dlpack(buffer), peer, group) for peer, buffer in receives]
+        pending += [dist.isend(torch.from_dlpack(buffer), peer, group) for peer, buffer in sends]
         for request in pending:
             request.wait()
 

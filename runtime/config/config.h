@@ -127,6 +127,7 @@ struct ShardingSection {
   DType gradient_dtype = DType::f32;
   bool offload_optimizer = false;
   Reduction reduction = Reduction::ordered;
+  bool hybrid_sharding = false;
 };
 
 struct HardwareSection {

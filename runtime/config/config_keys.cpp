@@ -502,6 +502,8 @@ constexpr auto engine_keys = std::to_array<Key<Config>>({
      c.sharding.reduction = v.choice<Reduction>({{"ordered", Reduction::ordered}, {"native", Reduction::native}});
    }, "`ordered`", "`native` uses reduce-scatter in stages 2 and 3, so results depend on the rank count",
    {allowed, [](const Config& c) { return to_string(c.sharding.reduction == Reduction::ordered); }}},
+  {"hybrid_sharding", flag, [](Config& c, Value v) { c.sharding.hybrid_sharding = v.is_on(); },
+   "`false`", "In stage 3, keep a [copy of the weights on each host](clusters.md#many-hosts)", allowed},
   {"gradient_dtype", text, [](Config& c, Value v) {
      c.sharding.gradient_dtype = v.choice<DType>({{"fp32", DType::f32}, {"bf16", DType::bf16}});
    }, "`fp32`", "Accumulate gradients in `fp32` or `bf16`",

@@ -127,14 +127,21 @@ class Translator {
     if (zero.take("stage").is_null()) supply_default("zero_stage", 0);
     supply("zero_stage", zero.explicit_value("stage"));
     read_offloading(zero);
+    // The copy is always sharded over a whole host, whatever size of group is asked for.
+    for (const std::string_view key : {"zero_hpz_partition_size", "mics_shard_size"}) {
+      zero.read(key, [&](const ConfigValue& size) {
+        if (size.is_off()) return;
+        size.require_type(ValueType::number);
+        if (zero.take(key) > 1) supply_default("hybrid_sharding", true);
+      });
+    }
     zero.ignore(
         ValueType::number,
-        "allgather_bucket_size max_live_parameters max_reuse_distance mics_shard_size "
+        "allgather_bucket_size max_live_parameters max_reuse_distance "
         "model_persistence_threshold module_granularity_threshold param_persistence_threshold "
         "prefetch_bucket_size reduce_bucket_size stage3_max_live_parameters stage3_max_reuse_distance "
         "stage3_model_persistence_threshold stage3_module_granularity_threshold "
-        "stage3_param_persistence_threshold stage3_prefetch_bucket_size sub_group_size "
-        "zero_hpz_partition_size");
+        "stage3_param_persistence_threshold stage3_prefetch_bucket_size sub_group_size");
     zero.ignore(ValueType::flag,
                 "allgather_partitions allgather_sequential contiguous_gradients cpu_offload_use_pin_memory "
                 "elastic_checkpoint enable_sanity_checks gather_16bit_weights_on_model_save "

@@ -110,8 +110,9 @@ void apply_fsdp_keys(Config& config, const GivenKeys& given, LeftoverKeys& lefto
   const FsdpStrategy strategy =
       request.sharding_strategy.value_or(request.reshard_after_forward.value_or(request.listed_strategy));
   if (!given.contains("zero_stage")) sharding.zero_stage = strategy.stage;
+  if (!given.contains("hybrid_sharding")) sharding.hybrid_sharding = strategy.is_hybrid;
   config.notices.push_back(fmt::format("the FSDP keys run as ZeRO stage {}{}", sharding.zero_stage,
-                                       strategy.is_hybrid ? ", sharded across all hosts" : ""));
+                                       sharding.hybrid_sharding ? ", with the weights on every host" : ""));
   if (request.offloads) {
     if (!given.contains("offload_optimizer")) sharding.offload_optimizer = true;
     offload_parameters(config, given, "FSDP's offload_params");

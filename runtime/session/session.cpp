@@ -11,7 +11,8 @@ namespace {
 Arena allocate_for_decoder(const Hardware& hardware, const BaseModel& model, const ReplicaOptions& options) {
   hardware.check_matmuls(model.spec, model.parameters, options.decoder);
   return {hardware.device(),
-          plan_memory(model.spec, model.parameters, options, hardware.job().rank(), hardware.job().ranks())};
+          plan_memory(model.spec, model.parameters, options, hardware.job().rank(), hardware.job().ranks()),
+          hardware.shared_memory()};
 }
 
 Arena allocate_for_engine(const Hardware& hardware, const ModelLayout& layout, const EngineOptions& options) {
@@ -92,12 +93,14 @@ void Session::open(const WeightSource& source) {
 
 void Session::load(SavedState& checkpoint) {
   engine_.discard_gradients();
+  engine_.reclaim_weights();
   engine_.finish();
   on_every_rank(hardware_.job(), [&] { read_checkpoint(checkpoint); });
   engine_.publish_weights();
 }
 
 void Session::load_trained_weights(SavedState& checkpoint) {
+  engine_.reclaim_weights();
   engine_.finish();
   on_every_rank(hardware_.job(), [&] { load_weights(engine_, checkpoint); });
   engine_.publish_weights();
@@ -195,9 +198,10 @@ RankState Session::state_view() {
     save_stream_ = hardware_.device().make_stream(StreamRole::communication);
     updated_ = hardware_.device().make_event();
   }
+  RankState state = owned_state(engine_, *save_stream_);  // It orders compute after an update under way.
   engine_.stream().record(*updated_);
   save_stream_->wait(*updated_);
-  return owned_state(engine_, *save_stream_);
+  return state;
 }
 
 proto::Manifest Session::describe_state() const {

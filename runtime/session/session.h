@@ -39,7 +39,7 @@ op::TokenFilter token_filter(double temperature, int64_t top_k, double top_p);
 // and the model or layout must outlive the session.
 class Session {
  public:
-  // For one of zrun's decoders. Call open() next.
+  // For one of zrun's decoders. The hardware must have mapped the plan's shared memory. Call open() next.
   Session(const Hardware& hardware, const BaseModel& model, const ReplicaOptions& options,
           Trace* trace = nullptr);
   // For a model that zrun knows only by its shapes. The caller gives engine() its weights and gradients.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "comm/shared_memory.h"
 #include "runtime/session/session.h"
 
 namespace zrun::test {
@@ -8,10 +9,14 @@ namespace zrun::test {
 struct Replica {
   Replica(const DecoderSpec& spec, const DecoderParameters& parameters, const ReplicaOptions& options,
           Device& device, Communicator& communicator)
-      : arena(device, plan_memory(spec, parameters, options, communicator.rank(), communicator.ranks())),
+      : plan(plan_memory(spec, parameters, options, communicator.rank(), communicator.ranks())),
+        arena(
+            device, plan,
+            plan.total_shared_bytes() > 0 ? share_memory(communicator, plan.total_shared_bytes()) : nullptr),
         engine(device, communicator, parameters.layout, options.engine, arena),
         decoder(engine.streams(), spec, parameters, Activations(arena, spec, parameters, options.decoder)) {}
 
+  MemoryPlan plan;
   Arena arena;
   Engine engine;
   Decoder decoder;

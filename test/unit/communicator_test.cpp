@@ -5,7 +5,6 @@
 #include "comm/launcher.h"
 #include "comm/mpi_communicator.h"
 #include "test/support/checks.h"
-#include "test/support/groups.h"
 #include "test/support/ranks.h"
 #include "test/support/workbench.h"
 
@@ -24,43 +23,17 @@ TEST_CASE("collectives among threads", "[communicator]") {
 TEST_CASE("collectives of a single rank", "[communicator]") {
   Workbench bench(1);
   CHECK(failed_collectives(*make_single_rank_communicator(), bench, 1001).empty());
-  CHECK(failed_in_host_groups(*make_single_rank_communicator(), bench).empty());
 }
 
-TEST_CASE("collectives within a host and across hosts, among threads", "[communicator]") {
-  const int ranks = GENERATE(1, 2, 5);
-  const auto failures = on_ranks(ranks, [](Communicator& threads) {
-    const auto job = make_watched_job({&threads, [](JobControl*) {}}, nullptr,
-                                      std::make_shared<FailureLatch>(threads.rank(), WatchOptions{}));
-    Workbench bench(1);
-    return failed_in_host_groups(require_cpu_collectives(*job), bench);
-  });
-  CHECK(failures == std::vector<std::string>(ranks));
-}
-
-TEST_CASE("an abort releases the ranks that wait in a sub-group", "[communicator]") {
-  const auto job = make_thread_communicators(3);
-  const auto earlier = job[1]->make_group({1, 2});
-  job[0]->abort(1);
-  const auto later = job[1]->make_group({0, 1});
-  for (Collectives* group : {earlier.get(), later.get()}) {
-    Workbench bench(1);
-    group->all_reduce(bench.stream(), bench.constant(DType::f32, 1, 8, 1));
-    CHECK_THROWS_WITH(bench.stream().synchronize(), "another rank failed");
-  }
-}
-
-TEST_CASE("different calls within a sub-group fail the next exchange on every rank", "[communicator]") {
+TEST_CASE("different calls fail the next exchange on every rank", "[communicator]") {
   const auto errors = on_ranks(3, [](Communicator& threads) -> std::string {
     const auto job = make_watched_job({&threads, [](JobControl*) {}}, nullptr,
                                       std::make_shared<FailureLatch>(threads.rank(), WatchOptions{}));
-    const auto group =
-        require_cpu_collectives(*job).make_group(job->rank() == 0 ? std::vector{0} : std::vector{1, 2});
     Workbench bench(1);
-    const Tensor values = bench.constant(DType::f32, 1, 4, 1);
-    // Threads complete this pair of calls without noticing that they differ.
-    if (job->rank() == 1) group->reduce_scatter(bench.stream(), values, values.slice({0, 0}));
-    if (job->rank() == 2) group->all_reduce(bench.stream(), values.slice({0, 0}));
+    const Tensor values = bench.constant(DType::f32, 3, 4, 1);
+    // Threads complete these calls without noticing that they differ.
+    require_cpu_collectives(*job).all_to_all(bench.stream(), values,
+                                             values.shaped(0, job->rank() == 2 ? 3 : 4));
     bench.stream().synchronize();
     try {
       job->exchange("");
@@ -70,7 +43,7 @@ TEST_CASE("different calls within a sub-group fail the next exchange on every ra
     return "(none)";
   });
   for (const std::string& error : errors) {
-    CHECK_THAT(error, ContainsSubstring("ranks 1 and 2 have called different"));
+    CHECK_THAT(error, ContainsSubstring("ranks 0 and 2 have called different"));
   }
 }
 
@@ -94,14 +67,12 @@ TEST_CASE("a rank that comes after an abort does not touch the buffers of one th
   }
 }
 
-TEST_CASE("collectives over MPI, beyond the size of one message and in sub-groups", "[.][mpi]") {
+TEST_CASE("collectives over MPI, beyond the size of one message", "[.][mpi]") {
   const auto communicator = make_mpi_communicator();
   for (const int64_t share : {2, 1001, 2'200'003}) {
     Workbench bench(1);
     CHECK(failed_collectives(*communicator, bench, share).empty());
   }
-  Workbench bench(1);
-  CHECK(failed_in_host_groups(*communicator, bench).empty());
 }
 
 // test_dead_ranks.py runs each section on two ranks.

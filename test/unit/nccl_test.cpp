@@ -10,7 +10,6 @@
 #include "runtime/session/hardware/warm_up.h"
 #include "test/gpu_doubles/machine.h"
 #include "test/support/checks.h"
-#include "test/support/groups.h"
 #include "test/support/ranks.h"
 #include "test/support/setting.h"
 #include "test/support/workbench.h"
@@ -75,39 +74,16 @@ TEST_CASE("collectives over NCCL", "[nccl]") {
   CHECK(errors == Texts(ranks));
 }
 
-TEST_CASE("collectives within a host and across hosts, over NCCL", "[nccl]") {
-  const Setting blocking("NCCL_COMM_BLOCKING", GENERATE("0", "1"));
-  const Setting gpus("EMULATED_GPUS", "5");
-  const Texts failures = on_ranks(5, [](Communicator& job) {
-    Workbench bench(gpu_of(job));
-    std::string failed = failed_in_host_groups(*join_gpus(*watched(job), bench.device(), 20s), bench);
-    bench.stream().synchronize();  // A clean shutdown of all groups leaves the device usable.
-    return failed;
-  });
-  CHECK(failures == Texts(5));
-}
-
-TEST_CASE("an overdue collective of a sub-group fails the whole communicator", "[nccl]") {
-  std::string later;
-  const Texts errors = errors_on_gpus(3, 1s, [&](Communicator& communicator, Workbench& bench) {
-    const auto group = communicator.make_group(communicator.rank() == 0 ? std::vector{0} : std::vector{1, 2});
-    if (communicator.rank() != 1) return;
-    const Tensor one = bench.constant(DType::f32, 1, 1, 1);
-    later = error_of([&] { group->all_reduce(bench.stream(), one); });
-    communicator.exchange("");
-  });
-  CHECK_THAT(later, ContainsSubstring("all-reduce did not end within 1 s"));
-  CHECK(errors == Texts{"", later, ""});
-}
-
-TEST_CASE("GPU ranks that are threads refuse to form sub-groups", "[nccl]") {
-  const Setting gpus("EMULATED_GPUS", "2");
-  const Texts errors = on_ranks(2, [](Communicator& job) {
-    Workbench bench(gpu_of(job));
-    const auto communicator = make_nccl_communicator(job, bench.device(), 20s, RanksAre::threads);
-    return error_of([&] { communicator->make_group({job.rank()}); });
-  });
-  for (const std::string& error : errors) CHECK_THAT(error, ContainsSubstring("cannot form sub-groups"));
+TEST_CASE("a warm-up checks the reduction across hosts and the gather within one", "[nccl]") {
+  using enum CollectiveCall::Kind;
+  const CollectiveCall call{GENERATE(host_chain, gather_within_host), 7 * grain_elements * 4};
+  const Hosts hosts = Hosts::named(Texts{"a", "b", "b", "a", "b"});
+  const auto warm_up_once = [&](Communicator& communicator, Workbench& bench) {
+    throw SystemError("{}", warm_up(communicator, bench, call, hosts));
+  };
+  CHECK(errors_on_gpus(5, 20s, warm_up_once) == Texts(5));
+  const Setting fault("EMULATED_FAULT", "nccl_wrong_large");
+  CHECK_THAT(errors_on_gpus(5, 20s, warm_up_once)[0], ContainsSubstring("of 112"));
 }
 
 TEST_CASE("a warm-up finds a few wrong elements in any collective", "[nccl]") {

@@ -1,6 +1,7 @@
 #include <random>
 
 #include "cli/plan/estimate.h"
+#include "comm/call_ledger.h"
 #include "compute/cpu/cpu_device.h"
 #include "runtime/session/planning/fitting.h"
 #include "runtime/session/planning/host_memory.h"
@@ -42,9 +43,7 @@ class CountingCommunicator final : public Communicator {
   int ranks() const override { return inner_.ranks(); }
   std::vector<std::string> exchange(const std::string& message) override { return inner_.exchange(message); }
   void abort(int exit_status) override { inner_.abort(exit_status); }
-  std::unique_ptr<Collectives> make_group(const std::vector<int>& members) override {
-    return inner_.make_group(members);
-  }
+  void record(const Call& call) override { note(CollectiveCall::Kind::all_to_all, call.bytes); }
   void all_reduce(Stream& stream, const Tensor& values) override {
     sent_bytes += 2 * values.bytes() * (ranks() - 1) / ranks();
     note(CollectiveCall::Kind::all_reduce, values.bytes());
@@ -60,10 +59,9 @@ class CountingCommunicator final : public Communicator {
     note(CollectiveCall::Kind::all_gather, shard.bytes());
     inner_.all_gather(stream, shard, whole);
   }
-  void all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) override {
-    if (rank() < incoming.rows) sent_bytes += outgoing.bytes() / ranks() * (ranks() - 1);
-    note(CollectiveCall::Kind::all_to_all, outgoing.bytes() / ranks());
-    inner_.all_to_all(stream, outgoing, incoming);
+  void transfer(Stream& stream, Transfer pieces) override {
+    for (const Transfer::Piece& piece : pieces.sends) sent_bytes += piece.vector.bytes();
+    inner_.transfer(stream, std::move(pieces));
   }
 
   int64_t sent_bytes = 0;
@@ -168,7 +166,7 @@ TEST_CASE("the plan is what a run allocates and sends, for any shape, stage and 
       REQUIRE(planned.device_bytes() <= shape.footprint(std::max(rank - 1, 0)).device_bytes());
     }
     // The losses and the norm's sums travel too.
-    const int64_t unplanned = seen[0].sent_bytes - traffic_of(shape).total_bytes();
+    const int64_t unplanned = seen[0].sent_bytes - traffic_of(shape).rank.total_bytes();
     REQUIRE(std::abs(unplanned) <= 8 * (model.parameters.layout.grains() + 24));
   }
 }

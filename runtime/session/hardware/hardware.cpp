@@ -3,6 +3,7 @@
 #include <set>
 
 #include "comm/every_rank.h"
+#include "comm/shared_memory.h"
 #include "compute/check/rates.h"
 #include "compute/cpu/cpu_device.h"
 #include "core/host_name.h"
@@ -37,6 +38,13 @@ GpuCandidates find_candidates(std::optional<DeviceKind> wanted) {
 template <class... Args>
 [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
   throw SharedError(ExitStatus::bad_input, format, std::forward<Args>(args)...);
+}
+
+[[noreturn]] void refuse_odd_rank(int rank) {
+  refuse(
+      "rank {} differs from rank 0 in its model, stage, reduction, types or batch sizes; give every host "
+      "the same config, model and data",
+      rank);
 }
 
 [[noreturn]] void refuse_crowded_host(const std::vector<GpuCandidates>& all_ranks, size_t rank) {
@@ -138,24 +146,31 @@ Hardware::Hardware(const HardwareOptions& options, std::optional<int> gpu, JobCo
   if (options.times_operations) gpu_options_.operation_times = std::make_shared<OperationTimes>();
   on_every_rank(job, [&] { device_ = make_cuda_device(gpu_options_); });
   gpu_ranks_ = join_gpus(job, *device_, options.timeout);
-  if (job.ranks() > 1) warm_up_collectives(options.collectives);
+  if (job.ranks() > 1) warm_up_collectives(options.collectives, options.hosts.with_ranks(job.ranks()));
 }
 
-void Hardware::warm_up_collectives(const std::set<CollectiveCall>& calls) const {
+void Hardware::map_shared_memory(int64_t bytes) {
+  // Ranks that disagree on the size would write outside the memory, or over each other's values.
+  if (const std::optional<int> other = first_to_differ(job_, std::to_string(bytes))) refuse_odd_rank(*other);
+  if (bytes == 0) return;
+  shared_memory_ = share_memory(job_, bytes);
+  if (shared_memory_) return;
+  throw SharedError(ExitStatus::bad_input,
+                    "out of memory: the ranks cannot map {} of shared memory; raise 'ulimit -v' or "
+                    "kernel.shmmax, or use zero_stage: 3, which needs less",
+                    format_bytes(bytes));
+}
+
+void Hardware::warm_up_collectives(const std::set<CollectiveCall>& calls, const Hosts& hosts) const {
   std::string listing;
   for (const auto [kind, bytes] : calls) listing += fmt::format("{} {} ", static_cast<int>(kind), bytes);
-  if (const std::optional<int> other = first_to_differ(job_, listing)) {
-    refuse(
-        "rank {} differs from rank 0 in its model, stage, reduction, types or batch sizes; give every host "
-        "the same config, model and data",
-        *other);
-  }
+  if (const std::optional<int> other = first_to_differ(job_, listing)) refuse_odd_rank(*other);
   check::Bench bench(*device_);
   for (const CollectiveCall call : calls) {
     // The run needs buffers this large too, so the memory check is about to refuse it with better advice.
-    const bool lacks_room = warm_up_bytes(call, job_.ranks()) > gpu_memory(gpu_options_.index).free_bytes;
+    const bool lacks_room = warm_up_bytes(call, hosts) > gpu_memory(gpu_options_.index).free_bytes;
     if (largest_of_all_ranks(job_, lacks_room ? 1 : 0) > 0) continue;
-    const std::string wrong = first_reported_problem(*gpu_ranks_, warm_up(*gpu_ranks_, bench, call));
+    const std::string wrong = first_reported_problem(*gpu_ranks_, warm_up(*gpu_ranks_, bench, call, hosts));
     if (wrong.empty()) continue;
     throw SharedError(ExitStatus::failed,
                       "the GPUs exchange wrong values ({}); try NCCL_P2P_DISABLE=1, and check it "

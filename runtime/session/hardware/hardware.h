@@ -15,6 +15,7 @@ std::optional<int> choose_gpu(std::optional<DeviceKind> wanted, JobControl& job,
 
 struct HardwareOptions {
   std::set<CollectiveCall> collectives;  // Each is called once, so that NCCL allocates now.
+  Hosts hosts;
   std::optional<int> threads;
   std::chrono::milliseconds timeout{};
   // Optional. On a GPU, the fast kernels that it will use in `decoder_type` are checked first.
@@ -44,14 +45,19 @@ class Hardware {
   double matmul_flops(const DecoderSpec& spec, const DecoderOptions& options) const;
   Communicator& communicator() const { return gpu_ranks_ ? *gpu_ranks_ : require_cpu_collectives(job_); }
 
+  // Collective. Maps the memory that the ranks of a CPU job share. It serves one Session at a time.
+  void map_shared_memory(int64_t bytes);
+  const DeviceMemory& shared_memory() const { return shared_memory_; }
+
  private:
-  void warm_up_collectives(const std::set<CollectiveCall>& calls) const;
+  void warm_up_collectives(const std::set<CollectiveCall>& calls, const Hosts& hosts) const;
 
   JobControl& job_;
   Notify notify_;
   GpuOptions gpu_options_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Communicator> gpu_ranks_;
+  DeviceMemory shared_memory_;
 };
 
 }  // namespace zrun

@@ -1,6 +1,8 @@
 #include "runtime/session/hardware/warm_up.h"
 
 #include "core/text.h"
+#include "sharding/host_chain.h"
+#include "sharding/host_gather.h"
 
 namespace zrun {
 namespace {
@@ -37,13 +39,18 @@ bool holds_pattern(check::Bench& bench, const Tensor& values, const Pattern& pat
   return std::ranges::all_of(bench.read(squares).values, [&](double sum) { return sum <= tolerance; });
 }
 
-bool moves_right_values(Communicator& communicator, check::Bench& bench, CollectiveCall call) {
+bool names_whole_vector(CallKind kind) {
+  return kind == CallKind::all_reduce || kind == CallKind::host_chain || kind == CallKind::gather_within_host;
+}
+
+bool moves_right_values(Communicator& communicator, check::Bench& bench, CollectiveCall call,
+                        const Hosts& hosts) {
   const int rank = communicator.rank();
   const int ranks = communicator.ranks();
   const int64_t share = call.bytes / element_bytes(DType::f32);
   const auto vector = [&](int64_t elements) { return bench.allocate(DType::f32, 1, elements); };
   const auto part_of = [&](int owner) { return Range{0, share}.shifted(owner * share); };
-  const Tensor whole = vector(call.kind == CallKind::all_reduce ? share : share * ranks);
+  const Tensor whole = vector(names_whole_vector(call.kind) ? share : share * ranks);
   const Tensor scratch = vector(std::min(round_up(whole.elements(), grain_elements), compared_at_once));
   // Each rank's term has a scale of its own, so that counting one rank twice and leaving another out is
   // noticed.
@@ -60,6 +67,25 @@ bool moves_right_values(Communicator& communicator, check::Bench& bench, Collect
     bench.run(term.into(whole));
     communicator.reduce_scatter(bench.stream(), whole, shard);
     return holds_pattern(bench, shard, {0, rank * share, sum_deviation}, scratch);
+  }
+  if (call.kind == CallKind::host_chain) {
+    // The second round also connects the owners to the first host.
+    const HostChain chain(hosts, share, DeviceKind::cuda);
+    const Range owned = Partition{share, ranks}.owned(rank);
+    const Tensor sum = vector(Partition{share, ranks}.share()).slice({0, owned.size()});
+    const Tensor received = vector(chain.scratch_elements());
+    bench.run(term.into(whole));
+    for (const bool accumulate : {false, true}) {
+      chain.reduce(communicator, bench.stream(), {ranks, accumulate}, whole, sum, received, {});
+    }
+    return owned.empty() || holds_pattern(bench, sum, {0, owned.begin, 2 * sum_deviation}, scratch);
+  }
+  if (call.kind == CallKind::gather_within_host) {
+    const Range own = part_within_host(hosts, rank, share);
+    bench.run(op::Zero{whole});
+    if (!own.empty()) bench.run(Pattern{0, own.begin}.into(whole.slice(own)));
+    gather_within_host(communicator, bench.stream(), hosts, whole);
+    return holds_pattern(bench, whole, {}, scratch);
   }
   if (call.kind == CallKind::all_gather) {
     bench.run(op::Zero{whole});
@@ -79,15 +105,22 @@ bool moves_right_values(Communicator& communicator, check::Bench& bench, Collect
 
 }  // namespace
 
-int64_t warm_up_bytes(CollectiveCall call, int ranks) {
-  const std::array<int64_t, 4> parts_by_kind{1, ranks + 1, ranks, int64_t{2} * ranks};
-  const int64_t buffers = parts_by_kind.at(static_cast<size_t>(call.kind)) * call.bytes;
+int64_t warm_up_bytes(CollectiveCall call, const Hosts& hosts) {
+  const int64_t ranks = hosts.ranks();
+  const std::array<int64_t, 6> parts_by_kind{1, ranks + 1, ranks, 2 * ranks, 1, 1};
+  int64_t buffers = parts_by_kind.at(static_cast<size_t>(call.kind)) * call.bytes;
+  if (call.kind == CallKind::host_chain) {
+    const HostChain chain(hosts, call.bytes / element_bytes(DType::f32), DeviceKind::cuda);
+    buffers += (call.bytes / ranks) + stored_bytes(DType::f32, grain_elements + chain.scratch_elements());
+  }
   return buffers + (buffers / grain_elements) + stored_bytes(DType::f32, 2 * compared_at_once);
 }
 
-std::string warm_up(Communicator& communicator, check::Bench& bench, CollectiveCall call) {
-  constexpr std::array names{"an all-reduce", "a reduce-scatter", "an all-gather", "an all-to-all"};
-  const bool is_right = moves_right_values(communicator, bench, call);
+std::string warm_up(Communicator& communicator, check::Bench& bench, CollectiveCall call,
+                    const Hosts& hosts) {
+  constexpr std::array names{"an all-reduce", "a reduce-scatter",         "an all-gather",
+                             "an all-to-all", "a reduction across hosts", "an all-gather within a host"};
+  const bool is_right = moves_right_values(communicator, bench, call, hosts);
   bench.clear();
   if (is_right) return {};
   return fmt::format("{} of {}", names.at(static_cast<size_t>(call.kind)), format_bytes(call.bytes));

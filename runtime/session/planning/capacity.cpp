@@ -102,13 +102,14 @@ Capacity measure_capacity(const RunShape& shape, std::optional<int> gpu, JobCont
 
 Capacity expected_capacity(const RunShape& shape) {
   if (shape.config.hardware.memory) return {given_limit(shape.config)};
+  const int ranks_on_host = shape.sharding().hosts().largest();
   if (shape.device == DeviceKind::cpu) {
-    return {host_limit(memory_pools(), [&](const MemoryPool&) { return shape.ranks; })};
+    return {host_limit(memory_pools(), [&](const MemoryPool&) { return ranks_on_host; })};
   }
   const GpuSurvey survey = survey_gpus();
   if (!survey.usable()) return {};
   const GpuInfo& gpu = *std::ranges::min_element(survey.gpus, {}, &GpuInfo::memory_bytes);
-  const int64_t on_host = std::min<int64_t>(shape.ranks, std::ssize(survey.gpus));
+  const int64_t on_host = std::min<int64_t>(ranks_on_host, std::ssize(survey.gpus));
   return {MemoryLimit{gpu.memory_bytes, 0, fmt::format("this machine's {}", gpu.name)},
           host_limit(memory_pools(), [&](const MemoryPool&) { return on_host; })};
 }

@@ -26,6 +26,9 @@ std::vector<Change> possible_changes(const RunShape& shape, bool several_ranks) 
         {"--zero_stage=2", [](Config& c) { c.sharding.zero_stage = 2; }, 2, "more traffic"});
   offer(now.sharding.zero_stage < 3 && several_ranks,
         {"--zero_stage=3", [](Config& c) { c.sharding.zero_stage = 3; }, 4, "more traffic"});
+  offer(
+      shape.sharding().keeps_host_copy(),
+      {"--hybrid_sharding=false", [](Config& c) { c.sharding.hybrid_sharding = false; }, 2, "more traffic"});
   offer(now.saving.save_from_copy,
         {"--save_from_copy=false", [](Config& c) { c.saving.save_from_copy = false; }, 2,
          "waits for the disk"});

@@ -9,7 +9,8 @@ namespace {
 int64_t estimate_nccl_bytes(const Sharding& sharding) {
   if (sharding.options.device != DeviceKind::cuda || sharding.ranks == 1) return 0;
   constexpr int64_t connection_bytes = 384 * mebi;
-  return connection_bytes * (3 + (sharding.reduces_in_order() ? std::min(sharding.ranks - 1, 7) : 0));
+  const bool sends_to_peers = sharding.reduces_in_order() || sharding.keeps_host_copy();
+  return connection_bytes * (3 + (sends_to_peers ? std::min(sharding.ranks - 1, 7) : 0));
 }
 
 }  // namespace
@@ -26,7 +27,12 @@ ReplicaOptions RunShape::replica_options() const {
                      .offloads_state = config.sharding.offload_optimizer,
                      .frozen_type = config.model.weight_type(),
                      .seed = config.seed,
-                     .offloads_frozen = config.model.layer_offloading},
+                     .offloads_frozen = config.model.layer_offloading,
+                     .hosts = hosts,
+                     .hybrid_sharding = config.sharding.hybrid_sharding,
+                     // A CPU's matmul adds to its output in several passes, which rounds differently.
+                     .writes_layer_gradients_once = device == DeviceKind::cuda,
+                     .overlaps_update = device == DeviceKind::cuda},
           .decoder = {.type = config.model.weight_type(),
                       .samples = config.batch.micro_batch_size,
                       .longest_sample = config.data.sequence_len,
@@ -40,6 +46,7 @@ ReplicaOptions RunShape::replica_options() const {
 
 HardwareOptions RunShape::hardware_options() const {
   return {.collectives = collective_calls(sharding()),
+          .hosts = hosts,
           .threads = config.hardware.threads,
           .timeout = config.hardware.ddp_timeout,
           .decoder = &model->spec,

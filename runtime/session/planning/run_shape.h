@@ -28,6 +28,7 @@ struct RunShape {
   Config config;
   int ranks = 1;
   DeviceKind device = DeviceKind::cpu;
+  Hosts hosts;
 
   int64_t micro_batches() const {
     return ceil_div(config.samples_in_step(ranks), config.batch.micro_batch_size);

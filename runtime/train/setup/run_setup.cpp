@@ -184,8 +184,14 @@ std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::
 
   // The hardware starts first, so that NCCL has taken its memory when the capacity is measured. The fit is
   // checked before any download, so that a run which cannot fit costs no time.
-  RunShape shape{&model, std::move(config), job.ranks(), gpu ? DeviceKind::cuda : DeviceKind::cpu};
-  const Hardware& hardware = rank.start_hardware(shape.hardware_options(), gpu);
+  RunShape shape{&model, std::move(config), job.ranks(), gpu ? DeviceKind::cuda : DeviceKind::cpu,
+                 find_hosts(job)};
+  if (const Hosts& hosts = shape.hosts; hosts.count() > 1) {
+    feedback.notify(fmt::format("network  {} hosts with {}{}", hosts.count(),
+                                hosts.smallest() < hosts.largest() ? "up to " : "",
+                                format_count(hosts.largest(), "rank")));
+  }
+  Hardware& hardware = rank.start_hardware(shape.hardware_options(), gpu);
   const Capacity capacity = settle_batch_sizes(shape, resumed.checkpoint.get(), gpu, job, feedback);
   const auto check_fit = [&] { on_first_rank(job, [&] { require_fit(shape, capacity, feedback.notify); }); };
   if (!fits_with_its_samples(shape, capacity, job, feedback)) check_fit();
@@ -211,9 +217,10 @@ std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::
                        config.data.shuffle_merged_datasets);
   });
 
-  auto setup = std::make_unique<RunSetup>(std::move(config), shape.ranks, shape.device, std::move(origin),
-                                          std::move(model), hardware, capacity, std::move(source),
-                                          std::move(corpus), order);
+  hardware.map_shared_memory(shape.footprint().arena.total_shared_bytes());
+  auto setup = std::make_unique<RunSetup>(std::move(config), shape.ranks, shape.device, shape.hosts,
+                                          std::move(origin), std::move(model), hardware, capacity,
+                                          std::move(source), std::move(corpus), order);
   on_every_rank(job, [&] {
     setup->batches =
         std::make_unique<const Batches>(setup->config, setup->ranks, setup->corpus, setup->order);

@@ -12,12 +12,13 @@ namespace zrun {
 
 // All of a run's inputs, read and checked before any large allocation.
 struct RunSetup {
-  RunShape shape() const { return {&model, config, ranks, device}; }
+  RunShape shape() const { return {&model, config, ranks, device, hosts}; }
   const StepPlan& plan() const { return stream ? stream->plan() : batches->plan(); }
 
   Config config;  // With the batch sizes that the run uses.
   int ranks;
   DeviceKind device;
+  Hosts hosts;
   ModelOrigin origin;
   TunedModel model;
   const Hardware& hardware;

@@ -1,5 +1,6 @@
 """Hosts that are network namespaces on one bridge, inside namespaces of their own that end with the test."""
 
+import json
 import os
 import shlex
 import subprocess
@@ -71,12 +72,31 @@ class Network:
         kinds = [f"--net={spaces}/net", f"--mount={spaces}/mnt", f"--pid={spaces}/pid_for_children"]
         return ["nsenter", *user, *kinds, *command]
 
-    def mpirun(self, folder, command):
-        """On the first host, with a rank on each."""
-        words = ["env", f"-C{folder}", "OMPI_MCA_pml=ob1", "OMPI_MCA_btl=self,tcp", MPIRUN]
+    def mpirun(self, folder, command, ranks_by_host=(1, 1, 1), in_turns=False):
+        """On the first host. With `in_turns`, consecutive ranks are on different hosts."""
+        words = ["env", f"-C{folder}", "OMPI_MCA_pml=ob1", "OMPI_MCA_btl=self,sm,tcp", MPIRUN]
         words += ["--prtemca", "plm_ssh_agent", str(self.agent), "--prtemca", "plm_ssh_no_tree_spawn", "1"]
-        words += ["--host", ",".join(HOSTS), "--map-by", "node", "-np", str(len(HOSTS)), *command]
+        words += [
+            "--host",
+            ",".join(f"{host}:{ranks}" for host, ranks in zip(HOSTS, ranks_by_host, strict=False)),
+        ]
+        words += ["--map-by", "node" if in_turns else "slot", "--bind-to", "none"]
+        words += ["-np", str(sum(ranks_by_host)), *command]
         return self.inside(self.agent, HOSTS[0], "exec", shlex.join(words))
+
+    def sent_bytes(self):
+        """Each host's count so far, from its interface. It includes the headers of packets."""
+        show = [
+            self.inside("ip", "-n", host, "-json", "-statistics", "link", "show", "eth0") for host in HOSTS
+        ]
+        return [json.loads(subprocess.check_output(words))[0]["stats64"]["tx"]["bytes"] for words in show]
+
+    def throttle(self, bits_per_second):
+        for host in HOSTS:
+            bucket = ["tbf", "rate", str(bits_per_second), "burst", "256kb", "latency", "2s"]
+            subprocess.run(
+                self.inside("tc", "-n", host, "qdisc", "add", "dev", "eth0", "root", *bucket), check=True
+            )
 
     def cut_off(self, host):
         """Its packets vanish, and neither side sees a link go down."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from harness import MODELS, MPIRUN, ZRUN, Job, free_port, random_rows, run, wait_for, write_rows
-from network_hosts import HOSTS, SUBNET, Network, NoNamespacesError
+from network_hosts import HOSTS, SUBNET
 
 ENDLESS = {"max_steps": 10_000_000, "logging_steps": 20}
 # Seconds of it. A rank is lost after 70% of them.
@@ -26,16 +26,6 @@ def job(tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", random_rows(24, 31, 12))
     settings = {"global_batch_size": 3, "max_steps": 4, "save_strategy": "no", "overwrite_output_dir": True}
     return Job(tmp_path, base_model=MODELS / "llama", datasets=[{"path": rows}], **settings)
-
-
-@pytest.fixture
-def network(tmp_path):
-    try:
-        made = Network(tmp_path)
-    except NoNamespacesError as error:
-        pytest.skip(f"cannot make network namespaces: {error}")
-    yield made
-    made.close()
 
 
 class Running:

@@ -6,11 +6,13 @@ import pytest
 from golden import CASES, Golden
 from harness import (
     MODELS,
+    MPIRUN,
     Job,
     logged,
     random_rows,
     read_state,
     relative_error,
+    run,
     write_model_config,
     write_rows,
 )
@@ -206,3 +208,24 @@ def test_the_cpu_draws_the_same_model_and_resumes_a_checkpoint_of_a_gpu(flash):
         output = job.train(device="cpu", **start)
         assert logged(output, "loss") == pytest.approx(logged(reference, "loss"), rel=1e-3)
         assert logged(output, "grad_norm") == pytest.approx(logged(reference, "grad_norm"), rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("keys", "order"),
+    [
+        ({"zero_stage": 3, "hybrid_sharding": True, "offload_optimizer": True}, "last-stream"),
+        ({"zero_stage": 2, "gradient_dtype": "bf16", "offload_optimizer": True}, "first-stream"),
+    ],
+)
+def test_uneven_hosts_give_the_bits_of_one_gpu(tmp_path, monkeypatch, keys, order):
+    monkeypatch.setenv("EMULATED_ORDER", order)
+    rows = write_rows(tmp_path / "rows.jsonl", random_rows(16, 101, 6))
+    job = Job(
+        tmp_path, base_model=MODELS / "qwen2", datasets=[{"path": rows}], global_batch_size=8, device="cuda"
+    )
+    want = fingerprint(job.train(output_dir="alone", **keys | {"offload_optimizer": False}))
+    on_its_host = ["sh", "-c", 'ZRUN_HOST=$((OMPI_COMM_WORLD_RANK % 2)) exec "$@"', "sh"]
+    result = run([MPIRUN, "-np", "5", *on_its_host, *job.command(1, **keys)], tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "2 hosts" in result.stderr
+    assert differences(fingerprint(tmp_path / "out"), want) == []
