@@ -1,6 +1,7 @@
 #include "cli/console.h"
 #include "cli/transfer_command.h"
 #include "cli/zckpt/tools.h"
+#include "core/control_groups.h"
 #include "core/stopwatch.h"
 #include "hub_upload/pull.h"
 
@@ -225,10 +226,7 @@ int run(int argc, char** argv) {
     FileSystem& files = local_files();
     if (inspect->parsed()) return tools::inspect(files, checkpoint);
     if (diff->parsed()) return tools::compare(files, checkpoint, folder, observer);
-    if (verify->parsed()) {
-      return tools::verify(files, checkpoint, static_cast<int>(std::thread::hardware_concurrency()),
-                           observer);
-    }
+    if (verify->parsed()) return tools::verify(files, checkpoint, usable_cores(), observer);
     tools::export_checkpoint(files, export_flags.to_request(checkpoint, folder), observer);
     return tools::Report{.text = printable_line(folder) + "\n"};
   });

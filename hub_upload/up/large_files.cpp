@@ -1,7 +1,6 @@
 #include "hub_upload/up/large_files.h"
 
-#include <thread>
-
+#include "core/control_groups.h"
 #include "core/hash.h"
 #include "hub_upload/up/source_file.h"
 
@@ -52,7 +51,7 @@ void count_as_done(ProgressTracker& tracker, Item& item, const std::string& dige
 }
 
 // More files at once than there are cores would only delay the first byte of each.
-int hashing_threads() { return std::max(static_cast<int>(std::thread::hardware_concurrency()), 2); }
+int hashing_threads() { return std::max(usable_cores(), 2); }
 
 }  // namespace
 

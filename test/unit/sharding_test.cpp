@@ -114,7 +114,7 @@ TEST_CASE("ranks share the cores that they may use", "[sharding]") {
   CHECK(share_of_cores(all, std::vector(5, all), {}) == 3);
   CHECK(share_of_cores(all, std::vector(20, all), {}) == 1);
   CHECK(share_of_cores(low, std::vector{low, low, high, high}, {}) == 4);
-  CHECK(share_of_cores(all, std::vector(2, all), 4.5) == 2);
+  CHECK(share_of_cores(all, std::vector(2, all), 2.25) == 2);
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <sched.h>
 #include <unistd.h>
 
-#include <fstream>
+#include <sstream>
 
 #include "core/host_name.h"
 
@@ -28,25 +28,25 @@ void run_on(const CoreSet& cores) {
   ::sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
-// A container often sees all cores of a large host, while its CPU quota covers only a few.
-std::optional<double> container_quota() {
-  double quota = 0;
-  double period = 0;
-  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
-  }
-  return quota > 0 && period > 0 ? std::optional(quota / period) : std::nullopt;
-}
-
 }  // namespace
 
 int share_of_cores(const CoreSet& own, std::span<const CoreSet> on_host, std::optional<double> quota_cores) {
   const auto sharers =
       std::ranges::count_if(on_host, [&](const CoreSet& other) { return (own & other).any(); });
   double share = static_cast<double>(own.count()) / static_cast<double>(std::max<int64_t>(sharers, 1));
-  if (quota_cores) share = std::min(share, *quota_cores / static_cast<double>(on_host.size()));
+  if (quota_cores) share = std::min(share, *quota_cores);
   return std::max(static_cast<int>(share), 1);
+}
+
+std::optional<double> share_of_quotas(std::span<const CpuQuota> own,
+                                      std::span<const std::string> groups_on_host) {
+  std::optional<double> least;
+  for (const CpuQuota& quota : own) {
+    const double share =
+        quota.cores / static_cast<double>(std::ranges::count(groups_on_host, quota.group_id));
+    least = std::min(least.value_or(share), share);
+  }
+  return least;
 }
 
 WithoutBinding::WithoutBinding() : bound_(cores_of(0)) {
@@ -55,19 +55,22 @@ WithoutBinding::WithoutBinding() : bound_(cores_of(0)) {
 
 WithoutBinding::~WithoutBinding() { run_on(bound_); }
 
-int usable_cores() {
-  const CoreSet own = cores_of(0);
-  return share_of_cores(own, {&own, 1}, container_quota());
-}
-
 int default_threads(JobControl& job, const Notify& notify) {
   const CoreSet own = cores_of(0);
-  const std::string host = host_name();
+  const std::vector<CpuQuota> quotas = cpu_quotas();
+  const std::string host = host_name() + "\n";
+  std::string own_report = host + own.to_string();
+  for (const CpuQuota& quota : quotas) own_report += " " + quota.group_id;
+
   std::vector<CoreSet> on_host;
-  for (const std::string& report : job.exchange(own.to_string() + host)) {
-    if (report.substr(own.size()) == host) on_host.emplace_back(report, 0, own.size());
+  std::vector<std::string> groups_on_host;
+  for (const std::string& report : job.exchange(own_report)) {
+    if (!report.starts_with(host)) continue;
+    std::istringstream words(report.substr(host.size()));
+    words >> on_host.emplace_back();
+    for (std::string group; words >> group;) groups_on_host.push_back(group);
   }
-  const std::optional<double> quota = container_quota();
+  const std::optional<double> quota = share_of_quotas(quotas, groups_on_host);
   const int threads = share_of_cores(own, on_host, quota);
 
   const CoreSet launchers = cores_of(::getppid());

@@ -4,10 +4,10 @@
 
 #include "checkpoint/weight_digest.h"
 #include "comm/every_rank.h"
+#include "core/control_groups.h"
 #include "core/hash.h"
 #include "core/json.h"
 #include "core/parallel.h"
-#include "runtime/session/hardware/host_cores.h"
 
 namespace zrun {
 namespace {

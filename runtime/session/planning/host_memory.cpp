@@ -1,9 +1,9 @@
 #include "runtime/session/planning/host_memory.h"
 
-#include <sys/stat.h>
-
 #include <fstream>
 #include <sstream>
+
+#include "core/control_groups.h"
 
 namespace zrun {
 namespace {
@@ -28,17 +28,14 @@ std::optional<int64_t> named_number(const Path& path, std::string_view wanted) {
 
 // The names in version 2 of control groups, or in version 1.
 struct GroupFiles {
-  const char* mount;
   const char* limit;
   const char* usage;
   std::array<const char*, 3> reclaimable;
 };
 constexpr GroupFiles unified{
-    "sys/fs/cgroup", "memory.max", "memory.current", {"active_file", "inactive_file", "slab_reclaimable"}};
-constexpr GroupFiles legacy{"sys/fs/cgroup/memory",
-                            "memory.limit_in_bytes",
-                            "memory.usage_in_bytes",
-                            {"total_active_file", "total_inactive_file", ""}};
+    "memory.max", "memory.current", {"active_file", "inactive_file", "slab_reclaimable"}};
+constexpr GroupFiles legacy{
+    "memory.limit_in_bytes", "memory.usage_in_bytes", {"total_active_file", "total_inactive_file", ""}};
 
 int64_t swap_left(const Path& folder, int64_t limit, int64_t host_swap_bytes) {
   if (const auto own = number_in(folder / "memory.swap.max")) return std::min(*own, host_swap_bytes);
@@ -46,24 +43,17 @@ int64_t swap_left(const Path& folder, int64_t limit, int64_t host_swap_bytes) {
   return with_memory ? std::min(*with_memory - limit, host_swap_bytes) : host_swap_bytes;
 }
 
-// A limit binds the groups below it too. In a container the group's path may not exist, but its top does.
-void add_groups(const Path& root, const GroupFiles& files, Path group, int64_t host_swap_bytes,
-                std::vector<MemoryPool>& pools) {
+// Returns nothing for a group without a limit.
+std::optional<MemoryPool> pool_of(const ControlGroup& group, int64_t host_swap_bytes) {
   constexpr int64_t unlimited = int64_t{1} << 60;
-  for (;; group = group.parent_path()) {
-    const Path folder = root / files.mount / group;
-    struct stat status{};
-    if (const int64_t limit = number_in(folder / files.limit).value_or(unlimited);
-        limit < unlimited && ::stat(folder.c_str(), &status) == 0) {
-      int64_t used = number_in(folder / files.usage).value_or(0);
-      for (const char* name : files.reclaimable) {
-        used -= named_number(folder / "memory.stat", name).value_or(0);
-      }
-      pools.push_back({std::to_string(status.st_ino), true, limit - std::clamp<int64_t>(used, 0, limit),
-                       swap_left(folder, limit, host_swap_bytes)});
-    }
-    if (group.empty()) return;
-  }
+  const GroupFiles& files = number_in(group.folder / unified.limit) ? unified : legacy;
+  const int64_t limit = number_in(group.folder / files.limit).value_or(unlimited);
+  if (limit >= unlimited) return std::nullopt;
+  int64_t used = number_in(group.folder / files.usage).value_or(0);
+  for (const char* name : files.reclaimable)
+    used -= named_number(group.folder / "memory.stat", name).value_or(0);
+  return MemoryPool{group.id, true, limit - std::clamp<int64_t>(used, 0, limit),
+                    swap_left(group.folder, limit, host_swap_bytes)};
 }
 
 }  // namespace
@@ -74,15 +64,8 @@ std::vector<MemoryPool> memory_pools(const Path& root) {
   if (const auto available = named_number(root / "proc/meminfo", "MemAvailable:")) {
     pools.push_back({"host", false, *available * kibi, swap_bytes});
   }
-  std::ifstream memberships(root / "proc/self/cgroup");
-  for (std::string line; std::getline(memberships, line);) {
-    const size_t path = line.find(":/");
-    if (path == std::string::npos) continue;
-    const std::string controllers = line.substr(0, path);
-    if (controllers == "0:" || controllers.find("memory") != std::string::npos) {
-      add_groups(root, controllers == "0:" ? unified : legacy, Path(line.substr(path + 1)).relative_path(),
-                 swap_bytes, pools);
-    }
+  for (const ControlGroup& group : control_groups("memory", root)) {
+    if (const auto pool = pool_of(group, swap_bytes)) pools.push_back(*pool);
   }
   return pools;
 }
