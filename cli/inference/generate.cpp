@@ -90,13 +90,14 @@ class TextInterface {
   }
 
   void show_so_far(const TokenIds& response) {
-    if (!options_.as_json) show(detokenizer_.decode_settled(without_stop_token(response), decode_options()));
+    if (options_.as_json) return;
+    show(detokenizer_.decode_settled(without_stop_token(response), format_.is_plain_text()));
   }
 
   void finish(const TokenIds& response) {
     const std::span<const int32_t> said = without_stop_token(response);
     const bool has_stopped = said.size() < response.size();
-    const std::string text = detokenizer_.decode(said, decode_options());
+    const std::string text = detokenizer_.decode(said, format_.is_plain_text());
     dialogue_.turns.push_back(text);
     if (options_.as_json) {
       const OrderedJson line{{"text", text},
@@ -117,8 +118,6 @@ class TextInterface {
     return options_.is_chat || options_.system ? PromptEncoder::Wish::dialogue
                                                : PromptEncoder::Wish::as_trained;
   }
-
-  DecodeOptions decode_options() const { return {.continues_text = format_.is_plain_text()}; }
 
   std::span<const int32_t> without_stop_token(const TokenIds& response) const {
     const bool has_stopped = std::ranges::count(stop_tokens_, response.back()) > 0;

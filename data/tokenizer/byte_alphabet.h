@@ -18,4 +18,8 @@ constexpr auto bytes_by_character = [] {
   return bytes;
 }();
 
+constexpr int byte_of_character(int character) {
+  return character >= 0 && character < std::ssize(bytes_by_character) ? bytes_by_character[character] : -1;
+}
+
 }  // namespace zrun

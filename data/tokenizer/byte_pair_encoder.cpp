@@ -146,9 +146,7 @@ std::optional<std::string> BytePairEncoder::text_of(std::string_view token) cons
 
 // Negative for a character outside the alphabet.
 int32_t BytePairEncoder::letter_of(int32_t character_in_token) const {
-  if (letters_ == Letters::characters) return character_in_token;
-  const bool listed = character_in_token >= 0 && character_in_token < std::ssize(bytes_by_character);
-  return listed ? bytes_by_character[character_in_token] : -1;
+  return letters_ == Letters::characters ? character_in_token : byte_of_character(character_in_token);
 }
 
 inline CodePoint BytePairEncoder::first_letter(std::string_view text) const {

@@ -22,15 +22,6 @@ std::string joined(const Pieces& pieces, std::string_view separator = "") {
   return fmt::to_string(fmt::join(pieces, separator));
 }
 
-std::string replaced(std::string_view text, std::string_view from, std::string_view to) {
-  std::string result;
-  for (size_t at = text.find(from); at != std::string_view::npos; at = text.find(from)) {
-    result.append(text.substr(0, at)).append(to);
-    text.remove_prefix(at + from.size());
-  }
-  return result.append(text);
-}
-
 // The JSON writer puts U+FFFD for each maximal ill-formed sequence, as Rust does.
 std::string as_utf8(const std::string& bytes) {
   if (!find_invalid_utf8(bytes)) return bytes;
@@ -42,8 +33,7 @@ std::string bytes_of_token(const std::string& token) {
   std::string bytes;
   for (std::string_view rest = token; !rest.empty();) {
     const CodePoint character = first_code_point(rest);
-    const bool is_listed = character.value >= 0 && character.value < std::ssize(bytes_by_character);
-    const int byte = is_listed ? bytes_by_character.at(character.value) : -1;
+    const int byte = byte_of_character(character.value);
     if (byte < 0) return token;
     bytes += static_cast<char>(byte);
     rest.remove_prefix(character.bytes);
@@ -51,7 +41,7 @@ std::string bytes_of_token(const std::string& token) {
   return bytes;
 }
 
-void decode_byte_level(Pieces& pieces, const DecodeOptions& /*options*/) {
+void decode_byte_level(Pieces& pieces, bool /*continues_text*/) {
   std::string bytes;
   for (const std::string& piece : pieces) bytes += bytes_of_token(piece);
   pieces = {as_utf8(bytes)};
@@ -67,7 +57,7 @@ std::optional<char> fallback_byte(std::string_view token) {
 }
 
 // A run of byte tokens that is not UTF-8 as a whole becomes one U+FFFD for each byte.
-void decode_fallback_bytes(Pieces& pieces, const DecodeOptions& /*options*/) {
+void decode_fallback_bytes(Pieces& pieces, bool /*continues_text*/) {
   Pieces result;
   std::string run;
   const auto end_run = [&] {
@@ -97,12 +87,6 @@ void strip(std::string& piece, const std::string& character, int64_t leading, in
   piece = std::string(rest);
 }
 
-std::string one_character(const JsonFields& step, std::string_view key) {
-  std::string text = step.text(key);
-  if (text.empty() || first_code_point(text).bytes != text.size()) step.reject(key, "one character");
-  return text;
-}
-
 }  // namespace decoding
 }  // namespace
 
@@ -115,12 +99,14 @@ Detokenizer::Detokenizer(const TokenizerFiles& files) {
     tokens_[static_cast<int32_t>(vocabulary.integer(entry.key(), 0, max_token_id))] = entry.key();
   }
   if (fields.has("added_tokens")) {
+    std::vector<int32_t> special_ids;
     for (const Json& entry : fields.array("added_tokens")) {
       const JsonFields added(entry, fields.origin() + ": added_tokens");
       const auto id = static_cast<int32_t>(added.integer("id", 0, max_token_id));
       tokens_[id] = added.text("content");
-      if (added.flag_or("special", false)) special_ids_.insert(id);
+      if (added.flag_or("special", false)) special_ids.push_back(id);
     }
+    for (const int32_t id : special_ids) tokens_.erase(id);
   }
   has_decoder_ = fields.has("decoder");
   for (const JsonFields& step : steps_of(fields, "decoder", "decoders")) add_step(step);
@@ -129,14 +115,14 @@ Detokenizer::Detokenizer(const TokenizerFiles& files) {
 void Detokenizer::add_metaspace_step(const JsonFields& step) {
   const bool has_prefix =
       step.flag_or("add_prefix_space", true) && step.text_or("prepend_scheme", "always") != "never";
-  steps_.emplace_back([mark = decoding::one_character(step, "replacement"), has_prefix](
-                          Pieces& pieces, const DecodeOptions& options) {
-    // The library drops every mark of the first token, and not only a leading one.
-    bool drops_marks = has_prefix && !options.continues_text;
-    for (std::string& piece : pieces) {
-      piece = decoding::replaced(piece, mark, std::exchange(drops_marks, false) ? "" : " ");
-    }
-  });
+  steps_.emplace_back(
+      [mark = one_character(step, "replacement"), has_prefix](Pieces& pieces, bool continues_text) {
+        // The library drops every mark of the first token, and not only a leading one.
+        bool drops_marks = has_prefix && !continues_text;
+        for (std::string& piece : pieces) {
+          piece = replace_all(piece, mark, std::exchange(drops_marks, false) ? "" : " ");
+        }
+      });
 }
 
 void Detokenizer::add_step(const JsonFields& step) {
@@ -152,23 +138,23 @@ void Detokenizer::add_step(const JsonFields& step) {
     steps_.emplace_back(decoding::decode_fallback_bytes);
   } else if (type == "Fuse") {
     joins_pieces_ = true;
-    steps_.emplace_back([](Pieces& pieces, const DecodeOptions&) { pieces = {decoding::joined(pieces)}; });
+    steps_.emplace_back([](Pieces& pieces, bool) { pieces = {decoding::joined(pieces)}; });
   } else if (type == "Replace") {
     const std::string from = step.object("pattern").text_or("String", "");
     const std::string to = step.text("content");
     if (from.empty()) step.refuse_unsupported("pattern", "zrun replaces only a String");
     if (to.size() > from.size() + decoding::most_added_bytes) step.reject("content", "a shorter text");
     may_rewrite_text_ |= joins_pieces_ && first_code_point(from).bytes < from.size();
-    steps_.emplace_back([from, to](Pieces& pieces, const DecodeOptions&) {
-      for (std::string& piece : pieces) piece = decoding::replaced(piece, from, to);
+    steps_.emplace_back([from, to](Pieces& pieces, bool) {
+      for (std::string& piece : pieces) piece = replace_all(piece, from, to);
     });
   } else if (type == "Strip") {
     const int64_t trailing = step.integer_or("stop", 0, gibi, 0);
-    steps_.emplace_back([character = decoding::one_character(step, "content"),
+    steps_.emplace_back([character = one_character(step, "content"),
                          leading = step.integer_or("start", 0, gibi, 0), trailing,
-                         is_joined = joins_pieces_](Pieces& pieces, const DecodeOptions& options) {
+                         is_joined = joins_pieces_](Pieces& pieces, bool continues_text) {
       for (std::string& piece : pieces) {
-        decoding::strip(piece, character, is_joined && options.continues_text ? 0 : leading, trailing);
+        decoding::strip(piece, character, is_joined && continues_text ? 0 : leading, trailing);
       }
     });
   } else if (type == "Metaspace") {
@@ -179,33 +165,32 @@ void Detokenizer::add_step(const JsonFields& step) {
   }
 }
 
-Detokenizer::Pieces Detokenizer::pieces_of(std::span<const int32_t> ids, const DecodeOptions& options) const {
+Detokenizer::Pieces Detokenizer::pieces_of(std::span<const int32_t> ids) const {
   Pieces pieces;
   for (const int32_t id : ids) {
-    if (options.skips_special_tokens && special_ids_.contains(id)) continue;
     if (const auto token = tokens_.find(id); token != tokens_.end()) pieces.push_back(token->second);
   }
   return pieces;
 }
 
-std::string Detokenizer::run_steps(Pieces pieces, const DecodeOptions& options) const {
+std::string Detokenizer::run_steps(Pieces pieces, bool continues_text) const {
   if (!has_decoder_) {
-    return (options.continues_text && !pieces.empty() ? " " : "") + decoding::joined(pieces, " ");
+    return (continues_text && !pieces.empty() ? " " : "") + decoding::joined(pieces, " ");
   }
-  for (const Step& step : steps_) step(pieces, options);
+  for (const Step& step : steps_) step(pieces, continues_text);
   return decoding::joined(pieces);
 }
 
-std::string Detokenizer::decode(std::span<const int32_t> ids, DecodeOptions options) const {
-  return run_steps(pieces_of(ids, options), options);
+std::string Detokenizer::decode(std::span<const int32_t> ids, bool continues_text) const {
+  return run_steps(pieces_of(ids), continues_text);
 }
 
 // Only the last bytes are unsettled: further ones may complete their character, or make their run invalid.
-std::string Detokenizer::decode_settled(std::span<const int32_t> ids, DecodeOptions options) const {
+std::string Detokenizer::decode_settled(std::span<const int32_t> ids, bool continues_text) const {
   if (may_rewrite_text_) return "";
-  Pieces pieces = pieces_of(ids, options);
+  Pieces pieces = pieces_of(ids);
   while (!pieces.empty() && decoding::fallback_byte(pieces.back())) pieces.pop_back();
-  std::string text = run_steps(std::move(pieces), options);
+  std::string text = run_steps(std::move(pieces), continues_text);
   decoding::strip(text, std::string(decoding::replacement_character), 0, 1);
   return text;
 }

@@ -60,19 +60,6 @@ std::string to_normal_form(std::string_view text, utf8proc_option_t options) {
   return result;
 }
 
-// Stops early once the result is longer than `limit_bytes`.
-std::string replace_up_to(std::string_view text, std::string_view pattern, std::string_view content,
-                          size_t limit_bytes) {
-  std::string result;
-  for (size_t found = text.find(pattern); found != std::string_view::npos && result.size() <= limit_bytes;
-       found = text.find(pattern)) {
-    result.append(text.substr(0, found)).append(content);
-    text.remove_prefix(found + pattern.size());
-  }
-  result += text;
-  return result;
-}
-
 }  // namespace
 
 Normalizer::Normalizer(const JsonFields& tokenizer) {
@@ -96,7 +83,7 @@ Normalizer::Step Normalizer::parse_step(const JsonFields& fields) {
                                  longest_replaced_bytes));
     }
     return [pattern, content = fields.text("content")](std::string& text, PieceStart, size_t limit_bytes) {
-      text = replace_up_to(text, pattern, content, limit_bytes);
+      text = replace_all(text, pattern, content, limit_bytes);
     };
   }
   if (type != "NFC" && type != "NFD" && type != "NFKC" && type != "NFKD") {

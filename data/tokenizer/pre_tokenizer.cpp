@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "core/text.h"
-
 namespace zrun {
 namespace {
 
@@ -62,11 +60,8 @@ PreTokenizer::Split PreTokenizer::parse_split(const JsonFields& fields) {
 }
 
 PreTokenizer::Metaspace PreTokenizer::parse_metaspace(const JsonFields& fields, bool follows_normalizer) {
-  Metaspace metaspace{.replacement = fields.text("replacement"), .splits = fields.flag_or("split", true)};
-  if (metaspace.replacement.empty() ||
-      first_code_point(metaspace.replacement).bytes != metaspace.replacement.size()) {
-    fields.reject("replacement", "one character");
-  }
+  Metaspace metaspace{.replacement = one_character(fields, "replacement"),
+                      .splits = fields.flag_or("split", true)};
   const std::string scheme = fields.text_or("prepend_scheme", "always");
   if (scheme == "first") {
     // Which piece counts as first then depends on how the library maps normalized text back to the original.
@@ -133,13 +128,7 @@ void PreTokenizer::apply(const Metaspace& metaspace, size_t next_step, std::stri
   const bool prepends = (metaspace.prepends == Prepends::always && start != PieceStart::cut) ||
                         (metaspace.prepends == Prepends::first && start == PieceStart::text);
   std::string replaced = prepends && text[0] != ' ' && !text.starts_with(space) ? space : "";
-  for (const char byte : text) {
-    if (byte == ' ') {
-      replaced += space;
-    } else {
-      replaced += byte;
-    }
-  }
+  replaced += replace_all(text, " ", space);
   for (std::string_view rest = replaced; !rest.empty();) {
     const std::string_view word = metaspace.splits ? rest.substr(0, rest.find(space, 1)) : rest;
     split_from(next_step, word, PieceStart::inside, sink);

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "core/json.h"
+#include "core/text.h"
 
 namespace zrun {
 
@@ -24,6 +25,25 @@ inline std::vector<JsonFields> steps_of(const JsonFields& tokenizer, std::string
   };
   if (tokenizer.has(component)) collect(tokenizer.object(component));
   return steps;
+}
+
+inline std::string one_character(const JsonFields& step, std::string_view key) {
+  std::string text = step.text(key);
+  if (text.empty() || first_code_point(text).bytes != text.size()) step.reject(key, "one character");
+  return text;
+}
+
+// Stops early once the result is longer than `limit_bytes`.
+inline std::string replace_all(std::string_view text, std::string_view pattern, std::string_view content,
+                               size_t limit_bytes = SIZE_MAX) {
+  std::string result;
+  for (size_t found = text.find(pattern); found != std::string_view::npos && result.size() <= limit_bytes;
+       found = text.find(pattern)) {
+    result.append(text.substr(0, found)).append(content);
+    text.remove_prefix(found + pattern.size());
+  }
+  result += text;
+  return result;
 }
 
 }  // namespace zrun

@@ -12,8 +12,7 @@ int main(int argc, char** argv) {
     for (std::string line; std::getline(std::cin, line);) {
       const auto ids = zrun::Json::parse(line).get<std::vector<int32_t>>();
       const zrun::Json answer{{"text", detokenizer.decode(ids)},
-                              {"with_special", detokenizer.decode(ids, {.skips_special_tokens = false})},
-                              {"continued", detokenizer.decode(ids, {.continues_text = true})},
+                              {"continued", detokenizer.decode(ids, true)},
                               {"settled", detokenizer.decode_settled(ids)}};
       std::cout << answer.dump() << '\n';
     }

@@ -36,7 +36,7 @@ SampleGenerator::SampleGenerator(const RunSetup& setup, bool shows, Notify notif
 
 std::string SampleGenerator::text_of(std::span<const int32_t> tokens, bool continues_text) const {
   if (!detokenizer_) return fmt::format("{}", tokens);
-  return printable_line(detokenizer_->decode(tokens, {.continues_text = continues_text}));
+  return printable_line(detokenizer_->decode(tokens, continues_text));
 }
 
 void SampleGenerator::generate(Session& session) const {

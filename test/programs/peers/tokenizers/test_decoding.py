@@ -59,7 +59,6 @@ def test_any_ids_give_the_text_of_the_library_and_its_settled_start_never_change
     letter = tokenizer.token_to_id("a")
     for (start, ids), answer in zip(starts, answers, strict=True):
         assert answer["text"] == tokenizer.decode(start), start
-        assert answer["with_special"] == tokenizer.decode(start, skip_special_tokens=False), start
         assert "a" + answer["continued"] == tokenizer.decode([letter, *start]), start
         assert tokenizer.decode(ids).startswith(answer["settled"]), start
     if name != "replaces across tokens":
