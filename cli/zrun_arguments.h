@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/inference/generate.h"
+#include "cli/inference/inference.h"
 #include "cli/plan/estimate.h"
 
 namespace zrun {

@@ -5,7 +5,7 @@
 
 #include "cli/console.h"
 #include "cli/doctor/doctor.h"
-#include "cli/inference/evaluate.h"
+#include "cli/inference/inference.h"
 #include "cli/interruption.h"
 #include "cli/merge/merge.h"
 #include "cli/plan/plan.h"

@@ -1,4 +1,4 @@
-#include "cli/inference/evaluate.h"
+#include "cli/inference/inference.h"
 
 #include <cmath>
 

@@ -1,4 +1,4 @@
-#include "cli/inference/generate.h"
+#include "cli/inference/inference.h"
 
 #include <fmt/ranges.h>
 
@@ -8,7 +8,7 @@
 #include "comm/every_rank.h"
 #include "core/random.h"
 #include "data/tokenizer/detokenizer.h"
-#include "runtime/session/inputs/prompting.h"
+#include "runtime/session/inputs/tokenizer_companions.h"
 #include "runtime/session/planning/fitting.h"
 #include "runtime/session/shared_lists.h"
 
@@ -195,8 +195,8 @@ class Generator {
   int64_t open_interface(const DataSection& data, const TunedModel& model, const WriteText& write) {
     int64_t context = 0;
     on_every_rank(job_, [&] {
-      const PromptingFiles files(model);
-      const TokenizerFolder folder = files.folder();
+      const SmallFiles files = prompting_files(model);
+      const TokenizerFolder folder{model.folder, &files};
       stop_tokens_ = stop_token_ids(folder);
       if (job_.rank() != 0) return;
       if (const Json penalty = folder.object(generation_config_name).value("repetition_penalty", Json());

@@ -1,4 +1,4 @@
-#include "cli/inference/model_choice.h"
+#include "cli/inference/inference.h"
 
 #include "checkpoint/model_files.h"
 #include "checkpoint/output_folder.h"

@@ -306,4 +306,14 @@ void take_adapters_tokenizer(FileSystem& disk, const Path& model_folder, const P
   }
 }
 
+SmallFiles prompting_files(const BaseModel& model) {
+  SmallFiles files = model.companion_files;
+  if (files.contains(std::string(config_name))) return files;
+  // An adapter is saved without a config.json, and uses that of its base.
+  Json config = read_json_object(model.folder / config_name, max_model_config_bytes);
+  config["vocab_size"] = model.spec.vocabulary;
+  files[std::string(config_name)] = config.dump();
+  return files;
+}
+
 }  // namespace zrun

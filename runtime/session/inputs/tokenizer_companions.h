@@ -1,7 +1,6 @@
 #pragma once
 
 #include "checkpoint/model_files.h"
-#include "core/text.h"
 #include "runtime/config/config.h"
 #include "runtime/session/inputs/vocabulary.h"
 
@@ -15,5 +14,8 @@ void adapt_tokenizer_files(const Config& config, const Path& model_folder,
 // The `files` of a merged model get the tokenizer, chat templates and token ids of its adapter.
 void take_adapters_tokenizer(FileSystem& disk, const Path& model_folder, const Path& adapter,
                              SmallFiles& files);
+
+// The files that say how a model is prompted and stopped, as a run saves them.
+SmallFiles prompting_files(const BaseModel& model);
 
 }  // namespace zrun

@@ -4,7 +4,7 @@
 
 #include "core/random.h"
 #include "data/tokenizer/tokenizer_definition.h"
-#include "runtime/session/inputs/prompting.h"
+#include "runtime/session/inputs/tokenizer_companions.h"
 
 namespace zrun {
 
@@ -12,8 +12,9 @@ SampleGenerator::SampleGenerator(const RunSetup& setup, bool shows, Notify notif
     : config_(setup.config), notify_(std::move(notify)) {
   const GenerationSection& keys = config_.generation;
   const int64_t sequence_len = config_.data.sequence_len;
-  const PromptingFiles files(setup.model);
-  settings_ = {sequence_len, keys.max_new_tokens, stop_token_ids(files.folder())};
+  const SmallFiles files = prompting_files(setup.model);
+  const TokenizerFolder folder{setup.model.folder, &files};
+  settings_ = {sequence_len, keys.max_new_tokens, stop_token_ids(folder)};
   const SampleSet samples = validation_set(setup);
   for (int64_t position = 0; position < std::min(keys.samples, samples.size); ++position) {
     std::vector<int32_t> tokens = samples.batch({position, position + 1}).micro_batch(0).tokens;
@@ -27,7 +28,7 @@ SampleGenerator::SampleGenerator(const RunSetup& setup, bool shows, Notify notif
                  format_count(settings_.max_new_tokens, "new token")));
   }
   try {
-    if (shows) detokenizer_.emplace(TokenizerFiles::of(TokenizerDefinition(files.folder())));
+    if (shows) detokenizer_.emplace(TokenizerFiles::of(TokenizerDefinition(folder)));
   } catch (const InputError&) {
     notify_(note(
         "generated samples are shown as token ids, because the model has no tokenizer that zrun can read"));
