@@ -3,31 +3,19 @@
 #include "runtime/train/objectives/cross_entropy.h"
 
 namespace zrun {
-namespace {
-
-// Packing would not change a loss, so these are never packed.
-SampleSet samples_of(const Corpus& corpus, int64_t size, int64_t micro_batch_size,
-                     std::function<int64_t(int64_t)> sample_at) {
-  const auto batch_at = [&corpus, micro_batch_size, sample_at = std::move(sample_at)](Range positions) {
-    return unpacked_batch(corpus, micro_batch_size, positions, sample_at);
-  };
-  return {size, micro_batch_size, batch_at};
-}
-
-}  // namespace
 
 SampleSet validation_set(const RunSetup& setup) {
   const int64_t micro_batch_size = setup.plan().micro_batch_size();
   if (const std::optional<Corpus>& test = setup.test_corpus) {
-    return samples_of(*test, test->size(), micro_batch_size, [](int64_t position) { return position; });
+    return {*test, test->size(), micro_batch_size, [](int64_t position) { return position; }};
   }
-  return samples_of(setup.corpus, setup.order.validation_samples(), micro_batch_size,
-                    [&setup](int64_t position) { return setup.order.validation_sample(position); });
+  return {setup.corpus, setup.order.validation_samples(), micro_batch_size,
+          [&setup](int64_t position) { return setup.order.validation_sample(position); }};
 }
 
 SampleSet training_set(const RunSetup& setup) {
-  return samples_of(setup.corpus, setup.order.training_samples(), setup.plan().micro_batch_size(),
-                    [&setup](int64_t position) { return setup.order.training_sample(0, position); });
+  return {setup.corpus, setup.order.training_samples(), setup.plan().micro_batch_size(),
+          [&setup](int64_t position) { return setup.order.training_sample(0, position); }};
 }
 
 MeanLoss measure_loss(const SampleSet& samples, Session& session, Feedback& feedback) {

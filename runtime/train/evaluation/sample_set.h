@@ -6,9 +6,15 @@ namespace zrun {
 
 // Samples to evaluate on, in a fixed order. It refers to the RunSetup that it was made from.
 struct SampleSet {
+  // Packing would not change a loss, so these are never packed.
+  Batch batch(Range positions) const {
+    return unpacked_batch(corpus, micro_batch_size, positions, sample_at);
+  }
+
+  const Corpus& corpus;
   int64_t size = 0;
   int64_t micro_batch_size = 1;
-  std::function<Batch(Range positions)> batch;
+  std::function<int64_t(int64_t position)> sample_at;
 };
 
 // test_datasets, or else the samples that val_set_size holds out.

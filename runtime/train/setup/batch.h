@@ -3,7 +3,6 @@
 #include <optional>
 
 #include "data/corpus.h"
-#include "data/length_groups.h"
 #include "data/sample_order.h"
 #include "model/micro_batch.h"
 #include "model/parameters.h"
