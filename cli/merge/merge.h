@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/adapter_files.h"
-#include "cli/merge/rounded_base.h"
+#include "cli/merge/trained_base.h"
 #include "core/feedback.h"
 #include "runtime/config/config.h"
 

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "cli/merge/merge_plan.h"
-#include "cli/merge/merged_vocabulary.h"
-#include "cli/merge/rounded_base.h"
+#include "cli/merge/trained_base.h"
 #include "compute/device.h"
 
 namespace zrun {
