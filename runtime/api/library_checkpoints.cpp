@@ -2,7 +2,6 @@
 
 #include "comm/every_rank.h"
 #include "core/file_operations.h"
-#include "runtime/session/checkpoints/verified_checkpoint.h"
 
 namespace zrun {
 namespace {

@@ -3,7 +3,6 @@
 #include <thread>
 
 #include "comm/every_rank.h"
-#include "runtime/session/checkpoints/verified_checkpoint.h"
 #include "runtime/train/evaluation/best_model.h"
 #include "runtime/train/setup/run_facts.h"
 

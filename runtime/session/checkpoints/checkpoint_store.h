@@ -20,6 +20,11 @@ struct ResultSizes {
 
 ResultSizes result_sizes(const Sharding& sharding, const SmallFiles& small_files, bool weights_only);
 
+// Collective. Opens a checkpoint, and has each rank verify its share. Damage at `refused` or a worse place is
+// a SharedError, and any other damage is a warning.
+std::unique_ptr<SavedState> open_verified(const Path& folder, Verification::Scope scope,
+                                          Damage::Place refused, JobControl& job, Feedback& feedback);
+
 // A folder of checkpoints, and the remote places that they are copied to. The trainer and the public classes
 // both save and resume through this class, and decide for themselves when to do so.
 //

@@ -1,7 +1,6 @@
 #include "runtime/train/setup/resume.h"
 
 #include "comm/every_rank.h"
-#include "runtime/session/checkpoints/verified_checkpoint.h"
 #include "runtime/train/publishing/hub_checkpoint.h"
 #include "runtime/train/setup/run_facts.h"
 
