@@ -25,5 +25,8 @@ std::string model_digest(std::span<const std::string> names, std::span<const Ten
 bool all_below(int exponent, DType type, std::span<const std::byte> bytes);
 
 inline bool all_finite(DType type, std::span<const std::byte> bytes) { return all_below(128, type, bytes); }
+inline bool all_finite(std::span<const float> values) {
+  return all_finite(DType::f32, std::as_bytes(values));
+}
 
 }  // namespace zrun

@@ -89,7 +89,7 @@ bool CachedRepo::take_cached_commit() {
   const Path reference = root() / "refs" / revision_;
   commit_ = local_files().exists(reference) ? std::string(trim(read_file(local_files(), reference, kibi)))
                                             : revision_;
-  if (!is_commit_id(commit_)) return false;
+  if (!is_git_id(commit_)) return false;
   for (const std::string& path : files_under(folder())) listing_[path] = {};
   return !listing_.empty();
 }

@@ -223,7 +223,7 @@ class Uploader {
 
 void require_valid(const HubSettings& settings, const UploadRequest& options) {
   require_valid(options.repo(), options.revision);
-  if (is_commit_id(options.revision)) {
+  if (is_git_id(options.revision)) {
     throw InputError("--revision must be a branch; files cannot be added to a commit");
   }
   if (options.make_public && options.insists_on_private) {

@@ -4,6 +4,7 @@
 
 #include "checkpoint/bitsandbytes.h"
 #include "checkpoint/model_weights.h"
+#include "checkpoint/weight_digest.h"
 #include "compute/cpu/cpu_device.h"
 #include "core/text.h"
 #include "model/hf_config.h"
@@ -12,10 +13,6 @@ namespace zrun {
 namespace {
 
 constexpr int64_t piece_elements = 4 * mebi;
-
-bool are_finite(std::span<const float> values) {
-  return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
-}
 
 Tensor as_matrix(std::vector<float>& values, int64_t rows) {
   return Tensor::matrix(values.data(), DType::f32, rows, std::ssize(values) / rows);
@@ -171,7 +168,7 @@ void MergedWeights::finish_config(std::string& text, int64_t sequence_len, const
 std::vector<float> MergedWeights::read_adapter(const std::string& name, Range elements) const {
   std::vector<float> values(elements.size());
   adapter_.weights.read(name, elements.begin, values);
-  if (are_finite(values)) return values;
+  if (all_finite(values)) return values;
   throw InputError("{} in {} holds values that are not finite; merge an earlier checkpoint", in_quotes(name),
                    adapter_.folder.string());
 }
@@ -246,7 +243,7 @@ void MergedWeights::merge_tensor(const std::string& name, const TensorRecipe& re
     bytes.resize(stored_bytes(type, elements.size()));
     encode_floats(type, values, bytes);
     if (type == DType::f16) decode_floats(type, bytes, values);
-    if (!are_finite(values)) {
+    if (!all_finite(values)) {
       throw InputError("{} is not finite in {} once it is merged; check the adapter and base_model",
                        in_quotes(name), type_name(type));
     }

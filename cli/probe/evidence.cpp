@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "checkpoint/weight_digest.h"
 #include "comm/every_rank.h"
 #include "core/json.h"
 #include "runtime/session/state_transfer.h"
@@ -21,10 +22,6 @@ std::vector<float> read(Stream& stream, const Tensor& vector) {
   std::vector<std::byte> bytes(vector.bytes());
   stream.download(vector, bytes);
   return decoded(vector.type, bytes, vector.elements());
-}
-
-bool all_finite(const std::vector<float>& values) {
-  return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
 }
 
 // What each rank finds in its own slices.

@@ -22,7 +22,6 @@ void require_valid(const RepoId& repo, std::string_view revision);
 
 // A repository names all of its commits and blobs by SHA-1, or all by SHA-256.
 bool is_git_id(std::string_view text);
-inline bool is_commit_id(std::string_view text) { return is_git_id(text); }
 bool is_hex(std::string_view text, size_t digits);
 
 // Splits a path at its slashes, and keeps empty parts.

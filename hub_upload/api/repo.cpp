@@ -69,7 +69,7 @@ Revision Repo::revision_in(const HttpResponse& response) const {
   }
   const Json body = json_of(action, response);
   Revision found{.commit = text_member(body, "sha"), .is_private = member(body, "private") == true};
-  if (!is_commit_id(found.commit)) throw_bad_reply(action, "names no commit");
+  if (!is_git_id(found.commit)) throw_bad_reply(action, "names no commit");
   for (const Json& file : member(body, "siblings")) found.paths.push_back(text_member(file, "rfilename"));
   return found;
 }

@@ -42,10 +42,7 @@ class PrivacyRequest {
       : path_(repo.session().settings().journal_folder /
               (to_hex(sha256(to_lower_ascii(repo.web_url()))) + ".private")) {}
 
-  bool is_open() const {
-    std::error_code unreadable;
-    return std::filesystem::exists(path_, unreadable);
-  }
+  bool is_open() const { return local_files().exists(path_); }
 
   // An unwritable disk must not stop an upload. The journals will warn about it.
   void open() const {

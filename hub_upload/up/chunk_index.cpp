@@ -21,10 +21,7 @@ ChunkIndex::Key ChunkIndex::key_of(const xet::Chunk& chunk) {
 ChunkIndex ChunkIndex::read(const Path& path) {
   ChunkIndex index;
   RecordLog log;
-  std::error_code unreadable;
-  if (!std::filesystem::exists(path, unreadable) || !log.try_open(path, [](const Message& /*message*/) {})) {
-    return index;
-  }
+  if (!local_files().exists(path) || !log.try_open(path, [](const Message& /*message*/) {})) return index;
   log.for_each([&](const std::string& bytes) {
     proto::ChunkRun run;
     if (!run.ParseFromString(bytes) || run.format_version() != chunk_index_format_version ||

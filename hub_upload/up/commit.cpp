@@ -158,7 +158,7 @@ void Committer::read_back(const Changes& changes, const HttpResponse& reply) {
   const std::string action = "check the commit to " + repo_.id().name;
   const Json body = json_of(action, reply);
   result_.commit = text_member(body, "commitOid");
-  if (!is_commit_id(result_.commit)) throw_bad_reply(action, "names no commit");
+  if (!is_git_id(result_.commit)) throw_bad_reply(action, "names no commit");
   result_.url = fmt::format("{}/commit/{}", repo_.web_url(), result_.commit);
   if (const std::string url = text_member(body, "pullRequestUrl"); !url.empty()) result_.url = url;
 

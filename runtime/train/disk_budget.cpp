@@ -66,9 +66,7 @@ void DiskBudget::check_rolling_checkpoint(int64_t step, int64_t best_step) const
 }
 
 void DiskBudget::check_model(int64_t step) const {
-  if (const auto lack = shortage(sizes_.model_bytes + log_bytes(step), "the model")) {
-    throw SystemError("{}; free some space", *lack);
-  }
+  require_space(store_.files(), saving_.output_dir, sizes_.model_bytes + log_bytes(step), "saving the model");
 }
 
 }  // namespace zrun

@@ -1,6 +1,7 @@
 #include "runtime/train/trainer.h"
 
 #include "comm/every_rank.h"
+#include "comm/rendezvous.h"
 #include "runtime/train/divergence.h"
 #include "runtime/train/evaluation/best_model.h"
 #include "runtime/train/evaluation/sample_generator.h"
@@ -142,7 +143,7 @@ class Trainer {
       log_.set_tracker_id("");
     }
     if (!setup_.config.tracking.has_tracker() || job_.rank() != 0) return;
-    if (log_.tracker_id().empty()) log_.set_tracker_id(new_tracker_id());
+    if (log_.tracker_id().empty()) log_.set_tracker_id(random_token().substr(0, 16));
     trackers_.emplace(setup_.config.tracking, log_.tracker_id(), log_.history(), feedback_.notify);
   }
 

@@ -134,16 +134,12 @@ class Fetch {
   }
 
   proto::Manifest manifest_of(const std::string& folder) const {
-    const auto read = [&](const Path& checkpoint) {
-      const Path path = checkpoint / manifest_name;
-      return decode_manifest(read_file(files_, path, gibi), path);
-    };
     for (const int64_t step : output_.checkpoint_steps()) {
       const Path checkpoint = output_.checkpoint(step);
-      if (has_manifest(checkpoint, remote_manifest(folder))) return read(checkpoint);
+      if (has_manifest(checkpoint, remote_manifest(folder))) return read_manifest(files_, checkpoint);
     }
     pull(folder, {std::string(manifest_name)});
-    return read(staged(folder));
+    return read_manifest(files_, staged(folder));
   }
 
   void download(const std::string& folder, const proto::Manifest& manifest) const {

@@ -1,6 +1,5 @@
 #include "runtime/train/reporting/trackers.h"
 
-#include <random>
 #include <thread>
 
 #include "core/stopwatch.h"
@@ -23,11 +22,6 @@ std::string as_json_line(const Json& message) {
 }
 
 }  // namespace
-
-std::string new_tracker_id() {
-  std::random_device random;
-  return fmt::format("{:08x}{:08x}", random(), random());
-}
 
 Trackers::Trackers(const TrackingSection& settings, const std::string& id, const Json& history, Notify notify)
     : settings_(settings), history_(history), notify_(std::move(notify)) {

@@ -10,8 +10,6 @@ namespace zrun {
 // The text of tracker_helper.py, which the build embeds.
 const char* tracker_helper_source();
 
-std::string new_tracker_id();
-
 enum class TrackedEnding { finished, stopped };
 
 // Sends a run's log to Weights & Biases and MLflow. Each has a helper process that runs its official Python

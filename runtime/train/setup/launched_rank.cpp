@@ -28,15 +28,12 @@ Hardware& LaunchedRank::start_hardware(const HardwareOptions& options, std::opti
 void LaunchedRank::run(const std::function<void()>& work) {
   try {
     work();
-  } catch (const SharedError&) {
-    feedback_.progress.clear();
-    throw;
-  } catch (const JobFailure&) {
-    feedback_.progress.clear();
-    throw;
   } catch (const std::exception& exception) {
     feedback_.progress.clear();
-    if (job_.ranks() == 1) throw;
+    const bool is_known_to_all = job_.ranks() == 1 ||
+                                 dynamic_cast<const SharedError*>(&exception) != nullptr ||
+                                 dynamic_cast<const JobFailure*>(&exception) != nullptr;
+    if (is_known_to_all) throw;
     const Error error = as_error(exception);
     console_.write(
         fmt::format("zrun: error: rank {} on {}: {}\n", job_.rank(), host_name(), printable(error.what())));
