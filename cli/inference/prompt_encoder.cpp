@@ -1,24 +1,17 @@
 #include "cli/inference/prompt_encoder.h"
 
-#include "core/file_names.h"
+#include "data/chat/templates.h"
 #include "data/plain_rows.h"
 
 namespace zrun {
 namespace {
 
-std::optional<TemplateText> default_template(const TokenizerFolder& folder, const TokenizerConfig& config) {
+std::optional<TemplateText> default_template(const TokenizerFolder& folder) {
   if (std::optional<std::string> text = folder.text(chat_template_name)) {
     return TemplateText{std::move(*text), folder.origin(chat_template_name)};
   }
-  const std::string origin = folder.origin(tokenizer_config_name) + ": chat_template";
-  Json source = config.fields.value("chat_template", Json());
-  if (source.is_object()) source = source.value("default", Json());
-  if (source.is_string()) return TemplateText{source, origin};
-  for (const Json& entry : source) {
-    const JsonFields named(entry, origin);
-    if (named.text("name") == "default") return TemplateText{named.text("template"), origin};
-  }
-  return std::nullopt;
+  const auto named = read_template_key(folder, tokenizer_config_name);
+  return named.contains("default") ? std::optional(named.at("default")) : std::nullopt;
 }
 
 OrderedJson prompting_variables(const DataSection& data, const TokenizerConfig& config) {
@@ -48,7 +41,7 @@ PromptEncoder::PromptEncoder(const DataSection& data, Wish wish, const Tokenizer
     adds_prefix_ = plain->type != RowType::segments;
     return;
   }
-  if (const std::optional<TemplateText> text = default_template(folder, definition.config)) {
+  if (const std::optional<TemplateText> text = default_template(folder)) {
     template_.emplace(*text, prompting_variables(data, definition.config));
   } else if (trains_chats || wish == Wish::dialogue) {
     throw InputError(

@@ -4,32 +4,9 @@
 
 #include "core/text_file.h"
 #include "data/tokenizer/tokenizer_config.h"
-#include "data/tokenizer/tokenizer_folder.h"
 
 namespace zrun {
 namespace {
-
-// The key holds one template, a list of named ones, or an object of them.
-std::map<std::string, TemplateText> read_template_key(const TokenizerFolder& folder, std::string_view name) {
-  const Json file = folder.object(name);
-  const JsonFields config(file, folder.origin(name));
-  const std::string origin = config.origin() + ": chat_template";
-  const Json& value = config.optional("chat_template");
-  std::map<std::string, TemplateText> found;
-  if (value.is_string()) {
-    found["default"] = {value, origin};
-  } else if (value.is_object()) {
-    for (const auto& entry : value.items()) {
-      found[entry.key()] = {JsonFields(value, origin).text(entry.key()), origin};
-    }
-  } else if (!value.is_null()) {
-    for (const Json& entry : config.array("chat_template")) {
-      const JsonFields named(entry, origin);
-      found[named.text("name")] = {named.text("template"), origin};
-    }
-  }
-  return found;
-}
 
 std::map<std::string, TemplateText> read_template_files(const Path& model_folder) {
   std::map<std::string, TemplateText> found;
@@ -50,6 +27,27 @@ std::map<std::string, TemplateText> read_template_files(const Path& model_folder
 std::string source_of(const std::optional<TemplateText>& text) { return text ? text->source : ""; }
 
 }  // namespace
+
+std::map<std::string, TemplateText> read_template_key(const TokenizerFolder& folder, std::string_view name) {
+  const Json file = folder.object(name);
+  const JsonFields config(file, folder.origin(name));
+  const std::string origin = config.origin() + ": chat_template";
+  const Json& value = config.optional("chat_template");
+  std::map<std::string, TemplateText> found;
+  if (value.is_string()) {
+    found["default"] = {value, origin};
+  } else if (value.is_object()) {
+    for (const auto& entry : value.items()) {
+      found[entry.key()] = {JsonFields(value, origin).text(entry.key()), origin};
+    }
+  } else if (!value.is_null()) {
+    for (const Json& entry : config.array("chat_template")) {
+      const JsonFields named(entry, origin);
+      found[named.text("name")] = {named.text("template"), origin};
+    }
+  }
+  return found;
+}
 
 // As in transformers, template files hide all templates of tokenizer_config.json. Where it would be left
 // without a default, the other places still give one.

@@ -1,12 +1,15 @@
 #pragma once
 
 #include "core/file_names.h"
-#include "core/json.h"
 #include "data/chat/named_templates.h"
+#include "data/tokenizer/tokenizer_folder.h"
 
 namespace zrun {
 
 constexpr int64_t max_template_file_bytes = 1 * mebi;
+
+// A file's chat_template key holds one template, a list of named ones, or an object of them.
+std::map<std::string, TemplateText> read_template_key(const TokenizerFolder& folder, std::string_view name);
 
 // All chat templates of a folder's tokenizer, by name. Among them may be "default" and "tool_use".
 std::map<std::string, TemplateText> read_named_templates(const Path& model_folder);
