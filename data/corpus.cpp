@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 
 #include "core/file_lock.h"
-#include "core/text.h"
 #include "data/dataset_report.h"
 #include "data/readers.h"
 

@@ -2,7 +2,6 @@
 
 #include "comm/job_control.h"
 #include "core/feedback.h"
-#include "core/text.h"
 #include "runtime/config/config.h"
 
 namespace zrun {

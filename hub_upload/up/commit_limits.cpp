@@ -2,8 +2,6 @@
 
 #include <ranges>
 
-#include "hub_upload/known_digests.h"
-
 namespace zrun::hub {
 namespace {
 

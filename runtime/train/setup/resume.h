@@ -1,6 +1,5 @@
 #pragma once
 
-#include "checkpoint/saved_state.h"
 #include "comm/job_control.h"
 #include "core/feedback.h"
 #include "runtime/train/setup/output_claim.h"
