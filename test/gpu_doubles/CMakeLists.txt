@@ -50,6 +50,23 @@ set_target_properties(gpu_cases PROPERTIES UNITY_BUILD ${ZRUN_UNITY_BUILD} UNITY
 zrun_add_emulated_program(emulated_tests emulator_cases gpu_cases kernel_cases sanitized_cpu)
 zrun_add_emulated_program(emulated_zrun zrun_main)
 
+# For bench/counts.py. In place of ASan's checks, the kernels call the hooks of counts/traffic.cpp.
+add_library(watched_kernels OBJECT ${zrun_cuda_kernels})
+target_compile_options(watched_kernels PRIVATE -fsanitize=kernel-address
+  --param=asan-instrumentation-with-call-threshold=0 --param=asan-stack=0 --param=asan-globals=0)
+add_library(counted_gpu OBJECT cublaslt.cpp cudart.cpp memory.cpp streams.cpp ${zrun_cuda_host_sources})
+add_executable(gpu_counts counts/gpu_counts.cpp counts/traffic.cpp)
+foreach(target watched_kernels counted_gpu gpu_counts)
+  target_include_directories(${target} BEFORE PRIVATE include counts/include)
+  target_link_libraries(${target} PUBLIC zrun_core zrun_cuda_headers)
+  zrun_set_compile_options(${target})
+  target_compile_options(${target} PRIVATE -O1 -g0 -fno-strict-aliasing -Wno-unknown-pragmas)
+endforeach()
+zrun_compile_in_groups(watched_kernels)
+zrun_compile_in_groups(counted_gpu)
+target_link_libraries(gpu_counts PRIVATE emulated_hardware counted_gpu watched_kernels zrun_session)
+set_target_properties(gpu_counts PROPERTIES ENABLE_EXPORTS ON)
+
 zrun_discover_tags(emulated_tests gpu cuda EXCEPT kernels)
 foreach(device cpu cuda)
   zrun_add_test(gpu/conformance_${device} cuda emulated_tests "[kernels]")

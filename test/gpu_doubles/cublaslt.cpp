@@ -13,6 +13,7 @@
 #include "test/gpu_doubles/cublaslt_matmul.h"
 #include "test/gpu_doubles/machine.h"
 #include "test/gpu_doubles/mix.h"
+#include "test/gpu_doubles/observer.h"
 #include "test/gpu_doubles/streams.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
@@ -396,6 +397,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
   if (setting("FAULT") == "no_bias") matmul.bias = {};
   require_usable_memory(problem, matrices, algorithm.preference, {workspace, workspace_bytes},
                         matmul.beta != 0);
+  if (observer != nullptr) {
+    observer->on_matmul();
+    return CUBLAS_STATUS_SUCCESS;
+  }
   enqueue(stream, "a cuBLASLt matmul", [=] {
     spoil(workspace, workspace_bytes);
     matmul.run();

@@ -11,6 +11,7 @@
 
 #include "test/gpu_doubles/gpus.h"
 #include "test/gpu_doubles/memory.h"
+#include "test/gpu_doubles/observer.h"
 #include "test/gpu_doubles/streams.h"
 #include "test/gpu_doubles/threads.h"
 
@@ -155,6 +156,7 @@ cudaError_t copy(Lock& lock, const Queue& queue, char* target, const char* sourc
       return true;
     });
   }
+  if (observer != nullptr && kind_of(from, to) == cudaMemcpyDeviceToDevice) observer->on_copy(bytes);
   give(queue, "a copy", [=] {
     std::memcpy(target, source, bytes);
     return true;
@@ -220,6 +222,12 @@ void launch(Kernel kernel, cudaStream_t stream, std::span<const std::span<const 
     if (const cudaError_t status = shape_status(kernel.shape); status != cudaSuccess) return status;
     const int gpu = current_gpu();
     for (const auto argument : arguments) require_no_foreign_pointer(argument, gpu);
+    if (observer != nullptr) {
+      return give(queue_of(stream), "a kernel", [work = observer->on_kernel(std::move(kernel))] {
+        work();
+        return true;
+      });
+    }
     read_fault();
     const bool fails = runtime().fault == "kernel:" + std::to_string(++runtime().launches_under_fault);
     enqueue(stream, "a kernel", [gpu, fails, number = runtime().launches++, bound = std::move(kernel)] {

@@ -3,6 +3,7 @@
 #include "test/gpu_doubles/threads.h"
 
 #include <algorithm>
+#include <csetjmp>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -76,8 +77,12 @@ struct Grid {
   uint64_t number = 0;
   uint64_t draws = 0;
   size_t mma_depth = 16;
+  uint64_t first_block = 0;
   uint64_t blocks = 0;
   uint64_t blocks_begun = 0;
+
+  std::optional<int64_t> multiplies;  // Present during count_multiplies().
+  std::jmp_buf abandon_thread;
 
   bool backwards = false;
   unsigned warp_count = 0;
@@ -178,16 +183,20 @@ bool release_barrier() {
   return true;
 }
 
+void set_block(uint64_t index) {
+  const uint3& blocks = position.blocks;
+  position.block = {static_cast<unsigned>(index % blocks.x),
+                    static_cast<unsigned>(index / blocks.x % blocks.y),
+                    static_cast<unsigned>(index / blocks.x / blocks.y)};
+}
+
 bool begin_block() {
   if (grid.blocks_begun == grid.blocks) return false;
   const uint64_t turn = grid.blocks_begun++;
   const uint64_t rotated =
       (turn + (grid.order.seed ? mix(*grid.order.seed, grid.number) >> 1 : 0)) % grid.blocks;
-  const uint64_t index = grid.number % 2 == 0 ? rotated : grid.blocks - 1 - rotated;
-  const uint3& blocks = position.blocks;
-  position.block = {static_cast<unsigned>(index % blocks.x),
-                    static_cast<unsigned>(index / blocks.x % blocks.y),
-                    static_cast<unsigned>(index / blocks.x / blocks.y)};
+  const uint64_t index = grid.first_block + (grid.number % 2 == 0 ? rotated : grid.blocks - 1 - rotated);
+  set_block(index);
   grid.backwards = grid.order.seed ? draw() % 2 == 1 : grid.order.backwards != (index % 2 == 1);
   for (unsigned warp = 0; warp < grid.warp_count; ++warp) {
     grid.warps[warp] = {.runnable =
@@ -256,7 +265,25 @@ inline void wait() {
   switch_to(next != nullptr ? next : take_idle_fiber());
 }
 
+// Whether a barrier or a warp-wide instruction is skipped, because this thread runs alone.
+inline bool runs_alone() {
+  if (!grid.multiplies) return false;
+  // NOLINTNEXTLINE(cert-err52-cpp, modernize-avoid-setjmp-longjmp): kernels own nothing, and throwing is
+  // slow.
+  if (position.thread.x != 0) std::longjmp(grid.abandon_thread, 1);
+  return true;
+}
+
+void run_until_abandoned(const Kernel& kernel) {
+  // NOLINTNEXTLINE(cert-err52-cpp, modernize-avoid-setjmp-longjmp)
+  if (setjmp(grid.abandon_thread) == 0) kernel.thread();
+}
+
 inline void meet(Instruction instruction, unsigned mask, int line) {
+  if (runs_alone()) {
+    *grid.multiplies += instruction == Instruction::multiply ? 1 : 0;
+    return;
+  }
   const unsigned lane = own_lane();
   if ((mask >> lane & 1) == 0) thread_violation("a lane is not in the mask that it names");
   grid.operands.meetings[lane] = {mask, static_cast<uint16_t>(line), instruction};
@@ -283,21 +310,23 @@ void require_shared(const void* address, const char* what) {
   if (!is_shared(address)) thread_violation(what + std::string(" is outside shared memory"));
 }
 
-}  // namespace
-
-void run(const Kernel& kernel, uint64_t number) {
-  const cuda::LaunchShape& shape = kernel.shape;
-  position = {.threads = {static_cast<unsigned>(shape.threads), 1, 1}, .blocks = shape.blocks};
+void set_kernel(const Kernel& kernel) {
+  position = {.threads = {static_cast<unsigned>(kernel.shape.threads), 1, 1}, .blocks = kernel.shape.blocks};
   grid.kernel = &kernel;
+  poison(grid.shared.data(), grid.shared.size());
+  unpoison(dynamic_shared_memory(), kernel.shape.shared_bytes);
+}
+
+void run_blocks(const Kernel& kernel, uint64_t number, uint64_t first, uint64_t count) {
+  set_kernel(kernel);
   grid.order = chosen_order();
   grid.number = number;
   grid.draws = 0;
   grid.mma_depth = setting("FAULT") == "mma" ? 8 : 16;
-  grid.blocks = uint64_t{shape.blocks.x} * shape.blocks.y * shape.blocks.z;
+  grid.first_block = first;
+  grid.blocks = count;
   grid.blocks_begun = 0;
-  grid.warp_count = (shape.threads + lanes - 1) / lanes;
-  poison(grid.shared.data(), grid.shared.size());
-  unpoison(dynamic_shared_memory(), shape.shared_bytes);
+  grid.warp_count = (kernel.shape.threads + lanes - 1) / lanes;
 
   begin_block();
   begin_round();
@@ -306,7 +335,27 @@ void run(const Kernel& kernel, uint64_t number) {
   switch_to(take_idle_fiber());
 }
 
+}  // namespace
+
+void run(const Kernel& kernel, uint64_t number) { run_blocks(kernel, number, 0, kernel.blocks()); }
+
+void run_block(const Kernel& kernel, uint64_t block) { run_blocks(kernel, 0, block, 1); }
+
+int64_t count_multiplies(const Kernel& kernel, uint64_t block) {
+  set_kernel(kernel);
+  set_block(block);
+  grid.multiplies = 0;
+  // The first thread comes last, so that it finds what the others have put in shared memory.
+  for (unsigned thread = position.threads.x; thread-- > 0;) {
+    position.thread.x = thread;
+    run_until_abandoned(kernel);
+    own_thread() = {};
+  }
+  return std::exchange(grid.multiplies, std::nullopt).value_or(0);
+}
+
 void sync_block(int line) {
+  if (runs_alone()) return;
   if (grid.barrier_line != 0 && grid.barrier_line != line) {
     thread_violation("a divergent barrier: threads wait at lines " + std::to_string(grid.barrier_line) +
                      " and " + std::to_string(line));
@@ -355,6 +404,7 @@ std::array<uint32_t, 4> load_matrices(const void* row, bool transposed, int line
 void* dynamic_shared_memory() { return &grid.shared[shared_margin]; }
 
 void start_copy(void* shared, const void* global, bool present) {
+  if (grid.multiplies) return;
   require_shared(shared, "the target of cp.async");
   require_aligned(global, "the source of cp.async");
   const Allocation* source = allocation_near(global);

@@ -16,6 +16,9 @@ namespace zrun::emulated {
 struct Kernel {
   cuda::LaunchShape shape;
   std::function<void()> thread;
+  const void* function = nullptr;
+
+  uint64_t blocks() const { return uint64_t{shape.blocks.x} * shape.blocks.y * shape.blocks.z; }
 };
 
 // Reports a bad shape through cudaGetLastError. `arguments` are searched for pointers that a GPU cannot use.
@@ -23,6 +26,13 @@ void launch(Kernel kernel, cudaStream_t stream, std::span<const std::span<const 
 
 // `number` varies the order of blocks and warps from launch to launch.
 void run(const Kernel& kernel, uint64_t number);
+
+// Blocks are numbered with x varying fastest.
+void run_block(const Kernel& kernel, uint64_t block);
+
+// The tensor-core instructions of a block's first warp. Only its first thread runs beyond the first barrier,
+// which is quick, and right as long as the data decides no branch. The block's results are garbage.
+int64_t count_multiplies(const Kernel& kernel, uint64_t block);
 
 struct Position {
   uint3 thread;

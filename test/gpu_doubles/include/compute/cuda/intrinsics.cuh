@@ -91,7 +91,7 @@ void launch_with(void (*kernel)(Parameters...), const cuda::LaunchShape& shape, 
                  std::type_identity_t<Parameters>... values) {
   static_assert(parameter_bytes<Parameters...>() <= 4096, "a kernel's parameters must fit 4 KB");
   static_assert(!(std::is_reference_v<Parameters> || ...), "a kernel cannot take a reference to host memory");
-  Kernel bound{shape, [=] { kernel(values...); }};
+  Kernel bound{shape, [=] { kernel(values...); }, reinterpret_cast<const void*>(kernel)};
   const std::array<std::span<const std::byte>, sizeof...(Parameters)> arguments{searchable_bytes(values)...};
   launch(std::move(bound), stream, arguments);
 }
