@@ -230,6 +230,8 @@ void norm_backward_cases(CaseList& list, DType type) {
   add_forms(list, ", in place", matrices(type, {{131, 3}, {131, 48}, {131, 601}, {1103, 8}}),
             backward(true, false, false));
   add_forms(list, ", in place, accumulating d_weight", few(type), backward(true, false, true));
+  // On a GPU these take several turns of each block, and two passes over the partial sums.
+  add_forms(list, ", accumulating both", {{type, 7001, 8}, {type, 195, 8192}}, backward(false, true, true));
   add_forms(list, "", few(type), backward(false, false, false));
   add_forms(list, ", of a frozen weight", few(type), [](Trial& trial, Form form) {
     trial.run(op::RmsNormBackward{trial.input("x", form), trial.input("weight", one_row(form)),
@@ -312,6 +314,11 @@ void cross_entropy_cases(CaseList& list, DType type) {
   add_forms(list, ", weighted", few(type), loss(Gradient::separate, 1, true));
   add_forms_and_views(list, ", in place", {{type, 5, 37}, {type, 3, 8200}, {type, 2, 40'008}},
                       loss(Gradient::in_place, 1));
+  // Rows that end in a GPU's registers, in its shared memory, and beyond both.
+  if (type == DType::bf16) {
+    add_forms(list, ", in place", {{type, 2, 106'496}, {type, 2, 131'080}, {type, 3, 170'008}},
+              loss(Gradient::in_place, 1));
+  }
   add_forms(list, ", in place, weighted, huge logits", few(type), loss(Gradient::in_place, 60, true));
   add_forms(list, ", no gradient", few(type), loss(Gradient::none, 1));
 }
@@ -407,6 +414,7 @@ void adamw_cases(CaseList& list, DType type) {
   };
   add_forms_and_views(list, "", vectors(type, 40001), update(type, false));
   add_forms_and_views(list, ", int8 state", vectors(type, 40001), update(DType::int8, false));
+  add_forms(list, ", bf16 gradient and state", few(type, 1), update(DType::bf16, false, DType::bf16));
   add_forms(list, ", int8 state, bf16 gradient", few(type, 1), update(DType::int8, false, DType::bf16));
   add_forms(list, ", bf16 gradient", {{type, 1, 1025}}, update(DType::f32, type == DType::bf16, DType::bf16));
   if (type == DType::bf16) {

@@ -6,33 +6,74 @@
 namespace zrun::cuda {
 namespace {
 
-// Row p of `out` is the sum of the p-th group of rows.
-__global__ void sum_row_groups_kernel(Packs packs, int64_t rows, Matrix values, Matrix factors,
-                                      const float* row_factors, Matrix out, bool accumulate) {
-  const Place at = packs.own();
-  if (at.count == 0) return;
-  const int64_t group = ceil_div(rows, packs.rows);
-  const int64_t end = std::min((at.row + 1) * group, rows);
+// The terms of a ColumnTerms that has factors.
+struct Products {
+  __device__ Pack load(Place at) const { return factors.load(at) * row_factors[at.row] * values.load(at); }
+
+  Matrix values;
+  Matrix factors;
+  const float* row_factors;
+};
+
+// A block is this many packs wide, which is a cache line of bf16, and its threads take turns at the rows.
+constexpr int tile_packs = 8;
+constexpr int most_tile_threads = 256;
+
+// Row blockIdx.y of `out` is the sum of that group of rows. What it held is added last.
+template <class Terms, int Batch>
+__global__ void sum_row_groups_kernel(Packs packs, Terms terms, Matrix out, bool accumulate) {
+  __shared__ std::array<Pack, most_tile_threads> partials;
+  const int64_t column = ((int64_t{blockIdx.x} * tile_packs) + (threadIdx.x % tile_packs)) * pack_elements;
+  const Place at = place_at(blockIdx.y, column, packs.columns);
+  const int64_t group = ceil_div(packs.rows, gridDim.y);
+  const int64_t end = column < packs.columns ? std::min((at.row + 1) * group, packs.rows) : 0;
   Pack sum{};
-  for (int64_t row = at.row * group; row < end; ++row) {
-    const Pack term = values.load(at.in_row(row));
-    sum = sum + (factors ? factors.load(at.in_row(row)) * row_factors[row] * term : term);
+  for_each_loaded<Batch>((at.row * group) + (threadIdx.x / tile_packs), end, int64_t{blockDim.x / tile_packs},
+                         [&](int64_t row) { return terms.load(at.in_row(row)); },
+                         [&](int64_t /*row*/, const Pack& term) { sum = sum + term; });
+  partials[threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.x >= tile_packs || column >= packs.columns) return;
+  for (unsigned other = threadIdx.x + tile_packs; other < blockDim.x; other += tile_packs) {
+    sum = sum + partials[other];
   }
   out.store(at, sum + out.load_or_zero(accumulate, at));
 }
 
-__global__ void fold_kernel(Packs packs, int64_t rows, Matrix pieces, Matrix own_piece, int64_t own_row,
-                            Matrix out, bool accumulate, FoldNoise noise) {
+void sum_row_groups(const Queue& queue, const ColumnTerms& terms, const Tensor& sums, bool accumulate) {
+  const Tensor& values = terms.values;
+  const LaunchShape shape{
+      dim3(static_cast<unsigned>(ceil_div(values.columns, int64_t{tile_packs} * pack_elements)),
+           static_cast<unsigned>(sums.rows)),
+      threads_for(ceil_div(values.rows, sums.rows) * tile_packs, most_tile_threads)};
+  const auto launch_with = [&](auto kernel, const auto& source) {
+    launch(kernel, shape, queue.stream, packs_of(values), source, sums, accumulate);
+  };
+  if (terms.factors) {
+    return launch_with(sum_row_groups_kernel<Products, 1>,
+                       Products{values, terms.factors, terms.row_factors.row<float>()});
+  }
+  if (Bf16s::fits(values)) return launch_with(sum_row_groups_kernel<Bf16s, 8>, values);
+  if (Floats::fits(values)) return launch_with(sum_row_groups_kernel<Floats, 4>, values);
+  launch_with(sum_row_groups_kernel<Matrix, 1>, values);
+}
+
+template <class Pieces, class Out>
+__global__ void fold_kernel(Packs packs, int rows, Pieces pieces, Pieces own_piece, int own_row, Out out,
+                            bool accumulate, FoldNoise noise) {
   const Place at = packs.own();
   if (at.count == 0) return;
   Pack sum = out.load_or_zero(accumulate, at);
-  for (int64_t row = 0; row < rows; ++row) {
-    const Pack piece = own_piece && row == own_row ? own_piece.load(at) : pieces.load(at.in_row(row));
+  const auto load = [&](int row) {
+    const bool is_own = own_piece && row == own_row;
+    return Pieces(is_own ? own_piece : pieces).load(at.in_row(is_own ? 0 : row));
+  };
+  for_each_loaded<batch_of<Pieces>(2)>(0, rows, 1, load, [&](int row, const Pack& piece) {
     sum = row == 0 && !accumulate ? piece : sum + piece;
-    if (!out.is_bf16()) continue;
+    if (!out.is_bf16()) return;
     const uint64_t key = noise.key_of(row);
     sum = make_pack([&](int i) { return round_for(out, sum[i], noise.at(key, at.column + i)); });
-  }
+  });
   out.store(at, sum);
 }
 
@@ -55,18 +96,20 @@ __global__ void scatter_add_kernel(int64_t width, int64_t rows, Matrix in, const
 
 }  // namespace
 
-// A tree of passes, because one thread for each pack of the result would leave the GPU nearly idle.
+// A tree of passes, because a block for each tile of the result would leave the GPU nearly idle. Two passes
+// cover a million rows.
 void sum_columns(const Queue& queue, ColumnTerms terms, const Tensor& out, bool accumulate) {
-  constexpr int64_t group_rows = 32;
-  const int64_t stride = round_up(std::max<int64_t>(out.columns, 1), pack_elements);
+  constexpr int64_t group_rows = 1024;
+  constexpr int64_t most_groups = 65'535;  // A grid's limit in y.
+  if (out.columns == 0) return;
+  const int64_t stride = round_up(out.columns, pack_elements);
   Tensor spare = queue.workspace;
   while (true) {
-    const int64_t groups = std::min(ceil_div(terms.values.rows, group_rows), spare.columns / 2 / stride);
+    const int64_t groups =
+        std::min({ceil_div(terms.values.rows, group_rows), spare.columns / 2 / stride, most_groups});
     const bool last = groups <= 1;
     const Tensor sums = last ? out : spare.shaped(groups, stride).block({0, groups}, {0, out.columns});
-    launch_on_packs(sum_row_groups_kernel, queue, packs_of(sums), terms.values.rows, terms.values,
-                    terms.factors, terms.row_factors ? terms.row_factors.row<float>() : nullptr, sums,
-                    last && accumulate);
+    sum_row_groups(queue, terms, sums, last && accumulate);
     if (last) return;
     terms = {sums};
     spare = spare.slice({groups * stride, spare.columns});
@@ -78,8 +121,15 @@ void execute(const Queue& queue, const op::SumColumns& op) {
 }
 
 void execute(const Queue& queue, const op::Fold& op) {
-  launch_on_packs(fold_kernel, queue, packs_of(op.sum), op.pieces.rows, op.pieces, op.own_piece, op.own_row,
-                  op.sum, op.accumulate, op.noise);
+  const auto launch_with = [&](auto kernel) {
+    launch_on_packs(kernel, queue, packs_of(op.sum), static_cast<int>(op.pieces.rows), op.pieces,
+                    op.own_piece, static_cast<int>(op.own_row), op.sum, op.accumulate, op.noise);
+  };
+  if (Floats::fits(op.pieces, op.own_piece)) {
+    if (Floats::fits(op.sum)) return launch_with(fold_kernel<Floats, Floats>);
+    if (Bf16s::fits(op.sum)) return launch_with(fold_kernel<Floats, Bf16s>);
+  }
+  launch_with(fold_kernel<Matrix, Matrix>);
 }
 
 void execute(const Queue& queue, const op::ScatterAddRows& op) {

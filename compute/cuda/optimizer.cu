@@ -2,7 +2,7 @@
 
 #include <numbers>
 
-#include "compute/cuda/packs.cuh"
+#include "compute/cuda/aligned.cuh"
 #include "compute/element_math.h"
 #include "core/int8_blocks.h"
 
@@ -15,6 +15,8 @@ using Noise = std::array<uint32_t, pack_elements>;
 template <bool IsSigned>
 class Int8Moment {
  public:
+  static constexpr int64_t block_elements = int8_block_elements;
+
   Int8Moment(const Tensor& tensor) : blocks_(tensor.row<Int8Block>()) {}
 
   __device__ Pack load(Place at) const {
@@ -51,8 +53,11 @@ class Int8Moment {
   Int8Block* blocks_;
 };
 
+template <class View>
 class FloatMoment {
  public:
+  static constexpr int64_t block_elements = 1;
+
   FloatMoment(const Tensor& tensor) : matrix_(tensor) {}
 
   __device__ Pack load(Place at) const { return matrix_.load(at); }
@@ -61,25 +66,24 @@ class FloatMoment {
   }
 
  private:
-  Matrix matrix_;
+  View matrix_;
 };
 
 // `rounded` is optional, and gets the nearest value to each weight.
-template <class Mean, class Square>
-__global__ void adamw_kernel(Packs packs, Matrix gradient, Matrix weights, Matrix rounded, Mean exp_avg,
+template <class Gradient, class Weights, class Rounded, class Mean, class Square>
+__global__ void adamw_kernel(Packs packs, Gradient gradient, Weights weights, Rounded rounded, Mean exp_avg,
                              Square exp_avg_sq, AdamWCoefficients coefficients, uint64_t random_key,
                              int64_t first_element) {
+  static_assert(Mean::block_elements == Square::block_elements);
   const int64_t column = ((int64_t{blockIdx.x} * blockDim.x) + threadIdx.x) * pack_elements;
-  if (column >= round_up(packs.columns, int8_block_elements)) return;
+  if (column >= round_up(packs.columns, Mean::block_elements)) return;
   const Place at = place_at(0, column, std::max(packs.columns, column));
   const Pack slope = gradient.load(at);
   Pack weight = weights.load(at);
-  if (rounded) {
-    const Pack seen = rounded.load(at);
-    weight = make_pack([&](int i) { return master_unless_edited(weight[i], seen[i]); });
-  }
   Pack mean = exp_avg.load(at);
   Pack square = exp_avg_sq.load(at);
+  const Pack seen = rounded.load_or_zero(static_cast<bool>(rounded), at);
+  if (rounded) weight = make_pack([&](int i) { return master_unless_edited(weight[i], seen[i]); });
   Noise mean_noise;
   Noise square_noise;
 #pragma unroll
@@ -98,11 +102,20 @@ __global__ void adamw_kernel(Packs packs, Matrix gradient, Matrix weights, Matri
   exp_avg_sq.store(at, square, square_noise);
 }
 
-template <class Mean, class Square>
+template <class Gradient, class Weights, class Rounded, class Mean, class Square = Mean>
 void launch_adamw(const Queue& queue, const op::AdamW& op) {
-  launch_on_packs(adamw_kernel<Mean, Square>, queue, packs_of(op.gradient), op.gradient,
-                  op.master ? op.master : op.weights, op.master ? op.weights : Tensor{}, op.exp_avg,
-                  op.exp_avg_sq, op.coefficients, op.random_key, op.first_element);
+  launch_on_packs(adamw_kernel<Gradient, Weights, Rounded, Mean, Square>, queue, packs_of(op.gradient),
+                  op.gradient, op.master ? op.master : op.weights, op.master ? op.weights : Tensor{},
+                  op.exp_avg, op.exp_avg_sq, op.coefficients, op.random_key, op.first_element);
+}
+
+// Returns false, and does nothing, unless the gradient and the state have these types and all is aligned.
+template <class Gradient, class State>
+bool try_aligned_adamw(const Queue& queue, const op::AdamW& op) {
+  const bool fits = Gradient::fits(op.gradient) && State::fits(op.exp_avg, op.exp_avg_sq, op.master) &&
+                    (op.master ? Bf16s::fits(op.weights) : State::fits(op.weights));
+  if (fits) launch_adamw<Gradient, State, Bf16s, FloatMoment<State>>(queue, op);
+  return fits;
 }
 
 // The Box-Muller transform.
@@ -121,9 +134,10 @@ __global__ void random_normal_kernel(Packs packs, Matrix out, float deviation, u
 
 void execute(const Queue& queue, const op::AdamW& op) {
   if (op.exp_avg.type == DType::int8) {
-    launch_adamw<Int8Moment<true>, Int8Moment<false>>(queue, op);
-  } else {
-    launch_adamw<FloatMoment, FloatMoment>(queue, op);
+    launch_adamw<Matrix, Matrix, Matrix, Int8Moment<true>, Int8Moment<false>>(queue, op);
+  } else if (!try_aligned_adamw<Floats, Bf16s>(queue, op) && !try_aligned_adamw<Floats, Floats>(queue, op) &&
+             !try_aligned_adamw<Bf16s, Bf16s>(queue, op)) {
+    launch_adamw<Matrix, Matrix, Matrix, FloatMoment<Matrix>>(queue, op);
   }
 }
 

@@ -4,8 +4,7 @@
 #include "compute/cuda/kernels.h"
 
 // A thread works on packs of eight elements, as floats. A whole, aligned pack moves in 16-byte accesses and
-// any other element by element, so one kernel serves all types and shapes, and no sum's order depends on
-// where a tensor lies.
+// any other element by element, so one kernel serves all types and shapes.
 namespace zrun::cuda {
 
 constexpr int pack_elements = 8;
@@ -23,6 +22,30 @@ struct Place {
 
 __device__ inline Place place_at(int64_t row, int64_t column, int64_t width) {
   return {row, column, width - column < pack_elements ? static_cast<int>(width - column) : pack_elements};
+}
+
+__device__ inline Pack widen_pairs(uint4 pairs) {
+  const auto low = [](uint32_t pair) { return std::bit_cast<float>(pair << 16); };
+  const auto high = [](uint32_t pair) { return std::bit_cast<float>(pair & 0xffff0000U); };
+  return {low(pairs.x), high(pairs.x), low(pairs.y), high(pairs.y),
+          low(pairs.z), high(pairs.z), low(pairs.w), high(pairs.w)};
+}
+
+__device__ inline uint4 round_to_pairs(const Pack& pack) {
+  return {pack_bf16(pack[0], pack[1]), pack_bf16(pack[2], pack[3]), pack_bf16(pack[4], pack[5]),
+          pack_bf16(pack[6], pack[7])};
+}
+
+// Both need an address that is aligned to 16 bytes.
+__device__ inline Pack load_floats(const float* address) {
+  const float4 first = reinterpret_cast<const float4*>(address)[0];
+  const float4 second = reinterpret_cast<const float4*>(address)[1];
+  return {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
+}
+
+__device__ inline void store_floats(float* address, const Pack& pack) {
+  reinterpret_cast<float4*>(address)[0] = float4{pack[0], pack[1], pack[2], pack[3]};
+  reinterpret_cast<float4*>(address)[1] = float4{pack[4], pack[5], pack[6], pack[7]};
 }
 
 // A Tensor of fp32 or bf16 as kernels see it.
@@ -54,15 +77,8 @@ class Matrix {
       for (int i = 0; i < pack_elements; ++i) pack[i] = i < at.count ? get(at.row, at.column + i) : 0;
       return pack;
     }
-    if (bf16_) {
-      const uint4 pairs = *reinterpret_cast<const uint4*>(address<Bf16>(at.row, at.column));
-      return {low(pairs.x), high(pairs.x), low(pairs.y), high(pairs.y),
-              low(pairs.z), high(pairs.z), low(pairs.w), high(pairs.w)};
-    }
-    const auto* halves = reinterpret_cast<const float4*>(address<float>(at.row, at.column));
-    const float4 first = halves[0];
-    const float4 second = halves[1];
-    return {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
+    if (bf16_) return widen_pairs(*reinterpret_cast<const uint4*>(address<Bf16>(at.row, at.column)));
+    return load_floats(address<float>(at.row, at.column));
   }
 
   __device__ Pack load_or_zero(bool wanted, Place at) const { return wanted ? load(at) : Pack{}; }
@@ -74,13 +90,9 @@ class Matrix {
         if (i < at.count) set(at.row, at.column + i, pack[i]);
       }
     } else if (bf16_) {
-      *reinterpret_cast<uint4*>(address<Bf16>(at.row, at.column)) =
-          uint4{pack_bf16(pack[0], pack[1]), pack_bf16(pack[2], pack[3]), pack_bf16(pack[4], pack[5]),
-                pack_bf16(pack[6], pack[7])};
+      *reinterpret_cast<uint4*>(address<Bf16>(at.row, at.column)) = round_to_pairs(pack);
     } else {
-      auto* halves = reinterpret_cast<float4*>(address<float>(at.row, at.column));
-      halves[0] = float4{pack[0], pack[1], pack[2], pack[3]};
-      halves[1] = float4{pack[4], pack[5], pack[6], pack[7]};
+      store_floats(address<float>(at.row, at.column), pack);
     }
   }
 
@@ -95,16 +107,14 @@ class Matrix {
     return at.count == pack_elements && reinterpret_cast<uintptr_t>(first) % sizeof(uint4) == 0;
   }
 
-  __device__ static float low(uint32_t pair) { return std::bit_cast<float>(pair << 16); }
-  __device__ static float high(uint32_t pair) { return std::bit_cast<float>(pair & 0xffff0000U); }
-
   std::byte* data_;
   int64_t stride_;
   bool bf16_;
 };
 
 // A GPU's NaN has every bit of its mantissa set, so the noise would carry it over into a zero.
-__device__ inline float round_for(const Matrix& destination, float value, uint32_t noise) {
+template <class View>
+__device__ float round_for(const View& destination, float value, uint32_t noise) {
   return destination.is_bf16() && !std::isnan(value) ? widen(round_stochastically(value, noise)) : value;
 }
 

@@ -18,6 +18,8 @@ class Observer {
   virtual void on_matmul() = 0;
   // For a copy within the GPU.
   virtual void on_copy(size_t bytes) = 0;
+  // For a running kernel's cp.async, which is no load that the compiler could instrument.
+  virtual void on_async_load(const void* /*global*/, size_t /*bytes*/) {}
 };
 
 inline Observer* observer = nullptr;

@@ -11,6 +11,7 @@
 #include "test/gpu_doubles/fiber.h"
 #include "test/gpu_doubles/memory.h"
 #include "test/gpu_doubles/mix.h"
+#include "test/gpu_doubles/observer.h"
 #include "test/gpu_doubles/streams.h"
 #include "test/gpu_doubles/tensor_core.h"
 
@@ -411,6 +412,7 @@ void start_copy(void* shared, const void* global, bool present) {
   if (source == nullptr || !source->holds(global, present ? sizeof(Sixteen) : 1)) {
     thread_violation("the source of cp.async is outside global memory");
   }
+  if (present && observer != nullptr) observer->on_async_load(global, sizeof(Sixteen));
   Copy copy{.target = shared, .group = own_thread().closed_groups};
   if (present) std::memcpy(copy.bytes.data(), global, sizeof(Sixteen));
   own_thread().copies.push_back(copy);

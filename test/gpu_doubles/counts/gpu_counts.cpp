@@ -34,6 +34,8 @@ class StepObserver final : public Observer {
   void on_matmul() override { count_launch(); }
   void on_copy(size_t bytes) override { count_launch().bytes += 2 * static_cast<double>(bytes); }
 
+  void on_async_load(const void* global, size_t bytes) override { note_read(global, bytes); }
+
   // The streams must be idle.
   Json take() { return std::exchange(by_operation_, {}); }
 

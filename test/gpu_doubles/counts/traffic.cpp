@@ -20,9 +20,15 @@ enum class Access { read, write };
 class CacheModel {
  public:
   void touch(uintptr_t address, size_t bytes, Access access) {
-    const auto* pointer = reinterpret_cast<const void*>(address);  // NOLINT(performance-no-int-to-ptr)
-    const Allocation* allocation = allocation_near(pointer);
-    if (allocation == nullptr || !allocation->holds(pointer, bytes)) return;
+    // Most accesses are to a thread's stack, which the lookup below is too slow for.
+    const uintptr_t page = address / 4096;
+    uintptr_t& host_page = host_pages_[page % host_pages_.size()];
+    if (host_page == page) return;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    if (allocation_near(reinterpret_cast<const void*>(address)) == nullptr) {
+      host_page = page;
+      return;
+    }
     for (uintptr_t sector = address / sector_bytes; sector * sector_bytes < address + bytes; ++sector) {
       const auto [entry, is_new] = last_use_.try_emplace((2 * sector) + static_cast<uintptr_t>(access));
       if (is_new || moved_bytes_ - entry->second > cache_bytes) moved_bytes_ += sector_bytes;
@@ -34,6 +40,7 @@ class CacheModel {
 
  private:
   std::unordered_map<uintptr_t, int64_t> last_use_;
+  std::array<uintptr_t, 61> host_pages_{};
   int64_t moved_bytes_ = 0;
 };
 
@@ -48,6 +55,10 @@ void note_access(uintptr_t address, size_t bytes, Access access) {
 }
 
 }  // namespace
+
+void note_read(const void* address, size_t bytes) {
+  note_access(reinterpret_cast<uintptr_t>(address), bytes, Access::read);
+}
 
 double measure_traffic(const Kernel& kernel) {
   constexpr uint64_t sampled_blocks = 3;

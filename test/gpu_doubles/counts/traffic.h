@@ -8,4 +8,7 @@ namespace zrun::emulated {
 // the grid, watches their accesses, and scales the result. Call it from a stream's work.
 double measure_traffic(const Kernel& kernel);
 
+// For a read that the compiler's hooks do not see.
+void note_read(const void* address, size_t bytes);
+
 }  // namespace zrun::emulated
