@@ -80,6 +80,7 @@ def pack(top: Path, own_files: set[Path]) -> None:
 def pack_programs(scratch: Path) -> None:
     top = scratch / "programs"
     install(top)
+    install(top, "--component", "gpu_kit")
     for path in [path for pattern in LEFT_OUT for path in top.glob(pattern)]:
         if path.is_dir():
             shutil.rmtree(path)

@@ -49,6 +49,23 @@ PARTS = {
             "attention": 35,
         },
     ),
+    "fast_paths": Part(
+        "each fast path against the same work without it; the cost of tiling and of an offloaded optimizer",
+        "programs",
+        {
+            "lora": 10,
+            "attention_backward": 10,
+            "head_sizes": 25,
+            "split_kv": 10,
+            "accumulation": 10,
+            "logits": 10,
+            "norm_and_bias": 10,
+            "elementwise": 10,
+            "joined_matmuls": 10,
+            "tiled_mlp": 80,
+            "offload_optimizer": 80,
+        },
+    ),
     "sanitizer": Part(
         "compute-sanitizer on the kernels",
         "programs",

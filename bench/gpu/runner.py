@@ -57,6 +57,7 @@ def prepare(options: argparse.Namespace, scratch: Path) -> tuple[dict[str, str],
 
     if options.rehearse:
         environment.setdefault("ZRUN", str(ROOT / "build" / "test" / "emulated_zrun"))
+        environment["TIME_FAST_PATHS"] = str(Path(environment["ZRUN"]).with_name("emulated_time_fast_paths"))
         if not Path(environment["ZRUN"]).exists():
             raise machine.UnusableError(f"{environment['ZRUN']} is missing; './dev test cuda' builds it")
         put_first("PYTHONPATH", [ROOT / "build" / "python"])
@@ -64,6 +65,7 @@ def prepare(options: argparse.Namespace, scratch: Path) -> tuple[dict[str, str],
     gpu = machine.describe_gpu()
     top = machine.unpack(options.kit / f"{PARTS[options.part].kit_file}.tar.xz", scratch)
     environment["ZRUN"] = str(top / "bin" / "zrun")
+    environment["TIME_FAST_PATHS"] = str(top / "bin" / "time_fast_paths")
     put_first("PYTHONPATH", [top])
     put_first("LD_LIBRARY_PATH", machine.library_folders())
     return environment, {"gpu": gpu, "revision": (top / "REVISION").read_text().strip()}

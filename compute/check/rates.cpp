@@ -27,23 +27,6 @@ Workload workload_of(Scale scale) {
   return {{1, 4, 1, 1, 64}, 16, 32, 2, 64, 256, 0};
 }
 
-// Fill the inputs with Bench::normal, because zeros would draw less power and run faster.
-double runs_per_second(Bench& bench, const Operation& operation, double seconds) {
-  constexpr double most_runs = 2000;
-  const auto time = [&](int runs) {
-    bench.stream().synchronize();
-    const Stopwatch watch;
-    for (int run = 0; run < runs; ++run) bench.run(operation);
-    bench.stream().synchronize();
-    return std::max(watch.seconds(), 1e-9);
-  };
-  // The first run loads code and makes plans; the second says how many runs fill the time.
-  time(1);
-  const double once = time(1);
-  const auto runs = static_cast<int>(std::min(seconds / once, most_runs));
-  return runs > 1 ? runs / time(runs) : 1 / once;
-}
-
 double time_matmul(Bench& bench, DType type, int64_t rows, int64_t columns, int64_t depth,
                    Transpose transpose, double seconds) {
   bench.clear();
@@ -53,7 +36,7 @@ double time_matmul(Bench& bench, DType type, int64_t rows, int64_t columns, int6
           transpose == Transpose::b ? bench.normal(type, columns, depth) : bench.normal(type, depth, columns),
       .out = bench.allocate(transpose == Transpose::a ? DType::f32 : type, rows, columns),
       .transpose = transpose};
-  return static_cast<double>(2 * rows * columns * depth) * runs_per_second(bench, matmul, seconds);
+  return static_cast<double>(2 * rows * columns * depth) * runs_per_second(bench, {matmul}, seconds);
 }
 
 // Times an operation, and adds its rate to the results. `work` is the FLOPs or the bytes of one run.
@@ -132,6 +115,24 @@ void measure_step_kernels(Bench& bench, DType type, const Workload& load, const 
 
 }  // namespace
 
+double runs_per_second(Bench& bench, const std::vector<Operation>& operations, double seconds) {
+  constexpr double most_runs = 2000;
+  const auto time = [&](int runs) {
+    bench.stream().synchronize();
+    const Stopwatch watch;
+    for (int run = 0; run < runs; ++run) {
+      for (const Operation& operation : operations) bench.run(operation);
+    }
+    bench.stream().synchronize();
+    return std::max(watch.seconds(), 1e-9);
+  };
+  // The first run loads code and makes plans; the second says how many runs fill the time.
+  time(1);
+  const double once = time(1);
+  const auto runs = static_cast<int>(std::min(seconds / once, most_runs));
+  return runs > 1 ? runs / time(runs) : 1 / once;
+}
+
 double matmul_flops(Device& device, DType type, int64_t rows, int64_t columns, int64_t depth,
                     Transpose transpose, double seconds) {
   Bench bench(device);
@@ -154,7 +155,7 @@ std::vector<Rate> measure_rates(Device& device, DType type, Scale scale) {
   const auto measure_in = [&](RateUnit unit) -> Measure {
     return [&, unit](const char* name, const Operation& operation, int64_t work) {
       rates.push_back(
-          {name, static_cast<double>(work) * runs_per_second(bench, operation, load.seconds), unit});
+          {name, static_cast<double>(work) * runs_per_second(bench, {operation}, load.seconds), unit});
     };
   };
   measure_attention(bench, type, load.attention, measure_in(RateUnit::flops));

@@ -3,10 +3,14 @@
 #include <string>
 #include <vector>
 
-#include "compute/device.h"
+#include "compute/check/bench.h"
 
 // How fast a device computes: on random data, after a warm-up, by the host's clock.
 namespace zrun::check {
+
+// Repeats the operations for about `seconds`. Fill their inputs with Bench::normal, because zeros would draw
+// less power and run faster.
+double runs_per_second(Bench& bench, const std::vector<Operation>& operations, double seconds);
 
 // FLOP/s of a [rows, depth] by [depth, columns] matmul. With Transpose::a the result is fp32, as a weight's
 // gradient is.

@@ -49,11 +49,12 @@ set_target_properties(gpu_cases PROPERTIES UNITY_BUILD ${ZRUN_UNITY_BUILD} UNITY
 
 zrun_add_emulated_program(emulated_tests emulator_cases gpu_cases kernel_cases sanitized_cpu)
 zrun_add_emulated_program(emulated_zrun zrun_main)
+zrun_add_emulated_program(emulated_time_fast_paths time_fast_paths_main zrun_comm)
 
-# For bench/counts.py. In place of ASan's checks, the kernels call the hooks of counts/traffic.cpp.
+# For bench/counts.py. ThreadSanitizer's instrumentation makes each access of a kernel call a hook of counts/traffic.cpp.
+# ASan's would leave out a store to an address that was just read.
 add_library(watched_kernels OBJECT ${zrun_cuda_kernels})
-target_compile_options(watched_kernels PRIVATE -fsanitize=kernel-address
-  --param=asan-instrumentation-with-call-threshold=0 --param=asan-stack=0 --param=asan-globals=0)
+target_compile_options(watched_kernels PRIVATE -fsanitize=thread --param=tsan-instrument-func-entry-exit=0)
 add_library(counted_gpu OBJECT cublaslt.cpp cudart.cpp memory.cpp streams.cpp ${zrun_cuda_host_sources})
 add_executable(gpu_counts counts/gpu_counts.cpp counts/traffic.cpp)
 foreach(target watched_kernels counted_gpu gpu_counts)

@@ -81,9 +81,9 @@ using zrun::emulated::Access;
 using zrun::emulated::note_access;
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
-#define ZRUN_DEFINE_HOOKS(BYTES)                                                                      \
-  void __asan_load##BYTES##_noabort(uintptr_t address) { note_access(address, BYTES, Access::read); } \
-  void __asan_store##BYTES##_noabort(uintptr_t address) { note_access(address, BYTES, Access::write); }
+#define ZRUN_DEFINE_HOOKS(BYTES)                                                            \
+  void __tsan_read##BYTES(uintptr_t address) { note_access(address, BYTES, Access::read); } \
+  void __tsan_write##BYTES(uintptr_t address) { note_access(address, BYTES, Access::write); }
 
 extern "C" {
 ZRUN_DEFINE_HOOKS(1)
@@ -91,10 +91,9 @@ ZRUN_DEFINE_HOOKS(2)
 ZRUN_DEFINE_HOOKS(4)
 ZRUN_DEFINE_HOOKS(8)
 ZRUN_DEFINE_HOOKS(16)
-void __asan_loadN_noabort(uintptr_t address, size_t bytes) { note_access(address, bytes, Access::read); }
-void __asan_storeN_noabort(uintptr_t address, size_t bytes) { note_access(address, bytes, Access::write); }
-void __asan_handle_no_return() {}
-void __asan_before_dynamic_init(const char* /*module*/) {}
-void __asan_after_dynamic_init() {}
+void __tsan_read_range(uintptr_t address, size_t bytes) { note_access(address, bytes, Access::read); }
+void __tsan_write_range(uintptr_t address, size_t bytes) { note_access(address, bytes, Access::write); }
+void __tsan_init() {}
+void __tsan_vptr_update(void* /*object*/, void* /*table*/) {}
 }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

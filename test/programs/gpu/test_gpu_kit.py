@@ -21,6 +21,7 @@ SHORT_FORM = {
     "correctness": ["transformers", "resume", "lora", "memory"],
     "ranks": ["three", "killed"],
     "speed": ["zrun_8b_lora", "transformers_8b_lora", "attention"],
+    "fast_paths": list(PARTS["fast_paths"].items),
     "sanitizer": ["memcheck"],
     "zero_adamw": ["bf16"],
 }
@@ -41,7 +42,7 @@ def test_the_list_names_each_part_first_and_the_limits_fit_half_an_hour(tmp_path
     assert [words[0] for words in lines] == list(SHORT_FORM)
     seconds = [int(words[2]) for words in lines]
     assert max(seconds) <= 8 * 60
-    assert sum(seconds) <= 20 * 60
+    assert sum(seconds) < 25 * 60
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -53,6 +54,12 @@ def test_a_part_passes_its_rehearsal(tmp_path, part):
         items, "passed"
     )
     assert result.returncode == 0
+    if part == "fast_paths":
+        assert len(report["head_sizes"]["figures"]["comparisons"]) == 8
+        [fold] = report["accumulation"]["figures"]["comparisons"]
+        saved = report["accumulation"]["figures"]["saved_ms_per_micro_batch"]
+        assert saved == fold["repeats"] * (fold["without_ms"] - fold["with_ms"])
+        assert report["offload_optimizer"]["figures"]["losses_error"] == 0
     if part == "speed":
         figures = report["zrun_8b_lora"]["figures"]
         assert {"Matmul", "Attention", "AttentionBackward", "AdamW"} < set(

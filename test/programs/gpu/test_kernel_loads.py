@@ -72,6 +72,6 @@ def test_a_kernel_has_several_vector_loads_in_flight(kernel: str) -> None:
 
 @pytest.mark.parametrize("kernel", LOADS_IN_FLIGHT)
 def test_a_kernel_has_no_path_for_unaligned_packs(kernel: str) -> None:
-    """Such a path loads the eight elements of a pack one by one. Only the sums' small result may be unaligned."""
+    """Such a path loads a pack element by element. Only the small result of a sum may be unaligned."""
     single_loads = sum(opcode.startswith("LDG.E.U16") for opcode, _ in machine_code()[kernel])
     assert single_loads <= (8 if kernel.startswith("sum_row_groups") else 1)
