@@ -71,19 +71,32 @@ def report(line: str, met: bool) -> bool:
     return met
 
 
+def follows_plan(folder: Path, name: str, ranks: int, flags: list[str]) -> bool:
+    plan, resident = planned(folder, ranks, *flags)["peak_bytes"], resident_bytes(folder, ranks, *flags)
+    gap = abs(plan / resident - 1)
+    line = f"{name}, {ranks} ranks {flags}: planned {plan / GIB:.3f} GiB, resident {resident / GIB:.3f}"
+    return report(f"{line}, {gap:.1%} apart", gap <= 0.05)
+
+
 def plan_accuracy(folder: Path) -> bool:
     write_job(folder, SMOLLM2_135M, 512)
-    results = []
-    for ranks, flags in [
+    runs = [
         (1, []),
         (2, []),
         (2, ["--zero_stage=3"]),
         (1, ["--bf16=false", "--gradient_checkpointing=true"]),
-    ]:
-        plan, resident = planned(folder, ranks, *flags)["peak_bytes"], resident_bytes(folder, ranks, *flags)
-        gap = abs(plan / resident - 1)
-        line = f"135M, {ranks} ranks {flags}: planned {plan / GIB:.3f} GiB, resident {resident / GIB:.3f}"
-        results.append(report(f"{line}, {gap:.1%} apart", gap <= 0.05))
+    ]
+    results = [follows_plan(folder, "135M", ranks, flags) for ranks, flags in runs]
+    return all(results)
+
+
+def long_sequences(folder: Path) -> bool:
+    """A sliding window shortens the run, and has no effect on memory."""
+    model = SMOLLM2_135M | {"model_type": "mistral", "sliding_window": 256, "max_position_embeddings": 16384}
+    write_job(folder, model, 16384, gradient_checkpointing=True, max_steps=1)
+    results = [
+        follows_plan(folder, "135M at 16,384 tokens", 1, flags) for flags in ([], ["--tiled_mlp=true"])
+    ]
     return all(results)
 
 
@@ -146,11 +159,19 @@ def int8_loss(folder: Path, text: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev bench memory", description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", choices=["plan", "scaling", "olmo", "loss"], help="default all; olmo needs 13 GiB"
+        "parts",
+        nargs="*",
+        choices=["plan", "long", "scaling", "olmo", "loss"],
+        help="default all; olmo needs 13 GiB",
     )
     parser.add_argument("--text", type=Path, help="a megabyte or so of text, for the loss")
     arguments = parser.parse_args()
-    parts: dict[str, Callable[[Path], bool]] = {"plan": plan_accuracy, "scaling": scaling, "olmo": olmo}
+    parts: dict[str, Callable[[Path], bool]] = {
+        "plan": plan_accuracy,
+        "long": long_sequences,
+        "scaling": scaling,
+        "olmo": olmo,
+    }
     if arguments.text:
         parts["loss"] = lambda folder: int8_loss(folder, arguments.text.resolve())
     elif "loss" in arguments.parts:

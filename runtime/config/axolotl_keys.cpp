@@ -30,7 +30,7 @@ constexpr auto ignored_keys = std::to_array<IgnoredKeys>({
      "liger_swiglu lora_embedding_kernel lora_mlp_kernel lora_o_kernel lora_on_cpu lora_qkv_kernel "
      "low_cpu_mem_usage pad_to_sequence_len pretrain_multipack_attn "
      "qgalore_proj_quant qlora_sharded_model_loading remove_unused_columns save_safetensors "
-     "sdp_attention sdpa_varlen shuffle_before_merging_datasets skip_prepare_dataset tiled_mlp "
+     "sdp_attention sdpa_varlen shuffle_before_merging_datasets skip_prepare_dataset "
      "tiled_mlp_use_original_mlp tokenizer_save_jinja_files tokenizer_use_fast trust_remote_code "
      "use_comet use_kernels use_otel_metrics use_trackio xformers_attention"},
     {ValueType::text,
@@ -51,7 +51,7 @@ constexpr auto ignored_keys = std::to_array<IgnoredKeys>({
      "otel_metrics_port pad_to_multiple_of pretrain_multipack_buffer_size "
      "profiler_steps profiler_steps_start qgalore_gamma_proj qgalore_proj_bits qgalore_proj_group_size "
      "qgalore_queue_size qgalore_rank qgalore_update_proj_gap ray_num_workers "
-     "streaming_multipack_buffer_size tiled_mlp_num_shards torch_empty_cache_steps total_num_tokens "
+     "streaming_multipack_buffer_size torch_empty_cache_steps total_num_tokens "
      "total_supervised_tokens world_size"},
     {ValueType::number,
      "dion_lr dion_momentum dion_rank_fraction eaft_alpha "

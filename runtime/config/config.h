@@ -40,7 +40,10 @@ struct ModelSection {
   double neftune_noise_alpha = 0;
   int64_t neftune_length = 0;  // The length that axolotl would pad to, or 0 for the longest sample's.
   bool layer_offloading = false;
+  std::optional<bool> tiled_mlp;     // If it is absent, micro_batch_size: auto may turn it on.
+  int64_t tiled_mlp_num_shards = 0;  // 0 for tiles of the default size.
 
+  bool is_tiled() const { return tiled_mlp.value_or(false); }
   DType weight_type() const { return bf16 ? DType::bf16 : DType::f32; }
 };
 

@@ -207,6 +207,9 @@ void resolve_settings(Config& config, const GivenKeys& given, std::vector<std::s
   note_if(config.model.activation_offloading && !config.model.gradient_checkpointing,
           "activation_offloading moves only the layers' inputs, so it saves little without "
           "gradient_checkpointing");
+  note_if(config.model.tiled_mlp_num_shards > 0 &&
+              !config.model.tiled_mlp.value_or(config.batch.chooses_micro_batch_size),
+          "tiled_mlp_num_shards has no effect without tiled_mlp: true");
   resolve_evaluation_settings(config);
   note_if(config.saving.save_steps && config.saving.save_strategy == SaveStrategy::epoch,
           "save_steps has no effect with save_strategy: epoch");

@@ -100,6 +100,11 @@ void read_token_rows(Config& config, Value value) {
   for (const auto& [module, list] : value.members()) add(module, list);
 }
 
+std::string record_tile_count(const Config& config) {
+  const ModelSection& model = config.model;
+  return model.is_tiled() && model.tiled_mlp_num_shards > 0 ? to_string(model.tiled_mlp_num_shards) : "";
+}
+
 std::string record_neftune(const Config& config) {
   const ModelSection& model = config.model;
   return model.neftune_noise_alpha == 0
@@ -242,6 +247,11 @@ constexpr auto model_keys = std::to_array<Key<Config>>({
    "`false`", "Keep the layers' inputs in host memory", allowed},
   {"layer_offloading", flag, [](Config& c, Value v) { c.model.layer_offloading = v.is_on(); },
    "`false`", "Keep frozen weights in host memory, and copy them in a layer at a time", allowed},
+  {"tiled_mlp", flag, [](Config& c, Value v) { c.model.tiled_mlp = v.is_on(); },
+   "`false`", "Compute the MLP and other token-wise work [in tiles](memory.md#long-sequences), for long samples",
+   {warns, [](const Config& c) { return std::string(c.model.is_tiled() ? "true" : ""); }}},
+  {"tiled_mlp_num_shards", integer, [](Config& c, Value v) { c.model.tiled_mlp_num_shards = v.is_off() ? 0 : v.integer(1, max_batch); },
+   "by device", "The least number of tiles in a micro-batch", {warns, record_tile_count}},
   {"unfrozen_parameters", list, [](Config& c, Value v) { c.model.unfrozen_parameters = v.texts_unless_off(); },
    "all", "[Patterns](finetuning.md#training-part-of-a-model) for the tensors to train",
    {new_run, [](const Config& c) { return to_string(fmt::join(c.model.unfrozen_parameters, " ")); }}},

@@ -12,6 +12,12 @@ struct Change {
   std::string_view price;
 };
 
+// Shorter samples are better served by a smaller micro-batch.
+bool has_samples_to_tile(const RunShape& shape) {
+  const int64_t tokens = shape.config.data.sequence_len;
+  return Tiling{.enabled = true}.rows(shape.device, tokens) < tokens;
+}
+
 // A later change of the same key replaces an earlier one.
 std::vector<Change> possible_changes(const RunShape& shape, bool several_ranks) {
   const Config& now = shape.config;
@@ -35,6 +41,8 @@ std::vector<Change> possible_changes(const RunShape& shape, bool several_ranks) 
   offer(!now.model.gradient_checkpointing,
         {"--gradient_checkpointing=true", [](Config& c) { c.model.gradient_checkpointing = true; }, 5,
          "a third more compute"});
+  offer(!now.model.is_tiled() && has_samples_to_tile(shape),
+        {"--tiled_mlp=true", [](Config& c) { c.model.tiled_mlp = true; }, 5, "matmuls in tiles"});
   offer(on_gpu && !now.model.activation_offloading,
         {"--activation_offloading=true", [](Config& c) { c.model.activation_offloading = true; }, 3, copies});
   offer(on_gpu && !now.model.layer_offloading && !shape.model->parameters.layout.frozen_parameters().empty(),
@@ -146,7 +154,8 @@ std::optional<Remedy> with_more_ranks(RunShape shape, const Capacity& capacity) 
 
 }  // namespace
 
-int64_t choose_micro_batch_size(RunShape shape, const Capacity& capacity) {
+int64_t choose_micro_batch_size(RunShape& chosen, const Capacity& capacity) {
+  RunShape shape = chosen;
   // Larger micro-batches than these are hardly faster, and would only make steps fewer.
   const int64_t enough_tokens = shape.device == DeviceKind::cpu ? 4 * kibi : 16 * kibi;
   const std::optional<int64_t> global = shape.config.batch.global_batch_size;
@@ -154,6 +163,10 @@ int64_t choose_micro_batch_size(RunShape shape, const Capacity& capacity) {
   size = static_cast<int64_t>(
       std::bit_floor<uint64_t>(std::max<int64_t>(enough_tokens / shape.config.data.sequence_len, 1)));
   while (size > 1 && !fits(shape, capacity)) size /= 2;
+  if (!shape.config.model.tiled_mlp && has_samples_to_tile(shape) && !fits(shape, capacity)) {
+    shape.config.model.tiled_mlp = true;
+    if (capacity.fit(shape.footprint()) != Fit::no) chosen.config.model.tiled_mlp = true;
+  }
   if (!global) return size;
   // Use as few accumulation rounds as that size allows, and fill them evenly.
   const int64_t own_rows = ceil_div(*global, shape.ranks);

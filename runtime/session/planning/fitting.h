@@ -4,8 +4,9 @@
 
 namespace zrun {
 
-// Implements micro_batch_size: auto. Returns 1 if nothing fits.
-int64_t choose_micro_batch_size(RunShape shape, const Capacity& capacity);
+// Implements micro_batch_size: auto. Returns 1 if nothing fits. If one sample fits only in tiles, and the
+// config leaves tiled_mlp open, this turns it on in `chosen`.
+int64_t choose_micro_batch_size(RunShape& chosen, const Capacity& capacity);
 
 // One way to make a run fit.
 struct Remedy {

@@ -30,8 +30,8 @@ ReplicaOptions RunShape::replica_options() const {
                      .offloads_frozen = config.model.layer_offloading,
                      .hosts = hosts,
                      .hybrid_sharding = config.sharding.hybrid_sharding,
-                     // A CPU's matmul adds to its output in several passes, which rounds differently.
-                     .writes_layer_gradients_once = device == DeviceKind::cuda,
+                     // A CPU's matmul adds to its output in several passes, and so do tiles.
+                     .writes_layer_gradients_once = device == DeviceKind::cuda && !config.model.is_tiled(),
                      .overlaps_update = device == DeviceKind::cuda},
           .decoder = {.type = config.model.weight_type(),
                       .samples = config.batch.micro_batch_size,
@@ -41,7 +41,8 @@ ReplicaOptions RunShape::replica_options() const {
                       .offloads_inputs = config.model.activation_offloading,
                       .packed_samples =
                           config.data.sample_packing ? std::min(config.data.packing.most_samples, tokens) : 0,
-                      .sampled_sequences = config.generation.enabled ? 1 : 0}};
+                      .sampled_sequences = config.generation.enabled ? 1 : 0,
+                      .tiling = {config.model.is_tiled(), config.model.tiled_mlp_num_shards}}};
 }
 
 HardwareOptions RunShape::hardware_options() const {

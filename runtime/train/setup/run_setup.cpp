@@ -117,7 +117,11 @@ Capacity settle_batch_sizes(RunShape& shape, const SavedState* checkpoint, std::
     if (saved_samples > 0) wanted.config.batch.global_batch_size = saved_samples;
     const std::optional<int64_t> kept = saved_micro_batch_size(saved, shape.config.data.sequence_len);
     batch.micro_batch_size = kept ? *kept : choose_micro_batch_size(wanted, capacity);
-    feedback.notify(note("micro_batch_size is {}, {}", batch.micro_batch_size,
+    const bool adds_tiles = !shape.config.model.tiled_mlp &&
+                            (kept ? !setting_of(saved, "tiled_mlp").empty() : wanted.config.model.is_tiled());
+    if (adds_tiles) shape.config.model.tiled_mlp = true;
+    feedback.notify(note("micro_batch_size is {}{}, {}", batch.micro_batch_size,
+                         adds_tiles ? " with tiled_mlp" : "",
                          kept ? "as in the checkpoint" : "chosen by the plan"));
   }
   const int64_t samples = choose_global_batch_size(shape.config, saved_samples, shape.ranks, feedback);

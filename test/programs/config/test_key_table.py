@@ -56,6 +56,7 @@ def stopped_run(request, tmp_path_factory):
 CHANGES = {
     "zero_stage": 3,
     "tf32": True,
+    "tiled_mlp": True,
     "gradient_checkpointing": True,
     "loss_watchdog_threshold": 100,
     "global_batch_size": 2,
