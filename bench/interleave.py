@@ -6,6 +6,7 @@ between runs made one after another. Each program is suspended outside its slice
 
 import contextlib
 import os
+import re
 import select
 import signal
 import subprocess
@@ -26,6 +27,16 @@ def process_tree(process_id: int) -> list[psutil.Process]:
     return [launcher, *launcher.children(recursive=True)]
 
 
+def shares_of_others(process: psutil.Process) -> int:
+    """The resident size counts shared memory in full. This much of it is the other processes' share."""
+    try:
+        text = "".join(Path(f"/proc/{process.pid}/{name}").read_text() for name in ("status", "smaps_rollup"))
+    except OSError:  # It has ended.
+        return 0
+    kibibytes = {name: int(size) for name, size in re.findall(r"(\w+):\s+(\d+) kB", text)}
+    return (kibibytes["RssShmem"] - kibibytes["Pss_Shmem"]) * 1024 if "Pss_Shmem" in kibibytes else 0
+
+
 class Program:
     """A program that prints a line beginning with "step" to standard error at the end of each step.
 
@@ -34,7 +45,8 @@ class Program:
 
     def __init__(self, command: Sequence[str], folder: Path) -> None:
         self.step_ends: list[float] = []  # On its own clock.
-        self.peak_bytes = 0
+        self.peak_bytes = 0  # Of the largest process, with its share of any shared memory.
+        self._overcounted_bytes = 0
         self._messages = b""
         self._processes: list[psutil.Process] = []
         self._process = subprocess.Popen(
@@ -65,13 +77,14 @@ class Program:
         self._processes = self._processes or process_tree(self._process.pid)
         self._signal(signal.SIGSTOP)
         self._clock += time.perf_counter() - start
+        self._overcounted_bytes = max(self._overcounted_bytes, *map(shares_of_others, self._processes))
 
     def finish(self) -> None:
         self._signal(signal.SIGCONT)
         cost, messages = self._process.communicate()
         if self._process.returncode != 0:
             sys.exit((self._messages + messages).decode(errors="replace"))
-        self.peak_bytes = read_cost(cost.decode()).peak_bytes
+        self.peak_bytes = read_cost(cost.decode()).peak_bytes - self._overcounted_bytes
 
     def kill(self) -> None:
         if self._process.poll() is None:
