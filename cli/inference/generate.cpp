@@ -221,8 +221,9 @@ class Generator {
                     config.adapter.model_dir.has_value(), model.parameters.layout.parameter_count()),
         job_);
     const std::optional<int> gpu = choose_gpu(config.hardware.device, job_, feedback_.notify);
-    const RunShape shape{&model, config, job_.ranks(), gpu ? DeviceKind::cuda : DeviceKind::cpu};
-    const Hardware& hardware = rank_.start_hardware(shape.hardware_options(), gpu);
+    const RunShape shape{&model, config, job_.ranks(), gpu ? DeviceKind::cuda : DeviceKind::cpu,
+                         find_hosts(job_)};
+    Hardware& hardware = rank_.start_hardware(shape.hardware_options(), gpu);
     const Capacity capacity = measure_capacity(shape, gpu, job_);
     const auto check_fit = [&] {
       on_first_rank(job_, [&] { require_fit(shape, capacity, feedback_.notify); });
@@ -230,6 +231,7 @@ class Generator {
     check_fit();
     const WeightSource source = open_weight_source(config, {}, origin, model, job_, feedback_);
     if (model.was_untied) check_fit();
+    hardware.map_shared_memory(shape.footprint().arena.total_shared_bytes());
     on_every_rank(job_,
                   [&] { session_ = std::make_unique<Session>(hardware, model, shape.replica_options()); });
     session_->open(source);

@@ -111,7 +111,8 @@ class Prober {
       session_->skip_step();
     }
     engine.finish();
-    const int64_t peak_bytes = largest_of_all_ranks(job_, measured_peak_bytes(gpu_));
+    const int64_t peak_bytes =
+        largest_of_all_ranks(job_, measured_peak_bytes(gpu_, session_->arena().taken()));
     const double seconds = watch.seconds();
     return {.finite = result.finite(),
             .seconds = seconds,

@@ -92,16 +92,21 @@ std::unique_ptr<detail::ModelState> start_model(detail::JobState& job, const Pat
       ranks);
   const WeightSource source = open_weight_source(config, {}, origin, tuned, ranks, feedback);
 
-  const ReplicaOptions sizes = replica_options();
+  ReplicaOptions sizes = replica_options();
+  // Gradients that the caller adds itself must be summed in the order of the ranks.
+  if (const Hosts hosts = find_hosts(ranks); hosts.are_consecutive()) sizes.engine.hosts = hosts;
   const Sharding sharding{&tuned.parameters.layout, sizes.engine, ranks.rank(), ranks.ranks()};
   state->hardware =
       std::make_unique<Hardware>(HardwareOptions{.collectives = collective_calls(sharding),
+                                                 .hosts = sizes.engine.hosts,
                                                  .threads = options.optimizer.threads,
                                                  .timeout = job.timeout,
                                                  .decoder = &tuned.spec,
                                                  .decoder_type = sizes.decoder.type,
                                                  .decoder_samples = options.sampling_batch_size > 0},
                                  state->gpu, ranks, job.notify);
+  state->hardware->map_shared_memory(
+      plan_memory(tuned.spec, tuned.parameters, sizes, ranks.rank(), ranks.ranks()).total_shared_bytes());
   state->start(options.optimizer,
                "lower sequence_len, micro_batch_size or sampling_batch_size, or use gradient_checkpointing, "
                "LoRA, more ranks or a higher stage",

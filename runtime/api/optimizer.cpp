@@ -12,14 +12,19 @@ std::unique_ptr<detail::OptimizerState> start_optimizer(detail::JobState& job,
   auto state = std::make_unique<detail::OptimizerState>(job);
   on_every_rank(ranks, [&] { state->layout = layout_for(units); });
   state->gpu = gpu_for(options, job);
-  const EngineOptions engine = engine_options_for(options, state->gpu);
+  EngineOptions engine = engine_options_for(options, state->gpu);
   require_same_model(state->layout, engine, "", ranks);
+  // The caller's gradients must be added in the order of the ranks. It may also edit its weights on every
+  // rank, so the ranks of a single host must not share them.
+  if (const Hosts hosts = find_hosts(ranks); hosts.count() > 1 && hosts.are_consecutive())
+    engine.hosts = hosts;
 
   const Sharding sharding{&state->layout, engine, ranks.rank(), ranks.ranks()};
-  state->hardware = std::make_unique<Hardware>(
-      HardwareOptions{
-          .collectives = collective_calls(sharding), .threads = options.threads, .timeout = job.timeout},
-      state->gpu, ranks, job.notify);
+  state->hardware = std::make_unique<Hardware>(HardwareOptions{.collectives = collective_calls(sharding),
+                                                               .hosts = engine.hosts,
+                                                               .threads = options.threads,
+                                                               .timeout = job.timeout},
+                                               state->gpu, ranks, job.notify);
   state->start(options, "use more ranks, a higher stage, or bf16 or int8 state",
                [&] { return std::make_unique<Session>(*state->hardware, state->layout, engine); });
   for (size_t unit = 0; unit < units.size(); ++unit) state->has_weights[unit] = units[unit].empty();

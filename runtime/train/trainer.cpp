@@ -103,7 +103,8 @@ class Trainer {
       session_ = std::make_unique<Session>(hardware, setup_.model, options, trace_.get());
       const MemoryPlan memory = session_->arena().taken();
       reporter_.describe_run(hardware.device(), session_->engine().sharding(), memory);
-      log_.describe_device({memory.total_bytes(), matmul_flops, [gpu] { return measured_peak_bytes(gpu); }});
+      log_.describe_device(
+          {memory.total_bytes(), matmul_flops, [=] { return measured_peak_bytes(gpu, memory); }});
     });
     session_->open(setup_.source);
   }

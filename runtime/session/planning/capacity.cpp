@@ -114,8 +114,11 @@ Capacity expected_capacity(const RunShape& shape) {
           host_limit(memory_pools(), [&](const MemoryPool&) { return on_host; })};
 }
 
-int64_t measured_peak_bytes(std::optional<int> gpu) {
-  if (!gpu) return peak_resident_bytes();
+int64_t measured_peak_bytes(std::optional<int> gpu, const MemoryPlan& plan) {
+  if (!gpu) {
+    const int64_t shared = std::min(resident_shared_bytes(), plan.total_shared_bytes());
+    return peak_resident_bytes() - std::max<int64_t>(shared - (plan.total_shared_bytes() / plan.sharers), 0);
+  }
   const GpuMemory now = gpu_memory(*gpu);
   return now.total_bytes - now.free_bytes;
 }

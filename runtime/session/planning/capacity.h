@@ -38,7 +38,8 @@ Capacity measure_capacity(const RunShape& shape, std::optional<int> gpu, JobCont
 // The limits that these ranks would have on this machine, or the key `memory` if it is set. It opens no GPU.
 Capacity expected_capacity(const RunShape& shape);
 
-// The process's peak memory so far, libraries included. For a GPU, it is all the memory in use there now.
-int64_t measured_peak_bytes(std::optional<int> gpu);
+// The process's peak memory so far, with its libraries and its part of the plan's shared memory. For a GPU,
+// it is all the memory in use there now.
+int64_t measured_peak_bytes(std::optional<int> gpu, const MemoryPlan& plan);
 
 }  // namespace zrun

@@ -73,4 +73,6 @@ std::vector<MemoryPool> memory_pools(const Path& root) {
 // Not getrusage, whose figure starts at that of the launcher.
 int64_t peak_resident_bytes() { return named_number("/proc/self/status", "VmHWM:").value_or(0) * kibi; }
 
+int64_t resident_shared_bytes() { return named_number("/proc/self/status", "RssShmem:").value_or(0) * kibi; }
+
 }  // namespace zrun

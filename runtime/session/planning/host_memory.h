@@ -17,5 +17,6 @@ std::vector<MemoryPool> memory_pools(const Path& root = "/");
 
 // This process's peak resident memory.
 int64_t peak_resident_bytes();
+int64_t resident_shared_bytes();
 
 }  // namespace zrun
