@@ -108,6 +108,8 @@ function(zrun_add_module name)
   target_include_directories(zrun_${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(zrun_${name} PRIVATE fmt::fmt Threads::Threads)
   target_link_options(zrun_${name} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/module_symbols.map)
+  # A missing symbol would otherwise show only at its first call. Clang leaves its sanitizers' symbols undefined.
+  target_link_options(zrun_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:LINKER:--no-undefined>)
   set_target_properties(zrun_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
   zrun_set_compile_options(zrun_${name})
   zrun_install(TARGETS zrun_${name} LIBRARY DESTINATION lib)

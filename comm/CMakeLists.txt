@@ -1,12 +1,12 @@
 zrun_add_folder(comm
   SOURCES call_ledger.cpp communicator.cpp control_coordinator.cpp control_member.cpp control_plane.cpp
     every_rank.cpp frame_server.cpp hosts.cpp launcher.cpp rendezvous.cpp shared_memory.cpp
-    thread_communicator.cpp watched_job.cpp
+    thread_communicator.cpp transfer.cpp watched_job.cpp
   USES core compute proto
   PRIVATE Boost::headers)
 
 if(ZRUN_WITH_MPI)
-  zrun_add_module(mpi mpi_communicator.cpp)
+  zrun_add_module(mpi mpi_communicator.cpp transfer.cpp)
   target_link_libraries(zrun_mpi PRIVATE MPI::MPI_CXX)
   if(ZRUN_WITH_PYTHON)
     zrun_install(TARGETS zrun_mpi LIBRARY DESTINATION zrun COMPONENT python EXCLUDE_FROM_ALL)

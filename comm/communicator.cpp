@@ -32,23 +32,6 @@ class SingleRank final : public Communicator {
 
 }  // namespace
 
-Transfer all_to_all_pieces(int rank, int ranks, const Tensor& outgoing, const Tensor& incoming) {
-  Transfer pieces;
-  for (int distance = 1; distance < ranks && incoming.columns > 0; ++distance) {
-    const int sender = (rank + ranks - distance) % ranks;
-    const int receiver = (rank + distance) % ranks;
-    if (sender < incoming.rows) pieces.receives.push_back({sender, incoming.row_range({sender, sender + 1})});
-    if (rank < incoming.rows)
-      pieces.sends.push_back({receiver, outgoing.row_range({receiver, receiver + 1})});
-  }
-  return pieces;
-}
-
-Transfer all_gather_pieces(int rank, int ranks, const Tensor& shard, const Tensor& whole) {
-  const Tensor same_for_all{shard.data, shard.type, ranks, shard.elements(), 0};
-  return all_to_all_pieces(rank, ranks, same_for_all, whole.shaped(ranks, shard.elements()));
-}
-
 void Communicator::all_to_all(Stream& stream, const Tensor& outgoing, const Tensor& incoming) {
   record({Call::Kind::all_to_all, stored_bytes(incoming.type, incoming.columns), incoming.rows});
   transfer(stream, all_to_all_pieces(rank(), ranks(), outgoing, incoming));
