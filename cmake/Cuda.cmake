@@ -6,7 +6,8 @@ set(ZRUN_CUDA_ARCHITECTURES "80;89;90;100;120" CACHE STRING "The GPUs to compile
 set(zrun_cuda_folder ${CMAKE_CURRENT_LIST_DIR}/../compute/cuda)
 cmake_path(NORMAL_PATH zrun_cuda_folder)
 set(zrun_cuda_host_sources context.cpp cuda_device.cpp event_timer.cpp matmul.cpp staging.cpp survey.cpp)
-set(zrun_cuda_kernels column_sums.cu cross_entropy.cu elementwise.cu flash_attention.cu norm.cu optimizer.cu plain_kernels.cu row_kernels.cu)
+set(zrun_cuda_kernels column_sums.cu cross_entropy.cu elementwise.cu flash_attention.cu norm.cu optimizer.cu plain_kernels.cu
+  rope.cu row_kernels.cu)
 list(TRANSFORM zrun_cuda_host_sources PREPEND ${zrun_cuda_folder}/)
 list(TRANSFORM zrun_cuda_kernels PREPEND ${zrun_cuda_folder}/)
 set(zrun_keep_resource_report ${CMAKE_CURRENT_LIST_DIR}/keep_resource_report.sh)

@@ -93,11 +93,8 @@ struct Matmul {
   Tensor bias;  // Optional [columns]
 };
 
-struct AddBias {
-  Tensor bias;  // [columns]
-  Tensor out;   // [rows, columns], updated in place
-};
-
+// On a GPU, `accumulate` adds the old value to the finished sum. So do the flags of the other column sums, in
+// RmsNormBackward and Rope.
 struct SumColumns {
   Tensor in;   // [rows, columns]
   Tensor out;  // [columns] f32
@@ -148,6 +145,9 @@ struct Rope {
   Tensor table;      // [longest sample, channels] f32: cosines, then sines
   int64_t head_size = 0;
   bool inverse = false;
+  // Optional: a SumColumns of the rotated x, as for the gradient of a bias. A GPU then reads x only once.
+  Tensor column_sums;
+  bool accumulate_sums = false;
 };
 
 // Causal attention that stays inside each sample.
@@ -202,7 +202,7 @@ struct SwiGluBackward {
 };
 
 struct CrossEntropy {
-  Tensor logits;    // [rows, vocabulary], overwritten. f32, or on a GPU also bf16.
+  Tensor logits;    // [rows, vocabulary], overwritten
   Tensor targets;   // [rows] i32
   Tensor losses;    // [rows] f32
   Tensor d_logits;  // Optional; may be `logits`. The gradient of scale * sum(losses).
@@ -273,11 +273,10 @@ struct RandomNormal {
 
 namespace zrun {
 
-using Operation =
-    std::variant<op::Zero, op::Copy, op::Convert, op::Matmul, op::AddBias, op::SumColumns, op::GatherRows,
-                 op::ScatterAddRows, op::RmsNorm, op::RmsNormBackward, op::Rope, op::Attention,
-                 op::AttentionBackward, op::SwiGlu, op::SwiGluBackward, op::CrossEntropy, op::Fold,
-                 op::SumRowSquares, op::Sum, op::AdamW, op::RandomNormal, op::Scale, op::CachedAttention,
-                 op::DrawTokens, op::Dequantize, op::AddNoise>;
+using Operation = std::variant<op::Zero, op::Copy, op::Convert, op::Matmul, op::SumColumns, op::GatherRows,
+                               op::ScatterAddRows, op::RmsNorm, op::RmsNormBackward, op::Rope, op::Attention,
+                               op::AttentionBackward, op::SwiGlu, op::SwiGluBackward, op::CrossEntropy,
+                               op::Fold, op::SumRowSquares, op::Sum, op::AdamW, op::RandomNormal, op::Scale,
+                               op::CachedAttention, op::DrawTokens, op::Dequantize, op::AddNoise>;
 
 }  // namespace zrun

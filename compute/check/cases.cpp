@@ -134,12 +134,6 @@ void scale_cases(CaseList& list, DType type) {
   });
 }
 
-void add_bias_cases(CaseList& list, DType type) {
-  add_forms_and_views(list, "", matrices(type, {{150, 301}}), [](Trial& trial, Form form) {
-    trial.run(op::AddBias{trial.input("bias", one_row(form)), trial.updated("out", form)});
-  });
-}
-
 void sum_columns_cases(CaseList& list, DType type) {
   const auto sum = [](bool accumulate) -> Variant {
     return [=](Trial& trial, Form form) {
@@ -243,7 +237,29 @@ void norm_backward_cases(CaseList& list, DType type) {
                       backward(false, true, true));
 }
 
+// Whole numbers and a table of quarters keep every product exact, so all devices round the same values.
+void rotate_and_sum(Trial& trial, Form form, int64_t heads, int64_t unrotated, bool accumulate) {
+  const int64_t head_size = form.columns / heads;
+  const Form table{DType::f32, 7, head_size - unrotated};
+  const auto multiples = [&](Form of, float deviation, float unit) {
+    std::vector<float> values = random_values(trial, of, deviation);
+    for (float& value : values) value = std::round(value) * unit;
+    return values;
+  };
+  trial.run(op::Rope{trial.updated("x", form, exact, multiples(form, 100, 1)),
+                     trial.indices("positions", trial.bench().random_indices(form.rows, 7)),
+                     trial.input("table", table, multiples(table, 2, 0.25F)), head_size, true,
+                     column_sums(trial, "column_sums", form, accumulate), accumulate});
+}
+
 void rope_cases(CaseList& list, DType type) {
+  const auto summing = [](int64_t heads, int64_t unrotated, bool accumulate) -> Variant {
+    return [=](Trial& trial, Form form) { rotate_and_sum(trial, form, heads, unrotated, accumulate); };
+  };
+  add_forms_and_views(list, ", 3 heads, summed", {{type, 1, 48}, {type, 19, 30}, {type, 4301, 48}},
+                      summing(3, 0, true));
+  add_forms(list, ", 35 heads, summed", {{type, 5, 4480}}, summing(35, 0, false));
+  add_forms(list, ", 3 heads, partial, summed", {{type, 19, 192}}, summing(3, 16, false));
   for (const bool inverse : {false, true}) {
     const auto rotate = [=](int64_t unrotated) -> Variant {
       return [=](Trial& trial, Form form) {
@@ -448,7 +464,6 @@ std::vector<Case> conformance_cases() {
   add("Scale", scale_cases);
   add("Matmul", add_matmul_cases);
   add("Matmul", add_epilogue_cases);
-  add("AddBias", add_bias_cases);
   add("SumColumns", sum_columns_cases);
   add("GatherRows", gather_cases);
   add("ScatterAddRows", scatter_cases);

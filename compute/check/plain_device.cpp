@@ -94,10 +94,6 @@ void execute(const op::Matmul& op) {
   fill(op.out, element, op.addend);
 }
 
-void execute(const op::AddBias& op) {
-  fill(op.out, [&](int64_t, int64_t j) { return load(op.bias, 0, j); }, op.out);
-}
-
 void execute(const op::SumColumns& op) {
   const auto column_sum = [&](int64_t, int64_t j) {
     return sum_over(op.in.rows, [&](int64_t i) { return load(op.in, i, j); });
@@ -161,6 +157,7 @@ void execute(const op::Rope& op) {
     return (x(i, j) * load(op.table, position, channel % half)) +
            ((op.inverse ? -partner : partner) * load(op.table, position, half + (channel % half)));
   });
+  if (op.column_sums) execute(op::SumColumns{op.x, op.column_sums, op.accumulate_sums});
 }
 
 // The softmax of one head of one query, over all the keys that it sees.

@@ -115,6 +115,7 @@ void execute(Workers& workers, const op::SwiGluBackward& op) {
 
 void execute(Workers& workers, const op::Rope& op) {
   workers.for_rows(op.x, [&](Range rows) { HWY_DYNAMIC_DISPATCH(rotate_rows)(op, rows); });
+  if (op.column_sums) execute(workers, op::SumColumns{op.x, op.column_sums, op.accumulate_sums});
 }
 
 }  // namespace zrun::cpu

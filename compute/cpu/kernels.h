@@ -14,7 +14,6 @@ void execute(Workers& workers, const op::Dequantize& op);
 void execute(Workers& workers, const op::AddNoise& op);
 void execute(Workers& workers, const op::Scale& op);
 void execute(Workers& workers, const op::Matmul& op);
-void execute(Workers& workers, const op::AddBias& op);
 void execute(Workers& workers, const op::SumColumns& op);
 void execute(Workers& workers, const op::GatherRows& op);
 void execute(Workers& workers, const op::ScatterAddRows& op);

@@ -20,12 +20,6 @@ void convert_rows(const Tensor& in, const Tensor& out) {
   }
 }
 
-void add_bias_rows(const op::AddBias& op, Range rows) {
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    add_to_row(Row(op.bias), Row(op.out, row), {0, op.out.columns});
-  }
-}
-
 void scatter_add_columns(const op::ScatterAddRows& op, Range columns) {
   for (int64_t row = 0; row < op.in.rows; ++row) {
     const int64_t index = op.indices.row<int32_t>()[row];
@@ -45,7 +39,6 @@ HWY_AFTER_NAMESPACE();
 namespace zrun::cpu {
 
 HWY_EXPORT(convert_rows);
-HWY_EXPORT(add_bias_rows);
 HWY_EXPORT(scatter_add_columns);
 HWY_EXPORT(current_target);
 
@@ -126,10 +119,6 @@ void execute(Workers& workers, const op::AddNoise& op) {
       convert_tile(wide, out);
     }
   });
-}
-
-void execute(Workers& workers, const op::AddBias& op) {
-  workers.for_rows(op.out, [&](Range rows) { HWY_DYNAMIC_DISPATCH(add_bias_rows)(op, rows); });
 }
 
 void execute(Workers& workers, const op::GatherRows& op) {

@@ -11,13 +11,31 @@ namespace zrun {
 namespace cuda {
 namespace {
 
-constexpr auto operation_names =
-    std::to_array({"Zero",         "Copy",       "Convert",           "Matmul",     "AddBias",
-                   "SumColumns",   "GatherRows", "ScatterAddRows",    "RmsNorm",    "RmsNormBackward",
-                   "Rope",         "Attention",  "AttentionBackward", "SwiGlu",     "SwiGluBackward",
-                   "CrossEntropy", "Fold",       "SumRowSquares",     "Sum",        "AdamW",
-                   "RandomNormal", "Scale",      "CachedAttention",   "DrawTokens", "Dequantize",
-                   "AddNoise"});
+constexpr auto operation_names = std::to_array({"Zero",
+                                                "Copy",
+                                                "Convert",
+                                                "Matmul",
+                                                "SumColumns",
+                                                "GatherRows",
+                                                "ScatterAddRows",
+                                                "RmsNorm",
+                                                "RmsNormBackward",
+                                                "Rope",
+                                                "Attention",
+                                                "AttentionBackward",
+                                                "SwiGlu",
+                                                "SwiGluBackward",
+                                                "CrossEntropy",
+                                                "Fold",
+                                                "SumRowSquares",
+                                                "Sum",
+                                                "AdamW",
+                                                "RandomNormal",
+                                                "Scale",
+                                                "CachedAttention",
+                                                "DrawTokens",
+                                                "Dequantize",
+                                                "AddNoise"});
 static_assert(operation_names.size() == std::variant_size_v<Operation>);
 
 // Names a stretch of the host's time, and the kernels launched in it, for Nsight.

@@ -1,9 +1,8 @@
 // Operations in which each element of the result needs only a few of the inputs'.
 
 #include <numbers>
-#include <utility>
 
-#include "compute/cuda/aligned.cuh"
+#include "compute/cuda/map.cuh"
 #include "core/quantized_weights.h"
 
 namespace zrun::cuda {
@@ -12,38 +11,6 @@ namespace {
 __global__ void zero_kernel(Packs packs, Matrix out) {
   const Place at = packs.own();
   if (at.count > 0) out.store(at, {});
-}
-
-// A Map has load(Place), which reads all that one pack of the result needs, and store(Place, loaded). A
-// thread loads for Map::batch packs before it stores any. Indices have 32 bits, because a 64-bit division
-// branches.
-template <class Map>
-__global__ void map_kernel(Packs packs, int64_t first_row, Map map) {
-  const auto row_packs = static_cast<unsigned>(ceil_div(packs.columns, pack_elements));
-  const auto place = [&](unsigned index) {
-    return place_at(first_row + (index / row_packs), int64_t{index % row_packs} * pack_elements,
-                    packs.columns);
-  };
-  const unsigned first = blockIdx.x * blockDim.x * Map::batch;
-  const unsigned end =
-      std::min(first + (blockDim.x * Map::batch), static_cast<unsigned>(packs.rows) * row_packs);
-  for_each_loaded<Map::batch>(
-      first + threadIdx.x, end, blockDim.x, [&](unsigned index) { return map.load(place(index)); },
-      [&](unsigned index, const auto& loaded) { map.store(place(index), loaded); });
-}
-
-template <class Map>
-void launch_map(const Queue& queue, Packs packs, const Map& map) {
-  constexpr int64_t most_packs = int64_t{1} << 31;
-  const int64_t row_packs = ceil_div(packs.columns, pack_elements);
-  if (row_packs == 0) return;
-  expect(row_packs <= most_packs, "a row of at most 2^34 elements");
-  for_each_chunk({0, packs.rows}, most_packs / row_packs, [&](Range rows) {
-    const int64_t tasks = ceil_div(rows.size() * row_packs, Map::batch);
-    const int threads = threads_for(tasks, 256);
-    launch(map_kernel<Map>, {static_cast<unsigned>(ceil_div(tasks, threads)), threads}, queue.stream,
-           Packs{rows.size(), packs.columns}, rows.begin, map);
-  });
 }
 
 // Row r of `out` is row indices[r] of `in`, or without indices row r.
@@ -111,53 +78,6 @@ struct ScaleMap {
   View in, addend, out;
   float factor;
   DropoutMask mask;
-};
-
-__global__ void add_bias_kernel(Packs packs, Matrix bias, Matrix out) {
-  const Place at = packs.own();
-  if (at.count > 0) out.store(at, out.load(at) + bias.load(at.in_row(0)));
-}
-
-// The packs cover the first half of each head's rotated channels, with a row for each head of each token.
-template <class View, class Table>
-struct RopeMap {
-  static constexpr int batch = 1;  // It has six loads already.
-
-  explicit RopeMap(const op::Rope& op)
-      : x(op.x),
-        table(op.table),
-        positions(op.positions.row<int32_t>()),
-        heads(static_cast<unsigned>(op.x.columns / op.head_size)),
-        head_size(op.head_size),
-        half(op.table.columns / 2),
-        direction(op.inverse ? -1.0F : 1.0F) {}
-
-  __device__ Place in_x(Place at) const {
-    const auto row = static_cast<unsigned>(at.row);
-    return at.in_row(row / heads).shifted(row % heads * head_size);
-  }
-  __device__ std::array<Pack, 4> load(Place at) const {
-    const Place low = in_x(at);
-    const Place angles = at.in_row(positions[low.row]);
-    return {x.load(low), x.load(low.shifted(half)), table.load(angles), table.load(angles.shifted(half))};
-  }
-  __device__ void store(Place at, const std::array<Pack, 4>& loaded) const {
-    const Pack& first = loaded[0];
-    const Pack& second = loaded[1];
-    const Pack& cosine = loaded[2];
-    const Pack sine = loaded[3] * direction;
-    x.store(in_x(at), make_pack([&](int i) { return std::fma(-second[i], sine[i], first[i] * cosine[i]); }));
-    x.store(in_x(at).shifted(half),
-            make_pack([&](int i) { return std::fma(first[i], sine[i], second[i] * cosine[i]); }));
-  }
-
-  View x;
-  Table table;
-  const int32_t* positions;
-  unsigned heads;
-  int64_t head_size;
-  int64_t half;
-  float direction;
 };
 
 __device__ Pack sigmoid(const Pack& x) {
@@ -240,20 +160,6 @@ void execute(const Queue& queue, const op::Scale& op) {
   if (Floats::fits(op.in, op.addend, op.out))
     return launch_map(queue, packs_of(op.out), ScaleMap<Floats>(op));
   launch_map(queue, packs_of(op.out), ScaleMap<Matrix>(op));
-}
-
-void execute(const Queue& queue, const op::AddBias& op) {
-  launch_on_packs(add_bias_kernel, queue, packs_of(op.out), op.bias, op.out);
-}
-
-void execute(const Queue& queue, const op::Rope& op) {
-  const Packs packs{op.x.rows * (op.x.columns / op.head_size), op.table.columns / 2};
-  expect(std::in_range<unsigned>(packs.rows), "fewer than 2^32 heads in a micro-batch");
-  if (Bf16s::fits(op.x) && Floats::fits(op.table) && packs.columns % pack_elements == 0 &&
-      op.head_size % pack_elements == 0) {
-    return launch_map(queue, packs, RopeMap<Bf16s, Floats>(op));
-  }
-  launch_map(queue, packs, RopeMap<Matrix, Matrix>(op));
 }
 
 void execute(const Queue& queue, const op::SwiGlu& op) {

@@ -10,6 +10,11 @@ namespace zrun::cuda {
 struct Queue {
   cudaStream_t stream = nullptr;
   Tensor workspace;  // An f32 vector.
+
+  // The same queue, with what is left of the workspace after `taken`, its leading elements.
+  Queue after(const Tensor& taken) const {
+    return {stream, workspace.slice({taken.elements(), workspace.columns})};
+  }
 };
 
 void execute(const Queue& queue, const op::Zero& op);
@@ -18,7 +23,6 @@ void execute(const Queue& queue, const op::Convert& op);
 void execute(const Queue& queue, const op::Dequantize& op);
 void execute(const Queue& queue, const op::AddNoise& op);
 void execute(const Queue& queue, const op::Scale& op);
-void execute(const Queue& queue, const op::AddBias& op);
 void execute(const Queue& queue, const op::SumColumns& op);
 void execute(const Queue& queue, const op::GatherRows& op);
 void execute(const Queue& queue, const op::ScatterAddRows& op);

@@ -102,8 +102,7 @@ void launch_fused_backward(const Queue& queue, const op::RmsNormBackward& op) {
   launch(fused_norm_backward_kernel, {static_cast<unsigned>(blocks), threads}, queue.stream,
          static_cast<int>(op.x.rows), static_cast<int>(width), NormGradient<Bf16s>(op), partial_sums);
   if (!op.d_weight) return;
-  const Tensor spare = queue.workspace.slice({partial_sums.elements(), queue.workspace.columns});
-  sum_columns({queue.stream, spare}, {partial_sums}, op.d_weight, op.accumulate_d_weight);
+  sum_columns(queue.after(partial_sums), {partial_sums}, op.d_weight, op.accumulate_d_weight);
 }
 
 }  // namespace

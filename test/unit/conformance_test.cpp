@@ -120,7 +120,8 @@ TEST_CASE("a comparison finds and names one wrong element", "[kernels]") {
   const float nudge = type == DType::bf16 ? 0.1F : 2e-4F;
   for (const float added : {nudge, std::numeric_limits<float>::quiet_NaN()}) {
     CHECK(found([&](Trial& trial, const op::Convert& op) {
-            trial.run(op::AddBias{trial.bench().constant(type, 1, 1, added), element(op.out)});
+            trial.run(
+                op::Scale{trial.bench().constant(type, 1, 1, added), element(op.out), 1, element(op.out)});
           }) == "out[7, 300]");
   }
   CHECK(found([&](Trial& trial, const op::Convert& op) { trial.run(op::Zero{element(op.in)}); }) ==

@@ -203,6 +203,34 @@ TEST_CASE("an fp32 addend is added to the finished product", "[cuda_device]") {
   CHECK(bench.download(sum) == bench.download(want));
 }
 
+TEST_CASE("a column sum that accumulates adds the old value to the finished sum", "[cuda_device]") {
+  const DType type = GENERATE(DType::f32, DType::bf16);
+  const int64_t rows = GENERATE(37, 2100);
+  Workbench bench(make_cuda_device());
+  const Tensor x = bench.random(type, rows, 16);
+  const Tensor scratch = bench.allocate(type, rows, 16);
+  const Tensor weight = bench.random(type, 1, 16);
+  const Tensor inverse_rms = bench.random(DType::f32, 1, rows);
+  const Tensor positions = bench.indices(bench.random_indices(rows, 5));
+  const Tensor table = bench.random(DType::f32, 5, 16);
+  const auto check_adds_last = [&](const std::function<Operation(const Tensor&, bool)>& sum_into) {
+    const Tensor got = bench.random(DType::f32, 1, 16, 30);
+    const Tensor want = bench.unwritten(DType::f32, 1, 16);
+    bench.run(op::Copy{x, scratch});
+    bench.run(sum_into(want, false));
+    bench.run(op::Scale{want, want, 1, got});
+    bench.run(op::Copy{x, scratch});
+    bench.run(sum_into(got, true));
+    CHECK(bench.read(got).values == bench.read(want).values);
+  };
+  check_adds_last([&](const Tensor& sum, bool adds) { return op::SumColumns{x, sum, adds}; });
+  check_adds_last([&](const Tensor& sum, bool adds) {
+    return op::RmsNormBackward{x, weight, inverse_rms, scratch, scratch, sum, false, adds};
+  });
+  check_adds_last(
+      [&](const Tensor& sum, bool adds) { return op::Rope{scratch, positions, table, 16, true, sum, adds}; });
+}
+
 TEST_CASE("an epilogue that adds too early is found, and a separate kernel keeps the bits", "[cuda_device]") {
   const check::LinearShape shape{70, 24, 40};
   Workbench bench(make_cuda_device());

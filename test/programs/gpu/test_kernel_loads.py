@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
-SOURCES = ["column_sums", "cross_entropy", "elementwise", "norm", "optimizer", "row_kernels"]
+SOURCES = ["column_sums", "cross_entropy", "elementwise", "norm", "optimizer", "rope", "row_kernels"]
 # By kernel, without namespaces: how many of its 16-byte loads must be under way at once.
 LOADS_IN_FLIGHT = {
     "map_kernel<CopyRows<Bf16s, Bf16s>>": 4,
     "map_kernel<CopyRows<Floats, Bf16s>>": 4,
+    "rotate_and_sum_kernel": 4,
     "map_kernel<ScaleMap<Bf16s>>": 4,
     "map_kernel<ScaleMap<Floats>>": 4,
     "map_kernel<RopeMap<Bf16s, Floats>>": 4,
