@@ -62,7 +62,7 @@ class Launch:
         )
 
     def name(self) -> str:
-        return re.findall(r"(\w+)(?:<.*?>)?\(", self.kernel)[0]
+        return str(re.findall(r"(\w+)(?:<.*?>)?\(", self.kernel)[0])
 
 
 def output_of(*command: object, **options: Any) -> str:

@@ -58,6 +58,24 @@ std::string matmul_mismatch(const std::string& subject, const op::Matmul& op, Be
   return wrong_row(subject, reference.read(got), wanted);
 }
 
+bool accumulates_exactly_at(int64_t tokens, const LinearShape& shape, Bench& tested) {
+  const Tensor d_out = tested.normal(shape.type, tokens, shape.out_features);
+  const Tensor x = tested.normal(shape.type, tokens, shape.in_features);
+  const Tensor sum =
+      tested.normal(DType::f32, shape.out_features, shape.in_features, std::sqrt(static_cast<float>(tokens)));
+  const Tensor want = tested.allocate(DType::f32, sum.rows, sum.columns);
+  const Tensor row_errors = tested.allocate(DType::f32, 1, sum.rows);
+  tested.run(op::Matmul{d_out, x, want, Transpose::a});
+  tested.run(op::Scale{want, want, 1, sum});
+  tested.run(op::Matmul{d_out, x, sum, Transpose::a, sum});
+  // The difference of two floats is zero only if they are equal.
+  tested.run(op::Scale{want, want, -1, sum});
+  tested.run(op::SumRowSquares{want, row_errors});
+  const bool equal = std::ranges::count(tested.read(row_errors).values, 0.0) == sum.rows;
+  tested.clear();
+  return equal;
+}
+
 }  // namespace
 
 op::AttentionBackward random_attention(Bench& bench, DType type, const AttentionShape& shape) {
@@ -109,22 +127,10 @@ std::string linear_mismatch(const LinearShape& shape, Bench& tested, Bench& refe
                                       Transpose::a, sum});
 }
 
+// Micro-batches are not padded, and the library may pick another algorithm for a short one.
 bool accumulates_exactly(const LinearShape& shape, Bench& tested) {
-  const Tensor d_out = tested.normal(shape.type, shape.tokens, shape.out_features);
-  const Tensor x = tested.normal(shape.type, shape.tokens, shape.in_features);
-  const Tensor sum = tested.normal(DType::f32, shape.out_features, shape.in_features,
-                                   std::sqrt(static_cast<float>(shape.tokens)));
-  const Tensor want = tested.allocate(DType::f32, sum.rows, sum.columns);
-  const Tensor row_errors = tested.allocate(DType::f32, 1, sum.rows);
-  tested.run(op::Matmul{d_out, x, want, Transpose::a});
-  tested.run(op::Scale{want, want, 1, sum});
-  tested.run(op::Matmul{d_out, x, sum, Transpose::a, sum});
-  // The difference of two floats is zero only if they are equal.
-  tested.run(op::Scale{want, want, -1, sum});
-  tested.run(op::SumRowSquares{want, row_errors});
-  const bool equal = std::ranges::count(tested.read(row_errors).values, 0.0) == sum.rows;
-  tested.clear();
-  return equal;
+  return std::ranges::all_of(std::array{shape.tokens, (shape.tokens / 3) | 1, (shape.tokens / 17) | 1},
+                             [&](int64_t tokens) { return accumulates_exactly_at(tokens, shape, tested); });
 }
 
 std::string attention_mismatch(const AttentionShape& shape, Bench& tested, Bench& reference) {

@@ -94,10 +94,9 @@ void measure_layer_kernels(Bench& bench, DType type, const Workload& load, const
 
 void measure_step_kernels(Bench& bench, DType type, const Workload& load, const Measure& measure) {
   bench.clear();
-  const op::CrossEntropy loss{bench.normal(DType::f32, load.loss_rows, load.vocabulary),
-                              bench.indices(bench.random_indices(load.loss_rows, load.vocabulary)),
-                              bench.allocate(DType::f32, 1, load.loss_rows),
-                              bench.allocate(type, load.loss_rows, load.vocabulary)};
+  const Tensor logits = bench.normal(type, load.loss_rows, load.vocabulary);
+  const op::CrossEntropy loss{logits, bench.indices(bench.random_indices(load.loss_rows, load.vocabulary)),
+                              bench.allocate(DType::f32, 1, load.loss_rows), logits};
   measure("CrossEntropy", loss, loss.logits.bytes() + loss.d_logits.bytes());
 
   bench.clear();

@@ -64,6 +64,16 @@ def test_a_golden_model_on_five_ranks(tmp_path, monkeypatch, case):
             assert differences(fingerprint(output), want) == [], (stage, order)
 
 
+def test_a_cublaslt_that_accumulates_early_does_not_make_the_bits_depend_on_the_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("EMULATED_FAULT", "early_addend")
+    job = Golden(tmp_path, "qwen2").job
+    keys = {"device": "cuda", "bf16": True, "max_steps": 2}
+    alone = job.launch(1, output_dir="alone", **keys)
+    assert "so a separate kernel adds the gradients" in alone.stderr
+    pair = job.train(2, output_dir="pair", **keys)
+    assert differences(fingerprint(pair), fingerprint(tmp_path / "alone")) == []
+
+
 def test_lora_with_packing_and_dropout(tmp_path, monkeypatch):
     monkeypatch.setenv("EMULATED_ORDER", "last-stream")
     Golden(tmp_path, "llama-lora", "training_loraplus").check(5, 2, device="cuda", zero_stage=3)
