@@ -388,7 +388,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
   const Matrices matrices{a, b, c, d};
   HostMatmul matmul = matmul_of(problem, matrices, algorithm.preference);
   // The real library has other kernels for large sizes, and one of those may be the only wrong one.
-  const bool is_large = std::max(problem.layouts[3].rows, problem.layouts[3].columns) >= 128;
+  const bool is_large = std::max(problem.layouts[3].rows, problem.layouts[3].columns) >= 256;
   const bool is_wrong = setting("FAULT") == "matmul" || (setting("FAULT") == "large_matmul" && is_large);
   matmul.alpha = *static_cast<const float*>(alpha) * (is_wrong ? 1.5F : 1);
   matmul.beta = *static_cast<const float*>(beta);

@@ -335,8 +335,8 @@ TEST_CASE("the checks at full size pass right kernels, and name wrong ones", "[c
   CHECK(check::attention_mismatch({2, 70, 2, 1, 64}, fast, plain).empty());
   {
     const Setting fault("EMULATED_FAULT", "large_matmul");
-    CHECK_THAT(check::linear_mismatch({8, 128, 16}, fast, plain),
-               ContainsSubstring("input gradient of 8 tokens and a weight of 16 x 128: row 0 is off by 0."));
+    CHECK_THAT(check::linear_mismatch({8, 256, 16}, fast, plain),
+               ContainsSubstring("input gradient of 8 tokens and a weight of 16 x 256: row 0 is off by 0."));
   }
   {
     const Setting fault("EMULATED_FAULT", "no_bias");

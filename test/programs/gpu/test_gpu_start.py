@@ -219,9 +219,9 @@ def test_an_nccl_that_cannot_be_trusted_stops_the_run_before_step_1(job, monkeyp
 def test_a_matmul_that_is_wrong_only_at_the_models_size_stops_the_run(job, monkeypatch):
     monkeypatch.setenv("EMULATED_FAULT", "large_matmul")
     job.train()
-    result = job.launch(micro_batch_size=16)
+    result = job.launch(micro_batch_size=32)
     assert result.returncode == 1
-    assert "gives a wrong result at this model's size (forward pass of 128 tokens" in result.stderr
+    assert "gives a wrong result at this model's size (forward pass of 256 tokens" in result.stderr
 
 
 def test_ranks_with_different_stages_are_told_so(job):
@@ -263,7 +263,7 @@ def test_doctor_names_the_kernel_that_is_wrong(tmp_path, monkeypatch):
     assert result.returncode == 1
     failed = [line.split()[0] for line in result.stdout.splitlines() if "FAILED" in line]
     assert failed
-    assert all(name.startswith("Attention") for name in failed)
+    assert all("Attention" in name for name in failed)
     assert "FAILED: out of 2 x 9 tokens" in result.stdout
 
 
