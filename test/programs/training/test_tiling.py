@@ -71,7 +71,7 @@ def test_tiles_have_the_same_bits_on_any_ranks_and_after_a_resume(tmp_path, case
         alone
     )
     result = job.launch(resume_from_checkpoint=alone / "checkpoint-2", output_dir="untiled")
-    assert (result.returncode, "tiled_mlp changed since the checkpoint" in result.stderr) == (0, True)
+    assert (result.returncode, "tiled_mlp, tiled_mlp_num_shards changed since" in result.stderr) == (0, True)
 
 
 @pytest.mark.parametrize(("case", "stage"), [("qwen3", 0), ("llama-lora", 2)])
