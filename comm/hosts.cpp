@@ -1,5 +1,7 @@
 #include "comm/hosts.h"
 
+#include <unistd.h>
+
 #include <map>
 
 #include "comm/rendezvous.h"
@@ -67,7 +69,10 @@ Hosts find_hosts(JobControl& job) {
   if (job.ranks() == 1) return {};
   const std::string given = process_environment("ZRUN_HOST");
   const std::vector<std::string> names = job.exchange(given.empty() ? network_identity() : given);
-  return Hosts::named(names, share_memory(job, 1) != nullptr);
+  // Untouched, a segment costs nothing. If a limit such as `ulimit -v` forbids one of this size, it might
+  // also forbid the run's, so the ranks send messages instead.
+  const int64_t all_memory = ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
+  return Hosts::named(names, share_memory(job, all_memory) != nullptr);
 }
 
 }  // namespace zrun

@@ -58,7 +58,7 @@ class Hosts {
   std::shared_ptr<const Table> table_;  // Absent if the hosts follow from size_.
 };
 
-// Collective. Ranks are on one host if they have the same kernel, host name and network interfaces, or the
+// Collective. Ranks are on one host if they have the same kernel, host name and network namespace, or the
 // same value in ZRUN_HOST.
 Hosts find_hosts(JobControl& job);
 

@@ -199,7 +199,7 @@ void GradientReducer::reduce_in_order(int unit, RoundPosition round) {
 // The same sum, read straight from the other ranks' slots. The second meeting frees those.
 void GradientReducer::reduce_in_shared_memory(int unit, RoundPosition round) {
   const Range owned = sharding_.owned(unit);
-  streams_.meet_other_ranks();
+  streams_.meet_other_ranks(local_buffer(unit).bytes());
   if (!owned.empty()) {
     streams_.communication->run(
         op::Fold{.pieces = buffers_.slots.at(sharding_.slot_of(unit)).block({0, round.working_ranks}, owned),
@@ -207,7 +207,7 @@ void GradientReducer::reduce_in_shared_memory(int unit, RoundPosition round) {
                  .accumulate = !round.first(),
                  .noise = noise_for(unit, round, owned.begin)});
   }
-  streams_.meet_other_ranks();
+  streams_.meet_other_ranks(0);
 }
 
 void GradientReducer::add_to_held(int unit, const Tensor& piece, RoundPosition round, bool accumulate) {

@@ -57,11 +57,12 @@ HostChain::HostChain(Hosts hosts, int64_t elements, DeviceKind device)
       partition_{elements, hosts_.ranks()},
       tracks_(hosts_.largest()),
       track_elements_(Partition{elements, hosts_.largest()}.share()) {
-  // What a host passes on in a tick. Less would add calls, and more would lengthen the time that the pipeline
-  // takes to fill.
-  const int64_t window = device == DeviceKind::cpu ? 256 * kibi : 4 * mebi;
-  piece_elements_ =
-      std::max(std::min(round_up(window / tracks_, grain_elements), track_elements_), grain_elements);
+  // Smaller pieces add calls, and larger ones lengthen the time that the pipeline takes to fill. A short
+  // track is still cut, because a single piece would pass through the hosts one after another.
+  const int64_t for_all_tracks = device == DeviceKind::cpu ? 512 * kibi : 4 * mebi;
+  const int64_t largest = for_all_tracks / std::max<int64_t>(tracks_, 8);
+  const int64_t wanted = track_elements_ / std::min(hosts_.count(), 16);
+  piece_elements_ = round_up(std::max<int64_t>(std::min(largest, wanted), 1), grain_elements);
 }
 
 Range HostChain::elements_of(int64_t track, int64_t piece) const {

@@ -24,7 +24,7 @@ struct EngineOptions {
   uint64_t seed = 0;               // For the stochastic rounding in AdamW.
   bool offloads_frozen = false;    // Frozen weights stay in host memory until they are borrowed.
   // The ordered reduction adds the ranks' gradients in the order of their positions on these hosts. If the
-  // hosts share memory, nothing but the engine may change the weights.
+  // hosts share memory, a borrower may write into the weights only what all ranks write there.
   Hosts hosts;
   bool hybrid_sharding = false;  // Stage 3 keeps a second copy of the weights, sharded within each host.
   // One operation writes each element of a layer's gradient, and adds its finished result if asked to.
@@ -46,12 +46,10 @@ struct Sharding {
   bool has_master() const { return options.state_type == DType::f32 && options.weight_type != DType::f32; }
 
   Hosts hosts() const { return options.hosts.with_ranks(ranks); }
-  // An all-to-all has the least latency, and serves while it sends no more than one gradient from any host.
-  // The number of its messages grows with the ranks, so a large job never uses it between hosts.
+  // An all-to-all has less latency, so it serves while it sends no more than one gradient from any host.
   bool reduces_in_chain() const {
-    constexpr int most_ranks = 64;
     const int64_t local = hosts().largest();
-    return reduces_in_order() && local < ranks && (ranks > most_ranks || local * (ranks - local) > ranks);
+    return reduces_in_order() && local * (ranks - local) > ranks;
   }
   // Which of a round's micro-batches this rank computes.
   int position() const { return reduces_in_chain() ? hosts().position_of(rank) : rank; }

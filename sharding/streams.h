@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "comm/call_ledger.h"
 #include "comm/communicator.h"
 #include "compute/device.h"
 #include "core/trace.h"
@@ -40,7 +41,9 @@ struct Streams {
 
   // For CPU ranks that share memory. Later work on the communication stream waits until all ranks' streams
   // have come this far.
-  void meet_other_ranks() {
+  // The job compares `bytes`, the size of what is handed over.
+  void meet_other_ranks(int64_t bytes) {
+    communicator.record({Call::Kind::all_to_all, bytes});
     communicator.all_reduce(*communication, Tensor::vector(&meeting_point, DType::f32, 1));
   }
 

@@ -33,7 +33,7 @@ GatheredShards gathered_shards(const Sharding& sharding, std::span<const int> bo
   int64_t trained = 0;
   for (int unit = 0; unit < sharding.layout->unit_count(); ++unit)
     trained += shard_bytes(unit, trained_segment);
-  if (!sharding.shards_weights()) return {sharding.shards_state() ? trained : 0};
+  if (!sharding.shards_weights()) return {sharding.shards_state() && !sharding.shares_memory() ? trained : 0};
 
   // A unit that is still in its slot is not gathered again, except for what an update has changed since.
   std::array<int, slot_count> occupants{-1, -1, -1};
@@ -89,16 +89,15 @@ int64_t ordered_bytes_from(const Sharding& sharding, const std::map<int64_t, int
   return bytes;
 }
 
-Traffic busiest_host(const Sharding& sharding, const Traffic& of_rings, int64_t shard_bytes) {
+void find_busiest_host(const Sharding& sharding, int64_t shard_bytes, StepTraffic& traffic) {
   const Hosts hosts = sharding.hosts();
   const std::map<int64_t, int64_t> sizes = trained_sizes(sharding);
   const int64_t rounds = ceil_div(sharding.options.micro_batches, sharding.ranks);
   const auto in_last_round =
       static_cast<int>(sharding.options.micro_batches - ((rounds - 1) * sharding.ranks));
-  Traffic most;
   for (int host = 0; host < hosts.count() && hosts.count() > 1; ++host) {
     const int64_t on_next_host = hosts.positions((host + 1) % hosts.count()).size();
-    Traffic own{of_rings.gradient_bytes,
+    Traffic own{traffic.rank.gradient_bytes,
                 shard_bytes * (sharding.ranks - (sharding.gathers_across_hosts() ? on_next_host : 1))};
     if (sharding.reduces_in_order()) {
       const auto in_round = [&](int terms, bool accumulate) {
@@ -110,9 +109,11 @@ Traffic busiest_host(const Sharding& sharding, const Traffic& of_rings, int64_t 
             in_round(sharding.ranks, false) + ((rounds - 2) * in_round(sharding.ranks, true));
       }
     }
-    if (own.total_bytes() > most.total_bytes()) most = own;
+    const int64_t links = hosts.positions(host).size();
+    const Traffic share{own.gradient_bytes / links, own.weight_bytes / links};
+    if (own.total_bytes() > traffic.host.total_bytes()) traffic.host = own;
+    if (share.total_bytes() > traffic.link.total_bytes()) traffic.link = share;
   }
-  return most;
 }
 
 double pipeline_factor(const Sharding& sharding) {
@@ -136,7 +137,9 @@ StepTraffic step_traffic(const Sharding& sharding, std::span<const int> borrow_o
   const Traffic of_rank{ring_gradient_bytes(sharding),
                         (shards.from_owners * (sharding.ranks - 1)) +
                             (shards.within_host * sharding.ranks / local * (local - 1))};
-  return {of_rank, busiest_host(sharding, of_rank, shards.from_owners), pipeline_factor(sharding)};
+  StepTraffic traffic{.rank = of_rank, .pipeline_factor = pipeline_factor(sharding)};
+  find_busiest_host(sharding, shards.from_owners, traffic);
+  return traffic;
 }
 
 int64_t reduction_calls(const Sharding& sharding) {

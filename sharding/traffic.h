@@ -18,6 +18,7 @@ struct Traffic {
 struct StepTraffic {
   Traffic rank;  // By the busiest rank, to any other.
   Traffic host;  // By the busiest host, over the network.
+  Traffic link;  // A rank's share of that, on the host where the share is largest.
   // How many times longer the gradients take than their bytes suggest, because a pipeline has to fill.
   double pipeline_factor = 1;
 };

@@ -61,7 +61,7 @@ Tensor WeightStore::held(int unit, size_t segment) const {
 void WeightStore::reclaim() {
   if (sharding_.shares_weights(trained_segment)) {
     streams_.order_after_compute(*streams_.communication);
-    streams_.meet_other_ranks();
+    streams_.meet_other_ranks(0);
   }
   streams_.make_compute_wait_for_communication();  // A borrow may have left a gather under way.
 }
@@ -106,7 +106,7 @@ void WeightStore::gather(int unit, size_t segment) {
   stream.wait(*written_[unit]);
   streams_.traced({Lane::communication, "gather unit", unit}, [&] {
     if (sharding_.shares_weights(segment)) {
-      streams_.meet_other_ranks();
+      streams_.meet_other_ranks(buffers_.wholes[unit][segment].bytes());
     } else if (sharding_.keeps_host_copy()) {
       gather_through_host_copy(unit, segment);
     } else {

@@ -23,13 +23,13 @@ Estimate estimate_step(const RunShape& shape, const Rates& rates) {
       rates.flops;
   const double forward_s = samples * sample.forward / rates.flops;
 
-  // The ranks of a host share its network traffic. That and the traffic within the host run side by side.
+  // The traffic over the network and that within a host run side by side.
   const StepTraffic traffic = traffic_of(shape);
   const Sharding sharding = shape.sharding();
   const int ranks_on_host = sharding.hosts().largest();
   const auto seconds = [&](int64_t Traffic::* kind, double network_factor) {
     const double local = ranks_on_host > 1 ? static_cast<double>(traffic.rank.*kind) : 0;
-    const double network = network_factor * static_cast<double>(traffic.host.*kind) / ranks_on_host;
+    const double network = network_factor * static_cast<double>(traffic.link.*kind);
     return std::max(rates.host_link_bytes ? local / *rates.host_link_bytes : 0,
                     rates.link_bytes ? network / *rates.link_bytes : 0);
   };

@@ -121,6 +121,10 @@ class Planner {
            group.size() > 1 ? fmt::format("{}-{}", group.begin, group.end - 1) : std::to_string(group.begin),
            cells, cell(format_bytes(own.arena.total_bytes())));
     }
+    if (const int64_t shared = largest.arena.total_shared_bytes(); shared > 0) {
+      line("", "this assumes one host, whose ranks share {}; otherwise pass --ranks-per-host",
+           format_bytes(shared));
+    }
     if (largest.host_only_bytes() == 0) return;
     line("host",
          "each rank also needs host memory: up to {} for optimizer state, {} for activations and {} for "

@@ -156,8 +156,8 @@ void Hardware::map_shared_memory(int64_t bytes) {
   shared_memory_ = share_memory(job_, bytes);
   if (shared_memory_) return;
   throw SharedError(ExitStatus::bad_input,
-                    "out of memory: the ranks cannot map {} of shared memory; raise 'ulimit -v' or "
-                    "kernel.shmmax, or use zero_stage: 3, which needs less",
+                    "out of memory: the ranks cannot map {} of shared memory; raise 'ulimit -v', "
+                    "kernel.shmmax or kernel.shmall, or use fewer ranks",
                     format_bytes(bytes));
 }
 

@@ -69,7 +69,8 @@ bool moves_right_values(Communicator& communicator, check::Bench& bench, Collect
     return holds_pattern(bench, shard, {0, rank * share, sum_deviation}, scratch);
   }
   if (call.kind == CallKind::host_chain) {
-    // The second round also connects the owners to the first host.
+    // The second round also connects the owners to the first host. A round with idle hosts may connect others
+    // later, which costs little, because NCCL's network connections share their buffers.
     const HostChain chain(hosts, share, DeviceKind::cuda);
     const Range owned = Partition{share, ranks}.owned(rank);
     const Tensor sum = vector(Partition{share, ranks}.share()).slice({0, owned.size()});
