@@ -76,14 +76,22 @@ void LinearGroup::input_gradient(const LayerContext& context, const Tensor& d_ou
   }
 }
 
-void LinearGroup::weight_gradients(const LayerContext& context, const Tensor& x, const Tensor& d_out) const {
+Tensor LinearGroup::bias_gradient(const LayerContext& context, int64_t outputs) const {
+  const Run& run = runs_.front();
+  if (!run.bias || run.bias->first.frozen || run.outputs.end < outputs) return {};
+  return run.bias->within(context.gradients.values).slice({0, outputs});
+}
+
+void LinearGroup::weight_gradients(const LayerContext& context, const Tensor& x, const Tensor& d_out,
+                                   int64_t summed_outputs) const {
   const GradientBuffer& gradients = context.gradients;
   if (adapters_) adapters_->weight_gradients(context, x, d_out);
   for (const auto& [weight, bias, outputs] : runs_) {
     context.add_weight_gradient(weight, columns_of(d_out, outputs), x);
-    if (!bias || bias->first.frozen) continue;
-    context.stream.run(
-        op::SumColumns{columns_of(d_out, outputs), bias->within(gradients.values), gradients.accumulate});
+    const Range rest = outputs.overlap({summed_outputs, out_features()});
+    if (!bias || bias->first.frozen || rest.empty()) continue;
+    const Tensor sum = bias->within(gradients.values).slice(rest.shifted(-outputs.begin));
+    context.stream.run(op::SumColumns{columns_of(d_out, rest), sum, gradients.accumulate});
   }
   if (!trained_rows_) return;
   for (const TrainedRows::Run& run : trained_rows_->runs) {

@@ -47,7 +47,11 @@ class LinearGroup {
   // adapters pass a value from one to the other in shared scratch memory.
   void input_gradient(const LayerContext& context, const Tensor& d_out, const Tensor& d_x,
                       bool accumulate_d_x) const;
-  void weight_gradients(const LayerContext& context, const Tensor& x, const Tensor& d_out) const;
+  // The caller has already written the bias's gradient for the first `summed_outputs` columns.
+  void weight_gradients(const LayerContext& context, const Tensor& x, const Tensor& d_out,
+                        int64_t summed_outputs = 0) const;
+  // The gradient of the biases of the first `outputs` columns. Absent unless they are one trained vector.
+  Tensor bias_gradient(const LayerContext& context, int64_t outputs) const;
   Flops flops(int64_t tokens) const;
 
   int64_t in_features() const { return runs_.front().weight.columns; }

@@ -122,13 +122,18 @@ class AttentionBody final : public MixingBody {
 
   void project_input_backward(const LayerContext& context, const Tensor& x, const Tensor& d_x,
                               bool accumulate_d_x) const override {
-    rotate(context, query_.gradient, key_.gradient, true);
+    // Without norms, the rotation gives the projection's gradient, and can sum it for the biases on its way.
+    const Tensor d_bias =
+        spec_.norms ? Tensor{} : inputs_.front().linears.bias_gradient(context, q_size_ + kv_size_);
+    rotate(context, query_.gradient, key_.gradient, true, d_bias);
     for (const Heads* heads : {&query_, &key_}) {
       const Tensor gradient = context[heads->gradient];
       if (heads->norm) heads->norm->backward(context, context[heads->projected], gradient, gradient, false);
     }
     for (const InputProjection& input : inputs_) {
-      input.linears.backward(context, x, context[input.gradient], d_x, std::exchange(accumulate_d_x, true));
+      input.linears.input_gradient(context, context[input.gradient], d_x,
+                                   std::exchange(accumulate_d_x, true));
+      input.linears.weight_gradients(context, x, context[input.gradient], d_bias.columns);
     }
   }
 
@@ -152,12 +157,14 @@ class AttentionBody final : public MixingBody {
     return {input->output.part(columns), input->output.part(columns), input->gradient.part(columns)};
   }
 
-  // Where the keys follow the queries in one buffer, they are just more heads to rotate.
-  void rotate(const LayerContext& context, const BufferId& queries, const BufferId& keys,
-              bool inverse) const {
+  // Where the keys follow the queries in one buffer, they are just more heads to rotate. Only then may there
+  // be `column_sums`.
+  void rotate(const LayerContext& context, const BufferId& queries, const BufferId& keys, bool inverse,
+              const Tensor& column_sums = {}) const {
     const auto run = [&](const BufferId& heads) {
       context.stream.run(op::Rope{context[heads], context.batch.positions.slice(context.rows),
-                                  context.activations.rope_tables[rope_table_], spec_.head_size, inverse});
+                                  context.activations.rope_tables[rope_table_], spec_.head_size, inverse,
+                                  column_sums, context.gradients.accumulate});
     };
     if (queries.index == keys.index) return run({queries.index, {queries.columns.begin, keys.columns.end}});
     run(queries);

@@ -10,9 +10,9 @@ QLORA = {"adapter": "qlora", "lora_r": 8, "lora_alpha": 8, "lora_target_linear":
 def test_tiles_agree_and_have_the_same_bits_on_three_gpus(tmp_path, monkeypatch, keys):
     monkeypatch.setenv("EMULATED_GPUS", "3")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    # At these sizes, even quantized weights lie back to back.
+    # At these sizes, even biases and quantized weights lie back to back.
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 104}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 64, "attention_bias": True}
     job = Job(
         tmp_path,
         datasets=[{"path": write_rows(tmp_path / "rows.jsonl", random_rows(16, 104, 12))}],
