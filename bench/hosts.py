@@ -1,4 +1,4 @@
-"""The ordered reduction across hosts that are network namespaces on throttled links, and its calls at scale."""
+"""The ordered reduction across network namespaces on throttled links, and its calls at scale."""
 
 import json
 import statistics
@@ -51,7 +51,7 @@ def write_job(folder: Path, ranks: int) -> None:
 def measure(
     network: Network, folder: Path, hosts: Sequence[int], prefix: Sequence[str]
 ) -> tuple[float, float]:
-    """A step's seconds and the busiest host's bytes. A run of one step shows what starting and saving send."""
+    """A step's seconds and the busiest host's bytes. A run of one step shows the start's and the end's."""
     counts = [network.sent_bytes()]
     for steps in (1, STEPS):
         command = network.mpirun(folder, [*prefix, "zrun", "train.cfg", f"--max_steps={steps}"], hosts)

@@ -55,14 +55,14 @@ std::vector<Cases> cases_by_operation(bool few) {
 // The shapes of Qwen2.5-1.5B at 16 x 1,024 tokens with its head, and of Llama-3-8B at 4,096 tokens with LoRA.
 std::vector<check::LinearShape> real_linear_shapes(bool quick) {
   if (quick) return {{130, 24, 40}};
-  return {{16'384, 1536, 8960},
+  return {{16'384, 1536, 17'920},
           {16'384, 8960, 1536},
-          {16'384, 1536, 256},
-          {1664, 1536, 151'936, DType::bf16, DType::f32},
-          {4096, 4096, 14'336},
+          {.tokens = 16'384, .in_features = 1536, .out_features = 2048, .has_bias = true},
+          {1664, 1536, 151'936},
+          {4096, 4096, 28'672},
           {4096, 14'336, 4096},
           {4096, 16, 4096},
-          {4096, 4096, 16, DType::bf16, DType::f32},
+          {4096, 4096, 48},
           {2048, 896, 4864, DType::f32, DType::f32}};
 }
 

@@ -249,9 +249,14 @@ TEST_CASE("an estimate hides traffic behind compute only as far as there is any"
                         .batch = {.gradient_accumulation_steps = 4},
                         .sharding = {.zero_stage = GENERATE(0, 1, 2, 3)}},
                        8};
-  const Estimate fast = estimate_step(shape, {1e14, 1e15});
+  const Estimate fast = estimate_step(shape, {1e14, 1e15, 1e15});
   CHECK_THAT(fast.step_s, WithinRel(6 * 6.74e9 * 4096 / 1e14, 0.02));
-  const Estimate slow = estimate_step(shape, {1e14, 1e8});
+  // One host sends nothing over the network, and two do.
+  CHECK(estimate_step(shape, {1e14, 1e8, 1e15}).step_s == fast.step_s);
+  RunShape spread = shape;
+  spread.hosts = Hosts::of_size(4);
+  CHECK(estimate_step(spread, {1e14, 1e8, 1e15}).step_s > 10 * fast.step_s);
+  const Estimate slow = estimate_step(shape, {1e14, 1e15, 1e8});
   CHECK(slow.step_s >= slow.traffic_s);
   CHECK(slow.step_s < slow.traffic_s + slow.compute_s);
 }

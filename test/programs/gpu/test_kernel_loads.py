@@ -39,12 +39,19 @@ def short_name(symbol: str) -> str:
 
 @cache
 def machine_code() -> dict[str, list[tuple[str, str]]]:
-    if not shutil.which("cuobjdump") or not shutil.which("nvdisasm"):
-        pytest.skip("cuobjdump or nvdisasm is not on PATH")
+    build = Path(os.environ["ZRUN_BUILD"])
+    [nvcc] = re.findall(
+        r"^CMAKE_CUDA_COMPILER:\w+=(.*)", (build / "CMakeCache.txt").read_text(), re.MULTILINE
+    )
+    tools = os.environ | {"PATH": f"{Path(nvcc).parent}:{os.environ['PATH']}"}
+    if not all(shutil.which(tool, path=tools["PATH"]) for tool in ("cuobjdump", "nvdisasm")):
+        pytest.skip("this CUDA toolkit lacks cuobjdump or nvdisasm")
     kernels = {}
     for source in SOURCES:
-        [compiled] = (Path(os.environ["ZRUN_BUILD"]) / "compute").rglob(f"{source}.cu.o")
-        text = subprocess.check_output(["cuobjdump", "--dump-sass", "-arch=sm_90", compiled], text=True)
+        [compiled] = (build / "compute").rglob(f"{source}.cu.o")
+        text = subprocess.check_output(
+            ["cuobjdump", "--dump-sass", "-arch=sm_90", compiled], text=True, env=tools
+        )
         for function in text.split("Function : ")[1:]:
             kernels[short_name(function.split()[0])] = INSTRUCTION.findall(function)
     return kernels
