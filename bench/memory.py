@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from process_cost import cost_of
+from interleave import Program
 from workloads import SMOLLM2
 
 GIB = 1 << 30
@@ -52,9 +52,12 @@ def write_job(folder: Path, model: dict[str, Any], sequence_len: int, **keys: ob
 
 
 def resident_bytes(folder: Path, ranks: int, *flags: str) -> int:
-    """The peak of the largest rank."""
+    """The peak of the largest rank, with its share of the memory that the ranks share."""
     launcher = ["mpirun", "-np", str(ranks)] if ranks > 1 else []
-    return cost_of([*launcher, "zrun", "train.cfg", *flags], folder).peak_bytes
+    program = Program([*launcher, "zrun", "train.cfg", "--logging_steps=1", *flags], folder)
+    program.run(last_step=1)
+    program.finish()
+    return program.peak_bytes
 
 
 def planned(folder: Path, ranks: int, *flags: str) -> dict[str, Any]:
@@ -105,7 +108,8 @@ def scaling(folder: Path) -> bool:
     write_job(folder, SMOLLM2_135M, 16, global_batch_size=5, threads=1)
     parameters = planned(folder, 1)["parameters"]
     results = []
-    for stage, sharded_bytes in [(2, 8), (3, 10)]:
+    sharded_bytes = 10  # In stage 2, the ranks of a host share one copy of the weights.
+    for stage in (2, 3):
         peaks = [resident_bytes(folder, ranks, f"--zero_stage={stage}") for ranks in range(1, 6)]
         slope, _ = statistics.linear_regression([1 / ranks for ranks in range(1, 6)], peaks)
         line = f"stage {stage}, 1 to 5 ranks: {[round(peak / GIB, 3) for peak in peaks]} GiB; "

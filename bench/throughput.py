@@ -84,7 +84,7 @@ def figures_of(group: str, runs: dict[str, Run], work: Workload, folder: Path) -
             Figure("stage 2 over DDP", speed("zrun 2", "DDP"), least=1.3),
             Figure("stage 2 over DeepSpeed 2", speed("zrun 2", "DeepSpeed 2"), least=1.4),
             Figure("stage 2 over the sgemm rate", speed("zrun 2", "sgemm"), least=0.85),
-            Figure("memory over that of DeepSpeed 2", memory("zrun 2", "DeepSpeed 2"), most=0.6),
+            Figure("memory over that of DeepSpeed 2", memory("zrun 2", "DeepSpeed 2"), most=0.5),
         ]
     if group == "compile":
         return [

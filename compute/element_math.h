@@ -41,8 +41,9 @@ struct DropoutMask {
 
   uint64_t key = 0;
   uint32_t dropped_levels = 0;
+  int64_t first_row = 0;  // Where the masked rows start in their micro-batch.
 
-  constexpr uint64_t key_of(int64_t row) const { return FoldNoise{key}.key_of(row); }
+  constexpr uint64_t key_of(int64_t row) const { return FoldNoise{key, first_row}.key_of(row); }
   constexpr bool keeps(uint64_t row_key, int64_t column) const {
     return FoldNoise{}.at(row_key, column) >= dropped_levels;
   }

@@ -3,22 +3,6 @@
 namespace zrun {
 namespace {
 
-// The inverse of mix64.
-constexpr uint64_t unmix64(uint64_t value) {
-  value = (value ^ (value >> 31) ^ (value >> 62)) * 0x319642b2d24d8ec3U;
-  value = (value ^ (value >> 27) ^ (value >> 54)) * 0x96de1b173f119089U;
-  return value ^ (value >> 30) ^ (value >> 60);
-}
-
-// The mask whose row r is row first_row + r of `mask`. A row's number enters its key by an exclusive or,
-// which equals that sum because a tile starts at a multiple of its size, a power of two.
-constexpr DropoutMask from_row(DropoutMask mask, int64_t first_row) {
-  const uint64_t increment = unmix64(extend_key(0, 0));
-  mask.key = unmix64(extend_key(mask.key, static_cast<uint64_t>(first_row))) - increment;
-  return mask;
-}
-static_assert(from_row({12345}, 24).key_of(5) == DropoutMask{12345}.key_of(29));
-
 uint32_t dropped_levels(const LayerContext& context, const LoraAdapter& adapter) {
   constexpr double levels = DropoutMask::levels;
   if (!context.dropout_key) return 0;
@@ -72,9 +56,8 @@ std::vector<AdapterGroup::Projection> AdapterGroup::projections(const LayerConte
   if (levels == 0) return stacked_;
   std::vector<Projection> separate;
   for (const auto& [adapter, outputs, ranks] : members_) {
-    const DropoutMask mask{mix64(extend_key(context.dropout_key.value_or(0), adapter.mask_number)), levels};
-    separate.push_back(
-        {ParameterStack(context.layout, adapter.a), ranks, from_row(mask, context.rows.begin)});
+    const uint64_t key = mix64(extend_key(context.dropout_key.value_or(0), adapter.mask_number));
+    separate.push_back({ParameterStack(context.layout, adapter.a), ranks, {key, levels, context.rows.begin}});
   }
   return separate;
 }

@@ -69,6 +69,7 @@ class Planner {
     json_["device"] = on_gpu ? "cuda" : "cpu";
     json_["zero_stage"] = config.sharding.zero_stage;
     json_["micro_batch_size"] = config.batch.micro_batch_size;
+    json_["tiled_mlp"] = config.model.is_tiled();
     json_["global_batch_size"] = config.samples_in_step(shape_.ranks);
     json_["rounds"] = shape_.rounds();
     json_["idle_ranks_in_last_round"] = idle;
@@ -90,6 +91,7 @@ class Planner {
          format_count(config.samples_in_step(shape_.ranks)), config.batch.micro_batch_size,
          config.batch.chooses_micro_batch_size ? " (auto)" : "",
          format_count(shape_.rounds(), "accumulation step"), format_count(config.data.sequence_len, "token"));
+    if (config.model.is_tiled()) line("", "in tiles (tiled_mlp)");
     if (idle > 0) line("", "{} idle during the last accumulation step", format_count(idle, "rank"));
   }
 
@@ -277,8 +279,7 @@ class Planner {
 PlanReport plan_run(const Config& config, int ranks, std::optional<int> ranks_per_host,
                     const std::optional<Rates>& rates, const Console& console) {
   Feedback feedback(console);
-  for (const std::string& notice : config.notices) feedback.notify(note("{}", notice));
-  for (const std::string& text : config.warnings) feedback.notify(warning("{}", text));
+  config.show_messages(feedback.notify);
   if (!config.batch.global_batch_size && config.samples_in_step(1) > (int64_t{1} << 48) / ranks) {
     throw InputError("the global batch size would be over 2^48; lower gradient_accumulation_steps");
   }

@@ -36,7 +36,7 @@ std::string describe_sample(int64_t index, Sample sample, const Tokenizer& token
 void preview(const Config& config, PreviewFormat format, std::optional<int64_t> limit, const Console& console,
              const std::function<void(std::string_view)>& write) {
   Feedback feedback(console);
-  for (const std::string& notice : config.notices) feedback.notify(note("{}", notice));
+  config.show_messages(feedback.notify);
   TunedModel model(ModelOrigin::find(config.model.base_model, feedback).folder(), config.model.weight_type());
   settle_vocabulary(config, model, feedback.notify);
   DatasetCommits commits;

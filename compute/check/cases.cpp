@@ -115,7 +115,7 @@ void add_noise_cases(CaseList& list, DType type) {
 }
 
 void scale_cases(CaseList& list, DType type) {
-  constexpr DropoutMask mask{0x1234567890abcdef, 20'000};
+  constexpr DropoutMask mask{0x1234567890abcdef, 20'000, 77};
   add_forms_and_views(list, ", dropping and adding", {{type, 150, 301}, {type, 1, 1}, {type, 2, 8203}},
                       [=](Trial& trial, Form form) {
                         const Tensor sum = trial.updated("out", form);

@@ -205,10 +205,4 @@ Outcome compare(const Case& which, Bench& tested, Bench& reference) {
   return compare(got, run_case(which, reference));
 }
 
-bool same_bits(const Results& first, const Results& second) {
-  return std::ranges::equal(first.outputs, second.outputs, [](const Output& one, const Output& other) {
-    return same_bytes(std::as_bytes(std::span(one.values)), std::as_bytes(std::span(other.values)));
-  });
-}
-
 }  // namespace zrun::check

@@ -66,6 +66,4 @@ struct Results {
 Results run_case(const Case& which, Bench& bench);
 Outcome compare(const Results& got, const Results& want);
 
-bool same_bits(const Results& first, const Results& second);
-
 }  // namespace zrun::check

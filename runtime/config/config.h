@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/message.h"
 #include "data/packing.h"
 #include "data/source.h"
 #include "data/tokenizer/token_changes.h"
@@ -252,6 +253,11 @@ struct Config {
 
   std::vector<std::string> notices;
   std::vector<std::string> warnings;
+
+  void show_messages(const Notify& notify) const {
+    for (const std::string& text : notices) notify(note("{}", text));
+    for (const std::string& text : warnings) notify(warning("{}", text));
+  }
 
   bool evaluates() const {
     return (data.val_set_size > 0 || !data.test_datasets.empty()) &&

@@ -54,7 +54,10 @@ TEST_CASE("every operation agrees with plain loops, and with itself to the bit",
     const Results want = run_case(which, plain);
     const Results got = run_case(which, tested);
     check_passed(which, compare(got, want));
-    CHECK(same_bits(got, run_case(which, tested)));
+    const auto same_bits = [](const check::Output& one, const check::Output& other) {
+      return std::ranges::equal(std::as_bytes(std::span(one.values)), std::as_bytes(std::span(other.values)));
+    };
+    CHECK(std::ranges::equal(got.outputs, run_case(which, tested).outputs, same_bits));
     if (!has_fallback(which)) continue;
     INFO("on the fallback");
     check_passed(which, compare(run_case(which, fallback), want));

@@ -143,6 +143,8 @@ std::optional<Remedy> with_more_ranks(RunShape shape, const Capacity& capacity) 
     return try_changes(shape, capacity, changes, (1U << changes.size()) - 1).has_value();
   };
   if (all_fit()) return std::nullopt;
+  // More memory means more hosts, which cannot share any.
+  if (shape.device == DeviceKind::cpu) shape.hosts = Hosts::of_size(shape.sharding().hosts().largest());
   while ((shape.ranks *= 2) <= most_ranks) {
     if (!all_fit()) continue;
     Remedy remedy = cheapest_remedies(shape, capacity, changes).front();

@@ -12,8 +12,7 @@ LaunchedRank::LaunchedRank(JobControl& job, const Console& console)
 LaunchedRank::LaunchedRank(const Config& config, JobControl& job, const Console& console)
     : LaunchedRank(job, console) {
   job.set_timeouts({config.hardware.peer_timeout, config.hardware.ddp_timeout});
-  for (const std::string& notice : config.notices) feedback_.notify(note("{}", notice));
-  for (const std::string& text : config.warnings) feedback_.notify(warning("{}", text));
+  config.show_messages(feedback_.notify);
   if (const auto idle = describe_idle_allocation(process_environment, job.ranks())) {
     feedback_.notify(warning("{}", *idle));
   }
