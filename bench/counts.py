@@ -26,8 +26,8 @@ PROGRAM = BUILD / "test" / "gpu_counts"
 
 MOST_LORA_LAUNCHES = 2500
 LEAST_ATTENTION_FILL = 0.9
-# Three quarters of what this benchmark measures with fp32 logits, a bias kernel, norm gradients in two
-# passes and a Fold of every gradient.
+# The baseline is what this step moved at commit bcd5d0e, with fp32 logits, a bias kernel, norm gradients in
+# two passes and a Fold of every gradient.
 MOST_STEP_BYTES = 0.75 * 643.8e9
 
 H100_SMS = 132
@@ -131,6 +131,7 @@ def lora_launches() -> dict[str, bool]:
     for operation, count in by_operation.items():
         print(f"  {operation:20}{count / step['micro_batches']:8.0f}")
     print(f"  and {sum(totals('launches', step['update']).values())} in the update, once a step")
+    print("  A cuBLASLt call counts as one launch, though it may add a kernel to sum a split product.")
     count = sum(by_operation.values()) / step["micro_batches"]
     return {f"launches a micro-batch: {count:.0f}, at most {MOST_LORA_LAUNCHES}": count <= MOST_LORA_LAUNCHES}
 

@@ -139,12 +139,15 @@ void Decoder::compute_loss(Round& round, const LayerContext& head, std::optional
   const Tensor d_hidden = per_token(activations_.d_hidden, batch);
   if (loss_scale) stream.run(op::Zero{d_hidden});
 
+  // Evaluation and log-probabilities keep fp32 logits, as sampling does.
+  const Tensor& all_logits = loss_scale ? buffers.logits : buffers.sampled_logits;
+  const int64_t most_rows = all_logits.elements() / spec_.vocabulary;
   // The chunks are about equal, so that the last is not left with a few rows.
-  const int64_t even_rows = ceil_div(targets, ceil_div(targets, buffers.chunk_rows));
+  const int64_t even_rows = ceil_div(targets, ceil_div(targets, most_rows));
   LayerContext chunk = head;
-  for_each_chunk({0, targets}, round_up(even_rows, head_row_multiple), [&](Range rows) {
+  for_each_chunk({0, targets}, std::min(round_up(even_rows, head_row_multiple), most_rows), [&](Range rows) {
     const auto hidden = [&](const Tensor& buffer) { return buffer.shaped(rows.size(), spec_.hidden_size); };
-    const Tensor logits = buffers.logits.shaped(rows.size(), spec_.vocabulary);
+    const Tensor logits = all_logits.shaped(rows.size(), spec_.vocabulary);
     const Tensor d_logits = loss_scale ? buffers.d_logits.shaped(rows.size(), spec_.vocabulary) : Tensor{};
     run_head(chunk, rows, logits);
     stream.run(op::CrossEntropy{logits, batch.targets.slice(rows), buffers.losses.slice(rows), d_logits,

@@ -55,7 +55,7 @@ class Comparisons {
     for (const std::vector<int64_t>& outputs : adapted_.joinable()) {
       Operations separate;
       for (const int64_t size : outputs) add_separate_adapter(separate, size);
-      compare(fmt::format("{} adapters on one input, stacked and converted once a step", outputs.size()),
+      compare(fmt::format("{} adapters on one input, stacked and converted once a pass", outputs.size()),
               separate, stacked_adapters(end_to_end(outputs)), adapted_.layers);
     }
   }
@@ -247,7 +247,9 @@ class Comparisons {
     const Tensor a = random(ranks, n.hidden);
     const Tensor hidden = random(n.tokens, ranks);
     const Tensor d_hidden = random(n.tokens, ranks);
-    Operations operations{op::Matmul{x, a, hidden, Transpose::b, {}, 2}};
+    const int64_t elements = a.elements() + (out.columns * lora_rank);
+    const op::Convert convert{random(1, elements, f32), random(1, elements)};
+    Operations operations{convert, convert, op::Matmul{x, a, hidden, Transpose::b, {}, 2}};
     Range own{0, lora_rank};
     for (const Range columns : outputs) {
       const Tensor b = random(columns.size(), lora_rank);

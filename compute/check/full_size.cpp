@@ -58,9 +58,16 @@ std::string matmul_mismatch(const std::string& subject, const op::Matmul& op, Be
   return wrong_row(subject, reference.read(got), wanted);
 }
 
+// The library chooses its algorithm by strides and alignment too.
+Tensor random_columns(Bench& bench, DType type, int64_t rows, int64_t columns, int64_t stride,
+                      float deviation = 1) {
+  const int64_t all = std::max(columns, stride);
+  return bench.normal(type, rows, all, deviation).block({0, rows}, {all - columns, all});
+}
+
 bool accumulates_exactly_at(int64_t tokens, const LinearShape& shape, Bench& tested) {
-  const Tensor d_out = tested.normal(shape.type, tokens, shape.out_features);
-  const Tensor x = tested.normal(shape.type, tokens, shape.in_features);
+  const Tensor d_out = random_columns(tested, shape.type, tokens, shape.out_features, shape.out_stride);
+  const Tensor x = random_columns(tested, shape.type, tokens, shape.in_features, shape.in_stride);
   const Tensor sum =
       tested.normal(DType::f32, shape.out_features, shape.in_features, std::sqrt(static_cast<float>(tokens)));
   const Tensor want = tested.allocate(DType::f32, sum.rows, sum.columns);
@@ -101,7 +108,15 @@ op::AttentionBackward random_attention(Bench& bench, DType type, const Attention
 }
 
 std::string linear_mismatch(const LinearShape& shape, Bench& tested, Bench& reference) {
-  const auto [tokens, in, out, type, out_type, trained, has_bias] = shape;
+  const int64_t in = shape.in_features;
+  const int64_t out = shape.out_features;
+  const auto like_input = [&](float deviation) {
+    return random_columns(tested, shape.type, shape.tokens, in, shape.in_stride, deviation);
+  };
+  const auto like_output = [&](DType type, float deviation) {
+    return random_columns(tested, type, shape.tokens, out, shape.out_stride, deviation);
+  };
+  const auto size_of_sum = [](int64_t terms) { return std::sqrt(static_cast<float>(terms)); };
   const auto mismatch = [&](const char* pass, const op::Matmul& op) {
     std::string found = matmul_mismatch(fmt::format("{} of {} tokens and a weight of {} x {}", pass,
                                                     shape.tokens, shape.out_features, shape.in_features),
@@ -110,21 +125,19 @@ std::string linear_mismatch(const LinearShape& shape, Bench& tested, Bench& refe
     tested.clear();
     return found;
   };
-  // The bias is as large as the product, so that an error in either one shows.
-  std::string found = mismatch(
-      "forward pass",
-      {.a = tested.normal(type, tokens, in),
-       .b = tested.normal(type, out, in),
-       .out = tested.allocate(out_type, tokens, out),
-       .transpose = Transpose::b,
-       .bias = has_bias ? tested.normal(type, 1, out, std::sqrt(static_cast<float>(in))) : Tensor{}});
+  // A bias or an addend is as large as the product, so that an error in either one shows.
+  const Tensor y = like_output(shape.out_type, size_of_sum(in));
+  std::string found =
+      mismatch("forward pass",
+               {like_input(1), tested.normal(shape.type, out, in), y, Transpose::b, shape.adds ? y : Tensor{},
+                shape.alpha, shape.has_bias ? tested.normal(shape.type, 1, out, size_of_sum(in)) : Tensor{}});
   if (!found.empty()) return found;
-  found = mismatch("input gradient", {tested.normal(type, tokens, out), tested.normal(type, out, in),
-                                      tested.allocate(type, tokens, in)});
-  if (!found.empty() || !trained) return found;
-  const Tensor sum = tested.normal(DType::f32, out, in, std::sqrt(static_cast<float>(tokens)));
-  return mismatch("weight gradient", {tested.normal(type, tokens, out), tested.normal(type, tokens, in), sum,
-                                      Transpose::a, sum});
+  const Tensor d_x = like_input(size_of_sum(out));
+  found = mismatch("input gradient", {like_output(shape.type, 1), tested.normal(shape.type, out, in), d_x,
+                                      Transpose::neither, shape.adds ? d_x : Tensor{}, shape.alpha});
+  if (!found.empty() || !shape.trained) return found;
+  const Tensor sum = tested.normal(DType::f32, out, in, size_of_sum(shape.tokens));
+  return mismatch("weight gradient", {like_output(shape.type, 1), like_input(1), sum, Transpose::a, sum});
 }
 
 // Micro-batches are not padded, and the library may pick another algorithm for a short one.

@@ -18,6 +18,12 @@ struct LinearShape {
   DType out_type = DType::bf16;
   bool trained = true;  // If not, it has no weight gradient.
   bool has_bias = false;
+  bool adds = false;  // The output and the input's gradient are added to what is there.
+  float alpha = 1;    // Scales those two.
+  // If not 0, the input or the output is the last columns of a buffer with rows this long.
+  int64_t in_stride = 0;
+  int64_t out_stride = 0;
+  bool is_in_layer = true;  // Only a layer's gradient may be accumulated in place.
 
   auto operator<=>(const LinearShape&) const = default;
 };

@@ -128,7 +128,6 @@ void require_unit(const ModelLayout& layout, int unit) {
 }
 
 std::vector<Tensor> tensors_for(const ModelLayout& layout, int unit, std::span<const Values> values) {
-  require_unit(layout, unit);
   const Range members = layout.units()[unit].parameters;
   if (std::ssize(values) != members.size()) {
     throw InputError("unit {} has {}, but was given values for {}", unit,

@@ -33,6 +33,41 @@ std::unique_ptr<detail::OptimizerState> start_optimizer(detail::JobState& job,
 
 const ModelLayout& layout_of(const detail::OptimizerState& state) { return state.session->layout(); }
 
+// The indices of the parameters in the order that callers see. A Model stores the weights of q, k and v
+// before their biases, but lists each module's tensors together, as transformers does.
+std::vector<int> listed_order(const Session& session, bool is_model) {
+  const std::vector<Parameter>& parameters = session.layout().parameters();
+  std::vector<int> order(parameters.size());
+  std::iota(order.begin(), order.end(), 0);
+  if (!is_model) return order;
+  std::map<std::string, int> first_of_module;
+  std::vector<int> keys;
+  for (const int index : order) {
+    const std::string& name = parameters[index].info.name;
+    keys.push_back(first_of_module.try_emplace(name.substr(0, name.rfind('.')), index).first->second);
+  }
+  std::ranges::stable_sort(order, {}, [&](int index) { return keys[index]; });
+  return order;
+}
+
+// A list of the wrong length is left as it is, for the check that follows to refuse.
+template <class Value>
+std::vector<Value> in_stored_order(const detail::OptimizerState& state, Range parameters,
+                                   std::span<const Value> listed) {
+  std::vector<Value> stored(listed.begin(), listed.end());
+  for (int64_t i = 0; i < parameters.size() && parameters.size() == std::ssize(listed); ++i) {
+    stored[state.listed_order[parameters.begin + i] - parameters.begin] = listed[i];
+  }
+  return stored;
+}
+
+std::vector<Tensor> stored_tensors(const detail::OptimizerState& state, int unit,
+                                   std::span<const Values> values) {
+  const ModelLayout& layout = layout_of(state);
+  require_unit(layout, unit);
+  return tensors_for(layout, unit, in_stored_order(state, layout.units()[unit].parameters, values));
+}
+
 CheckpointFiles load_opened(detail::OptimizerState& state, LibraryCheckpoints::Opened opened) {
   state.enter();
   state.has_weights.assign(state.has_weights.size(), false);  // In case the disk fails halfway.
@@ -55,6 +90,7 @@ void OptimizerState::start(const OptimizerOptions& options, std::string_view adv
     }
   });
   number = job.optimizers_made++;
+  listed_order = zrun::listed_order(*session, model != nullptr);
   has_weights.assign(session->layout().unit_count(), true);
   checkpoints = std::make_unique<LibraryCheckpoints>(*session, job.notify);
   checkpoints->settings = options.run_settings;
@@ -96,7 +132,8 @@ Optimizer::~Optimizer() {
 
 std::vector<UnitShapes> Optimizer::units() const {
   std::vector<UnitShapes> units(layout_of(*state_).unit_count());
-  for (const Parameter& parameter : layout_of(*state_).parameters()) {
+  for (const int index : state_->listed_order) {
+    const Parameter& parameter = layout_of(*state_).parameters()[index];
     units[parameter.unit].push_back({parameter.info.name, parameter.info.shape});
   }
   return units;
@@ -109,7 +146,7 @@ int64_t Optimizer::steps() const { return state_->session->steps(); }
 void Optimizer::use_stream(void* stream) { state_->caller_stream = stream; }
 
 void Optimizer::set_weights(int unit, std::span<const Values> values) {
-  const std::vector<Tensor> tensors = tensors_for(layout_of(*state_), unit, values);
+  const std::vector<Tensor> tensors = stored_tensors(*state_, unit, values);
   const auto is_absent = [](const Tensor& tensor) { return !tensor; };
   if (state_->session->engine().sharding().rank == 0 && std::ranges::any_of(tensors, is_absent)) {
     throw InputError("set_weights needs values for every tensor of unit {} on rank 0", unit);
@@ -135,7 +172,8 @@ std::vector<Values> Optimizer::weights(int unit) {
 
   std::vector<Values> values;
   const Range members = layout.units()[unit].parameters;
-  for (const Parameter& parameter : std::span(layout.parameters()).subspan(members.begin, members.size())) {
+  for (const int index : std::span(state_->listed_order).subspan(members.begin, members.size())) {
+    const Parameter& parameter = layout.parameters()[index];
     values.push_back({whole.slice(parameter.elements).data, parameter.elements.size(),
                       whole.type == DType::bf16 ? Precision::bf16 : Precision::fp32});
   }
@@ -143,7 +181,7 @@ std::vector<Values> Optimizer::weights(int unit) {
 }
 
 void Optimizer::add_gradients(int unit, std::span<const Values> gradients, const GradientOptions& options) {
-  const std::vector<Tensor> tensors = tensors_for(layout_of(*state_), unit, gradients);
+  const std::vector<Tensor> tensors = stored_tensors(*state_, unit, gradients);
   state_->enter().engine().add_gradients(unit, tensors, options.scale, !options.more_follow);
   state_->leave();
 }
@@ -157,7 +195,8 @@ StepResult Optimizer::step(const AdamW& settings, double max_gradient_norm) {
 }
 
 StepResult Optimizer::step(std::span<const AdamW> settings, double max_gradient_norm) {
-  require_settings(layout_of(*state_), settings, max_gradient_norm);
+  const std::vector<AdamW> stored = in_stored_order(*state_, {0, std::ssize(state_->listed_order)}, settings);
+  require_settings(layout_of(*state_), stored, max_gradient_norm);
   state_->require_all_weights();
   Session& session = state_->enter();
   const double norm = session.engine().gradient_norm();
@@ -168,7 +207,7 @@ StepResult Optimizer::step(std::span<const AdamW> settings, double max_gradient_
     state_->checkpoints->release_state();
     // A model whose activations overflow can give a gradient of exactly zero.
     if (norm > 0) state_->checkpoints->prove_weights();
-    session.step(settings, max_gradient_norm);
+    session.step(stored, max_gradient_norm);
   }
   state_->job.control->begin_step(session.steps() + 1);
   return {norm, skipped};

@@ -47,6 +47,7 @@ struct OptimizerState {
   std::unique_ptr<Hardware> hardware;
   std::unique_ptr<Session> session;
   std::unique_ptr<LibraryCheckpoints> checkpoints;
+  std::vector<int> listed_order;  // The layout's index of each tensor of Optimizer::units().
   std::vector<bool> has_weights;  // By unit.
   void* caller_stream = nullptr;
   int last_lent_unit = -1;

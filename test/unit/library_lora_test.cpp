@@ -34,6 +34,37 @@ Path save_one_step(const ModelOptions& options, const Path& folder) {
       .front();
 }
 
+TEST_CASE("a Model lists each bias after its weight, and takes values in that order", "[model]") {
+  Job job;
+  Model model(job, tiny_model("qwen2"), {.sequence_len = 20});
+  Optimizer& optimizer = model.optimizer();
+  const std::vector<UnitShapes> units = optimizer.units();
+  constexpr size_t q_bias = 2;
+  REQUIRE(units[1][q_bias].name == "model.layers.0.self_attn.q_proj.bias");
+  REQUIRE(units[1][q_bias + 1].name == "model.layers.0.self_attn.k_proj.weight");
+  const auto first_values = [&] {
+    std::vector<float> values;
+    for (const Values& tensor : optimizer.weights(1))
+      values.push_back(*static_cast<const float*>(tensor.data));
+    return values;
+  };
+  const std::vector<float> before = first_values();
+
+  // Every tensor of the layer has a gradient, and only one has a learning rate.
+  const std::vector<float> ones(mebi, 1);
+  std::vector<Values> gradients = optimizer.weights(1);
+  for (Values& gradient : gradients) gradient.data = ones.data();
+  size_t tensors = 0;
+  for (const UnitShapes& unit : units) tensors += unit.size();
+  std::vector<AdamW> settings(tensors, {.learning_rate = 0});
+  settings[units[0].size() + q_bias].learning_rate = 0.1;
+  optimizer.add_gradients(1, gradients);
+  optimizer.step(settings);
+  const std::vector<float> after = first_values();
+  for (size_t index = 0; index < before.size(); ++index)
+    CHECK((after[index] != before[index]) == (index == q_bias));
+}
+
 TEST_CASE("an adapter trains with the same bits on any ranks, resumed or not", "[model]") {
   const ScratchFolder folder;
   const auto last_step = [&](int ranks, int stage, int64_t until, const char* name) {

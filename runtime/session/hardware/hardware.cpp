@@ -188,7 +188,7 @@ void Hardware::check_matmuls(const DecoderSpec& spec, const DecoderParameters& p
   // The mode changes the bits, so the choice must not depend on the stage or on the number of ranks.
   set_addend_mode(*device_, AddendMode::epilogue);
   const auto is_exact = [&](const check::LinearShape& shape) {
-    return !shape.trained || check::accumulates_exactly(shape, tested);
+    return !shape.trained || !shape.is_in_layer || check::accumulates_exactly(shape, tested);
   };
   if (!std::ranges::all_of(shapes, is_exact)) {
     set_addend_mode(*device_, AddendMode::separate_kernel);

@@ -93,19 +93,46 @@ std::set<check::LinearShape> linear_shapes(const DecoderSpec& spec, const Decode
   const DType type = options.type;
   std::set<check::LinearShape> shapes;
   const auto add = [&](const LinearGroup& group, int64_t rows, DType out_type) {
+    const std::optional<AdapterGroup>& adapters = group.adapters();
+    const bool is_in_layer = &group != &parameters.head_group();
+    const auto insert = [&](check::LinearShape shape) {
+      shape.tokens = rows;
+      shape.type = type;
+      shape.is_in_layer = is_in_layer;
+      shapes.insert(shape);
+    };
     for (const LinearGroup::Run& run : group.runs()) {
-      shapes.insert({rows, group.in_features(), run.outputs.size(), type, out_type, !run.weight.first.frozen,
-                     run.bias.has_value()});
+      insert({.in_features = group.in_features(),
+              .out_features = run.outputs.size(),
+              .out_type = out_type,
+              .trained = !run.weight.first.frozen,
+              .has_bias = run.bias.has_value(),
+              .adds = adapters.has_value(),
+              .out_stride = group.out_features()});
     }
-    if (!group.adapters()) return;
-    shapes.insert({rows, group.in_features(), group.adapters()->ranks(), type, type});
-    for (const AdapterGroup::Member& member : group.adapters()->members()) {
-      shapes.insert({rows, group.in_features(), member.ranks.size(), type, type});
-      shapes.insert({rows, member.ranks.size(), member.outputs.size(), type, out_type});
+    if (!adapters) return;
+    for (const AdapterGroup::Member& member : adapters->members()) {
+      const auto scale = static_cast<float>(member.adapter.scale);
+      // Dropout keeps the A matrices apart.
+      const int64_t ranks = member.adapter.dropout > 0 ? member.ranks.size() : adapters->ranks();
+      insert({.in_features = group.in_features(),
+              .out_features = ranks,
+              .out_type = type,
+              .alpha = scale,
+              .out_stride = adapters->ranks()});
+      insert({.in_features = member.ranks.size(),
+              .out_features = member.outputs.size(),
+              .out_type = out_type,
+              .alpha = scale,
+              .in_stride = adapters->ranks(),
+              .out_stride = group.out_features()});
     }
   };
-  add(parameters.head_group(), head_chunk_rows(spec, options.device, options.tokens()),
-      options.logits_type());
+  const int64_t head_rows = head_chunk_rows(spec, options.device, options.tokens());
+  add(parameters.head_group(), head_rows, options.logits_type());
+  if (options.logits_type() != DType::f32) {
+    shapes.insert({ceil_div(head_rows, 2), spec.hidden_size, spec.vocabulary, type, DType::f32, false});
+  }
   for (const DecoderLayer& layer : parameters.layers) {
     for (const BlockLinears& linears : layer.linears) add(linears.group, options.tile_rows(), type);
   }

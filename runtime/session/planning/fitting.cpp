@@ -42,7 +42,7 @@ std::vector<Change> possible_changes(const RunShape& shape, bool several_ranks) 
         {"--gradient_checkpointing=true", [](Config& c) { c.model.gradient_checkpointing = true; }, 5,
          "a third more compute"});
   offer(!now.model.is_tiled() && has_samples_to_tile(shape),
-        {"--tiled_mlp=true", [](Config& c) { c.model.tiled_mlp = true; }, 5, "matmuls in tiles"});
+        {"--tiled_mlp=true", [](Config& c) { c.model.tiled_mlp = true; }, 5, "recomputes the MLP"});
   offer(on_gpu && !now.model.activation_offloading,
         {"--activation_offloading=true", [](Config& c) { c.model.activation_offloading = true; }, 3, copies});
   offer(on_gpu && !now.model.layer_offloading && !shape.model->parameters.layout.frozen_parameters().empty(),

@@ -199,7 +199,12 @@ def test_an_adapter_must_train_the_new_tokens(tmp_path):
     result = job.launch(tokens=TOKENS, peft_trainable_token_indices="[263,264,265]", **LORA)
     assert "cannot learn to write them" in refusal(result)
     both = "{embed_tokens: [263, 264, 265], lm_head: [263, 264, 265]}"
-    job.train(tokens=TOKENS, peft_trainable_token_indices=both, **LORA)
+    # Ranks of one host write the trained rows into one shared copy of the frozen table.
+    keys = {"tokens": TOKENS, "peft_trainable_token_indices": both, "global_batch_size": 4, **LORA}
+    alone, shared = (
+        job.train(ranks, output_dir=ranks, **keys) / "adapter_model.safetensors" for ranks in (1, 3)
+    )
+    assert shared.read_bytes() == alone.read_bytes()
 
 
 def test_the_frozen_record_of_a_resized_base_gives_the_same_rows(tmp_path):
