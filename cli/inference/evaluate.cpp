@@ -5,7 +5,6 @@
 #include "comm/every_rank.h"
 #include "runtime/train/evaluation/sample_set.h"
 #include "runtime/train/reporting/training_log.h"
-#include "runtime/train/setup/run_facts.h"
 
 namespace zrun {
 namespace {
@@ -30,7 +29,6 @@ class Evaluator {
     }
     const std::optional<int> gpu = choose_gpu(config.hardware.device, job, rank_.feedback().notify);
     setup_ = prepare_run(std::move(config), {}, gpu, rank_);
-    require_ranks_to_agree(*setup_, job);
     on_every_rank(job, [&] {
       session_ =
           std::make_unique<Session>(setup_->hardware, setup_->model, setup_->shape().replica_options());

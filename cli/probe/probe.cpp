@@ -5,7 +5,6 @@
 #include "core/stopwatch.h"
 #include "runtime/train/objectives/cross_entropy.h"
 #include "runtime/train/setup/launched_rank.h"
-#include "runtime/train/setup/run_facts.h"
 
 namespace zrun {
 namespace {
@@ -31,7 +30,6 @@ class Prober {
         prepared_(prepare_run(smallest_run(config), {}, gpu_, rank)) {}
 
   void run(const PrintLine& print) {
-    require_ranks_to_agree(setup_, job_);
     on_first_rank(job_, [&] { local_files().make_folders(configured_.saving.output_dir); });
     const Hardware& hardware = setup_.hardware;
     ProbeReport report(setup_, hardware.device().description(), print);

@@ -308,7 +308,6 @@ struct Run {
       if (!config.publishing.hub_model_id.empty()) publisher = make_publisher(config);
     });
     setup = prepare_run(config, choose_checkpoint(config, on_hub, *store, *claim, job, feedback), gpu, rank);
-    require_ranks_to_agree(*setup, job);
     fetch_awaited_checkpoint(*setup, *claim, job, feedback);
     trainer = std::make_unique<Trainer>(*setup, rank, *store, *claim, publisher.get());
     return trainer->run(stop, gpu);

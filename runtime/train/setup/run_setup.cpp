@@ -8,6 +8,7 @@
 #include "runtime/session/hardware/host_cores.h"
 #include "runtime/session/inputs/vocabulary.h"
 #include "runtime/session/planning/fitting.h"
+#include "runtime/train/setup/run_facts.h"
 
 namespace zrun {
 namespace {
@@ -221,7 +222,6 @@ std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::
                        config.data.shuffle_merged_datasets);
   });
 
-  hardware.map_shared_memory(shape.footprint().arena.total_shared_bytes());
   auto setup = std::make_unique<RunSetup>(std::move(config), shape.ranks, shape.device, shape.hosts,
                                           std::move(origin), std::move(model), hardware, capacity,
                                           std::move(source), std::move(corpus), order);
@@ -234,6 +234,8 @@ std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::
     data.datasets = data.test_datasets;
     setup->test_corpus = load_shared_corpus(data, setup->model, job, feedback);
   }
+  require_ranks_to_agree(*setup, job);
+  hardware.map_shared_memory(setup->shape().footprint().arena.total_shared_bytes());
   return setup;
 }
 
