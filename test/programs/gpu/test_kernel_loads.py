@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -40,12 +41,9 @@ def short_name(symbol: str) -> str:
 @cache
 def machine_code() -> dict[str, list[tuple[str, str]]]:
     build = Path(os.environ["ZRUN_BUILD"])
-    [nvcc] = re.findall(
-        r"^CMAKE_CUDA_COMPILER:\w+=(.*)", (build / "CMakeCache.txt").read_text(), re.MULTILINE
-    )
-    tools = os.environ | {"PATH": f"{Path(nvcc).parent}:{os.environ['PATH']}"}
+    tools = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     if not all(shutil.which(tool, path=tools["PATH"]) for tool in ("cuobjdump", "nvdisasm")):
-        pytest.skip("this CUDA toolkit lacks cuobjdump or nvdisasm")
+        pytest.skip("cuobjdump or nvdisasm is not installed")
     kernels = {}
     for source in SOURCES:
         [compiled] = (build / "compute").rglob(f"{source}.cu.o")
