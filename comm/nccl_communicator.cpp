@@ -40,8 +40,9 @@ ncclResult_t send_and_receive(const Transfer& pieces, ncclComm_t handle, cudaStr
     if (!is_error(result)) result = nccl().send(vector.data, vector.bytes(), ncclInt8, peer, handle, stream);
   }
   for (const auto& [peer, vector] : pieces.receives) {
-    if (!is_error(result))
+    if (!is_error(result)) {
       result = nccl().receive(vector.data, vector.bytes(), ncclInt8, peer, handle, stream);
+    }
   }
   // This runs after an error too, because an open group would capture this thread's later calls.
   const ncclResult_t end = nccl().group_end();

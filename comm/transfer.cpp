@@ -10,8 +10,9 @@ Transfer all_to_all_pieces(int rank, int ranks, const Tensor& outgoing, const Te
     const int sender = (rank + ranks - distance) % ranks;
     const int receiver = (rank + distance) % ranks;
     if (sender < incoming.rows) pieces.receives.push_back({sender, incoming.row_range({sender, sender + 1})});
-    if (rank < incoming.rows)
+    if (rank < incoming.rows) {
       pieces.sends.push_back({receiver, outgoing.row_range({receiver, receiver + 1})});
+    }
   }
   return pieces;
 }

@@ -210,8 +210,9 @@ Activations::Activations(Arena& arena, const DecoderSpec& spec, const DecoderPar
 
   Overlay scratch;
   Overlay recomputed;
-  for (size_t i = 0; i < layers.size(); ++i)
+  for (size_t i = 0; i < layers.size(); ++i) {
     take_layer(take, parameters.layers[i], layers[i], scratch, recomputed);
+  }
   take_head(take, spec, parameters.head_layer, head, scratch);
   scratch.take(arena);
   recomputed.take(arena);

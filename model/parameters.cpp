@@ -107,7 +107,8 @@ void ModelBuilder::build_layer(size_t index) {
   for (const BlockSpec& block : spec_.layers[index]) {
     if (!layer_->blocks.empty()) layer_->between_blocks.push_back(buffer(Lifetime::saved, hidden_size()));
     first_buffer_of_block_ = layer_->buffers.size();
-    layer_->blocks.push_back(ResidualBlock(block, *this));
+    ResidualBlock built(block, *this);  // Its buffers take their block's number from the list's size.
+    layer_->blocks.push_back(std::move(built));
   }
   for (const auto& add : std::exchange(at_end_of_layer_, {})) add();
 }

@@ -31,8 +31,9 @@ GatheredShards gathered_shards(const Sharding& sharding, std::span<const int> bo
     return stored_bytes(sharding.weight_type(unit, segment), sharding.partition(unit, segment).share());
   };
   int64_t trained = 0;
-  for (int unit = 0; unit < sharding.layout->unit_count(); ++unit)
+  for (int unit = 0; unit < sharding.layout->unit_count(); ++unit) {
     trained += shard_bytes(unit, trained_segment);
+  }
   if (!sharding.shards_weights()) return {sharding.shards_state() && !sharding.shares_memory() ? trained : 0};
 
   // A unit that is still in its slot is not gathered again, except for what an update has changed since.

@@ -91,7 +91,10 @@ class Planner {
          format_count(config.samples_in_step(shape_.ranks)), config.batch.micro_batch_size,
          config.batch.chooses_micro_batch_size ? " (auto)" : "",
          format_count(shape_.rounds(), "accumulation step"), format_count(config.data.sequence_len, "token"));
-    if (config.model.is_tiled()) line("", "in tiles (tiled_mlp)");
+    if (config.model.is_tiled()) {
+      line("", "in tiles of {} (tiled_mlp)",
+           format_count(shape_.replica_options().decoder.tile_rows(), "token"));
+    }
     if (idle > 0) line("", "{} idle during the last accumulation step", format_count(idle, "rank"));
   }
 
@@ -208,7 +211,8 @@ class Planner {
     };
     if (shape_.ranks > 1) line("traffic", "each rank sends {}", describe(traffic.rank));
     if (hosts.count() == 1) return;
-    line("network", "{} hosts of {}; the busiest sends {}", format_count(hosts.count()),
+    line("network", "{} hosts with {}{}; the busiest host sends {}", format_count(hosts.count()),
+         hosts.smallest() < hosts.largest() ? fmt::format("{} to ", hosts.smallest()) : "",
          format_count(hosts.largest(), "rank"), describe(traffic.host));
     offer_hybrid_sharding(traffic.host.total_bytes());
   }

@@ -157,8 +157,9 @@ void execute(const Queue& queue, const op::GatherRows& op) {
 
 void execute(const Queue& queue, const op::Scale& op) {
   if (Bf16s::fits(op.in, op.addend, op.out)) return launch_map(queue, packs_of(op.out), ScaleMap<Bf16s>(op));
-  if (Floats::fits(op.in, op.addend, op.out))
+  if (Floats::fits(op.in, op.addend, op.out)) {
     return launch_map(queue, packs_of(op.out), ScaleMap<Floats>(op));
+  }
   launch_map(queue, packs_of(op.out), ScaleMap<Matrix>(op));
 }
 

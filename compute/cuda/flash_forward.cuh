@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(block_threads) attend(Problem problem, Schedul
   mask.set_for_queries(problem, first_query);
 
   Sums<strips, Size> weighted;
-  std::array<RunningSoftmax, strips * 2> softmax;
+  std::array<RunningSoftmax, size_t{2} * strips> softmax;
   // Values arrive while the keys are in use, and the next keys while the values are.
   for (bool more = true; more; first_key -= forward_keys) {
     await_copies<0>();

@@ -31,7 +31,7 @@ class HeadSplits {
     const int64_t group = op.q.columns / op.k.columns;
     const int64_t most = std::clamp<int64_t>(group * tokens_ / least_queries, 1, group);
     count_ = static_cast<int>(std::min(ceil_div(wanted_blocks, blocks), most));
-    expect(count_ == 1 || 2 * count_ * op.k.elements() <= workspace.elements(),
+    expect(count_ == 1 || int64_t{2} * count_ * op.k.elements() <= workspace.elements(),
            "a workspace with room for attention's partial sums");
   }
 
@@ -238,8 +238,9 @@ __global__ void __launch_bounds__(block_threads)
     finish_load(late, loaded);
     const int first_query = walk.first_query;
     walk.advance(problem, splits);
-    if (walk.first_query >= first_key)
+    if (walk.first_query >= first_key) {
       early.start_load(early_source, walk.first_query, problem.head(walk.head));
+    }
     commit_copies();
     if (of_keys) {
       auto scores = dot_rows<1>(k.of_warp(), late);

@@ -99,7 +99,8 @@ struct Sums {
 #pragma unroll
     for (int row = 0; row < lane_rows; ++row) {
       if (warp_row(row) >= rows) continue;
-      float* target = corner + (warp_row(row) * stride);
+      const int offset = warp_row(row) * stride;
+      float* target = corner + offset;
 #pragma unroll
       for (int column = 0; column < lane_columns; column += 2) {
         if (past_first(column) >= columns) continue;

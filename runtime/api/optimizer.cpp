@@ -16,8 +16,9 @@ std::unique_ptr<detail::OptimizerState> start_optimizer(detail::JobState& job,
   require_same_model(state->layout, engine, "", ranks);
   // The caller's gradients must be added in the order of the ranks. It may also edit its weights on every
   // rank, so the ranks of a single host must not share them.
-  if (const Hosts hosts = find_hosts(ranks); hosts.count() > 1 && hosts.are_consecutive())
+  if (const Hosts hosts = find_hosts(ranks); hosts.count() > 1 && hosts.are_consecutive()) {
     engine.hosts = hosts;
+  }
 
   const Sharding sharding{&state->layout, engine, ranks.rank(), ranks.ranks()};
   state->hardware = std::make_unique<Hardware>(HardwareOptions{.collectives = collective_calls(sharding),

@@ -210,6 +210,8 @@ void resolve_settings(Config& config, const GivenKeys& given, std::vector<std::s
   note_if(config.model.tiled_mlp_num_shards > 0 &&
               !config.model.tiled_mlp.value_or(config.batch.chooses_micro_batch_size),
           "tiled_mlp_num_shards has no effect without tiled_mlp: true");
+  note_if(config.sharding.hybrid_sharding && config.sharding.zero_stage < 3,
+          "hybrid_sharding has no effect below zero_stage 3, where every rank has all the weights");
   resolve_evaluation_settings(config);
   note_if(config.saving.save_steps && config.saving.save_strategy == SaveStrategy::epoch,
           "save_steps has no effect with save_strategy: epoch");

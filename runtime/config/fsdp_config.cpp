@@ -110,7 +110,9 @@ void apply_fsdp_keys(Config& config, const GivenKeys& given, LeftoverKeys& lefto
   const FsdpStrategy strategy =
       request.sharding_strategy.value_or(request.reshard_after_forward.value_or(request.listed_strategy));
   if (!given.contains("zero_stage")) sharding.zero_stage = strategy.stage;
-  if (!given.contains("hybrid_sharding")) sharding.hybrid_sharding = strategy.is_hybrid;
+  if (!given.contains("hybrid_sharding")) {
+    sharding.hybrid_sharding = strategy.is_hybrid && sharding.zero_stage == 3;
+  }
   config.notices.push_back(fmt::format("the FSDP keys run as ZeRO stage {}{}", sharding.zero_stage,
                                        sharding.hybrid_sharding ? ", with the weights on every host" : ""));
   if (request.offloads) {

@@ -269,8 +269,8 @@ inline void wait() {
 // Whether a barrier or a warp-wide instruction is skipped, because this thread runs alone.
 inline bool runs_alone() {
   if (!grid.multiplies) return false;
-  // NOLINTNEXTLINE(cert-err52-cpp, modernize-avoid-setjmp-longjmp): kernels own nothing, and throwing is
-  // slow.
+  // Kernels own nothing, and throwing is slow.
+  // NOLINTNEXTLINE(cert-err52-cpp, modernize-avoid-setjmp-longjmp)
   if (position.thread.x != 0) std::longjmp(grid.abandon_thread, 1);
   return true;
 }

@@ -52,15 +52,16 @@ Outcome train(const DecoderSpec& spec, DecoderOptions options, const Tensors& gi
       const std::string& name = parameters.layout.parameter({frozen, slice.parameter}).info.name;
       engine.stream().run(
           op::RandomNormal{slice.weights, 0.1F, random_key(1, RandomPurpose::initial_weights, 0, name)});
-      if (given.contains(name))
+      if (given.contains(name)) {
         engine.stream().upload(std::as_bytes(std::span(given.at(name))), slice.weights);
+      }
       outcome.weights[name] = read(slice.weights);
     }
   }
   MicroBatch batch;
   for (int32_t sample = 0; sample < 3; ++sample) {
-    std::vector<int32_t> tokens;
-    for (int32_t i = 0; i < length; ++i) tokens.push_back(((i * i) + sample) % 11);
+    std::vector<int32_t> tokens(length);
+    for (int32_t i = 0; i < length; ++i) tokens[i] = ((i * i) + sample) % 11;
     batch.add_sample(tokens, tokens);
   }
   const auto compute = [&](Round& round) { replica.decoder.train(round, batch, 1, 5); };

@@ -185,8 +185,9 @@ TEST_CASE("on any hosts, the bits are those of one rank, and the network carries
 
   const std::vector<Outcome> outcomes = same_as_one_rank(layout, options, ranks, job.slow_stream());
   std::vector<int64_t> by_host(options.hosts.count());
-  for (int rank = 0; rank < ranks; ++rank)
+  for (int rank = 0; rank < ranks; ++rank) {
     by_host[options.hosts.host_of(rank)] += outcomes[rank].network_bytes;
+  }
   const Traffic planned = step_traffic({&layout, options, 0, ranks}, forward_and_backward(layout)).host;
   CHECK(std::ranges::max(by_host) == planned.total_bytes());
   const int64_t gradient_bytes = layout.grains() * grain_elements * 4;

@@ -44,8 +44,9 @@ TEST_CASE("a Model lists each bias after its weight, and takes values in that or
   REQUIRE(units[1][q_bias + 1].name == "model.layers.0.self_attn.k_proj.weight");
   const auto first_values = [&] {
     std::vector<float> values;
-    for (const Values& tensor : optimizer.weights(1))
+    for (const Values& tensor : optimizer.weights(1)) {
       values.push_back(*static_cast<const float*>(tensor.data));
+    }
     return values;
   };
   const std::vector<float> before = first_values();
@@ -61,8 +62,9 @@ TEST_CASE("a Model lists each bias after its weight, and takes values in that or
   optimizer.add_gradients(1, gradients);
   optimizer.step(settings);
   const std::vector<float> after = first_values();
-  for (size_t index = 0; index < before.size(); ++index)
+  for (size_t index = 0; index < before.size(); ++index) {
     CHECK((after[index] != before[index]) == (index == q_bias));
+  }
 }
 
 TEST_CASE("an adapter trains with the same bits on any ranks, resumed or not", "[model]") {

@@ -50,8 +50,9 @@ std::optional<MemoryPool> pool_of(const ControlGroup& group, int64_t host_swap_b
   const int64_t limit = number_in(group.folder / files.limit).value_or(unlimited);
   if (limit >= unlimited) return std::nullopt;
   int64_t used = number_in(group.folder / files.usage).value_or(0);
-  for (const char* name : files.reclaimable)
+  for (const char* name : files.reclaimable) {
     used -= named_number(group.folder / "memory.stat", name).value_or(0);
+  }
   return MemoryPool{group.id, true, limit - std::clamp<int64_t>(used, 0, limit),
                     swap_left(group.folder, limit, host_swap_bytes)};
 }

@@ -192,9 +192,11 @@ std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::
   RunShape shape{&model, std::move(config), job.ranks(), gpu ? DeviceKind::cuda : DeviceKind::cpu,
                  find_hosts(job)};
   if (const Hosts& hosts = shape.hosts; hosts.count() > 1) {
-    feedback.notify(fmt::format("network  {} hosts with {}{}", hosts.count(),
-                                hosts.smallest() < hosts.largest() ? "up to " : "",
-                                format_count(hosts.largest(), "rank")));
+    feedback.notify(
+        fmt::format("network  {} hosts with {}{}{}", hosts.count(),
+                    hosts.smallest() < hosts.largest() ? fmt::format("{} to ", hosts.smallest()) : "",
+                    format_count(hosts.largest(), "rank"),
+                    shape.sharding().keeps_host_copy() ? "; each keeps a copy of the weights" : ""));
   }
   Hardware& hardware = rank.start_hardware(shape.hardware_options(), gpu);
   const Capacity capacity = settle_batch_sizes(shape, resumed.checkpoint.get(), gpu, job, feedback);
