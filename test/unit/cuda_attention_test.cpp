@@ -144,8 +144,9 @@ TEST_CASE("attention's large cases agree with plain loops", "[cuda_attention]") 
   REQUIRE(!cases.empty());
   Workbench fast(make_cuda_device());
   Workbench plain(check::make_plain_device());
-  for (const check::Case& which : cases)
+  for (const check::Case& which : cases) {
     CHECK_THAT(first_mismatch({which}, fast, plain), Catch::Matchers::Equals(""));
+  }
 }
 
 }  // namespace
