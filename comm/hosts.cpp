@@ -6,6 +6,7 @@
 
 #include "comm/rendezvous.h"
 #include "comm/shared_memory.h"
+#include "core/text.h"
 
 namespace zrun {
 
@@ -63,6 +64,12 @@ int Hosts::host_at(int64_t position) const {
 Range Hosts::positions(int host) const {
   if (table_) return {table_->starts[host], table_->starts[host + 1]};
   return Range{0, size_}.shifted(int64_t{host} * size_).overlap({0, ranks_});
+}
+
+std::string describe(const Hosts& hosts) {
+  return fmt::format("{} with {}{}", format_count(hosts.count(), "host"),
+                     hosts.smallest() < hosts.largest() ? fmt::format("{} to ", hosts.smallest()) : "",
+                     format_count(hosts.largest(), "rank"));
 }
 
 Hosts find_hosts(JobControl& job) {

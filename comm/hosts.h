@@ -58,6 +58,8 @@ class Hosts {
   std::shared_ptr<const Table> table_;  // Absent if the hosts follow from size_.
 };
 
+std::string describe(const Hosts& hosts);  // 3 hosts with 2 to 5 ranks
+
 // Collective. Ranks are on one host if they have the same kernel, host name and network namespace, or the
 // same value in ZRUN_HOST.
 Hosts find_hosts(JobControl& job);

@@ -122,7 +122,8 @@ void HostChain::reduce(Communicator& communicator, Stream& stream, Terms terms, 
   for (int64_t tick = 0; tick < ticks(terms); ++tick) {
     Transfer pieces;
     for (const Message& message : messages_of(rank, tick, terms)) {
-      const auto& [from, to] = std::pair(message.from, message.to);
+      const End& from = message.from;
+      const End& to = message.to;
       if (from.rank == to.rank) {
         stream.run(op::Copy{buffers.at(from.place, message), buffers.at(to.place, message)});
       } else if (from.rank == rank) {

@@ -119,15 +119,16 @@ void find_busiest_host(const Sharding& sharding, int64_t shard_bytes, StepTraffi
 
 double pipeline_factor(const Sharding& sharding) {
   if (!sharding.reduces_in_chain()) return 1;
-  double ticks = 0;
-  double pieces = 0;
+  double weighted_sum = 0;
+  double all_elements = 0;
   for (const auto& [size, units] : trained_sizes(sharding)) {
     const HostChain chain = chain_of_size(sharding, size);
-    const auto per_piece = static_cast<double>(units * size) / static_cast<double>(chain.pieces());
-    ticks += per_piece * static_cast<double>(chain.ticks({sharding.ranks}));
-    pieces += static_cast<double>(units * size);
+    const auto elements = static_cast<double>(units * size);
+    weighted_sum +=
+        elements / static_cast<double>(chain.pieces()) * static_cast<double>(chain.ticks({sharding.ranks}));
+    all_elements += elements;
   }
-  return ticks / pieces;
+  return weighted_sum / all_elements;
 }
 
 }  // namespace

@@ -205,15 +205,13 @@ class Planner {
     json_["network_bytes_per_host"] = traffic.host.total_bytes();
     json_["reduction_calls_per_round"] = reduction_calls(shape_.sharding());
     json_["hybrid_sharding_offer"] = nullptr;
-    const auto describe = [](const Traffic& bytes) {
+    const auto per_step = [](const Traffic& bytes) {
       return fmt::format("{} per step: {} of gradients and {} of weights", format_bytes(bytes.total_bytes()),
                          format_bytes(bytes.gradient_bytes), format_bytes(bytes.weight_bytes));
     };
-    if (shape_.ranks > 1) line("traffic", "each rank sends {}", describe(traffic.rank));
+    if (shape_.ranks > 1) line("traffic", "each rank sends {}", per_step(traffic.rank));
     if (hosts.count() == 1) return;
-    line("network", "{} hosts with {}{}; the busiest host sends {}", format_count(hosts.count()),
-         hosts.smallest() < hosts.largest() ? fmt::format("{} to ", hosts.smallest()) : "",
-         format_count(hosts.largest(), "rank"), describe(traffic.host));
+    line("network", "{}; the busiest host sends {}", describe(hosts), per_step(traffic.host));
     offer_hybrid_sharding(traffic.host.total_bytes());
   }
 

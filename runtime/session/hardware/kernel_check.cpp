@@ -71,8 +71,7 @@ FastKernels check_fast_kernels(GpuOptions options, const DecoderSpec& spec, DTyp
   if (passed == FastKernels{}) {
     constexpr std::string_view slow =
         "; attention is slow, because the tensor cores take only bf16 heads whose size is a multiple of 8 "
-        "from "
-        "32 to 256";
+        "from 32 to 256";
     notify(fmt::format("kernels  match their references ({:.2f} s){}", watch.seconds(),
                        all_attention_is_flash(spec, type) ? "" : slow));
   }

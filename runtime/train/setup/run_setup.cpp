@@ -191,11 +191,9 @@ std::unique_ptr<RunSetup> prepare_run(Config config, WeightSource resumed, std::
   // checked before any download, so that a run which cannot fit costs no time.
   RunShape shape{&model, std::move(config), job.ranks(), gpu ? DeviceKind::cuda : DeviceKind::cpu,
                  find_hosts(job)};
-  if (const Hosts& hosts = shape.hosts; hosts.count() > 1) {
+  if (shape.hosts.count() > 1) {
     feedback.notify(
-        fmt::format("network  {} hosts with {}{}{}", hosts.count(),
-                    hosts.smallest() < hosts.largest() ? fmt::format("{} to ", hosts.smallest()) : "",
-                    format_count(hosts.largest(), "rank"),
+        fmt::format("network  {}{}", describe(shape.hosts),
                     shape.sharding().keeps_host_copy() ? "; each keeps a copy of the weights" : ""));
   }
   Hardware& hardware = rank.start_hardware(shape.hardware_options(), gpu);
